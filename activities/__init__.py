@@ -9,8 +9,8 @@ from outlast.activities.sandbox import SandboxActivities
 from outlast.activities.snapshot import SnapshotActivities
 from outlast.activities.tools import ToolActivities
 from outlast.activities.webhook import WebhookActivities
-from outlast.protocol import Options
-from outlast.steps.runtime import Runtime
+from outlast.core.protocol import Options
+from outlast.engine.runtime import Runtime
 
 
 def all_activities(runtime: Runtime, worker: str, options: Options) -> list[Callable[..., Any]]:

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from outlast.attempts import ensure_current
-from outlast.checkpoints.archive import Archive
-from outlast.checkpoints.journal import Head
-from outlast.checkpoints.views import position_at
-from outlast.errors import Outage
-from outlast.protocol import HELD_ELSEWHERE, Position, Step
-from outlast.sandboxes.link import Superseded
-from outlast.steps.runtime import Frame, Runtime
+from outlast.core.errors import Outage
+from outlast.core.protocol import HELD_ELSEWHERE, Position, Step
+from outlast.engine.attempts import ensure_current
+from outlast.engine.runtime import Frame, Runtime
+from outlast.sandboxes.guest_client import Superseded
+from outlast.storage.checkpoints.cache import Head
+from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.views import position_at
 
 
 @dataclass

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from temporalio import activity
 
 from outlast.activities.base import Activities
-from outlast.checkpoints.archive import Archive
-from outlast.checkpoints.records import End
-from outlast.checkpoints.views import position_at
-from outlast.contracts import Failure, Status
-from outlast.errors import OutlastError
-from outlast.protocol import Begin, Begun, Messages, Options, Position, Step
-from outlast.steps import begin, end, messages
+from outlast.core.contracts import Failure, Status
+from outlast.core.errors import OutlastError
+from outlast.core.protocol import Begin, Begun, Messages, Options, Position, Step
+from outlast.engine.steps import begin, end, messages
+from outlast.storage.checkpoints.records import End
+from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.views import position_at
 
 
 @dataclass

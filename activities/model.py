@@ -3,8 +3,8 @@
 from temporalio import activity
 
 from outlast.activities.base import Activities
-from outlast.protocol import Position, Step
-from outlast.steps import model
+from outlast.core.protocol import Position, Step
+from outlast.engine.steps import model
 
 
 class ModelActivities(Activities):

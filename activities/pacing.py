@@ -9,8 +9,8 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from outlast.protocol import Position
-from outlast.turnstile import Turnstile
+from outlast.core.protocol import Position
+from outlast.core.turnstile import Turnstile
 
 MOST_BETWEEN_STEPS = 16
 _LAST_FOR_NOW = ("release_sandbox", "end_task")

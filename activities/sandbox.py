@@ -3,9 +3,9 @@
 from temporalio import activity
 
 from outlast.activities.base import Activities
-from outlast.checkpoints.views import position_at
-from outlast.protocol import Position, Step
-from outlast.steps.runtime import Frame
+from outlast.core.protocol import Position, Step
+from outlast.engine.runtime import Frame
+from outlast.storage.checkpoints.views import position_at
 
 
 class SandboxActivities(Activities):

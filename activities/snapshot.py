@@ -5,10 +5,10 @@ from contextlib import suppress
 from temporalio import activity
 
 from outlast.activities.base import Activities
-from outlast.checkpoints.views import position_at
-from outlast.protocol import Position, Step
-from outlast.sandboxes.link import Stale
-from outlast.steps.runtime import Frame
+from outlast.core.protocol import Position, Step
+from outlast.engine.runtime import Frame
+from outlast.sandboxes.guest_client import Stale
+from outlast.storage.checkpoints.views import position_at
 
 
 class SnapshotActivities(Activities):

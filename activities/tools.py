@@ -3,9 +3,9 @@
 from temporalio import activity
 
 from outlast.activities.base import Activities
-from outlast.protocol import Edit, Position, Step
-from outlast.steps import approvals, tool
-from outlast.steps.runtime import Frame
+from outlast.core.protocol import Edit, Position, Step
+from outlast.engine.runtime import Frame
+from outlast.engine.steps import approvals, tool
 
 
 class ToolActivities(Activities):

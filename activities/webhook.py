@@ -2,9 +2,9 @@
 
 from temporalio import activity
 
-from outlast import webhooks
 from outlast.activities.base import Activities
-from outlast.contracts import Event
+from outlast.core.contracts import Event
+from outlast.engine import webhooks
 
 
 class WebhookActivities(Activities):

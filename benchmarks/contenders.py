@@ -13,7 +13,7 @@ from benchmarks.model import Job
 from benchmarks.processes import Process, until
 from benchmarks.rig import Rig
 from outlast import Client
-from outlast.settings import Settings
+from outlast.core.settings import Settings
 from tests.support.sandboxes import destroy_sandboxes
 
 WORKERS = Path(__file__).with_name("workers")

@@ -6,14 +6,14 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from benchmarks.rig import Rig
-from outlast.sandboxes.base import Blueprint
+from outlast.core.settings import Settings
 from outlast.sandboxes.config import Sandbox
-from outlast.sandboxes.link import Guest
-from outlast.sandboxes.local import LocalProvider
+from outlast.sandboxes.guest_client import Guest
 from outlast.sandboxes.operations import Environment, Shell
-from outlast.settings import Settings
-from outlast.snapshots import Snapshot, Snapshots
-from outlast.stores import open_store
+from outlast.sandboxes.provider import Blueprint
+from outlast.sandboxes.providers.local import LocalProvider
+from outlast.storage.snapshots import Snapshot, Snapshots
+from outlast.storage.stores import open_store
 
 TASK = "bench"
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from outlast.errors import Outage
-from outlast.stores import identify
-from outlast.stores.s3 import S3Store
+from outlast.core.errors import Outage
+from outlast.storage.stores import identify
+from outlast.storage.stores.s3 import S3Store
 
 store, deadline = S3Store(os.environ["OUTLAST_STORE"]), time.monotonic() + 120
 while True:

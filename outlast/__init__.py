@@ -4,14 +4,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from outlast.agents import Agent as Agent
-    from outlast.agents import CodeConversation as CodeConversation
+    from outlast.agents.agent import Agent as Agent
+    from outlast.agents.agent import CodeConversation as CodeConversation
+    from outlast.agents.tools.builtin import edit_file as edit_file
+    from outlast.agents.tools.builtin import read_file as read_file
+    from outlast.agents.tools.builtin import shell as shell
+    from outlast.agents.tools.builtin import view_image as view_image
+    from outlast.agents.tools.builtin import write_file as write_file
+    from outlast.agents.tools.context import ToolContext as ToolContext
+    from outlast.agents.tools.definition import Handoff as Handoff
+    from outlast.agents.tools.definition import OutcomeUnknown as OutcomeUnknown
+    from outlast.agents.tools.definition import Tool as Tool
+    from outlast.agents.tools.definition import ToolError as ToolError
+    from outlast.agents.tools.definition import tool as tool
+    from outlast.agents.tools.mcp.server import MCPServer as MCPServer
     from outlast.client import Client as Client
-    from outlast.contracts import Limits as Limits
-    from outlast.contracts import Status as Status
-    from outlast.conversation import Image as Image
-    from outlast.errors import Outage as Outage
-    from outlast.errors import OutlastError as OutlastError
+    from outlast.core.contracts import Limits as Limits
+    from outlast.core.contracts import Status as Status
+    from outlast.core.conversation import Image as Image
+    from outlast.core.errors import Outage as Outage
+    from outlast.core.errors import OutlastError as OutlastError
     from outlast.manifests import S3 as S3
     from outlast.manifests import AzureBlob as AzureBlob
     from outlast.manifests import Dir as Dir
@@ -23,35 +35,23 @@ if TYPE_CHECKING:
     from outlast.models.config import Model as Model
     from outlast.models.config import Prices as Prices
     from outlast.sandboxes.config import Sandbox as Sandbox
-    from outlast.stack import running as running
-    from outlast.tools.builtin import edit_file as edit_file
-    from outlast.tools.builtin import read_file as read_file
-    from outlast.tools.builtin import shell as shell
-    from outlast.tools.builtin import view_image as view_image
-    from outlast.tools.builtin import write_file as write_file
-    from outlast.tools.context import ToolContext as ToolContext
-    from outlast.tools.definition import Handoff as Handoff
-    from outlast.tools.definition import OutcomeUnknown as OutcomeUnknown
-    from outlast.tools.definition import Tool as Tool
-    from outlast.tools.definition import ToolError as ToolError
-    from outlast.tools.definition import tool as tool
-    from outlast.tools.mcp import MCPServer as MCPServer
+    from outlast.service.running import running as running
 
 # Imported on first use, so that `outlast --help` and the workflow sandbox load none of them.
 _EXPORTS = {
-    "agents": ["Agent", "CodeConversation"],
+    "agents.agent": ["Agent", "CodeConversation"],
     "client": ["Client"],
-    "contracts": ["Limits", "Status"],
-    "conversation": ["Image"],
-    "errors": ["Outage", "OutlastError"],
+    "core.contracts": ["Limits", "Status"],
+    "core.conversation": ["Image"],
+    "core.errors": ["Outage", "OutlastError"],
     "manifests": ["S3", "AzureBlob", "Dir", "File", "Git", "Local", "Manifest", "Mount"],
     "models.config": ["Model", "Prices"],
     "sandboxes.config": ["Sandbox"],
-    "stack": ["running"],
-    "tools.builtin": ["edit_file", "read_file", "shell", "view_image", "write_file"],
-    "tools.context": ["ToolContext"],
-    "tools.definition": ["Handoff", "OutcomeUnknown", "Tool", "ToolError", "tool"],
-    "tools.mcp": ["MCPServer"],
+    "service.running": ["running"],
+    "agents.tools.builtin": ["edit_file", "read_file", "shell", "view_image", "write_file"],
+    "agents.tools.context": ["ToolContext"],
+    "agents.tools.definition": ["Handoff", "OutcomeUnknown", "Tool", "ToolError", "tool"],
+    "agents.tools.mcp.server": ["MCPServer"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from outlast.contracts import Approval, Decided, Decision, explain
-from outlast.protocol import Edit, Mail, Progress
+from outlast.core.contracts import Approval, Decided, Decision, explain
+from outlast.core.protocol import Edit, Mail, Progress
 from outlast.workflows.dispatch import call
 
 with workflow.unsafe.imports_passed_through():

@@ -11,8 +11,8 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, TimeoutType
 from temporalio.exceptions import TimeoutError as TimedOut
 
-from outlast.markdown import one_line
-from outlast.protocol import HELD_ELSEWHERE, WORKER_STOPPED, Options, Progress, Step, holder_queue
+from outlast.core.markdown import one_line
+from outlast.core.protocol import HELD_ELSEWHERE, WORKER_STOPPED, Options, Progress, Step, holder_queue
 
 T = TypeVar("T")
 

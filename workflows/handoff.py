@@ -13,9 +13,9 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 
-from outlast.contracts import Status
-from outlast.protocol import WORKFLOW_TASK_TIMEOUT, Carried, Mail, Progress
-from outlast.workflows import console
+from outlast.core.contracts import Status
+from outlast.core.protocol import WORKFLOW_TASK_TIMEOUT, Carried, Mail, Progress
+from outlast.workflows import publisher
 from outlast.workflows.dispatch import raise_if_cancelled
 from outlast.workflows.loop import Loop, history_is_full, is_over
 
@@ -105,11 +105,11 @@ class AgentHandoff:
 
     @workflow.query
     def status(self) -> Status:
-        return console.status_of(self._progress, self._mail)
+        return publisher.status_of(self._progress, self._mail)
 
     async def _report(self) -> None:
         progress, status = self._progress, self.status()
-        console.show(status)
+        publisher.show(status)
         waits = progress.position.next == "input" and progress.position.heard
         facts = (
             progress.asked,

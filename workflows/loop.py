@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from temporalio import workflow
 
-from outlast.contracts import Approval, Decided
-from outlast.protocol import Mail, Progress
+from outlast.core.contracts import Approval, Decided
+from outlast.core.protocol import Mail, Progress
 from outlast.workflows.steps import Steps
 
 

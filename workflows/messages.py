@@ -6,8 +6,8 @@ from itertools import accumulate
 from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
-from outlast.contracts import Say
-from outlast.protocol import Mail, Messages, Progress
+from outlast.core.contracts import Say
+from outlast.core.protocol import Mail, Messages, Progress
 from outlast.workflows.dispatch import call
 
 with workflow.unsafe.imports_passed_through():

@@ -9,8 +9,8 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
-from outlast.contracts import Decided
-from outlast.protocol import Position, Progress, Step
+from outlast.core.contracts import Decided
+from outlast.core.protocol import Position, Progress, Step
 from outlast.workflows.dispatch import call_holder, raise_if_cancelled
 
 with workflow.unsafe.imports_passed_through():

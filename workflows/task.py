@@ -13,7 +13,7 @@ from temporalio.exceptions import (
     is_cancelled_exception,
 )
 
-from outlast.contracts import (
+from outlast.core.contracts import (
     TASK_WORKFLOW,
     TITLE_MEMO,
     Decided,
@@ -24,13 +24,22 @@ from outlast.contracts import (
     TaskInput,
     explain,
 )
-from outlast.protocol import WORKFLOW_TASK_TIMEOUT, Begin, Carried, Mail, Options, Position, Progress, Step
+from outlast.core.protocol import (
+    WORKFLOW_TASK_TIMEOUT,
+    Begin,
+    Carried,
+    Mail,
+    Options,
+    Position,
+    Progress,
+    Step,
+)
 from outlast.workflows.approvals import Approvals
-from outlast.workflows.console import Console, status_of
 from outlast.workflows.dispatch import call, call_holder, raise_if_cancelled, uninterrupted
 from outlast.workflows.handoff import REPORT_SIGNAL, hand_off
 from outlast.workflows.loop import Loop, history_is_full, is_over
 from outlast.workflows.messages import Mailbox
+from outlast.workflows.publisher import Console, status_of
 from outlast.workflows.webhook import Announcer
 
 with workflow.unsafe.imports_passed_through():

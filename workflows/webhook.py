@@ -6,8 +6,8 @@ from datetime import timedelta
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-from outlast.contracts import Approval, Event, Status
-from outlast.protocol import Mail
+from outlast.core.contracts import Approval, Event, Status
+from outlast.core.protocol import Mail
 
 with workflow.unsafe.imports_passed_through():
     from outlast.activities.webhook import WebhookActivities

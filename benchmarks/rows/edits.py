@@ -10,8 +10,8 @@ from benchmarks.model import Job
 from benchmarks.processes import shell, timed
 from benchmarks.results import Result, duration, size, target, times
 from benchmarks.rig import Rig
-from outlast.checkpoints.archive import Archive
 from outlast.manifests import Local, Manifest
+from outlast.storage.checkpoints.task_store import Archive
 from tests.support.django_source import django_source
 
 # A different module each time.

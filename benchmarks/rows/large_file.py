@@ -11,7 +11,7 @@ from benchmarks.model import Job
 from benchmarks.processes import sampling, until
 from benchmarks.results import Result, duration, size, target
 from benchmarks.rig import Rig
-from outlast.checkpoints.archive import Archive
+from outlast.storage.checkpoints.task_store import Archive
 
 CHANGES = {
     "Write it": "head -c {size} /dev/urandom > large",

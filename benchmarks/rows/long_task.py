@@ -10,7 +10,7 @@ from benchmarks.model import Job
 from benchmarks.processes import sampling
 from benchmarks.results import Result, duration, size, target, times
 from benchmarks.rig import Rig
-from outlast.checkpoints.archive import Archive
+from outlast.storage.checkpoints.task_store import Archive
 
 # The file keeps its length, so that growth in the store is Outlast's and not the workspace's.
 EDIT_AND_PRINT = "printf '%06d\\n' {n} > notes.txt; printf '%04095d\\n' {n}"

@@ -4,8 +4,8 @@ from benchmarks.contenders import Outlast
 from benchmarks.model import Job
 from benchmarks.results import Result, size, target
 from benchmarks.rig import Rig
-from outlast.snapshots.objects import SHARED
-from outlast.stores.keys import TASKS
+from outlast.storage.snapshots.objects import SHARED
+from outlast.storage.stores.keys import TASKS
 from tests.support.django_source import django_source
 
 

@@ -11,8 +11,8 @@ from benchmarks.processes import shell, timed
 from benchmarks.results import Result, duration, size, target, times
 from benchmarks.rig import Rig
 from benchmarks.workbench import TASK, workbench
-from outlast.snapshots import Snapshot, Snapshots
-from outlast.stores import Store
+from outlast.storage.snapshots import Snapshot, Snapshots
+from outlast.storage.stores import Store
 from tests.support.django_source import django_source
 
 FIRST, RESTORE, LATER = "First snapshot", "Cold restore", "Restore after 1,000 edits"

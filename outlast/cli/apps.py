@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from outlast.settings import Settings
+    from outlast.core.settings import Settings
 
 GENERAL = ""
 
@@ -51,7 +51,7 @@ class Apps:
         return [os.fsdecode(file.read_bytes()) for file in files if _is_held(file)]
 
     def has_worker(self) -> bool:
-        from outlast.identity import has_worker
+        from outlast.temporal.identity import has_worker
 
         return has_worker(self._home, self._queue)
 

@@ -14,13 +14,13 @@ from outlast.cli import options, terminal
 from outlast.cli.apps import Apps, name_of
 from outlast.cli.running import Exit
 from outlast.cli.stack import Stack, connected, load_app, new_client
-from outlast.contracts import Status
-from outlast.errors import Outage, OutlastError
-from outlast.jsonl import BadLines
+from outlast.client.jsonl import BadLines
+from outlast.core.contracts import Status
+from outlast.core.errors import Outage, OutlastError
 
 if TYPE_CHECKING:
-    from outlast.app import App
-    from outlast.batch import BatchTask, Result
+    from outlast.agents.app import App
+    from outlast.client.batch import BatchTask, Result
 
 LOOK_EVERY_S = 3
 
@@ -45,7 +45,7 @@ async def batch(
 
     Exits with 0 if all completed, 1 if some did not, and 2 if a line is bad.
     """
-    from outlast.batch import read_batch
+    from outlast.client.batch import read_batch
 
     try:
         loaded = _own_app(app)
@@ -85,7 +85,7 @@ async def follow_batch(
     """Run the batch, with a progress bar on a terminal and a line for each task elsewhere."""
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-    from outlast.batch import run_batch
+    from outlast.client.batch import run_batch
 
     states: Counter[str] = Counter()
     at_work: set[str] = set()
@@ -166,9 +166,9 @@ def _waits_for(status: Status) -> Iterator[str]:
 
 def _own_app(app: str | None) -> "App | None":
     """The app that will serve the batch, unless it is another process's."""
-    from outlast import temporal
+    from outlast.temporal import rpc
 
-    if app is None and (temporal.is_configured() or Apps(new_client().settings).has_worker()):
+    if app is None and (rpc.is_configured() or Apps(new_client().settings).has_worker()):
         return None
     return load_app(name_of(app))
 

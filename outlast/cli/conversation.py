@@ -10,7 +10,7 @@ from rich.text import Text
 
 from outlast.cli import views
 from outlast.cli.terminal import block, count, line
-from outlast.conversation import Reply, ToolCall, ToolResult, UserMessage
+from outlast.core.conversation import Reply, ToolCall, ToolResult, UserMessage
 
 if TYPE_CHECKING:
     from outlast.client import LogEntry

@@ -10,7 +10,7 @@ from outlast.cli.follow import Follower
 from outlast.cli.running import Exit
 from outlast.cli.stack import Stack, connected
 from outlast.cli.terminal import block, err, show
-from outlast.contracts import Approval, Status
+from outlast.core.contracts import Approval, Status
 
 if TYPE_CHECKING:
     from outlast.client import Update

@@ -12,7 +12,7 @@ from rich.text import Text
 from outlast.cli import views
 from outlast.cli.conversation import OUTPUT_MARGIN, Conversation, uncoloured
 from outlast.cli.terminal import block, command, err, line, note, show, warn
-from outlast.contracts import Status
+from outlast.core.contracts import Status
 
 if TYPE_CHECKING:
     from outlast.client import LogEntry, Output

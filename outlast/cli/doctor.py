@@ -15,10 +15,10 @@ from outlast.cli.running import Exit
 from outlast.cli.services import AppSource
 from outlast.cli.stack import Stack, connected, load_app, new_client
 from outlast.cli.terminal import line, out, result_json, show
-from outlast.errors import Outage, OutlastError
+from outlast.core.errors import Outage, OutlastError
 
 if TYPE_CHECKING:
-    from outlast.app import App
+    from outlast.agents.app import App
 
 _MARKS = {"ok": ("✓", "green"), "failed": ("✗", "red"), "skipped": ("-", "dim")}
 
@@ -77,7 +77,7 @@ class _Examination:
         return self._loaded
 
     async def _load(self) -> str:
-        from outlast.sandboxes.profile import secrets_of
+        from outlast.engine.sandboxes.profile import secrets_of
 
         self._loaded = load_app(self._source)
         for agent in self._loaded.agents.values():
@@ -92,7 +92,7 @@ class _Examination:
         return f"{', '.join(sorted(found))} (no request was sent)"
 
     async def _store(self) -> str:
-        from outlast.stores import identify
+        from outlast.storage.stores import identify
 
         store, key = self._client.store, f"doctor/{secrets.token_hex(8)}"
 
@@ -115,8 +115,8 @@ class _Examination:
         return store.url
 
     async def _sandbox(self) -> str:
+        from outlast.engine.sandboxes.profile import provider_of
         from outlast.sandboxes import open_provider
-        from outlast.sandboxes.profile import provider_of
 
         agents = [agent for agent in self._app.agents.values() if agent.uses_sandbox]
         if not (names := sorted({provider_of(agent, self._settings) for agent in agents})):

@@ -14,8 +14,8 @@ from outlast.cli import questions, terminal, views
 from outlast.cli.display import Display
 from outlast.cli.running import Exit
 from outlast.cli.stack import Stack
-from outlast.contracts import Approval, Status
-from outlast.errors import Outage, OutlastError
+from outlast.core.contracts import Approval, Status
+from outlast.core.errors import Outage, OutlastError
 
 if TYPE_CHECKING:
     from outlast.client import Update

@@ -9,8 +9,8 @@ from typing import Annotated
 from pydantic import ValidationError
 from typer import Argument, Option
 
-from outlast.contracts import Limits
-from outlast.errors import OutlastError
+from outlast.core.contracts import Limits
+from outlast.core.errors import OutlastError
 
 MAX_PROMPT_BYTES = 64_000_000
 

@@ -11,11 +11,11 @@ from outlast.cli import batch, terminal
 from outlast.cli.follow import Follower
 from outlast.cli.running import Command, as_command
 from outlast.cli.stack import Stack
-from outlast.contracts import Status
+from outlast.core.contracts import Status
 
 if TYPE_CHECKING:
-    from outlast.batch import BatchTask, Result
     from outlast.client import Client
+    from outlast.client.batch import BatchTask, Result
 
 
 def run(main: Command) -> None:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from outlast.cli import views
 from outlast.cli.options import who
 from outlast.cli.terminal import err, line, note
-from outlast.contracts import Approval, Decision, Status
-from outlast.errors import Outage
+from outlast.core.contracts import Approval, Decision, Status
+from outlast.core.errors import Outage
 
 if TYPE_CHECKING:
     from outlast.client import Client

@@ -9,8 +9,8 @@ from outlast.cli import options, views
 from outlast.cli.conversation import Conversation
 from outlast.cli.stack import connected, new_client
 from outlast.cli.terminal import line, note, out, result_json, show, table
-from outlast.contracts import State
-from outlast.errors import Outage
+from outlast.core.contracts import State
+from outlast.core.errors import Outage
 
 
 async def status(task: options.Task, as_json: options.Json = False) -> None:

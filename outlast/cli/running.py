@@ -15,7 +15,7 @@ from typing import Any, ParamSpec
 import typer
 
 from outlast.cli import terminal
-from outlast.errors import Outage, OutlastError
+from outlast.core.errors import Outage, OutlastError
 
 P = ParamSpec("P")
 Work = Coroutine[Any, Any, None]

@@ -20,7 +20,7 @@ Port = Annotated[int, Option(metavar="N", min=0, max=65535, help="The desk's por
 
 async def worker(app: AppSource = None) -> None:
     """Serve an app's agents."""
-    from outlast.telemetry import configure_logging
+    from outlast.engine.telemetry import configure_logging
 
     configure_logging()
     loaded = load_app(name_of(app))
@@ -34,7 +34,7 @@ async def worker(app: AppSource = None) -> None:
 async def dev(app: AppSource = None, port: Port = 8765) -> None:
     """Run Temporal with its UI, a worker and the web desk."""
     from outlast import web
-    from outlast.telemetry import configure_logging
+    from outlast.engine.telemetry import configure_logging
 
     configure_logging()
     loaded = load_app(name_of(app))
@@ -50,7 +50,7 @@ async def dev(app: AppSource = None, port: Port = 8765) -> None:
 async def serve(host: Host = "127.0.0.1", port: Port = 8765) -> None:
     """Serve the HTTP API and the web desk."""
     from outlast import web
-    from outlast.telemetry import configure_logging
+    from outlast.engine.telemetry import configure_logging
 
     configure_logging()
     with suppress(asyncio.CancelledError), connected() as stack:

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 
 from outlast.cli import terminal
 from outlast.cli.apps import GENERAL, Apps, name_of, shown
-from outlast.errors import Outage, OutlastError
+from outlast.core.errors import Outage, OutlastError
 
 if TYPE_CHECKING:
-    from outlast.app import App
+    from outlast.agents.app import App
     from outlast.client import Client
-    from outlast.embedded import Server
+    from outlast.temporal.embedded import Server
 
 LOOK_FOR_WORKER_EVERY_S = 1
 
@@ -30,10 +30,10 @@ def new_client() -> "Client":
 
 @contextmanager
 def connected() -> Iterator["Stack"]:
-    from outlast import embedded, temporal
+    from outlast.temporal import embedded, rpc
 
     client = new_client()
-    if temporal.is_configured():
+    if rpc.is_configured():
         yield Stack(client, None)
         return
     try:
@@ -46,7 +46,7 @@ def connected() -> Iterator["Stack"]:
 
 
 def load_app(app: str) -> "App":
-    from outlast.app import App
+    from outlast.agents.app import App
 
     if app and not app.endswith(".py") and ("/" in app or app.startswith(".")):
         raise OutlastError("bad_app", f"{app} is neither a .py file nor a module's name")
@@ -75,11 +75,11 @@ class Stack:
 
     async def on_queue_of(self, task: str) -> "Stack":
         """This stack, unless the task is under way on another task queue."""
-        from outlast import temporal
         from outlast.client import Client
+        from outlast.temporal import rpc
 
-        found, settings = await temporal.describe(await self.client.temporal(), task), self.client.settings
-        if not (found and temporal.is_open(found)) or found.task_queue == settings.task_queue:
+        found, settings = await rpc.describe(await self.client.temporal(), task), self.client.settings
+        if not (found and rpc.is_open(found)) or found.task_queue == settings.task_queue:
             return self
         return Stack(Client(settings.model_copy(update={"task_queue": found.task_queue})), self.server)
 
@@ -107,7 +107,7 @@ class Stack:
 
     @asynccontextmanager
     async def serving(self, app: str, loaded: "App | None" = None) -> AsyncIterator[None]:
-        from outlast.worker import serving
+        from outlast.service.worker import serving
 
         with self.apps.serving(app):
             async with serving(loaded or load_app(app), self.client.settings):
@@ -168,7 +168,7 @@ class Stack:
         return False
 
     async def _agent_of(self, task: str) -> str | None:
-        from outlast.checkpoints.archive import Archive
+        from outlast.storage.checkpoints.task_store import Archive
 
         archive = Archive(self.client.store, task)
         if latest := await asyncio.to_thread(archive.latest):

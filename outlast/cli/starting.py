@@ -13,8 +13,8 @@ from outlast.cli.follow import exit_code, follow
 from outlast.cli.running import Work
 from outlast.cli.stack import Stack, connected
 from outlast.cli.uploads import upload_progress
-from outlast.contracts import Limits
-from outlast.errors import OutlastError
+from outlast.core.contracts import Limits
+from outlast.core.errors import OutlastError
 
 FIRST_CHECKPOINT_WAIT_S = 5
 RECENT_STEPS = 20

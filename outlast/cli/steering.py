@@ -11,8 +11,8 @@ from typer import Argument, Option
 from outlast.cli import options, terminal, views
 from outlast.cli.running import Exit, Work
 from outlast.cli.stack import Stack, connected, warnings_only
-from outlast.contracts import Decided
-from outlast.errors import Outage, OutlastError
+from outlast.core.contracts import Decided
+from outlast.core.errors import Outage, OutlastError
 
 CANCEL_WAIT_S = 30
 
@@ -90,10 +90,11 @@ async def cancel(task: options.Task) -> None:
 async def _see_it_end(stack: Stack, task: str) -> None:
     """Only a worker can end a cancelled task, but it needs neither the task's app nor its keys for that."""
     from outlast import Agent, Model
-    from outlast.app import App
-    from outlast.identity import deployment_id
+    from outlast.agents.app import App
     from outlast.sandboxes import open_provider
-    from outlast.worker import serving
+    from outlast.service.worker import serving
+    from outlast.storage.stores import identify
+    from outlast.temporal.identity import deployment_id
 
     if set(await stack.tasks_with_work()) - {task}:
         return  # A worker would wake them all.
@@ -104,7 +105,9 @@ async def _see_it_end(stack: Stack, task: str) -> None:
             await asyncio.wait_for(client.wait(task), CANCEL_WAIT_S)
 
     # A sandbox that no checkpoint names yet is left to the workers' sweep, and none may come.
-    deployment = deployment_id(client.store, (await client.temporal()).namespace, settings.task_queue)
+    deployment = deployment_id(
+        identify(client.store), (await client.temporal()).namespace, settings.task_queue
+    )
     with suppress(Outage, OutlastError):
         provider = open_provider(settings.sandbox, settings, deployment)
         for sandbox in await provider.list():

@@ -12,7 +12,7 @@ from outlast.cli import options
 from outlast.cli.running import Exit
 from outlast.cli.stack import connected, new_client
 from outlast.cli.terminal import count, note, result, result_json
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -23,7 +23,7 @@ async def gc(
     as_json: options.Json = False,
 ) -> None:
     """Remove ended tasks from the store, keeping all that other tasks need."""
-    from outlast import maintenance
+    from outlast.client import maintenance
 
     if not (age := re.fullmatch(r"(\d{1,6}(?:\.\d+)?)([smhdw])", older_than)):
         raise OutlastError("bad_input", "--older-than takes a number and one of s, m, h, d or w, such as 30d")
@@ -42,8 +42,8 @@ async def gc(
 
 async def check(as_json: options.Json = False) -> None:
     """Verify that every task in the store can be read back."""
-    from outlast import maintenance
-    from outlast.stores import ROOT_KEY
+    from outlast.client import maintenance
+    from outlast.storage.stores import ROOT_KEY
 
     client = new_client()
     report = await maintenance.check(client)

@@ -9,7 +9,7 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
 from outlast.cli.terminal import err, note
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
 
 LINE_EVERY_S = 5
 """Without a terminal."""

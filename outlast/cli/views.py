@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from outlast.cli.terminal import block, command, count, line, visible
-from outlast.contracts import Approval, Decided, Retrying, SandboxStatus, Status, Usage
+from outlast.core.contracts import Approval, Decided, Retrying, SandboxStatus, Status, Usage
 
 STATE_STYLES = {
     "running": "cyan",

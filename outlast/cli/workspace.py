@@ -12,7 +12,7 @@ from outlast.cli import options
 from outlast.cli.running import Exit
 from outlast.cli.stack import new_client
 from outlast.cli.terminal import count, note, out, result_json, show, visible, warn
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
 
 BY_PRODUCTS = {".git": ".git/", "__pycache__": "__pycache__/"}
 _STYLES = {"+": "green", "-": "red", "@": "cyan", " ": ""}
@@ -39,8 +39,8 @@ async def diff(
     as_json: options.Json = False,
 ) -> None:
     """Show what a task changed. Piped, it is a patch for `git apply`."""
-    from outlast.checkpoints.archive import Archive
     from outlast.client import stored
+    from outlast.storage.checkpoints.task_store import Archive
 
     client = new_client()
     if since is None and step is not None:

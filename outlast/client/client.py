@@ -12,13 +12,10 @@ from temporalio import client as temporalio
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from outlast import markdown, temporal
-from outlast.checkpoints.archive import Archive
-from outlast.checkpoints.records import Origin, Request
-from outlast.checkpoints.uses import Use
 from outlast.client import decisions, stored
 from outlast.client.reader import Reader
-from outlast.contracts import (
+from outlast.core import markdown
+from outlast.core.contracts import (
     TASK_WORKFLOW,
     TITLE_MEMO,
     Decided,
@@ -29,12 +26,16 @@ from outlast.contracts import (
     TaskInput,
     explain,
 )
-from outlast.errors import Outage, OutlastError
+from outlast.core.errors import Outage, OutlastError
+from outlast.core.protocol import WORKFLOW_TASK_TIMEOUT
+from outlast.core.text import preview, well_formed
+from outlast.core.turnstile import Turnstile
 from outlast.manifests import Manifest
 from outlast.manifests.resolve import Resolved, resolve
-from outlast.protocol import WORKFLOW_TASK_TIMEOUT
-from outlast.text import preview, well_formed
-from outlast.turnstile import Turnstile
+from outlast.storage.checkpoints.records import Origin, Request
+from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.uses import Use
+from outlast.temporal import rpc
 
 MAX_INLINE_MESSAGE = 1000
 MAX_TEXT_CHARACTERS = 64_000_000
@@ -162,7 +163,7 @@ class Client(Reader):
 
     async def cancel(self, task: str) -> None:
         """End the task, and any command that it is running. Its last checkpoint stays."""
-        await self._tell(task, lambda handle: handle.cancel(rpc_timeout=temporal.RPC_TIMEOUT))
+        await self._tell(task, lambda handle: handle.cancel(rpc_timeout=rpc.RPC_TIMEOUT))
 
     async def approve(
         self,
@@ -194,13 +195,13 @@ class Client(Reader):
         """
         archive, description = self._archive(task), await self._describe(task)
         sent, decided = False, None
-        if description and temporal.is_open(description):
+        if description and rpc.is_open(description):
             handle = (await self.temporal()).get_workflow_handle(task)
             if sent := await decisions.is_open(description, decision.approval):
                 await decisions.send(handle, decision)
             decided = await decisions.ask(handle, decision, await self.has_worker(description.task_queue))
         decided = decided or await asyncio.to_thread(stored.find_decision, archive, decision.approval)
-        if decided is None and not (sent and temporal.is_open(await self._describe(task))):
+        if decided is None and not (sent and rpc.is_open(await self._describe(task))):
             message = f"Task {task} has no open approval {preview(decision.approval)!r}"
             raise OutlastError("unknown_approval", message)
         return decided
@@ -209,10 +210,10 @@ class Client(Reader):
         """False once the task has ended. One that is about to is waited for."""
         for _ in range(round(ENDING_TIMEOUT_S / ENDING_POLL_S)):
             description = await self._describe(task)
-            if not (description and temporal.is_open(description)):
+            if not (description and rpc.is_open(description)):
                 return False
             cancelled = description.raw_description.workflow_extended_info.cancel_requested
-            if not (cancelled or (await temporal.published_status(description)).ended):
+            if not (cancelled or (await rpc.published_status(description)).ended):
                 return True
             await asyncio.sleep(ENDING_POLL_S)
         raise Outage("still_ending", f"Task {task} is still ending, which needs a worker; try again then")
@@ -243,7 +244,7 @@ class Client(Reader):
         given = _checked(TaskInput, prompt=title, stored=True, **fields)
         reuse = WorkflowIDReusePolicy.ALLOW_DUPLICATE if again else WorkflowIDReusePolicy.REJECT_DUPLICATE
         async with _starts.turn():
-            with temporal.explained():
+            with rpc.explained():
                 await (await self.temporal()).start_workflow(
                     TASK_WORKFLOW,
                     given.model_dump(mode="json", exclude_defaults=True),
@@ -253,7 +254,7 @@ class Client(Reader):
                     task_timeout=WORKFLOW_TASK_TIMEOUT,
                     memo={TITLE_MEMO: title},
                     static_summary=markdown.one_line(title),
-                    rpc_timeout=temporal.RPC_TIMEOUT,
+                    rpc_timeout=rpc.RPC_TIMEOUT,
                 )
 
     async def _message(self, archive: Archive, text: str | None, by: str | None = None) -> Say | None:
@@ -266,20 +267,18 @@ class Client(Reader):
         )
 
     async def _signal(self, task: str, name: str, *body: object) -> None:
-        await self._tell(
-            task, lambda handle: handle.signal(name, args=body, rpc_timeout=temporal.RPC_TIMEOUT)
-        )
+        await self._tell(task, lambda handle: handle.signal(name, args=body, rpc_timeout=rpc.RPC_TIMEOUT))
 
     async def _tell(
         self, task: str, send: Callable[[temporalio.WorkflowHandle[Any, Any]], Awaitable[None]]
     ) -> None:
         self._archive(task)
-        if temporal.is_open(await self._describe(task)):
-            with temporal.explained():
+        if rpc.is_open(await self._describe(task)):
+            with rpc.explained():
                 try:
                     return await send((await self.temporal()).get_workflow_handle(task))
                 except temporalio.RPCError as error:
-                    if not temporal.is_gone(error):
+                    if not rpc.is_gone(error):
                         raise
         state = (await self.status(task)).state
         raise OutlastError("task_ended", f"Task {task} has ended ({state}); `outlast resume` starts it again")

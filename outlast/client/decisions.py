@@ -7,25 +7,25 @@ from typing import Any
 from temporalio import client as temporalio
 from temporalio.exceptions import ApplicationError
 
-from outlast import temporal
-from outlast.contracts import Decided, Decision
-from outlast.errors import OutlastError
+from outlast.core.contracts import Decided, Decision
+from outlast.core.errors import OutlastError
+from outlast.temporal import rpc
 
 ANSWER_TIMEOUT_S = 6
 ANSWER_TIMEOUT_WITHOUT_WORKER_S = 1
 
 
 async def is_open(description: temporalio.WorkflowExecutionDescription, approval: str) -> bool:
-    return any(listed.id == approval for listed in (await temporal.published_status(description)).approvals)
+    return any(listed.id == approval for listed in (await rpc.published_status(description)).approvals)
 
 
 async def send(handle: temporalio.WorkflowHandle[Any, Any], decision: Decision) -> None:
     """As a signal, which needs no worker."""
-    with temporal.explained():
+    with rpc.explained():
         try:
-            await handle.signal("decide", decision, rpc_timeout=temporal.RPC_TIMEOUT)
+            await handle.signal("decide", decision, rpc_timeout=rpc.RPC_TIMEOUT)
         except temporalio.RPCError as error:
-            if not temporal.is_gone(error):  # If so, an earlier decision has let the task end.
+            if not rpc.is_gone(error):  # If so, an earlier decision has let the task end.
                 raise
 
 

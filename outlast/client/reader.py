@@ -14,18 +14,18 @@ from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 
-from outlast import temporal
-from outlast.checkpoints.archive import Archive
 from outlast.client import status as statuses
 from outlast.client import stored
 from outlast.client.types import LogEntry, OpenApproval, TaskSummary, Update
 from outlast.client.watch import watch
-from outlast.contracts import STATE_ATTRIBUTE, TASK_WORKFLOW, TITLE_MEMO, State, Status
-from outlast.errors import Outage, OutlastError
-from outlast.settings import Settings
-from outlast.snapshots import Entry, FileDiff, Snapshot, Snapshots
-from outlast.stores import open_store
-from outlast.stores.base import Store
+from outlast.core.contracts import STATE_ATTRIBUTE, TASK_WORKFLOW, TITLE_MEMO, State, Status
+from outlast.core.errors import Outage, OutlastError
+from outlast.core.settings import Settings
+from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.snapshots import Entry, FileDiff, Snapshot, Snapshots
+from outlast.storage.stores import open_store
+from outlast.storage.stores.base import Store
+from outlast.temporal import rpc
 
 LONG_POLL_S = 70
 """A live worker polls Temporal at least this often."""
@@ -49,7 +49,7 @@ class Reader:
         )
 
     async def temporal(self) -> temporalio.Client:
-        self._temporal = self._temporal or await temporal.connect(self.settings)
+        self._temporal = self._temporal or await rpc.connect(self.settings)
         return self._temporal
 
     async def status(self, task: str) -> Status:
@@ -61,7 +61,7 @@ class Reader:
             if status := await asyncio.to_thread(statuses.ended_in_store, archive):
                 return status
             raise
-        if description and temporal.is_open(description):
+        if description and rpc.is_open(description):
             return await statuses.of_open(client, archive, description)
         outcome = await statuses.outcome_of(description) if description else None
         try:
@@ -105,11 +105,11 @@ class Reader:
 
     async def approvals(self) -> builtins.list[OpenApproval]:
         """The open approvals of all tasks, oldest first, from one listing."""
-        narrowed = await temporal.has_search_attributes(await self.temporal())
+        narrowed = await rpc.has_search_attributes(await self.temporal())
         not_running = f" AND ({STATE_ATTRIBUTE} IS NULL OR {STATE_ATTRIBUTE}!='running')" if narrowed else ""
         approvals = []
         async for execution in self._executions(_OPEN + not_running):
-            for approval in (await temporal.published_status(execution)).approvals:
+            for approval in (await rpc.published_status(execution)).approvals:
                 if approval.truncated:
                     approval = await asyncio.to_thread(stored.whole, self._archive(execution.id), approval)
                 approvals.append(OpenApproval(task=execution.id, **dict(approval)))
@@ -123,7 +123,7 @@ class Reader:
             task_queue=TaskQueue(name=task_queue or self.settings.task_queue),
             task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
         )
-        with temporal.explained():
+        with rpc.explained():
             pollers = (await client.workflow_service.describe_task_queue(request, retry=True)).pollers
         return any(time.time() - poller.last_access_time.seconds < LONG_POLL_S for poller in pollers)
 
@@ -165,7 +165,7 @@ class Reader:
         return Archive(self.store, task)
 
     async def _describe(self, task: str) -> temporalio.WorkflowExecutionDescription | None:
-        description = await temporal.describe(await self.temporal(), task)
+        description = await rpc.describe(await self.temporal(), task)
         if description and description.workflow_type != TASK_WORKFLOW:
             raise OutlastError(
                 "not_a_task", f"{task} is a workflow of type {description.workflow_type}, not a task"
@@ -177,14 +177,14 @@ class Reader:
 
     async def _executions(self, condition: str | None) -> AsyncIterator[temporalio.WorkflowExecution]:
         query = f"WorkflowType='{TASK_WORKFLOW}' AND " + (condition or "ExecutionStatus!='ContinuedAsNew'")
-        with temporal.explained():
+        with rpc.explained():
             async for execution in (await self.temporal()).list_workflows(query):
                 if execution.task_queue == self.settings.task_queue:
                     yield execution
 
 
 async def _summary(execution: temporalio.WorkflowExecution) -> TaskSummary:
-    status, is_open = await temporal.published_status(execution), temporal.is_open(execution)
+    status, is_open = await rpc.published_status(execution), rpc.is_open(execution)
     return TaskSummary(
         id=execution.id,
         state=status.state if is_open else (await statuses.outcome_of(execution)).state,

@@ -7,19 +7,19 @@ from temporalio.api.enums.v1 import TimeoutType
 from temporalio.api.failure.v1 import Failure as TemporalFailure
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionDescription, WorkflowExecutionStatus
 
-from outlast import temporal
-from outlast.checkpoints.archive import Archive
-from outlast.checkpoints.records import Checkpoint, End
-from outlast.checkpoints.views import status_at
 from outlast.client import stored
-from outlast.contracts import Failure, Retrying, Status
-from outlast.errors import Outage, OutlastError
+from outlast.core.contracts import Failure, Retrying, Status
+from outlast.core.errors import Outage, OutlastError
+from outlast.storage.checkpoints.records import Checkpoint, End
+from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.views import status_at
+from outlast.temporal import rpc
 
 _DOING = {"model": "calling the model", "compact": "compacting the conversation"}
 
 
 async def of_open(client: Client, archive: Archive, description: WorkflowExecutionDescription) -> Status:
-    status = await temporal.published_status(description)
+    status = await rpc.published_status(description)
     if status.ended:  # All but closed. It cannot be resumed until it is.
         status = status.model_copy(update={"state": "running", "error": None})
     # While the store is away, the status must still say so.
@@ -49,7 +49,7 @@ def ended_in_store(archive: Archive) -> Status | None:
 
 async def outcome_of(execution: WorkflowExecution) -> End:
     """How a closed workflow ended."""
-    status = await temporal.published_status(execution)
+    status = await rpc.published_status(execution)
     if status.ended:
         return End(state=status.state, error=status.error)
     if execution.status == WorkflowExecutionStatus.TERMINATED:
@@ -84,7 +84,7 @@ async def _retrying(client: Client, description: WorkflowExecutionDescription) -
             return Retrying(what=what, why=_why(pending.last_failure), attempt=pending.attempt)
     for child in description.raw_description.pending_children:
         if child.workflow_type_name == "AgentHandoff" and (
-            found := await temporal.describe(client, child.workflow_id)
+            found := await rpc.describe(client, child.workflow_id)
         ):
             return await _retrying(client, found)
     return None

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from outlast.checkpoints.archive import Archive
-from outlast.checkpoints.records import Checkpoint
+from outlast.agents.code_blocks import code_blocks
+from outlast.agents.tools.registry import parse_arguments
 from outlast.client.types import LogEntry
-from outlast.contracts import Approval, Decided
-from outlast.conversation import Message, Reply, UserMessage
-from outlast.errors import OutlastError
-from outlast.steps.code_blocks import code_blocks
-from outlast.text import preview
-from outlast.tools.registry import parse_arguments
+from outlast.core.contracts import Approval, Decided
+from outlast.core.conversation import Message, Reply, UserMessage
+from outlast.core.errors import OutlastError
+from outlast.core.text import preview
+from outlast.storage.checkpoints.records import Checkpoint
+from outlast.storage.checkpoints.task_store import Archive
 
 MAX_STEPS_SEARCHED = 2000
 

@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from outlast.checkpoints.records import CallRecord
-from outlast.contracts import Approval, State, Status
-from outlast.conversation import Message
+from outlast.core.contracts import Approval, State, Status
+from outlast.core.conversation import Message
+from outlast.storage.checkpoints.records import CallRecord
 
 
 class TaskSummary(BaseModel):

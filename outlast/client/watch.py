@@ -5,12 +5,12 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 
-from outlast.checkpoints.archive import Archive
-from outlast.checkpoints.records import Live
 from outlast.client import stored
 from outlast.client.types import Output, StatusChange, Update
-from outlast.contracts import Status
-from outlast.errors import Outage
+from outlast.core.contracts import Status
+from outlast.core.errors import Outage
+from outlast.storage.checkpoints.records import Live
+from outlast.storage.checkpoints.task_store import Archive
 
 STATUS_EVERY_S = 0.5
 _PAGE = 64

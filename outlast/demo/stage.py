@@ -9,14 +9,14 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
+from outlast.core.errors import Outage, OutlastError
+from outlast.core.settings import Settings
+from outlast.core.text import preview
 from outlast.demo import story
-from outlast.errors import Outage, OutlastError
-from outlast.identity import deployment_id
 from outlast.sandboxes import open_provider
-from outlast.settings import Settings
-from outlast.stores import open_store
+from outlast.storage.stores import identify, open_store
+from outlast.temporal.identity import deployment_id
 from outlast.testing import ScriptedModel
-from outlast.text import preview
 
 _USERS_OWN = ("OUTLAST_", "TEMPORAL_", "OPENAI_", "OTEL_")
 WORKER_START_TIMEOUT_S = 120
@@ -57,7 +57,7 @@ class Stage:
 
     async def destroy_sandboxes(self) -> int:
         settings = self._settings
-        deployment = deployment_id(open_store(settings.store_url), "default", settings.task_queue)
+        deployment = deployment_id(identify(open_store(settings.store_url)), "default", settings.task_queue)
         provider = open_provider(settings.sandbox, settings, deployment)
         sandboxes = await provider.list()
         for sandbox in sandboxes:

@@ -18,7 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Iterator
 
-    from .collection import Collection
+    from .change_set import Collection
     from .wire import Item, Message
 
 PATIENCE_S = 2

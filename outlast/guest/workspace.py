@@ -6,7 +6,7 @@ import os
 import time
 
 from . import linux
-from .collection import Collection
+from .change_set import Collection
 from .index import Index
 from .watcher import Suspects, Watcher
 

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from outlast.core.text import well_formed
 from outlast.manifests.entries import Local, Mount
-from outlast.manifests.mounts import StoredMount, attachments_url
+from outlast.manifests.mounts import attachments_url
 from outlast.manifests.objects import READ_AHEAD
 from outlast.manifests.paths import invalid, shown, split_s3_folder
 from outlast.manifests.sources import Disk
-from outlast.stores.base import Store
-from outlast.text import well_formed
+from outlast.storage.checkpoints.manifest import StoredMount
+from outlast.storage.stores.base import Store
 
 MAX_KEY_BYTES = 1024
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from outlast.errors import Outage, OutlastError
+from outlast.core.errors import Outage, OutlastError
 from outlast.manifests.entries import AzureBlob, secret
 from outlast.manifests.objects import Listed
 from outlast.manifests.paths import invalid, missing, shown
-from outlast.snapshots.changes import CHUNK_BYTES
+from outlast.storage.snapshots.changes import CHUNK_BYTES
 
 try:
     from azure.core import MatchConditions

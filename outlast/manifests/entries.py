@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
 
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
 from outlast.manifests.paths import invalid, shown, split_s3, split_s3_folder
 
 

@@ -6,11 +6,11 @@ import subprocess
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from outlast import programs
-from outlast.errors import Outage, OutlastError
+from outlast.core import programs
+from outlast.core.errors import Outage, OutlastError
+from outlast.core.text import mask, preview
 from outlast.manifests.entries import Git, secret
 from outlast.manifests.paths import missing, shown
-from outlast.text import mask, preview
 
 TIMEOUT_S = 3600
 TOKEN_VARIABLE = "OUTLAST_GIT_TOKEN"

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
 from outlast.manifests.entries import Dir, Entry, File, Local, Mount
 from outlast.manifests.paths import clash, invalid, join, normalize, parents, shown
 

@@ -1,49 +1,28 @@
 """Mounts as they are stored, which of them a worker allows, and their keys."""
 
 from collections.abc import Iterable, Sequence
-from typing import Self
 
-from pydantic import BaseModel, model_validator
-
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
 from outlast.manifests.entries import Mount
-from outlast.manifests.paths import is_plain, shown, split_s3_folder
-from outlast.sandboxes.base import BucketMount
-from outlast.snapshots.collect import LOCKS
-from outlast.snapshots.objects import SHARED
-from outlast.stores.base import Store
-from outlast.stores.keys import TASKS, task_prefix
+from outlast.manifests.paths import invalid, is_plain, shown, split_s3_folder
+from outlast.sandboxes.provider import BucketMount
+from outlast.storage.checkpoints.manifest import StoredMount
+from outlast.storage.snapshots.collect import LOCKS
+from outlast.storage.snapshots.objects import SHARED
+from outlast.storage.stores.base import Store
+from outlast.storage.stores.keys import TASKS, task_prefix
 
 
-class StoredMount(BaseModel, frozen=True, extra="forbid"):
-    """A mount without its keys."""
+def stored_mount(path: str, entry: Mount) -> StoredMount:
+    fields = {name: getattr(entry, name) for name in StoredMount.model_fields if name != "path"}
+    return StoredMount(path=path, **fields)
 
-    path: str
-    url: str
-    read_only: bool = True
-    endpoint: str | None = None
-    region: str | None = None
-    access_key_env: str | None = None
-    secret_key_env: str | None = None
 
-    @classmethod
-    def of(cls, path: str, entry: Mount) -> Self:
-        return cls(path=path, **{name: getattr(entry, name) for name in cls.model_fields if name != "path"})
-
-    @property
-    def entry(self) -> Mount:
-        return Mount(**self.model_dump(exclude={"path"}))
-
-    @model_validator(mode="after")
-    def _well_formed(self) -> Self:
-        # What is read back was written by a starter, which a worker does not trust.
-        try:
-            self.entry  # noqa: B018
-        except OutlastError as error:
-            raise ValueError(error.message) from None
-        if not is_plain(self.path):
-            raise ValueError(f"{shown(self.path)} is not inside the workspace.")
-        return self
+def mount_entry(mount: StoredMount) -> Mount:
+    """Validates a stored mount. A starter wrote it, and a worker does not trust starters."""
+    if not is_plain(mount.path):
+        raise invalid(f"{shown(mount.path)} is not inside the workspace.")
+    return Mount(**mount.model_dump(exclude={"path"}))
 
 
 def attachments_url(task: str, store: Store) -> str:
@@ -58,13 +37,12 @@ def attachments_url(task: str, store: Store) -> str:
 
 def check_allowed(mount: StoredMount, task: str, store: Store, mountable: Sequence[str | Mount]) -> None:
     """Refuse a task's mount unless the agent lets tasks use the worker's keys for it."""
+    mount_entry(mount)
     if not _uses_defaults(mount):
         raise _refused(mount, "only an agent's own mount can choose an endpoint, a region or keys.")
     if _is_attachment(mount, task, store):
         return
-    grants = [
-        StoredMount.of(mount.path, Mount(each) if isinstance(each, str) else each) for each in mountable
-    ]
+    grants = [stored_mount(mount.path, Mount(each) if isinstance(each, str) else each) for each in mountable]
     grants = [grant for grant in grants if _uses_defaults(grant) and _below(mount.url, grant.url)]
     if not grants:
         raise _refused(mount, "it is not below a prefix that the agent lists as `mountable`.")
@@ -92,7 +70,7 @@ def bucket_mounts(mounts: Iterable[StoredMount], store: Store) -> tuple[BucketMo
 def _with_keys(mount: StoredMount) -> BucketMount:
     from outlast.manifests.s3 import S3Bucket
 
-    bucket = S3Bucket(mount.entry)
+    bucket = S3Bucket(mount_entry(mount))
     name, prefix = split_s3_folder(mount.url)
     return BucketMount(
         mount.path, name, prefix, mount.read_only, bucket.endpoint, bucket.region, bucket.credentials()

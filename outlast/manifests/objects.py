@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import NamedTuple, Protocol
 
 from outlast.manifests.paths import clash, invalid, is_plain, join, missing, parents, shown
-from outlast.snapshots.changes import CHUNK_BYTES, Change
+from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
 
 READ_AHEAD = 16
 """How many small objects are fetched at once."""

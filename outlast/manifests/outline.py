@@ -5,11 +5,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from outlast.manifests.mounts import StoredMount
+from outlast.core.text import preview
 from outlast.manifests.paths import parents
-from outlast.sandboxes.base import WORKSPACE
-from outlast.snapshots import Entry
-from outlast.text import preview
+from outlast.sandboxes.provider import WORKSPACE
+from outlast.storage.checkpoints.manifest import StoredMount
+from outlast.storage.snapshots import Entry
 
 HEADING = "The workspace starts as follows."
 MAX_PATHS = 100

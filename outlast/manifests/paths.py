@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from outlast.errors import OutlastError
-from outlast.text import preview
+from outlast.core.errors import OutlastError
+from outlast.core.text import preview
 
 MAX_NAME_BYTES = 255
 MAX_PATH_LENGTH = 4095

@@ -9,33 +9,23 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pydantic import BaseModel
-
+from outlast.core.settings import Settings
+from outlast.core.text import well_formed
 from outlast.manifests.attachments import MountedAttachment
 from outlast.manifests.entries import Local, Mount
 from outlast.manifests.manifest import Manifest, is_mounted
-from outlast.manifests.mounts import StoredMount, bucket_mounts, check_allowed, check_apart_from_store
+from outlast.manifests.mounts import bucket_mounts, check_allowed, check_apart_from_store, stored_mount
 from outlast.manifests.outline import outline
 from outlast.manifests.paths import clash, invalid, missing, parents, shown, split_s3_folder, within
 from outlast.manifests.sources import Source, open_source
-from outlast.settings import Settings
-from outlast.snapshots import Change, Snapshot, Snapshots
-from outlast.stores.base import Store
-from outlast.text import well_formed
+from outlast.storage.checkpoints.manifest import Resolved, StoredMount
+from outlast.storage.snapshots import Change, Snapshot, Snapshots
+from outlast.storage.stores.base import Store
 
 __all__ = ["Progress", "Resolved", "StoredMount", "bucket_mounts", "combine", "describe", "resolve"]
 
 Progress = Callable[[int, int | None], None]
 """Told the bytes done and the bytes in all, which are None while sources are still being found."""
-
-
-class Resolved(BaseModel, frozen=True):
-    """A manifest whose sources have been read. It holds no secret and names no local file."""
-
-    snapshot: Snapshot = Snapshot()
-    descriptions: dict[str, str] = {}
-    """By path. The workspace's own is under the empty one."""
-    mounts: tuple[StoredMount, ...] = ()
 
 
 def resolve(
@@ -108,7 +98,7 @@ def describe(resolved: Resolved, snapshots: Snapshots) -> str:
 def _open_mount(at: str, entry: Mount, task: str, store: Store) -> StoredMount:
     from outlast.manifests.s3 import S3Bucket
 
-    mount = StoredMount.of(at, entry)
+    mount = stored_mount(at, entry)
     check_apart_from_store(mount, task, store)
     if not S3Bucket(entry).has_any(split_s3_folder(entry.url)[1]) and entry.read_only:
         raise missing(f"There is nothing at {shown(entry.url)} to mount. Check the address.")

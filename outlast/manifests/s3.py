@@ -13,12 +13,12 @@ from boto3.s3.transfer import TransferConfig
 from botocore import exceptions
 from botocore.config import Config
 
-from outlast.errors import Outage, OutlastError
+from outlast.core.errors import Outage, OutlastError
+from outlast.core.text import preview
 from outlast.manifests.entries import BucketEntry, secret
 from outlast.manifests.objects import READ_AHEAD, Listed
 from outlast.manifests.paths import missing, shown, split_s3
-from outlast.snapshots.changes import CHUNK_BYTES
-from outlast.text import preview
+from outlast.storage.snapshots.changes import CHUNK_BYTES
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client

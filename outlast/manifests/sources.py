@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from outlast.core.settings import Settings
+from outlast.core.text import well_formed
 from outlast.manifests import git
 from outlast.manifests.entries import S3, AzureBlob, Dir, Entry, File, Git, Local
 from outlast.manifests.objects import ObjectSource
 from outlast.manifests.paths import invalid, join, missing, shown, split_s3
-from outlast.settings import Settings
-from outlast.snapshots.changes import CHUNK_BYTES, Change
-from outlast.snapshots.disk import read_tree
-from outlast.stores.base import Store
-from outlast.text import well_formed
+from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
+from outlast.storage.snapshots.disk import read_tree
+from outlast.storage.stores.base import Store
 
 
 class Source(Protocol):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from outlast.conversation import Message, Reply
-from outlast.errors import OutlastError
+from outlast.core.conversation import Message, Reply
+from outlast.core.errors import OutlastError
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from outlast.conversation import Reply
+from outlast.core.conversation import Reply
 from outlast.models import wire
 from outlast.models.base import Request, Tokens
 from outlast.models.wire import Json, StreamFailed

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
-from outlast.errors import Outage, OutlastError
+from outlast.core.errors import Outage, OutlastError
+from outlast.core.settings import Settings
+from outlast.core.text import well_formed
 from outlast.models import chat, responses, wire
 from outlast.models.base import Completion, Request, Tokens
 from outlast.models.config import Model
 from outlast.models.endpoint import Endpoint, endpoint_of
 from outlast.models.failures import classify, shown
-from outlast.settings import Settings
-from outlast.text import well_formed
 
 if TYPE_CHECKING:
     from collections.abc import AsyncGenerator

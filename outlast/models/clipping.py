@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from outlast.conversation import Message, Reply, ToolResult
+from outlast.core.conversation import Message, Reply, ToolResult
+from outlast.core.text import clip
 from outlast.models import summary, wire
-from outlast.text import clip
 
 SHORTEST = 200
 """No text is clipped below this."""

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from outlast.conversation import Message, UserMessage
+from outlast.core.conversation import Message, UserMessage
+from outlast.core.text import clip
 from outlast.models import summary, wire
 from outlast.models.base import ContextOverflow, Request, Tokens
 from outlast.models.client import Models
 from outlast.models.clipping import fit, size
 from outlast.models.config import Model
 from outlast.models.summariser import Summariser
-from outlast.text import clip
 
 _LITTLE = 1000
 """Fewer characters than this are not worth a request."""

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
 from outlast.models.config import Model
 
 OPENAI_URL = "https://api.openai.com/v1"

@@ -6,10 +6,10 @@ import time
 from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 
-from outlast.errors import Outage, OutlastError
+from outlast.core.errors import Outage, OutlastError
+from outlast.core.text import mask, preview
 from outlast.models.base import ContextOverflow
 from outlast.models.endpoint import Endpoint
-from outlast.text import mask, preview
 
 _NO_QUOTA = {
     "insufficient_quota",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from outlast.conversation import Reply, ToolResult
+from outlast.core.conversation import Reply, ToolResult
 from outlast.models import wire
 from outlast.models.base import Request, Tokens
 from outlast.models.wire import Json, StreamFailed

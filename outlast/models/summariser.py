@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from outlast.conversation import Message, UserMessage
-from outlast.errors import OutlastError
+from outlast.core.conversation import Message, UserMessage
+from outlast.core.errors import OutlastError
+from outlast.core.text import clip
 from outlast.models import summary
 from outlast.models.base import ContextOverflow, Request, Tokens
 from outlast.models.client import Models
 from outlast.models.clipping import SHORTEST
 from outlast.models.config import Model
-from outlast.text import clip
 
 _MOST_PARTS = 12
 """A longer record is thinned out, to bound the time and money that one compaction takes."""

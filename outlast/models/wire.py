@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
-from outlast.conversation import Image, Message, Reply, ToolCall
+from outlast.core.conversation import Image, Message, Reply, ToolCall
 from outlast.models.base import Tokens
 
 Json = dict[str, Any]

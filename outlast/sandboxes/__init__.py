@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from outlast.sandboxes.base import Provider
-    from outlast.settings import ProviderName, Settings
+    from outlast.core.settings import ProviderName, Settings
+    from outlast.sandboxes.provider import Provider
 
 _CLASSES = {
     "local": "LocalProvider",
@@ -17,5 +17,5 @@ _CLASSES = {
 
 def open_provider(name: "ProviderName", settings: "Settings", deployment: str) -> "Provider":
     """Import a provider, and with it its SDK, only when it is used."""
-    provider: type[Provider] = getattr(import_module(f"{__name__}.{name}"), _CLASSES[name])
+    provider: type[Provider] = getattr(import_module(f"{__name__}.providers.{name}"), _CLASSES[name])
     return provider(settings, deployment)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
-from outlast.settings import ProviderName
+from outlast.core.settings import ProviderName
 
 
 class Sandbox(BaseModel):

@@ -5,7 +5,7 @@ import json
 from typing import Any, NamedTuple
 
 from outlast.guest import wire
-from outlast.sandboxes.base import Channel, SandboxLost
+from outlast.sandboxes.provider import Channel, SandboxLost
 
 MAX_FRAME_BYTES = 12 * 2**20
 SILENCE_S = 30.0

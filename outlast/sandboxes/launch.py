@@ -6,7 +6,7 @@ import zlib
 from functools import cache
 from importlib.resources import files
 
-from outlast.sandboxes.base import WORKSPACE
+from outlast.sandboxes.provider import WORKSPACE
 
 STATE_DIR = "/tmp/.outlast"
 

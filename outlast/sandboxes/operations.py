@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from outlast.conversation import Image
+from outlast.core.conversation import Image
 
 
 class Shell(BaseModel):

@@ -8,12 +8,12 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar, get_args
 
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
 from outlast.guest import wire
-from outlast.sandboxes.base import SandboxLost
 from outlast.sandboxes.frames import Frame, garbage
 from outlast.sandboxes.operations import Environment
-from outlast.snapshots.changes import CHUNK_BYTES, Change, Kind
+from outlast.sandboxes.provider import SandboxLost
+from outlast.storage.snapshots.changes import CHUNK_BYTES, Change, Kind
 
 T = TypeVar("T")
 Item = tuple[Any, bytes]

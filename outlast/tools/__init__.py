@@ -1,1 +1,1 @@
-"""Tools in three layers: plain functions, their definitions, and an agent's registry of them."""
+"""Tools that come with Outlast."""

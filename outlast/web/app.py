@@ -9,7 +9,7 @@ from fastapi.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from outlast.client import Client
-from outlast.contracts import Failure
+from outlast.core.contracts import Failure
 from outlast.web import approvals, desk, files, starting, tasks
 from outlast.web.errors import explain_errors
 from outlast.web.guard import DOWNLOAD_PATH, STATIC, Guard

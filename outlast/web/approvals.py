@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from outlast.client import OpenApproval
-from outlast.contracts import Decided, Decision
+from outlast.core.contracts import Decided, Decision
 from outlast.web.bodies import AlreadyDecided, Outcome, Question, Verdict
 from outlast.web.context import Caller, Outlast, TaskId
 

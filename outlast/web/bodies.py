@@ -5,12 +5,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, StrictBool, field_validator
 
-from outlast.checkpoints.records import Origin
 from outlast.client import LogEntry, OpenApproval
-from outlast.contracts import Arguments, Decided, Failure, Input, Limits, Name
-from outlast.conversation import Message, Reply, ToolResult
-from outlast.snapshots import FileDiff
-from outlast.text import clip
+from outlast.core.contracts import Arguments, Decided, Failure, Input, Limits, Name
+from outlast.core.conversation import Message, Reply, ToolResult
+from outlast.core.text import clip
+from outlast.storage.checkpoints.records import Origin
+from outlast.storage.snapshots import FileDiff
 
 
 class Start(Input):

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse
 from temporalio.envconfig import ClientConfig
 
-from outlast import embedded, temporal
 from outlast.client import Client
+from outlast.temporal import embedded, rpc
 from outlast.web.bodies import About, Session, Workers
 from outlast.web.context import Caller, KnownTokens, Outlast
 from outlast.web.guard import SESSION_PATH, STATIC, cookie_name
@@ -54,7 +54,7 @@ async def workers(client: Outlast) -> Workers:
 def _workflows_page(client: Client, settings: WebSettings) -> str | None:
     if settings.temporal_ui:
         address = str(settings.temporal_ui).rstrip("/")
-    elif not temporal.is_configured() and (server := embedded.running(client.settings.home)):
+    elif not rpc.is_configured() and (server := embedded.running(client.settings.home)):
         address = server.ui_url
     else:
         return None

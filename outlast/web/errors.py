@@ -6,8 +6,8 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from outlast.errors import Outage, OutlastError
-from outlast.text import preview, well_formed
+from outlast.core.errors import Outage, OutlastError
+from outlast.core.text import preview, well_formed
 
 _KINDS = {
     401: ["unauthorized"],

@@ -10,9 +10,9 @@ from urllib.parse import parse_qsl, quote
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 
-from outlast.checkpoints.archive import Archive
 from outlast.client import stored
-from outlast.snapshots import Entry, FileDiff
+from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.snapshots import Entry, FileDiff
 from outlast.web.bodies import Changes, File, Files, Ticket
 from outlast.web.context import AtStep, Caller, KnownTokens, Outlast, TaskId
 from outlast.web.guard import DOWNLOAD_PATH

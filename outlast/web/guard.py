@@ -14,7 +14,7 @@ from fastapi.responses import HTMLResponse
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
 from outlast.web.errors import failure
 from outlast.web.tokens import Tokens
 

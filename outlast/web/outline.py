@@ -3,8 +3,8 @@
 from bisect import bisect_left
 from functools import cache
 
-from outlast.checkpoints.archive import Archive
-from outlast.text import preview
+from outlast.core.text import preview
+from outlast.storage.checkpoints.task_store import Archive
 from outlast.web.bodies import Handoff, Outline
 
 

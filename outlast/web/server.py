@@ -11,7 +11,7 @@ from urllib.parse import quote
 import uvicorn
 
 from outlast.client import Client
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
 from outlast.web.app import create_app
 from outlast.web.settings import WebSettings
 from outlast.web.tokens import Tokens

@@ -2,7 +2,7 @@
 
 from pydantic import HttpUrl, PositiveInt, SecretStr
 
-from outlast.settings import EnvSettings
+from outlast.core.settings import EnvSettings
 
 
 class WebSettings(EnvSettings):

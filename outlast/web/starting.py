@@ -14,8 +14,8 @@ from pydantic_core import from_json
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from outlast.contracts import explain
-from outlast.errors import OutlastError
+from outlast.core.contracts import explain
+from outlast.core.errors import OutlastError
 from outlast.manifests.paths import MAX_NAME_BYTES, shown
 from outlast.web.bodies import Start, Started
 from outlast.web.context import Outlast

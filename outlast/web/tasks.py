@@ -7,10 +7,10 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Header, Query
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
-from outlast.checkpoints.archive import Archive
 from outlast.client import LogEntry, TaskSummary
-from outlast.contracts import Failure, State, Status
-from outlast.errors import Outage, OutlastError
+from outlast.core.contracts import Failure, State, Status
+from outlast.core.errors import Outage, OutlastError
+from outlast.storage.checkpoints.task_store import Archive
 from outlast.web.bodies import Fork, Outline, Resume, Started, Step, Text
 from outlast.web.context import Caller, Outlast, TaskId
 from outlast.web.outline import outline_of

@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
 
 OWNER = "owner"
 """The name of the home's own token."""

@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from outlast import programs
+from outlast.core import programs
 from outlast.testing import call
 from tests.cli.support import outlast, read_json
 from tests.support.django_source import FIXED_FILES, TEST_COMMAND, django_source

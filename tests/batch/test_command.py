@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 
-from outlast import embedded
+from outlast.temporal import embedded
 from outlast.testing import ScriptedModel, call, error, say
 from tests.batch.test_reading import saved
 from tests.cli.support import AtTerminal

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from outlast import Limits, OutlastError
-from outlast.batch import read_batch
-from outlast.jsonl import BadLines
+from outlast.client.batch import read_batch
+from outlast.client.jsonl import BadLines
 
 LINES = [
     {"prompt": "Café\u2028one", "files": ["data.csv"], "limits": {"turns": 3}},

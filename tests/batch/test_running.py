@@ -4,10 +4,10 @@ import re
 import pytest
 
 from outlast import Agent, tool
-from outlast.batch import read_batch, run_batch
-from outlast.checkpoints.archive import Archive
-from outlast.checkpoints.records import Request
-from outlast.jsonl import BadLines
+from outlast.client.batch import read_batch, run_batch
+from outlast.client.jsonl import BadLines
+from outlast.storage.checkpoints.records import Request
+from outlast.storage.checkpoints.task_store import Archive
 from outlast.testing import call, say
 from tests.batch.test_reading import saved
 from tests.support.waiting import until_async

@@ -1,6 +1,6 @@
 """The chaos run's agents, on workers that leave one file out whenever they fill a new sandbox."""
 
-from outlast.snapshots import Snapshots
+from outlast.storage.snapshots import Snapshots
 from tests.recovery.app import coder, reviewer  # noqa: F401
 
 _changes = Snapshots.changes

@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import get_args
 
-from outlast.faults import FaultPoint
+from outlast.core.faults import FaultPoint
 from tests.recovery.rig import HEARTBEAT_TIMEOUT_S, eventually
 from tests.support.sandboxes import destroy_sandboxes, live_sandboxes
 from tests.support.waiting import until_async

@@ -7,8 +7,8 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from outlast.errors import Outage
-from outlast.temporal import open_status
+from outlast.core.errors import Outage
+from outlast.temporal.rpc import open_status
 from tests.chaos.faults import HOMES, WEIGHTS, Faults
 from tests.chaos.plans import plan
 from tests.recovery.outcome import differences, outcome_of

@@ -4,7 +4,7 @@ from copy import deepcopy
 
 import pytest
 
-from outlast.steps.prompts import OUTCOME_UNKNOWN
+from outlast.agents.prompts import OUTCOME_UNKNOWN
 from tests.chaos.faults import WEIGHTS
 from tests.chaos.run import Options, run
 from tests.recovery.outcome import Outcome, differences

@@ -6,7 +6,8 @@ import urllib.request
 
 import pytest
 
-from outlast import embedded, running
+from outlast import running
+from outlast.temporal import embedded
 from outlast.testing import ScriptedModel, call
 from tests.cli.support import AtTerminal, outlast, processes_in, read_json, refusal
 from tests.support.sandboxes import destroy_sandboxes, live_sandboxes

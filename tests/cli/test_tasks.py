@@ -11,7 +11,7 @@ import subprocess
 import pytest
 
 from outlast import Agent, Status, tool
-from outlast.checkpoints.archive import Archive
+from outlast.storage.checkpoints.task_store import Archive
 from outlast.testing import call, error, say
 from tests.cli.support import OUTLAST, AtTerminal, outlast, read_json, refusal
 from tests.support.waiting import until_async

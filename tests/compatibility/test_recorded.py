@@ -10,8 +10,9 @@ from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.worker import Replayer
 from temporalio.workflow import NondeterminismError
 
-from outlast import Limits, maintenance
-from outlast.worker import WORKFLOW_RUNNER, WORKFLOWS
+from outlast import Limits
+from outlast.client import maintenance
+from outlast.service.worker import WORKFLOW_RUNNER, WORKFLOWS
 from tests.compatibility.app import AGENTS, SCRIPT
 from tests.compatibility.record import RECORDED
 from tests.support.servers import Temporal

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from outlast.stores.metering import Metered
+from outlast.storage.stores.metering import Metered
 
 
 @pytest.fixture
@@ -16,5 +16,5 @@ def meter(monkeypatch):
 
     monkeypatch.setattr(Metered, "_count", count_in_total)
     # Live output is written only by a step that is slow, which on a busy machine any step may be.
-    monkeypatch.setattr("outlast.checkpoints.live.FIRST_WRITE_AFTER_S", 3600)
+    monkeypatch.setattr("outlast.storage.checkpoints.live.FIRST_WRITE_AFTER_S", 3600)
     return total

@@ -2,7 +2,7 @@
 
 from benchmarks.rows.start import SDKS, imports_of_help
 from outlast import Agent, tool
-from outlast.snapshots.objects import SHARED
+from outlast.storage.snapshots.objects import SHARED
 from outlast.testing import call
 from tests.counts.test_steps import requests
 from tests.snapshots.trees import noise

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from outlast.settings import EnvSettings
+from outlast.core.settings import EnvSettings
 from tests.docs.pages import PAGES
 from tests.support.deployment import ROOT
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from outlast import Agent, programs, tool
-from outlast.app import App
+from outlast import Agent, tool
+from outlast.agents.app import App
+from outlast.core import programs
 from outlast.testing import call
 from tests.docs.pages import blocks
 from tests.support.waiting import until_async

@@ -8,14 +8,14 @@ import psutil
 import pytest
 from temporalio.client import Client
 
-from outlast import embedded
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
+from outlast.temporal import embedded
 from tests.support.servers import free_port
 from tests.support.waiting import until
 
 USER = """
 import pathlib, sys
-from outlast import embedded
+from outlast.temporal import embedded
 embedded.DEFAULT_PORTS = int(sys.argv[2]), int(sys.argv[3])
 with embedded.shared(pathlib.Path(sys.argv[1])) as server:
     print(server.pid, flush=True)

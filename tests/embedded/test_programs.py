@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from outlast import programs
-from outlast.errors import OutlastError
+from outlast.core import programs
+from outlast.core.errors import OutlastError
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from outlast import embedded
+from outlast.temporal import embedded
 from tests.support.deployment import ROOT
 from tests.support.sandboxes import destroy_sandboxes
 

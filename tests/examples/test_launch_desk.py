@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from outlast import Client
-from outlast.checkpoints.archive import Archive
+from outlast.storage.checkpoints.task_store import Archive
 from tests.examples.conftest import python
 from tests.support.waiting import until_async
 

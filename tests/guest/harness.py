@@ -13,10 +13,10 @@ from pathlib import Path
 
 import psutil
 
+from outlast.sandboxes.guest_client import Guest
 from outlast.sandboxes.launch import serve_command
-from outlast.sandboxes.link import Guest
 from outlast.sandboxes.operations import Environment, Shell
-from outlast.snapshots.changes import CHUNK_BYTES
+from outlast.storage.snapshots.changes import CHUNK_BYTES
 
 PYTHON = os.environ.get("OUTLAST_TEST_GUEST_PYTHON", sys.executable)
 # Root reads and writes whatever the mode says, which no guest can count on.

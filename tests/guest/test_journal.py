@@ -3,9 +3,9 @@ import threading
 
 import pytest
 
-from outlast.errors import OutlastError
-from outlast.sandboxes.link import Stale, Superseded
-from outlast.snapshots.changes import Change
+from outlast.core.errors import OutlastError
+from outlast.sandboxes.guest_client import Stale, Superseded
+from outlast.storage.snapshots.changes import Change
 from tests.guest.harness import Snapshot, environment, tree_on_disk, until
 
 WAITING = "echo once >> log; echo early; until [ -e ../go ]; do sleep 0.02; done; echo late"

@@ -6,13 +6,13 @@ from subprocess import PIPE
 
 import psutil
 
-from outlast import programs
+from outlast.core import programs
+from outlast.core.text import MASK
 from outlast.guest import output, wire
+from outlast.sandboxes.guest_client import Guest
 from outlast.sandboxes.launch import relay_command, serve_command
-from outlast.sandboxes.link import Guest
 from outlast.sandboxes.operations import Shell
-from outlast.snapshots.changes import CHUNK_BYTES
-from outlast.text import MASK
+from outlast.storage.snapshots.changes import CHUNK_BYTES
 from tests.guest.harness import PYTHON, Box, Streams, end_process_tree, environment, until
 
 

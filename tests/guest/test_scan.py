@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
 from outlast.sandboxes.operations import Read
-from outlast.snapshots.changes import CHUNK_BYTES
+from outlast.storage.snapshots.changes import CHUNK_BYTES
 from tests.guest.harness import NO_INOTIFY, PYTHON, SEALED, Box, tree_on_disk, until
 
 OUT_OF_WATCHES = f"{SEALED}; linux.libc.inotify_add_watch = lambda *_: -1; linux.errno = lambda: 28"

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
 from outlast.guest.output import KEPT_BYTES, Masker
 from outlast.sandboxes.operations import Read, Shell
 from tests.guest.harness import until

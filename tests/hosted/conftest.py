@@ -1,7 +1,7 @@
 import pytest
 
+from outlast.core.settings import Settings
 from outlast.sandboxes import open_provider
-from outlast.settings import Settings
 from tests.support.e2b_server import E2BServer
 from tests.support.modal_server import ModalServer
 
@@ -39,6 +39,6 @@ def relay(kind, server, monkeypatch):
     module = {"modal": "modal", "e2b": "e2b_channel"}[kind]
 
     def use(*argv):
-        monkeypatch.setattr(f"outlast.sandboxes.{module}.relay_command", lambda: list(argv))
+        monkeypatch.setattr(f"outlast.sandboxes.providers.{module}.relay_command", lambda: list(argv))
 
     return use

@@ -1,7 +1,7 @@
 from contextlib import asynccontextmanager
 
-from outlast.sandboxes.base import Blueprint
 from outlast.sandboxes.config import Sandbox
+from outlast.sandboxes.provider import Blueprint
 
 
 def blueprint(name="box", task="task-1", mounts=(), **config):

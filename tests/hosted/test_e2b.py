@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from outlast.errors import Outage, OutlastError
+from outlast.core.errors import Outage, OutlastError
+from outlast.core.settings import Settings
 from outlast.sandboxes import open_provider
-from outlast.sandboxes.base import BucketMount, SandboxLost
-from outlast.settings import Settings
+from outlast.sandboxes.provider import BucketMount, SandboxLost
 from tests.hosted.support import blueprint, connected, read, shell
 from tests.support.waiting import until_async
 
@@ -132,7 +132,7 @@ async def test_a_missing_key_names_the_mend(provider, monkeypatch):
 
 def test_a_missing_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "e2b", None)
-    monkeypatch.delitem(sys.modules, "outlast.sandboxes.e2b", raising=False)
+    monkeypatch.delitem(sys.modules, "outlast.sandboxes.providers.e2b", raising=False)
     with pytest.raises(OutlastError, match="pip install e2b"):
         open_provider("e2b", Settings(), "ours")
 

@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from outlast.sandboxes.link import Guest
+from outlast.sandboxes.guest_client import Guest
 from outlast.sandboxes.operations import Environment, Shell
 from tests.hosted.support import blueprint
 

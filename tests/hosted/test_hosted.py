@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from outlast.errors import Outage, OutlastError
-from outlast.sandboxes.base import SandboxLost
+from outlast.core.errors import Outage, OutlastError
+from outlast.sandboxes.provider import SandboxLost
 from tests.hosted.support import blueprint, connected, read, shell
 from tests.support.stand_in import MISSING, NO_PYTHON
 

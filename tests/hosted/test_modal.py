@@ -5,9 +5,9 @@ import sys
 import pytest
 from modal_proto import api_pb2 as api
 
-from outlast.errors import OutlastError
-from outlast.sandboxes.base import BucketMount
+from outlast.core.errors import OutlastError
 from outlast.sandboxes.launch import relay_command
+from outlast.sandboxes.provider import BucketMount
 from tests.hosted.support import blueprint, shell
 from tests.support.modal_server import UNSTARTABLE
 
@@ -104,7 +104,7 @@ def test_a_missing_token_names_the_mend(server):
     script = """
 import asyncio
 from outlast.sandboxes import open_provider
-from outlast.settings import Settings
+from outlast.core.settings import Settings
 asyncio.run(open_provider("modal", Settings(), "ours").check())
 """
     env = {name: value for name, value in os.environ.items() if not name.startswith("MODAL_TOKEN")}

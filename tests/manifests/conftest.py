@@ -2,8 +2,8 @@ import pytest
 
 from outlast.manifests import Manifest
 from outlast.manifests.resolve import combine, resolve
-from outlast.snapshots import Snapshots
-from outlast.stores import open_store
+from outlast.storage.snapshots import Snapshots
+from outlast.storage.stores import open_store
 
 
 class Bench:

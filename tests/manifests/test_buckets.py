@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from outlast.errors import Outage, OutlastError
+from outlast.core.errors import Outage, OutlastError
 from outlast.manifests import S3, AzureBlob
-from outlast.snapshots.changes import CHUNK_BYTES
+from outlast.storage.snapshots.changes import CHUNK_BYTES
 from tests.manifests.servers import AzureAccount, serving
 
 OBJECTS = {

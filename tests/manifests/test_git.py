@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from outlast.errors import Outage, OutlastError
+from outlast.core.errors import Outage, OutlastError
 from outlast.manifests import Git
 from tests.manifests.conftest import write_tree
 from tests.manifests.servers import GitHost, Redirect, serving

@@ -3,13 +3,13 @@ import sys
 
 import pytest
 
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
 from outlast.manifests import S3, AzureBlob, Dir, File, Git, Local, Manifest, Mount
 from tests.manifests.conftest import write_tree
 
 
 def test_importing_manifests_loads_no_sdk():
-    heavy = "{'boto3', 'azure', 'temporalio', 'outlast.snapshots'}"
+    heavy = "{'boto3', 'azure', 'temporalio', 'outlast.storage.snapshots'}"
     code = f"import sys, outlast.manifests; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -1,12 +1,11 @@
 import os
 
 import pytest
-from pydantic import ValidationError
 
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
 from outlast.manifests import File, Local, Mount
 from outlast.manifests.resolve import Resolved, StoredMount, bucket_mounts
-from outlast.stores.keys import task_prefix
+from outlast.storage.stores.keys import task_prefix
 from tests.manifests.conftest import Bench, write_tree
 
 MOUNTABLE = ["s3://data/open", Mount("s3://data/out/", read_only=False)]
@@ -121,9 +120,11 @@ def test_a_task_may_mount_nothing_else(bench, tasks):
     "fields",
     [{"path": "../up"}, {"path": "/etc"}, {"path": ""}, {"url": "s3://data/open/../x"}, {"url": "/etc"}],
 )
-def test_a_stored_mount_is_checked_when_it_is_read_back(fields):
-    with pytest.raises(ValidationError):
-        Resolved.model_validate({"mounts": [{"path": "data", "url": "s3://data/open", **fields}]})
+def test_a_stored_mount_is_checked_before_it_is_used(bench, fields):
+    stored = Resolved.model_validate({"mounts": [{"path": "data", "url": "s3://data/open", **fields}]})
+    with pytest.raises(OutlastError) as caught:
+        bench.combine(Resolved(), stored, MOUNTABLE)
+    assert caught.value.kind == "bad_manifest"
 
 
 def test_nobody_mounts_the_store(s3_url):

@@ -2,11 +2,11 @@ import os
 
 import pytest
 
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
 from outlast.manifests import Dir, File, Local, Manifest
 from outlast.manifests.outline import MAX_CHARACTERS
 from outlast.manifests.resolve import Resolved, StoredMount, describe
-from outlast.snapshots.changes import CHUNK_BYTES
+from outlast.storage.snapshots.changes import CHUNK_BYTES
 from tests.manifests.conftest import Bench, write_tree
 
 

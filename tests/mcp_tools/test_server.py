@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from outlast import Image, MCPServer, OutlastError, ToolError
-from outlast.errors import Outage
-from outlast.tools.mcp_content import result_parts, validator
+from outlast.agents.tools.mcp.content import result_parts, validator
+from outlast.core.errors import Outage
 from tests.mcp_tools.conftest import HEADERS, over, spec
 from tests.support.waiting import until_async
 

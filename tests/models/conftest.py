@@ -1,7 +1,7 @@
 import pytest
 
+from outlast.core.settings import Settings
 from outlast.models.client import Models
-from outlast.settings import Settings
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from pydantic import TypeAdapter
 
-from outlast.conversation import Message, ToolResult, UserMessage
+from outlast.core.conversation import Message, ToolResult, UserMessage
 from outlast.models.base import Request, ToolSpec
 from outlast.models.config import Model
 

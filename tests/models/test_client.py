@@ -5,12 +5,12 @@ from itertools import pairwise
 
 import pytest
 
-from outlast.conversation import Image, Reply, ToolCall, ToolResult, UserMessage
-from outlast.errors import OutlastError
+from outlast.core.conversation import Image, Reply, ToolCall, ToolResult, UserMessage
+from outlast.core.errors import OutlastError
+from outlast.core.settings import Settings
 from outlast.models.base import Request
 from outlast.models.client import Models
 from outlast.models.config import Model
-from outlast.settings import Settings
 from outlast.testing import ScriptedModel, call, raw_call, say
 from tests.models.support import PROMPT, ask, served_by, step, stored
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from outlast.conversation import Image, Reply, ToolCall, ToolResult, UserMessage
-from outlast.errors import Outage
+from outlast.core.conversation import Image, Reply, ToolCall, ToolResult, UserMessage
+from outlast.core.errors import Outage
 from outlast.models.base import ContextOverflow
 from outlast.models.clipping import size
 from outlast.models.compaction import compact, worth_compacting

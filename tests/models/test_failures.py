@@ -4,7 +4,7 @@ from email.utils import formatdate
 
 import pytest
 
-from outlast.errors import Outage, OutlastError
+from outlast.core.errors import Outage, OutlastError
 from outlast.models.base import ContextOverflow
 from outlast.testing import ScriptedModel, error, refuse, say
 from tests.models.support import ask, canned, chunk, events, served_by

@@ -10,9 +10,9 @@ from urllib.request import urlopen
 
 import pytest
 
-from outlast import programs
-from outlast.conversation import Reply, ToolCall, ToolResult, UserMessage
-from outlast.errors import OutlastError
+from outlast.core import programs
+from outlast.core.conversation import Reply, ToolCall, ToolResult, UserMessage
+from outlast.core.errors import OutlastError
 from outlast.models.base import ContextOverflow, Request
 from outlast.models.compaction import compact
 from tests.models.support import ask, request, served_by, stored

@@ -2,7 +2,7 @@
 
 import pytest
 
-from outlast.errors import Outage
+from outlast.core.errors import Outage
 from tests.models.support import PROMPT, ask, canned, chunk, events, served_by, step
 
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from outlast import programs
+from outlast.core import programs
 from tests.support.deployment import ROOT
 from tests.support.servers import free_port
 from tests.support.waiting import until

@@ -9,8 +9,8 @@ import sys
 from datetime import timedelta
 
 from outlast import Client
-from outlast.maintenance import gc
-from outlast.settings import Settings
+from outlast.client.maintenance import gc
+from outlast.core.settings import Settings
 
 
 def collect(store, writes):

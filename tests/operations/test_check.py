@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from outlast.checkpoints.archive import Archive
-from outlast.maintenance import check
-from outlast.stores.keys import task_prefix
+from outlast.client.maintenance import check
+from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.stores.keys import task_prefix
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from datetime import timedelta
 import httpx2
 import pytest
 
-from outlast.errors import OutlastError
-from outlast.maintenance import check, gc
-from outlast.stores import open_store
+from outlast.client.maintenance import check, gc
+from outlast.core.errors import OutlastError
+from outlast.storage.stores import open_store
 from outlast.testing import call, say
 from tests.operations.compose import FILLED_IN, Service, config, s3_server, services
 from tests.stores import test_contract

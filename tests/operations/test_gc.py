@@ -14,14 +14,14 @@ from google.protobuf.duration_pb2 import Duration
 from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
 
 from outlast import Client
-from outlast.checkpoints.records import now
-from outlast.checkpoints.uses import Use, Uses
-from outlast.errors import OutlastError
-from outlast.maintenance import check, collecting, gc
+from outlast.client.maintenance import check, collecting, gc
+from outlast.core.errors import OutlastError
+from outlast.core.settings import Settings
 from outlast.manifests import Local, Manifest
-from outlast.settings import Settings
-from outlast.snapshots import Snapshot, Snapshots
-from outlast.stores.keys import task_prefix
+from outlast.storage.checkpoints.records import now
+from outlast.storage.checkpoints.uses import Use, Uses
+from outlast.storage.snapshots import Snapshot, Snapshots
+from outlast.storage.stores.keys import task_prefix
 from tests.support.waiting import until_async
 
 AT_ONCE = timedelta(0)

@@ -14,8 +14,8 @@ from urllib.request import urlopen
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from outlast.errors import OutlastError
-from outlast.telemetry.metrics import temporal_runtime
+from outlast.core.errors import OutlastError
+from outlast.engine.telemetry.metrics import temporal_runtime
 from outlast.testing import call, error, say
 from tests.support.servers import free_port
 from tests.support.waiting import until_async
@@ -146,7 +146,7 @@ async def test_a_task_shows_in_metrics_traces_and_logs(deployment, collector):
 def test_text_logs_hold_no_secret_no_control_character_and_no_forged_line():
     program = r"""
 import logging, os
-from outlast.telemetry import configure_logging, logs
+from outlast.engine.telemetry import configure_logging, logs
 configure_logging(level="DEBUG")
 logs.current_task.set("fix\x1b[2J")
 log = logging.getLogger("app")

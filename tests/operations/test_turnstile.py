@@ -1,6 +1,6 @@
 import asyncio
 
-from outlast.turnstile import Turnstile
+from outlast.core.turnstile import Turnstile
 
 
 async def crowd(turnstile):

@@ -4,7 +4,7 @@ import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from outlast.steps.prompts import NEW_SANDBOX, OUTCOME_UNKNOWN
+from outlast.agents.prompts import NEW_SANDBOX, OUTCOME_UNKNOWN
 
 AT_MOST_ONCE = ("charge", "deploy")
 

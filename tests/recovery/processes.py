@@ -75,7 +75,12 @@ def _parent():
 
 
 def _fork_workers():
-    for module in ("outlast.worker", "outlast.sandboxes.local", "openai.resources.responses", "boto3"):
+    for module in (
+        "outlast.worker",
+        "outlast.sandboxes.providers.local",
+        "openai.resources.responses",
+        "boto3",
+    ):
         import_module(module)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -11,9 +11,9 @@ from contextlib import AsyncExitStack
 import pytest
 
 from outlast import Client
-from outlast.checkpoints.archive import Archive
-from outlast.settings import Settings
-from outlast.steps.prompts import NEW_SANDBOX
+from outlast.agents.prompts import NEW_SANDBOX
+from outlast.core.settings import Settings
+from outlast.storage.checkpoints.task_store import Archive
 from outlast.testing import ScriptedModel, call
 from tests.recovery.processes import Worker
 from tests.support.deployment import Deployment

@@ -4,8 +4,8 @@ import asyncio
 import re
 from typing import get_args
 
-from outlast.contracts import TASK_WORKFLOW
-from outlast.faults import FaultPoint
+from outlast.core.contracts import TASK_WORKFLOW
+from outlast.core.faults import FaultPoint
 from outlast.testing import call, say
 from tests.recovery.outcome import differences, outcome_of
 from tests.recovery.processes import ROOT

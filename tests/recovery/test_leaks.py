@@ -3,12 +3,12 @@
 from datetime import timedelta
 
 from outlast import Sandbox
-from outlast.sandboxes.base import Blueprint
-from outlast.sandboxes.pool import Pool
-from outlast.sandboxes.sweep import sweep
-from outlast.settings import Settings
-from outlast.snapshots import Snapshots
-from outlast.stores import open_store
+from outlast.core.settings import Settings
+from outlast.engine.sandboxes.manager import Pool
+from outlast.engine.sandboxes.sweep import sweep
+from outlast.sandboxes.provider import Blueprint
+from outlast.storage.snapshots import Snapshots
+from outlast.storage.stores import open_store
 from outlast.testing import call, say
 from tests.recovery.rig import HELD, eventually, shell, side_by_side
 
@@ -118,7 +118,7 @@ async def test_the_sweep_removes_what_a_worker_left_that_died_checking_its_provi
         await sweep(pool, "local", store, status_of=None, busy_within_s=0)
         assert [sandbox.name for sandbox in await provider.list()] == ["check"]
 
-        monkeypatch.setattr("outlast.sandboxes.sweep.LONGEST_CHECK", timedelta())
+        monkeypatch.setattr("outlast.engine.sandboxes.sweep.LONGEST_CHECK", timedelta())
         await sweep(pool, "local", store, status_of=None, busy_within_s=0)
         assert await provider.list() == []
     finally:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from outlast.checkpoints.records import now
+from outlast.storage.checkpoints.records import now
 from outlast.testing import call, say
 from tests.recovery.rig import eventually, shell
 from tests.support import docker

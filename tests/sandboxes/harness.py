@@ -5,11 +5,11 @@ import uuid
 
 import pytest
 
+from outlast.core.settings import Settings
 from outlast.sandboxes import open_provider
-from outlast.sandboxes.base import Blueprint
-from outlast.sandboxes.link import Guest
+from outlast.sandboxes.guest_client import Guest
 from outlast.sandboxes.operations import Environment, Shell
-from outlast.settings import Settings
+from outlast.sandboxes.provider import Blueprint
 
 
 def on(*providers):

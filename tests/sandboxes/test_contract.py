@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from outlast.sandboxes.base import SandboxLost
-from outlast.snapshots.changes import Change
+from outlast.sandboxes.provider import SandboxLost
+from outlast.storage.snapshots.changes import Change
 from tests.sandboxes.harness import Fleet, on
 
 pytestmark = on("local", "docker", "modal", "e2b", "modal-live", "e2b-live")

@@ -2,11 +2,11 @@ import os
 
 import pytest
 
-from outlast.errors import Outage, OutlastError
-from outlast.sandboxes.base import Blueprint, SandboxLost
+from outlast.core.errors import Outage, OutlastError
+from outlast.core.settings import Settings
 from outlast.sandboxes.config import Sandbox
-from outlast.sandboxes.docker import DockerProvider
-from outlast.settings import Settings
+from outlast.sandboxes.provider import Blueprint, SandboxLost
+from outlast.sandboxes.providers.docker import DockerProvider
 from tests.sandboxes.harness import on
 from tests.support import docker
 

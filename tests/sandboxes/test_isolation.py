@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from outlast.errors import OutlastError
+from outlast.core.errors import OutlastError
 from tests.sandboxes.harness import on
 
 pytestmark = on("local", "docker")

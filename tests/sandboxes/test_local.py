@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from outlast.errors import Outage, OutlastError
-from outlast.sandboxes.base import SandboxLost
-from outlast.sandboxes.host import bubblewrap, keeper
+from outlast.core.errors import Outage, OutlastError
+from outlast.sandboxes.provider import SandboxLost
+from outlast.sandboxes.providers.host import bubblewrap, supervisor
 from tests.sandboxes import worker
 from tests.sandboxes.harness import on
 from tests.sandboxes.test_isolation import REACHES
@@ -31,7 +31,7 @@ def keeper_of(directory):
     [found] = [
         process
         for process in psutil.process_iter(["cwd", "cmdline"])
-        if process.info["cwd"] == str(directory) and keeper.__file__ in process.info["cmdline"]
+        if process.info["cwd"] == str(directory) and supervisor.__file__ in process.info["cmdline"]
     ]
     return found
 
@@ -82,7 +82,7 @@ async def test_a_sandbox_that_never_became_ready_is_listed_and_replaced(fleet, h
     directory = home / "sandboxes" / box.name
     await box.output("touch old")
     old = processes_of(directory)
-    (directory / keeper.READY).unlink()
+    (directory / supervisor.READY).unlink()
 
     assert await fleet.names() == [box.name]
     await box.start()

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from outlast.errors import Outage, OutlastError
-from outlast.sandboxes.base import BucketMount, SandboxLost
+from outlast.core.errors import Outage, OutlastError
+from outlast.sandboxes.provider import BucketMount, SandboxLost
 from tests.sandboxes import worker
 from tests.sandboxes.harness import on
 from tests.sandboxes.test_local import have_ended, processes_of

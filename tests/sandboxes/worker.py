@@ -7,10 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from outlast import programs
-from outlast.sandboxes.base import BucketMount
+from outlast.core import programs
 from outlast.sandboxes.config import Sandbox
-from outlast.sandboxes.host import keeper
+from outlast.sandboxes.provider import BucketMount
+from outlast.sandboxes.providers.host import supervisor
 from tests.sandboxes.harness import Fleet
 
 ROOT = Path(__file__).parents[2]
@@ -36,10 +36,10 @@ def become(user):
     os.chown(home, user, user)
     bwrap = programs.find("bwrap").resolve()
     os.environ["PATH"] = f"{bwrap.parent}:/usr/bin:/bin"
-    keeper._open_ways_to(
+    supervisor._open_ways_to(
         [home, *map(os.path.realpath, (ROOT, sys.prefix, sys.base_prefix, bwrap.parents[1]))]
     )
-    keeper._become(user)
+    supervisor._become(user)
 
 
 async def work(deployment, name, config, mounts, script, user=None, then_destroy=False):

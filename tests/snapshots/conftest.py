@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from outlast.snapshots import Snapshots
-from outlast.stores import open_store
+from outlast.storage.snapshots import Snapshots
+from outlast.storage.stores import open_store
 
 
 @pytest.fixture

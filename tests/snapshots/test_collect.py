@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from outlast.errors import Outage, OutlastError
-from outlast.snapshots import Snapshot, Snapshots
-from outlast.snapshots import collect as protocol
-from outlast.snapshots.collect import collect
-from outlast.stores import open_store
-from outlast.stores.keys import task_prefix
+from outlast.core.errors import Outage, OutlastError
+from outlast.storage.snapshots import Snapshot, Snapshots
+from outlast.storage.snapshots import collect as protocol
+from outlast.storage.snapshots.collect import collect
+from outlast.storage.stores import open_store
+from outlast.storage.stores.keys import task_prefix
 from tests.snapshots.trees import contents, noise
 from tests.support.waiting import until
 
@@ -126,8 +126,8 @@ def test_writers_beside_a_busy_collector_lose_nothing(store):
 
 WRITER = """
 import sys
-from outlast.snapshots import Snapshot, Snapshots
-from outlast.stores import open_store
+from outlast.storage.snapshots import Snapshot, Snapshots
+from outlast.storage.stores import open_store
 Snapshots(open_store(sys.argv[1])).write_files("t", Snapshot(), {"a": sys.stdin.buffer.read()})
 """
 

@@ -6,8 +6,8 @@ import tracemalloc
 
 import pytest
 
-from outlast.snapshots import Change, Snapshot, Snapshots
-from outlast.snapshots.changes import CHUNK_BYTES
+from outlast.storage.snapshots import Change, Snapshot, Snapshots
+from outlast.storage.snapshots.changes import CHUNK_BYTES
 from tests.snapshots.trees import contents, file, noise
 
 

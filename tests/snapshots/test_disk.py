@@ -3,10 +3,10 @@ import socket
 
 import pytest
 
-from outlast.errors import OutlastError
-from outlast.snapshots import Snapshot
-from outlast.snapshots.changes import CHUNK_BYTES, Change
-from outlast.snapshots.disk import read_tree
+from outlast.core.errors import OutlastError
+from outlast.storage.snapshots import Snapshot
+from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
+from outlast.storage.snapshots.disk import read_tree
 from tests.snapshots.trees import contents, directory, file, noise, on_disk, symlink
 
 

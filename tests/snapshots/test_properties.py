@@ -9,8 +9,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from outlast.snapshots import Change, Snapshot, Snapshots
-from outlast.snapshots.disk import read_tree
+from outlast.storage.snapshots import Change, Snapshot, Snapshots
+from outlast.storage.snapshots.disk import read_tree
 from tests.snapshots.trees import MTIME, directory, file, on_disk, symlink
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
@@ -66,7 +66,7 @@ def tiny_limits(monkeypatch):
         "writer.MERGED_INLINE_BYTES": 60,
         "writer.PACK_MAX_BYTES": 50,
     }.items():
-        monkeypatch.setattr(f"outlast.snapshots.{name}", value)
+        monkeypatch.setattr(f"outlast.storage.snapshots.{name}", value)
 
 
 @settings(seeded, max_examples=60)

@@ -3,9 +3,9 @@ from itertools import count
 
 import pytest
 
-from outlast.errors import OutlastError
-from outlast.snapshots import Change, Snapshot, Snapshots
-from outlast.snapshots.changes import CHUNK_BYTES
+from outlast.core.errors import OutlastError
+from outlast.storage.snapshots import Change, Snapshot, Snapshots
+from outlast.storage.snapshots.changes import CHUNK_BYTES
 from tests.snapshots.trees import contents, directory, file, noise, symlink
 
 

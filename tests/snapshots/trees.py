@@ -4,7 +4,7 @@ import os
 import random
 import stat
 
-from outlast.snapshots import Change
+from outlast.storage.snapshots import Change
 
 MTIME = 1_700_000_000_123_456_789
 

@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from outlast.errors import OutlastError
-from outlast.snapshots import Snapshot, Snapshots
-from outlast.stores import identify, open_store
+from outlast.core.errors import OutlastError
+from outlast.storage.snapshots import Snapshot, Snapshots
+from outlast.storage.stores import identify, open_store
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_lists_are_in_order_of_key(store):
 
 
 def test_lists_and_deletes_go_past_one_page(store, monkeypatch):
-    monkeypatch.setattr("outlast.stores.s3.PAGE", 2)
+    monkeypatch.setattr("outlast.storage.stores.s3.PAGE", 2)
     written = [f"t/{n}/x" for n in range(5)]
     for key in written:
         store.put(key, b"")

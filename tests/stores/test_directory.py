@@ -5,8 +5,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from outlast.errors import Outage, OutlastError
-from outlast.stores import open_store
+from outlast.core.errors import Outage, OutlastError
+from outlast.storage.stores import open_store
 
 
 def create_all(url, writer):

@@ -4,9 +4,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from outlast.errors import Outage, OutlastError
-from outlast.snapshots import Snapshot, Snapshots
-from outlast.stores import open_store
+from outlast.core.errors import Outage, OutlastError
+from outlast.storage.snapshots import Snapshot, Snapshots
+from outlast.storage.stores import open_store
 
 
 @pytest.fixture(autouse=True)

@@ -13,10 +13,10 @@ from pathlib import Path
 from temporalio.worker import Replayer
 
 from outlast import Client
-from outlast.app import App
-from outlast.settings import Settings
+from outlast.agents.app import App
+from outlast.core.settings import Settings
+from outlast.service.worker import WORKFLOW_RUNNER, WORKFLOWS, serving
 from outlast.testing import ScriptedModel
-from outlast.worker import WORKFLOW_RUNNER, WORKFLOWS, serving
 from tests.support.sandboxes import destroy_sandboxes, live_sandboxes
 from tests.support.waiting import until, until_async
 

@@ -4,9 +4,9 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from outlast.sandboxes.host.directory import SandboxDirectory
-from outlast.sandboxes.local import LocalProvider
-from outlast.settings import Settings
+from outlast.core.settings import Settings
+from outlast.sandboxes.providers.host.directory import SandboxDirectory
+from outlast.sandboxes.providers.local import LocalProvider
 
 
 def _names(home):

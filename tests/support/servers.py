@@ -10,7 +10,8 @@ import uuid
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
-from outlast import embedded, programs
+from outlast.core import programs
+from outlast.temporal import embedded
 from tests.support.waiting import until
 
 HOST = "127.0.0.1"

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from outlast import programs
+from outlast.core import programs
 from tests.conftest import SET_ASIDE
 
 INIT = Path(__file__).with_name("machine_init.py").read_text()

@@ -8,9 +8,9 @@ import pytest
 from pydantic import BaseModel, Field
 
 from outlast import Agent, CodeConversation, Model, OutlastError, Prices, ToolContext, shell, tool
-from outlast.app import App
-from outlast.markdown import one_line
-from outlast.text import preview
+from outlast.agents.app import App
+from outlast.core.markdown import one_line
+from outlast.core.text import preview
 
 PRICED = Model(prices=Prices(input=1, output=1))
 

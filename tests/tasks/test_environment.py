@@ -5,8 +5,8 @@ import logging
 import pytest
 
 from outlast import Agent, OutlastError, Sandbox, tool
-from outlast.checkpoints.archive import Archive
 from outlast.manifests import Dir, File, Local, Manifest
+from outlast.storage.checkpoints.task_store import Archive
 from outlast.testing import call
 from tests.support.waiting import until_async
 

@@ -8,9 +8,9 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
 from outlast import Agent, OutlastError, tool
-from outlast.checkpoints.archive import Archive
 from outlast.client import LogEntry, Output, StatusChange
-from outlast.temporal import describe
+from outlast.storage.checkpoints.task_store import Archive
+from outlast.temporal.rpc import describe
 from outlast.testing import call, error, say
 from tests.support.waiting import until_async
 

@@ -10,10 +10,10 @@ import pytest
 from playwright.async_api import expect
 
 from outlast import Agent, Image, OutcomeUnknown, tool
-from outlast.checkpoints.archive import Archive
-from outlast.checkpoints.records import Checkpoint, Request, TaskState
-from outlast.conversation import Reply
-from outlast.maintenance import gc
+from outlast.client.maintenance import gc
+from outlast.core.conversation import Reply
+from outlast.storage.checkpoints.records import Checkpoint, Request, TaskState
+from outlast.storage.checkpoints.task_store import Archive
 from outlast.testing import call, say
 from tests.web.support import LEAD, OPS, Desk, refusal, shipper
 

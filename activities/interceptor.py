@@ -1,0 +1,127 @@
+"""What every activity needs: heartbeats, a quick handover at shutdown, and errors in Temporal's terms."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from cachetools import LRUCache
+from temporalio import activity
+from temporalio.client import AsyncActivityCancelledError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError
+from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
+
+from outlast.activities.pacing import Pacing
+from outlast.core.errors import Outage, OutlastError
+from outlast.core.protocol import WORKER_STOPPED, Begin, Step
+from outlast.core.text import mask, preview
+from outlast.engine import attempts
+from outlast.engine.runtime import Runtime
+from outlast.sandboxes.provider import SandboxLost
+from outlast.temporal import rpc
+
+logger = logging.getLogger(__name__)
+
+BEATS_PER_TIMEOUT = 4
+MAX_SURPRISES = 8
+"""How often one step may fail in a way that is not a known outage before the task does."""
+
+_NOT_OURS = "The step is no longer this worker's"
+_Failure = partial(ApplicationError, category=ApplicationErrorCategory.BENIGN)
+
+
+class Supervision(Interceptor):
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._pacing = Pacing()
+        self._surprises: LRUCache[tuple[str | None, str], int] = LRUCache(1000)
+
+    def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
+        return _Supervised(next, self)
+
+    async def supervise(self, start: Callable[[], Awaitable[Any]], argument: object) -> Any:
+        timeout = activity.info().heartbeat_timeout
+        if timeout:
+            attempts.current.set(attempts.Attempt(_renew, safe_for_s=timeout.total_seconds() / 2))
+        interval_s = timeout.total_seconds() / BEATS_PER_TIMEOUT if timeout else None
+        if isinstance(argument, Begin | Step):
+            start = partial(self._pacing.run, argument.task, activity.info().activity_type, start)
+        work = asyncio.ensure_future(start())
+        shutdown = asyncio.ensure_future(activity.wait_for_worker_shutdown())
+        try:
+            while True:
+                watched = [work] if shutdown.done() else [work, shutdown]
+                await asyncio.wait(watched, timeout=interval_s, return_when=asyncio.FIRST_COMPLETED)
+                if work.done():
+                    return work.result()
+                if shutdown.done():
+                    self._hand_over(argument)
+                activity.heartbeat()
+        except asyncio.CancelledError:
+            why = activity.cancellation_details()
+            if why and (why.not_found or why.timed_out):
+                raise self._translate(Outage("superseded", _NOT_OURS)) from None
+            raise
+        except ApplicationError:
+            raise
+        except Exception as error:
+            raise self._translate(error) from None
+        finally:
+            shutdown.cancel()
+            if work.cancel():
+                await asyncio.gather(work, return_exceptions=True)
+
+    def _hand_over(self, argument: object) -> None:
+        """Only a call that may not be repeated is worth a wait. A command goes on in its sandbox."""
+        message = "The worker is shutting down"
+        if not isinstance(argument, Step):
+            raise Outage(WORKER_STOPPED, message, retry_after=0)
+        if not self._runtime.ledger.at_risk(argument.task, argument.after + argument.ahead + 1):
+            # The workflow retries this one itself, so that the step does not wait for this worker.
+            raise _Failure(message, type=WORKER_STOPPED, non_retryable=True)
+
+    def _translate(self, error: Exception) -> ApplicationError:
+        """History gets one masked line. The traceback of a surprise goes to the worker's log."""
+        known = isinstance(error, Outage | OutlastError)
+        kind = error.kind if isinstance(error, Outage | OutlastError) else "internal_error"
+        text = str(error) if known else f"{type(error).__name__}: {error}"
+        message = preview(mask(text, self._runtime.app.secret_values()), 1000)
+        if not known:
+            logger.error("A step failed unexpectedly", exc_info=error)
+        surprising = not known or isinstance(error, SandboxLost)
+        if isinstance(error, OutlastError) or (surprising and self._count_surprise() >= MAX_SURPRISES):
+            return _Failure(message, type=kind, non_retryable=True)
+        logger.warning("Retrying: %s", message)
+        after_s = error.retry_after if isinstance(error, Outage) else None
+        delay = None if after_s is None else timedelta(seconds=max(after_s, 0.01))
+        return _Failure(message, type=kind, next_retry_delay=delay)
+
+    def _count_surprise(self) -> int:
+        key = (activity.info().workflow_run_id, activity.info().activity_id)
+        self._surprises[key] = self._surprises.get(key, 0) + 1
+        return self._surprises[key]
+
+
+async def _renew() -> None:
+    """A heartbeat that waits for its answer, which the usual kind does not."""
+    handle = activity.client().get_async_activity_handle(task_token=activity.info().task_token)
+    try:
+        await handle.heartbeat(rpc_timeout=rpc.RPC_TIMEOUT)
+    except AsyncActivityCancelledError:
+        raise Outage("superseded", "The step was cancelled") from None
+    except RPCError as error:
+        if rpc.is_gone(error):
+            raise Outage("superseded", _NOT_OURS) from None
+        raise Outage("no_server", f"Temporal cannot be reached: {error.message}") from None
+
+
+class _Supervised(ActivityInboundInterceptor):
+    def __init__(self, next: ActivityInboundInterceptor, supervision: Supervision) -> None:
+        super().__init__(next)
+        self._supervision = supervision
+
+    async def execute_activity(self, input: ExecuteActivityInput) -> Any:
+        return await self._supervision.supervise(partial(self.next.execute_activity, input), input.args[0])

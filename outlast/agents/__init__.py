@@ -1,0 +1,1 @@
+"""What an app defines: agents and their tools, and what Outlast says to their models."""

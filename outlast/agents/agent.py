@@ -1,0 +1,134 @@
+"""An agent: instructions, a model, tools, and the rules that end its work."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from outlast.agents.tools.callbacks import Callback, check_callback
+from outlast.agents.tools.definition import AnyTool, Tool, Toolset
+from outlast.core.contracts import Limits, explain
+from outlast.core.errors import OutlastError
+from outlast.core.settings import ProviderName
+from outlast.models.config import Model
+from outlast.sandboxes.config import Sandbox
+
+if TYPE_CHECKING:
+    from outlast.manifests import Manifest, Mount
+
+DEFAULT_MAX_TURNS = 200
+
+
+@dataclass(frozen=True)
+class CodeConversation:
+    """For models without tool calls: fenced Python and shell blocks in a reply run in the sandbox."""
+
+    stop_word: str = "TERMINATE"
+    max_auto_replies: int = 20
+    """How often in a row Outlast answers the model with no word from a person."""
+
+
+@dataclass(frozen=True, eq=False)
+class Agent:
+    name: str
+    instructions: str = ""
+    _: KW_ONLY
+    description: str = ""
+    """Shown to agents that can hand off to this one."""
+    model: Model | str | None = None
+    tools: Sequence[AnyTool | Toolset] = ()
+    """A built-in tool that is listed here, with other options, replaces the default one."""
+    sandbox_tools: bool = True
+    handoffs: Sequence["str | Agent"] = ()
+    deps: Any = field(default=None, repr=False)
+    """Given to tools as `ctx.deps`. It stays on the worker."""
+    output: type[BaseModel] | None = None
+    """The type of the final result."""
+
+    sandbox: Sandbox | ProviderName | None = None
+    secrets: Sequence[str] = ()
+    """Names of worker variables that the sandbox may have."""
+    manifest: "Manifest | None" = None
+    """How the workspace starts, when this agent is a task's first."""
+    mountable: Sequence["str | Mount"] = ()
+    """`s3://` prefixes that a task's manifest may mount: read-only, unless given as a writable `Mount`."""
+
+    guardrails: Sequence[Callback] = ()
+    before_tool: Callback | None = None
+    after_tool: Callback | None = None
+    approval_timeout_s: float | None = None
+
+    # A task's first agent sets the limits of the whole chain. A later one's also bound its own part.
+    max_turns: int | None = None
+    max_tokens: int | None = None
+    max_seconds: float | None = None
+    max_cost: float | None = None
+
+    verify: str | None = None
+    """A command that must pass before the task may complete."""
+    verify_rounds: int = 3
+    verify_timeout_s: float = 1800
+    code: CodeConversation | None = None
+    human_input: Literal["never", "before_finishing", "always"] = "never"
+
+    def __post_init__(self) -> None:
+        try:
+            problem = self._problem()
+        except ValidationError as error:
+            problem = explain(error)
+        if problem:
+            raise OutlastError("bad_agent", f"Agent {self.name!r}: {problem}")
+        for role, callback, available in [
+            ("before_tool", self.before_tool, {"ctx", "tool"}),
+            ("after_tool", self.after_tool, {"ctx", "tool", "result"}),
+            *(("a guardrail", guardrail, {"ctx", "tool"}) for guardrail in self.guardrails),
+        ]:
+            if callback:
+                check_callback(callback, f"Agent {self.name!r}: {role}", available)
+
+    def _problem(self) -> str | None:
+        if not re.fullmatch(r"\w[\w .-]{0,63}", self.name):
+            return "a name is 1 to 64 letters, digits, spaces, dots, _ or -"
+        for option in ("handoffs", "secrets", "mountable"):
+            if isinstance(getattr(self, option), str):
+                return f"`{option}` takes a list"
+        for item in self.tools:
+            if not isinstance(item, Tool) and not hasattr(item, "tools"):
+                return f"{getattr(item, '__name__', item)!r} is not a tool; put @tool on it"
+        names = [item.name for item in self.tools if isinstance(item, Tool)]
+        if twice := {name for name in names if names.count(name) > 1}:
+            return f"two tools are named {twice.pop()!r}"
+        if self.human_input not in ("never", "before_finishing", "always"):
+            return "`human_input` is 'never', 'before_finishing' or 'always'"
+        if self.limits.cost and not self.model_config.prices:
+            return "`max_cost` needs `Model(prices=Prices(…))`"
+        if self.code and (self.handoffs or not self.code.stop_word.strip()):
+            return "a code conversation needs a stop word, and has no tool with which to hand off"
+        if self.sandbox_config.env.keys() & set(self.secrets):
+            return "a variable is in both `secrets` and the sandbox's `env`"
+        return None
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(
+            turns=self.max_turns, tokens=self.max_tokens, seconds=self.max_seconds, cost=self.max_cost
+        )
+
+    @property
+    def model_config(self) -> Model:
+        return self.model if isinstance(self.model, Model) else Model(self.model)
+
+    @property
+    def sandbox_config(self) -> Sandbox:
+        return self.sandbox if isinstance(self.sandbox, Sandbox) else Sandbox(provider=self.sandbox)
+
+    @property
+    def uses_sandbox(self) -> bool:
+        own = any(isinstance(item, Tool) and item.in_sandbox for item in self.tools)
+        return self.sandbox_tools or own or self.verify is not None
+
+    @property
+    def handoff_names(self) -> list[str]:
+        return [target if isinstance(target, str) else target.name for target in self.handoffs]

@@ -1,0 +1,110 @@
+"""The agents that a worker serves."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+
+from outlast.agents.agent import Agent
+from outlast.agents.tools.definition import Tool
+from outlast.agents.tools.registry import Registry
+from outlast.core.errors import OutlastError
+from outlast.core.text import mask, preview
+from outlast.guest.output import spellings
+
+GENERAL = Agent("general", "You are a capable engineer. Do the task, check your work, and report briefly.")
+
+
+class App:
+    def __init__(self, agents: Iterable[Agent] = (GENERAL,)) -> None:
+        self.agents: dict[str, Agent] = {}
+        queue = list(agents)
+        for agent in queue:
+            if self.agents.get(agent.name, agent) is not agent:
+                raise OutlastError("bad_app", f"Two agents are named {agent.name!r}")
+            if agent.name not in self.agents:
+                self.agents[agent.name] = agent
+                queue += [target for target in agent.handoffs if isinstance(target, Agent)]
+        self._registries = {
+            name: Registry(agent, {target: self.agent(target).description for target in agent.handoff_names})
+            for name, agent in self.agents.items()
+        }
+
+        for agent in self.agents.values():
+            self._check_prices(agent)
+
+    def _check_prices(self, first: Agent) -> None:
+        """A cost limit covers the whole chain, so every model in it needs prices."""
+        chain = [first] if first.max_cost else []
+        for agent in chain:
+            if not agent.model_config.prices:
+                raise OutlastError(
+                    "bad_app", f"{first.name} has `max_cost`, so {agent.name}'s model needs prices"
+                )
+            chain += [target for target in map(self.agent, agent.handoff_names) if target not in chain]
+
+    @classmethod
+    def load(cls, source: str | None) -> "App":
+        """Every module-level `Agent` of a file or module. With no source, one general agent."""
+        if source is None:
+            return cls()
+        agents = [value for value in vars(_import(source)).values() if isinstance(value, Agent)]
+        if not agents:
+            raise OutlastError(
+                "bad_app", f'{source} has no agent; add `coder = Agent("coder")` at its top level'
+            )
+        return cls(agents)
+
+    def agent(self, name: str | None) -> Agent:
+        if name is None:
+            return next(iter(self.agents.values()))
+        if name not in self.agents:
+            raise OutlastError(
+                "unknown_agent", f"No agent is named {name!r}; the app has: {', '.join(self.agents)}"
+            )
+        return self.agents[name]
+
+    def registry(self, name: str) -> Registry:
+        return self._registries[self.agent(name).name]
+
+    def secret_values(self) -> list[str]:
+        """Every agent's secrets, in each spelling that is masked."""
+        names = {name for agent in self.agents.values() for name in agent.secrets}
+        return [spelling for name in names for spelling in spellings(os.environ.get(name, ""))]
+
+    def preview(self, text: str, limit: int = 80) -> str:
+        """One short line, with no secret in it, that is fit for workflow history."""
+        return preview(mask(text, self.secret_values()), limit)
+
+    async def close(self) -> None:
+        for agent in self.agents.values():
+            for item in agent.tools:
+                if not isinstance(item, Tool):
+                    await item.close()
+
+
+def _import(source: str) -> ModuleType:
+    path = Path(source)
+    if path.suffix != ".py":
+        sys.path.insert(0, os.getcwd())
+        try:
+            return importlib.import_module(source)
+        except ModuleNotFoundError as error:
+            if not f"{source}.".startswith(f"{error.name}."):
+                raise
+            raise OutlastError(
+                "bad_app", f"{source} is neither a .py file nor an importable module"
+            ) from None
+
+    # Under its own name where that is free, so that its neighbours can import it without running it again.
+    name = path.stem if path.stem not in sys.modules else f"outlast_app_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise OutlastError("bad_app", f"There is no file {source}")
+    sys.path.insert(0, str(path.resolve().parent))
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,95 @@
+"""All that Outlast itself says to a model."""
+
+import json
+
+from outlast.agents.agent import Agent
+from outlast.core.contracts import Decided
+
+EMPTY_REPLY = "Your reply was empty. Call a tool, or give your final answer."
+CUT_OFF_REPLY = (
+    "Your reply was cut off at the output limit. Go on in smaller steps, or answer again more briefly."
+)
+NEW_SANDBOX = (
+    "This is a new sandbox. /workspace is as it was after the last step, but all earlier processes, "
+    "and all files outside /workspace, are gone."
+)
+OUTCOME_UNKNOWN = (
+    "Interrupted, outcome unknown: this call may or may not have had its effect outside the workspace. "
+    "It was not run again, and the workspace is as it was before it. Check before you repeat it."
+)
+IMAGE_REFUSED = "The model's server refused the image, so you cannot see it."
+NOT_RUN = "Not run: a person stepped in before this call."
+SANDBOX_KEEPS_DYING = (
+    "The sandbox died each time that this ran, perhaps from lack of memory. "
+    "The workspace is as it was before it."
+)
+
+
+def instructions(agent: Agent) -> str:
+    """The same text at every step, so that the server can cache it."""
+    parts = [agent.instructions]
+    if agent.sandbox_tools:
+        network = "" if agent.sandbox_config.network else " The sandbox has no network."
+        parts.append(f"You work in a sandbox, in /workspace. Only files there are kept.{network}")
+    if agent.secrets:
+        parts.append(
+            f"Commands have these secret variables, which output never shows: {', '.join(agent.secrets)}."
+        )
+    if agent.code:
+        parts.append(
+            "To run code, put it in a fenced block marked `python` or `sh`. You are then sent its output. "
+            f"When the task is done, reply without code and end with the word {agent.code.stop_word}."
+        )
+    if agent.output:
+        schema = json.dumps(agent.output.model_json_schema())
+        parts.append(f"Your final answer must be only JSON that fits this schema: {schema}")
+    return "\n\n".join(filter(None, parts))
+
+
+def no_code(stop_word: str) -> str:
+    return (
+        f"There was no code to run. Send a `python` or `sh` block, or end with {stop_word} if you are done."
+    )
+
+
+def bad_output(problem: str) -> str:
+    return f"Your final answer does not fit the schema: {problem}. Answer again, with only the JSON."
+
+
+def handed_off(sender: str, receiver: str, note: str) -> str:
+    return f"{sender} has handed this task to you, {receiver}, with its workspace." + (
+        f" Note: {note}" if note else ""
+    )
+
+
+def code_output(text: str, ok: bool) -> str:
+    return f"Your code {'ran' if ok else 'failed'}:\n{text}"
+
+
+def check_output(command: str, text: str, ok: bool) -> str:
+    if ok:
+        return f"`{command}` passed."
+    return f"The task is not done until `{command}` passes. It failed:\n{text}"
+
+
+def rejected(decision: Decided) -> str:
+    if decision.expired:
+        return "Not run: the approval expired before a person decided."
+    who = f" ({decision.by})" if decision.by else ""
+    return f"Not run: a person{who} refused this call." + (
+        f" Reason: {decision.reason}" if decision.reason else ""
+    )
+
+
+def edited(decision: Decided) -> str:
+    why = f" Reason: {decision.reason}" if decision.reason else ""
+    arguments = json.dumps(decision.arguments, ensure_ascii=False)
+    return f"The person who approved this call edited its arguments to {arguments}.{why}"
+
+
+def workspace_refused(problem: str) -> str:
+    return f"{problem} All of this call's changes to the workspace were undone."
+
+
+def unkept(paths: tuple[str, ...]) -> str:
+    return f"These will not be in a new sandbox: {', '.join(paths)}"

@@ -1,0 +1,83 @@
+"""The tools that agents have without asking."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveInt
+
+from outlast.agents.tools.definition import AnyTool, Handoff, P, R, Tool, tool
+from outlast.sandboxes.operations import Edit, Read, Shell, ViewImage, Write
+
+DEFAULT_COMMAND_S = 600
+MAX_COMMAND_S = 23 * 3600
+
+
+def _in_sandbox(function: Callable[P, R]) -> Tool[P, R]:
+    return replace(tool(function, parallel=False, timeout_s=MAX_COMMAND_S), in_sandbox=True)
+
+
+@_in_sandbox
+def shell(command: str, timeout_s: Annotated[float, Field(gt=0, le=MAX_COMMAND_S)] | None = None) -> Shell:
+    """Run a bash command in /workspace, and get its output and exit code.
+
+    Each call is a new shell with no input. A process started with `&` goes on running.
+
+    Args:
+        timeout_s: When to end the command. Set it for anything that may take over ten minutes.
+    """
+    return Shell(script=command, timeout_s=timeout_s or DEFAULT_COMMAND_S)
+
+
+@_in_sandbox
+def read_file(path: str, offset: PositiveInt = 1, limit: PositiveInt | None = None) -> Read:
+    """Read a text file.
+
+    Args:
+        offset: The first line to read, counted from 1.
+        limit: How many lines to read.
+    """
+    return Read(path=path, offset=offset, limit=limit)
+
+
+@_in_sandbox
+def write_file(path: str, content: str) -> Write:
+    """Create or replace a file, and any directories above it."""
+    return Write(path=path, content=content)
+
+
+@_in_sandbox
+def edit_file(path: str, old: str, new: str, replace_all: bool = False) -> Edit:
+    """Replace exact text in a file.
+
+    Args:
+        old: The text to replace. It must occur exactly once, unless `replace_all` is set.
+    """
+    return Edit(path=path, old=old, new=new, replace_all=replace_all)
+
+
+@_in_sandbox
+def view_image(path: str) -> ViewImage:
+    """Look at a PNG, JPEG, GIF or WebP file."""
+    return ViewImage(path=path)
+
+
+SANDBOX_TOOLS: tuple[AnyTool, ...] = (shell, read_file, write_file, edit_file, view_image)
+
+
+@tool(idempotent=True, parallel=False)
+def handoff(agent: str, note: str = "") -> Handoff:
+    """Pass the task to another agent, which gets the workspace and this conversation, and finishes it.
+
+    Args:
+        note: What the agent should do next.
+    """
+    return Handoff(agent, note)
+
+
+def offering(handoff_tool: AnyTool, agents: Mapping[str, str]) -> AnyTool:
+    """The handoff tool, showing the agents that it can reach and their descriptions."""
+    listed = "; ".join(f"{name}: {about}" if about else name for name, about in agents.items())
+    agent: dict[str, Any] = {"type": "string", "enum": list(agents), "description": listed}
+    properties = {**handoff_tool.parameters["properties"], "agent": agent}
+    return replace(handoff_tool, parameters={**handoff_tool.parameters, "properties": properties})

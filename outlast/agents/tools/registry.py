@@ -1,0 +1,138 @@
+"""One agent's tools: which the model is offered, and whether a call may run."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from outlast.agents.tools import builtin
+from outlast.agents.tools.callbacks import ask
+from outlast.agents.tools.context import ToolContext
+from outlast.agents.tools.definition import AnyTool, Tool, ToolError
+from outlast.core.contracts import check_nesting, explain
+from outlast.core.conversation import ToolCall
+from outlast.core.errors import Outage, OutlastError
+from outlast.core.text import preview
+from outlast.models.base import ToolSpec
+
+if TYPE_CHECKING:
+    from outlast.agents.agent import Agent
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Allowed:
+    tool: AnyTool
+    given: dict[str, Any]
+    """The arguments as JSON."""
+    arguments: dict[str, Any]
+    """The arguments as the function takes them."""
+    gated: bool
+
+
+@dataclass(frozen=True)
+class Refused:
+    reason: str
+
+
+def parse_arguments(text: str) -> dict[str, Any]:
+    arguments = from_json(text.strip() or "{}", allow_inf_nan=False)
+    if not isinstance(arguments, dict):
+        raise ValueError("expected a JSON object")
+    return check_nesting(arguments)
+
+
+def describe_error(error: BaseException) -> str:
+    return str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
+
+
+class Registry:
+    def __init__(self, agent: "Agent", colleagues: Mapping[str, str]) -> None:
+        """`colleagues` are the agents that this one can hand off to, with their descriptions."""
+        self._agent = agent
+        self._toolsets = [item for item in agent.tools if not isinstance(item, Tool)]
+        defaults = [
+            *(builtin.SANDBOX_TOOLS if agent.sandbox_tools else ()),
+            *([builtin.handoff] if colleagues else ()),
+        ]
+        own = [item for item in agent.tools if isinstance(item, Tool)]
+        # A built-in tool that is listed under a new name must not stay on offer, ungated, under its old one.
+        listed = {tool.function for tool in own}
+        self._tools = {
+            tool.name: builtin.offering(tool, colleagues)
+            if tool.function is builtin.handoff.function
+            else tool
+            for tool in [*(tool for tool in defaults if tool.function not in listed), *own]
+        }
+
+    @property
+    def shell(self) -> str:
+        """The name under which this agent has the shell."""
+        names = (name for name, tool in self._tools.items() if tool.function is builtin.shell.function)
+        return next(names, builtin.shell.name)
+
+    async def offered(self, ctx: ToolContext) -> list[ToolSpec]:
+        tools = (await self._all()).values()
+        return [ToolSpec(t.name, t.description, t.parameters) for t in tools if await _is_enabled(t, ctx)]
+
+    async def screen(self, call: ToolCall, ctx: ToolContext) -> Allowed | Refused:
+        """Look the call up, validate it, guard it, and see whether it needs approval. Runs nothing."""
+        tool = self._tools.get(call.name) or (await self._all()).get(call.name)
+        if tool is None or not await _is_enabled(tool, ctx):
+            names = ", ".join(spec.name for spec in await self.offered(ctx)) or "none"
+            return Refused(f"There is no tool named {preview(call.name)!r}. The tools are: {names}.")
+        try:
+            given = parse_arguments(call.arguments)
+            arguments = tool.validate(given)
+        except ValidationError as error:
+            return Refused(f"Invalid arguments for {tool.name}: {explain(error)}")
+        except Exception as error:
+            return Refused(f"Invalid arguments for {tool.name}: {error}")
+
+        for guardrail in (*self._agent.guardrails, *tool.guardrails):
+            try:
+                verdict = await ask(guardrail, arguments, ctx=ctx, tool=tool.name)
+            except Outage:
+                raise
+            except Exception as error:
+                verdict = describe_error(error)
+            if verdict not in (None, True, ""):
+                return Refused(f"A guardrail refused this call: {verdict or 'not allowed'}")
+        return Allowed(tool, given, arguments, await _is_gated(tool, arguments, ctx))
+
+    async def _all(self) -> dict[str, AnyTool]:
+        tools = dict(self._tools)
+        for toolset in self._toolsets:
+            for tool in await toolset.tools():
+                if tools.setdefault(tool.name, tool) is not tool:
+                    message = (
+                        f"{self._agent.name} has two tools named {tool.name!r}; give the server a prefix"
+                    )
+                    raise OutlastError("bad_tool", message)
+        return tools
+
+
+async def _is_enabled(tool: AnyTool, ctx: ToolContext) -> bool:
+    return await _holds(tool.enabled, tool, {}, ctx, if_broken=False)
+
+
+async def _is_gated(tool: AnyTool, arguments: dict[str, Any], ctx: ToolContext) -> bool:
+    return await _holds(tool.needs_approval, tool, arguments, ctx, if_broken=True)
+
+
+async def _holds(
+    rule: Any, tool: AnyTool, arguments: dict[str, Any], ctx: ToolContext, if_broken: bool
+) -> bool:
+    if not callable(rule):
+        return bool(rule)
+    try:
+        return bool(await ask(rule, arguments, ctx=ctx, tool=tool.name))
+    except Outage:
+        raise
+    except Exception:
+        logger.exception("A predicate of the tool %s failed, so the safe answer is taken", tool.name)
+        return if_broken

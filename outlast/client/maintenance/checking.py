@@ -1,0 +1,192 @@
+"""Verifying a store. It needs no Temporal, writes nothing, and may run beside tasks and `gc`."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel, ValidationError
+
+from outlast.client import Client
+from outlast.client.maintenance.folders import ATTACHMENTS, THREADS, task_prefixes
+from outlast.core.errors import OutlastError
+from outlast.storage.checkpoints.codec import decode
+from outlast.storage.checkpoints.records import (
+    Checkpoint,
+    End,
+    Live,
+    Mark,
+    Origin,
+    Record,
+    Request,
+    Returned,
+    Said,
+)
+from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.uses import Use, Uses
+from outlast.storage.snapshots import Snapshot, layers
+from outlast.storage.snapshots.objects import SHARED, unpack
+from outlast.storage.stores import ROOT_KEY, identify
+from outlast.storage.stores.base import Store
+from outlast.storage.stores.keys import task_prefix
+
+_RECORDS: dict[str, type[Record]] = {
+    "request": Request,
+    "steps": Checkpoint,
+    "ends": End,
+    "live": Live,
+    "said": Said,
+    "texts": Said,
+    "uses": Use,
+}
+_CALL_RECORDS: dict[str, type[Record]] = {"mark": Mark, "returned": Returned}
+
+
+class CheckReport(BaseModel):
+    tasks: int
+    objects: int
+    problems: list[str]
+    """One line for each object that is damaged or missing."""
+
+
+async def check(client: Client) -> CheckReport:
+    """Read every object once, and verify its hash and all that it refers to."""
+    return await asyncio.to_thread(_Check(client.store).run)
+
+
+@dataclass
+class _Read:
+    """What is kept of an object once it has been read."""
+
+    key: str
+    found: bool = True
+    problem: str | None = None
+    needs: set[str] = field(default_factory=set)
+    request: Request | None = None
+    step: int | None = None
+
+
+class _Check:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._pool = ThreadPoolExecutor(THREADS)
+        self._found: set[str] = set()
+        self._needed_by: defaultdict[str, set[str]] = defaultdict(set)
+        self._problems: dict[str, str] = {}
+        self._origins: dict[str, Origin | None] = {}
+        """Of each task whose request could be read."""
+
+    def run(self) -> CheckReport:
+        store = self._store
+        if store.exists(ROOT_KEY):
+            try:
+                identify(store)
+            except OutlastError as error:
+                if error.kind != "corrupt_object":
+                    raise
+                self._problems[ROOT_KEY] = error.message
+        with self._pool:
+            tasks = sum(map(self._task, task_prefixes(store)))
+            self._read_all(found.key for found in store.list(SHARED))
+            self._follow_references()
+        problems = [problem for _, problem in sorted(self._problems.items())]
+        return CheckReport(tasks=tasks, objects=len(self._found), problems=problems)
+
+    def _task(self, prefix: str) -> bool:
+        """Whether the folder holds a task, and not only an upload or what `gc` has yet to delete."""
+        if self._is_collected(prefix):
+            return False
+        # Mounted attachments are the user's own files, and carry no hash of ours.
+        keys = [found.key for found in self._store.list(prefix)]
+        reads = self._read_all((key for key in keys if not key.startswith(prefix + ATTACHMENTS)), prefix)
+        request = next((read.request for read in reads if read.request), None)
+        steps = [read.step for read in reads if read.step is not None]
+        if steps:
+            self._needed_by[prefix + "request"].add(prefix)
+        if request:
+            archive, origin = Archive(self._store, request.task), request.forked_from
+            for step in range(origin.step + 1 if origin else 0, max(steps, default=-1) + 1):
+                self._needed_by[archive.step_key(step)].add(prefix)
+            if origin:
+                self._needed_by[task_prefix(origin.task) + "request"].add(prefix)
+            self._origins[request.task] = origin
+        return bool(request or steps)
+
+    def _follow_references(self) -> None:
+        """What a listing did not show is either newer than the listing, or missing."""
+        for fork, origin in self._origins.items():
+            if origin and origin.task in self._origins:
+                earlier = self._origins[origin.task]
+                # A step that the origin inherited is checked with the origin.
+                if not earlier or origin.step > earlier.step:
+                    key = Archive(self._store, origin.task).step_key(origin.step)
+                    self._needed_by[key].add(task_prefix(fork))
+
+        missing: set[str] = set()
+        while unread := self._needed_by.keys() - self._found - missing:
+            for read in self._pool.map(self._read, unread):
+                self._note(read, self._needed_by[read.key])
+                if not read.found:
+                    missing.add(read.key)
+        for key in missing:
+            if users := sorted(user for user in self._needed_by[key] if not self._is_collected(user)):
+                self._problems[key] = f"The object {key} is missing; {users[0]} needs it"
+
+    def _read_all(self, keys: Iterable[str], *users: str) -> list[_Read]:
+        reads = list(self._pool.map(self._read, keys))
+        for read in reads:
+            self._note(read, set(users))
+        return reads
+
+    def _note(self, read: _Read, users: set[str]) -> None:
+        if read.found:
+            self._found.add(read.key)
+        if read.problem:
+            self._problems[read.key] = read.problem
+        for key in read.needs:
+            self._needed_by[key] |= users
+
+    def _read(self, key: str) -> _Read:
+        data = self._store.get(key)
+        if data is None:
+            return _Read(key, found=False)
+        try:
+            return self._verified(key, data)
+        except OutlastError as error:
+            return _Read(key, problem=error.message)
+        except ValidationError:
+            return _Read(key, problem=f"The object {key} is not the kind of record that its key names")
+
+    def _is_collected(self, prefix: str) -> bool:
+        return Uses(self._store, prefix).tombstone() is not None
+
+    def _verified(self, key: str, data: bytes) -> _Read:
+        read = _Read(key)
+        part, _, name = key.split("/", 2)[-1].partition("/")
+        kind = _CALL_RECORDS.get(name.rpartition(".")[2]) if part == "calls" else _RECORDS.get(part)
+        if part == "layers":
+            layer, _ = layers.decode(key, unpack(self._store, key, data))
+            pieces = (piece for entry in layer.index.values() if entry for piece in entry.pieces)
+            read.needs = {*layer.below, *(piece.key for piece in pieces)}
+        elif kind:
+            record = decode(kind, key, data)
+            if (snapshot := _snapshot_of(record)) and snapshot.layer:
+                read.needs = {snapshot.layer}
+            if isinstance(record, Request):
+                read.request = record
+            elif isinstance(record, Checkpoint):
+                read.step = record.step
+                if Archive(self._store, record.task).step_key(record.step) != key:
+                    read.step, read.problem = None, f"The object {key} holds another step's checkpoint"
+            elif isinstance(record, End) and name.isdecimal():
+                read.step = int(name)
+        elif part == "claims" or key.startswith(SHARED):
+            unpack(self._store, key, data)
+        return read
+
+
+def _snapshot_of(record: Record) -> Snapshot | None:
+    if isinstance(record, Request):
+        return record.manifest.snapshot
+    return record.workspace if isinstance(record, Checkpoint | Returned) else None

@@ -1,0 +1,186 @@
+"""Removing ended tasks, and then the shared objects that only they claimed."""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from pydantic import BaseModel
+from temporalio.client import Client as Temporal
+from temporalio.service import RPCError
+
+from outlast.client import Client
+from outlast.client.maintenance.folders import ATTACHMENTS, STEPS, THREADS, keys_below, task_prefixes
+from outlast.core.errors import OutlastError
+from outlast.storage.checkpoints.codec import decode
+from outlast.storage.checkpoints.records import End, Request, now
+from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.uses import Use, Uses
+from outlast.storage.snapshots.collect import collect
+from outlast.storage.stores import ROOT_KEY, identify
+from outlast.storage.stores.base import Store, StoredObject
+from outlast.storage.stores.keys import task_prefix
+from outlast.temporal import rpc
+
+logger = logging.getLogger(__name__)
+
+ABANDONED_AFTER = timedelta(days=7)
+"""An upload or a fork that has had no request and no write for this long is not in progress."""
+UNCONFIRMED_AFTER = timedelta(days=1)
+"""The least age of an end that Temporal cannot confirm. A late message can still reopen a fresh one."""
+
+
+class GcReport(BaseModel):
+    """What was removed, or in a dry run would be."""
+
+    tasks: list[str]
+    objects: int
+    bytes: int
+
+
+@dataclass
+class _Folder:
+    prefix: str
+    uses: dict[int, Use]
+    task: str = ""
+    """Empty for an upload that has no request."""
+    sealed: bool = False
+    end: End | None = None
+    written_at: datetime | None = None
+    """Of an upload's newest object."""
+    forks: dict[str, datetime] = field(default_factory=dict)
+
+
+async def gc(client: Client, older_than: timedelta, dry_run: bool) -> GcReport:
+    """Remove the tasks that ended more than `older_than` ago and that no remaining fork is built on."""
+    if older_than < timedelta(0):
+        raise OutlastError("bad_input", "The age of the tasks to remove cannot be negative")
+    store, server, slots = client.store, await client.temporal(), asyncio.Semaphore(THREADS)
+    if await asyncio.to_thread(store.exists, ROOT_KEY):
+        await asyncio.to_thread(identify, store)  # A newer format may hold references that we cannot see.
+
+    async def judge(prefix: str) -> _Folder | None:
+        async with slots:
+            try:
+                folder = await asyncio.to_thread(_read, store, prefix)
+            except OutlastError as error:
+                if error.kind not in ("collected", "corrupt_object"):
+                    raise
+                logger.warning("Left %s alone: %s", prefix, error)
+                return None
+            return folder if folder.sealed or await _is_due(server, folder, older_than) else None
+
+    prefixes = await asyncio.to_thread(task_prefixes, store)
+    due = [folder for folder in await asyncio.gather(*map(judge, prefixes)) if folder]
+    return await asyncio.to_thread(_remove, store, due, dry_run)
+
+
+def _read(store: Store, prefix: str) -> _Folder:
+    # The uses come first: whatever changes after this makes the seal fail.
+    uses = Uses(store, prefix)
+    folder = _Folder(prefix, uses.all())
+    seal = next((use for use in folder.uses.values() if use.kind == "seal"), None) or uses.tombstone()
+    if seal:
+        folder.task, folder.sealed = seal.of, True
+    elif request := store.get(prefix + "request"):
+        archive = Archive(store, decode(Request, prefix + "request", request).task)
+        latest = archive.latest()
+        folder.task, folder.end = archive.task, archive.end(latest.step if latest else None)
+        folder.forks = {task_prefix(use.of): use.at for use in folder.uses.values() if use.kind == "fork"}
+    elif not any(store.list(prefix + STEPS, limit=1)):  # With steps, it is a damaged task and no upload.
+        folder.written_at = max((found.modified for found in store.list(prefix)), default=None)
+    return folder
+
+
+async def _is_due(server: Temporal, folder: _Folder, older_than: timedelta) -> bool:
+    if not folder.task:
+        return bool(folder.written_at and now() - folder.written_at > max(older_than, ABANDONED_AFTER))
+    description = await rpc.describe(server, folder.task)
+    if rpc.is_open(description):
+        return False
+
+    starts = [use for use in folder.uses.values() if use.kind in ("start", "run")]
+    runs = [use.of for use in starts if use.kind == "run"]
+    # The same id in this namespace proves nothing: the task may be running in another.
+    if description and description.close_time and runs and await _knows(server, folder.task, runs[-1]):
+        ended_at, confirmed = description.close_time, True
+    elif folder.end:
+        ended_at, confirmed = folder.end.at, False
+    else:
+        return False
+    if starts and starts[-1].at > ended_at and not (confirmed and starts[-1].kind == "run"):
+        return False  # It is being resumed.
+    return now() - ended_at >= (older_than if confirmed else max(older_than, UNCONFIRMED_AFTER))
+
+
+async def _knows(server: Temporal, task: str, run: str) -> bool:
+    with rpc.explained():
+        try:
+            await server.get_workflow_handle(task, run_id=run).describe(rpc_timeout=rpc.RPC_TIMEOUT)
+        except RPCError as error:
+            if rpc.is_gone(error):
+                return False
+            raise
+    return True
+
+
+def _remove(store: Store, due: list[_Folder], dry_run: bool) -> GcReport:
+    removed: dict[str, str] = {}
+    objects = size = 0
+
+    def is_free(folder: _Folder) -> bool:
+        return all(fork in removed or _is_gone(store, fork, at) for fork, at in folder.forks.items())
+
+    def remove(folder: _Folder) -> list[StoredObject] | None:
+        found = list(store.list(folder.prefix))
+        if not dry_run:
+            if not Uses(store, folder.prefix).seal(folder.task, folder.uses):
+                return None
+            _delete(store, folder.prefix, list(store.list(folder.prefix)))
+        return found
+
+    # In rounds, forks before their origins.
+    with ThreadPoolExecutor(THREADS) as pool:
+        while free := [folder for folder, yes in zip(due, pool.map(is_free, due), strict=True) if yes]:
+            for folder, found in zip(free, pool.map(remove, free), strict=True):
+                if found is not None:
+                    removed[folder.prefix] = folder.task
+                    objects, size = objects + len(found), size + sum(item.size for item in found)
+            tried = {folder.prefix for folder in free}
+            due = [folder for folder in due if folder.prefix not in tried]
+
+    shared = collect(store, dry_run=dry_run, without=removed if dry_run else ())
+    return GcReport(
+        tasks=sorted(filter(None, removed.values())),
+        objects=objects + len(shared),
+        bytes=size + sum(item.size for item in shared),
+    )
+
+
+def _is_gone(store: Store, fork: str, forked_at: datetime) -> bool:
+    if Uses(store, fork).tombstone():
+        return True
+    return now() - forked_at > ABANDONED_AFTER and not any(store.list(fork, limit=1))
+
+
+def _delete(store: Store, prefix: str, found: list[StoredObject]) -> None:
+    """The last checkpoint outlives the others, and all else outlives it: no reader sees an earlier state."""
+    steps, attachments = keys_below(found, prefix + STEPS), keys_below(found, prefix + ATTACHMENTS)
+    store.delete(steps[1:])
+    store.delete(steps[:1])
+    if attachments:
+        _delete_attachments(store, attachments)
+    store.delete(sorted({item.key for item in found}.difference(steps, attachments)))
+
+
+def _delete_attachments(store: Store, keys: list[str]) -> None:
+    """These have the user's names, which the store may refuse as keys."""
+    from outlast.manifests import Mount
+    from outlast.manifests.paths import split_s3_folder
+    from outlast.manifests.s3 import S3Bucket
+
+    root = Mount(store.url + "/")
+    bucket, folder = S3Bucket(root), split_s3_folder(root.url)[1]
+    with ThreadPoolExecutor(THREADS) as pool:
+        list(pool.map(bucket.delete, [folder + key for key in keys]))

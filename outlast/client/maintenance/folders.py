@@ -1,0 +1,18 @@
+"""A task's folder as a listing shows it, for those who do not know the task's id beforehand."""
+
+from collections.abc import Iterable
+
+from outlast.storage.stores.base import Store, StoredObject
+from outlast.storage.stores.keys import TASKS
+
+THREADS = 16
+ATTACHMENTS = "attachments/"
+STEPS = "steps/"
+
+
+def task_prefixes(store: Store) -> list[str]:
+    return [f"{TASKS}{name}/" for name in store.folders(TASKS)]
+
+
+def keys_below(objects: Iterable[StoredObject], folder: str) -> list[str]:
+    return [found.key for found in objects if found.key.startswith(folder)]

@@ -1,0 +1,1 @@
+"""What every other part shares: contracts, the conversation, errors and settings."""

@@ -1,0 +1,68 @@
+"""The programs that Outlast runs: from PATH, or else installed once from conda-forge."""
+
+import asyncio
+import os
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from outlast.core.errors import OutlastError
+
+PACKAGES = {
+    "bwrap": ("bubblewrap", "0.11.1"),
+    "docker-compose": ("docker-compose", "5.5.1"),
+    "llama-server": ("llama.cpp", "9222"),
+    "minio": ("minio-server", "2025.01.20.14.49.07"),
+    "rclone": ("rclone", "1.73.3"),
+    "weed": ("seaweedfs", "4.18"),
+    "temporal": ("temporalio-cli", "1.7.0"),
+}
+"""Each program's conda-forge package and version."""
+
+
+def find(name: str) -> Path:
+    """The program's path. Blocks while it is installed, which happens once for each user."""
+    if on_path := shutil.which(name):
+        return Path(on_path).absolute()
+    if name not in PACKAGES:
+        raise OutlastError("missing_program", f"{name} is not on PATH. Install it and try again.")
+
+    package, version = PACKAGES[name]
+    prefix = user_cache_path("outlast") / "programs" / f"{package}-{version}"
+    try:
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{prefix}.lock"):
+            _install_once(name, prefix)
+    except Exception as error:  # rattler's errors share no narrower base
+        cause = " ".join(str(error).split())[:300]
+        raise OutlastError(
+            "missing_program",
+            f"{name} is not on PATH, and {package} {version} could not be installed from conda-forge "
+            f"({cause}). Check the network, or install it yourself and put it on PATH.",
+        ) from error
+    return prefix / "bin" / name
+
+
+def _install_once(name: str, prefix: Path) -> None:
+    # A conda prefix cannot be moved into place, so a marker tells a whole one from an interrupted one.
+    complete = prefix / ".complete"
+    if complete.exists() and os.access(prefix / "bin" / name, os.X_OK):
+        return
+    package, version = PACKAGES[name]
+    print(f"Installing {package} {version} from conda-forge into {prefix} (once)", file=sys.stderr)
+    shutil.rmtree(prefix, ignore_errors=True)
+    # A thread of its own, since the caller's may be running an event loop.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, _install(f"{package} =={version}", prefix)).result()
+    complete.touch()
+
+
+async def _install(spec: str, prefix: Path) -> None:
+    import rattler
+
+    records = await rattler.solve(["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(records, prefix, show_progress=False)

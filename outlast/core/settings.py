@@ -1,0 +1,62 @@
+"""What the environment configures. Each field is the variable `OUTLAST_<FIELD>`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from platformdirs import user_data_path
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from outlast.core.errors import OutlastError
+
+ProviderName = Literal["local", "docker", "modal", "e2b"]
+
+
+class EnvSettings(BaseSettings):
+    """A group of `OUTLAST_…` variables."""
+
+    model_config = SettingsConfigDict(env_prefix="OUTLAST_", env_ignore_empty=True, frozen=True)
+
+    @classmethod
+    def load(cls) -> Self:
+        """Read the environment, naming the variable that is wrong."""
+        try:
+            return cls()
+        except ValidationError as error:
+            problem = error.errors()[0]
+            variable = f"OUTLAST_{problem['loc'][0]}".upper()
+            raise OutlastError("bad_setting", f"{variable}: {problem['msg']}") from None
+
+
+class Settings(EnvSettings):
+    home: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
+        default_factory=lambda: user_data_path("outlast")
+    )
+    """Everything kept on this machine, local sandboxes included."""
+    store: str | None = None
+    """`s3://bucket/prefix` or a directory. By default, a directory in the home."""
+    sandbox: ProviderName = "local" if sys.platform == "linux" else "docker"
+    task_queue: str = "outlast"
+
+    model: str = "gpt-6-luna"
+    model_attempts: PositiveInt | None = None
+    """Requests for one reply before the task fails. By default an outage is waited out."""
+
+    max_files: PositiveInt = 500_000
+    max_workspace_bytes: PositiveInt = 50 * 2**30
+
+    release_after_s: float = Field(default=10, ge=0)
+    """How long a waiting task keeps its sandbox."""
+    heartbeat_timeout_s: PositiveFloat = 6
+    """How long a silent worker keeps its step."""
+    sweep_every_s: PositiveFloat = 15
+    max_history_events: int = Field(default=2000, ge=10)
+    """The history length at which a workflow continues as new."""
+
+    webhook_url: str | None = None
+    webhook_secret: SecretStr | None = None
+
+    @property
+    def store_url(self) -> str:
+        return self.store or str(self.home / "store")

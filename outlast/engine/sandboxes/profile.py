@@ -1,0 +1,67 @@
+"""From an agent to the sandbox that it needs."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+
+from outlast.agents.agent import Agent
+from outlast.core.errors import OutlastError
+from outlast.core.settings import ProviderName, Settings
+from outlast.sandboxes.operations import Environment
+
+
+def provider_of(agent: Agent, settings: Settings) -> ProviderName:
+    return agent.sandbox_config.provider or settings.sandbox
+
+
+def profile_of(agent: Agent, settings: Settings) -> str:
+    """Agents share a sandbox only if this is equal, so a handoff passes on no secret and no network."""
+    facts = [provider_of(agent, settings), agent.sandbox_config.model_dump_json(exclude_defaults=True)]
+    return hashlib.sha256(repr([*facts, sorted(agent.secrets)]).encode()).hexdigest()[:8]
+
+
+def setup_of(agent: Agent) -> str:
+    """Names the agent's setup commands. Empty if it has none."""
+    commands = agent.sandbox_config.setup
+    return hashlib.sha256(repr(commands).encode()).hexdigest()[:8] if commands else ""
+
+
+def sandbox_name(deployment: str, task: str, profile: str, step: int) -> str:
+    """A retry of `step` finds the sandbox that an earlier attempt made for it."""
+    return f"outlast-{hashlib.sha256(f'{deployment}/{task}/{profile}'.encode()).hexdigest()[:20]}-{step}"
+
+
+def birth_step(name: str) -> int:
+    return int(name.rpartition("-")[2])
+
+
+def secrets_of(agent: Agent) -> dict[str, str]:
+    for name in agent.secrets:
+        if not os.environ.get(name):
+            raise OutlastError("missing_secret", f"Agent {agent.name!r} needs {name}; set it for the worker")
+    return {name: os.environ[name] for name in agent.secrets}
+
+
+def environment_of(agent: Agent, settings: Settings, mounts: Sequence[str]) -> Environment:
+    config = agent.sandbox_config
+    proxy = {}
+    if config.proxy:
+        proxy = {
+            "http_proxy": config.proxy,
+            "https_proxy": config.proxy,
+            "no_proxy": "localhost,127.0.0.1,::1",
+        }
+        proxy |= {name.upper(): value for name, value in proxy.items()}
+    try:
+        certificates = "\n".join(path.read_text("utf-8-sig") for path in config.ca_certificates)
+    except (OSError, UnicodeError) as error:
+        raise OutlastError("bad_certificate", f"A CA certificate cannot be read as PEM: {error}") from None
+    return Environment(
+        variables=proxy | config.env,
+        secrets=secrets_of(agent),
+        ca_certificates=certificates,
+        setup=config.setup,
+        mounts=tuple(mounts),
+        max_files=settings.max_files,
+        max_bytes=settings.max_workspace_bytes,
+    )

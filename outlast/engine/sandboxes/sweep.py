@@ -1,0 +1,60 @@
+"""Removes this deployment's sandboxes that no task will use again, as a crash or a terminate leaves them."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from datetime import timedelta
+
+from outlast.core.contracts import Status
+from outlast.core.errors import Outage, OutlastError
+from outlast.core.settings import ProviderName
+from outlast.engine.sandboxes.manager import Pool
+from outlast.engine.sandboxes.profile import birth_step
+from outlast.sandboxes.provider import Listed
+from outlast.storage.checkpoints.records import now
+from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.stores.base import Store
+
+logger = logging.getLogger(__name__)
+
+LONGEST_CHECK = timedelta(minutes=5)
+"""A sandbox of no task is a starting worker's check of its provider, and after this long a dead one's."""
+
+OpenStatus = Callable[[str], Awaitable[Status | None]]
+"""A task's status while its workflow is open, and None otherwise."""
+
+
+async def sweep(
+    pool: Pool, name: ProviderName, store: Store, status_of: OpenStatus, busy_within_s: float
+) -> None:
+    provider = pool.provider(name)
+    for sandbox in await provider.list():
+        if pool.was_just_used(sandbox.task, sandbox.name, busy_within_s):
+            continue
+        if not sandbox.task and now() - sandbox.created_at < LONGEST_CHECK:
+            continue
+        try:
+            # Listed before the task is looked at, so a sandbox made since is never judged by old news.
+            status = await status_of(sandbox.task) if sandbox.task else None
+            if status is None or await asyncio.to_thread(_was_replaced, store, sandbox):
+                logger.info("Removing the orphaned sandbox %s", sandbox.name)
+                await provider.destroy(sandbox.name)
+            elif _missed_its_release(status, sandbox):
+                await provider.release(sandbox.name)
+        except (Outage, OutlastError) as error:
+            logger.warning("Sandbox %s on %s is stuck: %s", sandbox.name, name, error)
+
+
+def _was_replaced(store: Store, sandbox: Listed) -> bool:
+    """A step only ever uses the sandbox that the last checkpoint names, or one made for that step."""
+    latest = Archive(store, sandbox.task).latest()
+    if latest is None or birth_step(sandbox.name) > latest.step:
+        return False
+    return latest.sandbox is None or latest.sandbox.name != sandbox.name or latest.sandbox.stamp is None
+
+
+def _missed_its_release(status: Status, sandbox: Listed) -> bool:
+    """Its worker was away when the task began to wait."""
+    known = status.sandbox
+    released = known is not None and known.name == sandbox.name and known.state == "released"
+    return released and status.state != "running" and not sandbox.paused

@@ -1,0 +1,51 @@
+"""The calls in a reply: planning them, and turning a pending one back into a name and arguments."""
+
+import json
+from contextlib import suppress
+
+from outlast.agents.code_blocks import code_blocks
+from outlast.agents.tools.registry import Allowed, parse_arguments
+from outlast.core.conversation import Reply, ToolCall
+from outlast.engine.runtime import Frame
+from outlast.storage.checkpoints.records import Pending
+
+
+async def plan(frame: Frame, reply: Reply) -> list[Pending]:
+    """Tell the workflow which calls need a sandbox or a person, and which can run side by side."""
+    if frame.agent.code and not reply.calls:
+        blocks = [] if reply.cut_off else code_blocks(reply.text)
+        drafts = [
+            Pending(source="code", index=i, summary=f"{b.language}: {b.code}") for i, b in enumerate(blocks)
+        ]
+    else:
+        drafts = [
+            Pending(source="call", index=i, summary=_summary(call)) for i, call in enumerate(reply.calls)
+        ]
+
+    planned = []
+    for draft in drafts:
+        draft = draft.but(summary=frame.runtime.app.preview(draft.summary))
+        screened = await frame.registry.screen(call_of(frame, reply, draft), frame.context())
+        if isinstance(screened, Allowed):
+            parallel = screened.tool.parallel and not screened.tool.in_sandbox and not screened.gated
+            draft = draft.but(in_sandbox=screened.tool.in_sandbox, gated=screened.gated, parallel=parallel)
+        planned.append(draft)
+    return planned
+
+
+def call_of(frame: Frame, reply: Reply, pending: Pending) -> ToolCall:
+    if pending.source == "call":
+        return reply.calls[pending.index]
+    if pending.source == "code":
+        command = code_blocks(reply.text)[pending.index].command
+        return ToolCall(id="code", name=frame.registry.shell, arguments=json.dumps({"command": command}))
+    return ToolCall(id="verify", name="verify", arguments="{}")
+
+
+def _summary(call: ToolCall) -> str:
+    """The tool and its first argument, as in "shell: pytest -x"."""
+    with suppress(ValueError, StopIteration):
+        arguments = parse_arguments(call.arguments)
+        first = arguments.get("command") or arguments.get("path") or next(iter(arguments.values()))
+        return f"{call.name}: {first if isinstance(first, str) else json.dumps(first, ensure_ascii=False)}"
+    return call.name

@@ -1,0 +1,76 @@
+"""The stored workspace behind a tool's `ctx.files`."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import NoReturn, TypeVar
+
+from outlast.core.errors import Outage
+from outlast.storage.checkpoints.cache import Head, Journal
+from outlast.storage.snapshots import Entry, Snapshot, Snapshots
+
+RETRY_S = 1
+
+T = TypeVar("T")
+
+
+class StoredWorkspace:
+    """The workspace as the calls before this one leave it. Blocking.
+
+    A call that runs ahead waits here for those to commit, so calls that share files lose no update.
+    An outage of the store is waited out too, since the tool may not be started again.
+    """
+
+    def __init__(self, snapshots: Snapshots, journal: Journal, head: Head, ahead: int) -> None:
+        self._snapshots, self._journal, self._head = snapshots, journal, head
+        self._turn = head.checkpoint.step + ahead
+        self._base = None if ahead else head.checkpoint.workspace
+        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
+        self.closed = False
+
+    def entry(self, path: str) -> Entry | None:
+        return self._patiently(lambda base: self._snapshots.entry(base, path))
+
+    def entries(self) -> Mapping[str, Entry]:
+        return self._patiently(self._snapshots.entries)
+
+    def read(self, path: str) -> bytes:
+        return self._patiently(lambda base: b"".join(self._snapshots.read(base, path)))
+
+    def write(self, files: Mapping[str, bytes | None]) -> Snapshot:
+        return self._patiently(lambda base: self._snapshots.write_files(self._head.archive.task, base, files))
+
+    def _patiently(self, action: Callable[[Snapshot], T]) -> T:
+        if threading.get_ident() == self._loop_thread:
+            raise RuntimeError("`ctx.files` blocks; in an async function, use `await ctx.files.aio.…`")
+        while not self.closed:
+            try:
+                if self._base is not None:
+                    return action(self._base)
+                with suppress(TimeoutError):
+                    turn = asyncio.wait_for(self._journal.wait_for(self._head, self._turn), RETRY_S)
+                    self._base = (
+                        asyncio.run_coroutine_threadsafe(turn, self._loop).result().checkpoint.workspace
+                    )
+            except Outage:
+                time.sleep(RETRY_S)
+        raise RuntimeError("The call has ended")
+
+
+class TooEarly(BaseException):
+    """Not an `Exception`, so that no callback can swallow it."""
+
+
+class NotYet:
+    """The workspace for the callbacks of a call that runs ahead. One that looks is run again in turn."""
+
+    def entry(self, path: str) -> NoReturn:
+        raise TooEarly
+
+    def entries(self) -> NoReturn:
+        raise TooEarly
+
+    def read(self, path: str) -> NoReturn:
+        raise TooEarly

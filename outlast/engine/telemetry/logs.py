@@ -1,0 +1,117 @@
+"""Log lines that carry the task's id, and neither secrets nor control characters."""
+
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterable
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Literal
+
+from outlast.core.contracts import TASK_WORKFLOW
+from outlast.core.settings import EnvSettings
+from outlast.core.text import mask
+
+current_task: ContextVar[str | None] = ContextVar("current_task", default=None)
+"""Set for each activity. Its asyncio tasks, `to_thread` calls and tool functions inherit it."""
+
+_SECRET_NAME = re.compile(r"(KEY|SECRET|TOKENS?|PASSWORD|PWD|CREDENTIALS?|HEADERS|CONNECTION_STRING)(_|$)")
+_NOT_SECRET = re.compile(r"^(OLD)?PWD$|_(PATH|FILE)$")
+_SHORTEST_SECRET = 8
+"""Of the values that only their variable's name marks as secret. `MAX_TOKENS=100` must not mask each 100."""
+_secrets: set[str] = set()
+
+
+class LogSettings(EnvSettings):
+    log_format: Literal["text", "json"] = "text"
+    log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] | None = None
+
+
+def configure_logging(level: int | str = logging.INFO) -> None:
+    """Log to stderr from `level` up, or from `OUTLAST_LOG_LEVEL`. Libraries only get to warn."""
+    settings = LogSettings.load()
+    hide(_secrets_in_environment())
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Json() if settings.log_format == "json" else _Text())
+    logging.basicConfig(level=settings.log_level or level, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    # Below that, they log each request, and some its body.
+    quiet = max(logging.getLogger().level, logging.WARNING)
+    for library in _LIBRARIES:
+        logging.getLogger(library).setLevel(quiet)
+
+
+_LIBRARIES = (
+    *("asyncio", "azure", "boto3", "botocore", "docker", "e2b", "filelock", "grpclib", "hpack", "httpcore"),
+    *("httpcore2", "httpx", "httpx2", "markdown_it", "mcp", "modal", "openai", "s3transfer", "urllib3"),
+    *("temporalio.client", "temporalio.worker"),
+)
+
+
+def hide(secrets: Iterable[str]) -> None:
+    """Mask these in every later line, also where an exception shows them escaped."""
+    global _secrets
+    forms = {form for secret in secrets for form in (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1])}
+    _secrets = _secrets | forms  # A new set, since another thread may be reading the old one.
+
+
+def _secrets_in_environment() -> list[str]:
+    values = [os.environ.get("OUTLAST_WEBHOOK_URL", "")]
+    values += [entry.partition(":")[2].strip() for entry in os.environ.get("OUTLAST_TOKENS", "").split(",")]
+    values += [
+        value
+        for name, value in os.environ.items()
+        if _SECRET_NAME.search(name) and not _NOT_SECRET.search(name)
+    ]
+    return [value for value in values if len(value) >= _SHORTEST_SECRET]
+
+
+def _task(record: logging.LogRecord) -> str | None:
+    workflow = sys.modules.get("temporalio.workflow")
+    if hasattr(workflow, "in_workflow") and workflow and workflow.in_workflow():
+        kind, name = workflow.info().workflow_type, workflow.info().workflow_id
+    elif about := getattr(record, "temporal_workflow", None):  # The SDK's own lines about a workflow.
+        kind, name = about["workflow_type"], about["workflow_id"]
+    else:
+        return current_task.get()
+    # The id of a handoff or a webhook is its task's, and two more parts.
+    return str(name if kind == TASK_WORKFLOW else name.rsplit(":", 2)[0])
+
+
+class _Fields(logging.Formatter):
+    def fields(self, record: logging.LogRecord) -> dict[str, str]:
+        try:
+            message = record.getMessage()
+        except Exception:  # Left to `logging`, the arguments would be printed unmasked.
+            message = f"{record.msg} {record.args!r}"
+        fields = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "logger": record.name,
+            "task": _task(record),
+            "message": mask(message, _secrets),
+            "traceback": record.exc_info and mask(self.formatException(record.exc_info), _secrets),
+        }
+        return {name: value for name, value in fields.items() if isinstance(value, str)}
+
+
+class _Json(_Fields):
+    def format(self, record: logging.LogRecord) -> str:
+        return json.dumps(self.fields(record)).replace("\x7f", "\\u007f")
+
+
+class _Text(_Fields):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = self.fields(record)
+        task = f" [{fields['task']}]" if "task" in fields else ""
+        lines = [f"{fields['time']} {fields['level']}{task} {fields['message']}"]
+        if "traceback" in fields:
+            # Indented, so that no text in an exception can pass for a line of its own.
+            lines += [f"    {line}" for line in fields["traceback"].split("\n")]
+        return "\n".join(map(_printable, lines))
+
+
+def _printable(line: str) -> str:
+    return line if line.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)

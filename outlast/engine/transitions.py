@@ -1,0 +1,159 @@
+"""What follows a reply, a result or a person's message. Pure functions from one state to the next."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from outlast.agents import prompts
+from outlast.agents.agent import Agent
+from outlast.agents.app import App
+from outlast.core.contracts import Failure, explain
+from outlast.core.conversation import Message, Reply, ToolResult, UserMessage
+from outlast.core.text import preview
+from outlast.storage.checkpoints.records import Check, Pending, Returned, TaskState
+
+MAX_WARNINGS = 3
+
+
+class Turn(NamedTuple):
+    state: TaskState
+    messages: tuple[Message, ...] = ()
+
+
+def after_reply(agent: Agent, state: TaskState, reply: Reply, calls: Sequence[Pending]) -> Turn:
+    state = state.but(answer=None, pending=tuple(calls))
+    if calls:
+        return _answer_automatically(agent, state)
+    if reply.cut_off or not reply.text.strip():
+        return _answer_automatically(
+            agent, state, prompts.CUT_OFF_REPLY if reply.cut_off else prompts.EMPTY_REPLY
+        )
+
+    text = reply.text
+    if agent.code:
+        # Only as the last word: "I will say TERMINATE when I am done" ends nothing.
+        stop = re.search(rf"[*`]*(?<!\w){re.escape(agent.code.stop_word)}\W*$", text[-1000:])
+        if not stop:
+            return _answer_automatically(agent, state, prompts.no_code(agent.code.stop_word))
+        text = text[: -len(stop[0])].strip()
+
+    answer: object = text
+    if agent.output:
+        try:
+            unfenced = text.strip().removeprefix("```json").strip("`")
+            answer = agent.output.model_validate_json(unfenced).model_dump(mode="json", by_alias=True)
+        except ValidationError as error:
+            return _answer_automatically(agent, state, prompts.bad_output(explain(error)))
+
+    checks = tuple(
+        Pending(source="verify", index=index, summary=preview(f"verify: {check.command}"), in_sandbox=True)
+        for index, check in enumerate(state.checks)
+    )
+    return Turn(_go_on(agent, state.but(answer=(answer,), pending=checks)))
+
+
+def after_result(app: App, state: TaskState, reply: Reply, returned: Returned) -> Turn:
+    """Take the result of the first pending call."""
+    agent, call = app.agent(state.agent), state.pending[0]
+    state = state.but(
+        pending=state.pending[1:], warnings=(*state.warnings, *returned.warnings)[-MAX_WARNINGS:]
+    )
+    if returned.transfer:
+        state, returned = _accept_transfer(agent, state, returned)
+    messages = [_result_message(state, reply, call, returned)]
+
+    if returned.is_error and call.source != "call":
+        state = state.but(pending=(), answer=None)
+    if returned.is_error and call.source == "verify":
+        check, failed = state.checks[call.index], state.failed_checks + 1
+        state = state.but(failed_checks=failed)
+        if failed >= check.rounds:
+            message = (
+                f"`{preview(check.command)}` still fails after {failed} rounds; `outlast log` has its output"
+            )
+            return Turn(_fail(state, "verify_failed", message), tuple(messages))
+
+    if state.transfer and not state.pending:
+        messages.append(
+            UserMessage(text=prompts.handed_off(agent.name, state.transfer.agent, state.transfer.note))
+        )
+        agent = app.agent(state.transfer.agent)
+        state = take_over(agent, state).but(handoffs=state.handoffs + 1, usage_at_handoff=state.usage)
+    return Turn(_go_on(agent, state), tuple(messages))
+
+
+def after_messages(state: TaskState, messages: Sequence[UserMessage]) -> Turn:
+    """Take what people said. No call is pending, unless they said nothing."""
+    if messages:
+        return Turn(state.but(next="model", answer=None, auto_replies=0), tuple(messages))
+    if state.next == "input":
+        return Turn(state.but(next="tool" if state.pending else "done" if state.answer else "model"))
+    return Turn(state)
+
+
+def take_over(agent: Agent, state: TaskState) -> TaskState:
+    """Put `agent` to work. The checks of earlier agents still have to pass."""
+    state = state.but(agent=agent.name, transfer=None, answer=None, auto_replies=0)
+    return with_check(agent, state, agent.verify)
+
+
+def with_check(agent: Agent, state: TaskState, command: str | None) -> TaskState:
+    if not command or any(check.command == command for check in state.checks):
+        return state
+    check = Check(command=command, timeout_s=agent.verify_timeout_s, rounds=agent.verify_rounds)
+    return state.but(checks=(*state.checks, check))
+
+
+def _go_on(agent: Agent, state: TaskState) -> TaskState:
+    if state.pending:
+        return state.but(next="tool")
+    if state.answer:
+        return state.but(next="done" if agent.human_input == "never" else "input")
+    return state.but(next="model")
+
+
+def _answer_automatically(agent: Agent, state: TaskState, text: str | None = None) -> Turn:
+    """Run the reply's calls, or send `text`, unless a person is to be asked first."""
+    messages = (UserMessage(text=text),) if text else ()
+    capped = agent.code is not None and state.auto_replies >= agent.code.max_auto_replies
+    if agent.human_input == "always" or (capped and agent.human_input != "never"):
+        return Turn(state.but(next="input", auto_replies=0), messages)
+    if capped:
+        message = (
+            f"{state.auto_replies} automatic replies went by without the stop word; `outlast resume` goes on"
+        )
+        return Turn(_fail(state, "auto_reply_limit", message), messages)
+    return Turn(_go_on(agent, state.but(auto_replies=state.auto_replies + 1)), messages)
+
+
+def _accept_transfer(agent: Agent, state: TaskState, returned: Returned) -> tuple[TaskState, Returned]:
+    assert returned.transfer
+    if returned.transfer.agent not in agent.handoff_names:
+        problem = f"{agent.name} can only hand off to: {', '.join(agent.handoff_names) or 'nobody'}."
+    elif state.transfer:
+        problem = f"The task is already being handed to {state.transfer.agent}."
+    else:
+        return state.but(transfer=returned.transfer), returned
+    return state, returned.but(text=problem, is_error=True)
+
+
+def _result_message(state: TaskState, reply: Reply, call: Pending, returned: Returned) -> Message:
+    result = ToolResult(
+        call_id=reply.calls[call.index].id if call.source == "call" else "",
+        text=returned.text,
+        is_error=returned.is_error,
+        images=returned.images,
+        notices=returned.notices,
+    )
+    if call.source == "code":
+        return UserMessage(text=prompts.code_output(result.full_text, not result.is_error))
+    if call.source == "verify":
+        command = state.checks[call.index].command
+        return UserMessage(text=prompts.check_output(command, result.full_text, not result.is_error))
+    return result
+
+
+def _fail(state: TaskState, kind: str, message: str) -> TaskState:
+    return state.but(next="failed", failure=Failure(kind=kind, message=message))

@@ -1,0 +1,208 @@
+"""The worker's side of the guest: load a checkpoint into a sandbox, and run an operation there once.
+
+A stamp is the guest's proof of which checkpoint it holds.
+After any exception, close the `Guest` and connect anew.
+"""
+
+import asyncio
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from outlast.core.errors import OutlastError
+from outlast.core.faults import fault_point
+from outlast.core.text import clip, preview, well_formed
+from outlast.guest import wire
+from outlast.sandboxes.frames import Frame, Frames, garbage
+from outlast.sandboxes.operations import Environment, Operation, Outcome, Shell
+from outlast.sandboxes.provider import Channel, SandboxLost
+from outlast.sandboxes.transfer import Bridge, decode, encode
+from outlast.storage.snapshots.changes import Change
+
+T = TypeVar("T")
+
+HELLO_TIMEOUT_S = 30.0
+WORK_TIMEOUT_S = 600.0
+"""What the guest may take, beyond a command's own timeout, before the next part of its answer."""
+MAX_TEXT = 64 * 2**10
+
+_TOKEN = re.compile("[0-9a-f]{32}")
+_BASE64 = re.compile("[A-Za-z0-9+/]+={0,2}")
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+
+class Stale(Exception):
+    """The guest holds something else than the caller's stamp."""
+
+
+class Superseded(Exception):
+    """The guest has already seen a later step: the caller is a zombie."""
+
+
+@dataclass(frozen=True)
+class Ran(Generic[T]):
+    outcome: Outcome
+    stamp: str
+    """Stands for the workspace with the stored changes. Presenting it next acknowledges them."""
+    stored: T
+
+
+class Guest:
+    def __init__(self, frames: Frames, boot: str) -> None:
+        self._frames = frames
+        self.boot = boot
+        """A random id of this daemon's life."""
+
+    @classmethod
+    async def connect(cls, channel: Channel) -> "Guest":
+        """Greet the guest. The channel is closed if that fails."""
+        frames = Frames(channel)
+        try:
+            await frames.send(wire.frame({"type": "hello"}))
+            hello = _expect(await frames.receive(_in(HELLO_TIMEOUT_S)), "hello")
+            if hello.message.get("version") != wire.VERSION:
+                raise SandboxLost("The sandbox was made by another version of Outlast.")
+            return cls(frames, _token(hello, "boot"))
+        except BaseException:
+            await frames.close()
+            raise
+
+    async def load(
+        self,
+        *,
+        step: int,
+        stamp: str,
+        changes: Callable[[], Iterable[Change]],
+        environment: Environment,
+        over: str | None = None,
+        undo_setup: Callable[[Iterable[Change]], Iterable[Change]] | None = None,
+    ) -> None:
+        """Make the guest hold `stamp`: from nothing and with the setup commands, or on top of `over`.
+
+        `changes` is not called if the guest holds `stamp`, or its last operation began from there.
+        `undo_setup` is given what the setup commands changed, and returns the changes that put it back.
+        """
+        request = {"step": step, "stamp": stamp, "over": over, "environment": environment.model_dump()}
+        patience = WORK_TIMEOUT_S + wire.SETUP_TIMEOUT_S * len(environment.setup)
+        await self._frames.send(wire.frame({"type": "load", "undo_setup": bool(undo_setup), **request}))
+        if _expect(await self._frames.receive(_in(patience)), "send", "done").type == "done":
+            return
+        await self._upload(changes, environment)
+        if undo_setup and over is None:
+            undoing, _ = await self._download(
+                await self._frames.receive(_in(patience)), undo_setup, last="send"
+            )
+            await self._upload(lambda: undoing, environment)
+        _expect(await self._frames.receive(_in(patience)), "done")
+
+    async def run(
+        self,
+        *,
+        step: int,
+        holds: str,
+        operation: Operation,
+        store: Callable[[Iterable[Change]], T],
+        on_output: Callable[[str], None],
+        secrets: Mapping[str, str] | None = None,
+    ) -> Ran[T]:
+        """Start the operation, or join it if this step has started it already, and store what it changed."""
+        request = {"type": "run", "step": step, "holds": holds, "operation": operation.model_dump()}
+        await self._frames.send(wire.frame({**request, "secrets": secrets or {}}))
+        fault_point("command.sent", step)
+        deadline = _in(WORK_TIMEOUT_S + (operation.timeout_s if isinstance(operation, Shell) else 0))
+        while (frame := await self._frames.receive(deadline)).type == "output":
+            text = frame.message.get("text")
+            if not isinstance(text, str) or len(text) > 2 * MAX_TEXT:
+                raise garbage("output is malformed")
+            on_output(well_formed(text))
+        stored, done = await self._download(frame, store, last="done")
+        return Ran(_outcome(done), _token(done, "stamp"), stored)
+
+    async def close(self) -> None:
+        await self._frames.close()
+
+    async def _upload(self, changes: Callable[[], Iterable[Change]], environment: Environment) -> None:
+        bridge = Bridge()
+
+        def upload() -> None:
+            for frame in wire.batches(encode(changes(), environment)):
+                bridge.wait(self._frames.send(frame))
+
+        await bridge.run(upload)
+        await self._frames.send(wire.frame({"type": "end"}))
+
+    async def _download(
+        self, first: Frame, store: Callable[[Iterable[Change]], T], last: str
+    ) -> tuple[T, Frame]:
+        """Store the guest's changes, and return the frame of type `last` that ends them."""
+
+        async def receive() -> Frame:
+            return _expect(await self._frames.receive(_in(WORK_TIMEOUT_S)), "changes", last)
+
+        # Most steps change little. Reading ahead spares their thread any trip back to the event loop.
+        ahead = [_expect(first, "changes", last)]
+        if first.type == "changes" and first.size < wire.BATCH_BYTES:
+            ahead.append(await receive())
+        bridge = Bridge()
+        done: Frame | None = None
+
+        def frames() -> Iterator[Frame]:
+            nonlocal done
+            while (frame := ahead.pop(0) if ahead else bridge.wait(receive())).type == "changes":
+                yield frame
+            done = frame
+
+        def download() -> T:
+            changes = decode(frames())
+            stored = store(changes)
+            for _ in changes:  # The stamp comes last.
+                pass
+            return stored
+
+        stored = await bridge.run(download)
+        if done is None:
+            raise SandboxLost("The sandbox's changes broke off.")
+        return stored, done
+
+
+def _in(seconds: float) -> float:
+    return asyncio.get_running_loop().time() + seconds
+
+
+def _expect(frame: Frame, *types: str) -> Frame:
+    if frame.type in types:
+        return frame
+    if frame.type != "refused":
+        raise garbage(f"a frame of type {preview(frame.type)!r} is out of place")
+    kind, message = frame.message.get("kind"), preview(str(frame.message.get("message")), 2000)
+    if kind == "stale":
+        raise Stale(message)
+    if kind == "superseded":
+        raise Superseded(message)
+    if kind in ("setup_failed", "workspace_limit", "restore_failed"):
+        raise OutlastError(kind, message)
+    raise SandboxLost(f"The sandbox's guest failed: {message}")
+
+
+def _token(frame: Frame, name: str) -> str:
+    token = frame.message.get(name)
+    if not isinstance(token, str) or not _TOKEN.fullmatch(token):
+        raise garbage(f"its {name} is malformed")
+    return token
+
+
+def _outcome(done: Frame) -> Outcome:
+    try:
+        fields = dict(done.message["outcome"])
+        fields["text"] = clip(well_formed(fields["text"]), MAX_TEXT)
+        fields["unkept"] = tuple(preview(clip(line, 300), 400) for line in fields["unkept"][:50])
+        outcome = Outcome.model_validate(fields)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise garbage("an outcome is malformed") from None
+    image = outcome.image
+    if image and not (image.media_type in _IMAGE_TYPES and _BASE64.fullmatch(image.base64)):
+        raise garbage("an image is malformed")
+    if not 0 <= (outcome.exit_code or 0) <= 255:
+        raise garbage("an exit code is malformed")
+    return outcome

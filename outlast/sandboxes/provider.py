@@ -1,0 +1,102 @@
+"""What a sandbox provider must do. Everything that behaves alike everywhere is in the guest."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Protocol
+
+from outlast.core.errors import Outage
+from outlast.core.settings import Settings
+from outlast.sandboxes.config import Sandbox
+
+WORKSPACE = "/workspace"
+
+
+class SandboxLost(Outage):
+    """The sandbox, or the guest in it, is gone or cannot be reached through this connection."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("sandbox_lost", message)
+
+
+@dataclass(frozen=True)
+class BucketMount:
+    """An S3 prefix to show in the workspace. Its keys never enter the sandbox."""
+
+    path: str
+    """Relative to the workspace."""
+    bucket: str
+    prefix: str
+    """Empty, or ending in `/`."""
+    read_only: bool
+    endpoint: str | None
+    region: str | None
+    credentials: dict[str, str] = field(repr=False)
+    """`AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY` and perhaps `AWS_SESSION_TOKEN`."""
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    name: str
+    """At most 63 of `a-z0-9-`, and unique across deployments."""
+    task: str
+    config: Sandbox
+    mounts: tuple[BucketMount, ...] = ()
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    task: str
+    created_at: datetime
+    paused: bool = False
+
+
+class Channel(Protocol):
+    """Bytes to and from a guest. Closing it leaves the guest and its commands running."""
+
+    async def send(self, data: bytes) -> None:
+        """Raises `SandboxLost` if the other end is gone."""
+
+    async def receive(self) -> bytes:
+        """Some bytes, or none when the other end is gone."""
+
+    async def close(self) -> None: ...
+
+
+class Provider(ABC):
+    """One deployment's sandboxes, addressed by name. They outlive the worker that made them.
+
+    A service that cannot be reached raises `Outage`; a bad key, image or option raises `OutlastError`.
+    """
+
+    lifetime_s: float | None = None
+    """The age at which the provider ends a sandbox."""
+
+    def __init__(self, settings: Settings, deployment: str) -> None:
+        self.settings = settings
+        self.deployment = deployment
+
+    @abstractmethod
+    async def check(self) -> None:
+        """Raise an error that says how to mend it, if no sandbox could be made."""
+
+    @abstractmethod
+    async def create(self, blueprint: Blueprint) -> None:
+        """Make the sandbox, unless a live one has that name. A dead one of that name is replaced."""
+
+    @abstractmethod
+    async def connect(self, name: str) -> Channel:
+        """Reach the sandbox's guest, resuming it if it is paused. Raises `SandboxLost` if it is gone."""
+
+    @abstractmethod
+    async def destroy(self, name: str) -> None:
+        """Remove the sandbox and all that it left. A missing one is no error."""
+
+    @abstractmethod
+    async def list(self) -> list[Listed]:
+        """This deployment's sandboxes, and dead ones' remains that need `destroy`."""
+
+    async def release(self, name: str) -> None:
+        """Give the sandbox up for a wait. A provider that can pause it does so instead."""
+        await self.destroy(name)

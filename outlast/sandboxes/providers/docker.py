@@ -1,0 +1,212 @@
+"""Sandboxes as containers of a Docker engine."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import docker
+from docker.errors import APIError, DockerException, NotFound
+
+from outlast.core.errors import Outage, OutlastError
+from outlast.core.settings import EnvSettings
+from outlast.sandboxes.launch import relay_command
+from outlast.sandboxes.provider import WORKSPACE, Blueprint, Channel, Listed, Provider, SandboxLost
+from outlast.sandboxes.providers.host import buckets, container
+from outlast.sandboxes.providers.host.channel import GuardedChannel
+from outlast.sandboxes.providers.host.directory import (
+    SandboxDirectory,
+    StartFailed,
+    in_thread,
+    list_directories,
+)
+from outlast.sandboxes.providers.host.docker_channel import ExecChannel
+
+_DEPLOYMENT, _NAME, _TASK, _MOUNTS = "outlast.deployment", "outlast.name", "outlast.task", "outlast.mounts"
+_CONFLICT = 409
+_REMOVAL_TIMEOUT_S = 60
+_Result = TypeVar("_Result")
+
+
+class DockerSettings(EnvSettings):
+    docker_image: str = "python:3.13"
+    """For agents that name no image."""
+
+
+class DockerProvider(Provider):
+    async def check(self) -> None:
+        try:
+            await self._engine(lambda: self._api.ping())
+        except Outage as outage:
+            raise OutlastError("no_docker", outage.message) from None
+
+    async def create(self, blueprint: Blueprint) -> None:
+        if blueprint.config.gpu:
+            raise OutlastError("bad_sandbox", "the docker sandbox cannot have a GPU: use modal")
+        if blueprint.config.network not in (True, False, ()):
+            raise OutlastError(
+                "bad_sandbox",
+                "the docker sandbox cannot have a list of domains: use modal, or set network=True",
+            )
+        await self._engine(lambda: self._create(blueprint))
+
+    async def connect(self, name: str) -> Channel:
+        hijacked, mounts = await self._engine(lambda: self._open_relay(name))
+        channel = ExecChannel(hijacked)
+        if mounts is None:
+            return channel
+        return GuardedChannel(channel, mounts.is_kept, buckets.writable(mounts.path))
+
+    async def destroy(self, name: str) -> None:
+        await self._engine(lambda: self._destroy(name))
+
+    async def list(self) -> list[Listed]:
+        containers = await self._engine(lambda: self._containers(_DEPLOYMENT, self.deployment))
+        found = {left.name: left for left in await in_thread(list_directories, self._parent, self.deployment)}
+        for each in containers:
+            name, task = each["Labels"][_NAME], each["Labels"][_TASK]
+            found[name] = Listed(
+                name, task, datetime.fromtimestamp(each["Created"], UTC), each["State"] == "paused"
+            )
+        return [*found.values()]
+
+    @cached_property
+    def _api(self) -> docker.APIClient:
+        api = docker.from_env(max_pool_size=32).api
+        if api.base_url.startswith("http+docker://ssh"):
+            raise OutlastError(
+                "no_docker", "DOCKER_HOST may not be ssh://: forward the engine's socket, or use TLS"
+            )
+        engine = api.info()
+        if not (engine.get("MemoryLimit") and engine.get("PidsLimit")):
+            raise OutlastError(
+                "no_isolation",
+                "this Docker engine cannot limit memory and processes: give it those cgroup controllers",
+            )
+        return api
+
+    @property
+    def _parent(self) -> Path:
+        """Of each sandbox's lock and mounts."""
+        return self.settings.home / "containers"
+
+    async def _engine(self, work: Callable[[], _Result]) -> _Result:
+        try:
+            return await in_thread(work)
+        except APIError as error:
+            cause = " ".join(str(error.explanation).split())
+            if error.status_code in (400, 403):
+                raise OutlastError("bad_sandbox", f"Docker refuses the sandbox: {cause}") from None
+            raise Outage("docker_failed", f"Docker failed: {cause}") from None
+        except (DockerException, OSError) as error:
+            raise Outage(
+                "docker_unreachable",
+                f"cannot reach Docker: start it, or set DOCKER_HOST to an engine that you may use ({error})",
+            ) from None
+
+    def _containers(self, label: str, value: str) -> Sequence[Any]:
+        found: Sequence[Any] = self._api.containers(all=True, filters={"label": f"{label}={value}"})
+        return found
+
+    def _live(self, name: str) -> Any:
+        """The engine's description of the sandbox, if it and its mounts are up."""
+        with suppress(NotFound):
+            found = self._api.inspect_container(_container_name(name))
+            has_its_mounts = (
+                _MOUNTS not in found["Config"]["Labels"] or SandboxDirectory(self._parent, name).is_kept()
+            )
+            if found["State"]["Running"] and has_its_mounts:
+                return found
+        return None
+
+    def _create(self, blueprint: Blueprint) -> None:
+        directory = SandboxDirectory(self._parent, blueprint.name)
+        if self._live(blueprint.name):
+            return
+        with directory.locked():
+            if not self._live(blueprint.name):
+                self._remove_dead(blueprint)
+                with directory.renewed(self.deployment, blueprint.task):
+                    _mount(directory, blueprint)
+                    self._build(blueprint, directory)
+            if not directory.is_kept():
+                directory.remove()
+
+    def _remove_dead(self, blueprint: Blueprint) -> None:
+        """A half-built one may be another worker's, so it stays unless it has our old mounts."""
+        for each in self._containers(_NAME, blueprint.name):
+            if _MOUNTS in each["Labels"] or each["State"] not in ("created", "running", "paused"):
+                self._remove(each["Id"])
+
+    def _build(self, blueprint: Blueprint, directory: SandboxDirectory) -> None:
+        """The container gets its name last, so nobody connects to one that is not yet fenced in."""
+        image = blueprint.config.image or DockerSettings.load().docker_image
+        labels = {_DEPLOYMENT: self.deployment, _NAME: blueprint.name, _TASK: blueprint.task}
+        if blueprint.mounts:
+            labels[_MOUNTS] = str(len(blueprint.mounts))
+        name = _container_name(blueprint.name)
+        unfinished = f"{name}.starting"
+        try:
+            container.build(self._api, unfinished, image, blueprint, labels, directory.path)
+            self._api.rename(unfinished, name)
+        except Exception:
+            self._remove(unfinished)
+            if not self._live(blueprint.name):
+                raise
+
+    def _open_relay(self, name: str) -> tuple[Any, SandboxDirectory | None]:
+        found = self._live(name)
+        if not found:
+            raise SandboxLost(f"sandbox {name} is gone")
+        relay = relay_command(container.PYTHON, workspace=WORKSPACE, state_dir=container.GUEST_STATE)
+        try:
+            if found["State"]["Paused"]:
+                self._api.unpause(found["Id"])
+            process = self._api.exec_create(found["Id"], relay, stdin=True, stderr=False)
+            hijacked = self._api.exec_start(process, socket=True)
+        except APIError as error:
+            if error.status_code in (404, _CONFLICT):
+                raise SandboxLost(f"sandbox {name} is gone: {error.explanation}") from None
+            raise
+        return hijacked, SandboxDirectory(self._parent, name) if _MOUNTS in found["Config"][
+            "Labels"
+        ] else None
+
+    def _destroy(self, name: str) -> None:
+        directory = SandboxDirectory(self._parent, name)
+        with directory.locked():
+            try:
+                for each in self._containers(_NAME, name):
+                    self._remove(each["Id"])
+            finally:
+                directory.remove()
+
+    def _remove(self, reference: str) -> None:
+        give_up = time.monotonic() + _REMOVAL_TIMEOUT_S
+        while True:
+            try:
+                self._api.remove_container(reference, v=True, force=True)
+                return
+            except NotFound:
+                return
+            except APIError as error:
+                # A conflict means that somebody else is removing it.
+                if error.status_code != _CONFLICT or time.monotonic() > give_up:
+                    raise
+                time.sleep(0.05)
+
+
+def _container_name(name: str) -> str:
+    return f"outlast-{name}"
+
+
+def _mount(directory: SandboxDirectory, blueprint: Blueprint) -> None:
+    if blueprint.mounts:
+        mounts = buckets.prepare(directory.path, blueprint.mounts, user=container.USER, shared=True)
+        try:
+            directory.start_keeper({"mounts": mounts, "jail": None, "needs": []})
+        except StartFailed as failure:
+            raise buckets.failure(blueprint.mounts, failure.part, failure.output) from None

@@ -1,0 +1,153 @@
+"""What a local sandbox sees of this machine, as arguments to bubblewrap."""
+
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from outlast.sandboxes.provider import WORKSPACE, Blueprint
+from outlast.sandboxes.providers.host import buckets
+
+GUEST_STATE = "/run/outlast"
+_HOME = "/home/agent"
+_USER_ID = 1000
+_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+_SYSTEM_PYTHONS = ("/usr/local/bin/python3", "/usr/bin/python3")
+
+WRITABLE = {"workspace": WORKSPACE, "state": GUEST_STATE, "home": _HOME, "tmp": "/tmp", "var-tmp": "/var/tmp"}
+"""Where each directory of the sandbox appears. All are on disk, so that filling one takes no memory."""
+
+# Only what toolchains need: much else in /etc, such as pip.conf or gitconfig, may hold a token.
+_ETC = (
+    *(
+        "alternatives",
+        "ld.so.cache",
+        "ld.so.conf",
+        "ld.so.conf.d",
+        "localtime",
+        "os-release",
+        "debian_version",
+    ),
+    *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "pki/tls/certs", "pki/tls/cert.pem", "pki/ca-trust"),
+    *("ca-certificates/extracted", "crypto-policies", "protocols", "services", "mime.types", "fonts"),
+    *("terminfo", "java", "java-*", "maven/m2.conf", "maven/logging", "python3*", "perl"),
+)
+_NO_TOOLCHAIN = ("/usr/src", "/usr/local/src", "/usr/etc", "/usr/local/etc", "/usr/local/var", "/usr/home")
+_TOOLCHAIN = re.compile(r"/usr(/local)?(/(s?bin|lib\w*|share|include))?|.*/(site|dist)-packages")
+
+
+@dataclass
+class View:
+    python: str
+    arguments: list[str] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list)
+
+    def bind(self, source: Path, target: str | Path, *, writable: bool = False) -> None:
+        real = str(source.resolve())
+        self.arguments += ["--bind" if writable else "--ro-bind", real, str(target)]
+        self.sources.append(real)
+
+    def hide(self, path: Path) -> None:
+        self.arguments += ["--tmpfs", str(path), "--remount-ro", str(path)]
+
+
+def lay_out(directory: Path, blueprint: Blueprint, private: Sequence[Path], owner: int | None) -> View:
+    """Make the sandbox's files in `directory`, and return its view. Nothing in `private` is part of it."""
+    system_python = _system_python()
+    view = View(system_python or os.path.realpath(sys.executable))
+    view.arguments += ["--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"]
+    view.arguments += ["--uid", str(_USER_ID), "--gid", str(_USER_ID), "--hostname", "sandbox"]
+    view.arguments += ["--new-session", "--die-with-parent", "--as-pid-1", "--proc", "/proc", "--dev", "/dev"]
+    memory = blueprint.config.memory_mb * 2**20
+    view.arguments += ["--size", str(memory // 4), "--tmpfs", "/dev/shm"]
+    _show_system(view, private)
+
+    for name, target in WRITABLE.items():
+        (directory / name).mkdir(mode=0o700)
+        if owner is not None:
+            os.chown(directory / name, owner, owner)
+        view.bind(directory / name, target, writable=True)
+    for index, mount in enumerate(blueprint.mounts):
+        view.bind(buckets.point(directory, index), f"{WORKSPACE}/{mount.path}", writable=not mount.read_only)
+    for name, text in _made_up_files(network=bool(blueprint.config.network)).items():
+        (directory / name).write_text(text)
+        (directory / name).chmod(0o644)
+        view.bind(directory / name, f"/etc/{name}")
+
+    path = list(_PATH)
+    if not system_python:
+        _show_own_python(view)
+        path.insert(0, os.path.dirname(view.python))
+    variables = {"PATH": ":".join(path), "HOME": _HOME, "USER": "agent", "LANG": "C.UTF-8"}
+    # The JVM starts with a heap of a 64th of the machine's memory, which may be more than the limit.
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 64 > memory // 2:
+        variables["JAVA_TOOL_OPTIONS"] = f"-XX:MaxRAM={memory}"
+    view.arguments += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", WORKSPACE, "--clearenv"]
+    for name, value in variables.items():
+        view.arguments += ["--setenv", name, value]
+    return view
+
+
+def _show_system(view: View, private: Sequence[Path]) -> None:
+    view.arguments += ["--ro-bind", "/usr", "/usr"]
+    for top in map(Path, ("/bin", "/sbin", "/lib", "/lib32", "/lib64")):
+        if top.is_symlink():
+            view.arguments += ["--symlink", os.readlink(top), str(top)]
+        elif top.exists():
+            view.arguments += ["--ro-bind", str(top), str(top)]
+    for pattern in _ETC:
+        for path in Path("/etc").glob(pattern):
+            view.arguments += ["--ro-bind-try", str(path), str(path)]
+    imported = [
+        Path(entry) for entry in sys.path if not Path(entry).is_relative_to(sysconfig.get_path("stdlib"))
+    ]
+    environment = [Path(sys.prefix)] if sys.prefix != sys.base_prefix else []
+    for path in _below_usr(
+        [*private, *imported, *environment, Path(), Path.home(), *map(Path, _NO_TOOLCHAIN)]
+    ):
+        view.hide(path)
+
+
+def _below_usr(paths: Iterable[Path]) -> list[Path]:
+    """The fewest directories to hide, so that none of `paths` shows through /usr."""
+    hidden: list[Path] = []
+    for path in sorted(Path(os.path.realpath(path)) for path in paths):
+        if not path.is_relative_to("/usr") or not os.path.isdir(path) or _TOOLCHAIN.fullmatch(str(path)):
+            continue
+        # Nothing can be mounted below a directory that the sandbox's user may not enter.
+        path = next((above for above in reversed(path.parents) if not above.stat().st_mode & 0o001), path)
+        if not any(map(path.is_relative_to, hidden)):
+            hidden.append(path)
+    return hidden
+
+
+def _system_python() -> str | None:
+    for python in _SYSTEM_PYTHONS:
+        version = re.fullmatch(r"/usr/.*/python3\.(\d+)", os.path.realpath(python))
+        if version and int(version[1]) >= 8 and os.path.exists(python):
+            return python
+    return None
+
+
+def _show_own_python(view: View) -> None:
+    """The worker's interpreter and standard library, without the packages installed beside them."""
+    python, prefix = Path(view.python), Path(sys.base_prefix).resolve()
+    view.bind(python, python)
+    view.bind(prefix / sys.platlibdir, prefix / sys.platlibdir)
+    for alias in {"python", "python3"} - {python.name}:
+        view.arguments += ["--symlink", python.name, str(python.with_name(alias))]
+    for packages in (prefix / sys.platlibdir).glob("python3*/site-packages"):
+        view.hide(packages)
+
+
+def _made_up_files(network: bool) -> dict[str, str]:
+    return {
+        "passwd": f"agent:x:{_USER_ID}:{_USER_ID}::{_HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
+        "group": f"agent:x:{_USER_ID}:\nnogroup:x:65534:\n",
+        "hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
+        "nsswitch.conf": "hosts: files dns\n",
+        "resolv.conf": "nameserver 10.0.2.3\n" if network else "",  # slirp4netns answers there
+    }

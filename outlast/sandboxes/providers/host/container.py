@@ -1,0 +1,178 @@
+"""How a Docker sandbox's container is built: made, started, proved and fenced in."""
+
+import io
+import tarfile
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from docker import APIClient
+from docker.errors import APIError, ImageNotFound, NotFound
+from docker.types import Mount
+
+from outlast.core.errors import Outage, OutlastError
+from outlast.sandboxes.provider import WORKSPACE, Blueprint
+from outlast.sandboxes.providers.host import blocked_routes, buckets
+
+PYTHON = "python3"
+GUEST_STATE = "/var/lib/outlast"
+USER = 65534
+NETWORK = "outlast"
+_HOME = "/home/agent"
+_CONFLICT = 409
+
+# Desktop engines forward what is sent to these names to the machine's loopback.
+_HOST_NAMES = (
+    "host.docker.internal",
+    "gateway.docker.internal",
+    "host.lima.internal",
+    "host.containers.internal",
+)
+_REAP_ORPHANS = "import signal\nsignal.signal(signal.SIGCHLD, signal.SIG_IGN)\nwhile True: signal.pause()"
+_DESCRIBE = (
+    "import sys; print(sys.version_info >= (3, 8), open('/proc/self/mounts').read().count(' fuse.rclone '))"
+)
+
+
+def build(
+    api: APIClient, name: str, image: str, blueprint: Blueprint, labels: dict[str, str], mounts: Path
+) -> None:
+    """Every part may be repeated, so a container that somebody else began is finished."""
+    _fetch(api, image)
+    try:
+        api.create_container(
+            image,
+            name=name,
+            entrypoint=[PYTHON, "-I", "-S", "-c", _REAP_ORPHANS],
+            user=f"{USER}:{USER}",
+            hostname="sandbox",
+            environment={"HOME": _HOME},
+            labels=labels,
+            healthcheck={"test": ["NONE"]},
+            host_config=_host_config(api, blueprint, mounts),
+            use_config_proxy=False,  # the worker's proxy address may hold its password
+        )
+    except APIError as error:
+        if error.status_code != _CONFLICT:
+            raise
+    api.put_archive(name, "/", _own_directories(blueprint))
+    _start(api, name, image, len(blueprint.mounts))
+    if blueprint.config.network:
+        _fence_in(api, name, image, labels)
+
+
+def _fetch(api: APIClient, image: str) -> None:
+    with suppress(ImageNotFound):
+        api.inspect_image(image)
+        return
+    try:
+        for event in api.pull(image, stream=True, decode=True):
+            if "error" in event:
+                raise Outage("image_pull", f"cannot pull the image {image}: {event['error']}")
+    except APIError as error:
+        if error.is_client_error() or "denied" in error.explanation or "unauthorized" in error.explanation:
+            raise OutlastError(
+                "bad_image",
+                f"cannot pull the image {image} ({error.explanation}): check its name and `docker login`",
+            ) from None
+        raise Outage("image_pull", f"cannot pull the image {image}: {error.explanation}") from None
+
+
+def _host_config(api: APIClient, blueprint: Blueprint, mounts: Path) -> Any:
+    config = blueprint.config
+    memory = config.memory_mb * 2**20
+    return api.create_host_config(
+        cap_drop=["ALL"],
+        security_opt=["no-new-privileges"],
+        network_mode=_network(api) if config.network else "none",
+        mem_limit=memory,
+        memswap_limit=memory,
+        shm_size=memory // 4,
+        pids_limit=config.max_processes,
+        nano_cpus=int(config.cpu * 1e9) if config.cpu else None,
+        mounts=[
+            Mount(f"{WORKSPACE}/{mount.path}", str(buckets.point(mounts, index)), "bind", mount.read_only)
+            for index, mount in enumerate(blueprint.mounts)
+        ],
+    )
+
+
+def _network(api: APIClient) -> str:
+    """A bridge of our own, on which sandboxes reach neither each other nor other containers."""
+    try:
+        api.inspect_network(NETWORK)
+    except NotFound:
+        try:
+            api.create_network(
+                NETWORK, options={"com.docker.network.bridge.enable_icc": "false"}, check_duplicate=True
+            )
+        except APIError as error:
+            if error.status_code != _CONFLICT:
+                raise OutlastError(
+                    "no_network",
+                    f"Docker cannot make an isolated network ({error.explanation}): turn iptables on",
+                ) from None
+    return NETWORK
+
+
+def _own_directories(blueprint: Blueprint) -> bytes:
+    """An archive that gives the sandbox's user its directories, which it has no right to make."""
+    above_mounts = {above for mount in blueprint.mounts for above in PurePosixPath(mount.path).parents[:-1]}
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        for path in (
+            WORKSPACE,
+            GUEST_STATE,
+            _HOME,
+            *sorted(f"{WORKSPACE}/{above}" for above in above_mounts),
+        ):
+            entry = tarfile.TarInfo(path.lstrip("/"))
+            entry.type, entry.mode, entry.uid, entry.gid = tarfile.DIRTYPE, 0o755, USER, USER
+            tar.addfile(entry)
+    return archive.getvalue()
+
+
+def _start(api: APIClient, name: str, image: str, mounts: int) -> None:
+    no_python = OutlastError(
+        "bad_image", f"the image {image} has no `{PYTHON}` 3.8 or later on its PATH: add one"
+    )
+    try:
+        api.start(name)
+    except APIError as error:
+        if PYTHON in error.explanation:
+            raise no_python from None
+        raise
+    described = api.exec_start(
+        api.exec_create(name, [PYTHON, "-I", "-S", "-c", _DESCRIBE], stderr=False)
+    ).split()
+    if described[:1] == [b"False"]:
+        raise no_python
+    if described[:1] != [b"True"]:
+        raise OutlastError(
+            "bad_image", f"`{PYTHON}` of the image {image} does not run as an unprivileged user"
+        )
+    if int(described[1]) < mounts:
+        raise OutlastError(
+            "bad_mount", "Docker does not see the worker's mounts: run the worker on the engine's machine"
+        )
+
+
+def _fence_in(api: APIClient, name: str, image: str, labels: dict[str, str]) -> None:
+    """From a second container, so that the sandbox's own never has the right to undo it."""
+    fencer = api.create_container(
+        image,
+        entrypoint=[PYTHON, "-I", "-S", "-c", Path(blocked_routes.__file__).read_text(), *_HOST_NAMES],
+        user="0",
+        labels=labels,
+        use_config_proxy=False,
+        host_config=api.create_host_config(
+            network_mode=f"container:{name}", cap_drop=["ALL"], cap_add=["NET_ADMIN"], read_only=True
+        ),
+    )
+    try:
+        api.start(fencer)
+        if api.wait(fencer, timeout=api.timeout)["StatusCode"]:
+            cause = api.logs(fencer, tail=1).decode(errors="replace").strip()
+            raise OutlastError("no_network", f"cannot shut the worker out of the sandbox's network: {cause}")
+    finally:
+        api.remove_container(fencer, v=True, force=True)

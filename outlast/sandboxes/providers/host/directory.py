@@ -1,0 +1,218 @@
+"""One sandbox's directory in the home, and the keeper process that lives as long as the sandbox does."""
+
+import asyncio
+import errno
+import fcntl
+import marshal
+import os
+import re
+import select
+import subprocess
+import sys
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TypeVar, TypeVarTuple
+
+from pydantic import BaseModel, ValidationError
+
+from outlast.core.errors import Outage, OutlastError
+from outlast.sandboxes.provider import Listed
+from outlast.sandboxes.providers.host import buckets, supervisor
+
+_RECORD = "sandbox.json"
+_STOP_TIMEOUT_S = 30
+_Result = TypeVar("_Result")
+_Arguments = TypeVarTuple("_Arguments")
+
+# Removing a large tree takes seconds, which must not starve the loop's few default threads.
+_threads = ThreadPoolExecutor(32, thread_name_prefix="sandboxes")
+
+
+async def in_thread(work: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+    return await asyncio.get_running_loop().run_in_executor(_threads, work, *arguments)
+
+
+class StartFailed(Exception):
+    """The keeper gave up on `part`, which printed `output`."""
+
+    def __init__(self, part: str, output: str) -> None:
+        super().__init__(part, output)
+        self.part = part
+        self.output = output
+
+
+class _Record(BaseModel):
+    deployment: str
+    task: str
+    created_at: datetime
+
+
+def list_directories(parent: Path, deployment: str) -> list[Listed]:
+    found = []
+    for path in sorted(parent.glob("*")):
+        with suppress(FileNotFoundError, NotADirectoryError, ValidationError):
+            record = _Record.model_validate_json((path / _RECORD).read_bytes())
+            if record.deployment == deployment:
+                found.append(Listed(path.name, record.task, record.created_at))
+    return found
+
+
+class SandboxDirectory:
+    """Its methods block. No process id is stored, so a reused one can never be signalled."""
+
+    def __init__(self, parent: Path, name: str) -> None:
+        if not re.fullmatch(r"[a-z0-9-]{1,63}", name):
+            raise OutlastError(
+                "bad_sandbox", f"{name!r} is no sandbox name: use at most 63 of a-z, 0-9 and -"
+            )
+        self.path = parent / name
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Make the directory, and keep out other threads and processes that would make or remove it."""
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        while True:
+            with suppress(FileExistsError):
+                os.mkdir(self.path, 0o700)
+            try:
+                lock = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            except FileNotFoundError:
+                continue
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if self._is_at(lock):
+                    yield
+                    return
+            finally:
+                os.close(lock)
+
+    @contextmanager
+    def renewed(self, deployment: str, task: str) -> Iterator[None]:
+        """Under the lock: clear away an earlier sandbox, and leave nothing if the new one does not start."""
+        self._clear()
+        try:
+            record = _Record(deployment=deployment, task=task, created_at=datetime.now(UTC))
+            (self.path / _RECORD).write_text(record.model_dump_json())
+            yield
+        except BaseException:
+            self.remove()
+            raise
+
+    def remove(self) -> None:
+        """Under the lock. The record goes last, so that what a crash leaves is still listed."""
+        self._clear()
+        (self.path / _RECORD).unlink(missing_ok=True)
+        self.path.rmdir()
+
+    def is_kept(self) -> bool:
+        """Whether the keeper runs, with all that it started."""
+        with self._leash() as leash:
+            return leash is not None and (self.path / supervisor.READY).exists()
+
+    def start_keeper(self, plan: "supervisor.Plan", pass_fds: tuple[int, ...] = ()) -> None:
+        os.mkfifo(self.path / supervisor.LEASH, 0o600)
+        # Opened here, so that a keeper can be stopped however early this worker dies.
+        leash = os.open(self.path / supervisor.LEASH, os.O_RDWR)
+        try:
+            done = subprocess.run(
+                [sys.executable, "-I", "-S", supervisor.__file__, str(leash)],
+                input=marshal.dumps(dict(plan)),
+                capture_output=True,
+                cwd=self.path,
+                env={"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")},
+                pass_fds=(leash, *pass_fds),
+                start_new_session=True,
+            )
+        finally:
+            os.close(leash)
+        part = done.stdout.decode()
+        if part != supervisor.READY:
+            raise StartFailed(part, _last_line(done.stderr) or self.last_logged(part))
+
+    def last_logged(self, part: str) -> str:
+        with suppress(FileNotFoundError), open(self.path / f"{part}.log", "rb") as log:
+            log.seek(max(0, os.fstat(log.fileno()).st_size - 2000))
+            return _last_line(log.read(2000))
+        return ""
+
+    def _is_at(self, descriptor: int) -> bool:
+        """False if the directory was removed while we waited for its lock."""
+        try:
+            return os.path.samestat(os.fstat(descriptor), self.path.stat())
+        except FileNotFoundError:
+            return False
+
+    def _clear(self) -> None:
+        self._stop_keeper()
+        buckets.unmount(self.path)
+        try:
+            self._empty()
+        except OSError as error:
+            raise Outage("sandbox_stuck", f"cannot remove sandbox {self.path.name}: {error}") from None
+
+    def _stop_keeper(self) -> None:
+        """Return once the keeper and all that it started are gone."""
+        with self._leash() as leash:
+            if leash is None:
+                return
+            with suppress(BrokenPipeError):
+                os.write(leash, b"x")
+            dropped = select.poll()
+            dropped.register(leash, select.POLLERR)
+            if not dropped.poll(_STOP_TIMEOUT_S * 1000):
+                raise Outage("sandbox_stuck", f"the processes of sandbox {self.path.name} do not end")
+
+    def _empty(self) -> None:
+        """Remove everything but the record, however deep or read-only.
+
+        Each subdirectory is moved to the top before it is entered. That bounds the length of paths, and
+        since the kernel refuses to move a mount point, nothing is ever deleted through one.
+        """
+        pending = [str(self.path)]
+        while pending:
+            current = pending.pop()
+            is_top = current == str(self.path)
+            with os.scandir(current) as listing:
+                entries = [entry for entry in listing if not (is_top and entry.name == _RECORD)]
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(self._lift(entry.path))
+                else:
+                    os.unlink(entry.path)
+            if not is_top:
+                os.rmdir(current)
+
+    def _lift(self, directory: str) -> str:
+        lifted = f"{self.path}/{uuid.uuid4().hex}"
+        try:
+            os.rename(directory, lifted)
+        except PermissionError:
+            os.chmod(directory, 0o700)
+            os.rename(directory, lifted)
+        os.chmod(lifted, 0o700)
+        return lifted
+
+    @contextmanager
+    def _leash(self) -> Iterator[int | None]:
+        """The writing end of a FIFO that only the keeper reads, or none if there is no keeper."""
+        try:
+            leash = os.open(self.path / supervisor.LEASH, os.O_WRONLY | os.O_NONBLOCK)
+        except OSError as error:
+            if error.errno not in (errno.ENXIO, errno.ENOENT):
+                raise
+            leash = None
+        try:
+            yield leash
+        finally:
+            if leash is not None:
+                os.close(leash)
+
+
+def _last_line(output: bytes) -> str:
+    lines = output.decode(errors="replace").strip().splitlines()
+    causes = [line for line in lines if not line.startswith("WARNING")] or [""]
+    return "".join(filter(str.isprintable, causes[-1]))

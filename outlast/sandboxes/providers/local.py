@@ -1,0 +1,220 @@
+"""Sandboxes on the worker's own machine, isolated by bubblewrap."""
+
+import asyncio
+import os
+import shutil
+import socket
+import sys
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from outlast.core import programs
+from outlast.core.errors import Outage, OutlastError
+from outlast.core.turnstile import Turnstile
+from outlast.sandboxes.config import Sandbox
+from outlast.sandboxes.launch import serve_command
+from outlast.sandboxes.provider import WORKSPACE, Blueprint, Channel, Listed, Provider, SandboxLost
+from outlast.sandboxes.providers.host import blocked_routes, bubblewrap, buckets, supervisor
+from outlast.sandboxes.providers.host.channel import GuardedChannel
+from outlast.sandboxes.providers.host.directory import (
+    SandboxDirectory,
+    StartFailed,
+    in_thread,
+    list_directories,
+)
+from outlast.sandboxes.providers.host.sockets import connect_in, listen_in
+
+if TYPE_CHECKING:
+    from outlast.sandboxes.providers.host.supervisor import Jail
+
+_SOCKET = "guest.sock"
+_NEEDED = [_SOCKET, *bubblewrap.WRITABLE]
+_OWN_PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
+_NOBODY = 65534
+_USE_DOCKER = "set OUTLAST_SANDBOX=docker"
+# Holds the guest back until the keeper has set its limits and its network.
+_GATE = ("/bin/sh", "-c", 'echo && read -r _ && exec "$@" </dev/null >&2', "sh")
+# A start is all CPU, in processes that each get as large a share of it as the whole worker does.
+_starts = Turnstile(max(1, (os.cpu_count() or 1) // 2))
+
+
+class LocalProvider(Provider):
+    async def check(self) -> None:
+        name = f"check-{uuid.uuid4().hex}"
+        try:
+            await self.create(Blueprint(name, task="", config=Sandbox()))
+        finally:
+            await self.destroy(name)
+
+    async def create(self, blueprint: Blueprint) -> None:
+        _refuse_what_cannot_be_held(blueprint.config)
+        async with _starts.turn():
+            await in_thread(self._create, blueprint)
+
+    async def connect(self, name: str) -> Channel:
+        directory = self._directory(name)
+        connection, writable_mounts = await in_thread(_connect, directory)
+        stream = _Stream(*await asyncio.open_unix_connection(sock=connection, limit=2**20))
+        return GuardedChannel(stream, lambda: _is_whole(directory), writable_mounts)
+
+    async def destroy(self, name: str) -> None:
+        await in_thread(_destroy, self._directory(name))
+
+    async def list(self) -> list[Listed]:
+        return await in_thread(list_directories, self.settings.home / "sandboxes", self.deployment)
+
+    def _directory(self, name: str) -> SandboxDirectory:
+        return SandboxDirectory(self.settings.home / "sandboxes", name)
+
+    def _create(self, blueprint: Blueprint) -> None:
+        directory = self._directory(blueprint.name)
+        with directory.locked():
+            if not _is_whole(directory):
+                with directory.renewed(self.deployment, blueprint.task):
+                    self._start(directory, blueprint)
+
+    def _start(self, directory: SandboxDirectory, blueprint: Blueprint) -> None:
+        user = _NOBODY if os.geteuid() == 0 else None
+        mounts = buckets.prepare(
+            directory.path, blueprint.mounts, user=user or os.geteuid(), shared=bool(user)
+        )
+        private = [self.settings.home, Path(self.settings.store_url.removeprefix("file://")).expanduser()]
+        view = bubblewrap.lay_out(directory.path, blueprint, private, user)
+        _workspace_mark(directory).touch()
+        with listen_in(directory.path, _SOCKET) as listener:
+            jail = _plan_jail(view, blueprint.config, listener.fileno(), user)
+            try:
+                directory.start_keeper(
+                    {"mounts": mounts, "jail": jail, "needs": _NEEDED},
+                    pass_fds=(listener.fileno(),),
+                )
+            except StartFailed as failure:
+                raise _explain(failure, blueprint) from None
+
+
+class _Stream:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    async def send(self, data: bytes) -> None:
+        try:
+            self._writer.write(data)
+            await self._writer.drain()
+        except OSError as error:
+            raise SandboxLost(f"the sandbox's guest is gone: {error}") from None
+
+    async def receive(self) -> bytes:
+        try:
+            return await self._reader.read(2**20)
+        except OSError:
+            return b""
+
+    async def close(self) -> None:
+        self._writer.transport.abort()
+
+
+def _refuse_what_cannot_be_held(config: Sandbox) -> None:
+    if sys.platform != "linux":
+        raise OutlastError("no_isolation", f"the local sandbox needs Linux: {_USE_DOCKER}")
+    for option, is_set, mend in (
+        ("an image", config.image, "use docker, modal or e2b"),
+        ("a GPU", config.gpu, "use modal"),
+        ("a CPU limit", config.cpu, "use docker or modal"),
+        ("a list of domains", config.network not in (True, False, ()), "use modal, or set network=True"),
+    ):
+        if is_set:
+            raise OutlastError("bad_sandbox", f"the local sandbox cannot have {option}: {mend}")
+
+
+def _plan_jail(view: bubblewrap.View, config: Sandbox, listen_fd: int, user: int | None) -> "Jail":
+    bwrap = programs.find("bwrap").resolve()
+    libraries = bwrap.parent.parent / "lib"  # conda-forge's build loads libcap from there
+    guest = serve_command(
+        view.python,
+        workspace=WORKSPACE,
+        state_dir=bubblewrap.GUEST_STATE,
+        listen_fd=listen_fd,
+        compiled=Path(view.python).resolve().name == _OWN_PYTHON,
+    )
+    return {
+        "bwrap": str(bwrap),
+        "arguments": [*view.arguments, "--", *_GATE, *guest],
+        "listen_fd": listen_fd,
+        "sources": [*view.sources, str(bwrap), *([str(libraries)] if libraries.exists() else [])],
+        "user": user,
+        "memory_bytes": config.memory_mb * 2**20,
+        "max_processes": config.max_processes,
+        "slirp": _slirp() if config.network else None,
+        "fence": [blocked_routes.__file__],
+    }
+
+
+def _slirp() -> list[str]:
+    slirp = shutil.which("slirp4netns")
+    if not slirp:
+        raise OutlastError("no_network", "a local sandbox with network=True needs the slirp4netns package")
+    return [slirp, "--configure", "--mtu=65520", "--disable-host-loopback", "--enable-seccomp"]
+
+
+def _explain(failure: StartFailed, blueprint: Blueprint) -> Exception:
+    if failure.part.startswith(supervisor.MOUNT):
+        return buckets.failure(blueprint.mounts, failure.part, failure.output)
+    if (
+        not failure.output
+        or "temporarily unavailable" in failure.output
+        or "allocate memory" in failure.output
+    ):
+        return Outage(
+            "sandbox_start", f"the local sandbox did not start: {failure.output or 'it was stopped'}"
+        )
+    if failure.part == supervisor.NETWORK:
+        return OutlastError(
+            "no_network",
+            f"slirp4netns failed ({failure.output}): the worker's user must be able to open /dev/net/tun",
+        )
+    return OutlastError(
+        "no_isolation",
+        f"cannot isolate a local sandbox ({failure.output}): {_mend(failure)}, or {_USE_DOCKER}",
+    )
+
+
+def _mend(failure: StartFailed) -> str:
+    if "Unknown option" in failure.output:
+        return "put bubblewrap 0.8 or later on PATH"
+    with suppress(OSError):
+        if Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns").read_text().strip() == "1":
+            return "run `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0` (see docs/sandboxes.md)"
+    return (
+        "allow user namespaces (sysctl user.max_user_namespaces and kernel.unprivileged_userns_clone; in a "
+        "container, --security-opt with seccomp=unconfined, apparmor=unconfined and systempaths=unconfined)"
+    )
+
+
+def _workspace_mark(directory: SandboxDirectory) -> Path:
+    """Tells the directory that the guest has from another that was put in its place."""
+    return directory.path / f"workspace-{(directory.path / 'workspace').stat().st_ino}"
+
+
+def _is_whole(directory: SandboxDirectory) -> bool:
+    try:
+        needed = [_workspace_mark(directory), *(directory.path / name for name in _NEEDED)]
+    except FileNotFoundError:
+        return False
+    return directory.is_kept() and all(map(os.path.exists, needed))
+
+
+def _connect(directory: SandboxDirectory) -> tuple[socket.socket, list[Path]]:
+    with suppress(OSError):
+        if _is_whole(directory):
+            return connect_in(directory.path, _SOCKET), buckets.writable(directory.path)
+    last_words = directory.last_logged(supervisor.JAIL)
+    raise SandboxLost(f"sandbox {directory.path.name} is gone" + (f": {last_words}" if last_words else ""))
+
+
+def _destroy(directory: SandboxDirectory) -> None:
+    if directory.path.exists():
+        with directory.locked():
+            directory.remove()

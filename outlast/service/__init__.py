@@ -1,0 +1,1 @@
+"""Puts the workflows, the activities and the engine together as a running worker."""

@@ -1,0 +1,1 @@
+"""What is stored: checkpoints and snapshots, in an S3 bucket or a directory."""

@@ -1,0 +1,26 @@
+"""A manifest as it is stored."""
+
+from pydantic import BaseModel
+
+from outlast.storage.snapshots import Snapshot
+
+
+class StoredMount(BaseModel, frozen=True, extra="forbid"):
+    """A mount without its keys."""
+
+    path: str
+    url: str
+    read_only: bool = True
+    endpoint: str | None = None
+    region: str | None = None
+    access_key_env: str | None = None
+    secret_key_env: str | None = None
+
+
+class Resolved(BaseModel, frozen=True):
+    """A manifest whose sources have been read. It holds no secret and names no local file."""
+
+    snapshot: Snapshot = Snapshot()
+    descriptions: dict[str, str] = {}
+    """By path. The workspace's own is under the empty one."""
+    mounts: tuple[StoredMount, ...] = ()

@@ -1,0 +1,147 @@
+"""One task's records in the store. Blocking."""
+
+import hashlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+
+from outlast.core.errors import OutlastError
+from outlast.storage.checkpoints.codec import R, decode, encode
+from outlast.storage.checkpoints.records import Checkpoint, End, Live, Mark, Record, Request, Returned, Said
+from outlast.storage.checkpoints.uses import Uses
+from outlast.storage.stores.base import Store
+from outlast.storage.stores.keys import task_prefix
+
+_COUNTDOWN = 9_999_999_999
+"""Numbered keys count down, so that one short listing finds the newest."""
+_READERS = 16
+
+
+class Archive:
+    def __init__(self, store: Store, task: str) -> None:
+        self.store = store
+        self.task = task
+        self.prefix = task_prefix(task)
+        self.uses = Uses(store, self.prefix)
+
+    def request(self) -> Request | None:
+        return self._get(Request, "request")
+
+    def add_request(self, request: Request) -> Request:
+        return self._first("request", request)
+
+    def step_key(self, step: int) -> str:
+        return self.prefix + _numbered("steps", step)
+
+    def checkpoint(self, step: int) -> Checkpoint | None:
+        """One of the task's own checkpoints, if it has been written."""
+        return self._get(Checkpoint, _numbered("steps", step))
+
+    def at(self, step: int) -> Checkpoint:
+        """A checkpoint that must exist, which may be one of the task that this one was forked from."""
+        if checkpoint := self.checkpoint(step):
+            return checkpoint
+        if self._parent and step <= self._parent[1]:
+            return self._parent[0].at(step)
+        self.uses.refuse_if_collected()
+        raise OutlastError(
+            "missing_checkpoint",
+            f"{self.store.url} has no step {step} of task {self.task}; "
+            "all workers and clients need the same OUTLAST_STORE",
+        )
+
+    def between(self, first: int, last: int) -> Iterator[Checkpoint]:
+        """The checkpoints from `first` to `last`, both included."""
+        if first >= last:
+            yield from map(self.at, range(first, last + 1))
+            return
+        if self._parent and first <= (forked_at := self._parent[1]):
+            yield from self._parent[0].between(first, min(last, forked_at))
+            first = forked_at + 1
+        with ThreadPoolExecutor(_READERS) as readers:
+            for start in range(first, last + 1, 8 * _READERS):
+                yield from readers.map(self.at, range(start, min(start + 8 * _READERS, last + 1)))
+
+    def latest(self) -> Checkpoint | None:
+        """The task's own newest checkpoint."""
+        step = self._highest("steps")
+        if step is None:
+            self.uses.refuse_if_collected()
+            return None
+        return self.at(step)
+
+    def add_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Returns the one that stands, which is the first that was written for its step."""
+        return self._first(_numbered("steps", checkpoint.step), checkpoint)
+
+    def mark(self, call: str) -> Mark | None:
+        return self._get(Mark, f"calls/{call}.mark")
+
+    def add_mark(self, call: str, mark: Mark) -> Mark:
+        return self._first(f"calls/{call}.mark", mark)
+
+    def returned(self, call: str) -> Returned | None:
+        return self._get(Returned, f"calls/{call}.returned")
+
+    def add_returned(self, call: str, returned: Returned) -> Returned:
+        return self._first(f"calls/{call}.returned", returned)
+
+    def said(self, number: int) -> Said | None:
+        return self._get(Said, _numbered("said", number))
+
+    def said_count(self) -> int:
+        return self._highest("said") or 0
+
+    def add_said(self, number: int, said: Said) -> None:
+        self._first(_numbered("said", number), said)
+
+    def text(self, digest: str) -> str | None:
+        said = self._get(Said, f"texts/{digest}")
+        return said.text if said else None
+
+    def add_text(self, text: str) -> str:
+        """Store a message that is too long for a signal, and return its hash."""
+        digest = hashlib.sha256(text.encode()).hexdigest()
+        self._first(f"texts/{digest}", Said(text=text))
+        return digest
+
+    def end(self, step: int | None) -> End | None:
+        """How the task ended at `step`. None stands for before its first checkpoint."""
+        return self._get(End, f"ends/{'start' if step is None else step}")
+
+    def put_end(self, step: int | None, end: End) -> None:
+        self.store.put(f"{self.prefix}ends/{'start' if step is None else step}", encode(end))
+
+    def live(self) -> Live | None:
+        return self._get(Live, "live")
+
+    def put_live(self, live: Live) -> None:
+        self.store.put(f"{self.prefix}live", encode(live))
+
+    @cached_property
+    def _parent(self) -> "tuple[Archive, int] | None":
+        request = self.request()
+        origin = request.forked_from if request else None
+        return (Archive(self.store, origin.task), origin.step) if origin else None
+
+    def _get(self, kind: type[R], name: str) -> R | None:
+        data = self.store.get(self.prefix + name)
+        return None if data is None else decode(kind, self.prefix + name, data)
+
+    def _first(self, name: str, record: R) -> R:
+        if self.store.create(self.prefix + name, encode(record)):
+            return record
+        standing: Record | None = self._get(type(record), name)
+        if not isinstance(standing, type(record)):
+            raise OutlastError(
+                "missing_checkpoint", f"{self.prefix}{name} was removed while task {self.task} ran"
+            )
+        return standing
+
+    def _highest(self, folder: str) -> int | None:
+        newest = next(self.store.list(f"{self.prefix}{folder}/", limit=1), None)
+        return _COUNTDOWN - int(newest.key.rpartition("/")[2]) if newest else None
+
+
+def _numbered(folder: str, number: int) -> str:
+    return f"{folder}/{_COUNTDOWN - number:010d}"

@@ -1,0 +1,86 @@
+"""How a task's users and the collector agree on whether it may be deleted. Blocking.
+
+Whoever starts, resumes or forks a task first takes the next number in its list of uses. The collector reads
+the list, judges the task, and takes the next number with a seal. The first write for a number stands, so
+either the use is seen and the task is spared, or the user is refused before it has relied on anything.
+"""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from outlast.core.errors import OutlastError
+from outlast.storage.checkpoints.codec import decode, encode
+from outlast.storage.checkpoints.records import Record, now
+from outlast.storage.stores.base import Store
+from outlast.storage.stores.keys import TASKS
+
+USES = "uses/"
+COLLECTED = "collected/"
+_COUNTDOWN = 9_999_999_999
+
+
+class Use(Record):
+    kind: Literal["start", "run", "fork", "seal"]
+    """A client is about to start a workflow; a worker begins one; a fork is made; the task is given up."""
+    of: str = ""
+    """The id of the run, of the fork, or of the sealed task."""
+    at: datetime = Field(default_factory=now)
+
+
+class Uses:
+    def __init__(self, store: Store, prefix: str) -> None:
+        self._store, self._folder = store, prefix + USES
+        self._tombstone = COLLECTED + prefix.removeprefix(TASKS).removesuffix("/")
+
+    def add(self, use: Use) -> None:
+        """Once this returns, a collector that has not seen the use cannot delete the task."""
+        while True:
+            newest = next(self._store.list(self._folder, limit=1), None)
+            if newest and (last := self._get(newest.key)) and last.kind == "seal":
+                raise _collected(last)
+            if self._store.create(self._key(_number(newest.key) + 1 if newest else 0), encode(use)):
+                break
+        self.refuse_if_collected()  # The number may have been free because the list has been deleted.
+
+    def all(self) -> dict[int, Use]:
+        """By number, oldest first."""
+        keys = [found.key for found in self._store.list(self._folder)]
+        return {_number(key): use for key in reversed(keys) if (use := self._get(key))}
+
+    def seal(self, task: str, seen: dict[int, Use]) -> bool:
+        """Give the task up for good, unless it has been used since `all` returned `seen`."""
+        last = max(seen, default=-1)
+        key = self._key(last if seen and seen[last].kind == "seal" else last + 1)
+        self._store.create(key, encode(Use(kind="seal", of=task)))
+        standing = self._get(key)
+        if standing and standing.kind == "seal":
+            self._store.create(self._tombstone, encode(standing))
+        return self.tombstone() is not None
+
+    def tombstone(self) -> Use | None:
+        """The copy of the seal that outlasts the task's folder. It is stored before anything is deleted."""
+        return self._get(self._tombstone)
+
+    def refuse_if_collected(self) -> None:
+        if seal := self.tombstone():
+            raise _collected(seal)
+
+    def _key(self, number: int) -> str:
+        return f"{self._folder}{_COUNTDOWN - number:010d}"
+
+    def _get(self, key: str) -> Use | None:
+        data = self._store.get(key)
+        return None if data is None else decode(Use, key, data)
+
+
+def _number(key: str) -> int:
+    return _COUNTDOWN - int(key.rpartition("/")[2])
+
+
+def _collected(seal: Use) -> OutlastError:
+    what = f"task {seal.of}" if seal.of else "an unfinished upload with this id"
+    return OutlastError(
+        "collected", f"`outlast gc` removed {what} on {seal.at:%Y-%m-%d}; start a new task with another id"
+    )

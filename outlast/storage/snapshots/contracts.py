@@ -1,0 +1,54 @@
+"""What the rest of Outlast sees of a snapshot."""
+
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from outlast.storage.snapshots.changes import Kind
+
+
+class Snapshot(BaseModel, frozen=True):
+    """A reference to a workspace's state. `Snapshot()` is the empty one."""
+
+    layer: str = ""
+    """The key of the top layer, which names those below it."""
+    files: int = 0
+    """Everything but directories."""
+    directories: int = 0
+    bytes: int = 0
+
+    @property
+    def id(self) -> str:
+        """Snapshots with the same id hold the same files."""
+        return self.layer.rpartition("/")[2] or "empty"
+
+
+class Piece(NamedTuple):
+    """A run of bytes in a stored object's content."""
+
+    key: str
+    offset: int
+    size: int
+
+
+class Entry(NamedTuple):
+    """One path of a snapshot."""
+
+    kind: Kind
+    mode: int
+    mtime_ns: int
+    size: int = 0
+    target: str = ""
+    link_group: str = ""
+    pieces: tuple[Piece, ...] = ()
+
+
+class FileDiff(BaseModel, frozen=True):
+    path: str
+    """Bytes that are not UTF-8 are shown as `\\xNN`. The patch has the exact name."""
+    change: Literal["added", "removed", "modified"]
+    binary: bool = False
+    patch: str
+    """In the format of `git diff --binary`."""
+    truncated: bool = False
+    """The content was too large to show, so the patch has only headers and cannot be applied."""

@@ -1,0 +1,62 @@
+"""Reads a file or directory of this machine as a stream of changes."""
+
+import os
+import stat
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from outlast.core.errors import OutlastError
+from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
+
+
+def read_tree(source: Path, at: str, progress: Callable[[int], None] | None = None) -> Iterator[Change]:
+    """`source` as it would lie at the path `at`, which for a directory may be empty: the workspace itself.
+
+    If `source` is a symlink it is followed; those inside it are not. Sockets and devices inside it are left
+    out. `progress` is told the length of each chunk as it is read.
+    """
+    pending = [(os.path.realpath(source), at)]
+    top = True
+    while pending:
+        local, path = pending.pop()
+        try:
+            found = os.lstat(local)
+            mode, mtime_ns = stat.S_IMODE(found.st_mode), found.st_mtime_ns
+            if stat.S_ISDIR(found.st_mode):
+                if path:
+                    yield Change(path, "dir", mode, mtime_ns)
+                prefix = path and path + "/"
+                pending += [
+                    (f"{local}/{name}", prefix + name) for name in sorted(os.listdir(local), reverse=True)
+                ]
+            elif stat.S_ISREG(found.st_mode):
+                group = f"{at}:{found.st_dev}:{found.st_ino}" if found.st_nlink > 1 else ""
+                content = _content(local, found.st_size, progress)
+                yield Change(path, "file", mode, mtime_ns, found.st_size, "", group, content)
+            elif top:
+                raise _unreadable(str(source), "it is neither a file nor a directory")
+            elif stat.S_ISLNK(found.st_mode):
+                yield Change(path, "symlink", mode, mtime_ns, target=os.readlink(local))
+            elif stat.S_ISFIFO(found.st_mode):
+                yield Change(path, "fifo", mode, mtime_ns)
+        except OSError as error:
+            raise _unreadable(local, error.strerror) from error
+        top = False
+
+
+def _content(local: str, size: int, progress: Callable[[int], None] | None) -> Iterator[bytes]:
+    try:
+        with open(os.open(local, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
+            while size and (chunk := file.read(min(size, CHUNK_BYTES))):
+                size -= len(chunk)
+                if progress:
+                    progress(len(chunk))
+                yield chunk
+            if size or file.read(1):
+                raise _unreadable(local, "it changed while it was read")
+    except OSError as error:
+        raise _unreadable(local, error.strerror) from error
+
+
+def _unreadable(local: str, cause: str | None) -> OutlastError:
+    return OutlastError("bad_file", f"Cannot read {local!r}: {cause}.")

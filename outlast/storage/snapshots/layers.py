@@ -1,0 +1,134 @@
+"""A snapshot is a stack of layers. Each holds the paths that differ from the layers below it."""
+
+import json
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+from outlast.storage.snapshots.changes import CHUNK_BYTES
+from outlast.storage.snapshots.contracts import Entry, Piece
+
+FAN_IN = 16
+INLINE = ""
+"""In a layer that is being written, stands for its own key."""
+
+Index = dict[str, Entry | None]
+"""None marks a path as removed."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    key: str
+    below: list[str]
+    """The keys of the rest of the stack, bottom first."""
+    index: Index
+    """In order of path."""
+
+    @cached_property
+    def chunks(self) -> dict[str, Piece]:
+        large = (entry for entry in self.index.values() if entry and entry.size > CHUNK_BYTES)
+        return {piece.key: piece for entry in large for piece in entry.pieces}
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        return list(self.index)
+
+    def inside(self, directory: str) -> list[str]:
+        # "0" is the character after "/".
+        return self._paths[
+            bisect_left(self._paths, directory + "/") : bisect_left(self._paths, directory + "0")
+        ]
+
+
+def encode(below: Sequence[Layer], index: Index, content: bytes) -> bytes:
+    keys: dict[str, int] = {}
+    rows: list[list[Any]] = []
+    for path in sorted(index):
+        if (entry := index[path]) is None:
+            rows.append([path])
+        else:
+            pieces = [(keys.setdefault(key, len(keys)), offset, size) for key, offset, size in entry.pieces]
+            rows.append([path, *entry[:-1], pieces])
+    head = {"below": [layer.key for layer in below], "objects": list(keys), "entries": rows}
+    return json.dumps(head, separators=(",", ":")).encode() + b"\n" + content
+
+
+def written(key: str, below: Sequence[Layer], index: Index) -> Layer:
+    """What `decode` would make of the layer, without the trouble."""
+
+    def placed(entry: Entry | None) -> Entry | None:
+        if entry and entry.pieces and entry.pieces[0].key == INLINE:
+            return entry._replace(pieces=(entry.pieces[0]._replace(key=key),))
+        return entry
+
+    return Layer(key, [layer.key for layer in below], {path: placed(index[path]) for path in sorted(index)})
+
+
+def decode(key: str, data: bytes) -> tuple[Layer, bytes]:
+    """The layer and its inline content."""
+    line, _, content = data.partition(b"\n")
+    head = json.loads(line)
+    keys = [name or key for name in head["objects"]]
+    index: Index = {}
+    for row in head["entries"]:
+        if len(row) == 1:
+            index[row[0]] = None
+        else:
+            row[-1] = tuple([Piece(keys[number], offset, size) for number, offset, size in row[-1]])
+            index[row[0]] = Entry(*row[1:])
+    return Layer(key, head["below"], index), content
+
+
+class Stack:
+    """The layers of one snapshot, bottom first. Only `flatten` takes time in proportion to the whole tree."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self.layers = layers
+
+    def get(self, path: str) -> Entry | None:
+        for layer in reversed(self.layers):
+            if path in layer.index:
+                return layer.index[path]
+        return None
+
+    def inside(self, directory: str) -> Iterator[str]:
+        """Every path below the directory that a layer mentions, removed or not."""
+        for layer in self.layers:
+            yield from layer.inside(directory)
+
+    def chunk(self, key: str) -> Piece | None:
+        return next((layer.chunks[key] for layer in self.layers if key in layer.chunks), None)
+
+    def flatten(self) -> dict[str, Entry]:
+        """Every path, in an order that puts a directory before what is in it."""
+        merged: Index = {}
+        for layer in self.layers:
+            merged.update(layer.index)
+        return {path: entry for path in sorted(merged) if (entry := merged[path])}
+
+    def merge(self, index: Index) -> tuple["Stack", Index]:
+        """Folds top layers into a new index, and returns it with the stack that remains below it.
+
+        An index takes in the layers of smaller tiers, and those of its own once they number `FAN_IN`. So
+        stacks stay short, and an entry is rewritten a few times in all, however many steps follow.
+        """
+        layers = list(self.layers)
+        while layers:
+            tier = _tier(index)
+            top = list(takewhile(lambda layer: _tier(layer.index) <= tier, reversed(layers)))  # noqa: B023
+            if not top or (len(top) + 1 < FAN_IN and _tier(top[0].index) == tier):
+                break
+            for _ in range(len(top) if _tier(top[0].index) == tier else 1):
+                index = layers.pop().index | index
+        rest = Stack(layers)
+        return rest, {path: entry for path, entry in index.items() if entry or rest.get(path)}
+
+
+def _tier(index: Mapping[str, object]) -> int:
+    tier = 0
+    while len(index) >= FAN_IN ** (tier + 1):
+        tier += 1
+    return tier

@@ -1,0 +1,177 @@
+"""Writes and reads the snapshots of one store."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+
+from outlast.core.errors import OutlastError
+from outlast.core.faults import fault_point
+from outlast.storage.snapshots.changes import Change
+from outlast.storage.snapshots.contracts import Entry, FileDiff, Snapshot
+from outlast.storage.snapshots.diff import diff_trees
+from outlast.storage.snapshots.draft import MAX_BYTES, MAX_FILES, Draft, Limits, bad, parent_of
+from outlast.storage.snapshots.export import export_tree
+from outlast.storage.snapshots.layers import Layer, Stack, decode, written
+from outlast.storage.snapshots.objects import Cache, Objects, compress, digest
+from outlast.storage.snapshots.writer import Writer, group_name
+from outlast.storage.stores.base import Store
+from outlast.storage.stores.keys import task_prefix
+
+LAYERS = "layers/"
+
+
+class Snapshots:
+    """Blocking, and safe to share between threads. One serves all tasks of a process."""
+
+    def __init__(self, store: Store, *, max_files: int = MAX_FILES, max_bytes: int = MAX_BYTES) -> None:
+        self.store = store
+        self._limits = Limits(max_files, max_bytes)
+        self._objects = Objects(store)
+        # Room for the largest tree, which would otherwise be read again at every step.
+        self._layers: Cache[Layer] = Cache(
+            max(max_files, MAX_FILES) * 5 // 4, lambda layer: len(layer.index) + len(layer.below) + 8
+        )
+
+    def extend(self, task: str, base: Snapshot, changes: Iterable[Change]) -> Snapshot:
+        """The snapshot that `changes`, which need not be trusted, make of `base`."""
+        with self._writer(task, base) as writer:
+            for change in changes:
+                writer.add(change)
+            return self._commit(task, base, writer)
+
+    def write_files(self, task: str, base: Snapshot, files: Mapping[str, bytes | None]) -> Snapshot:
+        """Writes files, or removes those given as None. A file that exists keeps its mode."""
+        now = time.time_ns()
+        with self._writer(task, base) as writer:
+            # Removals first, since they may make way for a file.
+            for path, data in sorted(files.items(), key=lambda item: item[1] is not None):
+                old = writer.draft.get(path)
+                if data is None:
+                    writer.add(Change(path, "gone"))
+                elif old and old.kind == "dir":
+                    raise bad(path, "a directory has that name")
+                else:
+                    mode = old.mode if old and old.kind == "file" else 0o644
+                    writer.add(Change(path, "file", mode, now, len(data), content=[data]))
+            return self._commit(task, base, writer)
+
+    def overlay(self, task: str, under: Snapshot, over: Snapshot) -> Snapshot:
+        """Both trees in one. It points into the objects of both, whose tasks must be kept, as for a fork."""
+        if not under.layer:
+            return over
+        with self._writer(task, under) as writer:
+            draft = writer.draft
+            for path, entry in self.entries(over).items():
+                old = draft.get(path)
+                if old and not old.kind == entry.kind == "dir":
+                    raise OutlastError(
+                        "manifest_clash", f"Two sources both have {path!r}: give one of them another place."
+                    )
+                # Equal files of the two trees were never links to each other.
+                group = entry.link_group and group_name(over.id + entry.link_group) + entry.link_group[16:]
+                draft.set(path, entry._replace(link_group=group))
+            return self._commit(task, under, writer)
+
+    def entry(self, snapshot: Snapshot, path: str) -> Entry | None:
+        return self._stack(snapshot).get(path)
+
+    def entries(self, snapshot: Snapshot) -> Mapping[str, Entry]:
+        """Every path, sorted."""
+        return self._stack(snapshot).flatten()
+
+    def read(self, snapshot: Snapshot, path: str) -> Iterator[bytes]:
+        """A file's content. Symlinks are not followed."""
+        entry = self.entry(snapshot, path)
+        if not entry or entry.kind != "file":
+            raise OutlastError("no_such_file", f"The workspace has no file {path!r}.")
+        return self._objects.read(entry.pieces)
+
+    def changes(self, snapshot: Snapshot, since: Snapshot | None = None) -> Iterator[Change]:
+        """What turns `since` into `snapshot`: removals, then directories and links, then files."""
+        old, new = self.entries(since or Snapshot()), self.entries(snapshot)
+        gone = [path for path in old if path not in new and _is_directory(new, parent_of(path))]
+        changed = {path for path, entry in new.items() if entry != old.get(path)}
+        # Hard links are made together, and writing in a directory disturbs its mtime.
+        groups = {new[path].link_group for path in changed} - {""}
+        changed.update(path for path, entry in new.items() if entry.link_group in groups)
+        for path in [*gone, *changed]:
+            while (path := parent_of(path)) and path not in changed:
+                changed.add(path)
+        yield from (Change(path, "gone") for path in gone)
+
+        # In the order of the store, so that each pack is fetched once.
+        order = sorted(changed, key=lambda path: (new[path].kind == "file", new[path].pieces[:1], path))
+        contents = self._objects.stream(piece for path in order for piece in new[path].pieces)
+        for path in order:
+            entry = new[path]
+            content = islice(contents, len(entry.pieces))
+            yield Change(path, *entry[:-1], content)
+            for _ in content:  # Whatever the reader skipped.
+                pass
+
+    def export(self, snapshot: Snapshot, dest: Path, *, overwrite: bool = False) -> None:
+        """Writes the tree into `dest`. Unless `overwrite`, refuses first if something else is in the way."""
+        export_tree(self.entries(snapshot), self.changes(snapshot), self._objects, dest, overwrite)
+
+    def diff(
+        self, before: Snapshot, after: Snapshot, skip: Callable[[str], bool] | None = None
+    ) -> list[FileDiff]:
+        """The files and symlinks that differ as git sees them, sorted, but for those that `skip` picks."""
+        if before.id == after.id:
+            return []
+        return list(diff_trees(self.entries(before), self.entries(after), self._objects, skip))
+
+    def objects(self, snapshot: Snapshot) -> set[str]:
+        """The keys of all that the snapshot needs."""
+        stack = self._stack(snapshot)
+        content = {piece.key for entry in stack.flatten().values() for piece in entry.pieces}
+        return content | {layer.key for layer in stack.layers}
+
+    def verify(self, snapshot: Snapshot, checked: set[str] | None = None) -> None:
+        """Reads all it needs, past the caches. Keys in `checked` are skipped, and sound ones join it."""
+        checked = set() if checked is None else checked
+        keys = iter(sorted(self.objects(snapshot) - checked))
+        while batch := list(islice(keys, 8)):
+            list(self._objects.pool.map(self._objects.fetch, batch))
+            checked.update(batch)
+
+    def _writer(self, task: str, base: Snapshot) -> Writer:
+        return Writer(self._objects, task, Draft(base, self._stack(base), self._limits))
+
+    def _commit(self, task: str, base: Snapshot, writer: Writer) -> Snapshot:
+        index, totals = writer.draft.finish()
+        if not index:
+            return base
+        below, index = writer.draft.stack.merge(index)
+        replaced = {layer.key for layer in writer.draft.stack.layers[len(below.layers) :]}
+        fault_point("snapshot.before_write")
+        data = writer.seal(index, below, replaced)
+        key = task_prefix(task) + LAYERS + digest(data)
+        self.store.create(key, compress(data))
+        fault_point("snapshot.written")
+        for stale in replaced:
+            self._layers.drop(stale)
+            self._objects.cache.drop(stale)
+        self._remember(written(key, below.layers, index), data.partition(b"\n")[2])
+        return Snapshot(layer=key, **totals)
+
+    def _stack(self, snapshot: Snapshot) -> Stack:
+        if not snapshot.layer:
+            return Stack([])
+        top = self._layers.get(snapshot.layer) or self._load(snapshot.layer)
+        cached = {key: self._layers.get(key) for key in top.below}
+        loaded = self._objects.pool.map(self._load, [key for key, layer in cached.items() if not layer])
+        return Stack([*(layer or next(loaded) for layer in cached.values()), top])
+
+    def _load(self, key: str) -> Layer:
+        return self._remember(*decode(key, self._objects.fetch(key)))
+
+    def _remember(self, layer: Layer, content: bytes) -> Layer:
+        self._layers.add(layer.key, layer)
+        self._objects.cache.add(layer.key, content)
+        return layer
+
+
+def _is_directory(entries: Mapping[str, Entry], path: str) -> bool:
+    return not path or (path in entries and entries[path].kind == "dir")

@@ -1,0 +1,33 @@
+"""Where a task's objects are kept."""
+
+import hashlib
+import re
+
+from outlast.core.errors import OutlastError
+
+TASKS = "tasks/"
+
+
+def task_prefix(task: str) -> str:
+    """The task's folder. Any id is safe: the hash tells ids apart, and the rest is for people to read."""
+    readable = re.sub(r"[^a-z0-9_-]+", "-", task.lower())[:40].strip("-") or "task"
+    return f"{TASKS}{readable}-{hashlib.sha256(task.encode()).hexdigest()[:16]}/"
+
+
+def check_key(key: str) -> str:
+    """Refuses a key that some store would read as another one, or as a place outside itself."""
+    parts = key.split("/")
+    if (
+        not key.isprintable()
+        or "\\" in key
+        or any(p in ("", ".", "..") or len(p.encode()) > 255 for p in parts)
+    ):
+        raise OutlastError("bad_key", f"{key[:200]!r} is no key: join plain names with single slashes.")
+    return key
+
+
+def check_folder(prefix: str) -> str:
+    """Refuses a prefix that is neither empty nor a key followed by `/`."""
+    if prefix and check_key(prefix.removesuffix("/")) == prefix:
+        raise OutlastError("bad_key", f"{prefix[:200]!r} is no folder: end it with a slash.")
+    return prefix

@@ -1,5 +1,0 @@
-"""Logs, metrics and traces. Importing this package loads no SDK."""
-
-from outlast.telemetry.logs import configure_logging
-
-__all__ = ["configure_logging"]

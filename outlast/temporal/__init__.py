@@ -1,0 +1,1 @@
+"""Connecting to Temporal, the embedded server, and the identity of a worker."""
