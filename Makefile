@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: help install demo test test-slow test-llama lint format chaos bench bench-docs constraints
+.PHONY: help install demo test test-acceptance test-slow test-llama lint format chaos bench bench-docs constraints
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
@@ -14,7 +14,10 @@ demo: $(INSTALLED) ## Watch a task survive the death of its worker and its sandb
 	@$(BIN)/outlast demo
 
 test: $(INSTALLED) ## Run the tests against real Temporal, MinIO and bubblewrap
-	$(BIN)/pytest -n auto --maxprocesses 8 -m "not slow and not llama" $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 8 -m "not slow and not acceptance and not llama" $(ARGS)
+
+test-acceptance: $(INSTALLED) ## Run whole jobs, end to end
+	$(BIN)/pytest -n auto --maxprocesses 8 -m acceptance --timeout 900 $(ARGS)
 
 test-slow: $(INSTALLED) ## Run the tests that take minutes
 	$(BIN)/pytest -m "slow and not llama" --timeout 1800 $(ARGS)

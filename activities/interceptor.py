@@ -33,7 +33,7 @@ _NOT_OURS = "The step is no longer this worker's"
 _Failure = partial(ApplicationError, category=ApplicationErrorCategory.BENIGN)
 
 
-class Supervision(Interceptor):
+class ActivityInterceptor(Interceptor):
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._pacing = Pacing()
@@ -79,19 +79,19 @@ class Supervision(Interceptor):
         message = "The worker is shutting down"
         if not isinstance(argument, Step):
             raise Outage(WORKER_STOPPED, message, retry_after=0)
-        if not self._runtime.ledger.at_risk(argument.task, argument.after + argument.ahead + 1):
+        if not self._runtime.in_flight.at_risk(argument.task, argument.after + argument.ahead + 1):
             # The workflow retries this one itself, so that the step does not wait for this worker.
             raise _Failure(message, type=WORKER_STOPPED, non_retryable=True)
 
     def _translate(self, error: Exception) -> ApplicationError:
         """History gets one masked line. The traceback of a surprise goes to the worker's log."""
-        known = isinstance(error, Outage | OutlastError)
+        handle = isinstance(error, Outage | OutlastError)
         kind = error.kind if isinstance(error, Outage | OutlastError) else "internal_error"
-        text = str(error) if known else f"{type(error).__name__}: {error}"
+        text = str(error) if handle else f"{type(error).__name__}: {error}"
         message = preview(mask(text, self._runtime.app.secret_values()), 1000)
-        if not known:
+        if not handle:
             logger.error("A step failed unexpectedly", exc_info=error)
-        surprising = not known or isinstance(error, SandboxLost)
+        surprising = not handle or isinstance(error, SandboxLost)
         if isinstance(error, OutlastError) or (surprising and self._count_surprise() >= MAX_SURPRISES):
             return _Failure(message, type=kind, non_retryable=True)
         logger.warning("Retrying: %s", message)
@@ -119,7 +119,7 @@ async def _renew() -> None:
 
 
 class _Supervised(ActivityInboundInterceptor):
-    def __init__(self, next: ActivityInboundInterceptor, supervision: Supervision) -> None:
+    def __init__(self, next: ActivityInboundInterceptor, supervision: ActivityInterceptor) -> None:
         super().__init__(next)
         self._supervision = supervision
 

@@ -3,15 +3,15 @@
 from temporalio import activity
 
 from outlast.activities.base import Activities
-from outlast.core.protocol import Position, Step
+from outlast.core.protocol import Step, StepResult
 from outlast.engine.steps import model
 
 
 class ModelActivities(Activities):
     @activity.defn
-    async def call_model(self, step: Step) -> Position:
+    async def call_model(self, step: Step) -> StepResult:
         return await self.advance(step, model.call_model)
 
     @activity.defn
-    async def compact(self, step: Step) -> Position:
-        return await self.advance(step, lambda frame: model.compact(frame, step.overflowed))
+    async def compact(self, step: Step) -> StepResult:
+        return await self.advance(step, lambda ctx: model.compact(ctx, step.overflowed))

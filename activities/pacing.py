@@ -9,7 +9,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from outlast.core.protocol import Position
+from outlast.core.protocol import StepResult
 from outlast.core.turnstile import Turnstile
 
 MOST_BETWEEN_STEPS = 16
@@ -27,7 +27,7 @@ class Pacing:
         result = await step()
         self._leave(task)  # Calls that run side by side share one place.
         self._between_steps[task] = await self._turnstile.enter()
-        if activity in _LAST_FOR_NOW or (isinstance(result, Position) and _needs_a_person(result)):
+        if activity in _LAST_FOR_NOW or (isinstance(result, StepResult) and _needs_a_person(result)):
             self._leave(task)
         return result
 
@@ -36,5 +36,5 @@ class Pacing:
             leave()
 
 
-def _needs_a_person(position: Position) -> bool:
+def _needs_a_person(position: StepResult) -> bool:
     return bool(position.asks) or position.next == "input"

@@ -11,7 +11,7 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from outlast.core.contracts import Approval, Decided, Decision, explain
-from outlast.core.protocol import Edit, Mail, Progress
+from outlast.core.protocol import Edit, Inbox, RunState
 from outlast.workflows.dispatch import call
 
 with workflow.unsafe.imports_passed_through():
@@ -31,8 +31,8 @@ class _Unchecked(ApplicationError):
 
 
 class Approvals:
-    def __init__(self, progress: Progress, mail: Mail, changed: Callable[[], None]) -> None:
-        self._progress, self._mail, self._changed = progress, mail, changed
+    def __init__(self, progress: RunState, inbox: Inbox, changed: Callable[[], None]) -> None:
+        self._progress, self._inbox, self._changed = progress, inbox, changed
         self._in_order = asyncio.Lock()
         self._timed: set[str] = set()
 
@@ -42,7 +42,7 @@ class Approvals:
             decision = Decision.model_validate(body)
         except ValidationError as error:
             raise ApplicationError(f"Not a decision: {explain(error)}", type="bad_decision") from None
-        if decision.approval not in self._mail.decisions:
+        if decision.approval not in self._inbox.decisions:
             self._open(decision.approval)
         return decision
 
@@ -50,18 +50,18 @@ class Approvals:
         """Returns the decision that stands, which may be an earlier one."""
         # Vetting an edit takes an activity, and a later decision must not overtake it.
         async with self._in_order:
-            if decision.approval not in self._mail.decisions:
+            if decision.approval not in self._inbox.decisions:
                 approval = self._open(decision.approval)
                 # After a time without workers, signals are handled before timers, whichever came first.
                 if approval.expires_at and approval.expires_at <= workflow.now():
                     self._record(_expiry(approval))
-                    return self._mail.decisions[approval.id]
+                    return self._inbox.decisions[approval.id]
                 edit = decision.arguments if decision.approved else None
                 if edit is not None:
                     await self._vet(approval, edit)
                     self._open(approval.id)  # The task may have ended meanwhile.
                 self._record(Decided(**{**dict(decision), "arguments": edit}, at=workflow.now()))
-            return self._mail.decisions[decision.approval]
+            return self._inbox.decisions[decision.approval]
 
     async def decide_patiently(self, decision: Decision) -> Decided:
         """For a signal, whose sender cannot be told to try again. Others may decide during the pauses."""
@@ -118,10 +118,10 @@ class Approvals:
 
     def _is_closed(self, approval_id: str) -> bool:
         asked = (approval.id for approval in self._progress.asked)
-        return approval_id in self._mail.decisions or approval_id not in asked
+        return approval_id in self._inbox.decisions or approval_id not in asked
 
     def _record(self, decided: Decided) -> None:
-        decisions, needed = self._mail.decisions, {approval.id for approval in self._progress.asked}
+        decisions, needed = self._inbox.decisions, {approval.id for approval in self._progress.asked}
         decisions[decided.approval] = decided
         self._changed()
         kept = 0

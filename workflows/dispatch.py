@@ -12,7 +12,7 @@ from temporalio.exceptions import ActivityError, ApplicationError, TimeoutType
 from temporalio.exceptions import TimeoutError as TimedOut
 
 from outlast.core.markdown import one_line
-from outlast.core.protocol import HELD_ELSEWHERE, WORKER_STOPPED, Options, Progress, Step, holder_queue
+from outlast.core.protocol import HELD_ELSEWHERE, WORKER_STOPPED, Options, RunState, Step, holder_queue
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ async def call(
 
 
 async def call_holder(
-    activity: Callable[[Any, Step], Awaitable[T]], step: Step, summary: str, progress: Progress, **limits: Any
+    activity: Callable[[Any, Step], Awaitable[T]], step: Step, summary: str, progress: RunState, **limits: Any
 ) -> T:
     """Run a step on the worker that holds the task's sandbox and conversation, for as long as it lives.
 

@@ -14,7 +14,7 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 
 from outlast.core.contracts import Status
-from outlast.core.protocol import WORKFLOW_TASK_TIMEOUT, Carried, Mail, Progress
+from outlast.core.protocol import WORKFLOW_TASK_TIMEOUT, ContinueState, Inbox, RunState
 from outlast.workflows import publisher
 from outlast.workflows.dispatch import raise_if_cancelled
 from outlast.workflows.loop import Loop, history_is_full, is_over
@@ -25,15 +25,15 @@ REPORT_EVERY = timedelta(seconds=3)
 _EVENTS_TO_START_A_CHILD = 50
 
 
-async def hand_off(progress: Progress, mail: Mail, changed: Callable[[], None]) -> None:
+async def hand_off(progress: RunState, inbox: Inbox, changed: Callable[[], None]) -> None:
     """In the root: have a child run the loop, until it is through or the root's history is full."""
 
-    def for_child() -> Mail:
+    def for_child() -> Inbox:
         full = history_is_full(progress.options.max_history_events + _EVENTS_TO_START_A_CHILD)
-        decisions = {a.id: mail.decisions[a.id] for a in progress.asked if a.id in mail.decisions}
-        return Mail(said=mail.said, decisions=decisions, paused=mail.paused, renew=full)
+        decisions = {a.id: inbox.decisions[a.id] for a in progress.asked if a.id in inbox.decisions}
+        return Inbox(said=inbox.said, decisions=decisions, paused=inbox.paused, renew=full)
 
-    async def forward_mail(sent: Mail) -> None:
+    async def forward_mail(sent: Inbox) -> None:
         while True:
             await workflow.wait_condition(lambda: _has_news(for_child(), sent))  # noqa: B023
             sent = for_child()
@@ -46,7 +46,7 @@ async def hand_off(progress: Progress, mail: Mail, changed: Callable[[], None]) 
     first_mail = for_child()
     child = await workflow.start_child_workflow(
         AgentHandoff.run,
-        Carried(progress=progress, mail=first_mail),
+        ContinueState(progress=progress, mail=first_mail),
         id=f"{progress.task}:{position.agent}:{position.step}",
         static_summary=f"handoff: {position.agent}",
         task_timeout=WORKFLOW_TASK_TIMEOUT,
@@ -61,38 +61,38 @@ async def hand_off(progress: Progress, mail: Mail, changed: Callable[[], None]) 
     raise_if_cancelled()
 
 
-def _has_news(mail: Mail, sent: Mail) -> bool:
-    flags = (mail.said, mail.paused, mail.renew) != (sent.said, sent.paused, sent.renew)
-    return flags or not mail.decisions.keys() <= sent.decisions.keys()
+def _has_news(inbox: Inbox, sent: Inbox) -> bool:
+    flags = (inbox.said, inbox.paused, inbox.renew) != (sent.said, sent.paused, sent.renew)
+    return flags or not inbox.decisions.keys() <= sent.decisions.keys()
 
 
 @workflow.defn
 class AgentHandoff:
     @workflow.init
-    def __init__(self, carried: Carried) -> None:
-        self._progress, self._mail = carried.progress, carried.mail
+    def __init__(self, carried: ContinueState) -> None:
+        self._progress, self._inbox = carried.progress, carried.mail
         self._root = workflow.get_external_workflow_handle(carried.progress.task)
         self._reported: object = None
         self._reported_at = workflow.info().start_time
 
     @workflow.run
-    async def run(self, carried: Carried) -> Progress:
-        progress, mail = self._progress, self._mail
+    async def run(self, carried: ContinueState) -> RunState:
+        progress, inbox = self._progress, self._inbox
         handoffs = progress.position.handoffs
         try:
-            await Loop(progress, mail, self._report).run()
+            await Loop(progress, inbox, self._report).run()
         except ActivityError as error:
             raise_if_cancelled()
             raise (error.cause if isinstance(error.cause, ApplicationError) else error) from None
         await workflow.wait_condition(workflow.all_handlers_finished)
         raise_if_cancelled()
-        if not is_over(progress, mail) and progress.position.handoffs == handoffs and not mail.renew:
-            workflow.continue_as_new(Carried(progress=progress, mail=mail))
+        if not is_over(progress, inbox) and progress.position.handoffs == handoffs and not inbox.renew:
+            workflow.continue_as_new(ContinueState(progress=progress, mail=inbox))
         return progress
 
     @workflow.signal
-    def handoff_mail(self, mail: Mail) -> None:
-        self._mail.become(mail)
+    def handoff_mail(self, inbox: Inbox) -> None:
+        self._inbox.become(inbox)
 
     @workflow.signal
     async def decide(self, body: Any = None, *_: Any) -> None:
@@ -105,7 +105,7 @@ class AgentHandoff:
 
     @workflow.query
     def status(self) -> Status:
-        return publisher.status_of(self._progress, self._mail)
+        return publisher.status_of(self._progress, self._inbox)
 
     async def _report(self) -> None:
         progress, status = self._progress, self.status()

@@ -7,7 +7,7 @@ from temporalio.common import SearchAttributeKey
 
 from outlast.core import markdown
 from outlast.core.contracts import AGENT_ATTRIBUTE, STATE_ATTRIBUTE, STATUS_MEMO, State, Status
-from outlast.core.protocol import Mail, Progress
+from outlast.core.protocol import Inbox, RunState
 from outlast.workflows.loop import awaits_input
 
 MAX_APPROVALS_SHOWN = 8
@@ -16,14 +16,14 @@ _AGENT = SearchAttributeKey.for_keyword(AGENT_ATTRIBUTE)
 _STATE = SearchAttributeKey.for_keyword(STATE_ATTRIBUTE)
 
 
-def status_of(progress: Progress, mail: Mail) -> Status:
+def status_of(progress: RunState, inbox: Inbox) -> Status:
     position = progress.position
-    approvals = [approval for approval in progress.asked if approval.id not in mail.decisions]
-    awaiting_input = awaits_input(progress, mail)
+    approvals = [approval for approval in progress.asked if approval.id not in inbox.decisions]
+    awaiting_input = awaits_input(progress, inbox)
     state: State = "waiting" if approvals or awaiting_input else "running"
     return Status(
         id=progress.task,
-        state="paused" if progress.paused and mail.paused else state,
+        state="paused" if progress.paused and inbox.paused else state,
         agent=position.agent or None,
         step=position.step,
         approvals=approvals,
@@ -35,7 +35,7 @@ def status_of(progress: Progress, mail: Mail) -> Status:
     )
 
 
-class Console:
+class StatusPublisher:
     def __init__(self) -> None:
         self._published: object = None
         self._indexed: object = None

@@ -10,7 +10,7 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
 from outlast.core.contracts import Decided
-from outlast.core.protocol import Position, Progress, Step
+from outlast.core.protocol import RunState, Step, StepResult
 from outlast.workflows.dispatch import call_holder, raise_if_cancelled
 
 with workflow.unsafe.imports_passed_through():
@@ -24,7 +24,7 @@ LONGEST_REPLY = timedelta(hours=2)
 
 
 class Steps:
-    def __init__(self, progress: Progress, changed: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, progress: RunState, changed: Callable[[], Awaitable[None]]) -> None:
         self._progress, self._changed = progress, changed
 
     async def call_model(self) -> None:
@@ -96,7 +96,7 @@ class Steps:
             await self._take(SnapshotActivities.restore_workspace, summary, self._step())
 
     async def _take(
-        self, activity: Callable[[Any, Step], Awaitable[Position]], summary: str, step: Step, **limits: Any
+        self, activity: Callable[[Any, Step], Awaitable[StepResult]], summary: str, step: Step, **limits: Any
     ) -> None:
         await self._announce(summary)
         self._move_to(await call_holder(activity, step, summary, self._progress, **limits))
@@ -109,7 +109,7 @@ class Steps:
     def _step(self, **fields: Any) -> Step:
         return Step(task=self._progress.task, after=self._progress.position.step, **fields)
 
-    def _move_to(self, position: Position) -> None:
+    def _move_to(self, position: StepResult) -> None:
         progress = self._progress
         progress.holder = position.worker or progress.holder
         progress.sandbox = position.sandbox or progress.sandbox
@@ -120,6 +120,6 @@ class Steps:
         raise_if_cancelled()
 
 
-async def _stop(running: list[asyncio.Task[Position]]) -> None:
+async def _stop(running: list[asyncio.Task[StepResult]]) -> None:
     if unfinished := [run for run in running if run.cancel()]:
         await asyncio.gather(*unfinished, return_exceptions=True)

@@ -27,19 +27,19 @@ from outlast.core.contracts import (
 from outlast.core.protocol import (
     WORKFLOW_TASK_TIMEOUT,
     Begin,
-    Carried,
-    Mail,
+    ContinueState,
+    Inbox,
     Options,
-    Position,
-    Progress,
+    RunState,
     Step,
+    StepResult,
 )
 from outlast.workflows.approvals import Approvals
 from outlast.workflows.dispatch import call, call_holder, raise_if_cancelled, uninterrupted
 from outlast.workflows.handoff import REPORT_SIGNAL, hand_off
 from outlast.workflows.loop import Loop, history_is_full, is_over
 from outlast.workflows.messages import Mailbox
-from outlast.workflows.publisher import Console, status_of
+from outlast.workflows.publisher import StatusPublisher, status_of
 from outlast.workflows.webhook import Announcer
 
 with workflow.unsafe.imports_passed_through():
@@ -53,19 +53,19 @@ _NOT_OURS = ("bad_input", "collected", "task_exists", "wrong_store")
 @workflow.defn(name=TASK_WORKFLOW, failure_exception_types=[ValidationError])
 class AgentTask:
     @workflow.init
-    def __init__(self, body: Any = None, carried: Carried | None = None) -> None:
+    def __init__(self, body: Any = None, carried: ContinueState | None = None) -> None:
         """`body` is a `TaskInput`. `run` parses it, where a bad one can fail the task with its cause."""
         self._begun = carried is not None
-        carried = carried or Carried(progress=_not_begun(), mail=Mail())
-        self._progress, self._mail = carried.progress, carried.mail
+        carried = carried or ContinueState(progress=_not_begun(), mail=Inbox())
+        self._progress, self._inbox = carried.progress, carried.mail
         self._ended: Status | None = None
-        self._approvals = Approvals(self._progress, self._mail, self._publish)
-        self._mailbox = Mailbox(self._progress, self._mail)
-        self._console = Console()
+        self._approvals = Approvals(self._progress, self._inbox, self._publish)
+        self._mailbox = Mailbox(self._progress, self._inbox)
+        self._console = StatusPublisher()
         self._announcer = Announcer(already_open=self.status().approvals)
 
     @workflow.run
-    async def run(self, body: Any = None, carried: Carried | None = None) -> Status:
+    async def run(self, body: Any = None, carried: ContinueState | None = None) -> Status:
         while True:
             try:
                 if not self._begun:
@@ -76,7 +76,7 @@ class AgentTask:
             except (asyncio.CancelledError, FailureError) as error:
                 state, failure = _outcome_of(error)
             status = await uninterrupted(self._end(state, failure))
-            if status.state != "completed" or is_over(self._progress, self._mail):
+            if status.state != "completed" or is_over(self._progress, self._inbox):
                 break
             self._ended = None  # A message came in while the task was ending.
 
@@ -88,17 +88,17 @@ class AgentTask:
 
     async def _work(self) -> None:
         """The first agent works here, and each later one in a child."""
-        progress, mail = self._progress, self._mail
-        while not is_over(progress, mail):
+        progress, inbox = self._progress, self._inbox
+        while not is_over(progress, inbox):
             if progress.position.handoffs == 0:
-                await Loop(progress, mail, self._changed).run()
+                await Loop(progress, inbox, self._changed).run()
             else:
-                await hand_off(progress, mail, self._publish)
-            if history_is_full(progress.options.max_history_events) and not is_over(progress, mail):
+                await hand_off(progress, inbox, self._publish)
+            if history_is_full(progress.options.max_history_events) and not is_over(progress, inbox):
                 self._publish()
                 await self._drain()
                 raise_if_cancelled()
-                carried = Carried(progress=progress, mail=mail)
+                carried = ContinueState(progress=progress, mail=inbox)
                 workflow.continue_as_new(args=[None, carried], task_timeout=WORKFLOW_TASK_TIMEOUT)
 
     async def _begin(self, given: TaskInput) -> None:
@@ -110,7 +110,7 @@ class AgentTask:
             begun.options,
             begun.position.worker,
         )
-        self._mail.said = begun.said
+        self._inbox.said = begun.said
         workflow.upsert_memo({TITLE_MEMO: begun.title})
         if begun.position.failure and begun.position.failure.kind in _NOT_OURS:
             return
@@ -137,7 +137,7 @@ class AgentTask:
                 if state == "completed":
                     status.state, status.error = "failed", _failure_of(error)
         progress.sandbox = None
-        if status.state != "completed" or is_over(progress, self._mail):
+        if status.state != "completed" or is_over(progress, self._inbox):
             self._ended = status
             self._publish()
             await self._drain()
@@ -154,11 +154,11 @@ class AgentTask:
         self._console.publish(status, options.search_attributes)
         self._approvals.watch_expiry()
         if options.webhooks:
-            self._announcer.announce(status, self._mail)
+            self._announcer.announce(status, self._inbox)
 
     @workflow.query
     def status(self) -> Status:
-        return self._ended or status_of(self._progress, self._mail)
+        return self._ended or status_of(self._progress, self._inbox)
 
     @workflow.signal
     async def decide(self, body: Any = None, *_: Any) -> None:
@@ -190,21 +190,21 @@ class AgentTask:
 
     @workflow.signal
     def pause(self, *_: Any) -> None:
-        self._mail.paused = True
+        self._inbox.paused = True
 
     @workflow.signal
     def resume(self, *_: Any) -> None:
-        self._mail.paused = False
+        self._inbox.paused = False
 
     @workflow.signal(name=REPORT_SIGNAL)
-    def _take_report(self, progress: Progress) -> None:
+    def _take_report(self, progress: RunState) -> None:
         self._progress.become(progress)
         self._publish()
 
 
-def _not_begun() -> Progress:
-    position = Position(step=0, agent="", next="model")
-    return Progress(
+def _not_begun() -> RunState:
+    position = StepResult(step=0, agent="", next="model")
+    return RunState(
         task=workflow.info().workflow_id, position=position, options=Options(), doing="task: begin"
     )
 

@@ -7,7 +7,7 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 
 from outlast.core.contracts import Approval, Event, Status
-from outlast.core.protocol import Mail
+from outlast.core.protocol import Inbox
 
 with workflow.unsafe.imports_passed_through():
     from outlast.activities.webhook import WebhookActivities
@@ -36,12 +36,12 @@ class Announcer:
         self._open = already_open
         self._starting: list[asyncio.Future[object]] = []
 
-    def announce(self, status: Status, mail: Mail) -> None:
+    def announce(self, status: Status, inbox: Inbox) -> None:
         before, self._open = self._open, status.approvals
         base = {"task": status.id, "timestamp": workflow.now()}
         for approval in before:
             if approval not in status.approvals:
-                decision = mail.decisions.get(approval.id)
+                decision = inbox.decisions.get(approval.id)
                 self._send(Event(type="approval.closed", approval=approval, decision=decision, **base))
         for approval in status.approvals:
             if approval not in before:

@@ -11,7 +11,7 @@ from benchmarks.processes import shell, timed
 from benchmarks.results import Result, duration, size, target, times
 from benchmarks.rig import Rig
 from outlast.manifests import Local, Manifest
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from tests.support.django_source import django_source
 
 # A different module each time.
@@ -50,12 +50,12 @@ def in_order(steps: int) -> list[str]:
 
 def written_by_edits(outlast: Outlast, job: Job, steps: int) -> list[list[int]]:
     """For each one-line edit, the sizes of the objects that its checkpoint added."""
-    archive, store = Archive(outlast.client.store, job.id), outlast.client.store
+    task_store, store = TaskStore(outlast.client.store, job.id), outlast.client.store
     sizes, snapshots = {stored.key: stored.size for stored in store.list("")}, outlast.client.snapshots
-    written, known = [], snapshots.objects(archive.at(0).workspace)
+    written, known = [], snapshots.objects(task_store.at(0).workspace)
     for step in range(2, 2 * steps + 1, 2):
-        needed = snapshots.objects(archive.at(step).workspace)
-        written.append([sizes[key] for key in (archive.step_key(step), *needed - known)])
+        needed = snapshots.objects(task_store.at(step).workspace)
+        written.append([sizes[key] for key in (task_store.step_key(step), *needed - known)])
         known |= needed
     return written
 

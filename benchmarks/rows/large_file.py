@@ -11,7 +11,7 @@ from benchmarks.model import Job
 from benchmarks.processes import sampling, until
 from benchmarks.results import Result, duration, size, target
 from benchmarks.rig import Rig
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 
 CHANGES = {
     "Write it": "head -c {size} /dev/urandom > large",
@@ -33,9 +33,9 @@ def guest_memory(home: Path) -> int:
 
 
 def added_by_steps(outlast: Outlast, job: Job) -> list[int]:
-    archive, snapshots = Archive(outlast.client.store, job.id), outlast.client.snapshots
-    sizes = {stored.key: stored.size for stored in archive.store.list("")}
-    needed = [snapshots.objects(archive.at(2 * pair).workspace) for pair in range(len(CHANGES) + 1)]
+    task_store, snapshots = TaskStore(outlast.client.store, job.id), outlast.client.snapshots
+    sizes = {stored.key: stored.size for stored in task_store.store.list("")}
+    needed = [snapshots.objects(task_store.at(2 * pair).workspace) for pair in range(len(CHANGES) + 1)]
     return [sum(sizes[key] for key in needed[pair + 1] - needed[pair]) for pair in range(len(CHANGES))]
 
 

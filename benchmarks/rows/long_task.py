@@ -10,7 +10,7 @@ from benchmarks.model import Job
 from benchmarks.processes import sampling
 from benchmarks.results import Result, duration, size, target, times
 from benchmarks.rig import Rig
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 
 # The file keeps its length, so that growth in the store is Outlast's and not the workspace's.
 EDIT_AND_PRINT = "printf '%06d\\n' {n} > notes.txt; printf '%04095d\\n' {n}"
@@ -18,8 +18,8 @@ QUARTERS = 4
 
 
 def stored_by_quarter(outlast: Outlast, job: Job, ends: list[float]) -> list[int]:
-    archive = Archive(outlast.client.store, job.id)
-    objects = list(archive.store.list(archive.prefix))
+    task_store = TaskStore(outlast.client.store, job.id)
+    objects = list(task_store.store.list(task_store.prefix))
     to_monotonic = ends[0] - min(stored.modified for stored in objects).timestamp()
     sizes = [0] * QUARTERS
     for stored in objects:

@@ -91,5 +91,5 @@ def workspace_refused(problem: str) -> str:
     return f"{problem} All of this call's changes to the workspace were undone."
 
 
-def unkept(paths: tuple[str, ...]) -> str:
+def skipped_paths(paths: tuple[str, ...]) -> str:
     return f"These will not be in a new sandbox: {', '.join(paths)}"

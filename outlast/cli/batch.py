@@ -13,10 +13,10 @@ from typer import Argument, Option
 from outlast.cli import options, terminal
 from outlast.cli.apps import Apps, name_of
 from outlast.cli.running import Exit
-from outlast.cli.stack import Stack, connected, load_app, new_client
-from outlast.client.jsonl import BadLines
+from outlast.cli.stack import Services, connected, load_app, new_client
 from outlast.core.contracts import Status
 from outlast.core.errors import Outage, OutlastError
+from outlast.core.jsonl import BadLines
 
 if TYPE_CHECKING:
     from outlast.agents.app import App
@@ -76,7 +76,7 @@ async def batch(
 
 
 async def follow_batch(
-    stack: Stack,
+    stack: Services,
     tasks: Sequence["BatchTask"],
     concurrency: int,
     retry_failed: bool,
@@ -134,7 +134,7 @@ async def follow_batch(
     return results
 
 
-async def _say_what_waits(stack: Stack, at_work: Collection[str]) -> None:
+async def _say_what_waits(stack: Services, at_work: Collection[str]) -> None:
     """So that a batch never stands still in silence."""
     said: set[str] = set()
     while True:

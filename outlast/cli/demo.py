@@ -8,7 +8,7 @@ import typer
 from outlast.cli import terminal, views
 from outlast.cli.follow import Follower
 from outlast.cli.running import Exit
-from outlast.cli.stack import Stack, connected
+from outlast.cli.stack import Services, connected
 from outlast.cli.terminal import block, err, show
 from outlast.core.contracts import Approval, Status
 
@@ -48,7 +48,7 @@ async def demo() -> None:
 
 
 class _Director:
-    def __init__(self, stage: "Stage", stack: Stack) -> None:
+    def __init__(self, stage: "Stage", stack: Services) -> None:
         self._stage, self._stack, self._client = stage, stack, stack.client
         self._worker = 0
         self._crash: tuple[int, float] | None = None

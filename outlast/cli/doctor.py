@@ -13,7 +13,7 @@ from outlast.cli import options
 from outlast.cli.apps import name_of
 from outlast.cli.running import Exit
 from outlast.cli.services import AppSource
-from outlast.cli.stack import Stack, connected, load_app, new_client
+from outlast.cli.stack import Services, connected, load_app, new_client
 from outlast.cli.terminal import line, out, result_json, show
 from outlast.core.errors import Outage, OutlastError
 
@@ -58,7 +58,7 @@ class _Examination:
         self._source, self._held, self._client = source, held, new_client()
         self._settings = self._client.settings
         self._loaded: App | None = None
-        self._stack: Stack | None = None
+        self._stack: Services | None = None
 
     def parts(self) -> dict[str, Callable[[], Awaitable[str]]]:
         return {

@@ -13,7 +13,7 @@ import typer
 from outlast.cli import questions, terminal, views
 from outlast.cli.display import Display
 from outlast.cli.running import Exit
-from outlast.cli.stack import Stack
+from outlast.cli.stack import Services
 from outlast.core.contracts import Approval, Status
 from outlast.core.errors import Outage, OutlastError
 
@@ -29,7 +29,7 @@ WORKER_PATIENCE_S = 3
 class Follower:
     def __init__(
         self,
-        stack: Stack,
+        stack: Services,
         task: str,
         on_update: Callable[["Update"], Awaitable[None]] | None = None,
         unattended: Callable[[Approval], Awaitable[None]] | None = None,
@@ -121,7 +121,7 @@ class Follower:
         return self._can_ask
 
 
-async def follow(stack: Stack, task: str, *, from_step: int = 0, as_json: bool = False) -> None:
+async def follow(stack: Services, task: str, *, from_step: int = 0, as_json: bool = False) -> None:
     """Progress on stderr, the result on stdout, and the outcome in the exit code."""
     follower = Follower(stack, task)
     try:

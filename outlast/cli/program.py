@@ -10,7 +10,7 @@ import typer
 from outlast.cli import batch, terminal
 from outlast.cli.follow import Follower
 from outlast.cli.running import Command, as_command
-from outlast.cli.stack import Stack
+from outlast.cli.stack import Services
 from outlast.core.contracts import Status
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def run(main: Command) -> None:
 async def follow(client: "Client", task: str, *, from_step: int = 0) -> Status:
     """Show the task's steps until it ends, and put its questions to the person at the terminal."""
     try:
-        status = await Follower(Stack(client, None), task).follow(from_step)
+        status = await Follower(Services(client, None), task).follow(from_step)
     except asyncio.CancelledError:
         with suppress(OSError):  # The terminal may be what has gone.
             terminal.note("")
@@ -44,4 +44,4 @@ async def follow_batch(
     client: "Client", tasks: Sequence["BatchTask"], *, concurrency: int = 4, retry_failed: bool = False
 ) -> list["Result"]:
     """`run_batch`, with a progress bar."""
-    return await batch.follow_batch(Stack(client, None), tasks, concurrency, retry_failed)
+    return await batch.follow_batch(Services(client, None), tasks, concurrency, retry_failed)

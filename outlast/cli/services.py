@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from outlast.cli.apps import name_of
-from outlast.cli.stack import Stack, connected, load_app
+from outlast.cli.stack import Services, connected, load_app
 from outlast.cli.terminal import err, line, show
 
 AppSource = Annotated[
@@ -57,7 +57,7 @@ async def serve(host: Host = "127.0.0.1", port: Port = 8765) -> None:
         await web.serve(stack.client, host=host, port=port, announce=lambda link: _show("Desk", link))
 
 
-def _show_temporal(stack: Stack) -> None:
+def _show_temporal(stack: Services) -> None:
     if stack.server:
         _show("Temporal", stack.server.address)
         _show("Temporal UI", stack.server.ui_url)

@@ -29,12 +29,12 @@ def new_client() -> "Client":
 
 
 @contextmanager
-def connected() -> Iterator["Stack"]:
+def connected() -> Iterator["Services"]:
     from outlast.temporal import embedded, rpc
 
     client = new_client()
     if rpc.is_configured():
-        yield Stack(client, None)
+        yield Services(client, None)
         return
     try:
         client.settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -42,7 +42,7 @@ def connected() -> Iterator["Stack"]:
         message = f"Cannot make {client.settings.home}: {error.strerror}; set OUTLAST_HOME to a directory"
         raise OutlastError("bad_setting", message) from None
     with embedded.shared(client.settings.home) as server:
-        yield Stack(client, server)
+        yield Services(client, server)
 
 
 def load_app(app: str) -> "App":
@@ -63,7 +63,7 @@ def load_app(app: str) -> "App":
         raise OutlastError("bad_app", f"{app} raised {type(error).__name__}{where}: {error}") from None
 
 
-class Stack:
+class Services:
     def __init__(self, client: "Client", server: "Server | None") -> None:
         self.client = client
         self.server = server
@@ -73,7 +73,7 @@ class Stack:
     async def has_worker(self) -> bool:
         return self.apps.has_worker() if self.server else await self.client.has_worker()
 
-    async def on_queue_of(self, task: str) -> "Stack":
+    async def on_queue_of(self, task: str) -> "Services":
         """This stack, unless the task is under way on another task queue."""
         from outlast.client import Client
         from outlast.temporal import rpc
@@ -81,7 +81,7 @@ class Stack:
         found, settings = await rpc.describe(await self.client.temporal(), task), self.client.settings
         if not (found and rpc.is_open(found)) or found.task_queue == settings.task_queue:
             return self
-        return Stack(Client(settings.model_copy(update={"task_queue": found.task_queue})), self.server)
+        return Services(Client(settings.model_copy(update={"task_queue": found.task_queue})), self.server)
 
     def way_back(self, task: str, app: str | None = None) -> str:
         """The command that follows the task, and serves it if nothing else does."""
@@ -168,12 +168,12 @@ class Stack:
         return False
 
     async def _agent_of(self, task: str) -> str | None:
-        from outlast.storage.checkpoints.task_store import Archive
+        from outlast.storage.checkpoints.task_store import TaskStore
 
-        archive = Archive(self.client.store, task)
-        if latest := await asyncio.to_thread(archive.latest):
+        task_store = TaskStore(self.client.store, task)
+        if latest := await asyncio.to_thread(task_store.latest):
             return latest.state.agent
-        request = await asyncio.to_thread(archive.request)
+        request = await asyncio.to_thread(task_store.request)
         return request.agent if request else None
 
     async def _check_agent(self, app: str, loaded: "App", agent: str | None, task: str | None) -> None:

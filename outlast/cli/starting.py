@@ -11,7 +11,7 @@ from typer import Argument, Option
 from outlast.cli import options, terminal
 from outlast.cli.follow import exit_code, follow
 from outlast.cli.running import Work
-from outlast.cli.stack import Stack, connected
+from outlast.cli.stack import Services, connected
 from outlast.cli.uploads import upload_progress
 from outlast.core.contracts import Limits
 from outlast.core.errors import OutlastError
@@ -30,7 +30,7 @@ class _NewTask:
     verify: str | None
     limits: Limits
 
-    async def start(self, stack: Stack) -> str:
+    async def start(self, stack: Services) -> str:
         from outlast.manifests import Manifest
 
         await _say_if_taken(stack, self.id)
@@ -185,7 +185,7 @@ async def fork(
         terminal.result(new)
 
 
-async def _say_if_taken(stack: Stack, task: str | None) -> None:
+async def _say_if_taken(stack: Services, task: str | None) -> None:
     if task is None:
         return
     await stack.client.temporal()
@@ -198,7 +198,7 @@ async def _say_if_taken(stack: Stack, task: str | None) -> None:
     terminal.note(f"Task {task} exists already, so nothing new is started.")
 
 
-async def _see_it_begin(stack: Stack, task: str, after: int = -1) -> None:
+async def _see_it_begin(stack: Services, task: str, after: int = -1) -> None:
     """Only a worker can tell that an agent or a key is missing, so give it a moment to."""
     if not (await stack.client.status(task)).ended and await stack.warn_if_no_worker(task):
         return
@@ -215,7 +215,7 @@ async def _see_it_begin(stack: Stack, task: str, after: int = -1) -> None:
     terminal.warn(f"No worker has begun the task yet; see `{terminal.command('status', task)}`")
 
 
-async def _print_updates(stack: Stack, task: str, from_step: int) -> None:
+async def _print_updates(stack: Services, task: str, from_step: int) -> None:
     async for update in stack.client.watch(task, from_step=from_step):
         terminal.result_json(update, indent=None)
         if update.type == "status" and update.status.ended:

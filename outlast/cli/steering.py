@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from outlast.cli import options, terminal, views
 from outlast.cli.running import Exit, Work
-from outlast.cli.stack import Stack, connected, warnings_only
+from outlast.cli.stack import Services, connected, warnings_only
 from outlast.core.contracts import Decided
 from outlast.core.errors import Outage, OutlastError
 
@@ -87,7 +87,7 @@ async def cancel(task: options.Task) -> None:
             await stack.warn_if_no_worker(task)
 
 
-async def _see_it_end(stack: Stack, task: str) -> None:
+async def _see_it_end(stack: Services, task: str) -> None:
     """Only a worker can end a cancelled task, but it needs neither the task's app nor its keys for that."""
     from outlast import Agent, Model
     from outlast.agents.app import App
@@ -129,7 +129,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 async def _report(
-    stack: Stack, task: str, stands: Decided | None, approved: bool, arguments: dict[str, Any] | None
+    stack: Services, task: str, stands: Decided | None, approved: bool, arguments: dict[str, Any] | None
 ) -> None:
     if stands is None:
         terminal.note(

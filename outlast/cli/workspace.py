@@ -40,12 +40,12 @@ async def diff(
 ) -> None:
     """Show what a task changed. Piped, it is a patch for `git apply`."""
     from outlast.client import stored
-    from outlast.storage.checkpoints.task_store import Archive
+    from outlast.storage.checkpoints.task_store import TaskStore
 
     client = new_client()
     if since is None and step is not None:
         # So that a missing step is named, and not the one before it.
-        stored.checkpoint_at(Archive(client.store, task), step)
+        stored.checkpoint_at(TaskStore(client.store, task), step)
         since = max(step - 1, 0)
     left_out: list[str] = []
 

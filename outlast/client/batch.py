@@ -15,12 +15,12 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, StrictInt
 
 from outlast.client import Client
-from outlast.client.jsonl import BadLines, read_lines
 from outlast.core.contracts import Failure, Input, Limits, Name, State, Status, Usage
 from outlast.core.errors import Outage, OutlastError
+from outlast.core.jsonl import BadLines, read_lines
 from outlast.core.text import well_formed
 from outlast.manifests import Manifest
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 
 DEFAULT_CONCURRENCY = 4
 LOOKUPS_AT_ONCE = 16
@@ -145,7 +145,7 @@ async def run_batch(
     """
     if concurrency < 1:
         raise OutlastError("bad_input", "The concurrency is at least 1")
-    earlier = await _survey(client, tasks)
+    earlier = await _scan(client, tasks)
     results: dict[str, Result] = {}
 
     def report(task: BatchTask, status: Status) -> None:
@@ -174,7 +174,7 @@ async def run_batch(
     return [results[task.id] for task in tasks]
 
 
-async def _survey(client: Client, tasks: Sequence[BatchTask]) -> dict[str, Status]:
+async def _scan(client: Client, tasks: Sequence[BatchTask]) -> dict[str, Status]:
     """The status of each task that an earlier run started."""
     statuses: dict[str, Status] = {}
     problems: dict[int, str] = {}
@@ -190,7 +190,7 @@ async def _survey(client: Client, tasks: Sequence[BatchTask]) -> dict[str, Statu
             elif error.kind != "unknown_task":
                 raise
             return
-        if changed := await asyncio.to_thread(_difference, Archive(client.store, task.id), task):
+        if changed := await asyncio.to_thread(_difference, TaskStore(client.store, task.id), task):
             problems[task.line] = f"the task {task.id} was started with {changed}; give the line a new id"
 
     await client.temporal()
@@ -200,15 +200,15 @@ async def _survey(client: Client, tasks: Sequence[BatchTask]) -> dict[str, Statu
     return statuses
 
 
-def _difference(archive: Archive, task: BatchTask) -> str | None:
-    request = archive.request()
+def _difference(task_store: TaskStore, task: BatchTask) -> str | None:
+    request = task_store.request()
     if request is None or _composed(request.prompt) != _composed(task.prompt):
         return "another prompt"
     if request.agent != task.agent:
         return "another agent"
     if _composed(request.verify) != _composed(task.verify):
         return "another `verify`"
-    if (archive.store.get(archive.prefix + _ATTACHMENTS) or b"").decode() != task.attachments:
+    if (task_store.store.get(task_store.prefix + _ATTACHMENTS) or b"").decode() != task.attachments:
         return "other files, or from another batch"
     return None
 
@@ -219,7 +219,7 @@ def _composed(text: str | None) -> str:
 
 async def _finish(client: Client, task: BatchTask, earlier: Status | None) -> Status:
     if earlier is None:
-        key = Archive(client.store, task.id).prefix + _ATTACHMENTS
+        key = TaskStore(client.store, task.id).prefix + _ATTACHMENTS
         await asyncio.to_thread(client.store.put, key, task.attachments.encode())
         await client.start(
             task.prompt,

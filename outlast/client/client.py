@@ -33,7 +33,7 @@ from outlast.core.turnstile import Turnstile
 from outlast.manifests import Manifest
 from outlast.manifests.resolve import Resolved, resolve
 from outlast.storage.checkpoints.records import Origin, Request
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use
 from outlast.temporal import rpc
 
@@ -71,7 +71,7 @@ class Client(Reader):
         """
         if not prompt.strip():
             raise OutlastError("bad_input", "The prompt is empty")
-        archive = self._archive(_new_id() if id is None else id)
+        task_store = self._task_store(_new_id() if id is None else id)
         given = _checked(
             TaskInput, prompt=_text(prompt), agent=agent, limits=limits or Limits(), verify=verify
         )
@@ -79,15 +79,15 @@ class Client(Reader):
 
         def request() -> Request:
             resolved = (
-                resolve(tree, archive.task, self.snapshots, self.store, progress)
+                resolve(tree, task_store.task, self.snapshots, self.store, progress)
                 if files or manifest
                 else None
             )
             fields = {name: getattr(given, name) for name in ("prompt", "agent", "limits", "verify")}
-            return Request(task=archive.task, manifest=resolved or Resolved(), **fields)
+            return Request(task=task_store.task, manifest=resolved or Resolved(), **fields)
 
-        await self._launch(archive, request, is_new=id is None)
-        return archive.task
+        await self._launch(task_store, request, is_new=id is None)
+        return task_store.task
 
     async def run(self, prompt: str, **options: Any) -> Status:
         """`start`, then `wait`."""
@@ -105,20 +105,22 @@ class Client(Reader):
         limits: Limits | None = None,
     ) -> str:
         """Start a new task from a step's conversation and files. Nothing is copied."""
-        origin, archive = self._archive(task), self._archive(_new_id() if id is None else id)
+        origin, task_store = self._task_store(task), self._task_store(_new_id() if id is None else id)
         given = _checked(TaskInput, prompt="", agent=agent, limits=limits or Limits())
         await asyncio.to_thread(stored.checkpoint_at, origin, step)
 
         def request() -> Request:
-            origin.uses.add(Use(kind="fork", of=archive.task))
+            origin.uses.add(Use(kind="fork", of=task_store.task))
             first = origin.request()
             prompt, forked_from = preview(first.prompt if first else "", 200), Origin(task=task, step=step)
             return Request(
-                task=archive.task, prompt=prompt, agent=agent, limits=given.limits, forked_from=forked_from
+                task=task_store.task, prompt=prompt, agent=agent, limits=given.limits, forked_from=forked_from
             )
 
-        await self._launch(archive, request, is_new=id is None, say=await self._message(archive, say, by))
-        return archive.task
+        await self._launch(
+            task_store, request, is_new=id is None, say=await self._message(task_store, say, by)
+        )
+        return task_store.task
 
     async def resume(
         self,
@@ -133,7 +135,7 @@ class Client(Reader):
 
         With a message, calls that had not run when the task ended are not run: the model hears it first.
         """
-        archive = self._archive(task)
+        task_store = self._task_store(task)
         if await self._is_under_way(task):
             if agent or (limits and limits != Limits()):
                 raise OutlastError(
@@ -143,11 +145,11 @@ class Client(Reader):
                 await self.say(task, message, by=by)
             await self._signal(task, "resume")
             return
-        if not (request := await asyncio.to_thread(archive.request)):
-            await asyncio.to_thread(archive.uses.refuse_if_collected)
+        if not (request := await asyncio.to_thread(task_store.request)):
+            await asyncio.to_thread(task_store.uses.refuse_if_collected)
             raise stored.unknown_task(task)
-        await asyncio.to_thread(archive.uses.add, Use(kind="start"))
-        say = await self._message(archive, message, by)
+        await asyncio.to_thread(task_store.uses.add, Use(kind="start"))
+        say = await self._message(task_store, message, by)
         try:
             await self._start_workflow(request, again=True, say=say, agent=agent, limits=limits or Limits())
         except WorkflowAlreadyStartedError:
@@ -155,7 +157,7 @@ class Client(Reader):
 
     async def say(self, task: str, text: str, *, by: str | None = None) -> None:
         """The agent reads it before its next model call."""
-        await self._signal(task, "say", await self._message(self._archive(task), text, by))
+        await self._signal(task, "say", await self._message(self._task_store(task), text, by))
 
     async def pause(self, task: str) -> None:
         """Stop after the step under way, and release the sandbox."""
@@ -193,14 +195,14 @@ class Client(Reader):
 
         Returns None if no worker answered. The decision is then safe in Temporal, in its place in line.
         """
-        archive, description = self._archive(task), await self._describe(task)
+        task_store, description = self._task_store(task), await self._describe(task)
         sent, decided = False, None
         if description and rpc.is_open(description):
             handle = (await self.temporal()).get_workflow_handle(task)
             if sent := await decisions.is_open(description, decision.approval):
                 await decisions.send(handle, decision)
             decided = await decisions.ask(handle, decision, await self.has_worker(description.task_queue))
-        decided = decided or await asyncio.to_thread(stored.find_decision, archive, decision.approval)
+        decided = decided or await asyncio.to_thread(stored.find_decision, task_store, decision.approval)
         if decided is None and not (sent and rpc.is_open(await self._describe(task))):
             message = f"Task {task} has no open approval {preview(decision.approval)!r}"
             raise OutlastError("unknown_approval", message)
@@ -219,23 +221,23 @@ class Client(Reader):
         raise Outage("still_ending", f"Task {task} is still ending, which needs a worker; try again then")
 
     async def _launch(
-        self, archive: Archive, make: Callable[[], Request], is_new: bool, say: Say | None = None
+        self, task_store: TaskStore, make: Callable[[], Request], is_new: bool, say: Say | None = None
     ) -> None:
         """Store the request and start its workflow. Run again after a crash, it does what is left."""
         await self.temporal()
-        if not is_new and (existing := await self._describe(archive.task)):
+        if not is_new and (existing := await self._describe(task_store.task)):
             if existing.task_queue != self.settings.task_queue:
                 message = (
-                    f"The id {archive.task} is taken, on task queue {existing.task_queue}; choose another"
+                    f"The id {task_store.task} is taken, on task queue {existing.task_queue}; choose another"
                 )
                 raise OutlastError("task_exists", message)
             return
-        request = None if is_new else await asyncio.to_thread(archive.request)
-        if request is not None and await asyncio.to_thread(stored.has_begun, archive):
+        request = None if is_new else await asyncio.to_thread(task_store.request)
+        if request is not None and await asyncio.to_thread(stored.has_begun, task_store):
             return  # It ran so long ago that Temporal has forgotten it.
         if not is_new:
-            await asyncio.to_thread(archive.uses.add, Use(kind="start"))
-        request = request or await asyncio.to_thread(lambda: archive.add_request(make()))
+            await asyncio.to_thread(task_store.uses.add, Use(kind="start"))
+        request = request or await asyncio.to_thread(lambda: task_store.add_request(make()))
         with suppress(WorkflowAlreadyStartedError):
             await self._start_workflow(request, again=False, say=say, agent=request.agent)
 
@@ -257,13 +259,13 @@ class Client(Reader):
                     rpc_timeout=rpc.RPC_TIMEOUT,
                 )
 
-    async def _message(self, archive: Archive, text: str | None, by: str | None = None) -> Say | None:
+    async def _message(self, task_store: TaskStore, text: str | None, by: str | None = None) -> Say | None:
         if text is None:
             return None
         if len(text := _text(text)) <= MAX_INLINE_MESSAGE:
             return _checked(Say, text=text, by=by)
         return _checked(
-            Say, text=preview(text, 200), by=by, stored=await asyncio.to_thread(archive.add_text, text)
+            Say, text=preview(text, 200), by=by, stored=await asyncio.to_thread(task_store.add_text, text)
         )
 
     async def _signal(self, task: str, name: str, *body: object) -> None:
@@ -272,7 +274,7 @@ class Client(Reader):
     async def _tell(
         self, task: str, send: Callable[[temporalio.WorkflowHandle[Any, Any]], Awaitable[None]]
     ) -> None:
-        self._archive(task)
+        self._task_store(task)
         if rpc.is_open(await self._describe(task)):
             with rpc.explained():
                 try:

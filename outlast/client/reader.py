@@ -21,7 +21,7 @@ from outlast.client.watch import watch
 from outlast.core.contracts import STATE_ATTRIBUTE, TASK_WORKFLOW, TITLE_MEMO, State, Status
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import Settings
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Entry, FileDiff, Snapshot, Snapshots
 from outlast.storage.stores import open_store
 from outlast.storage.stores.base import Store
@@ -53,19 +53,19 @@ class Reader:
         return self._temporal
 
     async def status(self, task: str) -> Status:
-        archive = self._archive(task)
+        task_store = self._task_store(task)
         try:
             client = await self.temporal()
             description = await self._describe(task)
         except Outage:
-            if status := await asyncio.to_thread(statuses.ended_in_store, archive):
+            if status := await asyncio.to_thread(statuses.ended_in_store, task_store):
                 return status
             raise
         if description and rpc.is_open(description):
-            return await statuses.of_open(client, archive, description)
+            return await statuses.of_open(client, task_store, description)
         outcome = await statuses.outcome_of(description) if description else None
         try:
-            return await asyncio.to_thread(statuses.of_closed, archive, outcome)
+            return await asyncio.to_thread(statuses.of_closed, task_store, outcome)
         except OutlastError as error:
             # A fault of the store is likely the one that ended the task.
             if outcome and outcome.error and error.kind != "collected":
@@ -86,7 +86,7 @@ class Reader:
 
     def watch(self, task: str, *, from_step: int = 0) -> AsyncIterator[Update]:
         """The task's steps, live output and changes of status, until it ends."""
-        return watch(self._archive(task), lambda: self.status(task), from_step)
+        return watch(self._task_store(task), lambda: self.status(task), from_step)
 
     async def list(
         self, *, state: State | None = None, agent: str | None = None, limit: int | None = 100
@@ -111,7 +111,7 @@ class Reader:
         async for execution in self._executions(_OPEN + not_running):
             for approval in (await rpc.published_status(execution)).approvals:
                 if approval.truncated:
-                    approval = await asyncio.to_thread(stored.whole, self._archive(execution.id), approval)
+                    approval = await asyncio.to_thread(stored.whole, self._task_store(execution.id), approval)
                 approvals.append(OpenApproval(task=execution.id, **dict(approval)))
         return sorted(approvals, key=lambda approval: approval.opened_at)
 
@@ -129,7 +129,7 @@ class Reader:
 
     async def log(self, task: str, *, first: int = 0, last: int | None = None) -> builtins.list[LogEntry]:
         """Every step, whatever has been compacted since."""
-        return await asyncio.to_thread(lambda: [*stored.log(self._archive(task), first, last)])
+        return await asyncio.to_thread(lambda: [*stored.log(self._task_store(task), first, last)])
 
     async def files(
         self, task: str, dest: str | PathLike[str], *, step: int | None = None, overwrite: bool = False
@@ -159,10 +159,10 @@ class Reader:
         before, after = await asyncio.gather(self._workspace(task, since), self._workspace(task, step))
         return await asyncio.to_thread(self.snapshots.diff, before, after, skip=skip)
 
-    def _archive(self, task: str) -> Archive:
+    def _task_store(self, task: str) -> TaskStore:
         if not task or not task.isprintable() or len(task.encode()) > 200:
             raise OutlastError("bad_id", "A task's id is 1 to 200 bytes of printable text")
-        return Archive(self.store, task)
+        return TaskStore(self.store, task)
 
     async def _describe(self, task: str) -> temporalio.WorkflowExecutionDescription | None:
         description = await rpc.describe(await self.temporal(), task)
@@ -173,7 +173,7 @@ class Reader:
         return description
 
     async def _workspace(self, task: str, step: int | None) -> Snapshot:
-        return (await asyncio.to_thread(stored.checkpoint_at, self._archive(task), step)).workspace
+        return (await asyncio.to_thread(stored.checkpoint_at, self._task_store(task), step)).workspace
 
     async def _executions(self, condition: str | None) -> AsyncIterator[temporalio.WorkflowExecution]:
         query = f"WorkflowType='{TASK_WORKFLOW}' AND " + (condition or "ExecutionStatus!='ContinuedAsNew'")

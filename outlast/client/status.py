@@ -11,40 +11,42 @@ from outlast.client import stored
 from outlast.core.contracts import Failure, Retrying, Status
 from outlast.core.errors import Outage, OutlastError
 from outlast.storage.checkpoints.records import Checkpoint, End
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.views import status_at
 from outlast.temporal import rpc
 
 _DOING = {"model": "calling the model", "compact": "compacting the conversation"}
 
 
-async def of_open(client: Client, archive: Archive, description: WorkflowExecutionDescription) -> Status:
+async def of_open(client: Client, task_store: TaskStore, description: WorkflowExecutionDescription) -> Status:
     status = await rpc.published_status(description)
     if status.ended:  # All but closed. It cannot be resumed until it is.
         status = status.model_copy(update={"state": "running", "error": None})
     # While the store is away, the status must still say so.
     with suppress(Outage, OutlastError):
-        await asyncio.to_thread(_add_from_store, archive, status)
+        await asyncio.to_thread(_add_from_store, task_store, status)
     status.retrying = await _retrying(client, description)
     return status
 
 
-def of_closed(archive: Archive, outcome: End | None) -> Status:
+def of_closed(task_store: TaskStore, outcome: End | None) -> Status:
     """`outcome` is how Temporal saw the workflow end, if it still knows. Blocking."""
-    latest = archive.latest()
-    end = archive.end(latest.step if latest else None) or outcome
-    if end is None and latest is None and archive.request() is None:
-        raise stored.unknown_task(archive.task)
+    latest = task_store.latest()
+    end = task_store.end(latest.step if latest else None) or outcome
+    if end is None and latest is None and task_store.request() is None:
+        raise stored.unknown_task(task_store.task)
     if latest is None and end and end.state == "completed":
-        message = f"Task {archive.task} has completed, but is not in {archive.store.url}; check OUTLAST_STORE"
+        message = (
+            f"Task {task_store.task} has completed, but is not in {task_store.store.url}; check OUTLAST_STORE"
+        )
         raise OutlastError("wrong_store", message)
-    return status_at(archive.task, latest, end or _by_last_checkpoint(latest))
+    return status_at(task_store.task, latest, end or _by_last_checkpoint(latest))
 
 
-def ended_in_store(archive: Archive) -> Status | None:
-    latest = archive.latest()
-    end = archive.end(latest.step if latest else None)
-    return status_at(archive.task, latest, end) if end else None
+def ended_in_store(task_store: TaskStore) -> Status | None:
+    latest = task_store.latest()
+    end = task_store.end(latest.step if latest else None)
+    return status_at(task_store.task, latest, end) if end else None
 
 
 async def outcome_of(execution: WorkflowExecution) -> End:
@@ -67,14 +69,14 @@ def _by_last_checkpoint(latest: Checkpoint | None) -> End:
     return End(state="failed", error=(latest.state.failure if latest else None) or interrupted)
 
 
-def _add_from_store(archive: Archive, status: Status) -> None:
-    if latest := archive.latest():
+def _add_from_store(task_store: TaskStore, status: Status) -> None:
+    if latest := task_store.latest():
         state = latest.state
         status.agent, status.step = state.agent, latest.step
         status.usage, status.warnings = state.usage, list(state.warnings)
         if status.state == "running":
             status.doing = state.pending[0].summary if state.next == "tool" else _DOING.get(state.next)
-    status.approvals = [stored.whole(archive, approval) for approval in status.approvals]
+    status.approvals = [stored.whole(task_store, approval) for approval in status.approvals]
 
 
 async def _retrying(client: Client, description: WorkflowExecutionDescription) -> Retrying | None:

@@ -11,7 +11,7 @@ from outlast.core.conversation import Message, Reply, UserMessage
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
 from outlast.storage.checkpoints.records import Checkpoint
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 
 MAX_STEPS_SEARCHED = 2000
 
@@ -20,35 +20,37 @@ def unknown_task(task: str) -> OutlastError:
     return OutlastError("unknown_task", f"There is no task {preview(task)!r}; `outlast list` shows the tasks")
 
 
-def has_begun(archive: Archive) -> bool:
-    return archive.latest() is not None
+def has_begun(task_store: TaskStore) -> bool:
+    return task_store.latest() is not None
 
 
-def last_step(archive: Archive) -> int | None:
+def last_step(task_store: TaskStore) -> int | None:
     """None for a task that has no checkpoint yet."""
-    if latest := archive.latest():
+    if latest := task_store.latest():
         return latest.step
-    if not (request := archive.request()):
-        raise unknown_task(archive.task)
+    if not (request := task_store.request()):
+        raise unknown_task(task_store.task)
     return request.forked_from.step if request.forked_from else None
 
 
-def checkpoint_at(archive: Archive, step: int | None) -> Checkpoint:
+def checkpoint_at(task_store: TaskStore, step: int | None) -> Checkpoint:
     """By default, the last one."""
-    last = last_step(archive)
+    last = last_step(task_store)
     if last is None:
         raise OutlastError(
-            "no_checkpoint", f"Task {archive.task} has no checkpoint yet; see `outlast status`"
+            "no_checkpoint", f"Task {task_store.task} has no checkpoint yet; see `outlast status`"
         )
     if step is not None and not 0 <= step <= last:
-        raise OutlastError("unknown_step", f"Task {archive.task} has steps 0 to {last}, and no step {step}")
-    return archive.at(last if step is None else step)
+        raise OutlastError(
+            "unknown_step", f"Task {task_store.task} has steps 0 to {last}, and no step {step}"
+        )
+    return task_store.at(last if step is None else step)
 
 
-def log(archive: Archive, first: int, last: int | None) -> Iterator[LogEntry]:
-    end = last_step(archive)
+def log(task_store: TaskStore, first: int, last: int | None) -> Iterator[LogEntry]:
+    end = last_step(task_store)
     if end is not None:
-        yield from map(log_entry, archive.between(max(first, 0), end if last is None else min(last, end)))
+        yield from map(log_entry, task_store.between(max(first, 0), end if last is None else min(last, end)))
 
 
 def log_entry(checkpoint: Checkpoint) -> LogEntry:
@@ -70,12 +72,12 @@ def log_entry(checkpoint: Checkpoint) -> LogEntry:
     )
 
 
-def whole(archive: Archive, approval: Approval) -> Approval:
+def whole(task_store: TaskStore, approval: Approval) -> Approval:
     """The approval with all of its arguments, from the reply that made the call."""
     if not approval.truncated:
         return approval
     step, index = map(int, approval.call.split("."))
-    reply = next(message for message in archive.at(step).messages if isinstance(message, Reply))
+    reply = next(message for message in task_store.at(step).messages if isinstance(message, Reply))
     if reply.calls:
         arguments = parse_arguments(reply.calls[index].arguments)
     else:
@@ -83,10 +85,10 @@ def whole(archive: Archive, approval: Approval) -> Approval:
     return approval.model_copy(update={"arguments": arguments, "truncated": False})
 
 
-def find_decision(archive: Archive, approval: str) -> Decided | None:
+def find_decision(task_store: TaskStore, approval: str) -> Decided | None:
     with suppress(StopIteration):
-        last = last_step(archive) or 0
-        recent = archive.between(max(0, last - MAX_STEPS_SEARCHED), last) if last else iter(())
-        decisions = (step.call.decision for step in recent if step.call and step.task == archive.task)
+        last = last_step(task_store) or 0
+        recent = task_store.between(max(0, last - MAX_STEPS_SEARCHED), last) if last else iter(())
+        decisions = (step.call.decision for step in recent if step.call and step.task == task_store.task)
         return next(decision for decision in decisions if decision and decision.approval == approval)
     return None

@@ -10,17 +10,17 @@ from outlast.client.types import Output, StatusChange, Update
 from outlast.core.contracts import Status
 from outlast.core.errors import Outage
 from outlast.storage.checkpoints.records import Live
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 
 STATUS_EVERY_S = 0.5
 _PAGE = 64
 
 
 async def watch(
-    archive: Archive, status_of: Callable[[], Awaitable[Status]], step: int
+    task_store: TaskStore, status_of: Callable[[], Awaitable[Status]], step: int
 ) -> AsyncIterator[Update]:
     """Every step from `step` on, once and in order. The last update is the status of the ended task."""
-    poll_s = 0.25 if archive.store.url.startswith("s3://") else 0.05
+    poll_s = 0.25 if task_store.store.url.startswith("s3://") else 0.05
     status, checked = await status_of(), time.monotonic()
     shown: Status | None = None
     live: Live | None = None
@@ -30,11 +30,11 @@ async def watch(
                 status, checked = await status_of(), time.monotonic()
             # A status is shown after the steps that led to it. Step 0 also stands for "not begun".
             while step < status.step:
-                page = await asyncio.to_thread(list, archive.between(step, min(step + _PAGE, status.step)))
+                page = await asyncio.to_thread(list, task_store.between(step, min(step + _PAGE, status.step)))
                 for checkpoint in page:
                     yield stored.log_entry(checkpoint)
                     step = checkpoint.step + 1
-            newest = await asyncio.to_thread(archive.checkpoint, step)
+            newest = await asyncio.to_thread(task_store.checkpoint, step)
             if newest:
                 yield stored.log_entry(newest)
                 step += 1
@@ -51,7 +51,7 @@ async def watch(
                 continue
             if (
                 status.state == "running"
-                and (latest := await asyncio.to_thread(archive.live))
+                and (latest := await asyncio.to_thread(task_store.live))
                 and latest.step == step
             ):
                 if output := _news(latest, live):

@@ -42,7 +42,7 @@ class NextCall(Wire):
     gated: bool = False
 
 
-class Position(Wire):
+class StepResult(Wire):
     """Where a task stands: the last checkpoint, as far as the workflow needs to know it."""
 
     step: int
@@ -101,7 +101,7 @@ class Begin(BaseModel):
 
 
 class Begun(BaseModel):
-    position: Position
+    position: StepResult
     title: str
     said: int
     options: Options
@@ -128,7 +128,7 @@ class Shared(Wire):
             setattr(self, name, value)
 
 
-class Mail(Shared):
+class Inbox(Shared):
     """What people have told the task. The root workflow owns it, and copies it to the child at work."""
 
     said: int = 0
@@ -138,11 +138,11 @@ class Mail(Shared):
     """The root's history is full, so the child should hand the task back before its next step."""
 
 
-class Progress(Shared):
+class RunState(Shared):
     """What the task is doing. The workflow at work owns it, and a child copies it to the root."""
 
     task: str
-    position: Position
+    position: StepResult
     options: Options
     asked: list[Approval] = []
     sandbox: SandboxStatus | None = None
@@ -153,11 +153,11 @@ class Progress(Shared):
     doing: str | None = None
 
 
-class Carried(BaseModel):
+class ContinueState(BaseModel):
     """All that crosses continue-as-new, or passes to a child."""
 
-    progress: Progress
-    mail: Mail
+    progress: RunState
+    mail: Inbox
 
 
 def holder_queue(task_queue: str, worker: str) -> str:

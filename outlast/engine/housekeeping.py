@@ -32,8 +32,8 @@ async def check_ready(runtime: Runtime) -> None:
 async def keep_house(client: Client, runtime: Runtime, options: Options) -> None:
     every_s, status_of = runtime.settings.sweep_every_s, partial(rpc.open_status, client)
     while True:
-        runtime.journal.forget_idle(FORGET_IDLE_AFTER_S)
-        runtime.ledger.forget_idle(6 * FORGET_IDLE_AFTER_S)
+        runtime.checkpoints.forget_idle(FORGET_IDLE_AFTER_S)
+        runtime.in_flight.forget_idle(6 * FORGET_IDLE_AFTER_S)
         for provider in _providers(runtime) | runtime.sandboxes.providers_used:
             try:
                 await runtime.sandboxes.forget_idle(FORGET_IDLE_AFTER_S)

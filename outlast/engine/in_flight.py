@@ -12,10 +12,10 @@ from outlast.agents.tools.registry import Allowed
 from outlast.core.contracts import Decided
 from outlast.core.faults import fault_point
 from outlast.engine.attempts import ensure_current
-from outlast.storage.checkpoints.cache import Head
-from outlast.storage.checkpoints.records import Mark, Returned
+from outlast.storage.checkpoints.cache import LoadedCheckpoint
+from outlast.storage.checkpoints.records import CallResult, CallStarted
 
-UNKNOWN = Returned(text=prompts.OUTCOME_UNKNOWN, is_error=True, outcome="unknown")
+UNKNOWN = CallResult(text=prompts.OUTCOME_UNKNOWN, is_error=True, outcome="unknown")
 
 
 @dataclass
@@ -23,11 +23,11 @@ class _Entry:
     step: int
     screened: Allowed
     owner: str = field(default_factory=lambda: secrets.token_hex(8))
-    running: "asyncio.Future[Returned] | None" = None
+    running: "asyncio.Future[CallResult] | None" = None
     touched: float = field(default_factory=time.monotonic)
 
 
-class Ledger:
+class InFlightCalls:
     """This worker's function calls, until their results are committed.
 
     A call is not tied to the activity attempt that started it. If Temporal or the store is away for a
@@ -38,48 +38,52 @@ class Ledger:
         self._entries: dict[str, dict[str, _Entry]] = {}
 
     @staticmethod
-    def idempotency_key(head: Head, call: str) -> str:
-        identity = f"{head.checkpoint.state.nonce}/{head.archive.task}/{call}"
+    def idempotency_key(head: LoadedCheckpoint, call: str) -> str:
+        identity = f"{head.checkpoint.state.nonce}/{head.task_store.task}/{call}"
         return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
     @staticmethod
-    async def claim(head: Head, call: str, step: int, owner: str, decision: Decided | None) -> bool:
+    async def claim(
+        head: LoadedCheckpoint, call: str, step: int, owner: str, decision: Decided | None
+    ) -> bool:
         """Whether `owner` is the one who may start the call."""
         fault_point("call.before_mark", step)
-        mark = await asyncio.to_thread(head.archive.add_mark, call, Mark(owner=owner, decision=decision))
+        mark = await asyncio.to_thread(
+            head.task_store.add_call_started, call, CallStarted(owner=owner, decision=decision)
+        )
         fault_point("call.marked", step)
         return mark.owner == owner
 
     async def run(
         self,
-        head: Head,
+        head: LoadedCheckpoint,
         call: str,
         step: int,
         screened: Allowed,
         decision: Decided | None,
-        start: Callable[[], Awaitable[Returned]],
-    ) -> Returned:
-        task = head.archive.task
+        start: Callable[[], Awaitable[CallResult]],
+    ) -> CallResult:
+        task = head.task_store.task
         entry = self._entries.setdefault(task, {}).setdefault(call, _Entry(step, screened))
         # An idempotent call is marked too, or one that is cut off and not repeated would pass for never run.
         is_ours = entry.running or await self.claim(head, call, step, entry.owner, decision)
         if not (is_ours or screened.tool.idempotent):
-            return await asyncio.to_thread(head.archive.returned, call) or UNKNOWN
+            return await asyncio.to_thread(head.task_store.call_result, call) or UNKNOWN
         await ensure_current()
         if entry.running is None:
             entry.running = asyncio.ensure_future(start())
             entry.running.add_done_callback(lambda _: setattr(entry, "touched", time.monotonic()))
         return await asyncio.shield(entry.running)
 
-    async def earlier(self, head: Head, call: str) -> Returned | None:
+    async def earlier(self, head: LoadedCheckpoint, call: str) -> CallResult | None:
         """What an earlier attempt made of the call. None if it was never started, or left nothing behind."""
-        entry = self._entries.get(head.archive.task, {}).get(call)
-        mark = await asyncio.to_thread(head.archive.mark, call)
+        entry = self._entries.get(head.task_store.task, {}).get(call)
+        mark = await asyncio.to_thread(head.task_store.call_started, call)
         decision = mark.decision if mark else None
         if entry and entry.running:
             return (await asyncio.shield(entry.running)).but(decision=decision)
-        if returned := await asyncio.to_thread(head.archive.returned, call):
-            return returned
+        if result := await asyncio.to_thread(head.task_store.call_result, call):
+            return result
         return UNKNOWN.but(decision=decision) if mark and not (entry and entry.owner == mark.owner) else None
 
     def started(self, task: str, call: str) -> Allowed | None:

@@ -16,11 +16,11 @@ from outlast.agents.tools.registry import Registry
 from outlast.core.contracts import Decided
 from outlast.core.settings import Settings
 from outlast.core.text import preview
-from outlast.engine.in_flight import Ledger
-from outlast.engine.sandboxes.manager import Pool
+from outlast.engine.in_flight import InFlightCalls
+from outlast.engine.sandboxes.manager import SandboxManager
 from outlast.engine.steps.workspace import StoredWorkspace
 from outlast.models.client import Models
-from outlast.storage.checkpoints.cache import Head, Journal
+from outlast.storage.checkpoints.cache import CheckpointCache, LoadedCheckpoint
 from outlast.storage.checkpoints.records import Checkpoint, TaskState, now
 from outlast.storage.snapshots import Snapshots
 from outlast.storage.stores.base import Store
@@ -36,10 +36,10 @@ class Runtime:
         self.snapshots = Snapshots(
             store, max_files=settings.max_files, max_bytes=settings.max_workspace_bytes
         )
-        self.journal = Journal(store)
+        self.checkpoints = CheckpointCache(store)
         self.models = Models(settings)
-        self.sandboxes = Pool(settings, deployment, store, self.snapshots)
-        self.ledger = Ledger()
+        self.sandboxes = SandboxManager(settings, deployment, store, self.snapshots)
+        self.in_flight = InFlightCalls()
         self.uncommitted: TTLCache[tuple[str, datetime, str], Any] = TTLCache(maxsize=1000, ttl=3600)
         """Paid replies, by task, parent checkpoint and kind, while their commit is being retried."""
 
@@ -49,11 +49,11 @@ class Runtime:
 
 
 @dataclass(frozen=True)
-class Frame:
+class StepContext:
     """One attempt at the step after `head`."""
 
     runtime: Runtime
-    head: Head
+    head: LoadedCheckpoint
     attempt: int = 1
     started: datetime = field(default_factory=now)
     decision: Decided | None = None
@@ -80,32 +80,32 @@ class Frame:
         return self.runtime.app.registry(self.state.agent)
 
     def workspace(self, ahead: int = 0) -> StoredWorkspace:
-        return StoredWorkspace(self.runtime.snapshots, self.runtime.journal, self.head, ahead)
+        return StoredWorkspace(self.runtime.snapshots, self.runtime.checkpoints, self.head, ahead)
 
     def context(self, call: str = "", workspace: Stored | None = None) -> ToolContext:
         return ToolContext(
             task_id=self.parent.task,
             agent=self.state.agent,
-            idempotency_key=Ledger.idempotency_key(self.head, call),
+            idempotency_key=InFlightCalls.idempotency_key(self.head, call),
             deps=self.agent.deps,
             files=Files(workspace or self.workspace(), [mount.path for mount in self.state.mounts]),
         )
 
     async def paid_once(self, kind: str, request: Callable[[], Awaitable[T]]) -> T:
         """Ask the model, unless an earlier attempt on this worker got a reply that it could not commit."""
-        key = (self.head.archive.task, self.parent.at, kind)
+        key = (self.head.task_store.task, self.parent.at, kind)
         reply: T | None = self.runtime.uncommitted.get(key)
         if reply is None:
             reply = self.runtime.uncommitted[key] = await request()
         return reply
 
-    async def commit(self, kind: str, summary: str, state: TaskState, **fields: Any) -> Head:
+    async def commit(self, kind: str, summary: str, state: TaskState, **fields: Any) -> LoadedCheckpoint:
         """End the step. The workspace and the sandbox stay the parent's unless `fields` has them."""
         # Calls that ran side by side count each second once.
         seconds = max(0.0, (now() - max(self.started, self.parent.at)).total_seconds())
         usage = state.usage.model_copy(update={"seconds": round(state.usage.seconds + seconds, 3)})
         checkpoint = Checkpoint(
-            task=self.head.archive.task,
+            task=self.head.task_store.task,
             step=self.step,
             kind=kind,
             agent=self.state.agent,
@@ -113,6 +113,6 @@ class Frame:
             state=state.but(usage=usage),
             **{"workspace": self.parent.workspace, "sandbox": self.parent.sandbox, **fields},
         )
-        head = await self.runtime.journal.commit(self.head, checkpoint)
-        self.runtime.uncommitted.pop((self.head.archive.task, self.parent.at, kind), None)
+        head = await self.runtime.checkpoints.commit(self.head, checkpoint)
+        self.runtime.uncommitted.pop((self.head.task_store.task, self.parent.at, kind), None)
         return head

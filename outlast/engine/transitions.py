@@ -12,17 +12,17 @@ from outlast.agents.app import App
 from outlast.core.contracts import Failure, explain
 from outlast.core.conversation import Message, Reply, ToolResult, UserMessage
 from outlast.core.text import preview
-from outlast.storage.checkpoints.records import Check, Pending, Returned, TaskState
+from outlast.storage.checkpoints.records import CallResult, Check, Pending, TaskState
 
 MAX_WARNINGS = 3
 
 
-class Turn(NamedTuple):
+class Transition(NamedTuple):
     state: TaskState
     messages: tuple[Message, ...] = ()
 
 
-def after_reply(agent: Agent, state: TaskState, reply: Reply, calls: Sequence[Pending]) -> Turn:
+def after_reply(agent: Agent, state: TaskState, reply: Reply, calls: Sequence[Pending]) -> Transition:
     state = state.but(answer=None, pending=tuple(calls))
     if calls:
         return _answer_automatically(agent, state)
@@ -51,29 +51,27 @@ def after_reply(agent: Agent, state: TaskState, reply: Reply, calls: Sequence[Pe
         Pending(source="verify", index=index, summary=preview(f"verify: {check.command}"), in_sandbox=True)
         for index, check in enumerate(state.checks)
     )
-    return Turn(_go_on(agent, state.but(answer=(answer,), pending=checks)))
+    return Transition(_go_on(agent, state.but(answer=(answer,), pending=checks)))
 
 
-def after_result(app: App, state: TaskState, reply: Reply, returned: Returned) -> Turn:
+def after_result(app: App, state: TaskState, reply: Reply, result: CallResult) -> Transition:
     """Take the result of the first pending call."""
     agent, call = app.agent(state.agent), state.pending[0]
-    state = state.but(
-        pending=state.pending[1:], warnings=(*state.warnings, *returned.warnings)[-MAX_WARNINGS:]
-    )
-    if returned.transfer:
-        state, returned = _accept_transfer(agent, state, returned)
-    messages = [_result_message(state, reply, call, returned)]
+    state = state.but(pending=state.pending[1:], warnings=(*state.warnings, *result.warnings)[-MAX_WARNINGS:])
+    if result.transfer:
+        state, result = _accept_transfer(agent, state, result)
+    messages = [_result_message(state, reply, call, result)]
 
-    if returned.is_error and call.source != "call":
+    if result.is_error and call.source != "call":
         state = state.but(pending=(), answer=None)
-    if returned.is_error and call.source == "verify":
+    if result.is_error and call.source == "verify":
         check, failed = state.checks[call.index], state.failed_checks + 1
         state = state.but(failed_checks=failed)
         if failed >= check.rounds:
             message = (
                 f"`{preview(check.command)}` still fails after {failed} rounds; `outlast log` has its output"
             )
-            return Turn(_fail(state, "verify_failed", message), tuple(messages))
+            return Transition(_fail(state, "verify_failed", message), tuple(messages))
 
     if state.transfer and not state.pending:
         messages.append(
@@ -81,16 +79,16 @@ def after_result(app: App, state: TaskState, reply: Reply, returned: Returned) -
         )
         agent = app.agent(state.transfer.agent)
         state = take_over(agent, state).but(handoffs=state.handoffs + 1, usage_at_handoff=state.usage)
-    return Turn(_go_on(agent, state), tuple(messages))
+    return Transition(_go_on(agent, state), tuple(messages))
 
 
-def after_messages(state: TaskState, messages: Sequence[UserMessage]) -> Turn:
+def after_messages(state: TaskState, messages: Sequence[UserMessage]) -> Transition:
     """Take what people said. No call is pending, unless they said nothing."""
     if messages:
-        return Turn(state.but(next="model", answer=None, auto_replies=0), tuple(messages))
+        return Transition(state.but(next="model", answer=None, auto_replies=0), tuple(messages))
     if state.next == "input":
-        return Turn(state.but(next="tool" if state.pending else "done" if state.answer else "model"))
-    return Turn(state)
+        return Transition(state.but(next="tool" if state.pending else "done" if state.answer else "model"))
+    return Transition(state)
 
 
 def take_over(agent: Agent, state: TaskState) -> TaskState:
@@ -114,45 +112,45 @@ def _go_on(agent: Agent, state: TaskState) -> TaskState:
     return state.but(next="model")
 
 
-def _answer_automatically(agent: Agent, state: TaskState, text: str | None = None) -> Turn:
+def _answer_automatically(agent: Agent, state: TaskState, text: str | None = None) -> Transition:
     """Run the reply's calls, or send `text`, unless a person is to be asked first."""
     messages = (UserMessage(text=text),) if text else ()
     capped = agent.code is not None and state.auto_replies >= agent.code.max_auto_replies
     if agent.human_input == "always" or (capped and agent.human_input != "never"):
-        return Turn(state.but(next="input", auto_replies=0), messages)
+        return Transition(state.but(next="input", auto_replies=0), messages)
     if capped:
         message = (
             f"{state.auto_replies} automatic replies went by without the stop word; `outlast resume` goes on"
         )
-        return Turn(_fail(state, "auto_reply_limit", message), messages)
-    return Turn(_go_on(agent, state.but(auto_replies=state.auto_replies + 1)), messages)
+        return Transition(_fail(state, "auto_reply_limit", message), messages)
+    return Transition(_go_on(agent, state.but(auto_replies=state.auto_replies + 1)), messages)
 
 
-def _accept_transfer(agent: Agent, state: TaskState, returned: Returned) -> tuple[TaskState, Returned]:
-    assert returned.transfer
-    if returned.transfer.agent not in agent.handoff_names:
+def _accept_transfer(agent: Agent, state: TaskState, result: CallResult) -> tuple[TaskState, CallResult]:
+    assert result.transfer
+    if result.transfer.agent not in agent.handoff_names:
         problem = f"{agent.name} can only hand off to: {', '.join(agent.handoff_names) or 'nobody'}."
     elif state.transfer:
         problem = f"The task is already being handed to {state.transfer.agent}."
     else:
-        return state.but(transfer=returned.transfer), returned
-    return state, returned.but(text=problem, is_error=True)
+        return state.but(transfer=result.transfer), result
+    return state, result.but(text=problem, is_error=True)
 
 
-def _result_message(state: TaskState, reply: Reply, call: Pending, returned: Returned) -> Message:
-    result = ToolResult(
+def _result_message(state: TaskState, reply: Reply, call: Pending, result: CallResult) -> Message:
+    message = ToolResult(
         call_id=reply.calls[call.index].id if call.source == "call" else "",
-        text=returned.text,
-        is_error=returned.is_error,
-        images=returned.images,
-        notices=returned.notices,
+        text=result.text,
+        is_error=result.is_error,
+        images=result.images,
+        notices=result.notices,
     )
     if call.source == "code":
-        return UserMessage(text=prompts.code_output(result.full_text, not result.is_error))
+        return UserMessage(text=prompts.code_output(message.full_text, not result.is_error))
     if call.source == "verify":
         command = state.checks[call.index].command
-        return UserMessage(text=prompts.check_output(command, result.full_text, not result.is_error))
-    return result
+        return UserMessage(text=prompts.check_output(command, message.full_text, not result.is_error))
+    return message
 
 
 def _fail(state: TaskState, kind: str, message: str) -> TaskState:

@@ -9,7 +9,7 @@ import time
 from hashlib import sha256
 
 from .index import Entry, parent, settled, signature
-from .scan import KINDS, Survey, lasting_cause
+from .scan import KINDS, Scan, lasting_cause
 from .wire import CHUNK_BYTES
 
 TYPE_CHECKING = False
@@ -24,28 +24,28 @@ READINGS = 3
 REPLACED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO, errno.EINVAL)
 
 
-class Collection:
+class ChangeSet:
     def __init__(self, workspace: Workspace, mapped: set[str]) -> None:
         self.updates: dict[str, Entry | None] = {}
-        self.unkept: dict[str, str] = {}
+        self.skipped_paths: dict[str, str] = {}
         self.unsettled = set(mapped)  # To be read again next time, event or none.
         self._workspace = workspace
-        self._reported = workspace.unkept
+        self._reported = workspace.skipped_paths
         self._old = workspace.index.entries
-        self._survey = Survey(workspace)
+        self._scan = Scan(workspace)
         self._stored_chunks: set[str] | None = None
 
     def items(self) -> Iterator[Item]:
-        survey = self._survey
+        survey = self._scan
         survey.take()
-        self.unkept = survey.unkept
+        self.skipped_paths = survey.skipped_paths
         for path in sorted(survey.missing):
             self.updates[path] = None
             above = survey.found.get(parent(path))
             if parent(path) not in survey.missing and (above is None or stat.S_ISDIR(above.st_mode)):
                 yield _gone(path)
         groups = self._link_groups()
-        contents = self._workspace.suspects.contents
+        contents = self._workspace.dirty.contents
         doubted = {survey.found[path].st_ino for path in contents if path in survey.found}
         paths = [
             path
@@ -57,20 +57,20 @@ class Collection:
                 yield from self._read(path, survey.found[path], groups.get(path, ""))
             except _Unreadable as error:
                 if error.errno not in REPLACED:
-                    self.unkept[path] = lasting_cause(error)
+                    self.skipped_paths[path] = lasting_cause(error)
                 self.unsettled.add(path)
                 self.updates[path] = None
                 if path in self._old:
                     yield _gone(path)
 
     def close(self) -> None:
-        self._survey.close()
-        self._survey.found = {}
+        self._scan.close()
+        self._scan.found = {}
 
     def news(self) -> list[str]:
         """What cannot be kept, and has not been reported before."""
-        paths = sorted(self.unkept.keys() - self._reported.keys())
-        listed = [f"{path} ({self.unkept[path]})" for path in paths[:UNKEPT_LISTED]]
+        paths = sorted(self.skipped_paths.keys() - self._reported.keys())
+        listed = [f"{path} ({self.skipped_paths[path]})" for path in paths[:UNKEPT_LISTED]]
         return listed + ([f"and {len(paths) - len(listed):,} more"] if len(paths) > len(listed) else [])
 
     def _vouched_for(self, path: str, status: os.stat_result, group: str) -> bool:
@@ -84,7 +84,7 @@ class Collection:
     def _link_groups(self) -> dict[str, str]:
         """Name each set of hard links. A set keeps its name, so that it outlives a restore."""
         by_inode: dict[tuple[int, int], list[str]] = {}
-        for path, status in self._survey.found.items():
+        for path, status in self._scan.found.items():
             if status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
                 by_inode.setdefault((status.st_dev, status.st_ino), []).append(path)
         free = {self._old[path].group for path in self._workspace.index.linked} - {""}
@@ -127,7 +127,7 @@ class Collection:
         if not stat.S_ISREG(status.st_mode):
             raise _Unreadable(errno.ENOENT, "replaced")
         # What has been appended since the limits were checked is left for the next step.
-        size = min(status.st_size, self._survey.found[path].st_size + CHUNK_BYTES)
+        size = min(status.st_size, self._scan.found[path].st_size + CHUNK_BYTES)
         entry = Entry("file", stat.S_IMODE(status.st_mode), status.st_mtime_ns, size, group=group)
         if settled(status.st_ctime_ns, now) and size == status.st_size:
             entry.signature = signature(status)

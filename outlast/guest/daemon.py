@@ -9,8 +9,8 @@ import threading
 from contextlib import contextmanager, suppress
 
 from . import wire
-from .output import Live
-from .shell import Shell
+from .output import OutputStream
+from .shell import ShellRunner
 from .wire import Refusal
 from .workspace import Workspace
 
@@ -18,7 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Iterator
 
-    from .change_set import Collection
+    from .change_set import ChangeSet
     from .wire import Item, Message
 
 PATIENCE_S = 2
@@ -73,25 +73,25 @@ class Connection:
                     self.send(wire.frame({"type": "alive"}))
 
 
-class Journalled:
+class LastOperation:
     """The last operation, kept until the worker shows that its result is in a checkpoint."""
 
     def __init__(self, step: int, began_from: str) -> None:
         self.step = step
         self.began_from = began_from
-        self.live = Live()
+        self.live = OutputStream()
         self.outcome: Message = {}
-        # By stamp. Any of them may be the one that reached the store first.
-        self.collections: dict[str, Collection] = {}
+        # By workspace token. Any of them may be the one that reached the store first.
+        self.change_sets: dict[str, ChangeSet] = {}
 
 
 class Daemon:
     def __init__(self, root: str, state_dir: str) -> None:
-        self._boot = os.urandom(16).hex()
+        self._guest_id = os.urandom(16).hex()
         self._workspace = Workspace(root)
-        self._shell = Shell(root, state_dir)
-        self._stamp: str | None = None
-        self._journal: Journalled | None = None
+        self._shell = ShellRunner(root, state_dir)
+        self._workspace_token: str | None = None
+        self._journal: LastOperation | None = None
         self._unfinished_load: tuple[str | None, str] | None = None
         self._highest_step = -1
         self._step_lock = threading.Lock()
@@ -127,19 +127,25 @@ class Daemon:
             connection.close()
 
     def _hello(self, connection: Connection, request: Message) -> Message:
-        return {"type": "hello", "version": wire.VERSION, "boot": self._boot}
+        return {"type": "hello", "version": wire.VERSION, "guest_id": self._guest_id}
 
     def _load(self, connection: Connection, request: Message) -> Message:
-        stamp, over, environment = request["stamp"], request["over"], request["environment"]
+        workspace_token, over, environment = (
+            request["workspace_token"],
+            request["over"],
+            request["environment"],
+        )
         with self._turn(request["step"]):
-            if self._holds(stamp) or (self._journal and self._journal.began_from == stamp):
+            if self._holds(workspace_token) or (
+                self._journal and self._journal.began_from == workspace_token
+            ):
                 return {"type": "done"}
             if over is None:
-                if self._stamp or self._journal:
+                if self._workspace_token or self._journal:
                     raise Refusal("stale", "The sandbox holds another checkpoint.")
-            elif not self._holds(over) and self._unfinished_load != (over, stamp):
+            elif not self._holds(over) and self._unfinished_load != (over, workspace_token):
                 raise Refusal("stale", "The sandbox does not hold the checkpoint to load over.")
-            self._stamp, self._unfinished_load = None, (over, stamp)
+            self._workspace_token, self._unfinished_load = None, (over, workspace_token)
             self._shell.configure(environment)
             self._workspace.configure(environment)
             with self._transfer(connection):
@@ -152,7 +158,7 @@ class Daemon:
                     self._workspace.commit(self._send_changes(connection))
                     connection.send(wire.frame({"type": "send"}))
                     self._restore(connection.items(), fresh=False)
-            self._stamp, self._unfinished_load = stamp, None
+            self._workspace_token, self._unfinished_load = workspace_token, None
         return {"type": "done"}
 
     def _restore(self, items: Iterator[Item], fresh: bool) -> None:
@@ -173,32 +179,36 @@ class Daemon:
                 if not self._holds(holds):
                     raise Refusal("stale", "The sandbox holds another checkpoint.")
                 self._shell.take_secrets(request["secrets"])  # They may have been rotated.
-                journal = Journalled(step, holds)
+                journal = LastOperation(step, holds)
                 threading.Thread(
                     target=self._perform, args=(journal, request["operation"]), daemon=True
                 ).start()
-                self._stamp, self._journal = None, journal
+                self._workspace_token, self._journal = None, journal
         for text in journal.live.follow():
             connection.send(wire.frame({"type": "output", "text": text}))
         with self._turn(step), self._transfer(connection):
             if self._journal is not journal:
                 raise Refusal("superseded", "Another worker has finished this step.")
-            collection = self._send_changes(connection)
-            stamp = os.urandom(16).hex()
-            journal.collections[stamp] = collection
-        unkept = [self._shell.masker().mask(line) for line in collection.news()]
-        return {"type": "done", "stamp": stamp, "outcome": dict(journal.outcome, unkept=unkept)}
+            change_set = self._send_changes(connection)
+            workspace_token = os.urandom(16).hex()
+            journal.change_sets[workspace_token] = change_set
+        skipped_paths = [self._shell.masker().mask(line) for line in change_set.news()]
+        return {
+            "type": "done",
+            "workspace_token": workspace_token,
+            "outcome": dict(journal.outcome, skipped_paths=skipped_paths),
+        }
 
-    def _send_changes(self, connection: Connection) -> Collection:
-        collection = self._workspace.collect(self._shell.children.may_be_alive())
+    def _send_changes(self, connection: Connection) -> ChangeSet:
+        change_set = self._workspace.collect(self._shell.children.may_be_alive())
         try:
-            for frame in wire.batches(collection.items()):
+            for frame in wire.batches(change_set.items()):
                 connection.send(frame)
         finally:
-            collection.close()
-        return collection
+            change_set.close()
+        return change_set
 
-    def _perform(self, journal: Journalled, operation: Message) -> None:
+    def _perform(self, journal: LastOperation, operation: Message) -> None:
         masker = self._shell.masker()
         try:
             if operation["op"] == "shell":
@@ -213,12 +223,12 @@ class Daemon:
         finally:
             journal.live.finish()
 
-    def _holds(self, stamp: str) -> bool:
-        """Presenting a collection's stamp acknowledges it."""
-        if self._journal and stamp in self._journal.collections:
-            self._workspace.commit(self._journal.collections[stamp])
-            self._stamp, self._journal = stamp, None
-        return self._stamp == stamp
+    def _holds(self, workspace_token: str) -> bool:
+        """Presenting a collection's workspace token acknowledges it."""
+        if self._journal and workspace_token in self._journal.change_sets:
+            self._workspace.commit(self._journal.change_sets[workspace_token])
+            self._workspace_token, self._journal = workspace_token, None
+        return self._workspace_token == workspace_token
 
     @contextmanager
     def _turn(self, step: int) -> Iterator[None]:

@@ -85,7 +85,7 @@ class Masker:
         return earliest
 
 
-class Live:
+class OutputStream:
     """The latest output of an operation, for any number of followers. A slow one misses some."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from hashlib import sha256
 
 from .index import Entry, Index, parent, settled, signature
 from .linux import write_all
-from .watcher import Suspects
+from .watcher import DirtyPaths
 from .wire import CHUNK_BYTES
 
 TYPE_CHECKING = False
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def restore(workspace: Workspace, items: Iterator[Item], fresh: bool) -> None:
-    workspace.suspects.everything = True
+    workspace.dirty.everything = True
     began, writer = time.monotonic(), _Writer(workspace, fresh)
     try:
         for (path, *fields), data in items:
@@ -32,8 +32,8 @@ def restore(workspace: Workspace, items: Iterator[Item], fresh: bool) -> None:
         writer.finish()
     if fresh and writer.indexed_everything:
         # No command has run yet, so every event so far is the restore's own.
-        workspace.watcher.drain(Suspects())
-        workspace.suspects = Suspects()
+        workspace.watcher.drain(DirtyPaths())
+        workspace.dirty = DirtyPaths()
         workspace.note_walk(began)
 
 
@@ -53,7 +53,7 @@ class _Writer:
         self._fresh = fresh
         os.makedirs(self._root, exist_ok=True)
         if fresh:
-            workspace.index, workspace.unkept = Index(), {}
+            workspace.index, workspace.skipped_paths = Index(), {}
             workspace.watcher.forget()
             self._empty("")
         self._index = workspace.index

@@ -28,18 +28,18 @@ def lasting_cause(error: OSError) -> str:
     return str(error.strerror)
 
 
-class Survey:
+class Scan:
     def __init__(self, workspace: Workspace) -> None:
         self.found: dict[str, os.stat_result] = {}
         self.missing: set[str] = set()
-        self.unkept: dict[str, str] = {}
+        self.skipped_paths: dict[str, str] = {}
         self._workspace = workspace
         self._unlocked: list[tuple[str, int]] = []
 
     def take(self) -> None:
         workspace, index = self._workspace, self._workspace.index
-        if workspace.suspects.everything or not self._look_at_suspects():
-            workspace.suspects.everything = True
+        if workspace.dirty.everything or not self._scan_dirty_paths():
+            workspace.dirty.everything = True
             self._walk_everything()
         replaced = [index.entries[path] for path in (*self.found, *self.missing) if path in index.entries]
         files = len(index.entries) - len(replaced) + len(self.found)
@@ -55,24 +55,24 @@ class Survey:
                 if stat.S_IMODE(os.lstat(location).st_mode) == mode | 0o500:
                     os.chmod(location, mode)
 
-    def _look_at_suspects(self) -> bool:
+    def _scan_dirty_paths(self) -> bool:
         """False if what shows there may reach further."""
         workspace = self._workspace
-        suspects, linked = workspace.suspects, workspace.index.linked
-        trees = _outermost(tree for tree in suspects.trees if not workspace.is_mounted(tree))
+        dirty, linked = workspace.dirty, workspace.index.linked
+        trees = _outermost(tree for tree in dirty.trees if not workspace.is_mounted(tree))
         within = tuple(tree + "/" for tree in trees)
 
         def examine(paths: set[str]) -> bool:
             return all(self._examine(path) for path in paths if not f"{path}/".startswith(within))
 
-        self.unkept = {
-            path: why for path, why in workspace.unkept.items() if not f"{path}/".startswith(within)
+        self.skipped_paths = {
+            path: why for path, why in workspace.skipped_paths.items() if not f"{path}/".startswith(within)
         }
-        if not (self._walk_trees(trees, within) and examine(suspects.paths | suspects.contents | linked)):
+        if not (self._walk_trees(trees, within) and examine(dirty.paths | dirty.contents | linked)):
             return False
-        if suspects.hidden_links or any(self._is_new_link(*item) for item in self.found.items()):
+        if dirty.hidden_links or any(self._is_new_link(*item) for item in self.found.items()):
             changed = self._changed_without_event()
-            suspects.paths |= changed  # They are watched now, so a repeated survey would not look.
+            dirty.paths |= changed  # They are watched now, so a repeated survey would not look.
             return examine(changed)
         return True
 
@@ -80,9 +80,9 @@ class Survey:
         workspace, index = self._workspace, self._workspace.index
         if not path or workspace.is_mounted(path):
             return True
-        if path in workspace.unkept and index.is_directory(path):
+        if path in workspace.skipped_paths and index.is_directory(path):
             return False
-        self.unkept.pop(path, None)
+        self.skipped_paths.pop(path, None)
         try:
             status = os.lstat(f"{workspace.root}/{path}")
         except VANISHED:
@@ -137,7 +137,7 @@ class Survey:
 
     def _walk_everything(self) -> None:
         workspace, index = self._workspace, self._workspace.index
-        self.found, self.unkept, began = {}, {}, time.monotonic()
+        self.found, self.skipped_paths, began = {}, {}, time.monotonic()
         os.makedirs(workspace.root, exist_ok=True)
         self._forget(("",), index.entries)
         self._walk("", os.lstat(workspace.root))
@@ -164,7 +164,7 @@ class Survey:
             except VANISHED:
                 continue
             except OSError as error:
-                self.unkept[directory] = f"its contents cannot be read: {lasting_cause(error)}"
+                self.skipped_paths[directory] = f"its contents cannot be read: {lasting_cause(error)}"
                 continue
             prefix = directory and directory + "/"
             for name in names:
@@ -176,7 +176,7 @@ class Survey:
                 except VANISHED:
                     continue
                 except OSError as error:
-                    self.unkept[path] = lasting_cause(error)
+                    self.skipped_paths[path] = lasting_cause(error)
                     continue
                 if self._note(path, status) == "dir":
                     pending.append((path, status))
@@ -185,12 +185,12 @@ class Survey:
     def _note(self, path: str, status: os.stat_result) -> str | None:
         kind, workspace = KINDS.get(stat.S_IFMT(status.st_mode)), self._workspace
         if kind == "dir" and workspace.mounts and status.st_dev != os.stat(workspace.root).st_dev:
-            self.unkept[path] = "a mount that was moved; a new sandbox has it in its old place"
+            self.skipped_paths[path] = "a mount that was moved; a new sandbox has it in its old place"
             return None
         if kind:
             self.found[path] = status
         else:
-            self.unkept[path] = "a socket" if stat.S_ISSOCK(status.st_mode) else "a device"
+            self.skipped_paths[path] = "a socket" if stat.S_ISSOCK(status.st_mode) else "a device"
         return kind
 
 

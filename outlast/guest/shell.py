@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 
 from .children import Child, Children
-from .output import Capture, Live, Masker, spellings
+from .output import Capture, Masker, OutputStream, spellings
 from .wire import SETUP_TIMEOUT_S, Refusal
 
 TYPE_CHECKING = False
@@ -56,7 +56,7 @@ SYSTEM_CA_FILES = (
 )
 
 
-class Shell:
+class ShellRunner:
     def __init__(self, root: str, state_dir: str) -> None:
         self.children = Children()
         self._root = root
@@ -99,14 +99,14 @@ class Shell:
 
     def set_up(self, command: str) -> None:
         try:
-            outcome = self.run("setup", {"script": command, "timeout_s": SETUP_TIMEOUT_S}, Live())
+            outcome = self.run("setup", {"script": command, "timeout_s": SETUP_TIMEOUT_S}, OutputStream())
         except (OSError, ValueError) as error:
             outcome = {"ok": False, "text": self.masker().mask(str(error))}
         if not outcome["ok"]:
             shown, said = self.masker().mask(command)[:200], outcome["text"][-1500:]
             raise Refusal("setup_failed", f"Mend the sandbox's setup command `{shown}`, which failed: {said}")
 
-    def run(self, name: str, operation: Message, live: Live) -> Message:
+    def run(self, name: str, operation: Message, live: OutputStream) -> Message:
         stem = os.path.join(self._state_dir, name)
         capture, masker = Capture(stem + ".log"), self.masker()
 

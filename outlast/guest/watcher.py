@@ -19,7 +19,7 @@ QUOTA_SHARE = 8
 """A user's programs draw on one quota of watches. Files get theirs only while we hold less than an eighth."""
 
 
-class Suspects:
+class DirtyPaths:
     """What may differ from the index."""
 
     def __init__(self, everything: bool = False) -> None:
@@ -59,9 +59,9 @@ class Watcher:
             watch: path for watch, path in self._paths.items() if not f"{path}/".startswith(within)
         }
 
-    def drain(self, suspects: Suspects) -> None:
+    def drain(self, dirty: DirtyPaths) -> None:
         if self._fd < 0:
-            suspects.everything = True
+            dirty.everything = True
             return
         # Any new name may be a hard link. These follow it, to see whether it is written and then goes.
         new: set[str] = set()
@@ -70,20 +70,20 @@ class Watcher:
         for watch, mask, cookie, name in self._events():
             watched = self._paths.pop(watch, None) if mask & IGNORED else self._paths.get(watch)
             if mask & (OVERFLOW | UNMOUNT) or (watched == "" and mask & (DELETE_SELF | MOVE_SELF)):
-                suspects.everything = True
+                dirty.everything = True
             if watched is None:
                 continue
             path = f"{watched}/{name}" if watched and name else watched or name
-            suspects.paths.update((path, watched))
+            dirty.paths.update((path, watched))
             if mask & (DELETE_SELF | MOVE_SELF) or (mask & IS_DIR and mask & RENAMED):
-                suspects.trees.add(path)
-                suspects.hidden_links = True  # Nothing that happens in a new directory is reported.
+                dirty.trees.add(path)
+                dirty.hidden_links = True  # Nothing that happens in a new directory is reported.
             if mask & CLOSE_WRITE:
-                suspects.contents.add(path)
+                dirty.contents.add(path)
             if mask & WRITTEN and path in new:
                 written.add(path)
             elif mask & (DELETE | MOVED_TO) and path in written:
-                suspects.hidden_links = True
+                dirty.hidden_links = True
             elif mask & MOVED_FROM and path in written:
                 written.remove(path)
                 moving.add(cookie)
@@ -93,7 +93,7 @@ class Watcher:
                 moving.remove(cookie)
                 written.add(path)
         if moving:
-            suspects.hidden_links = True
+            dirty.hidden_links = True
 
     def _add(self, path: str, mask: int) -> bool:
         assert linux.libc

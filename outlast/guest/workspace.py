@@ -6,9 +6,9 @@ import os
 import time
 
 from . import linux
-from .change_set import Collection
+from .change_set import ChangeSet
 from .index import Index
-from .watcher import Suspects, Watcher
+from .watcher import DirtyPaths, Watcher
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,11 +23,11 @@ class Workspace:
         self.root = root
         self.index = Index()
         self.watcher = Watcher(root)
-        self.suspects = Suspects(everything=True)
-        self.unkept: dict[str, str] = {}
+        self.dirty = DirtyPaths(everything=True)
+        self.skipped_paths: dict[str, str] = {}
         self.mounts: set[str] = set()
         self.limits = (0, 0)
-        self._latest: Collection | None = None
+        self._latest: ChangeSet | None = None
         self._sealed = linux.is_mount_point(root)
         self._next_walk = float("inf")
 
@@ -38,30 +38,30 @@ class Workspace:
     def is_mounted(self, path: str) -> bool:
         return any(path == mount or path.startswith(mount + "/") for mount in self.mounts)
 
-    def collect(self, processes_live: bool) -> Collection:
+    def collect(self, processes_live: bool) -> ChangeSet:
         """Suspects pile up until a commit, so a collection may be repeated or broken off."""
         # Mappings first: one that ends in between then leaves its event for the watcher.
         mapped = linux.shared_mappings(self.root) if processes_live else set()
-        self.watcher.drain(self.suspects)
-        self.suspects.contents |= mapped
+        self.watcher.drain(self.dirty)
+        self.dirty.contents |= mapped
         # A write through a hard link made outside the workspace leaves no event. Unless a mount rules
         # such links out, walk as often as that costs next to nothing.
         if not self._sealed and (len(self.index.entries) <= SMALL_TREE or time.monotonic() > self._next_walk):
-            self.suspects.everything = True
-        self._latest = Collection(self, mapped)
+            self.dirty.everything = True
+        self._latest = ChangeSet(self, mapped)
         return self._latest
 
     def note_walk(self, began: float) -> None:
         """Record that every path has been seen since `began`."""
         self._next_walk = began + (time.monotonic() - began) / WALKING_SHARE
 
-    def commit(self, collection: Collection) -> None:
-        for path, entry in collection.updates.items():
+    def commit(self, change_set: ChangeSet) -> None:
+        for path, entry in change_set.updates.items():
             self.index.put(path, entry)
-        self.unkept = collection.unkept
-        if collection is self._latest:
-            self.suspects = Suspects()
+        self.skipped_paths = change_set.skipped_paths
+        if change_set is self._latest:
+            self.dirty = DirtyPaths()
         else:  # A later collection has taken events that this one knows nothing of.
-            self.suspects.everything = True
-        self.suspects.contents |= collection.unsettled
+            self.dirty.everything = True
+        self.dirty.contents |= change_set.unsettled
         self._latest = None

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from outlast.core.errors import Outage, OutlastError
 from outlast.manifests.entries import AzureBlob, secret
-from outlast.manifests.objects import Listed
+from outlast.manifests.objects import ListedObject
 from outlast.manifests.paths import invalid, missing, shown
 from outlast.storage.snapshots.changes import CHUNK_BYTES
 
@@ -35,18 +35,18 @@ class AzureContainer:
         except ValueError:
             raise invalid(f"{self.variable} does not hold an Azure Storage connection string.") from None
 
-    def find(self, key: str) -> Listed | None:
+    def find(self, key: str) -> ListedObject | None:
         with self._errors():
             try:
                 return _listed(self.client.get_blob_client(key).get_blob_properties())
             except ResourceNotFoundError:
                 return None
 
-    def list(self, prefix: str) -> Iterator[Listed]:
+    def list(self, prefix: str) -> Iterator[ListedObject]:
         with self._errors():
             yield from map(_listed, self.client.list_blobs(name_starts_with=prefix, include=["metadata"]))
 
-    def read(self, listed: Listed) -> Iterator[bytes]:
+    def read(self, listed: ListedObject) -> Iterator[bytes]:
         with self._errors():
             yield from self.client.download_blob(
                 listed.key, etag=listed.etag, match_condition=MatchConditions.IfNotModified, decompress=False
@@ -73,7 +73,7 @@ class AzureContainer:
             raise Outage("source_unreachable", f"Cannot reach {self.label} ({cause}).") from None
 
 
-def _listed(blob: BlobProperties) -> Listed:
+def _listed(blob: BlobProperties) -> ListedObject:
     # Accounts with a hierarchical namespace list each directory as an empty blob with this mark.
     is_folder = blob.name.endswith("/") or (blob.metadata or {}).get("hdi_isfolder") == "true"
-    return Listed(blob.name, blob.size, blob.last_modified, blob.etag, is_folder)
+    return ListedObject(blob.name, blob.size, blob.last_modified, blob.etag, is_folder)

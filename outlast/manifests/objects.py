@@ -14,7 +14,7 @@ READ_AHEAD = 16
 """How many small objects are fetched at once."""
 
 
-class Listed(NamedTuple):
+class ListedObject(NamedTuple):
     key: str
     size: int
     modified: datetime
@@ -25,11 +25,11 @@ class Listed(NamedTuple):
 class Bucket(Protocol):
     """Raises `Outage` and `OutlastError`, never its SDK's errors."""
 
-    def find(self, key: str) -> Listed | None: ...
+    def find(self, key: str) -> ListedObject | None: ...
 
-    def list(self, prefix: str) -> Iterator[Listed]: ...
+    def list(self, prefix: str) -> Iterator[ListedObject]: ...
 
-    def read(self, listed: Listed) -> Iterator[bytes]:
+    def read(self, listed: ListedObject) -> Iterator[bytes]:
         """The content in pieces of any size. Fails if the object is no longer the one that was listed."""
 
 
@@ -39,7 +39,7 @@ class ObjectSource:
     def __init__(self, bucket: Bucket, key: str, at: str, label: str, max_files: int) -> None:
         self.bucket = bucket
         self.label = label
-        self.objects: dict[str, Listed | None] = {}
+        self.objects: dict[str, ListedObject | None] = {}
         """By path, each directory (None) before what is in it."""
         single = bucket.find(key) if key and not key.endswith("/") else None
         if single and not single.is_folder:
@@ -55,10 +55,10 @@ class ObjectSource:
         if not self.objects:
             raise missing(f"There is nothing at {label}. Check the address.")
 
-    def _add(self, at: str, name: str, listed: Listed) -> None:
+    def _add(self, at: str, name: str, listed: ListedObject) -> None:
         if not (is_plain(name) or (not name and listed.is_folder)):
             raise invalid(f"{self.label} holds {shown(listed.key)}, which cannot be a path in the workspace.")
-        placed: list[tuple[str, Listed | None]] = [
+        placed: list[tuple[str, ListedObject | None]] = [
             (join(at, parent), None) for parent in ("", *parents(name))
         ]
         placed.append((join(at, name), None if listed.is_folder else listed))
@@ -70,7 +70,7 @@ class ObjectSource:
         return (_change(path, listed) for path, listed in self.objects.items())
 
     def read(self) -> Iterator[Change]:
-        ahead: deque[tuple[str, Listed | None, Future[bytes] | None]] = deque()
+        ahead: deque[tuple[str, ListedObject | None, Future[bytes] | None]] = deque()
         with ThreadPoolExecutor(READ_AHEAD) as pool:
             for path, listed in self.objects.items():
                 small = listed and 0 < listed.size <= CHUNK_BYTES
@@ -81,14 +81,14 @@ class ObjectSource:
             while ahead:
                 yield self._with_content(*ahead.popleft())
 
-    def _with_content(self, path: str, listed: Listed | None, whole: Future[bytes] | None) -> Change:
+    def _with_content(self, path: str, listed: ListedObject | None, whole: Future[bytes] | None) -> Change:
         change = _change(path, listed)
         if not listed or not listed.size:
             return change
         return change._replace(content=[whole.result()] if whole else _in_chunks(self.bucket.read(listed)))
 
 
-def _change(path: str, listed: Listed | None) -> Change:
+def _change(path: str, listed: ListedObject | None) -> Change:
     if not listed:
         return Change(path, "dir", 0o755, time.time_ns())
     return Change(path, "file", 0o644, int(listed.modified.timestamp()) * 10**9, listed.size)

@@ -16,7 +16,7 @@ from botocore.config import Config
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.text import preview
 from outlast.manifests.entries import BucketEntry, secret
-from outlast.manifests.objects import READ_AHEAD, Listed
+from outlast.manifests.objects import READ_AHEAD, ListedObject
 from outlast.manifests.paths import missing, shown, split_s3
 from outlast.storage.snapshots.changes import CHUNK_BYTES
 
@@ -70,7 +70,7 @@ class S3Bucket:
         with self._errors():
             return "Contents" in self.client.list_objects_v2(Bucket=self.name, Prefix=prefix, MaxKeys=1)
 
-    def find(self, key: str) -> Listed | None:
+    def find(self, key: str) -> ListedObject | None:
         with self._errors():
             try:
                 head = self.client.head_object(Bucket=self.name, Key=key)
@@ -79,18 +79,20 @@ class S3Bucket:
                 if _status(error) in (403, 404):
                     return None
                 raise
-        return Listed(key, head["ContentLength"], head["LastModified"], head["ETag"], is_folder=False)
+        return ListedObject(key, head["ContentLength"], head["LastModified"], head["ETag"], is_folder=False)
 
-    def list(self, prefix: str) -> Iterator[Listed]:
+    def list(self, prefix: str) -> Iterator[ListedObject]:
         with self._errors():
             for page in self.client.get_paginator("list_objects_v2").paginate(
                 Bucket=self.name, Prefix=prefix
             ):
                 for item in page.get("Contents", ()):
                     key = item["Key"]
-                    yield Listed(key, item["Size"], item["LastModified"], item["ETag"], key.endswith("/"))
+                    yield ListedObject(
+                        key, item["Size"], item["LastModified"], item["ETag"], key.endswith("/")
+                    )
 
-    def read(self, listed: Listed) -> Iterator[bytes]:
+    def read(self, listed: ListedObject) -> Iterator[bytes]:
         with self._errors():
             reply = self.client.get_object(Bucket=self.name, Key=listed.key, IfMatch=listed.etag)
             with closing(reply["Body"]) as body:

@@ -17,7 +17,7 @@ class ToolSpec:
 
 
 @dataclass(frozen=True)
-class Request:
+class CompletionRequest:
     instructions: str
     messages: Sequence[Message]
     tools: Sequence[ToolSpec]

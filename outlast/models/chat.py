@@ -8,18 +8,18 @@ from typing import Any
 
 from outlast.core.conversation import Reply
 from outlast.models import wire
-from outlast.models.base import Request, Tokens
+from outlast.models.base import CompletionRequest, Tokens
 from outlast.models.wire import Json, StreamFailed
 
 PATH = "/chat/completions"
 _TEXT_FIELDS = ("content", "refusal", "reasoning", "reasoning_content")
 
 
-def defaults(request: Request) -> Json:
+def defaults(request: CompletionRequest) -> Json:
     return {"prompt_cache_key": wire.cache_key(request.cache_key), "stream_options": {"include_usage": True}}
 
 
-def fields(request: Request, origin: str) -> Json:
+def fields(request: CompletionRequest, origin: str) -> Json:
     messages: list[Json] = (
         [{"role": "system", "content": request.instructions}] if request.instructions else []
     )

@@ -11,7 +11,7 @@ from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import Settings
 from outlast.core.text import well_formed
 from outlast.models import chat, responses, wire
-from outlast.models.base import Completion, Request, Tokens
+from outlast.models.base import Completion, CompletionRequest, Tokens
 from outlast.models.config import Model
 from outlast.models.endpoint import Endpoint, endpoint_of
 from outlast.models.failures import classify, shown
@@ -57,7 +57,9 @@ class Models:
         if http is not None:
             await http.aclose()
 
-    async def complete(self, model: Model, request: Request, on_text: Callable[[str], None]) -> Completion:
+    async def complete(
+        self, model: Model, request: CompletionRequest, on_text: Callable[[str], None]
+    ) -> Completion:
         """Raises `Outage` for what may pass, and `OutlastError`, such as `ContextOverflow`, for the rest."""
         endpoint = endpoint_of(model)
         name = model.name or self._settings.model

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from outlast.core.conversation import Message, UserMessage
 from outlast.core.text import clip
 from outlast.models import summary, wire
-from outlast.models.base import ContextOverflow, Request, Tokens
+from outlast.models.base import CompletionRequest, ContextOverflow, Tokens
 from outlast.models.client import Models
 from outlast.models.clipping import fit, size
 from outlast.models.config import Model
@@ -31,7 +31,7 @@ def worth_compacting(messages: Sequence[Message]) -> bool:
     return split.gain >= max(_LITTLE, total // 4)
 
 
-async def compact(models: Models, model: Model, request: Request, *, refused: bool) -> Compacted:
+async def compact(models: Models, model: Model, request: CompletionRequest, *, refused: bool) -> Compacted:
     """Shorten `request.messages`. `refused` says that the server has called them too long.
 
     With `refused` the result is always shorter, and `ContextOverflow` is raised once it cannot be.

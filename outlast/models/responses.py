@@ -4,18 +4,18 @@ from collections.abc import Callable
 
 from outlast.core.conversation import Reply, ToolResult
 from outlast.models import wire
-from outlast.models.base import Request, Tokens
+from outlast.models.base import CompletionRequest, Tokens
 from outlast.models.wire import Json, StreamFailed
 
 PATH = "/responses"
 _BETWEEN_MESSAGES = "\n\n"
 
 
-def defaults(request: Request) -> Json:
+def defaults(request: CompletionRequest) -> Json:
     return {"prompt_cache_key": wire.cache_key(request.cache_key)}
 
 
-def fields(request: Request, origin: str) -> Json:
+def fields(request: CompletionRequest, origin: str) -> Json:
     items: list[Json] = []
     is_own = False
     for message in request.messages:

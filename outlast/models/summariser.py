@@ -6,7 +6,7 @@ from outlast.core.conversation import Message, UserMessage
 from outlast.core.errors import OutlastError
 from outlast.core.text import clip
 from outlast.models import summary
-from outlast.models.base import ContextOverflow, Request, Tokens
+from outlast.models.base import CompletionRequest, ContextOverflow, Tokens
 from outlast.models.client import Models
 from outlast.models.clipping import SHORTEST
 from outlast.models.config import Model
@@ -52,7 +52,7 @@ class Summariser:
         return clip(notes, _LONGEST_NOTES)
 
     async def _ask(self, text: str) -> str:
-        request = Request(summary.INSTRUCTIONS, [UserMessage(text=text)], (), self._cache_key)
+        request = CompletionRequest(summary.INSTRUCTIONS, [UserMessage(text=text)], (), self._cache_key)
         try:
             completion = await self._models.complete(self._model, request, lambda _: None)
         except OutlastError as error:

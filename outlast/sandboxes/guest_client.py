@@ -1,6 +1,6 @@
 """The worker's side of the guest: load a checkpoint into a sandbox, and run an operation there once.
 
-A stamp is the guest's proof of which checkpoint it holds.
+A workspace token is the guest's proof of which checkpoint it holds.
 After any exception, close the `Guest` and connect anew.
 """
 
@@ -33,7 +33,7 @@ _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
 class Stale(Exception):
-    """The guest holds something else than the caller's stamp."""
+    """The guest holds something else than the caller's workspace token."""
 
 
 class Superseded(Exception):
@@ -43,15 +43,15 @@ class Superseded(Exception):
 @dataclass(frozen=True)
 class Ran(Generic[T]):
     outcome: Outcome
-    stamp: str
+    workspace_token: str
     """Stands for the workspace with the stored changes. Presenting it next acknowledges them."""
     stored: T
 
 
 class Guest:
-    def __init__(self, frames: Frames, boot: str) -> None:
+    def __init__(self, frames: Frames, guest_id: str) -> None:
         self._frames = frames
-        self.boot = boot
+        self.guest_id = guest_id
         """A random id of this daemon's life."""
 
     @classmethod
@@ -63,7 +63,7 @@ class Guest:
             hello = _expect(await frames.receive(_in(HELLO_TIMEOUT_S)), "hello")
             if hello.message.get("version") != wire.VERSION:
                 raise SandboxLost("The sandbox was made by another version of Outlast.")
-            return cls(frames, _token(hello, "boot"))
+            return cls(frames, _token(hello, "guest_id"))
         except BaseException:
             await frames.close()
             raise
@@ -72,18 +72,23 @@ class Guest:
         self,
         *,
         step: int,
-        stamp: str,
+        workspace_token: str,
         changes: Callable[[], Iterable[Change]],
         environment: Environment,
         over: str | None = None,
         undo_setup: Callable[[Iterable[Change]], Iterable[Change]] | None = None,
     ) -> None:
-        """Make the guest hold `stamp`: from nothing and with the setup commands, or on top of `over`.
+        """Make the guest hold `workspace_token`: from nothing, with the setup commands, or over `over`.
 
-        `changes` is not called if the guest holds `stamp`, or its last operation began from there.
+        `changes` is not called if the guest holds `workspace_token`, or its last operation began from there.
         `undo_setup` is given what the setup commands changed, and returns the changes that put it back.
         """
-        request = {"step": step, "stamp": stamp, "over": over, "environment": environment.model_dump()}
+        request = {
+            "step": step,
+            "workspace_token": workspace_token,
+            "over": over,
+            "environment": environment.model_dump(),
+        }
         patience = WORK_TIMEOUT_S + wire.SETUP_TIMEOUT_S * len(environment.setup)
         await self._frames.send(wire.frame({"type": "load", "undo_setup": bool(undo_setup), **request}))
         if _expect(await self._frames.receive(_in(patience)), "send", "done").type == "done":
@@ -117,7 +122,7 @@ class Guest:
                 raise garbage("output is malformed")
             on_output(well_formed(text))
         stored, done = await self._download(frame, store, last="done")
-        return Ran(_outcome(done), _token(done, "stamp"), stored)
+        return Ran(_outcome(done), _token(done, "workspace_token"), stored)
 
     async def close(self) -> None:
         await self._frames.close()
@@ -156,7 +161,7 @@ class Guest:
         def download() -> T:
             changes = decode(frames())
             stored = store(changes)
-            for _ in changes:  # The stamp comes last.
+            for _ in changes:  # The workspace token comes last.
                 pass
             return stored
 
@@ -196,7 +201,9 @@ def _outcome(done: Frame) -> Outcome:
     try:
         fields = dict(done.message["outcome"])
         fields["text"] = clip(well_formed(fields["text"]), MAX_TEXT)
-        fields["unkept"] = tuple(preview(clip(line, 300), 400) for line in fields["unkept"][:50])
+        fields["skipped_paths"] = tuple(
+            preview(clip(line, 300), 400) for line in fields["skipped_paths"][:50]
+        )
         outcome = Outcome.model_validate(fields)
     except (LookupError, TypeError, ValueError, AttributeError):
         raise garbage("an outcome is malformed") from None

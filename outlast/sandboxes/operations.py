@@ -49,7 +49,7 @@ class Outcome(BaseModel):
     ok: bool
     exit_code: int | None = None
     image: Image | None = None
-    unkept: tuple[str, ...] = ()
+    skipped_paths: tuple[str, ...] = ()
     """New paths that a snapshot cannot hold, each with the reason."""
 
 

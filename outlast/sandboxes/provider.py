@@ -36,7 +36,7 @@ class BucketMount:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class SandboxSpec:
     name: str
     """At most 63 of `a-z0-9-`, and unique across deployments."""
     task: str
@@ -82,7 +82,7 @@ class Provider(ABC):
         """Raise an error that says how to mend it, if no sandbox could be made."""
 
     @abstractmethod
-    async def create(self, blueprint: Blueprint) -> None:
+    async def create(self, spec: SandboxSpec) -> None:
         """Make the sandbox, unless a live one has that name. A dead one of that name is replaced."""
 
     @abstractmethod

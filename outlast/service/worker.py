@@ -16,7 +16,7 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from outlast.activities import all_activities
-from outlast.activities.interceptor import Supervision
+from outlast.activities.interceptor import ActivityInterceptor
 from outlast.agents.app import App
 from outlast.core.protocol import Options, holder_queue
 from outlast.core.settings import Settings
@@ -63,7 +63,7 @@ async def serving(app: App, settings: Settings | None = None) -> AsyncIterator[N
     async with AsyncExitStack() as stack:
         stack.push_async_callback(observer.close)
         runtime = Runtime(settings, app, store, deployment)
-        runtime.journal = observer.journal(store)
+        runtime.checkpoints = observer.checkpoints(store)
         stack.push_async_callback(runtime.close)
         await check_ready(runtime)
         options = Options(
@@ -101,7 +101,7 @@ def _workers(
     queue = runtime.settings.task_queue
     common: dict[str, Any] = {
         "activities": all_activities(runtime, name, options),
-        "interceptors": [observer, Supervision(runtime)],
+        "interceptors": [observer, ActivityInterceptor(runtime)],
         "max_concurrent_activities": MAX_STEPS_AT_ONCE,
         "activity_task_poller_behavior": PollerBehaviorSimpleMaximum(ACTIVITY_POLLERS),
         "max_heartbeat_throttle_interval": timedelta(seconds=options.heartbeat_timeout_s / 6),

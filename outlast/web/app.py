@@ -14,7 +14,7 @@ from outlast.web import approvals, desk, files, starting, tasks
 from outlast.web.errors import explain_errors
 from outlast.web.guard import DOWNLOAD_PATH, STATIC, Guard
 from outlast.web.settings import WebSettings
-from outlast.web.tokens import Tokens
+from outlast.web.tokens import AccessTokens
 
 _FAILURES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": Failure, "description": "The request was refused."},
@@ -22,7 +22,7 @@ _FAILURES: dict[int | str, dict[str, Any]] = {
 }
 
 
-def create_app(client: Client, tokens: Tokens, settings: WebSettings) -> ASGIApp:
+def create_app(client: Client, tokens: AccessTokens, settings: WebSettings) -> ASGIApp:
     app = FastAPI(
         title="Outlast",
         version=version("outlast"),

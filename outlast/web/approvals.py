@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query, Response
 
 from outlast.client import OpenApproval
 from outlast.core.contracts import Decided, Decision
-from outlast.web.bodies import AlreadyDecided, Outcome, Question, Verdict
+from outlast.web.bodies import AlreadyDecided, DecisionOutcome, Question, Verdict
 from outlast.web.context import Caller, Outlast, TaskId
 
 router = APIRouter(prefix="/api", tags=["approvals"])
@@ -25,16 +25,19 @@ async def approvals(
 
 @router.post(
     "/task/decide",
-    response_model=Outcome,
+    response_model=DecisionOutcome,
     responses={
-        202: {"model": Outcome, "description": "No worker answered. The decision is safe in Temporal."},
+        202: {
+            "model": DecisionOutcome,
+            "description": "No worker answered. The decision is safe in Temporal.",
+        },
         409: {"model": AlreadyDecided, "description": "Another decision came first."},
     },
 )
 async def decide(client: Outlast, task: TaskId, body: Verdict, by: Caller) -> Response:
     """Approve, approve with other arguments, or reject. The first decision stands; repeating it is safe."""
     stands = await client.decide(task, Decision(**dict(body), by=by))
-    answer: Outcome | AlreadyDecided = Outcome(decision=stands)
+    answer: DecisionOutcome | AlreadyDecided = DecisionOutcome(decision=stands)
     code = 200 if stands else 202
     if stands and not _is_same(stands, body, by):
         answer, code = AlreadyDecided(kind="already_decided", message=_told(stands), decision=stands), 409

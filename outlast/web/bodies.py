@@ -58,7 +58,7 @@ class Started(BaseModel):
     id: str
 
 
-class Outcome(BaseModel):
+class DecisionOutcome(BaseModel):
     decision: Decided | None = Field(description="Null if no worker has taken it up yet.")
 
 
@@ -79,7 +79,7 @@ class Question(OpenApproval):
         return cls(**dict(approval), arguments_json=exact)
 
 
-class Step(LogEntry):
+class StepBody(LogEntry):
     clipped: bool = Field(default=False, description="Text or images were left out, as `clip` asked.")
     edit_json: str | None = Field(default=None, description="The approver's arguments, as JSON text.")
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import Depends, Query, Request
 
 from outlast.client import Client
-from outlast.web.tokens import Tokens
+from outlast.web.tokens import AccessTokens
 
 
 async def _client(request: Request) -> Client:
@@ -13,8 +13,8 @@ async def _client(request: Request) -> Client:
     return client
 
 
-async def _tokens(request: Request) -> Tokens:
-    tokens: Tokens = request.app.state.tokens
+async def _tokens(request: Request) -> AccessTokens:
+    tokens: AccessTokens = request.app.state.tokens
     return tokens
 
 
@@ -23,7 +23,7 @@ async def _caller(request: Request) -> str:
 
 
 Outlast = Annotated[Client, Depends(_client)]
-KnownTokens = Annotated[Tokens, Depends(_tokens)]
+KnownTokens = Annotated[AccessTokens, Depends(_tokens)]
 Caller = Annotated[str, Depends(_caller)]
 """The name of the request's token."""
 

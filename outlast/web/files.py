@@ -11,7 +11,7 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 
 from outlast.client import stored
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Entry, FileDiff
 from outlast.web.bodies import Changes, File, Files, Ticket
 from outlast.web.context import AtStep, Caller, KnownTokens, Outlast, TaskId
@@ -37,7 +37,7 @@ async def diff(
 ) -> Changes:
     """What one step changed or, without `step`, what the whole task did."""
     if since is None and step:  # So that a missing step is named, and not the one before it.
-        await asyncio.to_thread(stored.checkpoint_at, Archive(client.store, task), step)
+        await asyncio.to_thread(stored.checkpoint_at, TaskStore(client.store, task), step)
     since = max((step or 0) - 1, 0) if since is None else since
     changed = await client.diff(task, since=since, step=step)
     return Changes(files=[_cut(file, clip) for file in changed[:limit]], total=len(changed))

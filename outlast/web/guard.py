@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from outlast.core.errors import OutlastError
 from outlast.web.errors import failure
-from outlast.web.tokens import Tokens
+from outlast.web.tokens import AccessTokens
 
 STATIC = Path(__file__).with_name("static")
 START_PATH = "/api/tasks"
@@ -43,7 +43,7 @@ def cookie_name(request: Request) -> str:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, tokens: Tokens, max_upload_bytes: int) -> None:
+    def __init__(self, app: ASGIApp, tokens: AccessTokens, max_upload_bytes: int) -> None:
         self._app, self._tokens, self._max_upload_bytes = app, tokens, max_upload_bytes
         self._sign_in = (STATIC / "sign-in.html").read_text("utf-8")
         self._sign_in_policy = _policy_for(self._sign_in)

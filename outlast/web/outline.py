@@ -4,16 +4,16 @@ from bisect import bisect_left
 from functools import cache
 
 from outlast.core.text import preview
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.web.bodies import Handoff, Outline
 
 
-def outline_of(archive: Archive) -> Outline:
-    request, latest = archive.request(), archive.latest()
+def outline_of(task_store: TaskStore) -> Outline:
+    request, latest = task_store.request(), task_store.latest()
     origin = request.forked_from if request else None
     handoffs = []
-    if latest and latest.task == archive.task:
-        at = cache(archive.at)
+    if latest and latest.task == task_store.task:
+        at = cache(task_store.at)
         steps = range(origin.step + 1 if origin else 0, latest.step + 1)
         for count in range(1, latest.state.handoffs + 1):
             found = at(steps[bisect_left(steps, count, key=lambda step: at(step).state.handoffs)])

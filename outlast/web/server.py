@@ -14,7 +14,7 @@ from outlast.client import Client
 from outlast.core.errors import OutlastError
 from outlast.web.app import create_app
 from outlast.web.settings import WebSettings
-from outlast.web.tokens import Tokens
+from outlast.web.tokens import AccessTokens
 
 SHUTDOWN_GRACE_S = 2
 
@@ -41,7 +41,9 @@ async def serve(
     Port 0 takes any free one.
     """
     settings = WebSettings.load()
-    tokens = Tokens.load(client.settings.home, settings.tokens.get_secret_value() if settings.tokens else "")
+    tokens = AccessTokens.load(
+        client.settings.home, settings.tokens.get_secret_value() if settings.tokens else ""
+    )
     config = uvicorn.Config(
         create_app(client, tokens, settings),
         lifespan="off",

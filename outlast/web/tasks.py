@@ -10,8 +10,8 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from outlast.client import LogEntry, TaskSummary
 from outlast.core.contracts import Failure, State, Status
 from outlast.core.errors import Outage, OutlastError
-from outlast.storage.checkpoints.task_store import Archive
-from outlast.web.bodies import Fork, Outline, Resume, Started, Step, Text
+from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.web.bodies import Fork, Outline, Resume, Started, StepBody, Text
 from outlast.web.context import Caller, Outlast, TaskId
 from outlast.web.outline import outline_of
 
@@ -43,7 +43,7 @@ async def status(client: Outlast, task: TaskId) -> Status:
 @router.get("/task/outline", dependencies=[Depends(status)])
 async def outline(client: Outlast, task: TaskId) -> Outline:
     """Where the task came from, and who handed it to whom."""
-    return await asyncio.to_thread(outline_of, Archive(client.store, task))
+    return await asyncio.to_thread(outline_of, TaskStore(client.store, task))
 
 
 @router.get("/task/log")
@@ -53,9 +53,9 @@ async def log(
     first: Annotated[int, Query(ge=0)] = 0,
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
     clip: Clip = None,
-) -> list[Step]:
+) -> list[StepBody]:
     """Steps from `first` on. A page with fewer than `limit` is the last."""
-    return [Step.of(entry, clip) for entry in await client.log(task, first=first, last=first + limit - 1)]
+    return [StepBody.of(entry, clip) for entry in await client.log(task, first=first, last=first + limit - 1)]
 
 
 # As a dependency, it answers for an unknown task before the stream's 200 is sent.
@@ -69,7 +69,7 @@ async def events(
 ) -> AsyncIterator[ServerSentEvent]:
     """Follow a task until it ends. `Last-Event-ID` takes the place of `first` after a reconnect.
 
-    - `step`: a `Step`, each once and in order. Its number is the event's id.
+    - `step`: a `StepBody`, each once and in order. Its number is the event's id.
     - `output`: `{"step", "text", "restart"}` for the step under way. On `restart`, drop what came before.
     - `status`: `{"status": Status}`. The stream closes after that of an ended task.
     - `failure`: `{"kind", "message"}`, if the stream cannot go on.
@@ -79,7 +79,7 @@ async def events(
             task, from_step=first if last_event_id is None else last_event_id + 1
         ):
             if isinstance(update, LogEntry):
-                yield ServerSentEvent(event="step", id=str(update.step), data=Step.of(update, clip))
+                yield ServerSentEvent(event="step", id=str(update.step), data=StepBody.of(update, clip))
             else:
                 yield ServerSentEvent(event=update.type, data=update)
     except (OutlastError, Outage) as error:

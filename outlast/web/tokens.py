@@ -23,12 +23,12 @@ _PASS = re.compile(r"(\d{1,12})\.[0-9a-f]{64}", re.ASCII)
 _MEND = "make one with `openssl rand -hex 24`"
 
 
-class Tokens:
+class AccessTokens:
     def __init__(self, by_name: dict[str, str]) -> None:
         self._by_name = by_name
 
     @classmethod
-    def load(cls, home: Path, named: str = "") -> "Tokens":
+    def load(cls, home: Path, named: str = "") -> "AccessTokens":
         others = _parse(named)
         own = _own_token(home / TOKEN_FILE)
         if own in others.values():

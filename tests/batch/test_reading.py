@@ -4,7 +4,7 @@ import pytest
 
 from outlast import Limits, OutlastError
 from outlast.client.batch import read_batch
-from outlast.client.jsonl import BadLines
+from outlast.core.jsonl import BadLines
 
 LINES = [
     {"prompt": "Café\u2028one", "files": ["data.csv"], "limits": {"turns": 3}},

@@ -5,9 +5,9 @@ import pytest
 
 from outlast import Agent, tool
 from outlast.client.batch import read_batch, run_batch
-from outlast.client.jsonl import BadLines
+from outlast.core.jsonl import BadLines
 from outlast.storage.checkpoints.records import Request
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import call, say
 from tests.batch.test_reading import saved
 from tests.support.waiting import until_async
@@ -96,7 +96,7 @@ async def test_a_start_that_fails_or_was_cut_short(deployment, tasks, tmp_path):
     deployment.script([say("Done.")])
     await deployment.serve(Agent("worker", sandbox_tools=False))
     unreadable, cut_short = batch = tasks({"prompt": "a", "files": ["data.csv"]}, {"prompt": "b"})
-    Archive(deployment.client.store, cut_short.id).add_request(Request(task=cut_short.id, prompt="b"))
+    TaskStore(deployment.client.store, cut_short.id).add_request(Request(task=cut_short.id, prompt="b"))
     (tmp_path / "data.csv").unlink()
 
     first, second = await run_batch(deployment.client, batch)

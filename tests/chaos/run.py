@@ -52,8 +52,8 @@ async def run(options, directory, temporal, minio):
         keepers = [group.create_task(faults.keep_worker(slot)) for slot in range(len(HOMES))]
         await faults.ready()
         report = await _Run(rig, faults, options).compare(plans)
-        for keeper in keepers:
-            keeper.cancel()
+        for supervisor in keepers:
+            supervisor.cancel()
     return report
 
 

@@ -11,7 +11,7 @@ import subprocess
 import pytest
 
 from outlast import Agent, Status, tool
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import call, error, say
 from tests.cli.support import OUTLAST, AtTerminal, outlast, read_json, refusal
 from tests.support.waiting import until_async
@@ -79,7 +79,7 @@ async def test_a_directory_can_be_mounted(deployment, s3_url, tmp_path):
     deployment.configure(store=s3_url)
     task = await start("Count", "--mount", tmp_path / "data")
 
-    manifest = Archive(deployment.client.store, task).request().manifest
+    manifest = TaskStore(deployment.client.store, task).request().manifest
     assert ([mount.path for mount in manifest.mounts], manifest.snapshot.files) == (["data"], 0)
 
     if not (os.access("/dev/fuse", os.W_OK) and shutil.which("fusermount3")):

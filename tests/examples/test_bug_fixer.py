@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from outlast.client.jsonl import BadLines
+from outlast.core.jsonl import BadLines
 from outlast.testing import ScriptedModel, call, say
 from tests.support.deployment import ROOT
 from tests.support.django_source import FIXED_FILES, TEST_COMMAND, django_source

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from outlast import Client
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from tests.examples.conftest import python
 from tests.support.waiting import until_async
 
@@ -68,7 +68,7 @@ def test_with_an_s3_store_input_is_a_mount(run, tmp_path, s3_url, monkeypatch):
     assert "assigned to Steve, ready for review" in run(MAIN, "--scripted")
 
     task = card(tmp_path)[0]
-    assert [mount.path for mount in Archive(Client().store, task).latest().state.mounts] == ["input"]
+    assert [mount.path for mount in TaskStore(Client().store, task).latest().state.mounts] == ["input"]
     workspace = tmp_path / "launch-desk" / task
     assert "Doors open" in (workspace / "output/program.md").read_text()
     assert not (workspace / "input/program.md").exists()

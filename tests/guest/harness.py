@@ -127,7 +127,7 @@ class Box:
         self.base = Path(self._directory.name).resolve()
         self.root = self.base / "workspace"
         self.root.mkdir()
-        self.step, self.stamp, self.snapshot, self.output = 0, "first", Snapshot(), []
+        self.step, self.workspace_token, self.snapshot, self.output = 0, "first", Snapshot(), []
         self._guests = []
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(str(self.base / "socket"))
@@ -160,7 +160,7 @@ class Box:
         self.snapshot = Snapshot().after(changes)
         await self.guest.load(
             step=self.step + 1,
-            stamp=self.stamp,
+            workspace_token=self.workspace_token,
             changes=self.snapshot.changes,
             environment=environment(**fields),
         )
@@ -170,14 +170,14 @@ class Box:
         """Run the next step without taking its result as the checkpoint."""
         return await (guest or self.guest).run(
             step=self.step + 1,
-            holds=self.stamp,
+            holds=self.workspace_token,
             operation=Shell(script=operation, timeout_s=60) if isinstance(operation, str) else operation,
             store=store or self.snapshot.after,
             on_output=self.output.append,
         )
 
     def accept(self, ran):
-        self.step, self.stamp, self.snapshot = self.step + 1, ran.stamp, ran.stored
+        self.step, self.workspace_token, self.snapshot = self.step + 1, ran.workspace_token, ran.stored
         return ran.outcome
 
     async def run(self, operation):

@@ -11,7 +11,7 @@ from outlast.sandboxes.operations import Shell
 from outlast.sandboxes.provider import SandboxLost
 from outlast.storage.snapshots.changes import CHUNK_BYTES
 
-HELLO = wire.frame({"type": "hello", "version": wire.VERSION, "boot": "0" * 32})
+HELLO = wire.frame({"type": "hello", "version": wire.VERSION, "guest_id": "0" * 32})
 
 
 class Scripted:
@@ -31,9 +31,13 @@ class Scripted:
         pass
 
 
-def done(stamp="1" * 32, **outcome):
+def done(workspace_token="1" * 32, **outcome):
     return wire.frame(
-        {"type": "done", "stamp": stamp, "outcome": {"text": "", "ok": True, "unkept": [], **outcome}}
+        {
+            "type": "done",
+            "workspace_token": workspace_token,
+            "outcome": {"text": "", "ok": True, "skipped_paths": [], **outcome},
+        }
     )
 
 
@@ -66,7 +70,7 @@ GARBAGE = {
     "short content": change(size=5, data=b"abc"),
     "short chunk": change(size=CHUNK_BYTES + 1, more=[3], data=b"abc"),
     "hash": change(size=CHUNK_BYTES + 1, more=["../x", "../y"]),
-    "stamp": done(stamp="../x"),
+    "workspace_token": done(workspace_token="../x"),
     "text": done(text=None),
     "image": done(image={"media_type": "text/html", "base64": "AA=="}),
 }
@@ -81,7 +85,7 @@ async def test_garbage_is_a_lost_sandbox(answer):
 async def test_text_is_bounded_and_well_formed():
     output = wire.frame({"type": "output", "text": "\ud800"})
     ran = await run(
-        Scripted(HELLO, output, change(), done(text="\ud800" * 10**6, unkept=["\udcff\n"] * 1000))
+        Scripted(HELLO, output, change(), done(text="\ud800" * 10**6, skipped_paths=["\udcff\n"] * 1000))
     )
     assert len(ran.outcome.model_dump_json()) < 70_000
     assert [change.path for change in ran.stored] == ["a"]

@@ -30,13 +30,15 @@ async def test_a_running_command_is_joined(box):
     first.cancel()
     await box.guest.close()
     box.output.clear()
-    boot, box.guest = box.guest.boot, await box.connect()
-    await box.guest.load(step=1, stamp=box.stamp, changes=unwanted, environment=environment())
+    guest_id, box.guest = box.guest.guest_id, await box.connect()
+    await box.guest.load(
+        step=1, workspace_token=box.workspace_token, changes=unwanted, environment=environment()
+    )
     second = asyncio.create_task(box.run(WAITING))
     await until(lambda: box.output == ["early\n"])
     (box.base / "go").touch()
     assert (await second).text == "early\nlate\n"
-    assert (box.snapshot.read("log"), box.guest.boot) == (b"once\n", boot)
+    assert (box.snapshot.read("log"), box.guest.guest_id) == (b"once\n", guest_id)
 
 
 @pytest.mark.parametrize("winner", [0, 7])
@@ -55,7 +57,9 @@ async def test_no_change_is_lost_between_two_collections(box, winner):
     (box.root / "kept").write_text("by a background job")
     (box.root / "removed").unlink()
     results.append(await box.attempt("echo a > a"))
-    assert results[0].outcome == results[1].outcome and results[0].stamp != results[1].stamp
+    assert (
+        results[0].outcome == results[1].outcome and results[0].workspace_token != results[1].workspace_token
+    )
     box.accept(results[winner])
     await box.check("true")
 
@@ -91,12 +95,12 @@ async def test_wrong_stamps_and_old_steps_are_refused(fresh):
     with pytest.raises(Stale):
         await fresh.run("touch never")
     box = await fresh.load()
-    old = box.stamp
+    old = box.workspace_token
     await box.run("true")
     await box.run("true")
     with pytest.raises(Stale):
-        await box.guest.load(step=2, stamp="other", changes=unwanted, environment=environment())
-    box.stamp = old
+        await box.guest.load(step=2, workspace_token="other", changes=unwanted, environment=environment())
+    box.workspace_token = old
     with pytest.raises(Stale):
         await box.run("touch never")
     box.step = 0
@@ -112,7 +116,9 @@ async def test_a_half_finished_load_is_wiped(fresh):
         raise ConnectionError("the store is down")
 
     with pytest.raises(ConnectionError):
-        await fresh.guest.load(step=0, stamp=fresh.stamp, changes=half, environment=environment())
+        await fresh.guest.load(
+            step=0, workspace_token=fresh.workspace_token, changes=half, environment=environment()
+        )
     await fresh.guest.close()
     await until((fresh.root / "locked").exists)
     fresh.guest = await fresh.connect()
@@ -135,11 +141,11 @@ async def test_load_over_applies_changes_on_top(box):
         file("l/in"),
         three,
     ]
-    request = {"step": 2, "stamp": "next", "changes": lambda: changes, "environment": environment()}
+    request = {"step": 2, "workspace_token": "next", "changes": lambda: changes, "environment": environment()}
     with pytest.raises(Stale):
         await box.guest.load(**request, over="other")
-    await box.guest.load(**request, over=box.stamp)
-    box.stamp, box.snapshot = "next", box.snapshot.after(changes)
+    await box.guest.load(**request, over=box.workspace_token)
+    box.workspace_token, box.snapshot = "next", box.snapshot.after(changes)
     await box.check("true")
     assert not box.snapshot.changed and not (box.base / "in").exists()
 
@@ -148,7 +154,9 @@ async def test_load_refuses_what_does_not_belong(fresh):
     for changes, kind in [([file("../out")], "restore_failed"), ([file("a"), file("b")], "workspace_limit")]:
         guest = await fresh.connect()
         with pytest.raises(OutlastError) as caught:
-            await guest.load(step=0, stamp="s", changes=changes.copy, environment=environment(max_files=1))
+            await guest.load(
+                step=0, workspace_token="s", changes=changes.copy, environment=environment(max_files=1)
+            )
         assert caught.value.kind == kind
         await guest.close()
 

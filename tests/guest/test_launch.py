@@ -23,7 +23,7 @@ async def open_relay(base):
 
 
 async def daemon_pid(guest):
-    await guest.load(step=0, stamp="s", changes=list, environment=environment())
+    await guest.load(step=0, workspace_token="s", changes=list, environment=environment())
     operation = Shell(script="echo $PPID", timeout_s=30)
     return int(
         (await guest.run(step=1, holds="s", operation=operation, store=list, on_output=len)).outcome.text
@@ -40,7 +40,7 @@ async def test_relays_share_one_daemon_that_outlives_them(tmp_path):
             await guest.close()
             assert await process.wait() == 0
         process, later = await open_relay(tmp_path)
-        assert {guest.boot for _, guest in relays} == {later.boot}
+        assert {guest.guest_id for _, guest in relays} == {later.guest_id}
     finally:
         end_process_tree(pid)
     await process.wait()

@@ -43,7 +43,7 @@ async def assert_restores(snapshot):
 async def test_an_odd_tree_comes_back_exactly(prelude):
     async with Box(prelude) as box:
         await box.load()
-        assert not (await box.check(ODD_TREE)).unkept
+        assert not (await box.check(ODD_TREE)).skipped_paths
         assert box.snapshot.changed == sorted(box.snapshot.changed, key=lambda path: path.split("/"))
         await box.check("chmod 700 locked; echo more >> locked/b; chmod 0 locked")
         assert box.snapshot.changed == ["locked/b"]
@@ -183,13 +183,13 @@ async def test_a_socket_is_reported_once(box):
     (box.root / "socket").unlink()
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(str(box.root / "socket"))
-    assert (await box.check("true")).unkept == ("socket (a socket)",)
-    assert (await box.check("touch socket")).unkept == (await box.check("mkdir d")).unkept == ()
+    assert (await box.check("true")).skipped_paths == ("socket (a socket)",)
+    assert (await box.check("touch socket")).skipped_paths == (await box.check("mkdir d")).skipped_paths == ()
 
 
 async def test_a_path_too_long_to_open_is_reported(box):
     outcome = await box.run(f"for _ in {{1..18}}; do mkdir {'d' * 250}; cd {'d' * 250}; done")
-    assert len(outcome.unkept) == 1 and outcome.unkept[0].endswith("ddd (File name too long)")
+    assert len(outcome.skipped_paths) == 1 and outcome.skipped_paths[0].endswith("ddd (File name too long)")
     await box.check("rm -r d*")
 
 

@@ -1,11 +1,11 @@
 from contextlib import asynccontextmanager
 
 from outlast.sandboxes.config import Sandbox
-from outlast.sandboxes.provider import Blueprint
+from outlast.sandboxes.provider import SandboxSpec
 
 
-def blueprint(name="box", task="task-1", mounts=(), **config):
-    return Blueprint(name, task, Sandbox(**config), mounts)
+def spec(name="box", task="task-1", mounts=(), **config):
+    return SandboxSpec(name, task, Sandbox(**config), mounts)
 
 
 @asynccontextmanager

@@ -11,7 +11,7 @@ from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import Settings
 from outlast.sandboxes import open_provider
 from outlast.sandboxes.provider import BucketMount, SandboxLost
-from tests.hosted.support import blueprint, connected, read, shell
+from tests.hosted.support import connected, read, shell, spec
 from tests.support.waiting import until_async
 
 e2b = pytest.importorskip("e2b")
@@ -24,7 +24,7 @@ def kind():
 
 
 async def test_by_default_nothing_goes_out_or_comes_in(server, provider):
-    await provider.create(blueprint())
+    await provider.create(spec())
     (asked,) = server.created
     assert asked["templateID"] == "base"
     assert asked["allow_internet_access"] is False
@@ -32,7 +32,7 @@ async def test_by_default_nothing_goes_out_or_comes_in(server, provider):
 
 
 async def test_template_and_domains_are_asked_for(server, provider):
-    await provider.create(blueprint(image="tools", network=("example.com",)))
+    await provider.create(spec(image="tools", network=("example.com",)))
     (asked,) = server.created
     assert asked["templateID"] == "tools"
     assert (asked["network"]["allowOut"], asked["network"]["denyOut"]) == (["example.com"], ["0.0.0.0/0"])
@@ -49,18 +49,18 @@ async def test_template_and_domains_are_asked_for(server, provider):
 )
 async def test_what_it_cannot_hold_is_refused(server, provider, config, says):
     with pytest.raises(OutlastError, match=says):
-        await provider.create(blueprint(**config))
+        await provider.create(spec(**config))
     assert server.running() == []
 
 
 async def test_a_size_that_the_template_covers_is_accepted(server, provider):
-    await provider.create(blueprint(cpu=1))
-    await provider.create(blueprint("small", memory_mb=512))
+    await provider.create(spec(cpu=1))
+    await provider.create(spec("small", memory_mb=512))
     assert server.running() == ["box", "small"]
 
 
 async def test_processes_survive_a_release(server, provider, new_provider, relay):
-    await provider.create(blueprint())
+    await provider.create(spec())
     pid = await shell(provider, relay, "sleep 600 >/dev/null & echo $!")
     for _ in range(2):
         await provider.release("box")
@@ -72,25 +72,25 @@ async def test_processes_survive_a_release(server, provider, new_provider, relay
 
 
 async def test_a_failed_pause_destroys(server, provider):
-    await provider.create(blueprint())
+    await provider.create(spec())
     server.refuse.add("pause")
     await provider.release("box")
     assert server.running() == []
 
 
 async def test_a_failed_resume_is_a_loss_and_creating_replaces_it(server, provider):
-    await provider.create(blueprint())
+    await provider.create(spec())
     await provider.release("box")
     server.refuse.add("resume")
     with pytest.raises(SandboxLost, match="could not resume"):
         await provider.connect("box")
 
-    await provider.create(blueprint())
+    await provider.create(spec())
     assert [each.paused for each in await provider.list()] == [False]
 
 
 async def test_one_that_can_be_neither_resumed_nor_deleted_is_named(server, provider):
-    await provider.create(blueprint())
+    await provider.create(spec())
     await provider.release("box")
     server.refuse |= {"resume", "delete"}
     (sandbox_id,) = server.machines
@@ -101,7 +101,7 @@ async def test_one_that_can_be_neither_resumed_nor_deleted_is_named(server, prov
 async def test_a_sandbox_lasts_while_it_is_used_and_no_longer(server, new_provider, relay, monkeypatch):
     monkeypatch.setenv("OUTLAST_E2B_TIMEOUT_S", "2")
     provider = new_provider()
-    await provider.create(blueprint())
+    await provider.create(spec())
     assert await shell(provider, relay, "sleep 2.5; echo alive") == "alive\n"
     await until_async(lambda: not server.running())
 
@@ -109,7 +109,7 @@ async def test_a_sandbox_lasts_while_it_is_used_and_no_longer(server, new_provid
 async def test_output_does_not_pile_up_in_the_client(provider, relay):
     size = 14 * 2**20
     relay("sh", "-c", f"head -c {size} /dev/zero; cat")
-    await provider.create(blueprint())
+    await provider.create(spec())
     gc.collect()
     async with connected(provider) as channel:
         assert len(await read(channel, size)) == size
@@ -119,7 +119,7 @@ async def test_output_does_not_pile_up_in_the_client(provider, relay):
 
 
 async def test_what_a_login_shell_prints_stays_out_of_the_channel(provider, relay):
-    await provider.create(blueprint())
+    await provider.create(spec())
     await shell(provider, relay, "echo 'printf Welcome' > ~/.profile")
     assert await shell(provider, relay, "echo clean") == "clean\n"
 
@@ -140,16 +140,16 @@ def test_a_missing_package_names_the_extra(monkeypatch):
 async def test_cube_works_with_its_client_and_names_it_to_others(server, provider, relay):
     server.cube = True
     if version("e2b") == CUBE_CLIENT:
-        await provider.create(blueprint())
+        await provider.create(spec())
         await provider.release("box")
         assert await shell(provider, relay, "echo cube") == "cube\n"
     else:
         with pytest.raises(OutlastError, match=f"pip install e2b=={CUBE_CLIENT}"):
-            await provider.create(blueprint())
+            await provider.create(spec())
 
 
 async def test_a_newer_client_that_cannot_read_cubes_list_names_the_older(server, provider):
-    await provider.create(blueprint())
+    await provider.create(spec())
     server.cube = True
     if version("e2b") == CUBE_CLIENT:
         assert len(await provider.list()) == 1

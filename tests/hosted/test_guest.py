@@ -6,7 +6,7 @@ import pytest
 
 from outlast.sandboxes.guest_client import Guest
 from outlast.sandboxes.operations import Environment, Shell
-from tests.hosted.support import blueprint
+from tests.hosted.support import spec
 
 EMPTY = "0" * 32
 
@@ -22,7 +22,7 @@ async def guest_of(provider):
 
 async def load(guest):
     await guest.load(
-        step=0, stamp=EMPTY, changes=list, environment=Environment(max_files=99, max_bytes=2**20)
+        step=0, workspace_token=EMPTY, changes=list, environment=Environment(max_files=99, max_bytes=2**20)
     )
 
 
@@ -32,27 +32,27 @@ async def run(guest, step, holds, script):
 
 
 async def test_a_step_is_one_request(server, provider):
-    await provider.create(blueprint())
+    await provider.create(spec())
     async with guest_of(provider) as guest:
         await load(guest)
         server.requests.clear()
-        stamp = EMPTY
+        workspace_token = EMPTY
         for step in range(1, 6):
-            ran = await run(guest, step, stamp, "echo line >> notes; wc -l < notes")
+            ran = await run(guest, step, workspace_token, "echo line >> notes; wc -l < notes")
             assert ran.outcome.text.strip() == str(step)
-            stamp = ran.stamp
+            workspace_token = ran.workspace_token
         assert server.requests.total() == 5
 
 
 @pytest.mark.parametrize("kind", ["e2b"])
 async def test_the_guest_and_its_processes_survive_a_pause(provider, new_provider):
-    await provider.create(blueprint())
+    await provider.create(spec())
     async with guest_of(provider) as before:
         await load(before)
         started = await run(before, 1, EMPTY, "sleep 600 >/dev/null 2>&1 & echo $! > pid")
     await provider.release("box")
 
     async with guest_of(new_provider()) as after:
-        assert after.boot == before.boot
-        ran = await run(after, 2, started.stamp, "cat /proc/$(cat pid)/comm")
+        assert after.guest_id == before.guest_id
+        ran = await run(after, 2, started.workspace_token, "cat /proc/$(cat pid)/comm")
     assert ran.outcome.text.strip() == "sleep"

@@ -8,7 +8,7 @@ from modal_proto import api_pb2 as api
 from outlast.core.errors import OutlastError
 from outlast.sandboxes.launch import relay_command
 from outlast.sandboxes.provider import BucketMount
-from tests.hosted.support import blueprint, shell
+from tests.hosted.support import shell, spec
 from tests.support.modal_server import UNSTARTABLE
 
 KEYS = {"AWS_ACCESS_KEY_ID": "bucket-key", "AWS_SECRET_ACCESS_KEY": "bucket-secret"}
@@ -21,14 +21,14 @@ def kind():
 
 
 async def test_by_default_a_sandbox_has_a_day_and_no_network(server, provider):
-    await provider.create(blueprint())
+    await provider.create(spec())
     definition = server.created[0].definition
     assert definition.network_access.network_access_type == api.NetworkAccess.BLOCKED
     assert definition.timeout_secs == provider.lifetime_s == 24 * 3600
 
 
 async def test_image_and_size_are_asked_for(server, provider):
-    await provider.create(blueprint(image="example/tools:1", cpu=1.5, memory_mb=512))
+    await provider.create(spec(image="example/tools:1", cpu=1.5, memory_mb=512))
     definition = server.created[0].definition
     assert server.images[definition.image_id][:2] == ["FROM example/tools:1", "ENTRYPOINT []"]
     assert definition.resources.milli_cpu == definition.resources.milli_cpu_max == 1500
@@ -37,13 +37,13 @@ async def test_image_and_size_are_asked_for(server, provider):
 
 @pytest.mark.parametrize(("network", "access"), [(True, "OPEN"), ((), "BLOCKED")])
 async def test_network_on_and_no_domains(server, provider, network, access):
-    await provider.create(blueprint(network=network))
+    await provider.create(spec(network=network))
     asked = server.created[0].definition.network_access.network_access_type
     assert asked == getattr(api.NetworkAccess, access)
 
 
 async def test_domains_block_everything_else(server, provider):
-    await provider.create(blueprint(network=("example.com", "*.example.org")))
+    await provider.create(spec(network=("example.com", "*.example.org")))
     allowed, rest = server.created[0].definition.outbound_policy.routes
     assert list(allowed.tls.domains) == ["example.com", "*.example.org"]
     assert rest.any.redirect.HasField("block")
@@ -51,7 +51,7 @@ async def test_domains_block_everything_else(server, provider):
 
 async def test_a_gpu_sandbox_lives_its_whole_life_on_the_older_calls(server, provider, relay):
     for _ in range(2):
-        await provider.create(blueprint(gpu="A100:2"))
+        await provider.create(spec(gpu="A100:2"))
     assert await shell(provider, relay, "pwd") == "/workspace\n"
     assert [each.name for each in await provider.list()] == ["box"]
     await provider.destroy("box")
@@ -66,7 +66,7 @@ async def test_a_gpu_sandbox_lives_its_whole_life_on_the_older_calls(server, pro
 @pytest.mark.parametrize("gpu", [None, "T4"])
 async def test_a_mounts_keys_go_to_the_mount_alone(server, provider, relay, gpu):
     mount = BucketMount("data/in", "bucket", "inputs/", True, R2, "auto", KEYS)
-    await provider.create(blueprint(mounts=(mount,), gpu=gpu))
+    await provider.create(spec(mounts=(mount,), gpu=gpu))
 
     request = server.created[0]
     (asked,) = request.definition.cloud_bucket_mounts
@@ -86,7 +86,7 @@ async def test_a_mounts_keys_go_to_the_mount_alone(server, provider, relay, gpu)
 )
 async def test_what_modal_refuses_is_not_retried(provider, config, says):
     with pytest.raises(OutlastError, match=says):
-        await provider.create(blueprint(**config))
+        await provider.create(spec(**config))
 
 
 def test_the_relays_command_fits_modals_limit_on_arguments():
@@ -94,7 +94,7 @@ def test_the_relays_command_fits_modals_limit_on_arguments():
 
 
 async def test_a_sweep_asks_for_a_sandboxs_tags_once(server, provider):
-    await provider.create(blueprint())
+    await provider.create(spec())
     assert await provider.list() == await provider.list()
     assert server.requests["SandboxTagsGetV2"] == 1
 

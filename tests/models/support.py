@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pydantic import TypeAdapter
 
 from outlast.core.conversation import Message, ToolResult, UserMessage
-from outlast.models.base import Request, ToolSpec
+from outlast.models.base import CompletionRequest, ToolSpec
 from outlast.models.config import Model
 
 SHELL = ToolSpec(
@@ -19,7 +19,7 @@ _MESSAGES = TypeAdapter(list[Message])
 
 
 def request(messages=(PROMPT,)):
-    return Request("Be brief.", messages, [SHELL], "task-1")
+    return CompletionRequest("Be brief.", messages, [SHELL], "task-1")
 
 
 def served_by(server, api, name="small", **fields):

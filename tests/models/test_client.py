@@ -8,7 +8,7 @@ import pytest
 from outlast.core.conversation import Image, Reply, ToolCall, ToolResult, UserMessage
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
-from outlast.models.base import Request
+from outlast.models.base import CompletionRequest
 from outlast.models.client import Models
 from outlast.models.config import Model
 from outlast.testing import ScriptedModel, call, raw_call, say
@@ -169,7 +169,7 @@ async def test_a_long_cache_key_is_shortened_and_an_option_of_none_is_left_out(m
     with ScriptedModel("Hi.") as server:
         for options in ({}, {"prompt_cache_key": None}):
             await models.complete(
-                served_by(server, "chat", options=options), Request("", [PROMPT], (), "k" * 99), id
+                served_by(server, "chat", options=options), CompletionRequest("", [PROMPT], (), "k" * 99), id
             )
     assert len(server.requests[0].body["prompt_cache_key"]) <= 64
     assert server.requests[1].body.keys() == {"model", "stream", "stream_options", "messages"}

@@ -103,7 +103,15 @@ async def test_silence_and_a_closed_port_are_outages(models):
         (400, {"error": {"message": "prompt is too long: 210000 tokens > 200000 maximum"}}),
         (400, [{"error": {"message": "The input token count (9) exceeds the maximum number allowed (8)."}}]),
         (500, {"error": "the input length exceeds the context length"}),
-        (429, {"error": {"code": "rate_limit_exceeded", "message": "Request too large for gpt on TPM."}}),
+        (
+            429,
+            {
+                "error": {
+                    "code": "rate_limit_exceeded",
+                    "message": "CompletionRequest too large for gpt on TPM.",
+                }
+            },
+        ),
         (413, "<html>nginx</html>"),
         (200, events({"error": {"code": 500, "message": "Context size has been exceeded."}})),
         (200, events({"type": "error", "code": "context_length_exceeded", "message": "No."})),

@@ -13,7 +13,7 @@ import pytest
 from outlast.core import programs
 from outlast.core.conversation import Reply, ToolCall, ToolResult, UserMessage
 from outlast.core.errors import OutlastError
-from outlast.models.base import ContextOverflow, Request
+from outlast.models.base import CompletionRequest, ContextOverflow
 from outlast.models.compaction import compact
 from tests.models.support import ask, request, served_by, stored
 
@@ -84,7 +84,9 @@ def llama(server, monkeypatch):
 
 async def test_text_is_streamed(models, llama, api):
     chunks, question = [], [UserMessage(text="What is the capital of France?")]
-    completion = await models.complete(llama(api), Request("Be brief.", question, (), "k"), chunks.append)
+    completion = await models.complete(
+        llama(api), CompletionRequest("Be brief.", question, (), "k"), chunks.append
+    )
     assert "Paris" in completion.reply.text
     assert len(chunks) > 1
     assert "".join(chunks) == completion.reply.text
@@ -106,9 +108,9 @@ async def test_a_call_and_its_result_on_either_api(models, llama, api):
 
 async def test_a_reply_that_runs_out_of_tokens_is_marked_and_can_be_sent_back(models, llama, api):
     question = [UserMessage(text="Tell a long story.")]
-    reply = (await models.complete(llama(api, most=4), Request("", question, (), "k"), id)).reply
+    reply = (await models.complete(llama(api, most=4), CompletionRequest("", question, (), "k"), id)).reply
     assert reply.cut_off
-    going_on = Request("", [*question, reply, UserMessage(text="Go on.")], (), "k")
+    going_on = CompletionRequest("", [*question, reply, UserMessage(text="Go on.")], (), "k")
     assert (await models.complete(llama(api, most=4), going_on, id)).reply.text
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from outlast.client.maintenance import check
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.stores.keys import task_prefix
 
 
@@ -49,14 +49,14 @@ async def test_whatever_a_task_needs_is_missed(client, tasks):
         store.put(key, data)
 
     origin, fork = tasks
-    archive = Archive(store, origin)
-    store.put(archive.step_key(1), store.get(archive.step_key(2)))
+    task_store = TaskStore(store, origin)
+    store.put(task_store.step_key(1), store.get(task_store.step_key(2)))
     assert (await check(client)).problems == [
-        f"The object {archive.step_key(1)} holds another step's checkpoint"
+        f"The object {task_store.step_key(1)} holds another step's checkpoint"
     ]
 
-    store.delete([found.key for found in store.list(archive.prefix)])
-    orphaned = f"The object {archive.prefix}request is missing; {task_prefix(fork)} needs it"
+    store.delete([found.key for found in store.list(task_store.prefix)])
+    orphaned = f"The object {task_store.prefix}request is missing; {task_prefix(fork)} needs it"
     assert orphaned in (await check(client)).problems
 
 

@@ -13,7 +13,7 @@ import pytest
 from outlast import Client
 from outlast.agents.prompts import NEW_SANDBOX
 from outlast.core.settings import Settings
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import ScriptedModel, call
 from tests.recovery.processes import Worker
 from tests.support.deployment import Deployment
@@ -109,8 +109,8 @@ class Rig(Deployment):
         [approval] = await self.approvals(task)
         await self.client.approve(task, approval.id)
 
-    def archive(self, task):
-        return Archive(self.client.store, task)
+    def task_store(self, task):
+        return TaskStore(self.client.store, task)
 
     def effects(self, task=None):
         effects = map(json.loads, (self.outside / "effects").read_text().splitlines())

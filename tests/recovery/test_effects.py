@@ -21,7 +21,7 @@ async def test_a_crash_repeats_idempotent_calls_and_reports_the_others(new_rig):
             task = await rig.client.start("Go.")
             await eventually(lambda: len(rig.effects()) == len(texts))
             if "done" in rig.labels():
-                await eventually(lambda: rig.archive(task).returned("1.2"))
+                await eventually(lambda: rig.task_store(task).call_result("1.2"))
             worker.kill()
             await eventually(lambda: not worker.alive)
             for label in held:

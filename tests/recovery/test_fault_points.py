@@ -70,11 +70,11 @@ async def see_through(rig):
     rig.hold("slow")  # So that the call beside it has to store its outcome and wait for its turn.
     temporal = await rig.client.temporal()
     await temporal.start_workflow(TASK_WORKFLOW, {"prompt": "Go."}, id=task, task_queue=queue)
-    await eventually(lambda: rig.archive(task).returned("5.1"))
+    await eventually(lambda: rig.task_store(task).call_result("5.1"))
     rig.release("slow")
     await rig.until(task, lambda status: status.approvals and status.sandbox.state == "released")
     await rig.client.say(task, "Carry on.")
-    await eventually(lambda: rig.archive(task).said(1))
+    await eventually(lambda: rig.task_store(task).message(1))
     await rig.approve(task)
     await rig.finish(task)
     await eventually(lambda: not rig.remains())

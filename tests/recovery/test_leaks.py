@@ -4,9 +4,9 @@ from datetime import timedelta
 
 from outlast import Sandbox
 from outlast.core.settings import Settings
-from outlast.engine.sandboxes.manager import Pool
+from outlast.engine.sandboxes.manager import SandboxManager
 from outlast.engine.sandboxes.sweep import sweep
-from outlast.sandboxes.provider import Blueprint
+from outlast.sandboxes.provider import SandboxSpec
 from outlast.storage.snapshots import Snapshots
 from outlast.storage.stores import open_store
 from outlast.testing import call, say
@@ -111,9 +111,9 @@ async def test_the_sweep_spares_live_tasks_and_other_deployments(new_rig):
 
 async def test_the_sweep_removes_what_a_worker_left_that_died_checking_its_provider(home, monkeypatch):
     store = open_store(str(home / "store"))
-    pool = Pool(Settings(), "ours", store, Snapshots(store))
+    pool = SandboxManager(Settings(), "ours", store, Snapshots(store))
     provider = pool.provider("local")
-    await provider.create(Blueprint("check", task="", config=Sandbox()))
+    await provider.create(SandboxSpec("check", task="", config=Sandbox()))
     try:
         await sweep(pool, "local", store, status_of=None, busy_within_s=0)
         assert [sandbox.name for sandbox in await provider.list()] == ["check"]

@@ -9,7 +9,7 @@ from outlast.core.settings import Settings
 from outlast.sandboxes import open_provider
 from outlast.sandboxes.guest_client import Guest
 from outlast.sandboxes.operations import Environment, Shell
-from outlast.sandboxes.provider import Blueprint
+from outlast.sandboxes.provider import SandboxSpec
 
 
 def on(*providers):
@@ -40,7 +40,7 @@ class Fleet:
 
     def plan(self, *, name=None, mounts=(), **options):
         config = self.config.model_copy(update=options)
-        return Box(self, Blueprint(name or unique("box"), "Task/1 é", config, tuple(mounts)))
+        return Box(self, SandboxSpec(name or unique("box"), "Task/1 é", config, tuple(mounts)))
 
     async def start(self, changes=(), **options):
         box = self.plan(**options)
@@ -61,23 +61,28 @@ class Fleet:
 
 
 class Box:
-    def __init__(self, fleet, blueprint):
+    def __init__(self, fleet, spec):
         self.fleet = fleet
-        self.blueprint = blueprint
-        self.name = blueprint.name
+        self.spec = spec
+        self.name = spec.name
         self.step = 0
-        self.stamp = "0" * 32
+        self.workspace_token = "0" * 32
         self.changes = []
         """What the last command changed."""
         self._guest = None
 
     async def start(self, changes=()):
         await self.disconnect()
-        await self.fleet.provider.create(self.blueprint)
-        mounts = tuple(mount.path for mount in self.blueprint.mounts)
+        await self.fleet.provider.create(self.spec)
+        mounts = tuple(mount.path for mount in self.spec.mounts)
         environment = Environment(mounts=mounts, max_files=10**5, max_bytes=2**30)
         guest = await self.guest()
-        await guest.load(step=self.step, stamp=self.stamp, changes=lambda: changes, environment=environment)
+        await guest.load(
+            step=self.step,
+            workspace_token=self.workspace_token,
+            changes=lambda: changes,
+            environment=environment,
+        )
 
     async def guest(self):
         if not self._guest:
@@ -95,9 +100,13 @@ class Box:
         script = f"exec python3 -c {shlex.quote(script)}" if language == "python" else script
         operation = Shell(script=script, timeout_s=timeout_s)
         ran = await guest.run(
-            step=self.step + 1, holds=self.stamp, operation=operation, store=_keep, on_output=on_output
+            step=self.step + 1,
+            holds=self.workspace_token,
+            operation=operation,
+            store=_keep,
+            on_output=on_output,
         )
-        self.step, self.stamp, self.changes = self.step + 1, ran.stamp, ran.stored
+        self.step, self.workspace_token, self.changes = self.step + 1, ran.workspace_token, ran.stored
         return ran.outcome
 
     async def output(self, script, **options):

@@ -49,7 +49,7 @@ async def test_another_worker_joins_a_running_command(fleet):
     await box.disconnect()
 
     fleet.provider = fleet.another_worker()
-    await fleet.provider.create(box.blueprint)
+    await fleet.provider.create(box.spec)
     assert await box.output(script) == "started\nonce"
 
 
@@ -77,13 +77,13 @@ async def test_a_lost_sandbox_says_so_and_is_restored(fleet):
 async def test_racing_workers_make_one_sandbox_that_only_their_deployment_lists(fleet):
     await fleet.provider.check()
     box = fleet.plan()
-    await asyncio.gather(*(fleet.another_worker().create(box.blueprint) for _ in range(3)))
+    await asyncio.gather(*(fleet.another_worker().create(box.spec) for _ in range(3)))
 
     async with aclosing(Fleet(fleet.kind, fleet.config)) as others:
         theirs = others.plan()
-        await others.provider.create(theirs.blueprint)
+        await others.provider.create(theirs.spec)
         [listed] = await fleet.provider.list()
-        assert (listed.name, listed.task, listed.paused) == (box.name, box.blueprint.task, False)
+        assert (listed.name, listed.task, listed.paused) == (box.name, box.spec.task, False)
         assert abs(datetime.now(UTC) - listed.created_at) < timedelta(minutes=5)
 
         await asyncio.gather(fleet.provider.destroy(box.name), fleet.another_worker().destroy(box.name))

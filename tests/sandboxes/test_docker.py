@@ -5,7 +5,7 @@ import pytest
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import Settings
 from outlast.sandboxes.config import Sandbox
-from outlast.sandboxes.provider import Blueprint, SandboxLost
+from outlast.sandboxes.provider import SandboxLost, SandboxSpec
 from outlast.sandboxes.providers.docker import DockerProvider
 from tests.sandboxes.harness import on
 from tests.support import docker
@@ -33,7 +33,7 @@ async def test_a_container_needs_no_host_path_and_a_dead_one_is_replaced(fleet, 
 @on("docker")
 async def test_a_half_built_container_is_not_used_until_it_is_finished(fleet):
     box = fleet.plan()
-    await fleet.provider.create(box.blueprint)
+    await fleet.provider.create(box.spec)
     container = docker.engine().containers.get(f"outlast-{box.name}")
     container.rename(f"outlast-{box.name}.starting")
 
@@ -59,4 +59,4 @@ async def test_a_missing_engine_fails_the_check_but_is_an_outage_to_a_task(tmp_p
     with pytest.raises(OutlastError, match="DOCKER_HOST"):
         await provider.check()
     with pytest.raises(Outage, match="cannot reach Docker"):
-        await provider.create(Blueprint("box", "task", Sandbox()))
+        await provider.create(SandboxSpec("box", "task", Sandbox()))

@@ -74,7 +74,7 @@ print(open("log").read())
 async def test_racing_processes_share_one_sandbox(fleet):
     box = fleet.plan()
     racers = [worker.spawn(box, None) for _ in range(2)]
-    assert {racer.communicate()[0].strip() for racer in racers} == {(await box.guest()).boot}
+    assert {racer.communicate()[0].strip() for racer in racers} == {(await box.guest()).guest_id}
 
 
 async def test_a_sandbox_that_never_became_ready_is_listed_and_replaced(fleet, home):

@@ -18,12 +18,12 @@ ROOT = Path(__file__).parents[2]
 
 def spawn(box, script, *, under=(), **options):
     """It prints the output as it comes; with no script, which guest it reached."""
-    blueprint = box.blueprint
+    spec = box.spec
     order = {
         "deployment": box.fleet.deployment,
-        "name": blueprint.name,
-        "config": blueprint.config.model_dump(),
-        "mounts": [vars(mount) for mount in blueprint.mounts],
+        "name": spec.name,
+        "config": spec.config.model_dump(),
+        "mounts": [vars(mount) for mount in spec.mounts],
         "script": script,
     }
     argv = [*under, sys.executable, "-m", __name__, json.dumps(order | options)]
@@ -48,8 +48,8 @@ async def work(deployment, name, config, mounts, script, user=None, then_destroy
     fleet = Fleet(config["provider"], Sandbox(**config), deployment)
     box = fleet.plan(name=name, mounts=[BucketMount(**mount) for mount in mounts])
     if not script:
-        await fleet.provider.create(box.blueprint)
-        print((await box.guest()).boot)
+        await fleet.provider.create(box.spec)
+        print((await box.guest()).guest_id)
         return await fleet.disconnect()
     await box.start()
     outcome = await box.run(script, language="python", on_output=lambda text: print(text, end="", flush=True))

@@ -6,7 +6,7 @@ import pytest
 
 from outlast import Agent, OutlastError, Sandbox, tool
 from outlast.manifests import Dir, File, Local, Manifest
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import call
 from tests.support.waiting import until_async
 
@@ -37,9 +37,11 @@ async def test_a_secret_is_usable_and_shows_nowhere(deployment, caplog):
     assert "the-workers-own" not in env and "OPENAI_API_KEY" not in env and "TEMPORAL" not in env
     assert "[secret]" in read and leaked == "RuntimeError: bad token [secret]"
     assert "length 0" in other and "No such file" in other
-    archive = Archive(deployment.client.store, status.id)
+    task_store = TaskStore(deployment.client.store, status.id)
     stored = [
-        record.model_dump_json() for record in (*archive.between(0, status.step), archive.live()) if record
+        record.model_dump_json()
+        for record in (*task_store.between(0, status.step), task_store.live())
+        if record
     ]
     events = [
         e.SerializeToString() for history in await deployment.histories(status.id) for e in history.events

@@ -9,7 +9,7 @@ from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
 from outlast import Agent, OutlastError, tool
 from outlast.client import LogEntry, Output, StatusChange
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.temporal.rpc import describe
 from outlast.testing import call, error, say
 from tests.support.waiting import until_async
@@ -296,7 +296,7 @@ async def test_a_cancel_names_the_call_it_cut_off_and_resume_may_follow_at_once(
     await client.resume(task, "Stop there.")
 
     assert "outcome unknown" in (await client.wait(task)).result
-    assert Archive(client.store, task).end(1).warnings == ("Interrupted, outcome unknown: pay",)
+    assert TaskStore(client.store, task).end(1).warnings == ("Interrupted, outcome unknown: pay",)
 
 
 @pytest.mark.parametrize(
@@ -358,7 +358,7 @@ async def test_a_result_that_cannot_be_recorded_is_not_reported_as_none(deployme
     def refuse(*_):
         raise OutlastError("store_refused", "The keys were withdrawn.")
 
-    monkeypatch.setattr(Archive, "put_end", refuse)
+    monkeypatch.setattr(TaskStore, "put_end", refuse)
     deployment.script("Done.")
     await deployment.serve(Agent("coder"))
 

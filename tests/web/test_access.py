@@ -8,7 +8,7 @@ import pytest
 
 from outlast import Client, OutlastError
 from outlast.web import serve
-from outlast.web.tokens import TOKEN_FILE, Tokens
+from outlast.web.tokens import TOKEN_FILE, AccessTokens
 from tests.web.support import LEAD, NAMED_TOKENS, OPS, Desk, bearer, refusal
 
 
@@ -76,21 +76,21 @@ async def test_the_cookie_which_other_ports_see_opens_no_data(desk):
 
 
 def test_a_pass_ends_with_its_time_or_its_token(home):
-    tokens = Tokens.load(home, NAMED_TOKENS)
+    tokens = AccessTokens.load(home, NAMED_TOKENS)
     given = tokens.issue("ops", "api", 60)
-    assert Tokens.load(home, NAMED_TOKENS).holder_of(given, "api") == "ops"
-    assert Tokens.load(home, f"lead:{LEAD}").holder_of(given, "api") is None
+    assert AccessTokens.load(home, NAMED_TOKENS).holder_of(given, "api") == "ops"
+    assert AccessTokens.load(home, f"lead:{LEAD}").holder_of(given, "api") is None
     assert tokens.holder_of(tokens.issue("ops", "api", -2), "api") is None
     assert tokens.holder_of("9" + given, "api") is None
 
 
 def test_the_own_token_is_private_and_lasts(home):
-    token = Tokens.load(home).own
+    token = AccessTokens.load(home).own
     assert stat.S_IMODE((home / TOKEN_FILE).stat().st_mode) == 0o600
-    assert Tokens.load(home).own == token
+    assert AccessTokens.load(home).own == token
     (home / TOKEN_FILE).write_text("\n")
     with pytest.raises(OutlastError, match="no usable token"):
-        Tokens.load(home)
+        AccessTokens.load(home)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_the_own_token_is_private_and_lasts(home):
 )
 def test_weak_or_malformed_tokens_are_refused_and_not_echoed(home, setting):
     with pytest.raises(OutlastError, match="OUTLAST_TOKENS") as error:
-        Tokens.load(home, setting)
+        AccessTokens.load(home, setting)
     assert OPS not in error.value.message
 
 

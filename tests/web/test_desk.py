@@ -13,7 +13,7 @@ from outlast import Agent, Image, OutcomeUnknown, tool
 from outlast.client.maintenance import gc
 from outlast.core.conversation import Reply
 from outlast.storage.checkpoints.records import Checkpoint, Request, TaskState
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import call, say
 from tests.web.support import LEAD, OPS, Desk, refusal, shipper
 
@@ -197,8 +197,8 @@ async def test_images_warnings_a_decision_with_no_worker_and_a_collected_task(de
 
 @pytest.mark.parametrize("last", [400, pytest.param(10_000, marks=pytest.mark.slow)])
 async def test_a_long_task_with_a_large_result_is_shown_in_parts(deployment, desk, page, last):
-    archive, answer = Archive(deployment.client.store, "long"), "word " * 1_000_000
-    archive.add_request(Request(task="long", prompt="Go on and on."))
+    task_store, answer = TaskStore(deployment.client.store, "long"), "word " * 1_000_000
+    task_store.add_request(Request(task="long", prompt="Go on and on."))
 
     def write(step):
         agent, ends = "first" if step <= 7 else "second", step == last
@@ -210,7 +210,7 @@ async def test_a_long_task_with_a_large_result_is_shown_in_parts(deployment, des
             answer=(answer,) if ends else None,
         )
         reply = Reply(text=answer if ends else f"Reply {step}")
-        archive.add_checkpoint(
+        task_store.add_checkpoint(
             Checkpoint(
                 task="long", step=step, kind="model", agent=agent, summary="", messages=[reply], state=state
             )

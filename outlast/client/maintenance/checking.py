@@ -13,17 +13,17 @@ from outlast.client.maintenance.folders import ATTACHMENTS, THREADS, task_prefix
 from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints.codec import decode
 from outlast.storage.checkpoints.records import (
+    CallResult,
+    CallStarted,
     Checkpoint,
     End,
     Live,
-    Mark,
     Origin,
     Record,
     Request,
-    Returned,
-    Said,
+    StoredMessage,
 )
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use, Uses
 from outlast.storage.snapshots import Snapshot, layers
 from outlast.storage.snapshots.objects import SHARED, unpack
@@ -36,11 +36,11 @@ _RECORDS: dict[str, type[Record]] = {
     "steps": Checkpoint,
     "ends": End,
     "live": Live,
-    "said": Said,
-    "texts": Said,
+    "said": StoredMessage,
+    "texts": StoredMessage,
     "uses": Use,
 }
-_CALL_RECORDS: dict[str, type[Record]] = {"mark": Mark, "returned": Returned}
+_CALL_RECORDS: dict[str, type[Record]] = {"mark": CallStarted, "returned": CallResult}
 
 
 class CheckReport(BaseModel):
@@ -105,9 +105,9 @@ class _Check:
         if steps:
             self._needed_by[prefix + "request"].add(prefix)
         if request:
-            archive, origin = Archive(self._store, request.task), request.forked_from
+            task_store, origin = TaskStore(self._store, request.task), request.forked_from
             for step in range(origin.step + 1 if origin else 0, max(steps, default=-1) + 1):
-                self._needed_by[archive.step_key(step)].add(prefix)
+                self._needed_by[task_store.step_key(step)].add(prefix)
             if origin:
                 self._needed_by[task_prefix(origin.task) + "request"].add(prefix)
             self._origins[request.task] = origin
@@ -120,7 +120,7 @@ class _Check:
                 earlier = self._origins[origin.task]
                 # A step that the origin inherited is checked with the origin.
                 if not earlier or origin.step > earlier.step:
-                    key = Archive(self._store, origin.task).step_key(origin.step)
+                    key = TaskStore(self._store, origin.task).step_key(origin.step)
                     self._needed_by[key].add(task_prefix(fork))
 
         missing: set[str] = set()
@@ -177,7 +177,7 @@ class _Check:
                 read.request = record
             elif isinstance(record, Checkpoint):
                 read.step = record.step
-                if Archive(self._store, record.task).step_key(record.step) != key:
+                if TaskStore(self._store, record.task).step_key(record.step) != key:
                     read.step, read.problem = None, f"The object {key} holds another step's checkpoint"
             elif isinstance(record, End) and name.isdecimal():
                 read.step = int(name)
@@ -189,4 +189,4 @@ class _Check:
 def _snapshot_of(record: Record) -> Snapshot | None:
     if isinstance(record, Request):
         return record.manifest.snapshot
-    return record.workspace if isinstance(record, Checkpoint | Returned) else None
+    return record.workspace if isinstance(record, Checkpoint | CallResult) else None

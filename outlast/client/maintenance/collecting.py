@@ -15,7 +15,7 @@ from outlast.client.maintenance.folders import ATTACHMENTS, STEPS, THREADS, keys
 from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints.codec import decode
 from outlast.storage.checkpoints.records import End, Request, now
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use, Uses
 from outlast.storage.snapshots.collect import collect
 from outlast.storage.stores import ROOT_KEY, identify
@@ -84,9 +84,9 @@ def _read(store: Store, prefix: str) -> _Folder:
     if seal:
         folder.task, folder.sealed = seal.of, True
     elif request := store.get(prefix + "request"):
-        archive = Archive(store, decode(Request, prefix + "request", request).task)
-        latest = archive.latest()
-        folder.task, folder.end = archive.task, archive.end(latest.step if latest else None)
+        task_store = TaskStore(store, decode(Request, prefix + "request", request).task)
+        latest = task_store.latest()
+        folder.task, folder.end = task_store.task, task_store.end(latest.step if latest else None)
         folder.forks = {task_prefix(use.of): use.at for use in folder.uses.values() if use.kind == "fork"}
     elif not any(store.list(prefix + STEPS, limit=1)):  # With steps, it is a damaged task and no upload.
         folder.written_at = max((found.modified for found in store.list(prefix)), default=None)

@@ -11,7 +11,7 @@ from outlast.sandboxes.provider import Provider
 
 
 @dataclass
-class Known:
+class SandboxHandle:
     task: str
     provider: ProviderName
     name: str
@@ -31,44 +31,44 @@ class Known:
 
 class Connections:
     def __init__(self) -> None:
-        self._known: dict[str, Known] = {}
+        self._handle: dict[str, SandboxHandle] = {}
 
-    def get(self, task: str) -> Known | None:
-        return self._known.get(task)
+    def get(self, task: str) -> SandboxHandle | None:
+        return self._handle.get(task)
 
-    async def take(self, provider: Provider, sandbox: Known) -> tuple[Known, Guest]:
+    async def take(self, provider: Provider, sandbox: SandboxHandle) -> tuple[SandboxHandle, Guest]:
         """The connection is the caller's alone until it is given back."""
-        known = self.get(sandbox.task)
-        if known and known.name == sandbox.name and known.idle_guest:
-            guest, known.idle_guest = known.idle_guest, None
-            return known, guest
+        handle = self.get(sandbox.task)
+        if handle and handle.name == sandbox.name and handle.idle_guest:
+            guest, handle.idle_guest = handle.idle_guest, None
+            return handle, guest
         guest = await Guest.connect(await provider.connect(sandbox.name))
-        if not known or known.name != sandbox.name:
+        if not handle or handle.name != sandbox.name:
             await self.disconnect(sandbox.task)
-            sandbox.losses = known.losses if known else sandbox.losses
-            known = self._known[sandbox.task] = sandbox
-        return known, guest
+            sandbox.losses = handle.losses if handle else sandbox.losses
+            handle = self._handle[sandbox.task] = sandbox
+        return handle, guest
 
-    async def give_back(self, known: Known, guest: Guest) -> None:
-        known.used_at = time.monotonic()
-        if known.idle_guest or self.get(known.task) is not known:
+    async def give_back(self, handle: SandboxHandle, guest: Guest) -> None:
+        handle.used_at = time.monotonic()
+        if handle.idle_guest or self.get(handle.task) is not handle:
             await guest.close()
         else:
-            known.idle_guest = guest
+            handle.idle_guest = guest
 
     async def disconnect(self, task: str) -> None:
-        if (known := self.get(task)) and known.idle_guest:
-            guest, known.idle_guest = known.idle_guest, None
+        if (handle := self.get(task)) and handle.idle_guest:
+            guest, handle.idle_guest = handle.idle_guest, None
             await guest.close()
 
-    async def forget(self, task: str) -> Known | None:
+    async def forget(self, task: str) -> SandboxHandle | None:
         await self.disconnect(task)
-        return self._known.pop(task, None)
+        return self._handle.pop(task, None)
 
     async def forget_idle(self, idle_s: float) -> None:
-        for task, known in list(self._known.items()):
-            if not known.in_use and known.idle_s > idle_s:
+        for task, handle in list(self._handle.items()):
+            if not handle.in_use and handle.idle_s > idle_s:
                 await self.forget(task)
 
     async def close(self) -> None:
-        await asyncio.gather(*map(self.forget, list(self._known)))
+        await asyncio.gather(*map(self.forget, list(self._handle)))

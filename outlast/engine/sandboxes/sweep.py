@@ -8,11 +8,11 @@ from datetime import timedelta
 from outlast.core.contracts import Status
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import ProviderName
-from outlast.engine.sandboxes.manager import Pool
+from outlast.engine.sandboxes.manager import SandboxManager
 from outlast.engine.sandboxes.profile import birth_step
 from outlast.sandboxes.provider import Listed
 from outlast.storage.checkpoints.records import now
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.stores.base import Store
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ OpenStatus = Callable[[str], Awaitable[Status | None]]
 
 
 async def sweep(
-    pool: Pool, name: ProviderName, store: Store, status_of: OpenStatus, busy_within_s: float
+    pool: SandboxManager, name: ProviderName, store: Store, status_of: OpenStatus, busy_within_s: float
 ) -> None:
     provider = pool.provider(name)
     for sandbox in await provider.list():
@@ -47,14 +47,18 @@ async def sweep(
 
 def _was_replaced(store: Store, sandbox: Listed) -> bool:
     """A step only ever uses the sandbox that the last checkpoint names, or one made for that step."""
-    latest = Archive(store, sandbox.task).latest()
+    latest = TaskStore(store, sandbox.task).latest()
     if latest is None or birth_step(sandbox.name) > latest.step:
         return False
-    return latest.sandbox is None or latest.sandbox.name != sandbox.name or latest.sandbox.stamp is None
+    return (
+        latest.sandbox is None
+        or latest.sandbox.name != sandbox.name
+        or latest.sandbox.workspace_token is None
+    )
 
 
 def _missed_its_release(status: Status, sandbox: Listed) -> bool:
     """Its worker was away when the task began to wait."""
-    known = status.sandbox
-    released = known is not None and known.name == sandbox.name and known.state == "released"
+    handle = status.sandbox
+    released = handle is not None and handle.name == sandbox.name and handle.state == "released"
     return released and status.state != "running" and not sandbox.paused

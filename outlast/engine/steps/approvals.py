@@ -12,9 +12,9 @@ from outlast.agents.tools.registry import Allowed, Refused
 from outlast.core.contracts import Approval, Decided
 from outlast.core.conversation import ToolCall
 from outlast.core.text import clip, mask
-from outlast.engine.runtime import Frame
+from outlast.engine.runtime import StepContext
 from outlast.engine.steps.calls import call_of
-from outlast.storage.checkpoints.records import Returned, now
+from outlast.storage.checkpoints.records import CallResult, now
 from outlast.storage.checkpoints.views import call_key
 
 MAX_ASKED_AT_ONCE = 32
@@ -22,28 +22,26 @@ MAX_INLINE_ARGUMENT_BYTES = 1000
 """Arguments stand in history twice, so only short ones go whole."""
 
 
-async def ask_for(frame: Frame, first: Allowed) -> list[Approval]:
+async def ask_for(ctx: StepContext, first: Allowed) -> list[Approval]:
     """Approvals for the next call and the reply's later gated ones, to be decided together."""
-    approvals = [_approval(frame, call_key(frame.state, frame.state.pending[0]), first)]
-    for pending in [pending for pending in frame.state.pending[1:] if pending.gated][: MAX_ASKED_AT_ONCE - 1]:
-        key = call_key(frame.state, pending)
-        screened = await frame.registry.screen(call_of(frame, frame.head.reply, pending), frame.context(key))
+    approvals = [_approval(ctx, call_key(ctx.state, ctx.state.pending[0]), first)]
+    for pending in [pending for pending in ctx.state.pending[1:] if pending.gated][: MAX_ASKED_AT_ONCE - 1]:
+        key = call_key(ctx.state, pending)
+        screened = await ctx.registry.screen(call_of(ctx, ctx.head.reply, pending), ctx.context(key))
         if isinstance(screened, Allowed) and screened.gated:
-            approvals.append(_approval(frame, key, screened))
+            approvals.append(_approval(ctx, key, screened))
     return approvals
 
 
-async def vet_edit(frame: Frame, key: str, arguments: dict[str, Any]) -> str | None:
+async def vet_edit(ctx: StepContext, key: str, arguments: dict[str, Any]) -> str | None:
     """Why the call could not run with these arguments, if it could not."""
-    pending = next(
-        (pending for pending in frame.state.pending if call_key(frame.state, pending) == key), None
-    )
+    pending = next((pending for pending in ctx.state.pending if call_key(ctx.state, pending) == key), None)
     if pending is None:
         return "The call is no longer pending."
-    call = edit(call_of(frame, frame.head.reply, pending), arguments)
-    screened = await frame.registry.screen(call, frame.context(key))
+    call = edit(call_of(ctx, ctx.head.reply, pending), arguments)
+    screened = await ctx.registry.screen(call, ctx.context(key))
     if isinstance(screened, Refused):
-        return clip(mask(screened.reason, frame.runtime.app.secret_values()), 1000)
+        return clip(mask(screened.reason, ctx.runtime.app.secret_values()), 1000)
     return None
 
 
@@ -51,22 +49,22 @@ def edit(call: ToolCall, arguments: dict[str, Any]) -> ToolCall:
     return call.model_copy(update={"arguments": json.dumps(arguments)})
 
 
-def with_decision(returned: Returned, decision: Decided | None) -> Returned:
+def with_decision(result: CallResult, decision: Decided | None) -> CallResult:
     """The result under the decision that its call was started by, and with that decision's edit told."""
-    decision = returned.decision or decision
+    decision = result.decision or decision
     edited = (prompts.edited(decision),) if decision and decision.arguments is not None else ()
-    return returned.but(decision=decision, notices=(*edited, *returned.notices))
+    return result.but(decision=decision, notices=(*edited, *result.notices))
 
 
-def _approval(frame: Frame, key: str, call: Allowed) -> Approval:
-    timeout_s = call.tool.approval_timeout_s or frame.agent.approval_timeout_s
-    arguments = _shortened(call.given, frame.runtime.app.secret_values())
+def _approval(ctx: StepContext, key: str, call: Allowed) -> Approval:
+    timeout_s = call.tool.approval_timeout_s or ctx.agent.approval_timeout_s
+    arguments = _shortened(call.given, ctx.runtime.app.secret_values())
     return Approval(
         id=secrets.token_hex(8),
         tool=call.tool.name,
         arguments=arguments,
         truncated=arguments != call.given,
-        agent=frame.state.agent,
+        agent=ctx.state.agent,
         call=key,
         opened_at=now(),
         expires_at=now() + timedelta(seconds=timeout_s) if timeout_s else None,

@@ -13,63 +13,67 @@ from outlast.core.faults import fault_point
 from outlast.core.text import preview
 from outlast.engine import transitions
 from outlast.engine.attempts import ensure_current
-from outlast.engine.runtime import Frame, Runtime
+from outlast.engine.runtime import Runtime, StepContext
 from outlast.engine.sandboxes.profile import secrets_of
 from outlast.engine.steps.messages import Closed, close_calls
 from outlast.manifests import File, Manifest
 from outlast.manifests.resolve import Resolved, combine, describe, resolve
-from outlast.storage.checkpoints.cache import Head
+from outlast.storage.checkpoints.cache import LoadedCheckpoint
 from outlast.storage.checkpoints.records import Checkpoint, Request, TaskState
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use
 
 
 async def begin(runtime: Runtime, task: str, given: TaskInput, run: str) -> tuple[Checkpoint, str]:
     """Returns the checkpoint to go on from, and a title for the task."""
-    archive = Archive(runtime.store, task)
-    await asyncio.to_thread(archive.uses.add, Use(kind="run", of=run))
+    task_store = TaskStore(runtime.store, task)
+    await asyncio.to_thread(task_store.uses.add, Use(kind="run", of=run))
     request, latest = await asyncio.gather(
-        asyncio.to_thread(_request, runtime, archive, given), asyncio.to_thread(archive.latest)
+        asyncio.to_thread(_request, runtime, task_store, given), asyncio.to_thread(task_store.latest)
     )
     if latest is None and request.forked_from:
-        origin = await runtime.journal.load(task, request.forked_from.step)
-        latest = await _fork(Frame(runtime, origin), request, given, run)
+        origin = await runtime.checkpoints.load(task, request.forked_from.step)
+        latest = await _fork(StepContext(runtime, origin), request, given, run)
     elif latest is None:
         first = await asyncio.to_thread(_first_checkpoint, runtime, request, given, run)
-        latest = (await runtime.journal.commit(Head(first, (), archive), first)).checkpoint
+        latest = (await runtime.checkpoints.commit(LoadedCheckpoint(first, (), task_store), first)).checkpoint
 
     # A late worker of an earlier run may take the next step first. Once ours stands, that run is fenced off.
     while latest.run != run:
         if latest.state.next == "done" and not given.say:
             break
         await ensure_current()
-        runtime.ledger.abandon(task)  # A terminated run had no chance to.
-        latest = await _resume(Frame(runtime, await runtime.journal.load(task, latest.step)), given, run)
+        runtime.in_flight.abandon(task)  # A terminated run had no chance to.
+        latest = await _resume(
+            StepContext(runtime, await runtime.checkpoints.load(task, latest.step)), given, run
+        )
     return latest, runtime.app.preview(request.prompt, 120)
 
 
-def _request(runtime: Runtime, archive: Archive, given: TaskInput) -> Request:
-    request = archive.request()
+def _request(runtime: Runtime, task_store: TaskStore, given: TaskInput) -> Request:
+    request = task_store.request()
     if given.stored and request is None:
         message = f"{runtime.store.url} lacks this task; give its starter and the workers one OUTLAST_STORE"
         raise OutlastError("wrong_store", message)
     if request is None:
         files = Manifest({path: File(text) for path, text in given.files.items()})
-        request = archive.add_request(
+        request = task_store.add_request(
             Request(
-                task=archive.task,
+                task=task_store.task,
                 prompt=given.prompt,
                 agent=given.agent,
                 limits=given.limits,
                 verify=given.verify,
-                manifest=resolve(files, archive.task, runtime.snapshots, runtime.store)
+                manifest=resolve(files, task_store.task, runtime.snapshots, runtime.store)
                 if given.files
                 else Resolved(),
             )
         )
         fault_point("request.stored")
     if not given.stored and request.prompt != given.prompt:
-        raise OutlastError("task_exists", f"Task {archive.task} exists, with another prompt; choose a new id")
+        raise OutlastError(
+            "task_exists", f"Task {task_store.task} exists, with another prompt; choose a new id"
+        )
     return request
 
 
@@ -102,57 +106,55 @@ def _first_checkpoint(runtime: Runtime, request: Request, given: TaskInput, run:
     )
 
 
-async def _fork(frame: Frame, request: Request, given: TaskInput, run: str) -> Checkpoint:
+async def _fork(ctx: StepContext, request: Request, given: TaskInput, run: str) -> Checkpoint:
     """A fork has its origin's conversation and files, and nothing of what that one used or was told."""
-    name = given.agent or request.agent or frame.state.agent
-    agent = _ready(frame.runtime, name)
-    same = name == frame.state.agent
+    name = given.agent or request.agent or ctx.state.agent
+    agent = _ready(ctx.runtime, name)
+    same = name == ctx.state.agent
     limits = (
-        frame.state.limits.updated(request.limits).updated(given.limits)
+        ctx.state.limits.updated(request.limits).updated(given.limits)
         if same
         else _limits(agent, request, given)
     )
     fresh = {
         "usage": Usage(),
         "limits": limits,
-        "heard": 0,
+        "messages_read": 0,
         "handoffs": 0,
         "usage_at_handoff": None,
         "warnings": (),
     }
-    summary = f"forked from {frame.parent.task} at step {frame.parent.step}"
-    return await _go_on(frame, agent, given, run, summary, fresh)
+    summary = f"forked from {ctx.parent.task} at step {ctx.parent.step}"
+    return await _go_on(ctx, agent, given, run, summary, fresh)
 
 
-async def _resume(frame: Frame, given: TaskInput, run: str) -> Checkpoint:
-    state = frame.state
-    agent = _ready(frame.runtime, given.agent or state.agent)
+async def _resume(ctx: StepContext, given: TaskInput, run: str) -> Checkpoint:
+    state = ctx.state
+    agent = _ready(ctx.runtime, given.agent or state.agent)
     raised = {
         "limits": state.limits.updated(given.limits),
         "usage_at_handoff": state.usage if state.usage_at_handoff or agent.name != state.agent else None,
     }
-    return await _go_on(frame, agent, given, run, "resumed", raised)
+    return await _go_on(ctx, agent, given, run, "resumed", raised)
 
 
 async def _go_on(
-    frame: Frame, agent: Agent, given: TaskInput, run: str, summary: str, changes: Mapping[str, object]
+    ctx: StepContext, agent: Agent, given: TaskInput, run: str, summary: str, changes: Mapping[str, object]
 ) -> Checkpoint:
-    state, messages, call = Closed(frame.state)
+    state, messages, call = Closed(ctx.state)
     other_agent = agent.name != state.agent
     if other_agent or (given.say and given.say.text.strip()):
-        state, messages, call = await close_calls(frame)
+        state, messages, call = await close_calls(ctx)
         state = transitions.take_over(agent, state).but(next="model")
     if other_agent:
-        messages += (UserMessage(text=prompts.handed_off(frame.state.agent, agent.name, "")),)
+        messages += (UserMessage(text=prompts.handed_off(ctx.state.agent, agent.name, "")),)
     if state.next == "failed":
         state = state.but(next="tool" if state.pending else "model")
     state = state.but(failure=None, failed_checks=0, auto_replies=0, compactions=0, **changes)
-    sandbox = frame.parent.sandbox and frame.parent.sandbox.but(stamp=None)
-    if sandbox and frame.parent.task != frame.head.archive.task:
+    sandbox = ctx.parent.sandbox and ctx.parent.sandbox.but(workspace_token=None)
+    if sandbox and ctx.parent.task != ctx.head.task_store.task:
         sandbox = sandbox.but(name="")  # It is the origin's, which may still be at work in it.
-    head = await frame.commit(
-        "resume", summary, state, messages=messages, sandbox=sandbox, call=call, run=run
-    )
+    head = await ctx.commit("resume", summary, state, messages=messages, sandbox=sandbox, call=call, run=run)
     return head.checkpoint
 
 

@@ -6,13 +6,13 @@ from contextlib import suppress
 from outlast.agents.code_blocks import code_blocks
 from outlast.agents.tools.registry import Allowed, parse_arguments
 from outlast.core.conversation import Reply, ToolCall
-from outlast.engine.runtime import Frame
+from outlast.engine.runtime import StepContext
 from outlast.storage.checkpoints.records import Pending
 
 
-async def plan(frame: Frame, reply: Reply) -> list[Pending]:
+async def plan(ctx: StepContext, reply: Reply) -> list[Pending]:
     """Tell the workflow which calls need a sandbox or a person, and which can run side by side."""
-    if frame.agent.code and not reply.calls:
+    if ctx.agent.code and not reply.calls:
         blocks = [] if reply.cut_off else code_blocks(reply.text)
         drafts = [
             Pending(source="code", index=i, summary=f"{b.language}: {b.code}") for i, b in enumerate(blocks)
@@ -24,8 +24,8 @@ async def plan(frame: Frame, reply: Reply) -> list[Pending]:
 
     planned = []
     for draft in drafts:
-        draft = draft.but(summary=frame.runtime.app.preview(draft.summary))
-        screened = await frame.registry.screen(call_of(frame, reply, draft), frame.context())
+        draft = draft.but(summary=ctx.runtime.app.preview(draft.summary))
+        screened = await ctx.registry.screen(call_of(ctx, reply, draft), ctx.context())
         if isinstance(screened, Allowed):
             parallel = screened.tool.parallel and not screened.tool.in_sandbox and not screened.gated
             draft = draft.but(in_sandbox=screened.tool.in_sandbox, gated=screened.gated, parallel=parallel)
@@ -33,12 +33,12 @@ async def plan(frame: Frame, reply: Reply) -> list[Pending]:
     return planned
 
 
-def call_of(frame: Frame, reply: Reply, pending: Pending) -> ToolCall:
+def call_of(ctx: StepContext, reply: Reply, pending: Pending) -> ToolCall:
     if pending.source == "call":
         return reply.calls[pending.index]
     if pending.source == "code":
         command = code_blocks(reply.text)[pending.index].command
-        return ToolCall(id="code", name=frame.registry.shell, arguments=json.dumps({"command": command}))
+        return ToolCall(id="code", name=ctx.registry.shell, arguments=json.dumps({"command": command}))
     return ToolCall(id="verify", name="verify", arguments="{}")
 
 

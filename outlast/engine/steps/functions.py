@@ -17,59 +17,61 @@ from outlast.core.conversation import Image
 from outlast.core.errors import OutlastError
 from outlast.core.faults import fault_point
 from outlast.core.text import well_formed
-from outlast.engine.runtime import Frame
+from outlast.engine.runtime import StepContext
 from outlast.engine.steps import hooks
-from outlast.storage.checkpoints.records import Returned, Transfer
+from outlast.storage.checkpoints.records import CallResult, Transfer
 
 logger = logging.getLogger(__name__)
 
 MAX_RESULT_CHARACTERS = 64_000_000
 
 
-async def run_function(frame: Frame, key: str, ahead: int, call: Allowed) -> Returned:
+async def run_function(ctx: StepContext, key: str, ahead: int, call: Allowed) -> CallResult:
     """Run the call, or join it. `ahead` calls of the same reply come before it and may still be running."""
-    start = partial(_run, frame, key, ahead, call)
-    return await frame.runtime.ledger.run(frame.head, key, frame.step + ahead, call, frame.decision, start)
+    start = partial(_run, ctx, key, ahead, call)
+    return await ctx.runtime.in_flight.run(ctx.head, key, ctx.step + ahead, call, ctx.decision, start)
 
 
-async def earlier_result(frame: Frame, key: str, ctx: ToolContext) -> Returned | None:
+async def earlier_result(ctx: StepContext, key: str, tool_ctx: ToolContext) -> CallResult | None:
     """What an earlier attempt made of a call that is not to run now, fit for the model to read."""
-    ledger = frame.runtime.ledger
-    returned = await ledger.earlier(frame.head, key)
-    call = ledger.started(frame.head.archive.task, key)
-    return await hooks.after(frame, call, ctx, returned) if returned and call else returned
+    in_flight = ctx.runtime.in_flight
+    result = await in_flight.earlier(ctx.head, key)
+    call = in_flight.started(ctx.head.task_store.task, key)
+    return await hooks.after(ctx, call, tool_ctx, result) if result and call else result
 
 
-async def _run(frame: Frame, key: str, ahead: int, call: Allowed) -> Returned:
-    tool, workspace = call.tool, frame.workspace(ahead)
-    ctx = frame.context(key, workspace)
-    keywords = {**call.arguments, tool.context_parameter: ctx} if tool.context_parameter else call.arguments
+async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> CallResult:
+    tool, workspace = call.tool, ctx.workspace(ahead)
+    tool_ctx = ctx.context(key, workspace)
+    keywords = (
+        {**call.arguments, tool.context_parameter: tool_ctx} if tool.context_parameter else call.arguments
+    )
     deadline = asyncio.timeout(tool.timeout_s)
     try:
         async with deadline:
-            returned = _returned(await invoke(tool.function, keywords))
-        if ctx.files.written:
+            result = _returned(await invoke(tool.function, keywords))
+        if tool_ctx.files.written:
             try:
-                returned = returned.but(workspace=await in_own_thread(workspace.write, ctx.files.written))
+                result = result.but(workspace=await in_own_thread(workspace.write, tool_ctx.files.written))
             except OutlastError as error:
-                returned = returned.but(is_error=True, notices=(prompts.workspace_refused(error.message),))
+                result = result.but(is_error=True, notices=(prompts.workspace_refused(error.message),))
     except Exception as error:
         if not isinstance(error, ToolError):
             logger.warning("The tool %s failed: %s", tool.name, type(error).__name__)
         text = f"Timed out after {tool.timeout_s:g} s." if deadline.expired() else describe_error(error)
-        returned = Returned(text=well_formed(text), is_error=True)
+        result = CallResult(text=well_formed(text), is_error=True)
         if (deadline.expired() or isinstance(error, OutcomeUnknown)) and not tool.idempotent:
-            returned = returned.but(text=f"{returned.text} {prompts.OUTCOME_UNKNOWN}", outcome="unknown")
+            result = result.but(text=f"{result.text} {prompts.OUTCOME_UNKNOWN}", outcome="unknown")
     finally:
         workspace.closed = True
-    fault_point("call.returned", frame.step + ahead)
-    return returned
+    fault_point("call.returned", ctx.step + ahead)
+    return result
 
 
-def _returned(value: Any) -> Returned:
+def _returned(value: Any) -> CallResult:
     if isinstance(value, Handoff):
         transfer = Transfer(agent=value.agent, note=well_formed(value.note))
-        return Returned(text=f"Handing off to {value.agent}.", transfer=transfer)
+        return CallResult(text=f"Handing off to {value.agent}.", transfer=transfer)
     parts = value if isinstance(value, list | tuple) and any(isinstance(v, Image) for v in value) else [value]
     images = tuple(part for part in parts if isinstance(part, Image))
     text = "\n".join(_text(part) for part in parts if not isinstance(part, Image))
@@ -77,7 +79,7 @@ def _returned(value: Any) -> Returned:
         raise ToolError(
             f"The tool ran, but its result is over the limit of {MAX_RESULT_CHARACTERS:,} characters."
         )
-    return Returned(text=well_formed(text), images=images)
+    return CallResult(text=well_formed(text), images=images)
 
 
 def _text(value: Any) -> str:

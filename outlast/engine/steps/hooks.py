@@ -5,14 +5,14 @@ from outlast.agents.tools.context import ToolContext
 from outlast.agents.tools.registry import Allowed, Refused, describe_error
 from outlast.core.errors import Outage
 from outlast.core.text import well_formed
-from outlast.engine.runtime import Frame
-from outlast.storage.checkpoints.records import Returned
+from outlast.engine.runtime import StepContext
+from outlast.storage.checkpoints.records import CallResult
 
 
-async def before(frame: Frame, call: Allowed, ctx: ToolContext) -> Allowed | Refused:
-    for hook in filter(None, (frame.agent.before_tool, call.tool.before)):
+async def before(ctx: StepContext, call: Allowed, tool_ctx: ToolContext) -> Allowed | Refused:
+    for hook in filter(None, (ctx.agent.before_tool, call.tool.before)):
         try:
-            await ask(hook, call.arguments, ctx=ctx, tool=call.tool.name)
+            await ask(hook, call.arguments, ctx=tool_ctx, tool=call.tool.name)
         except Outage:
             raise
         except Exception as error:
@@ -20,18 +20,18 @@ async def before(frame: Frame, call: Allowed, ctx: ToolContext) -> Allowed | Ref
     return call
 
 
-async def after(frame: Frame, call: Allowed, ctx: ToolContext, returned: Returned) -> Returned:
-    if returned.final:
-        return returned
-    for hook in filter(None, (call.tool.after, frame.agent.after_tool)):
+async def after(ctx: StepContext, call: Allowed, tool_ctx: ToolContext, result: CallResult) -> CallResult:
+    if result.final:
+        return result
+    for hook in filter(None, (call.tool.after, ctx.agent.after_tool)):
         try:
-            text = await ask(hook, call.arguments, ctx=ctx, tool=call.tool.name, result=returned.text)
+            text = await ask(hook, call.arguments, ctx=tool_ctx, tool=call.tool.name, result=result.text)
         except Outage:
             raise
         except Exception as error:
             # The hook may have been there to redact the result.
             text = f"The call ran, but its result is withheld because a hook failed: {describe_error(error)}"
-            return returned.but(text=well_formed(text), images=(), is_error=True)
+            return result.but(text=well_formed(text), images=(), is_error=True)
         if isinstance(text, str):
-            returned = returned.but(text=well_formed(text))
-    return returned
+            result = result.but(text=well_formed(text))
+    return result

@@ -9,14 +9,14 @@ from outlast.agents import prompts
 from outlast.core.contracts import Say
 from outlast.core.conversation import Message, ToolResult, UserMessage
 from outlast.core.faults import fault_point
-from outlast.core.protocol import Position
+from outlast.core.protocol import StepResult
 from outlast.core.text import mask, preview
 from outlast.engine import transitions
-from outlast.engine.runtime import Frame
+from outlast.engine.runtime import StepContext
 from outlast.engine.steps import approvals
-from outlast.storage.checkpoints.records import CallRecord, Returned, Said, TaskState
-from outlast.storage.checkpoints.task_store import Archive
-from outlast.storage.checkpoints.views import call_key, position_at
+from outlast.storage.checkpoints.records import CallRecord, CallResult, StoredMessage, TaskState
+from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.checkpoints.views import call_key, result_at
 
 ARRIVAL_POLL_S = 0.05
 ARRIVAL_TIMEOUT_S = 30
@@ -29,57 +29,57 @@ class Closed(NamedTuple):
     """The approved call that had been started, if one had."""
 
 
-def keep(archive: Archive, first: int, messages: Sequence[Say]) -> None:
+def keep(task_store: TaskStore, first: int, messages: Sequence[Say]) -> None:
     for number, say in enumerate(messages, first):
-        whole = archive.text(say.stored) if say.stored else None
-        archive.add_said(number, Said(text=whole or say.text, by=say.by))
+        whole = task_store.text(say.stored) if say.stored else None
+        task_store.add_message(number, StoredMessage(text=whole or say.text, by=say.by))
         fault_point("message.stored")
 
 
-async def hear(frame: Frame, said: int) -> Position:
+async def hear(ctx: StepContext, said: int) -> StepResult:
     # The workflow counts a message at once, so that no model call overtakes it on its way to the store.
-    archive, deadline = frame.head.archive, time.monotonic() + ARRIVAL_TIMEOUT_S
-    while not await asyncio.to_thread(archive.said, said):
+    task_store, deadline = ctx.head.task_store, time.monotonic() + ARRIVAL_TIMEOUT_S
+    while not await asyncio.to_thread(task_store.message, said):
         if time.monotonic() > deadline:
-            return position_at(frame.parent)
+            return result_at(ctx.parent)
         await asyncio.sleep(ARRIVAL_POLL_S)
     stored = await asyncio.to_thread(
-        lambda: [archive.said(n) for n in range(frame.state.heard + 1, said + 1)]
+        lambda: [task_store.message(n) for n in range(ctx.state.messages_read + 1, said + 1)]
     )
     messages = [UserMessage(text=s.text, source="person", by=s.by) for s in stored if s and s.text.strip()]
 
-    state, closing, call = await close_calls(frame) if messages else Closed(frame.state)
-    state, added = transitions.after_messages(state.but(heard=said), messages)
+    state, closing, call = await close_calls(ctx) if messages else Closed(ctx.state)
+    state, added = transitions.after_messages(state.but(messages_read=said), messages)
     summary = messages[-1].text if messages else "go on"
-    head = await frame.commit("message", summary, state, messages=(*closing, *added), call=call)
-    return position_at(head.checkpoint)
+    head = await ctx.commit("message", summary, state, messages=(*closing, *added), call=call)
+    return result_at(head.checkpoint)
 
 
-async def close_calls(frame: Frame) -> Closed:
+async def close_calls(ctx: StepContext) -> Closed:
     """Give each pending call a result without running it, since a person has changed course."""
     results: list[Message] = []
-    warnings, decided = list(frame.state.warnings), None
-    for pending in frame.state.pending:
-        key = call_key(frame.state, pending)
-        earlier = await frame.runtime.ledger.earlier(frame.head, key)
-        returned = approvals.with_decision(earlier or Returned(text=prompts.NOT_RUN, is_error=True), None)
-        text = mask(returned.text, frame.runtime.app.secret_values())
-        if returned.outcome == "unknown":
-            warnings.append(f"Step {frame.step}: outcome unknown: {pending.summary}")
-        call = frame.head.reply.calls[pending.index] if pending.source == "call" else None
-        if returned.decision:
+    warnings, decided = list(ctx.state.warnings), None
+    for pending in ctx.state.pending:
+        key = call_key(ctx.state, pending)
+        earlier = await ctx.runtime.in_flight.earlier(ctx.head, key)
+        result = approvals.with_decision(earlier or CallResult(text=prompts.NOT_RUN, is_error=True), None)
+        text = mask(result.text, ctx.runtime.app.secret_values())
+        if result.outcome == "unknown":
+            warnings.append(f"Step {ctx.step}: outcome unknown: {pending.summary}")
+        call = ctx.head.reply.calls[pending.index] if pending.source == "call" else None
+        if result.decision:
             tool = preview(call.name) if call else "shell"
-            decided = CallRecord(key=key, tool=tool, outcome=returned.outcome, decision=returned.decision)
-        result = ToolResult(
+            decided = CallRecord(key=key, tool=tool, outcome=result.outcome, decision=result.decision)
+        message = ToolResult(
             call_id=call.id if call else "",
             text=text,
-            is_error=returned.is_error,
-            images=returned.images,
-            notices=returned.notices,
+            is_error=result.is_error,
+            images=result.images,
+            notices=result.notices,
         )
         if call:
-            results.append(result)
+            results.append(message)
         elif earlier:
-            results.append(UserMessage(text=result.full_text))
-    state = frame.state.but(pending=(), transfer=None, warnings=tuple(warnings[-transitions.MAX_WARNINGS :]))
+            results.append(UserMessage(text=message.full_text))
+    state = ctx.state.but(pending=(), transfer=None, warnings=tuple(warnings[-transitions.MAX_WARNINGS :]))
     return Closed(state, tuple(results), decided)

@@ -1,4 +1,4 @@
-"""The stored workspace behind a tool's `ctx.files`."""
+"""The stored workspace behind a tool's `tool_ctx.files`."""
 
 import asyncio
 import threading
@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NoReturn, TypeVar
 
 from outlast.core.errors import Outage
-from outlast.storage.checkpoints.cache import Head, Journal
+from outlast.storage.checkpoints.cache import CheckpointCache, LoadedCheckpoint
 from outlast.storage.snapshots import Entry, Snapshot, Snapshots
 
 RETRY_S = 1
@@ -23,8 +23,10 @@ class StoredWorkspace:
     An outage of the store is waited out too, since the tool may not be started again.
     """
 
-    def __init__(self, snapshots: Snapshots, journal: Journal, head: Head, ahead: int) -> None:
-        self._snapshots, self._journal, self._head = snapshots, journal, head
+    def __init__(
+        self, snapshots: Snapshots, checkpoints: CheckpointCache, head: LoadedCheckpoint, ahead: int
+    ) -> None:
+        self._snapshots, self._checkpoints, self._head = snapshots, checkpoints, head
         self._turn = head.checkpoint.step + ahead
         self._base = None if ahead else head.checkpoint.workspace
         self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
@@ -40,7 +42,9 @@ class StoredWorkspace:
         return self._patiently(lambda base: b"".join(self._snapshots.read(base, path)))
 
     def write(self, files: Mapping[str, bytes | None]) -> Snapshot:
-        return self._patiently(lambda base: self._snapshots.write_files(self._head.archive.task, base, files))
+        return self._patiently(
+            lambda base: self._snapshots.write_files(self._head.task_store.task, base, files)
+        )
 
     def _patiently(self, action: Callable[[Snapshot], T]) -> T:
         if threading.get_ident() == self._loop_thread:
@@ -50,7 +54,7 @@ class StoredWorkspace:
                 if self._base is not None:
                     return action(self._base)
                 with suppress(TimeoutError):
-                    turn = asyncio.wait_for(self._journal.wait_for(self._head, self._turn), RETRY_S)
+                    turn = asyncio.wait_for(self._checkpoints.wait_for(self._head, self._turn), RETRY_S)
                     self._base = (
                         asyncio.run_coroutine_threadsafe(turn, self._loop).result().checkpoint.workspace
                     )

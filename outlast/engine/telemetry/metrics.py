@@ -17,7 +17,7 @@ from temporalio.runtime import (
 
 from outlast.core.errors import OutlastError
 from outlast.core.settings import EnvSettings
-from outlast.storage.checkpoints.cache import Head, Journal
+from outlast.storage.checkpoints.cache import CheckpointCache, LoadedCheckpoint
 from outlast.storage.checkpoints.records import Checkpoint
 from outlast.storage.stores.base import Store
 
@@ -94,14 +94,14 @@ class Metrics:
         self._ended.add(1, {"state": state})
 
 
-class MeteredJournal(Journal):
+class MeteredCache(CheckpointCache):
     """Counts a step where it is committed, so that no retry and no late worker counts it twice."""
 
     def __init__(self, store: Store, metrics: Metrics) -> None:
         super().__init__(store)
         self._metrics = metrics
 
-    async def commit(self, parent: Head, checkpoint: Checkpoint) -> Head:
+    async def commit(self, parent: LoadedCheckpoint, checkpoint: Checkpoint) -> LoadedCheckpoint:
         head = await super().commit(parent, checkpoint)
         if head.checkpoint is checkpoint:
             self._metrics.step(parent.checkpoint, checkpoint)

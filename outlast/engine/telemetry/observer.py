@@ -12,8 +12,8 @@ from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, 
 
 from outlast.core.contracts import Status
 from outlast.engine.telemetry.logs import current_task
-from outlast.engine.telemetry.metrics import MeteredJournal, Metrics, MetricsSettings, temporal_runtime
-from outlast.storage.checkpoints.cache import Journal
+from outlast.engine.telemetry.metrics import MeteredCache, Metrics, MetricsSettings, temporal_runtime
+from outlast.storage.checkpoints.cache import CheckpointCache
 from outlast.storage.stores.base import Store
 
 if TYPE_CHECKING:
@@ -34,8 +34,8 @@ class Observer(Interceptor):
         activity.logger.activity_info_on_message = False
         workflow.logger.workflow_info_on_message = False
 
-    def journal(self, store: Store) -> Journal:
-        return MeteredJournal(store, self.metrics) if self.metrics else Journal(store)
+    def checkpoints(self, store: Store) -> CheckpointCache:
+        return MeteredCache(store, self.metrics) if self.metrics else CheckpointCache(store)
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
         return _Observed(next, self)

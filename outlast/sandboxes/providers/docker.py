@@ -14,7 +14,7 @@ from docker.errors import APIError, DockerException, NotFound
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import EnvSettings
 from outlast.sandboxes.launch import relay_command
-from outlast.sandboxes.provider import WORKSPACE, Blueprint, Channel, Listed, Provider, SandboxLost
+from outlast.sandboxes.provider import WORKSPACE, Channel, Listed, Provider, SandboxLost, SandboxSpec
 from outlast.sandboxes.providers.host import buckets, container
 from outlast.sandboxes.providers.host.channel import GuardedChannel
 from outlast.sandboxes.providers.host.directory import (
@@ -43,15 +43,15 @@ class DockerProvider(Provider):
         except Outage as outage:
             raise OutlastError("no_docker", outage.message) from None
 
-    async def create(self, blueprint: Blueprint) -> None:
-        if blueprint.config.gpu:
+    async def create(self, spec: SandboxSpec) -> None:
+        if spec.config.gpu:
             raise OutlastError("bad_sandbox", "the docker sandbox cannot have a GPU: use modal")
-        if blueprint.config.network not in (True, False, ()):
+        if spec.config.network not in (True, False, ()):
             raise OutlastError(
                 "bad_sandbox",
                 "the docker sandbox cannot have a list of domains: use modal, or set network=True",
             )
-        await self._engine(lambda: self._create(blueprint))
+        await self._engine(lambda: self._create(spec))
 
     async def connect(self, name: str) -> Channel:
         hijacked, mounts = await self._engine(lambda: self._open_relay(name))
@@ -122,39 +122,39 @@ class DockerProvider(Provider):
                 return found
         return None
 
-    def _create(self, blueprint: Blueprint) -> None:
-        directory = SandboxDirectory(self._parent, blueprint.name)
-        if self._live(blueprint.name):
+    def _create(self, spec: SandboxSpec) -> None:
+        directory = SandboxDirectory(self._parent, spec.name)
+        if self._live(spec.name):
             return
         with directory.locked():
-            if not self._live(blueprint.name):
-                self._remove_dead(blueprint)
-                with directory.renewed(self.deployment, blueprint.task):
-                    _mount(directory, blueprint)
-                    self._build(blueprint, directory)
+            if not self._live(spec.name):
+                self._remove_dead(spec)
+                with directory.renewed(self.deployment, spec.task):
+                    _mount(directory, spec)
+                    self._build(spec, directory)
             if not directory.is_kept():
                 directory.remove()
 
-    def _remove_dead(self, blueprint: Blueprint) -> None:
+    def _remove_dead(self, spec: SandboxSpec) -> None:
         """A half-built one may be another worker's, so it stays unless it has our old mounts."""
-        for each in self._containers(_NAME, blueprint.name):
+        for each in self._containers(_NAME, spec.name):
             if _MOUNTS in each["Labels"] or each["State"] not in ("created", "running", "paused"):
                 self._remove(each["Id"])
 
-    def _build(self, blueprint: Blueprint, directory: SandboxDirectory) -> None:
+    def _build(self, spec: SandboxSpec, directory: SandboxDirectory) -> None:
         """The container gets its name last, so nobody connects to one that is not yet fenced in."""
-        image = blueprint.config.image or DockerSettings.load().docker_image
-        labels = {_DEPLOYMENT: self.deployment, _NAME: blueprint.name, _TASK: blueprint.task}
-        if blueprint.mounts:
-            labels[_MOUNTS] = str(len(blueprint.mounts))
-        name = _container_name(blueprint.name)
+        image = spec.config.image or DockerSettings.load().docker_image
+        labels = {_DEPLOYMENT: self.deployment, _NAME: spec.name, _TASK: spec.task}
+        if spec.mounts:
+            labels[_MOUNTS] = str(len(spec.mounts))
+        name = _container_name(spec.name)
         unfinished = f"{name}.starting"
         try:
-            container.build(self._api, unfinished, image, blueprint, labels, directory.path)
+            container.build(self._api, unfinished, image, spec, labels, directory.path)
             self._api.rename(unfinished, name)
         except Exception:
             self._remove(unfinished)
-            if not self._live(blueprint.name):
+            if not self._live(spec.name):
                 raise
 
     def _open_relay(self, name: str) -> tuple[Any, SandboxDirectory | None]:
@@ -203,10 +203,10 @@ def _container_name(name: str) -> str:
     return f"outlast-{name}"
 
 
-def _mount(directory: SandboxDirectory, blueprint: Blueprint) -> None:
-    if blueprint.mounts:
-        mounts = buckets.prepare(directory.path, blueprint.mounts, user=container.USER, shared=True)
+def _mount(directory: SandboxDirectory, spec: SandboxSpec) -> None:
+    if spec.mounts:
+        mounts = buckets.prepare(directory.path, spec.mounts, user=container.USER, shared=True)
         try:
-            directory.start_keeper({"mounts": mounts, "jail": None, "needs": []})
+            directory.start_supervisor({"mounts": mounts, "jail": None, "needs": []})
         except StartFailed as failure:
-            raise buckets.failure(blueprint.mounts, failure.part, failure.output) from None
+            raise buckets.failure(spec.mounts, failure.part, failure.output) from None

@@ -17,7 +17,7 @@ except ModuleNotFoundError:
 from outlast.core.settings import EnvSettings, Settings
 from outlast.core.text import preview
 from outlast.sandboxes.config import Sandbox
-from outlast.sandboxes.provider import WORKSPACE, Blueprint, Channel, Listed, Provider, SandboxLost
+from outlast.sandboxes.provider import WORKSPACE, Channel, Listed, Provider, SandboxLost, SandboxSpec
 from outlast.sandboxes.providers.e2b_channel import USER, E2BChannel
 from outlast.sandboxes.providers.hosted import NO_PYTHON_CODES, PYTHON_PROBE, no_python
 
@@ -40,17 +40,17 @@ class E2BProvider(Provider):
     async def check(self) -> None:
         await self.list()
 
-    async def create(self, blueprint: Blueprint) -> None:
-        if blueprint.mounts:
+    async def create(self, spec: SandboxSpec) -> None:
+        if spec.mounts:
             raise OutlastError("unsupported", "E2B cannot mount a bucket: copy the files, or use Modal")
-        if blueprint.config.gpu:
+        if spec.config.gpu:
             raise OutlastError("unsupported", "E2B has no GPUs: leave out `gpu`, or use Modal")
-        template = blueprint.config.image or self._options.e2b_template
-        sandbox = await self._adopt(blueprint.name) or await self._start(blueprint, template)
+        template = spec.config.image or self._options.e2b_template
+        sandbox = await self._adopt(spec.name) or await self._start(spec, template)
         try:
-            await _prepare(sandbox, blueprint.config, template)
+            await _prepare(sandbox, spec.config, template)
         except OutlastError:
-            await self.destroy(blueprint.name)
+            await self.destroy(spec.name)
             raise
 
     async def connect(self, name: str) -> Channel:
@@ -109,8 +109,8 @@ class E2BProvider(Provider):
                 await _delete(found.sandbox_id)  # By id, since another worker may have replaced it.
         return None
 
-    async def _start(self, blueprint: Blueprint, template: str) -> e2b.AsyncSandbox:
-        rule = blueprint.config.network
+    async def _start(self, spec: SandboxSpec, template: str) -> e2b.AsyncSandbox:
+        rule = spec.config.network
         # By default anyone who knows a sandbox's address can reach its ports.
         network: e2b.SandboxNetworkOpts = {"allow_public_traffic": False}
         if rule and isinstance(rule, tuple):
@@ -119,12 +119,12 @@ class E2BProvider(Provider):
             sandbox = await e2b.AsyncSandbox.create(
                 template,
                 timeout=self._options.e2b_timeout_s,
-                metadata={"outlast": self.deployment, "name": blueprint.name, "task": blueprint.task},
+                metadata={"outlast": self.deployment, "name": spec.name, "task": spec.task},
                 allow_internet_access=bool(rule),
                 network=network,
             )
         # E2B has no unique names. If two workers raced, the older sandbox stands.
-        rivals = await self._find(name=blueprint.name)
+        rivals = await self._find(name=spec.name)
         if not rivals or rivals[0].sandbox_id == sandbox.sandbox_id:
             return sandbox
         await _delete(sandbox.sandbox_id)

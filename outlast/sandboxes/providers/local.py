@@ -15,7 +15,7 @@ from outlast.core.errors import Outage, OutlastError
 from outlast.core.turnstile import Turnstile
 from outlast.sandboxes.config import Sandbox
 from outlast.sandboxes.launch import serve_command
-from outlast.sandboxes.provider import WORKSPACE, Blueprint, Channel, Listed, Provider, SandboxLost
+from outlast.sandboxes.provider import WORKSPACE, Channel, Listed, Provider, SandboxLost, SandboxSpec
 from outlast.sandboxes.providers.host import blocked_routes, bubblewrap, buckets, supervisor
 from outlast.sandboxes.providers.host.channel import GuardedChannel
 from outlast.sandboxes.providers.host.directory import (
@@ -34,7 +34,7 @@ _NEEDED = [_SOCKET, *bubblewrap.WRITABLE]
 _OWN_PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 _NOBODY = 65534
 _USE_DOCKER = "set OUTLAST_SANDBOX=docker"
-# Holds the guest back until the keeper has set its limits and its network.
+# Holds the guest back until the supervisor has set its limits and its network.
 _GATE = ("/bin/sh", "-c", 'echo && read -r _ && exec "$@" </dev/null >&2', "sh")
 # A start is all CPU, in processes that each get as large a share of it as the whole worker does.
 _starts = Turnstile(max(1, (os.cpu_count() or 1) // 2))
@@ -44,14 +44,14 @@ class LocalProvider(Provider):
     async def check(self) -> None:
         name = f"check-{uuid.uuid4().hex}"
         try:
-            await self.create(Blueprint(name, task="", config=Sandbox()))
+            await self.create(SandboxSpec(name, task="", config=Sandbox()))
         finally:
             await self.destroy(name)
 
-    async def create(self, blueprint: Blueprint) -> None:
-        _refuse_what_cannot_be_held(blueprint.config)
+    async def create(self, spec: SandboxSpec) -> None:
+        _refuse_what_cannot_be_held(spec.config)
         async with _starts.turn():
-            await in_thread(self._create, blueprint)
+            await in_thread(self._create, spec)
 
     async def connect(self, name: str) -> Channel:
         directory = self._directory(name)
@@ -68,30 +68,28 @@ class LocalProvider(Provider):
     def _directory(self, name: str) -> SandboxDirectory:
         return SandboxDirectory(self.settings.home / "sandboxes", name)
 
-    def _create(self, blueprint: Blueprint) -> None:
-        directory = self._directory(blueprint.name)
+    def _create(self, spec: SandboxSpec) -> None:
+        directory = self._directory(spec.name)
         with directory.locked():
             if not _is_whole(directory):
-                with directory.renewed(self.deployment, blueprint.task):
-                    self._start(directory, blueprint)
+                with directory.renewed(self.deployment, spec.task):
+                    self._start(directory, spec)
 
-    def _start(self, directory: SandboxDirectory, blueprint: Blueprint) -> None:
+    def _start(self, directory: SandboxDirectory, spec: SandboxSpec) -> None:
         user = _NOBODY if os.geteuid() == 0 else None
-        mounts = buckets.prepare(
-            directory.path, blueprint.mounts, user=user or os.geteuid(), shared=bool(user)
-        )
+        mounts = buckets.prepare(directory.path, spec.mounts, user=user or os.geteuid(), shared=bool(user))
         private = [self.settings.home, Path(self.settings.store_url.removeprefix("file://")).expanduser()]
-        view = bubblewrap.lay_out(directory.path, blueprint, private, user)
+        view = bubblewrap.lay_out(directory.path, spec, private, user)
         _workspace_mark(directory).touch()
         with listen_in(directory.path, _SOCKET) as listener:
-            jail = _plan_jail(view, blueprint.config, listener.fileno(), user)
+            jail = _plan_jail(view, spec.config, listener.fileno(), user)
             try:
-                directory.start_keeper(
+                directory.start_supervisor(
                     {"mounts": mounts, "jail": jail, "needs": _NEEDED},
                     pass_fds=(listener.fileno(),),
                 )
             except StartFailed as failure:
-                raise _explain(failure, blueprint) from None
+                raise _explain(failure, spec) from None
 
 
 class _Stream:
@@ -148,7 +146,7 @@ def _plan_jail(view: bubblewrap.View, config: Sandbox, listen_fd: int, user: int
         "memory_bytes": config.memory_mb * 2**20,
         "max_processes": config.max_processes,
         "slirp": _slirp() if config.network else None,
-        "fence": [blocked_routes.__file__],
+        "blocked_routes": [blocked_routes.__file__],
     }
 
 
@@ -159,9 +157,9 @@ def _slirp() -> list[str]:
     return [slirp, "--configure", "--mtu=65520", "--disable-host-loopback", "--enable-seccomp"]
 
 
-def _explain(failure: StartFailed, blueprint: Blueprint) -> Exception:
+def _explain(failure: StartFailed, spec: SandboxSpec) -> Exception:
     if failure.part.startswith(supervisor.MOUNT):
-        return buckets.failure(blueprint.mounts, failure.part, failure.output)
+        return buckets.failure(spec.mounts, failure.part, failure.output)
     if (
         not failure.output
         or "temporarily unavailable" in failure.output

@@ -23,12 +23,12 @@ from outlast.core.text import preview
 from outlast.sandboxes.launch import relay_command
 from outlast.sandboxes.provider import (
     WORKSPACE,
-    Blueprint,
     BucketMount,
     Channel,
     Listed,
     Provider,
     SandboxLost,
+    SandboxSpec,
 )
 from outlast.sandboxes.providers.hosted import NO_PYTHON_CODES, PYTHON_PROBE, no_python, pieces
 
@@ -64,13 +64,13 @@ class ModalProvider(Provider):
         with _sorted_errors():
             await self._open()
 
-    async def create(self, blueprint: Blueprint) -> None:
-        image = blueprint.config.image or DEFAULT_IMAGE
+    async def create(self, spec: SandboxSpec) -> None:
+        image = spec.config.image or DEFAULT_IMAGE
         with _sorted_errors():
             try:
-                sandbox = await self._start(blueprint, image)
+                sandbox = await self._start(spec, image)
             except errors.AlreadyExistsError:
-                sandbox = await self._find(blueprint.name)
+                sandbox = await self._find(spec.name)
             try:
                 await _require_python(sandbox, image)
             finally:
@@ -126,8 +126,8 @@ class ModalProvider(Provider):
         except errors.NotFoundError:
             raise SandboxLost(f"Modal has no running sandbox {name}") from None
 
-    async def _start(self, blueprint: Blueprint, image: str) -> modal.Sandbox:
-        app, config = await self._open(), blueprint.config
+    async def _start(self, spec: SandboxSpec, image: str) -> modal.Sandbox:
+        app, config = await self._open(), spec.config
         policy = None
         if config.network and isinstance(config.network, tuple):
             routes = [modal.OutboundRoute.tls(domains=config.network), modal.OutboundRoute.any().block()]
@@ -137,10 +137,10 @@ class ModalProvider(Provider):
                 *("sh", "-c", "while :; do sleep 86400; done"),  # Outlives an agent's `pkill sleep`.
                 app=app,
                 client=self._client,
-                name=blueprint.name,
-                tags={"name": blueprint.name, "created": f"{datetime.now(UTC).timestamp():.3f}"}
+                name=spec.name,
+                tags={"name": spec.name, "created": f"{datetime.now(UTC).timestamp():.3f}"}
                 | _to_tags("deployment", self.deployment)
-                | _to_tags("task", blueprint.task),
+                | _to_tags("task", spec.task),
                 image=modal.Image.from_registry(
                     image, setup_dockerfile_commands=["ENTRYPOINT []", f"WORKDIR {WORKSPACE}"]
                 ),
@@ -151,7 +151,7 @@ class ModalProvider(Provider):
                 gpu=config.gpu,
                 block_network=not config.network,
                 outbound_policy=policy,
-                volumes={f"{WORKSPACE}/{mount.path}": _bucket(mount) for mount in blueprint.mounts},
+                volumes={f"{WORKSPACE}/{mount.path}": _bucket(mount) for mount in spec.mounts},
             )
         except errors.RemoteError as error:
             problem = f"Modal could not build {image}; check that it is a public image: {_line(error)}"

@@ -9,7 +9,7 @@ from typing import Self
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.text import well_formed
 from outlast.storage.checkpoints.records import Live
-from outlast.storage.checkpoints.task_store import Archive
+from outlast.storage.checkpoints.task_store import TaskStore
 
 logger = logging.getLogger(__name__)
 
@@ -21,10 +21,10 @@ FIRST_WRITE_AFTER_S = 0.25
 class LiveOutput:
     """One object a task, overwritten, so there is nothing to clean up and a watcher polls one key."""
 
-    def __init__(self, archive: Archive, step: int) -> None:
-        self._archive, self._step = archive, step
+    def __init__(self, task_store: TaskStore, step: int) -> None:
+        self._task_store, self._step = task_store, step
         # R2 takes one write a second to a key.
-        self._interval_s = 1.0 if archive.store.url.startswith("s3://") else 0.2
+        self._interval_s = 1.0 if task_store.store.url.startswith("s3://") else 0.2
         self._tail, self._total = "", 0
         self._attempt = ""
         self._flusher: asyncio.Task[None] | None = None
@@ -44,7 +44,7 @@ class LiveOutput:
             shown, text = self._total, well_formed(self._tail)
             live = Live(step=self._step, attempt=self._attempt, offset=shown - len(text), text=text)
             try:
-                await asyncio.to_thread(self._archive.put_live, live)
+                await asyncio.to_thread(self._task_store.put_live, live)
             except (Outage, OutlastError) as error:
                 logger.debug("Live output was not stored: %s", error)
             await asyncio.sleep(self._interval_s)

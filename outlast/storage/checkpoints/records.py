@@ -18,7 +18,9 @@ def now() -> datetime:
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    """A field with an alias is stored under the name that format 1 gave it."""
+
+    model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)
 
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
@@ -79,7 +81,7 @@ class TaskState(Record):
     transfer: Transfer | None = None
     """A handoff that takes effect once the reply's other calls have their results."""
     handoffs: int = 0
-    heard: int = 0
+    messages_read: int = Field(default=0, alias="heard")
 
     usage: Usage = Usage()
     limits: Limits = Limits()
@@ -113,8 +115,8 @@ class SandboxRecord(Record):
     profile: str
     """A hash of its configuration. An agent with another one gets a new sandbox."""
     started_at: datetime
-    boot: str
-    stamp: str | None = None
+    guest_id: str = Field(alias="boot")
+    workspace_token: str | None = Field(default=None, alias="stamp")
     """The proof that the guest must give. None if the sandbox is not to be used again."""
     step: int
     """The step whose workspace it holds."""
@@ -154,7 +156,7 @@ class Checkpoint(Record):
     at: datetime = Field(default_factory=now)
 
 
-class Mark(Record):
+class CallStarted(Record):
     """Says that a call with effects outside the workspace is about to start."""
 
     owner: str
@@ -163,7 +165,7 @@ class Mark(Record):
     """Kept here too, since the run may end before the call's checkpoint is written."""
 
 
-class Returned(Record):
+class CallResult(Record):
     """A call's outcome, on its way into a checkpoint."""
 
     text: str
@@ -177,10 +179,10 @@ class Returned(Record):
     decision: Decided | None = None
     warnings: tuple[str, ...] = ()
     final: bool = False
-    """The hooks have had their say."""
+    """The `after` hooks have run; do not run them again."""
 
 
-class Said(Record):
+class StoredMessage(Record):
     text: str
     by: str | None = None
 

@@ -7,7 +7,16 @@ from functools import cached_property
 
 from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints.codec import R, decode, encode
-from outlast.storage.checkpoints.records import Checkpoint, End, Live, Mark, Record, Request, Returned, Said
+from outlast.storage.checkpoints.records import (
+    CallResult,
+    CallStarted,
+    Checkpoint,
+    End,
+    Live,
+    Record,
+    Request,
+    StoredMessage,
+)
 from outlast.storage.checkpoints.uses import Uses
 from outlast.storage.stores.base import Store
 from outlast.storage.stores.keys import task_prefix
@@ -17,7 +26,7 @@ _COUNTDOWN = 9_999_999_999
 _READERS = 16
 
 
-class Archive:
+class TaskStore:
     def __init__(self, store: Store, task: str) -> None:
         self.store = store
         self.task = task
@@ -74,35 +83,35 @@ class Archive:
         """Returns the one that stands, which is the first that was written for its step."""
         return self._first(_numbered("steps", checkpoint.step), checkpoint)
 
-    def mark(self, call: str) -> Mark | None:
-        return self._get(Mark, f"calls/{call}.mark")
+    def call_started(self, call: str) -> CallStarted | None:
+        return self._get(CallStarted, f"calls/{call}.mark")
 
-    def add_mark(self, call: str, mark: Mark) -> Mark:
-        return self._first(f"calls/{call}.mark", mark)
+    def add_call_started(self, call: str, call_started: CallStarted) -> CallStarted:
+        return self._first(f"calls/{call}.mark", call_started)
 
-    def returned(self, call: str) -> Returned | None:
-        return self._get(Returned, f"calls/{call}.returned")
+    def call_result(self, call: str) -> CallResult | None:
+        return self._get(CallResult, f"calls/{call}.returned")
 
-    def add_returned(self, call: str, returned: Returned) -> Returned:
-        return self._first(f"calls/{call}.returned", returned)
+    def add_call_result(self, call: str, call_result: CallResult) -> CallResult:
+        return self._first(f"calls/{call}.returned", call_result)
 
-    def said(self, number: int) -> Said | None:
-        return self._get(Said, _numbered("said", number))
+    def message(self, number: int) -> StoredMessage | None:
+        return self._get(StoredMessage, _numbered("said", number))
 
-    def said_count(self) -> int:
+    def message_count(self) -> int:
         return self._highest("said") or 0
 
-    def add_said(self, number: int, said: Said) -> None:
-        self._first(_numbered("said", number), said)
+    def add_message(self, number: int, message: StoredMessage) -> None:
+        self._first(_numbered("said", number), message)
 
     def text(self, digest: str) -> str | None:
-        said = self._get(Said, f"texts/{digest}")
-        return said.text if said else None
+        message = self._get(StoredMessage, f"texts/{digest}")
+        return message.text if message else None
 
     def add_text(self, text: str) -> str:
         """Store a message that is too long for a signal, and return its hash."""
         digest = hashlib.sha256(text.encode()).hexdigest()
-        self._first(f"texts/{digest}", Said(text=text))
+        self._first(f"texts/{digest}", StoredMessage(text=text))
         return digest
 
     def end(self, step: int | None) -> End | None:
@@ -119,10 +128,10 @@ class Archive:
         self.store.put(f"{self.prefix}live", encode(live))
 
     @cached_property
-    def _parent(self) -> "tuple[Archive, int] | None":
+    def _parent(self) -> "tuple[TaskStore, int] | None":
         request = self.request()
         origin = request.forked_from if request else None
-        return (Archive(self.store, origin.task), origin.step) if origin else None
+        return (TaskStore(self.store, origin.task), origin.step) if origin else None
 
     def _get(self, kind: type[R], name: str) -> R | None:
         data = self.store.get(self.prefix + name)

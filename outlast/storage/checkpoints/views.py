@@ -3,7 +3,7 @@
 from pydantic_core import to_json
 
 from outlast.core.contracts import SandboxStatus, Status
-from outlast.core.protocol import NextCall, Position
+from outlast.core.protocol import NextCall, StepResult
 from outlast.storage.checkpoints.records import Checkpoint, End, Pending, TaskState
 
 MAX_SIDE_BY_SIDE = 16
@@ -15,7 +15,7 @@ def call_key(state: TaskState, pending: Pending) -> str:
     return f"{state.reply_step}.{'v' if pending.source == 'verify' else ''}{pending.index}"
 
 
-def position_at(checkpoint: Checkpoint) -> Position:
+def result_at(checkpoint: Checkpoint) -> StepResult:
     state = checkpoint.state
     batch = list(state.pending[:1])
     for pending in state.pending[1:MAX_SIDE_BY_SIDE]:
@@ -24,7 +24,7 @@ def position_at(checkpoint: Checkpoint) -> Position:
         batch.append(pending)
     sandbox = checkpoint.sandbox
     is_new = sandbox is not None and sandbox.is_new and sandbox.step == checkpoint.step
-    return Position(
+    return StepResult(
         step=checkpoint.step,
         agent=state.agent,
         next=state.next,
@@ -36,7 +36,7 @@ def position_at(checkpoint: Checkpoint) -> Position:
             for call in batch
         ],
         handoffs=state.handoffs,
-        heard=state.heard,
+        heard=state.messages_read,
         warnings=list(state.warnings),
         failure=state.failure,
         sandbox=SandboxStatus.model_validate(sandbox, from_attributes=True) if is_new else None,

@@ -6,7 +6,7 @@ from typing import NamedTuple, get_args
 from outlast.core.errors import OutlastError
 from outlast.storage.snapshots.changes import Change, Kind
 from outlast.storage.snapshots.contracts import Entry, Snapshot
-from outlast.storage.snapshots.layers import Index, Stack
+from outlast.storage.snapshots.layers import Index, LayerStack
 
 MAX_FILES = 500_000
 MAX_BYTES = 50 * 2**30
@@ -19,7 +19,7 @@ MAX_TEXT_BYTES = 128 * 2**20
 KINDS = get_args(Kind)
 
 
-class Limits(NamedTuple):
+class SizeLimits(NamedTuple):
     files: int
     """Paths of any kind."""
     bytes: int
@@ -38,7 +38,7 @@ def parent_of(path: str) -> str:
 
 
 class Draft:
-    def __init__(self, base: Snapshot, stack: Stack, limits: Limits) -> None:
+    def __init__(self, base: Snapshot, stack: LayerStack, limits: SizeLimits) -> None:
         self.stack = stack
         self._limits = limits
         self._index: Index = {}

@@ -82,7 +82,7 @@ def decode(key: str, data: bytes) -> tuple[Layer, bytes]:
     return Layer(key, head["below"], index), content
 
 
-class Stack:
+class LayerStack:
     """The layers of one snapshot, bottom first. Only `flatten` takes time in proportion to the whole tree."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:
@@ -109,7 +109,7 @@ class Stack:
             merged.update(layer.index)
         return {path: entry for path in sorted(merged) if (entry := merged[path])}
 
-    def merge(self, index: Index) -> tuple["Stack", Index]:
+    def merge(self, index: Index) -> tuple["LayerStack", Index]:
         """Folds top layers into a new index, and returns it with the stack that remains below it.
 
         An index takes in the layers of smaller tiers, and those of its own once they number `FAN_IN`. So
@@ -123,7 +123,7 @@ class Stack:
                 break
             for _ in range(len(top) if _tier(top[0].index) == tier else 1):
                 index = layers.pop().index | index
-        rest = Stack(layers)
+        rest = LayerStack(layers)
         return rest, {path: entry for path, entry in index.items() if entry or rest.get(path)}
 
 

@@ -10,9 +10,9 @@ from outlast.core.faults import fault_point
 from outlast.storage.snapshots.changes import Change
 from outlast.storage.snapshots.contracts import Entry, FileDiff, Snapshot
 from outlast.storage.snapshots.diff import diff_trees
-from outlast.storage.snapshots.draft import MAX_BYTES, MAX_FILES, Draft, Limits, bad, parent_of
+from outlast.storage.snapshots.draft import MAX_BYTES, MAX_FILES, Draft, SizeLimits, bad, parent_of
 from outlast.storage.snapshots.export import export_tree
-from outlast.storage.snapshots.layers import Layer, Stack, decode, written
+from outlast.storage.snapshots.layers import Layer, LayerStack, decode, written
 from outlast.storage.snapshots.objects import Cache, Objects, compress, digest
 from outlast.storage.snapshots.writer import Writer, group_name
 from outlast.storage.stores.base import Store
@@ -26,7 +26,7 @@ class Snapshots:
 
     def __init__(self, store: Store, *, max_files: int = MAX_FILES, max_bytes: int = MAX_BYTES) -> None:
         self.store = store
-        self._limits = Limits(max_files, max_bytes)
+        self._limits = SizeLimits(max_files, max_bytes)
         self._objects = Objects(store)
         # Room for the largest tree, which would otherwise be read again at every step.
         self._layers: Cache[Layer] = Cache(
@@ -156,13 +156,13 @@ class Snapshots:
         self._remember(written(key, below.layers, index), data.partition(b"\n")[2])
         return Snapshot(layer=key, **totals)
 
-    def _stack(self, snapshot: Snapshot) -> Stack:
+    def _stack(self, snapshot: Snapshot) -> LayerStack:
         if not snapshot.layer:
-            return Stack([])
+            return LayerStack([])
         top = self._layers.get(snapshot.layer) or self._load(snapshot.layer)
         cached = {key: self._layers.get(key) for key in top.below}
         loaded = self._objects.pool.map(self._load, [key for key, layer in cached.items() if not layer])
-        return Stack([*(layer or next(loaded) for layer in cached.values()), top])
+        return LayerStack([*(layer or next(loaded) for layer in cached.values()), top])
 
     def _load(self, key: str) -> Layer:
         return self._remember(*decode(key, self._objects.fetch(key)))

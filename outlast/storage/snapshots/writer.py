@@ -10,7 +10,7 @@ from typing import Self
 from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
 from outlast.storage.snapshots.contracts import Entry, Piece
 from outlast.storage.snapshots.draft import Draft, bad
-from outlast.storage.snapshots.layers import INLINE, Index, Stack, encode
+from outlast.storage.snapshots.layers import INLINE, Index, LayerStack, encode
 from outlast.storage.snapshots.objects import Objects, digest, shared_key
 from outlast.storage.snapshots.uploads import Uploads
 
@@ -54,7 +54,7 @@ class Writer:
             entry = Entry(change.kind, change.mode & 0o7777, change.mtime_ns, target=target)
         self.draft.set(change.path, entry)
 
-    def seal(self, index: Index, below: Stack, replaced: set[str]) -> bytes:
+    def seal(self, index: Index, below: LayerStack, replaced: set[str]) -> bytes:
         """Stores all that the layer will name, and returns the layer."""
         small = sorted((path, entry) for path, entry in index.items() if entry and len(entry.pieces) == 1)
         fresh = {path: entry for path, entry in small if entry.pieces[0].key == SPOOL}

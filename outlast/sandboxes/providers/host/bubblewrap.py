@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from outlast.sandboxes.provider import WORKSPACE, Blueprint
+from outlast.sandboxes.provider import WORKSPACE, SandboxSpec
 from outlast.sandboxes.providers.host import buckets
 
 GUEST_STATE = "/run/outlast"
@@ -54,14 +54,14 @@ class View:
         self.arguments += ["--tmpfs", str(path), "--remount-ro", str(path)]
 
 
-def lay_out(directory: Path, blueprint: Blueprint, private: Sequence[Path], owner: int | None) -> View:
+def lay_out(directory: Path, spec: SandboxSpec, private: Sequence[Path], owner: int | None) -> View:
     """Make the sandbox's files in `directory`, and return its view. Nothing in `private` is part of it."""
     system_python = _system_python()
     view = View(system_python or os.path.realpath(sys.executable))
     view.arguments += ["--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"]
     view.arguments += ["--uid", str(_USER_ID), "--gid", str(_USER_ID), "--hostname", "sandbox"]
     view.arguments += ["--new-session", "--die-with-parent", "--as-pid-1", "--proc", "/proc", "--dev", "/dev"]
-    memory = blueprint.config.memory_mb * 2**20
+    memory = spec.config.memory_mb * 2**20
     view.arguments += ["--size", str(memory // 4), "--tmpfs", "/dev/shm"]
     _show_system(view, private)
 
@@ -70,9 +70,9 @@ def lay_out(directory: Path, blueprint: Blueprint, private: Sequence[Path], owne
         if owner is not None:
             os.chown(directory / name, owner, owner)
         view.bind(directory / name, target, writable=True)
-    for index, mount in enumerate(blueprint.mounts):
+    for index, mount in enumerate(spec.mounts):
         view.bind(buckets.point(directory, index), f"{WORKSPACE}/{mount.path}", writable=not mount.read_only)
-    for name, text in _made_up_files(network=bool(blueprint.config.network)).items():
+    for name, text in _made_up_files(network=bool(spec.config.network)).items():
         (directory / name).write_text(text)
         (directory / name).chmod(0o644)
         view.bind(directory / name, f"/etc/{name}")

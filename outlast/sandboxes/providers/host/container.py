@@ -11,7 +11,7 @@ from docker.errors import APIError, ImageNotFound, NotFound
 from docker.types import Mount
 
 from outlast.core.errors import Outage, OutlastError
-from outlast.sandboxes.provider import WORKSPACE, Blueprint
+from outlast.sandboxes.provider import WORKSPACE, SandboxSpec
 from outlast.sandboxes.providers.host import blocked_routes, buckets
 
 PYTHON = "python3"
@@ -35,7 +35,7 @@ _DESCRIBE = (
 
 
 def build(
-    api: APIClient, name: str, image: str, blueprint: Blueprint, labels: dict[str, str], mounts: Path
+    api: APIClient, name: str, image: str, spec: SandboxSpec, labels: dict[str, str], mounts: Path
 ) -> None:
     """Every part may be repeated, so a container that somebody else began is finished."""
     _fetch(api, image)
@@ -49,16 +49,16 @@ def build(
             environment={"HOME": _HOME},
             labels=labels,
             healthcheck={"test": ["NONE"]},
-            host_config=_host_config(api, blueprint, mounts),
+            host_config=_host_config(api, spec, mounts),
             use_config_proxy=False,  # the worker's proxy address may hold its password
         )
     except APIError as error:
         if error.status_code != _CONFLICT:
             raise
-    api.put_archive(name, "/", _own_directories(blueprint))
-    _start(api, name, image, len(blueprint.mounts))
-    if blueprint.config.network:
-        _fence_in(api, name, image, labels)
+    api.put_archive(name, "/", _own_directories(spec))
+    _start(api, name, image, len(spec.mounts))
+    if spec.config.network:
+        _block_routes(api, name, image, labels)
 
 
 def _fetch(api: APIClient, image: str) -> None:
@@ -78,8 +78,8 @@ def _fetch(api: APIClient, image: str) -> None:
         raise Outage("image_pull", f"cannot pull the image {image}: {error.explanation}") from None
 
 
-def _host_config(api: APIClient, blueprint: Blueprint, mounts: Path) -> Any:
-    config = blueprint.config
+def _host_config(api: APIClient, spec: SandboxSpec, mounts: Path) -> Any:
+    config = spec.config
     memory = config.memory_mb * 2**20
     return api.create_host_config(
         cap_drop=["ALL"],
@@ -92,7 +92,7 @@ def _host_config(api: APIClient, blueprint: Blueprint, mounts: Path) -> Any:
         nano_cpus=int(config.cpu * 1e9) if config.cpu else None,
         mounts=[
             Mount(f"{WORKSPACE}/{mount.path}", str(buckets.point(mounts, index)), "bind", mount.read_only)
-            for index, mount in enumerate(blueprint.mounts)
+            for index, mount in enumerate(spec.mounts)
         ],
     )
 
@@ -115,9 +115,9 @@ def _network(api: APIClient) -> str:
     return NETWORK
 
 
-def _own_directories(blueprint: Blueprint) -> bytes:
+def _own_directories(spec: SandboxSpec) -> bytes:
     """An archive that gives the sandbox's user its directories, which it has no right to make."""
-    above_mounts = {above for mount in blueprint.mounts for above in PurePosixPath(mount.path).parents[:-1]}
+    above_mounts = {above for mount in spec.mounts for above in PurePosixPath(mount.path).parents[:-1]}
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
         for path in (
@@ -157,9 +157,9 @@ def _start(api: APIClient, name: str, image: str, mounts: int) -> None:
         )
 
 
-def _fence_in(api: APIClient, name: str, image: str, labels: dict[str, str]) -> None:
+def _block_routes(api: APIClient, name: str, image: str, labels: dict[str, str]) -> None:
     """From a second container, so that the sandbox's own never has the right to undo it."""
-    fencer = api.create_container(
+    route_blocker = api.create_container(
         image,
         entrypoint=[PYTHON, "-I", "-S", "-c", Path(blocked_routes.__file__).read_text(), *_HOST_NAMES],
         user="0",
@@ -170,9 +170,9 @@ def _fence_in(api: APIClient, name: str, image: str, labels: dict[str, str]) -> 
         ),
     )
     try:
-        api.start(fencer)
-        if api.wait(fencer, timeout=api.timeout)["StatusCode"]:
-            cause = api.logs(fencer, tail=1).decode(errors="replace").strip()
+        api.start(route_blocker)
+        if api.wait(route_blocker, timeout=api.timeout)["StatusCode"]:
+            cause = api.logs(route_blocker, tail=1).decode(errors="replace").strip()
             raise OutlastError("no_network", f"cannot shut the worker out of the sandbox's network: {cause}")
     finally:
-        api.remove_container(fencer, v=True, force=True)
+        api.remove_container(route_blocker, v=True, force=True)

@@ -1,4 +1,4 @@
-"""One sandbox's directory in the home, and the keeper process that lives as long as the sandbox does."""
+"""One sandbox's directory in the home, and the supervisor process that lives as long as the sandbox does."""
 
 import asyncio
 import errno
@@ -37,7 +37,7 @@ async def in_thread(work: Callable[[*_Arguments], _Result], *arguments: *_Argume
 
 
 class StartFailed(Exception):
-    """The keeper gave up on `part`, which printed `output`."""
+    """The supervisor gave up on `part`, which printed `output`."""
 
     def __init__(self, part: str, output: str) -> None:
         super().__init__(part, output)
@@ -109,26 +109,26 @@ class SandboxDirectory:
         self.path.rmdir()
 
     def is_kept(self) -> bool:
-        """Whether the keeper runs, with all that it started."""
-        with self._leash() as leash:
-            return leash is not None and (self.path / supervisor.READY).exists()
+        """Whether the supervisor runs, with all that it started."""
+        with self._liveness_pipe() as liveness_pipe:
+            return liveness_pipe is not None and (self.path / supervisor.READY).exists()
 
-    def start_keeper(self, plan: "supervisor.Plan", pass_fds: tuple[int, ...] = ()) -> None:
-        os.mkfifo(self.path / supervisor.LEASH, 0o600)
-        # Opened here, so that a keeper can be stopped however early this worker dies.
-        leash = os.open(self.path / supervisor.LEASH, os.O_RDWR)
+    def start_supervisor(self, plan: "supervisor.Plan", pass_fds: tuple[int, ...] = ()) -> None:
+        os.mkfifo(self.path / supervisor.LIVENESS_PIPE, 0o600)
+        # Opened here, so that a supervisor can be stopped however early this worker dies.
+        liveness_pipe = os.open(self.path / supervisor.LIVENESS_PIPE, os.O_RDWR)
         try:
             done = subprocess.run(
-                [sys.executable, "-I", "-S", supervisor.__file__, str(leash)],
+                [sys.executable, "-I", "-S", supervisor.__file__, str(liveness_pipe)],
                 input=marshal.dumps(dict(plan)),
                 capture_output=True,
                 cwd=self.path,
                 env={"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")},
-                pass_fds=(leash, *pass_fds),
+                pass_fds=(liveness_pipe, *pass_fds),
                 start_new_session=True,
             )
         finally:
-            os.close(leash)
+            os.close(liveness_pipe)
         part = done.stdout.decode()
         if part != supervisor.READY:
             raise StartFailed(part, _last_line(done.stderr) or self.last_logged(part))
@@ -147,22 +147,22 @@ class SandboxDirectory:
             return False
 
     def _clear(self) -> None:
-        self._stop_keeper()
+        self._stop_supervisor()
         buckets.unmount(self.path)
         try:
             self._empty()
         except OSError as error:
             raise Outage("sandbox_stuck", f"cannot remove sandbox {self.path.name}: {error}") from None
 
-    def _stop_keeper(self) -> None:
-        """Return once the keeper and all that it started are gone."""
-        with self._leash() as leash:
-            if leash is None:
+    def _stop_supervisor(self) -> None:
+        """Return once the supervisor and all that it started are gone."""
+        with self._liveness_pipe() as liveness_pipe:
+            if liveness_pipe is None:
                 return
             with suppress(BrokenPipeError):
-                os.write(leash, b"x")
+                os.write(liveness_pipe, b"x")
             dropped = select.poll()
-            dropped.register(leash, select.POLLERR)
+            dropped.register(liveness_pipe, select.POLLERR)
             if not dropped.poll(_STOP_TIMEOUT_S * 1000):
                 raise Outage("sandbox_stuck", f"the processes of sandbox {self.path.name} do not end")
 
@@ -197,19 +197,19 @@ class SandboxDirectory:
         return lifted
 
     @contextmanager
-    def _leash(self) -> Iterator[int | None]:
-        """The writing end of a FIFO that only the keeper reads, or none if there is no keeper."""
+    def _liveness_pipe(self) -> Iterator[int | None]:
+        """The writing end of a FIFO that only the supervisor reads, or none if there is no supervisor."""
         try:
-            leash = os.open(self.path / supervisor.LEASH, os.O_WRONLY | os.O_NONBLOCK)
+            liveness_pipe = os.open(self.path / supervisor.LIVENESS_PIPE, os.O_WRONLY | os.O_NONBLOCK)
         except OSError as error:
             if error.errno not in (errno.ENXIO, errno.ENOENT):
                 raise
-            leash = None
+            liveness_pipe = None
         try:
-            yield leash
+            yield liveness_pipe
         finally:
-            if leash is not None:
-                os.close(leash)
+            if liveness_pipe is not None:
+                os.close(liveness_pipe)
 
 
 def _last_line(output: bytes) -> str:

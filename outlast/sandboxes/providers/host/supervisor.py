@@ -1,4 +1,4 @@
-"""The keeper: a detached process that starts a sandbox's parts, and ends them all when one of them ends.
+"""The supervisor: a detached process that starts a sandbox's parts, and ends them all when one of them ends.
 
 It runs as a script in the sandbox's directory, with its plan on standard input. It prints `ready`, or the
 part that failed. Every sandbox waits for it to start, so it imports little and nothing of Outlast.
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
         memory_bytes: int
         max_processes: int
         slirp: list[str] | None
-        fence: list[str]
+        blocked_routes: list[str]
 
     class Plan(TypedDict):
         mounts: list[Mount]
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
         """Names in the directory, without which the sandbox is lost."""
 
 
-LEASH = "leash"
+LIVENESS_PIPE = "leash"
 READY = "ready"
 JAIL, NETWORK, MOUNT = "jail", "network", "mount"
 
@@ -72,9 +72,9 @@ def _read(path: str) -> bytes:
         return file.read()
 
 
-class Keeper:
-    def __init__(self, leash: int) -> None:
-        self.leash = leash
+class Supervisor:
+    def __init__(self, liveness_pipe: int) -> None:
+        self.liveness_pipe = liveness_pipe
         self.part = ""
         self.deadline = time.monotonic() + _START_TIMEOUT_S
         self.children: dict[int, int] = {}
@@ -110,9 +110,9 @@ class Keeper:
             os._exit(1)
 
     def wait(self, timeout_s: float, *fds: int) -> list[int]:
-        """Those of the descriptors, the children and the leash that have something to tell."""
+        """Those of the descriptors, the children and the liveness pipe that have something to tell."""
         events = select.poll()
-        for fd in (*fds, *self.children, self.leash):
+        for fd in (*fds, *self.children, self.liveness_pipe):
             events.register(fd, select.POLLIN)
         return [fd for fd, _ in events.poll(max(0, timeout_s) * 1000)]
 
@@ -167,10 +167,12 @@ class Keeper:
             value = value if ceiling == resource.RLIM_INFINITY else min(value, ceiling)
             resource.prlimit(guest, limit, (value, value))
         if jail["slirp"]:
-            self.start_network(guest, jail["slirp"], jail["fence"], jail["user"])
+            self.start_network(guest, jail["slirp"], jail["blocked_routes"], jail["user"])
         os.write(say, b"\n")
 
-    def start_network(self, guest: int, slirp: list[str], fence: list[str], user: int | None) -> None:
+    def start_network(
+        self, guest: int, slirp: list[str], blocked_routes: list[str], user: int | None
+    ) -> None:
         self.part = NETWORK
         network = os.open(f"/proc/{guest}/ns/net", os.O_RDONLY)
         owner = fcntl.ioctl(network, _NS_GET_USERNS)
@@ -195,17 +197,17 @@ class Keeper:
             _call("setns", owner, _CLONE_NEWUSER)
             _call("setns", network, _CLONE_NEWNET)
             # Not a new program, which would lose the capabilities that entering gave.
-            sys.argv = fence
-            exec(_read(fence[0]), {"__name__": "__main__"})
+            sys.argv = blocked_routes
+            exec(_read(blocked_routes[0]), {"__name__": "__main__"})
             os._exit(0)
 
-        fencer = self.spawn(fence, prepare=enter)
+        route_blocker = self.spawn(blocked_routes, prepare=enter)
         self.children.popitem()
-        if os.waitpid(fencer, 0)[1]:
+        if os.waitpid(route_blocker, 0)[1]:
             raise ChildProcessError
 
     def watch(self, plan: Plan) -> None:
-        while not self.wait(_ROUND_S) and all(map(os.path.exists, [LEASH, READY, *plan["needs"]])):
+        while not self.wait(_ROUND_S) and all(map(os.path.exists, [LIVENESS_PIPE, READY, *plan["needs"]])):
             if self.processes and plan["jail"]:
                 _hold_memory(self.processes, plan["jail"]["memory_bytes"])
 
@@ -307,29 +309,29 @@ def main() -> None:
     plan: Plan = marshal.loads(sys.stdin.buffer.read())
     if os.fork():
         os._exit(0)
-    keeper = Keeper(int(sys.argv[1]))
-    os.set_inheritable(keeper.leash, False)
+    supervisor = Supervisor(int(sys.argv[1]))
+    os.set_inheritable(supervisor.liveness_pipe, False)
     if plan["jail"]:
         os.set_inheritable(plan["jail"]["listen_fd"], False)
     try:
         for index, mount in enumerate(plan["mounts"]):
-            keeper.part = f"{MOUNT}{index}"
-            keeper.start_mount(mount)
+            supervisor.part = f"{MOUNT}{index}"
+            supervisor.start_mount(mount)
         if plan["jail"]:
-            keeper.start_jail(plan["jail"])
+            supervisor.start_jail(plan["jail"])
         os.close(os.open(READY, os.O_CREAT, 0o600))
     except Exception as error:
-        keeper.end()
-        os.write(1, keeper.part.encode())
+        supervisor.end()
+        os.write(1, supervisor.part.encode())
         sys.exit(str(error))
     try:
         os.write(1, READY.encode())
         nothing = os.open(os.devnull, os.O_RDWR)
         for fd in (0, 1, 2):
             os.dup2(nothing, fd)
-        keeper.watch(plan)
+        supervisor.watch(plan)
     finally:
-        keeper.end()
+        supervisor.end()
 
 
 if __name__ == "__main__":
