@@ -70,6 +70,10 @@ class Children:
             return not self._adopts_orphans
         return True
 
+    def alive(self) -> list[int]:
+        """The guest's running descendants, parents first. With no child, this costs one system call."""
+        return linux.descendants() if self.may_be_alive() else []
+
     def _reap(self) -> None:
         while True:
             self._started.clear()

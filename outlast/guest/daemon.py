@@ -76,13 +76,18 @@ class Connection:
 class LastOperation:
     """The last operation, kept until the worker shows that its result is in a checkpoint."""
 
-    def __init__(self, step: int, began_from: str) -> None:
+    def __init__(self, step: int, began_from: str, operation: Message) -> None:
         self.step = step
         self.began_from = began_from
+        self.operation = operation
         self.live = OutputStream()
         self.outcome: Message = {}
         # By workspace token. Any of them may be the one that reached the store first.
         self.change_sets: dict[str, ChangeSet] = {}
+
+    def is_for(self, step: int, holds: str, operation: Message) -> bool:
+        """A step may start before its parent is committed, so its number alone does not identify it."""
+        return (self.step, self.began_from, self.operation) == (step, holds, operation)
 
 
 class Daemon:
@@ -145,7 +150,8 @@ class Daemon:
                     raise Refusal("stale", "The sandbox holds another checkpoint.")
             elif not self._holds(over) and self._unfinished_load != (over, workspace_token):
                 raise Refusal("stale", "The sandbox does not hold the checkpoint to load over.")
-            self._workspace_token, self._unfinished_load = None, (over, workspace_token)
+            self._workspace_token, self._journal = None, None
+            self._unfinished_load = (over, workspace_token)
             self._shell.configure(environment)
             self._workspace.configure(environment)
             with self._transfer(connection):
@@ -172,18 +178,18 @@ class Daemon:
             raise Refusal("restore_failed", f"The workspace cannot be written: {error}") from error
 
     def _run(self, connection: Connection, request: Message) -> Message:
-        step, holds = request["step"], request["holds"]
+        step, holds, operation = request["step"], request["holds"], request["operation"]
         with self._turn(step):
             journal = self._journal
-            if not (journal and (journal.step, journal.began_from) == (step, holds)):
+            if not (journal and journal.is_for(step, holds, operation)):
                 if not self._holds(holds):
                     raise Refusal("stale", "The sandbox holds another checkpoint.")
                 self._shell.take_secrets(request["secrets"])  # They may have been rotated.
-                journal = LastOperation(step, holds)
-                threading.Thread(
-                    target=self._perform, args=(journal, request["operation"]), daemon=True
-                ).start()
-                self._workspace_token, self._journal = None, journal
+                journal = LastOperation(step, holds, operation)
+                threading.Thread(target=self._perform, args=(journal, operation), daemon=True).start()
+                self._journal = journal
+                if operation["op"] != "sync":  # A sync changes nothing, so the old token stays good.
+                    self._workspace_token = None
         for text in journal.live.follow():
             connection.send(wire.frame({"type": "output", "text": text}))
         with self._turn(step), self._transfer(connection):
@@ -196,7 +202,11 @@ class Daemon:
         return {
             "type": "done",
             "workspace_token": workspace_token,
-            "outcome": dict(journal.outcome, skipped_paths=skipped_paths),
+            "outcome": dict(
+                journal.outcome,
+                skipped_paths=skipped_paths,
+                processes_alive=bool(self._shell.children.alive()),
+            ),
         }
 
     def _send_changes(self, connection: Connection) -> ChangeSet:
@@ -213,6 +223,8 @@ class Daemon:
         try:
             if operation["op"] == "shell":
                 journal.outcome = self._shell.run(f"step-{journal.step}", operation, journal.live)
+            elif operation["op"] == "sync":
+                journal.outcome = {"text": "", "ok": True}
             else:
                 from .files import perform
 

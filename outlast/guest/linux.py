@@ -97,6 +97,16 @@ def process_families() -> dict[int, tuple[int, int, int]]:
     return families
 
 
+def descendants() -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid, (parent, _, _) in process_families().items():
+        children.setdefault(parent, []).append(pid)
+    found = [os.getpid()]
+    for pid in found:
+        found += children.pop(pid, [])
+    return found[1:]
+
+
 def shared_mappings(root: str) -> set[str]:
     """Files below `root` that some process has mapped so that it can change them without a system call."""
     prefix = os.fsencode(root) + b"/"

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     Message = dict[str, Any]
     Item = tuple[Any, bytes]
 
-VERSION = 2
+VERSION = 3
 CHUNK_BYTES = 4 * 2**20
 BATCH_BYTES = 2**20
 KEEP_ALIVE_S = 2

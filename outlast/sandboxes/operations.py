@@ -40,7 +40,16 @@ class ViewImage(BaseModel):
     path: str
 
 
-Operation = Shell | Read | Write | Edit | ViewImage
+class Sync(BaseModel):
+    """Runs nothing, and returns what background processes have changed.
+
+    The workspace token that it starts from stays valid until another one is presented.
+    """
+
+    op: Literal["sync"] = "sync"
+
+
+Operation = Shell | Read | Write | Edit | ViewImage | Sync
 
 
 class Outcome(BaseModel):
@@ -51,6 +60,8 @@ class Outcome(BaseModel):
     image: Image | None = None
     skipped_paths: tuple[str, ...] = ()
     """New paths that a snapshot cannot hold, each with the reason."""
+    processes_alive: bool = False
+    """Whether background processes were running when the changes were read."""
 
 
 class Environment(BaseModel):

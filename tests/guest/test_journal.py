@@ -5,6 +5,7 @@ import pytest
 
 from outlast.core.errors import OutlastError
 from outlast.sandboxes.guest_client import Stale, Superseded
+from outlast.sandboxes.operations import Sync
 from outlast.storage.snapshots.changes import Change
 from tests.guest.harness import Snapshot, environment, tree_on_disk, until
 
@@ -107,6 +108,31 @@ async def test_wrong_stamps_and_old_steps_are_refused(fresh):
     with pytest.raises(Superseded):
         await box.run("touch never")
     assert not list(box.root.iterdir())
+
+
+async def test_another_operation_at_the_same_step_is_not_joined(box):
+    await box.attempt("echo dropped > log")
+    for other in ("echo committed > log", Sync()):
+        with pytest.raises(Stale):
+            await box.attempt(other, await box.connect())
+    assert (box.root / "log").read_text() == "dropped\n"
+
+
+async def test_a_sync_returns_background_changes_and_keeps_the_old_token_valid(box):
+    assert not (await box.run("true")).processes_alive
+    assert (await box.run("sleep 60 &")).processes_alive
+    assert not (await box.attempt(Sync())).stored.changed
+    await box.check("touch a")
+
+    (box.root / "late").touch()
+    dropped = await box.attempt(Sync())
+    assert dropped.stored.changed == ["late"] and dropped.outcome.processes_alive
+    await box.check("touch b")
+
+    (box.root / "later").touch()
+    await box.run(Sync())
+    await box.check("true")
+    assert not box.snapshot.changed
 
 
 async def test_a_half_finished_load_is_wiped(fresh):
