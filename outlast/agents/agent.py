@@ -11,9 +11,9 @@ from outlast.agents.tools.callbacks import Callback, check_callback
 from outlast.agents.tools.definition import AnyTool, Tool, Toolset
 from outlast.core.contracts import Limits, explain
 from outlast.core.errors import OutlastError
-from outlast.core.settings import ProviderName
 from outlast.models.config import Model
 from outlast.sandboxes.config import Sandbox
+from outlast.sandboxes.provider import Provider
 
 if TYPE_CHECKING:
     from outlast.manifests import Manifest, Mount
@@ -47,7 +47,7 @@ class Agent:
     output: type[BaseModel] | None = None
     """The type of the final result."""
 
-    sandbox: Sandbox | ProviderName | None = None
+    sandbox: Sandbox | str | type[Provider] | None = None
     secrets: Sequence[str] = ()
     """Names of worker variables that the sandbox may have."""
     manifest: "Manifest | None" = None

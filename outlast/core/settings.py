@@ -2,15 +2,13 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from platformdirs import user_data_path
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from outlast.core.errors import OutlastError
-
-ProviderName = Literal["local", "docker", "modal", "e2b"]
 
 
 class EnvSettings(BaseSettings):
@@ -36,7 +34,7 @@ class Settings(EnvSettings):
     """Everything kept on this machine, local sandboxes included."""
     store: str | None = None
     """`s3://bucket/prefix` or a directory. By default, a directory in the home."""
-    sandbox: ProviderName = "local" if sys.platform == "linux" else "docker"
+    sandbox: str = "local" if sys.platform == "linux" else "docker"
     task_queue: str = "outlast"
 
     model: str = "gpt-6-luna"

@@ -2,17 +2,19 @@
 
 import asyncio
 import logging
+from collections.abc import Iterable
 from functools import partial
 
 from temporalio.client import Client
 
+from outlast.agents.agent import Agent
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.protocol import Options
-from outlast.core.settings import ProviderName
 from outlast.engine import webhooks
 from outlast.engine.runtime import Runtime
-from outlast.engine.sandboxes.profile import provider_of
 from outlast.engine.sandboxes.sweep import sweep
+from outlast.sandboxes.provider import Provider
+from outlast.sandboxes.registry import Providers
 from outlast.temporal import rpc
 
 logger = logging.getLogger(__name__)
@@ -25,7 +27,8 @@ async def check_ready(runtime: Runtime) -> None:
         runtime.models.check(agent.model_config)
     if runtime.settings.webhook_url:
         webhooks.signer(runtime.settings)
-    checks = [runtime.sandboxes.provider(name).check() for name in _providers(runtime)]
+    providers = runtime.sandboxes.providers
+    checks = [provider.check() for provider in validated_providers(providers, runtime.app.agents.values())]
     await asyncio.gather(asyncio.to_thread(runtime.models.warm), *checks)
 
 
@@ -34,7 +37,7 @@ async def keep_house(client: Client, runtime: Runtime, options: Options) -> None
     while True:
         runtime.checkpoints.forget_idle(FORGET_IDLE_AFTER_S)
         runtime.in_flight.forget_idle(6 * FORGET_IDLE_AFTER_S)
-        for provider in _providers(runtime) | runtime.sandboxes.providers_used:
+        for provider in list(runtime.sandboxes.providers.opened):
             try:
                 await runtime.sandboxes.forget_idle(FORGET_IDLE_AFTER_S)
                 await sweep(runtime.sandboxes, provider, runtime.store, status_of, busy_within_s=every_s / 2)
@@ -46,6 +49,13 @@ async def keep_house(client: Client, runtime: Runtime, options: Options) -> None
         options.search_attributes = options.search_attributes or await rpc.has_search_attributes(client)
 
 
-def _providers(runtime: Runtime) -> set[ProviderName]:
-    agents = runtime.app.agents.values()
-    return {provider_of(agent, runtime.settings) for agent in agents if agent.uses_sandbox}
+def validated_providers(providers: Providers, agents: Iterable[Agent]) -> set[Provider]:
+    """The providers that the agents use, each of which has accepted its agents' sandboxes."""
+    used = set()
+    for agent in agents:
+        if agent.uses_sandbox:
+            try:
+                used.add(providers.validated(agent.sandbox_config))
+            except OutlastError as error:
+                raise OutlastError(error.kind, f"Agent {agent.name!r}: {error}") from None
+    return used

@@ -20,6 +20,7 @@ from outlast.engine.in_flight import InFlightCalls
 from outlast.engine.sandboxes.manager import SandboxManager
 from outlast.engine.steps.workspace import StoredWorkspace
 from outlast.models.client import Models
+from outlast.sandboxes.registry import Providers
 from outlast.storage.checkpoints.cache import CheckpointCache, LoadedCheckpoint
 from outlast.storage.checkpoints.records import Checkpoint, TaskState, now
 from outlast.storage.snapshots import Snapshots
@@ -38,7 +39,8 @@ class Runtime:
         )
         self.checkpoints = CheckpointCache(store)
         self.models = Models(settings)
-        self.sandboxes = SandboxManager(settings, deployment, store, self.snapshots)
+        providers = Providers(settings, deployment, (agent.sandbox_config for agent in app.agents.values()))
+        self.sandboxes = SandboxManager(settings, deployment, providers, store, self.snapshots)
         self.in_flight = InFlightCalls()
         self.uncommitted: TTLCache[tuple[str, datetime, str], Any] = TTLCache(maxsize=1000, ttl=3600)
         """Paid replies, by task, parent checkpoint and kind, while their commit is being retried."""

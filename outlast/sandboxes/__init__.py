@@ -1,21 +1,19 @@
-"""Sandboxes: the providers, and the worker's side of the guest that runs in each."""
+"""Sandboxes: the providers, and the worker's side of the guest that runs in each.
 
-from importlib import import_module
-from typing import TYPE_CHECKING
+The names here are all that a provider of your own needs; see docs/writing-a-provider.md.
+"""
 
-if TYPE_CHECKING:
-    from outlast.core.settings import ProviderName, Settings
-    from outlast.sandboxes.provider import Provider
+from outlast.sandboxes.launch import relay_command
+from outlast.sandboxes.provider import BucketMount, Channel, Listed, Provider, SandboxLost, SandboxSpec
+from outlast.sandboxes.registry import open_provider
 
-_CLASSES = {
-    "local": "LocalProvider",
-    "docker": "DockerProvider",
-    "modal": "ModalProvider",
-    "e2b": "E2BProvider",
-}
-
-
-def open_provider(name: "ProviderName", settings: "Settings", deployment: str) -> "Provider":
-    """Import a provider, and with it its SDK, only when it is used."""
-    provider: type[Provider] = getattr(import_module(f"{__name__}.providers.{name}"), _CLASSES[name])
-    return provider(settings, deployment)
+__all__ = [
+    "BucketMount",
+    "Channel",
+    "Listed",
+    "Provider",
+    "SandboxLost",
+    "SandboxSpec",
+    "open_provider",
+    "relay_command",
+]

@@ -2,16 +2,24 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    JsonValue,
+    PositiveFloat,
+    PositiveInt,
+    field_serializer,
+    field_validator,
+)
 
-from outlast.core.settings import ProviderName
+from outlast.sandboxes.provider import Provider
 
 
 class Sandbox(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    provider: ProviderName | None = None
-    """By default, `OUTLAST_SANDBOX`."""
+    provider: str | type[Provider] | None = None
+    """A provider's name or class. By default, `OUTLAST_SANDBOX`."""
     image: str | None = None
     """A Docker or Modal image, or an E2B template. It must have Python 3.8 or later."""
     cpu: PositiveFloat | None = None
@@ -26,3 +34,20 @@ class Sandbox(BaseModel):
     """PEM files on the worker, trusted in the sandbox beside its own."""
     setup: tuple[str, ...] = ()
     """Commands that run in each new sandbox, once the workspace is restored."""
+    options: dict[str, JsonValue] = {}
+    """For a provider that has options of its own."""
+
+    @property
+    def provider_name(self) -> str | None:
+        return self.provider.name if isinstance(self.provider, type) else self.provider
+
+    @field_validator("provider", mode="before")
+    @classmethod
+    def _require_a_name(cls, provider: object) -> object:
+        if isinstance(provider, str | None) or (isinstance(provider, type) and hasattr(provider, "name")):
+            return provider
+        raise ValueError("give a provider's name, or a subclass of Provider that sets `name`")
+
+    @field_serializer("provider")
+    def _as_name(self, _: object) -> str | None:
+        return self.provider_name

@@ -3,11 +3,15 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Protocol
+from typing import TYPE_CHECKING, ClassVar, Protocol
+
+from pydantic import BaseModel
 
 from outlast.core.errors import Outage
 from outlast.core.settings import Settings
-from outlast.sandboxes.config import Sandbox
+
+if TYPE_CHECKING:
+    from outlast.sandboxes.config import Sandbox
 
 WORKSPACE = "/workspace"
 
@@ -40,7 +44,7 @@ class SandboxSpec:
     name: str
     """At most 63 of `a-z0-9-`, and unique across deployments."""
     task: str
-    config: Sandbox
+    config: "Sandbox"
     mounts: tuple[BucketMount, ...] = ()
 
 
@@ -64,12 +68,20 @@ class Channel(Protocol):
     async def close(self) -> None: ...
 
 
+class NoOptions(BaseModel, extra="forbid"):
+    pass
+
+
 class Provider(ABC):
     """One deployment's sandboxes, addressed by name. They outlive the worker that made them.
 
     A service that cannot be reached raises `Outage`; a bad key, image or option raises `OutlastError`.
     """
 
+    name: ClassVar[str]
+    """What checkpoints and the status call it."""
+    Options: ClassVar[type[BaseModel]] = NoOptions
+    """What `Sandbox(options=…)` may hold."""
     lifetime_s: float | None = None
     """The age at which the provider ends a sandbox."""
 
@@ -78,8 +90,15 @@ class Provider(ABC):
         self.deployment = deployment
 
     @abstractmethod
+    def validate(self, config: "Sandbox") -> None:
+        """Raise `OutlastError` if the provider cannot give all that `config` asks for.
+
+        A worker calls this for each agent when it starts, so `create` gets only what has passed.
+        """
+
     async def check(self) -> None:
-        """Raise an error that says how to mend it, if no sandbox could be made."""
+        """Raise an error that says how to fix it, if no sandbox could be made."""
+        await self.list()
 
     @abstractmethod
     async def create(self, spec: SandboxSpec) -> None:

@@ -79,8 +79,8 @@ async def test_a_prompt_in_another_encoding_is_refused(encoding):
 
 
 async def test_a_bad_setting_is_named(monkeypatch):
-    monkeypatch.setenv("OUTLAST_SANDBOX", "vm")
-    assert "OUTLAST_SANDBOX" in await refusal("list")
+    monkeypatch.setenv("OUTLAST_MAX_FILES", "many")
+    assert "OUTLAST_MAX_FILES" in await refusal("list")
 
 
 async def test_a_missing_server_is_named(monkeypatch):

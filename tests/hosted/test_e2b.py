@@ -41,7 +41,6 @@ async def test_template_and_domains_are_asked_for(server, provider):
 @pytest.mark.parametrize(
     ("config", "says"),
     [
-        ({"gpu": "T4"}, "no GPUs"),
         ({"mounts": (BucketMount("data", "bucket", "", True, None, None, {}),)}, "cannot mount"),
         ({"cpu": 8}, "only 2 CPUs"),
         ({"memory_mb": 8192}, "2048 MB"),
@@ -128,6 +127,11 @@ async def test_a_missing_key_names_the_mend(provider, monkeypatch):
     monkeypatch.delenv("E2B_API_KEY")
     with pytest.raises(OutlastError, match="set E2B_API_KEY"):
         await provider.check()
+
+
+def test_a_gpu_is_refused_before_any_request(provider):
+    with pytest.raises(OutlastError, match="no GPUs"):
+        provider.validate(spec(gpu="T4").config)
 
 
 def test_a_missing_package_names_the_extra(monkeypatch):

@@ -7,6 +7,7 @@ from outlast.core.settings import Settings
 from outlast.engine.sandboxes.manager import SandboxManager
 from outlast.engine.sandboxes.sweep import sweep
 from outlast.sandboxes.provider import SandboxSpec
+from outlast.sandboxes.registry import Providers
 from outlast.storage.snapshots import Snapshots
 from outlast.storage.stores import open_store
 from outlast.testing import call, say
@@ -111,8 +112,8 @@ async def test_the_sweep_spares_live_tasks_and_other_deployments(new_rig):
 
 async def test_the_sweep_removes_what_a_worker_left_that_died_checking_its_provider(home, monkeypatch):
     store = open_store(str(home / "store"))
-    pool = SandboxManager(Settings(), "ours", store, Snapshots(store))
-    provider = pool.provider("local")
+    pool = SandboxManager(Settings(), "ours", Providers(Settings(), "ours"), store, Snapshots(store))
+    provider = pool.providers.get("local")
     await provider.create(SandboxSpec("check", task="", config=Sandbox()))
     try:
         await sweep(pool, "local", store, status_of=None, busy_within_s=0)

@@ -6,7 +6,7 @@ from importlib import import_module
 import pytest
 
 from outlast.sandboxes.config import Sandbox
-from tests.sandboxes.harness import Fleet
+from outlast.testing.fleet import Fleet
 
 _SUPPORT = {"docker": "docker", "modal": "modal_server", "e2b": "e2b_server"}
 
@@ -23,5 +23,5 @@ async def fleet(request, tmp_path, monkeypatch):
     with _environment(kind, tmp_path, bool(live)) as (variables, config):
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        async with aclosing(Fleet(kind, config)) as fleet:
+        async with aclosing(Fleet(config)) as fleet:
             yield fleet

@@ -78,7 +78,9 @@ async def test_all_that_a_command_forks_goes_before_the_guest_when_memory_runs_o
 
 
 async def test_the_network_leads_neither_to_the_workers_loopback_nor_to_its_cloud_keys(fleet):
-    if fleet.kind == "local" and not (shutil.which("slirp4netns") and os.access("/dev/net/tun", os.W_OK)):
+    if fleet.provider.name == "local" and not (
+        shutil.which("slirp4netns") and os.access("/dev/net/tun", os.W_OK)
+    ):
         pytest.skip("a network needs slirp4netns and /dev/net/tun")
     box = await fleet.start(network=True)
     routes = [line.split() for line in (await box.output("cat /proc/net/route")).splitlines()[1:]]

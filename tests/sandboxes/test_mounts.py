@@ -44,7 +44,7 @@ def filled(minio):
 
 @pytest.fixture(autouse=True)
 def docker_may_enter(fleet):
-    needs_leave = fleet.kind == "docker" and os.geteuid() != 0
+    needs_leave = fleet.provider.name == "docker" and os.geteuid() != 0
     if needs_leave and "user_allow_other" not in Path("/etc/fuse.conf").read_text().splitlines():
         pytest.skip("Docker mounts need root, or user_allow_other in /etc/fuse.conf")
 
@@ -52,7 +52,7 @@ def docker_may_enter(fleet):
 @pytest.fixture
 async def engine_sees_mounts(fleet, filled, home):
     """An engine in a mount namespace of its own does not, and must be refused rather than show nothing."""
-    if fleet.kind != "docker":
+    if fleet.provider.name != "docker":
         return
     try:
         await fleet.start(mounts=[filled])
@@ -67,7 +67,7 @@ async def engine_sees_mounts(fleet, filled, home):
 
 @pytest.fixture
 def directory_of(fleet, home):
-    return lambda box: home / {"local": "sandboxes", "docker": "containers"}[fleet.kind] / box.name
+    return lambda box: home / {"local": "sandboxes", "docker": "containers"}[fleet.provider.name] / box.name
 
 
 @pytest.mark.usefixtures("engine_sees_mounts")

@@ -11,7 +11,7 @@ from outlast.core import programs
 from outlast.sandboxes.config import Sandbox
 from outlast.sandboxes.provider import BucketMount
 from outlast.sandboxes.providers.host import supervisor
-from tests.sandboxes.harness import Fleet
+from outlast.testing.fleet import Fleet
 
 ROOT = Path(__file__).parents[2]
 
@@ -45,7 +45,7 @@ def become(user):
 async def work(deployment, name, config, mounts, script, user=None, then_destroy=False):
     if user:
         become(user)
-    fleet = Fleet(config["provider"], Sandbox(**config), deployment)
+    fleet = Fleet(Sandbox(**config), deployment)
     box = fleet.plan(name=name, mounts=[BucketMount(**mount) for mount in mounts])
     if not script:
         await fleet.provider.create(box.spec)

@@ -103,7 +103,7 @@ def test_files_stay_inside_the_workspace(path, error):
         (lambda: Agent("a", handoffs="reviewer"), "takes a list"),
         (lambda: Agent("a", max_turns=0), "greater than 0"),
         (lambda: Agent("a", max_cost=5), "prices"),
-        (lambda: Agent("a", sandbox="podman"), "provider"),
+        (lambda: Agent("a", sandbox=object()), "provider"),
         (lambda: Agent("a", code=CodeConversation(), handoffs=["b"]), "hand off"),
         (lambda: App([Agent("a", handoffs=["b"])]), "No agent is named 'b'"),
         (lambda: App([Agent("a"), Agent("a")]), "Two agents"),

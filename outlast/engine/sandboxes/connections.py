@@ -5,7 +5,6 @@ import time
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from outlast.core.settings import ProviderName
 from outlast.sandboxes.guest_client import Guest
 from outlast.sandboxes.provider import Provider
 
@@ -13,7 +12,7 @@ from outlast.sandboxes.provider import Provider
 @dataclass
 class SandboxHandle:
     task: str
-    provider: ProviderName
+    provider: str
     name: str
     started_at: datetime
     idle_guest: Guest | None = None

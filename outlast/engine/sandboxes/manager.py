@@ -10,16 +10,16 @@ from outlast.agents.agent import Agent
 from outlast.core.contracts import SandboxStatus
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.faults import fault_point
-from outlast.core.settings import ProviderName, Settings
+from outlast.core.settings import Settings
 from outlast.core.text import preview
 from outlast.engine.attempts import ensure_current
 from outlast.engine.sandboxes.connections import Connections, SandboxHandle
 from outlast.engine.sandboxes.lease import Lease
 from outlast.engine.sandboxes.profile import environment_of, profile_of, provider_of, sandbox_name, setup_of
 from outlast.manifests.resolve import bucket_mounts
-from outlast.sandboxes import open_provider
 from outlast.sandboxes.guest_client import Guest, Stale
-from outlast.sandboxes.provider import Provider, SandboxLost, SandboxSpec
+from outlast.sandboxes.provider import SandboxLost, SandboxSpec
+from outlast.sandboxes.registry import Providers
 from outlast.storage.checkpoints.cache import LoadedCheckpoint
 from outlast.storage.checkpoints.records import Checkpoint, SandboxRecord, now
 from outlast.storage.snapshots import Change, Snapshot, Snapshots
@@ -32,20 +32,13 @@ USABLE_LIFETIME = 0.9
 
 
 class SandboxManager:
-    def __init__(self, settings: Settings, deployment: str, store: Store, snapshots: Snapshots) -> None:
+    def __init__(
+        self, settings: Settings, deployment: str, providers: Providers, store: Store, snapshots: Snapshots
+    ) -> None:
         self._settings, self._deployment = settings, deployment
         self._store, self._snapshots = store, snapshots
-        self._providers: dict[ProviderName, Provider] = {}
+        self.providers = providers
         self._connections = Connections()
-
-    def provider(self, name: ProviderName) -> Provider:
-        if name not in self._providers:
-            self._providers[name] = open_provider(name, self._settings, self._deployment)
-        return self._providers[name]
-
-    @property
-    def providers_used(self) -> set[ProviderName]:
-        return set(self._providers)
 
     async def start(self, head: LoadedCheckpoint, agent: Agent) -> tuple[SandboxStatus, bool]:
         """Wake the task's sandbox or make one. Also says whether its workspace has yet to be restored."""
@@ -82,7 +75,7 @@ class SandboxManager:
             await guest.close()
             if isinstance(error, Stale) and not resumed:
                 await ensure_current()
-                await self.provider(handle.provider).destroy(handle.name)
+                await self.providers.get(handle.provider).destroy(handle.name)
                 raise SandboxLost(f"Sandbox {handle.name} held another workspace") from None
             raise
         finally:
@@ -139,7 +132,7 @@ class SandboxManager:
         last = parent.sandbox
         if not (last and last.workspace_token and last.profile == profile_of(agent, self._settings)):
             return
-        provider = self.provider(last.provider)
+        provider = self.providers.get(last.provider)
         # Asking takes a listing, which a young sandbox is not worth.
         if not provider.lifetime_s or (now() - last.started_at).total_seconds() < provider.lifetime_s / 10:
             return
@@ -172,7 +165,9 @@ class SandboxManager:
                 warnings = await self._try_to_remove(last.provider, last.name)
             stored = parent.state.mounts
             mounts = await asyncio.to_thread(bucket_mounts, stored, self._store) if stored else ()
-            await self.provider(provider).create(SandboxSpec(name, parent.task, agent.sandbox_config, mounts))
+            await self.providers.get(provider).create(
+                SandboxSpec(name, parent.task, agent.sandbox_config, mounts)
+            )
             fault_point("sandbox.created", parent.step + 1)
         handle, guest = await self._connect(parent.task, provider, name, now())
         handle.warnings = warnings or handle.warnings
@@ -185,7 +180,7 @@ class SandboxManager:
         started_at = handle.started_at if handle and handle.name == last.name else last.started_at
         # By the checkpoint's time, so that every attempt at the step decides alike.
         age_s = (parent.at - started_at).total_seconds()
-        lifetime_s = self.provider(last.provider).lifetime_s
+        lifetime_s = self.providers.get(last.provider).lifetime_s
         return lifetime_s is None or age_s + min(command_s, lifetime_s / 2) < USABLE_LIFETIME * lifetime_s
 
     async def _fill(self, guest: Guest, head: LoadedCheckpoint, agent: Agent, resumed: bool) -> str:
@@ -220,25 +215,25 @@ class SandboxManager:
         return workspace_token
 
     async def _connect(
-        self, task: str, provider: ProviderName, name: str, started_at: datetime
+        self, task: str, provider: str, name: str, started_at: datetime
     ) -> tuple[SandboxHandle, Guest]:
         return await self._connections.take(
-            self.provider(provider), SandboxHandle(task, provider, name, started_at)
+            self.providers.get(provider), SandboxHandle(task, provider, name, started_at)
         )
 
     async def _still_answers(self, sandbox: SandboxRecord) -> bool:
         try:
-            guest = await Guest.connect(await self.provider(sandbox.provider).connect(sandbox.name))
+            guest = await Guest.connect(await self.providers.get(sandbox.provider).connect(sandbox.name))
         except (Outage, OutlastError):
             return False
         await guest.close()
         return guest.guest_id == sandbox.guest_id
 
-    async def _try_to_remove(self, provider: ProviderName, name: str, pause: bool = False) -> tuple[str, ...]:
-        remove = self.provider(provider).release if pause else self.provider(provider).destroy
+    async def _try_to_remove(self, provider: str, name: str, pause: bool = False) -> tuple[str, ...]:
         try:
             if name:
-                await remove(name)
+                owner = self.providers.get(provider)
+                await (owner.release(name) if pause else owner.destroy(name))
         except (Outage, OutlastError) as error:
             warning = preview(f"Sandbox {name} on {provider} could not be removed: {error}", 200)
             logger.warning("%s. The sweep tries again.", warning)

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from outlast.agents.agent import Agent
 from outlast.core.errors import OutlastError
-from outlast.core.settings import ProviderName, Settings
+from outlast.core.settings import Settings
 from outlast.sandboxes.operations import Environment
 
 
-def provider_of(agent: Agent, settings: Settings) -> ProviderName:
-    return agent.sandbox_config.provider or settings.sandbox
+def provider_of(agent: Agent, settings: Settings) -> str:
+    return agent.sandbox_config.provider_name or settings.sandbox
 
 
 def profile_of(agent: Agent, settings: Settings) -> str:

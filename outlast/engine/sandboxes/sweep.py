@@ -7,7 +7,6 @@ from datetime import timedelta
 
 from outlast.core.contracts import Status
 from outlast.core.errors import Outage, OutlastError
-from outlast.core.settings import ProviderName
 from outlast.engine.sandboxes.manager import SandboxManager
 from outlast.engine.sandboxes.profile import birth_step
 from outlast.sandboxes.provider import Listed
@@ -25,9 +24,9 @@ OpenStatus = Callable[[str], Awaitable[Status | None]]
 
 
 async def sweep(
-    pool: SandboxManager, name: ProviderName, store: Store, status_of: OpenStatus, busy_within_s: float
+    pool: SandboxManager, name: str, store: Store, status_of: OpenStatus, busy_within_s: float
 ) -> None:
-    provider = pool.provider(name)
+    provider = pool.providers.get(name)
     for sandbox in await provider.list():
         if pool.was_just_used(sandbox.task, sandbox.name, busy_within_s):
             continue

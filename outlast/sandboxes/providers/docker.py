@@ -13,6 +13,7 @@ from docker.errors import APIError, DockerException, NotFound
 
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import EnvSettings
+from outlast.sandboxes.config import Sandbox
 from outlast.sandboxes.launch import relay_command
 from outlast.sandboxes.provider import WORKSPACE, Channel, Listed, Provider, SandboxLost, SandboxSpec
 from outlast.sandboxes.providers.host import buckets, container
@@ -37,6 +38,17 @@ class DockerSettings(EnvSettings):
 
 
 class DockerProvider(Provider):
+    name = "docker"
+
+    def validate(self, config: Sandbox) -> None:
+        if config.gpu:
+            raise OutlastError("bad_sandbox", "the docker sandbox cannot have a GPU: use modal")
+        if config.network not in (True, False, ()):
+            raise OutlastError(
+                "bad_sandbox",
+                "the docker sandbox cannot have a list of domains: use modal, or set network=True",
+            )
+
     async def check(self) -> None:
         try:
             await self._engine(lambda: self._api.ping())
@@ -44,13 +56,6 @@ class DockerProvider(Provider):
             raise OutlastError("no_docker", outage.message) from None
 
     async def create(self, spec: SandboxSpec) -> None:
-        if spec.config.gpu:
-            raise OutlastError("bad_sandbox", "the docker sandbox cannot have a GPU: use modal")
-        if spec.config.network not in (True, False, ()):
-            raise OutlastError(
-                "bad_sandbox",
-                "the docker sandbox cannot have a list of domains: use modal, or set network=True",
-            )
         await self._engine(lambda: self._create(spec))
 
     async def connect(self, name: str) -> Channel:

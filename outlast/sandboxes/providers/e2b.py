@@ -32,19 +32,20 @@ class E2BSettings(EnvSettings):
 
 
 class E2BProvider(Provider):
+    name = "e2b"
+
     def __init__(self, settings: Settings, deployment: str) -> None:
         super().__init__(settings, deployment)
         self._options = E2BSettings.load()
         self.lifetime_s = self._options.e2b_lifetime_s
 
-    async def check(self) -> None:
-        await self.list()
+    def validate(self, config: Sandbox) -> None:
+        if config.gpu:
+            raise OutlastError("unsupported", "E2B has no GPUs: leave out `gpu`, or use Modal")
 
     async def create(self, spec: SandboxSpec) -> None:
         if spec.mounts:
             raise OutlastError("unsupported", "E2B cannot mount a bucket: copy the files, or use Modal")
-        if spec.config.gpu:
-            raise OutlastError("unsupported", "E2B has no GPUs: leave out `gpu`, or use Modal")
         template = spec.config.image or self._options.e2b_template
         sandbox = await self._adopt(spec.name) or await self._start(spec, template)
         try:

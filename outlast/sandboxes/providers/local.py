@@ -41,6 +41,11 @@ _starts = Turnstile(max(1, (os.cpu_count() or 1) // 2))
 
 
 class LocalProvider(Provider):
+    name = "local"
+
+    def validate(self, config: Sandbox) -> None:
+        _refuse_what_cannot_be_held(config)
+
     async def check(self) -> None:
         name = f"check-{uuid.uuid4().hex}"
         try:
@@ -49,7 +54,6 @@ class LocalProvider(Provider):
             await self.destroy(name)
 
     async def create(self, spec: SandboxSpec) -> None:
-        _refuse_what_cannot_be_held(spec.config)
         async with _starts.turn():
             await in_thread(self._create, spec)
 

@@ -20,6 +20,7 @@ from pydantic import Field
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import EnvSettings, Settings
 from outlast.core.text import preview
+from outlast.sandboxes.config import Sandbox
 from outlast.sandboxes.launch import relay_command
 from outlast.sandboxes.provider import (
     WORKSPACE,
@@ -50,6 +51,8 @@ class ModalSettings(EnvSettings):
 
 
 class ModalProvider(Provider):
+    name = "modal"
+
     def __init__(self, settings: Settings, deployment: str) -> None:
         super().__init__(settings, deployment)
         self._options = ModalSettings.load()
@@ -59,6 +62,9 @@ class ModalProvider(Provider):
         self._opening = asyncio.Lock()
         # Modal lists sandboxes without their tags. Ours never change, so each is asked for once.
         self._tags: dict[str, dict[str, str]] = {}
+
+    def validate(self, config: Sandbox) -> None:
+        """Modal has every option."""
 
     async def check(self) -> None:
         with _sorted_errors():

@@ -8,7 +8,6 @@ from pydantic import BaseModel, ConfigDict, Field
 from outlast.core.contracts import Decided, Failure, Limits, State, Usage
 from outlast.core.conversation import Image, Message
 from outlast.core.protocol import Next
-from outlast.core.settings import ProviderName
 from outlast.storage.checkpoints.manifest import Resolved, StoredMount
 from outlast.storage.snapshots import Snapshot
 
@@ -109,7 +108,7 @@ class TaskState(Record):
 class SandboxRecord(Record):
     """The sandbox that the task used last."""
 
-    provider: ProviderName
+    provider: str
     name: str
     """Empty in a fork, until it has a sandbox of its own."""
     profile: str
