@@ -9,19 +9,18 @@ from pathlib import Path
 from types import ModuleType
 
 from outlast.agents.agent import Agent
+from outlast.agents.general import general_agent
 from outlast.agents.tools.definition import Tool
 from outlast.agents.tools.registry import Registry
 from outlast.core.errors import OutlastError
 from outlast.core.text import mask, preview
 from outlast.guest.output import spellings
 
-GENERAL = Agent("general", "You are a capable engineer. Do the task, check your work, and report briefly.")
-
 
 class App:
-    def __init__(self, agents: Iterable[Agent] = (GENERAL,)) -> None:
+    def __init__(self, agents: Iterable[Agent] = ()) -> None:
         self.agents: dict[str, Agent] = {}
-        queue = list(agents)
+        queue = list(agents) or [general_agent()]
         for agent in queue:
             if self.agents.get(agent.name, agent) is not agent:
                 raise OutlastError("bad_app", f"Two agents are named {agent.name!r}")
@@ -48,9 +47,12 @@ class App:
 
     @classmethod
     def load(cls, source: str | None) -> "App":
-        """Every module-level `Agent` of a file or module. With no source, one general agent."""
-        if source is None:
-            return cls()
+        """Every module-level `Agent` of a file or module.
+
+        With no source, the general agent. A source in braces gives that agent's options, as JSON.
+        """
+        if source is None or source.startswith("{"):
+            return cls([general_agent(source or "{}")])
         agents = [value for value in vars(_import(source)).values() if isinstance(value, Agent)]
         if not agents:
             raise OutlastError(

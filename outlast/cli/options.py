@@ -1,12 +1,14 @@
 """Arguments and options that several commands share."""
 
 import getpass
+import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from typer import Argument, Option
 
 from outlast.core.contracts import Limits
@@ -46,6 +48,52 @@ MaxSeconds = Annotated[float | None, Option(metavar="N", help="Working time.", r
 MaxCost = Annotated[
     float | None, Option(metavar="N", help="Money, by the model's prices.", rich_help_panel="Limits")
 ]
+
+_GENERAL = "The general agent"
+ModelName = Annotated[
+    str | None,
+    Option("--model", metavar="NAME", help="By default, OUTLAST_MODEL.", rich_help_panel=_GENERAL),
+]
+Network = Annotated[
+    list[str] | None,
+    Option(
+        metavar="HOST",
+        help="A host that its sandbox may reach, or `on` for all public ones. Repeatable.",
+        rich_help_panel=_GENERAL,
+    ),
+]
+Setup = Annotated[
+    list[str] | None,
+    Option(metavar="COMMAND", help="Runs in each new sandbox. Repeatable.", rich_help_panel=_GENERAL),
+]
+Image = Annotated[
+    str | None,
+    Option(metavar="NAME", help="A Docker or Modal image, or an E2B template.", rich_help_panel=_GENERAL),
+]
+
+
+def app_source(
+    app: str | None, model: str | None, network: list[str] | None, setup: list[str] | None, image: str | None
+) -> str | None:
+    """The app to serve: the one that is named, or the general agent with these options."""
+    values = {"model": model, "network": network and _network(network), "setup": setup, "image": image}
+    if not (given := {name: value for name, value in values.items() if value is not None}):
+        return app
+    if app:
+        flag = f"--{next(iter(given))}"
+        raise OutlastError("bad_input", f"{flag} is for the general agent; set it on the agents in {app}")
+    return json.dumps(given)
+
+
+def _network(values: list[str]) -> bool | list[str]:
+    hosts = sorted({host for value in values for host in value.replace(",", " ").split()})
+    for host in hosts:
+        with suppress(ValidationError):
+            switch = TypeAdapter(bool).validate_python(host)
+            if len(hosts) > 1:
+                raise OutlastError("bad_input", f"Give --network either hosts or `{host}`, not both")
+            return switch
+    return hosts
 
 
 def limits(turns: int | None, tokens: int | None, seconds: float | None, cost: float | None) -> Limits:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from outlast.cli import options
 from outlast.cli.apps import name_of
 from outlast.cli.stack import Services, connected, load_app
 from outlast.cli.terminal import err, line, show
@@ -18,11 +19,18 @@ Host = Annotated[str, Option(metavar="ADDRESS", help="The address that the desk 
 Port = Annotated[int, Option(metavar="N", min=0, max=65535, help="The desk's port, or 0 for a free one.")]
 
 
-async def worker(app: AppSource = None) -> None:
+async def worker(
+    app: AppSource = None,
+    model: options.ModelName = None,
+    network: options.Network = None,
+    setup: options.Setup = None,
+    image: options.Image = None,
+) -> None:
     """Serve an app's agents."""
     from outlast.engine.telemetry import configure_logging
 
     configure_logging()
+    app = options.app_source(app, model, network, setup, image)
     loaded = load_app(name_of(app))
     with suppress(asyncio.CancelledError), connected() as stack:
         await stack.check_app_fits(name_of(app), loaded)
@@ -31,12 +39,20 @@ async def worker(app: AppSource = None) -> None:
             await asyncio.Future()
 
 
-async def dev(app: AppSource = None, port: Port = 8765) -> None:
+async def dev(
+    app: AppSource = None,
+    port: Port = 8765,
+    model: options.ModelName = None,
+    network: options.Network = None,
+    setup: options.Setup = None,
+    image: options.Image = None,
+) -> None:
     """Run Temporal with its UI, a worker and the web desk."""
     from outlast import web
     from outlast.engine.telemetry import configure_logging
 
     configure_logging()
+    app = options.app_source(app, model, network, setup, image)
     loaded = load_app(name_of(app))
     with suppress(asyncio.CancelledError), connected() as stack:
         await stack.check_app_fits(name_of(app), loaded)

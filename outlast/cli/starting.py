@@ -85,6 +85,10 @@ def run(
     mounts: options.Mounts = None,
     verify: options.Verify = None,
     as_json: Annotated[bool, Option("--json", help="Print the last status, not just the result.")] = False,
+    model: options.ModelName = None,
+    network: options.Network = None,
+    setup: options.Setup = None,
+    image: options.Image = None,
     max_turns: options.MaxTurns = None,
     max_tokens: options.MaxTokens = None,
     max_seconds: options.MaxSeconds = None,
@@ -96,10 +100,17 @@ def run(
     """
     limits = options.limits(max_turns, max_tokens, max_seconds, max_cost)
     new = _NewTask(options.prompt(prompt, prompt_file), agent, id, files or [], mounts or [], verify, limits)
+    source = options.app_source(app, model, network, setup, image)
 
     async def work() -> None:
         with connected() as stack:
-            async with stack.working(app, id, agent):
+            if source != app and not stack.server:
+                raise OutlastError(
+                    "bad_input",
+                    "With TEMPORAL_ADDRESS set, `run` starts no worker for the general agent: "
+                    "give --model, --network, --setup and --image to `outlast worker`",
+                )
+            async with stack.working(source, id, agent):
                 task = await new.start(stack)
                 terminal.note(f"Task {task}", "bold")
                 await follow(stack, task, as_json=as_json)
