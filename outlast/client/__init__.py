@@ -1,6 +1,23 @@
 """`Client`: what the command line and the web desk are built on."""
 
 from outlast.client.client import Client
-from outlast.client.types import LogEntry, OpenApproval, Output, StatusChange, TaskSummary, Update
+from outlast.client.types import (
+    LogEntry,
+    OpenApproval,
+    OpenQuestion,
+    Output,
+    StatusChange,
+    TaskSummary,
+    Update,
+)
 
-__all__ = ["Client", "LogEntry", "OpenApproval", "Output", "StatusChange", "TaskSummary", "Update"]
+__all__ = [
+    "Client",
+    "LogEntry",
+    "OpenApproval",
+    "OpenQuestion",
+    "Output",
+    "StatusChange",
+    "TaskSummary",
+    "Update",
+]

@@ -16,9 +16,10 @@ from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 
 from outlast.client import status as statuses
 from outlast.client import stored
-from outlast.client.types import LogEntry, OpenApproval, TaskSummary, Update
+from outlast.client.listing import TaskIndex, inbox
+from outlast.client.types import LogEntry, OpenApproval, OpenQuestion, TaskSummary, Update
 from outlast.client.watch import watch
-from outlast.core.contracts import STATE_ATTRIBUTE, TASK_WORKFLOW, TITLE_MEMO, State, Status
+from outlast.core.contracts import TASK_WORKFLOW, State, Status
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import Settings
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -29,7 +30,6 @@ from outlast.temporal import rpc
 
 LONG_POLL_S = 70
 """A live worker polls Temporal at least this often."""
-_OPEN = "ExecutionStatus='Running'"
 
 
 class Reader:
@@ -47,6 +47,10 @@ class Reader:
         return Snapshots(
             self.store, max_files=self.settings.max_files, max_bytes=self.settings.max_workspace_bytes
         )
+
+    @cached_property
+    def index(self) -> TaskIndex:
+        return TaskIndex(self.temporal, self.store, self.settings.task_queue)
 
     async def temporal(self) -> temporalio.Client:
         self._temporal = self._temporal or await rpc.connect(self.settings)
@@ -89,31 +93,28 @@ class Reader:
         return watch(self._task_store(task), lambda: self.status(task), from_step)
 
     async def list(
-        self, *, state: State | None = None, agent: str | None = None, limit: int | None = 100
+        self,
+        *,
+        state: State | None = None,
+        agent: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        search: str = "",
+        limit: int | None = 100,
     ) -> builtins.list[TaskSummary]:
-        """The tasks that Temporal still has, newest first. A change may take a moment to show."""
-        found: dict[str, TaskSummary] = {}
-        async for execution in self._executions(_OPEN if state in ("running", "waiting", "paused") else None):
-            if execution.id not in found:  # Earlier runs of a resumed task come later.
-                found[execution.id] = await _summary(execution)
-                if not limit or len(found) < limit:
-                    continue
-                if sum(_matches(task, state, agent) for task in found.values()) >= limit:
-                    break
-        tasks = [task for task in found.values() if _matches(task, state, agent)]
-        return sorted(tasks, key=lambda task: task.started_at, reverse=True)
+        """The tasks that `gc` has not removed, newest first. A change may take a moment to show.
 
-    async def approvals(self) -> builtins.list[OpenApproval]:
-        """The open approvals of all tasks, oldest first, from one listing."""
-        narrowed = await rpc.has_search_attributes(await self.temporal())
-        not_running = f" AND ({STATE_ATTRIBUTE} IS NULL OR {STATE_ATTRIBUTE}!='running')" if narrowed else ""
-        approvals = []
-        async for execution in self._executions(_OPEN + not_running):
-            for approval in (await rpc.published_status(execution)).approvals:
-                if approval.truncated:
-                    approval = await asyncio.to_thread(stored.whole, self._task_store(execution.id), approval)
-                approvals.append(OpenApproval(task=execution.id, **dict(approval)))
-        return sorted(approvals, key=lambda approval: approval.opened_at)
+        Each word of `search` must be in a task's prompt, id, agent or labels, in any case.
+        """
+        tasks = await self.index.find(state=state, agent=agent, labels=labels, search=search)
+        return [task.model_copy(deep=True) for task in tasks[: limit or None]]
+
+    async def approvals(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[OpenApproval]:
+        """The open approvals of all tasks, oldest first, each with the whole of its arguments."""
+        return await asyncio.to_thread(inbox.with_arguments, self.store, await self.index.open(labels))
+
+    async def questions(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[OpenQuestion]:
+        """What all tasks wait for a person to answer, with `say`."""
+        return inbox.questions(await self.index.open(labels))
 
     async def has_worker(self, task_queue: str | None = None) -> bool:
         """Whether a worker has polled lately. One that was just killed still counts."""
@@ -174,27 +175,3 @@ class Reader:
 
     async def _workspace(self, task: str, step: int | None) -> Snapshot:
         return (await asyncio.to_thread(stored.checkpoint_at, self._task_store(task), step)).workspace
-
-    async def _executions(self, condition: str | None) -> AsyncIterator[temporalio.WorkflowExecution]:
-        query = f"WorkflowType='{TASK_WORKFLOW}' AND " + (condition or "ExecutionStatus!='ContinuedAsNew'")
-        with rpc.explained():
-            async for execution in (await self.temporal()).list_workflows(query):
-                if execution.task_queue == self.settings.task_queue:
-                    yield execution
-
-
-async def _summary(execution: temporalio.WorkflowExecution) -> TaskSummary:
-    status, is_open = await rpc.published_status(execution), rpc.is_open(execution)
-    return TaskSummary(
-        id=execution.id,
-        state=status.state if is_open else (await statuses.outcome_of(execution)).state,
-        agent=status.agent,
-        title=await execution.memo_value(TITLE_MEMO, ""),
-        started_at=execution.start_time,
-        ended_at=execution.close_time,
-        approvals=len(status.approvals) if is_open else 0,
-    )
-
-
-def _matches(task: TaskSummary, state: State | None, agent: str | None) -> bool:
-    return state in (None, task.state) and agent in (None, task.agent)

@@ -13,16 +13,34 @@ from outlast.storage.checkpoints.records import CallRecord
 class TaskSummary(BaseModel):
     id: str
     state: State
-    agent: str | None
-    title: str
+    agent: str | None = None
+    title: str = ""
     """The start of its prompt."""
     started_at: datetime
     ended_at: datetime | None
-    approvals: int
+    approvals: int = 0
+    question: bool = False
+    """It waits for a person's answer."""
+    labels: dict[str, str] = {}
+    parent: str | None = None
+    """The task whose sub-agent or attempt this is."""
 
 
 class OpenApproval(Approval):
     task: str
+    title: str = ""
+    """The start of the task's prompt."""
+
+
+class OpenQuestion(BaseModel):
+    task: str
+    title: str
+    """The start of the task's prompt."""
+    agent: str | None
+    id: str | None = None
+    """What `say` takes as `reply_to`."""
+    text: str = ""
+    choices: list[str] = []
 
 
 class LogEntry(BaseModel):

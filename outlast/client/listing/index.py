@@ -1,0 +1,178 @@
+"""All tasks of one task queue, in memory, brought up to date by as few requests as will do.
+
+Open tasks are listed anew each time. Ended ones do not change, so after the first listing only those that
+ended lately are asked for. The store adds the tasks that Temporal has forgotten, and says which `gc` removed.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timedelta
+from typing import TypeVar
+
+from temporalio.client import Client as Temporal
+from temporalio.client import WorkflowExecution
+
+from outlast.client import status as statuses
+from outlast.client.listing import rows
+from outlast.client.listing.pacing import RateLimit, SharedRefresh
+from outlast.client.listing.prompts import Prompts, read_request
+from outlast.client.listing.rows import Row
+from outlast.client.types import TaskSummary
+from outlast.core.contracts import TASK_WORKFLOW, State
+from outlast.core.errors import Outage, OutlastError
+from outlast.storage.checkpoints.records import now
+from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.checkpoints.uses import Uses
+from outlast.storage.stores.base import Store
+from outlast.storage.stores.keys import TASKS
+from outlast.temporal import rpc
+
+logger = logging.getLogger(__name__)
+
+CALLS_A_SECOND = 5
+"""Half of what a server allows a namespace by default, which leaves room for Temporal's UI."""
+VISIBILITY_LAG = timedelta(minutes=1)
+"""How long after its end a workflow may first be listed as closed."""
+STORE_AGE_FACTOR = 15
+"""What only the store knows changes seldom and costs more to read, so it may be this much older."""
+READERS = 16
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class TaskIndex:
+    """`max_age_s` is how old an answer may be. Callers that allow some age share their requests."""
+
+    def __init__(self, temporal: Callable[[], Awaitable[Temporal]], store: Store, task_queue: str) -> None:
+        self._temporal, self._store, self._task_queue = temporal, store, task_queue
+        self._rate = RateLimit(CALLS_A_SECOND)
+        self._prompts = Prompts(store)
+        self._open: dict[str, Row] = {}
+        self._ended: dict[str, Row] = {}
+        self._ended_until: datetime | None = None
+        self._of_other_queues: set[str] = set()
+        self._collected: set[str] = set()
+        self._open_listing = SharedRefresh(self._list_open)
+        self._ended_listing = SharedRefresh(self._list_ended)
+        self._store_listing = SharedRefresh(self._list_store)
+
+    async def open(self, labels: Mapping[str, str] | None = None, *, max_age_s: float = 0) -> list[Row]:
+        await self._open_listing.since(time.monotonic() - max_age_s)
+        return [row for row in self._open.values() if _has(row.summary, labels)]
+
+    async def find(
+        self,
+        *,
+        state: State | None = None,
+        agent: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        search: str = "",
+        max_age_s: float = 0,
+    ) -> list[TaskSummary]:
+        """Newest first. Each word of `search` must be in a task's prompt, id, agent or labels."""
+        asked = time.monotonic()
+        await self._open_listing.since(asked - max_age_s)
+        known = self._open
+        if state not in ("running", "waiting", "paused"):
+            # After the open ones, so that a task that ends in between is in one of the two.
+            await self._ended_listing.since(self._open_listing.started)
+            await self._store_listing.since(asked - max_age_s * STORE_AGE_FACTOR)
+            known = self._ended | {task: row for task, row in known.items() if not self._has_ended(row)}
+        tasks = [
+            task
+            for task in (row.summary for row in known.values())
+            if state in (None, task.state) and agent in (None, task.agent) and _has(task, labels)
+        ]
+        if search.strip():
+            tasks = await asyncio.to_thread(self._prompts.matching, tasks, search)
+        return sorted(tasks, key=lambda task: task.started_at, reverse=True)
+
+    def _has_ended(self, row: Row) -> bool:
+        """Whether this very run has. An earlier run's end says nothing of a task that was resumed."""
+        ended = self._ended.get(row.summary.id)
+        return ended is not None and ended.summary.started_at >= row.summary.started_at
+
+    async def _list_open(self) -> None:
+        found: dict[str, Row] = {}
+        async for execution in self._executions("ExecutionStatus='Running'"):
+            row = self._open.get(execution.id)
+            is_same = row and row.execution and row.execution.raw_info == execution.raw_info
+            found.setdefault(execution.id, row if row and is_same else await rows.from_execution(execution))
+        self._open = found
+
+    async def _list_ended(self) -> None:
+        condition, until = "ExecutionStatus!='Running' AND ExecutionStatus!='ContinuedAsNew'", now()
+        if self._ended_until:
+            condition += f" AND CloseTime>'{(self._ended_until - VISIBILITY_LAG).isoformat()}'"
+        async for execution in self._executions(condition):
+            row = self._ended.get(execution.id)
+            is_news = row is None or row.summary.started_at < execution.start_time
+            if is_news and execution.id not in self._collected:
+                self._ended[execution.id] = await rows.from_execution(execution)
+        self._ended_until = until
+
+    async def _executions(self, condition: str) -> AsyncIterator[WorkflowExecution]:
+        query = f"WorkflowType='{TASK_WORKFLOW}' AND {condition}"
+        pages = (await self._temporal()).list_workflows(query, rpc_timeout=rpc.RPC_TIMEOUT)
+        while pages.current_page is None or pages.next_page_token:
+            await self._rate.wait()
+            with rpc.explained():
+                await pages.fetch_next_page()
+            for execution in pages.current_page or ():
+                if execution.task_queue == self._task_queue:
+                    yield execution
+                else:
+                    self._of_other_queues.add(execution.id)
+
+    async def _list_store(self) -> None:
+        try:
+            folders = await asyncio.to_thread(lambda: {f"{TASKS}{f}/" for f in self._store.folders(TASKS)})
+            await self._drop_collected([row for row in self._ended.values() if row.prefix not in folders])
+            listed = {row.prefix for row in (*self._open.values(), *self._ended.values())}
+            await self._add_forgotten(folders - listed)
+        except (Outage, OutlastError) as error:
+            logger.warning("Tasks that Temporal has forgotten may be missing from the list: %s", error)
+
+    async def _drop_collected(self, without_folder: list[Row]) -> None:
+        seals = await _in_threads(lambda row: Uses(self._store, row.prefix).tombstone(), without_folder)
+        for row, seal in zip(without_folder, seals, strict=True):
+            if seal:
+                self._collected.add(row.summary.id)
+                del self._ended[row.summary.id]
+
+    async def _add_forgotten(self, prefixes: set[str]) -> None:
+        for row, is_recorded in filter(None, await _in_threads(self._read_task, prefixes)):
+            # With no end on record it may be running, and too new to be listed.
+            if is_recorded or not await rpc.describe(await self._temporal(), row.summary.id):
+                self._ended.setdefault(row.summary.id, row)
+
+    def _read_task(self, prefix: str) -> tuple[Row, bool] | None:
+        """The task in that folder, and whether the store has a record of its end."""
+        request = read_request(self._store, prefix)
+        if request is None or request.task in self._of_other_queues:
+            return None
+        task_store = TaskStore(self._store, request.task)
+        try:
+            latest = task_store.latest()
+            end = task_store.end(latest.step if latest else None)
+            state = end.state if end else statuses.of_closed(task_store, None).state
+        except OutlastError:  # It is damaged, or `gc` is removing it.
+            return None
+        agent, ended_at = latest.state.agent if latest else None, (end or latest or request).at
+        return rows.from_store(request, state, agent, ended_at), end is not None
+
+
+def _has(task: TaskSummary, labels: Mapping[str, str] | None) -> bool:
+    return not labels or labels.items() <= task.labels.items()
+
+
+async def _in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    def run() -> list[R]:
+        with ThreadPoolExecutor(READERS) as pool:
+            return list(pool.map(function, items))
+
+    return await asyncio.to_thread(run)

@@ -1,0 +1,100 @@
+"""Finding tasks: all of them, by any word, and within a server's limit on visibility calls."""
+
+import asyncio
+import time
+from datetime import timedelta
+
+from outlast import Agent, Client
+from outlast.client.listing.pacing import RateLimit, SharedRefresh
+from outlast.client.maintenance import gc
+from outlast.core.contracts import TASK_WORKFLOW
+from outlast.testing import call, say
+from tests.support.servers import Temporal
+from tests.support.waiting import until_async
+from tests.web.support import shipper
+
+
+async def listed(client, count, **filters):
+    async def all_there():
+        tasks = await client.list(**filters)
+        return len(tasks) == count and [{task.id: task for task in tasks}]
+
+    return (await until_async(all_there))[0]
+
+
+async def test_whole_prompts_are_searched_and_ended_tasks_are_listed_until_gc(deployment):
+    deployment.script(say("Done."))
+    await deployment.serve(Agent("talker", sandbox_tools=False))
+    client = deployment.client
+    long = (await client.run("Filler. " * 500 + "Mend the STRASSE parser.")).id
+    short = (await client.run("Mend the roof.")).id
+
+    assert list(await listed(client, 2, state="completed")) == [short, long]
+    assert [task.id for task in await client.list(search="parser straße mend")] == [long]
+    assert [task.id for task in await client.list(search=f"talker {short}")] == [short]
+    assert await client.list(search="parser roof") == await client.list(agent="nobody") == []
+
+    await client.resume(short, "More.")
+    ended = await client.wait(short)
+    assert (await listed(client, 2, state="completed"))[short].agent == ended.agent == "talker"
+
+    assert (await gc(client, timedelta(0), dry_run=False)).tasks == sorted([long, short])
+    assert await client.list() == await Client().list() == []
+
+
+async def test_a_task_that_only_the_store_has_is_listed(deployment, tmp_path):
+    deployment.script(say("Done."))
+    async with deployment.serving(Agent("talker", sandbox_tools=False)):
+        task = (await deployment.client.run("An old job.")).id
+    await listed(deployment.client, 1)
+    deployment.configure(task_queue="another")
+    assert await deployment.client.list() == []
+
+    with Temporal(tmp_path) as empty:
+        deployment.setenv(**empty.env)
+        [found] = await deployment.client.list(search="old")
+    assert (found.id, found.state, found.agent, found.title) == (task, "completed", "talker", "An old job.")
+    assert found.started_at < found.ended_at
+
+
+async def test_an_odd_task_leaves_the_list_and_the_inbox_whole(deployment):
+    agent, _ = shipper()
+    deployment.script([call("deploy", target="x" * 5000), "Done."])
+    client = deployment.client
+    async with deployment.serving(agent):
+        task = await client.start("Ship.")
+        [approval] = await deployment.approvals(task)
+
+    cut = approval.model_dump(mode="json") | {"truncated": True, "arguments": {}}
+    memos = {
+        "é" * 112: {"status": {"id": "", "state": "waiting", "approvals": [cut]}},
+        f"{task}-call": {"status": {"id": "", "state": "waiting", "approvals": [cut | {"call": "what"}]}},
+        f"{task}-memo": {"status": [1, 2], "title": {"a": None}},
+    }
+    temporal, queue = await client.temporal(), client.settings.task_queue
+    for id, memo in memos.items():
+        odd = await temporal.start_workflow(
+            TASK_WORKFLOW, {"prompt": "Odd"}, id=id, task_queue=queue, memo=memo
+        )
+        deployment.cleanup.push_async_callback(odd.terminate)
+
+    await listed(client, 4)
+    inbox = {asked.task: asked for asked in await until_async(client.approvals)}
+    assert (inbox[task].title, inbox[task].arguments["target"]) == ("Ship.", "x" * 5000)
+    assert inbox["é" * 112].truncated and inbox[f"{task}-call"].truncated
+    assert [found.id for found in await client.list(search="ship")] == [task]
+
+
+async def test_callers_share_a_refresh_and_calls_keep_to_the_rate():
+    rate, calls = RateLimit(2), []
+
+    async def refresh():
+        await rate.wait()
+        calls.append(time.monotonic())
+
+    shared, asked = SharedRefresh(refresh), time.monotonic()
+    await asyncio.gather(*(shared.since(asked) for _ in range(50)))
+    assert len(calls) == 1
+    for _ in range(2):
+        await shared.since(time.monotonic())
+    assert calls[2] - asked >= 1
