@@ -12,8 +12,9 @@ class _Frozen(BaseModel):
 class UserMessage(_Frozen):
     role: Literal["user"] = "user"
     text: str
-    source: Literal["prompt", "person", "outlast", "summary"] = "outlast"
-    """Who wrote it: the task's starter, someone who used `say`, Outlast itself, or a compaction."""
+    source: Literal["prompt", "person", "outlast", "summary", "project"] = "outlast"
+    """Who wrote it: the task's starter, someone who used `say`, Outlast itself, a compaction, or the
+    file in the workspace that `by` names, such as an AGENTS.md."""
     by: str | None = None
 
 

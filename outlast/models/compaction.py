@@ -67,6 +67,8 @@ async def compact(models: Models, model: Model, request: CompletionRequest, *, r
 @dataclass(frozen=True)
 class _Split:
     prompt: list[Message]
+    project: list[Message]
+    """The project's instructions, which must outlast every compaction."""
     people: list[Message]
     """Those among `old` that are kept word for word as well."""
     summary: UserMessage | None
@@ -82,7 +84,8 @@ def _split(messages: Sequence[Message], scale: int, *, keep_latest: bool = True)
     """People's messages and the latest exchanges each get an eighth of `scale`, and at least the last one."""
     prompt = next((m for m in messages if m.role == "user" and m.source == "prompt"), None)
     earlier = next((m for m in messages if m.role == "user" and m.source == "summary"), None)
-    rest = [message for message in messages if message is not prompt and message is not earlier]
+    project: list[Message] = [m for m in messages if m.role == "user" and m.source == "project"]
+    rest = [m for m in messages if m is not prompt and m is not earlier and m not in project]
 
     # A cut is made only before a reply or after its last result, so calls and results stay together.
     replies = [index for index, message in enumerate(rest) if message.role == "assistant"]
@@ -103,7 +106,7 @@ def _split(messages: Sequence[Message], scale: int, *, keep_latest: bool = True)
             if (budget := budget - size([message])) < 0 and people:
                 break
             people.insert(0, message)
-    return _Split([prompt] if prompt else [], people, earlier, rest[:cut], rest[cut:])
+    return _Split([prompt] if prompt else [], project, people, earlier, rest[:cut], rest[cut:])
 
 
 async def _fold(
@@ -118,4 +121,4 @@ async def _fold(
     notes = await summariser.notes(split.prompt[0].text if split.prompt else "", earlier, split.old)
     notes = clip(notes, max(min(scale, summariser.room) // 4, _LITTLE))
     folded = UserMessage(text=summary.with_heading(notes, replies), source="summary")
-    return [*split.prompt, *split.people, folded, *split.latest]
+    return [*split.prompt, *split.project, *split.people, folded, *split.latest]
