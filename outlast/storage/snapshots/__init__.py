@@ -1,7 +1,7 @@
 """Immutable, incremental copies of a workspace. The format is described in docs/storage-format.md."""
 
 from outlast.storage.snapshots.changes import Change
-from outlast.storage.snapshots.contracts import Entry, FileDiff, Snapshot
+from outlast.storage.snapshots.contracts import Conflict, Entry, FileDiff, Merged, Snapshot
 from outlast.storage.snapshots.snapshots import Snapshots
 
-__all__ = ["Change", "Entry", "FileDiff", "Snapshot", "Snapshots"]
+__all__ = ["Change", "Conflict", "Entry", "FileDiff", "Merged", "Snapshot", "Snapshots"]

@@ -43,6 +43,23 @@ class Entry(NamedTuple):
     pieces: tuple[Piece, ...] = ()
 
 
+class Conflict(NamedTuple):
+    path: str
+    reason: str
+    """For a model or a person: what each side did, and where both versions can be read."""
+    theirs_at: str | None = None
+    """Where their version is, if it is a file of its own."""
+
+
+class Merged(NamedTuple):
+    snapshot: Snapshot
+    changed: tuple[str, ...]
+    """What they added, changed or removed, less directories, `.git` and ignored files."""
+    conflicts: tuple[Conflict, ...]
+    notes: tuple[str, ...]
+    """Sentences on what is no conflict but should be known, such as where their commits are."""
+
+
 class FileDiff(BaseModel, frozen=True):
     path: str
     """Bytes that are not UTF-8 are shown as `\\xNN`. The patch has the exact name."""

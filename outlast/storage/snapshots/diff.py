@@ -6,12 +6,12 @@ import hashlib
 import io
 import string
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from outlast.storage.snapshots.changes import CHUNK_BYTES
 from outlast.storage.snapshots.contracts import Entry, FileDiff
-from outlast.storage.snapshots.objects import Objects
+from outlast.storage.snapshots.tree import Tree
 
 MAX_FILE_BYTES = CHUNK_BYTES
 MAX_TOTAL_BYTES = 64 * 2**20
@@ -27,18 +27,13 @@ class Side(NamedTuple):
     """None if too large to show."""
 
 
-def diff_trees(
-    before: Mapping[str, Entry],
-    after: Mapping[str, Entry],
-    objects: Objects,
-    skip: Callable[[str], bool] | None,
-) -> Iterator[FileDiff]:
+def diff_trees(before: Tree, after: Tree, skip: Callable[[str], bool] | None) -> Iterator[FileDiff]:
     room = MAX_TOTAL_BYTES
-    for path in sorted(before.keys() | after.keys()):
+    for path in sorted(after.stack.differences(before.stack)):
         old, new = _tracked(before.get(path)), _tracked(after.get(path))
         if old == new or (skip and skip(path)):
             continue
-        if old and new and _same_content(old, new, objects):
+        if old and new and after.same_content(old, new):
             if _mode(old) == _mode(new):
                 continue
             a, b = Side(_mode(old), b""), Side(_mode(new), b"")
@@ -46,7 +41,7 @@ def diff_trees(
         else:
             truncated = room <= 0 or any(entry.size > MAX_FILE_BYTES for entry in (old, new) if entry)
             sides = [
-                Side(_mode(entry), None if truncated else _content(entry, objects)) if entry else None
+                Side(_mode(entry), None if truncated else _content(entry, after)) if entry else None
                 for entry in (old, new)
             ]
             binary = any(_is_binary(side.data) for side in sides if side)
@@ -72,17 +67,8 @@ def _mode(entry: Entry) -> str:
     return "120000" if entry.kind == "symlink" else "100755" if entry.mode & 0o100 else "100644"
 
 
-def _content(entry: Entry, objects: Objects) -> bytes:
-    return _raw(entry.target) if entry.kind == "symlink" else b"".join(objects.read(entry.pieces))
-
-
-def _same_content(old: Entry, new: Entry, objects: Objects) -> bool:
-    if (old.kind, old.size, old.target) != (new.kind, new.size, new.target):
-        return False
-    # A large file's pieces are named by its content. A small one may lie in any pack.
-    return old.pieces == new.pieces or (
-        old.size <= CHUNK_BYTES and _content(old, objects) == _content(new, objects)
-    )
+def _content(entry: Entry, tree: Tree) -> bytes:
+    return _raw(entry.target) if entry.kind == "symlink" else tree.content(entry)
 
 
 def _is_binary(data: bytes | None) -> bool:

@@ -1,6 +1,7 @@
 """The next state of a tree while its changes arrive. Nothing in a change is taken on trust."""
 
 from collections import Counter, defaultdict
+from itertools import chain
 from typing import NamedTuple, get_args
 
 from outlast.core.errors import OutlastError
@@ -49,6 +50,9 @@ class Draft:
 
     def get(self, path: str) -> Entry | None:
         return self._index[path] if path in self._index else self.stack.get(path)
+
+    def is_empty(self, directory: str) -> bool:
+        return not any(map(self.get, chain(self._children[directory], self.stack.inside(directory))))
 
     def admit(self, change: Change) -> None:
         """Checks a change and makes its parents, before any of its content is read."""

@@ -33,6 +33,10 @@ class Layer:
         return {piece.key: piece for entry in large for piece in entry.pieces}
 
     @cached_property
+    def linked(self) -> list[str]:
+        return [path for path, entry in self.index.items() if entry and entry.link_group]
+
+    @cached_property
     def _paths(self) -> list[str]:
         return list(self.index)
 
@@ -101,6 +105,23 @@ class LayerStack:
 
     def chunk(self, key: str) -> Piece | None:
         return next((layer.chunks[key] for layer in self.layers if key in layer.chunks), None)
+
+    def differences(self, other: "LayerStack") -> list[str]:
+        """The paths whose entries differ. Only the layers that the two do not share are gone through."""
+        shared = 0
+        for mine, others in zip(self.layers, other.layers, strict=False):
+            if mine.key != others.key:
+                break
+            shared += 1
+        mentioned = set().union(*(layer.index for layer in (*self.layers[shared:], *other.layers[shared:])))
+        return [path for path in mentioned if self.get(path) != other.get(path)]
+
+    def links(self, groups: set[str]) -> Iterator[str]:
+        """The paths in these groups of hard links."""
+        for layer in self.layers if groups else ():
+            for path in layer.linked:
+                if (entry := self.get(path)) and entry.link_group in groups:
+                    yield path
 
     def flatten(self) -> dict[str, Entry]:
         """Every path, in an order that puts a directory before what is in it."""

@@ -8,12 +8,18 @@ from pathlib import Path
 from outlast.core.errors import OutlastError
 from outlast.core.faults import fault_point
 from outlast.storage.snapshots.changes import Change
-from outlast.storage.snapshots.contracts import Entry, FileDiff, Snapshot
+from outlast.storage.snapshots.contracts import Entry, FileDiff, Merged, Snapshot
 from outlast.storage.snapshots.diff import diff_trees
 from outlast.storage.snapshots.draft import MAX_BYTES, MAX_FILES, Draft, SizeLimits, bad, parent_of
 from outlast.storage.snapshots.export import export_tree
+from outlast.storage.snapshots.git import in_git
+from outlast.storage.snapshots.ignore import Ignored
 from outlast.storage.snapshots.layers import Layer, LayerStack, decode, written
+from outlast.storage.snapshots.merge.files import FileMerge
+from outlast.storage.snapshots.merge.repositories import RepositoriesMerge
+from outlast.storage.snapshots.merge.result import Result
 from outlast.storage.snapshots.objects import Cache, Objects, compress, digest
+from outlast.storage.snapshots.tree import Tree
 from outlast.storage.snapshots.writer import Writer, group_name
 from outlast.storage.stores.base import Store
 from outlast.storage.stores.keys import task_prefix
@@ -61,17 +67,55 @@ class Snapshots:
         if not under.layer:
             return over
         with self._writer(task, under) as writer:
-            draft = writer.draft
             for path, entry in self.entries(over).items():
-                old = draft.get(path)
+                old = writer.draft.get(path)
                 if old and not old.kind == entry.kind == "dir":
                     raise OutlastError(
                         "manifest_clash", f"Two sources both have {path!r}: give one of them another place."
                     )
                 # Equal files of the two trees were never links to each other.
                 group = entry.link_group and group_name(over.id + entry.link_group) + entry.link_group[16:]
-                draft.set(path, entry._replace(link_group=group))
+                writer.draft.set(path, entry._replace(link_group=group))
             return self._commit(task, under, writer)
+
+    def merge(self, task: str, base: Snapshot, ours: Snapshot, theirs: Snapshot, label: str) -> Merged:
+        """`ours`, with what `theirs` changed since `base`. `label` names their side in markers and branches.
+
+        `ours` must be the task's own. The result needs nothing of the task that made `theirs`.
+        """
+        trees = self._tree(base), self._tree(ours), self._tree(theirs)
+        changed = trees[2].changed_since(trees[0])
+        with self._writer(task, ours) as writer:
+            result = Result(writer, label)
+            files = FileMerge(result, *trees, [path for path in changed if not in_git(path)])
+            repositories = RepositoriesMerge(result, *trees, [path for path in changed if in_git(path)])
+            repositories.remove()  # A directory that they removed is empty only without its `.git`.
+            files.run()
+            repositories.add()
+            snapshot = self._commit(task, ours, writer)
+        return Merged(snapshot, files.their_work(), tuple(result.conflicts), tuple(result.notes))
+
+    def adopt(self, task: str, base: Snapshot, snapshot: Snapshot) -> Snapshot:
+        """Exactly the files of `snapshot`, needing nothing of the task that made it.
+
+        `base` must be the task's own, or empty. The cost is that of the difference between the two.
+        """
+        stack = self._stack(snapshot)
+        with self._writer(task, base) as writer:
+            for path in sorted(stack.differences(writer.draft.stack)):
+                if entry := stack.get(path):
+                    writer.take(path, entry)
+                else:
+                    writer.draft.set(path, None)
+            return self._commit(task, base, writer)
+
+    def changed_paths(self, before: Snapshot, after: Snapshot) -> list[str]:
+        """The paths that differ in kind, mode or content, sorted. It costs the change, not the tree."""
+        return self._tree(after).changed_since(self._tree(before))
+
+    def ignored(self, snapshot: Snapshot) -> Ignored:
+        """A test of whether git would leave a path out, by the snapshot's own ignore files and indexes."""
+        return Ignored(self._tree(snapshot))
 
     def entry(self, snapshot: Snapshot, path: str) -> Entry | None:
         return self._stack(snapshot).get(path)
@@ -89,19 +133,20 @@ class Snapshots:
 
     def changes(self, snapshot: Snapshot, since: Snapshot | None = None) -> Iterator[Change]:
         """What turns `since` into `snapshot`: removals, then directories and links, then files."""
-        old, new = self.entries(since or Snapshot()), self.entries(snapshot)
-        gone = [path for path in old if path not in new and _is_directory(new, parent_of(path))]
-        changed = {path for path, entry in new.items() if entry != old.get(path)}
+        tree = self._tree(snapshot)
+        changed = set(tree.stack.differences(self._stack(since or Snapshot())))
+        gone = sorted(path for path in changed if not tree.get(path) and tree.is_directory(parent_of(path)))
         # Hard links are made together, and writing in a directory disturbs its mtime.
-        groups = {new[path].link_group for path in changed} - {""}
-        changed.update(path for path, entry in new.items() if entry.link_group in groups)
-        for path in [*gone, *changed]:
+        groups = {entry.link_group for entry in map(tree.get, changed) if entry} - {""}
+        changed.update(tree.stack.links(groups))
+        for path in list(changed):
             while (path := parent_of(path)) and path not in changed:
                 changed.add(path)
+        new = {path: entry for path in changed if (entry := tree.get(path))}
         yield from (Change(path, "gone") for path in gone)
 
         # In the order of the store, so that each pack is fetched once.
-        order = sorted(changed, key=lambda path: (new[path].kind == "file", new[path].pieces[:1], path))
+        order = sorted(new, key=lambda path: (new[path].kind == "file", new[path].pieces[:1], path))
         contents = self._objects.stream(piece for path in order for piece in new[path].pieces)
         for path in order:
             entry = new[path]
@@ -120,7 +165,7 @@ class Snapshots:
         """The files and symlinks that differ as git sees them, sorted, but for those that `skip` picks."""
         if before.id == after.id:
             return []
-        return list(diff_trees(self.entries(before), self.entries(after), self._objects, skip))
+        return list(diff_trees(self._tree(before), self._tree(after), skip))
 
     def objects(self, snapshot: Snapshot) -> set[str]:
         """The keys of all that the snapshot needs."""
@@ -156,6 +201,9 @@ class Snapshots:
         self._remember(written(key, below.layers, index), data.partition(b"\n")[2])
         return Snapshot(layer=key, **totals)
 
+    def _tree(self, snapshot: Snapshot) -> Tree:
+        return Tree(self._stack(snapshot), self._objects)
+
     def _stack(self, snapshot: Snapshot) -> LayerStack:
         if not snapshot.layer:
             return LayerStack([])
@@ -171,7 +219,3 @@ class Snapshots:
         self._layers.add(layer.key, layer)
         self._objects.cache.add(layer.key, content)
         return layer
-
-
-def _is_directory(entries: Mapping[str, Entry], path: str) -> bool:
-    return not path or (path in entries and entries[path].kind == "dir")

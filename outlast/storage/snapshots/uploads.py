@@ -5,7 +5,7 @@ from concurrent.futures import Future, wait
 from outlast.core.errors import Outage
 from outlast.core.faults import fault_point
 from outlast.storage.snapshots.collect import claim
-from outlast.storage.snapshots.objects import Objects, compress, digest, shared_key
+from outlast.storage.snapshots.objects import Objects, compress, corrupt, digest, shared_key
 
 BATCH_BYTES = 32 * 2**20
 """One claim covers this much. One batch is uploaded while the next is filled."""
@@ -18,6 +18,7 @@ class Uploads:
         self._task = task
         self._added: set[str] = set()
         self._batch: dict[str, bytes] = {}
+        """An object that is only to be claimed has no bytes."""
         self._running: list[Future[None]] = []
 
     def add(self, data: bytes, key: str = "") -> str:
@@ -29,6 +30,12 @@ class Uploads:
             if sum(map(len, self._batch.values())) >= BATCH_BYTES:
                 self.send()
         return key
+
+    def keep(self, key: str) -> None:
+        """Claims an object that another task stored."""
+        if key not in self._added:
+            self._added.add(key)
+            self._batch[key] = b""
 
     def abandon(self) -> None:
         wait([upload for upload in self._running if not upload.cancel()])
@@ -48,6 +55,8 @@ class Uploads:
 
     def _upload(self, key: str, data: bytes) -> None:
         if not self._store.exists(key):
+            if not data:
+                raise corrupt(self._store, key, "is missing")
             try:
                 self._store.create(key, compress(data))
             except Outage:

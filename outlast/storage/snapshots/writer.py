@@ -11,7 +11,7 @@ from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
 from outlast.storage.snapshots.contracts import Entry, Piece
 from outlast.storage.snapshots.draft import Draft, bad
 from outlast.storage.snapshots.layers import INLINE, Index, LayerStack, encode
-from outlast.storage.snapshots.objects import Objects, digest, shared_key
+from outlast.storage.snapshots.objects import SHARED, Objects, digest, shared_key
 from outlast.storage.snapshots.uploads import Uploads
 
 INLINE_BYTES = 256 * 2**10
@@ -36,6 +36,8 @@ class Writer:
         self._spool = SpooledTemporaryFile(CHUNK_BYTES)  # noqa: SIM115
         self._spooled = 0
         self._inline = bytearray()
+        self._borrowed: set[str] = set()
+        """The layers of other snapshots that hold content of this one."""
 
     def __enter__(self) -> Self:
         return self
@@ -54,13 +56,29 @@ class Writer:
             entry = Entry(change.kind, change.mode & 0o7777, change.mtime_ns, target=target)
         self.draft.set(change.path, entry)
 
+    def take(self, path: str, entry: Entry) -> None:
+        """Adds an entry of another snapshot, whose task may then be deleted.
+
+        Shared content is claimed, and content that lies in a layer is copied into the new one.
+        """
+        if entry == self.draft.get(path):
+            return
+        self.draft.admit(Change(path, *entry[:-1]))
+        self.draft.set(path, entry)
+        for key, _, _ in entry.pieces:
+            if key.startswith(SHARED):
+                self._uploads.keep(key)
+            else:
+                self._borrowed.add(key)
+
     def seal(self, index: Index, below: LayerStack, replaced: set[str]) -> bytes:
         """Stores all that the layer will name, and returns the layer."""
         small = sorted((path, entry) for path, entry in index.items() if entry and len(entry.pieces) == 1)
         fresh = {path: entry for path, entry in small if entry.pieces[0].key == SPOOL}
         self._place(index, fresh, (self._unspool(entry.pieces[0]) for entry in fresh.values()), INLINE_BYTES)
         # Taking content along is what keeps a restore from having to read every layer ever written.
-        held = [(path, entry) for path, entry in small if entry.pieces[0].key in replaced]
+        leaving = replaced | self._borrowed
+        held = [(path, entry) for path, entry in small if entry.pieces[0].key in leaving]
         carried = dict(sorted(held, key=lambda item: item[1].pieces))
         contents = self._objects.stream(entry.pieces[0] for entry in carried.values())
         self._place(index, carried, contents, MERGED_INLINE_BYTES)

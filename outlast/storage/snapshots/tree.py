@@ -1,0 +1,59 @@
+"""One snapshot, open for reading by path."""
+
+from outlast.storage.snapshots.changes import CHUNK_BYTES
+from outlast.storage.snapshots.contracts import Entry
+from outlast.storage.snapshots.layers import LayerStack
+from outlast.storage.snapshots.objects import Objects
+
+
+class Tree:
+    def __init__(self, stack: LayerStack, objects: Objects) -> None:
+        self.stack = stack
+        self.get = stack.get
+        self._objects = objects
+
+    def is_directory(self, path: str) -> bool:
+        return not path or is_directory(self.get(path))
+
+    def inside(self, directory: str) -> dict[str, Entry]:
+        """Everything below the directory, sorted."""
+        return {
+            path: entry for path in sorted(set(self.stack.inside(directory))) if (entry := self.get(path))
+        }
+
+    def read(self, path: str, limit: int = CHUNK_BYTES) -> bytes:
+        """A file's content. It is empty if there is no such file, or if the file is longer than `limit`."""
+        entry = self.get(path)
+        return self.content(entry) if entry and entry.size <= limit else b""
+
+    def content(self, entry: Entry) -> bytes:
+        return b"".join(self._objects.read(entry.pieces))
+
+    def same_content(self, one: Entry, other: Entry) -> bool:
+        if (one.kind, one.size, one.target) != (other.kind, other.size, other.target):
+            return False
+        # A large file's pieces are named by its content. A small one may lie in any pack.
+        return one.pieces == other.pieces or (
+            one.size <= CHUNK_BYTES and self.content(one) == self.content(other)
+        )
+
+    def same(self, one: Entry | None, other: Entry | None) -> bool:
+        """Whether the two agree in kind, mode and content. Times do not count."""
+        if one is None or other is None:
+            return one is other
+        return one.mode == other.mode and self.same_content(one, other)
+
+    def changed_since(self, before: "Tree") -> list[str]:
+        """The paths that differ in kind, mode or content, sorted."""
+        paths = self.stack.differences(before.stack)
+        # In the order of the store, so that each pack is fetched once.
+        paths.sort(key=lambda path: entry.pieces[:1] if (entry := before.get(path)) else ())
+        return sorted(path for path in paths if not self.same(before.get(path), self.get(path)))
+
+
+def is_directory(entry: Entry | None) -> bool:
+    return entry is not None and entry.kind == "dir"
+
+
+def is_file(entry: Entry | None) -> bool:
+    return entry is not None and entry.kind == "file"
