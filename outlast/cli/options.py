@@ -11,12 +11,21 @@ from typing import Annotated
 from pydantic import TypeAdapter, ValidationError
 from typer import Argument, Option
 
+from outlast.cli.ids import full_id
+from outlast.cli.running import errors_as_lines
 from outlast.core.contracts import Limits
 from outlast.core.errors import OutlastError
 
 MAX_PROMPT_BYTES = 64_000_000
 
-Task = Annotated[str, Argument(metavar="ID", help="The task's id.")]
+
+def _full_id(given: str | None) -> str | None:
+    with errors_as_lines():
+        return given and full_id(given)
+
+
+Task = Annotated[str, Argument(metavar="ID", help="The task's id, or a unique prefix.", callback=_full_id)]
+AnyTask = Annotated[str | None, Argument(metavar="ID", help="Only this task's.", callback=_full_id)]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 By = Annotated[str | None, Option(metavar="NAME", help="Who, for the log. By default, your user name.")]
 AgentName = Annotated[str | None, Option("--agent", metavar="NAME", help="The agent that takes the task.")]

@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from rich.text import Text
-from typer import Argument, Option
+from typer import Option
 
 from outlast.cli import options, views
 from outlast.cli.conversation import Conversation
@@ -79,7 +79,7 @@ async def log(
 
 
 async def approvals(
-    task: Annotated[str | None, Argument(metavar="ID", help="Only this task's.")] = None,
+    task: options.AnyTask = None,
     as_json: options.Json = False,
 ) -> None:
     """List the calls that wait for a decision, over all tasks."""

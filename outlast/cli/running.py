@@ -8,7 +8,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, ParamSpec
 
@@ -21,9 +22,9 @@ P = ParamSpec("P")
 Work = Coroutine[Any, Any, None]
 Command = Callable[..., Work | None]
 
-TIDYING_S = 10
+CLEANUP_S = 10
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_COMMAND_LINE_MENDS = {"ask to overwrite": "pass --force to overwrite"}
+_COMMAND_LINE_FIXES = {"ask to overwrite": "pass --force to overwrite"}
 
 
 class Exit(IntEnum):
@@ -34,7 +35,7 @@ class Exit(IntEnum):
     """The command could not be carried out as given."""
     CANCELLED = 3
     OUTAGE = 4
-    """A service is away. The same command may work later."""
+    """A service cannot be reached. The same command may work later."""
     CLOSED_PIPE = 128 + signal.SIGPIPE
 
 
@@ -43,26 +44,32 @@ def as_command(function: Callable[P, Work | None]) -> Callable[P, None]:
 
     @functools.wraps(function)
     def command(*arguments: P.args, **options: P.kwargs) -> None:
-        try:
+        with errors_as_lines():
             if inspect.iscoroutine(work := function(*arguments, **options)):
                 asyncio.run(_until_signalled(work))
             sys.stdout.flush()
-        except (OutlastError, Outage) as error:
-            message = str(error)
-            for general, ours in _COMMAND_LINE_MENDS.items():
-                message = message.replace(general, ours)
-            terminal.complain(message)
-            raise typer.Exit(Exit.OUTAGE if isinstance(error, Outage) else Exit.REFUSED) from None
-        except BrokenPipeError:
-            for stream in (sys.stdout, sys.stderr):  # Or Python complains when it flushes them on exit.
-                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-            raise typer.Exit(Exit.CLOSED_PIPE) from None
 
     return command
 
 
+@contextmanager
+def errors_as_lines() -> Iterator[None]:
+    try:
+        yield
+    except (OutlastError, Outage) as error:
+        message = str(error)
+        for general, ours in _COMMAND_LINE_FIXES.items():
+            message = message.replace(general, ours)
+        terminal.complain(message)
+        raise typer.Exit(Exit.OUTAGE if isinstance(error, Outage) else Exit.REFUSED) from None
+    except BrokenPipeError:
+        for stream in (sys.stdout, sys.stderr):  # Or Python complains when it flushes them on exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise typer.Exit(Exit.CLOSED_PIPE) from None
+
+
 async def _until_signalled(work: Work) -> None:
-    """A signal cancels the work, which then tidies up. Another ends the process only if that drags on."""
+    """A signal cancels the work, which then cleans up. Another ends the process only if that drags on."""
     loop, task, received = asyncio.get_running_loop(), asyncio.ensure_future(work), list[int]()
     patient_until = 0.0
 
@@ -70,7 +77,7 @@ async def _until_signalled(work: Work) -> None:
         nonlocal patient_until
         if not received:
             received.append(number)
-            patient_until = time.monotonic() + TIDYING_S
+            patient_until = time.monotonic() + CLEANUP_S
             loop.call_soon_threadsafe(task.cancel)
         elif time.monotonic() > patient_until:
             os._exit(128 + number)

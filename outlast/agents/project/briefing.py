@@ -7,8 +7,8 @@ keeps them word for word. Each names its file in `by`, so the conversation is th
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 
+from outlast.agents.project.files import ProjectFiles
 from outlast.agents.project.skills import skills_in
-from outlast.agents.project.tree import Tree
 from outlast.core.conversation import Message, UserMessage
 from outlast.core.text import mask, preview, well_formed
 from outlast.manifests.outline import UNOPENED
@@ -41,15 +41,15 @@ class Briefing:
     def __init__(
         self, snapshots: Snapshots, workspace: Snapshot, context: Sequence[Message], secrets: Sequence[str]
     ) -> None:
-        self._tree, self._secrets = Tree(snapshots, workspace), secrets
+        self._files, self._secrets = ProjectFiles(snapshots, workspace), secrets
         self._told = {m.by or "": m.text for m in context if m.role == "user" and m.source == "project"}
 
     def at_start(self) -> list[UserMessage]:
         """For the workspace, each repository in it, and each directory that was attached."""
         repositories = self._repositories()[:MAX_PROJECTS]
         is_one_project = "" in repositories or self._instruction_file("") is not None
-        attached = [] if is_one_project else self._tree.names("")
-        projects = [path for path in attached if self._tree.kind(path) == "dir"][:MAX_PROJECTS]
+        attached = [] if is_one_project else self._files.names("")
+        projects = [path for path in attached if self._files.kind(path) == "dir"][:MAX_PROJECTS]
         return [*map(self._repository, repositories), *self.for_paths([*repositories, *projects])]
 
     def for_paths(self, paths: Iterable[str]) -> list[UserMessage]:
@@ -58,7 +58,7 @@ class Briefing:
         for path in paths:
             for directory in (*parents(path), path):
                 # A dependency's instructions are for its own developers.
-                if posixpath.basename(directory) in UNOPENED or self._tree.kind(directory) != "dir":
+                if posixpath.basename(directory) in UNOPENED or self._files.kind(directory) != "dir":
                     break
                 directories[directory] = None
         return [
@@ -67,25 +67,25 @@ class Briefing:
 
     def _repositories(self) -> list[str]:
         """The outermost ones: a submodule belongs to its project."""
-        split = map(posixpath.split, self._tree.entries)
+        split = map(posixpath.split, self._files.entries)
         found = {path for path, name in split if name == ".git" and UNOPENED.isdisjoint(path.split("/"))}
         return sorted(path for path in found if not path or found.isdisjoint(["", *parents(path)]))
 
     def _repository(self, directory: str) -> UserMessage:
         git = join(directory, ".git")
-        head = self._tree.head(f"{git}/HEAD", 300)
+        head = self._files.head(f"{git}/HEAD", 300)
         ref = preview(head.text if head else "", 200)
         facts = [f"{_absolute(directory)} is a git repository."]
         if ref.startswith("ref: "):
             facts.append(f"The task began on its branch {ref.removeprefix('ref: refs/heads/')}.")
         elif ref:
             facts.append(f"The task began on no branch, at commit {ref[:12]}.")
-        unfinished = {what: None for name, what in _UNFINISHED.items() if self._tree.kind(f"{git}/{name}")}
+        unfinished = {what: None for name, what in _UNFINISHED.items() if self._files.kind(f"{git}/{name}")}
         return self._tell(git, " ".join([*facts, *(f"A {what} was unfinished." for what in unfinished)]))
 
     def _instruction_file(self, directory: str) -> str | None:
         for path in (join(directory, name) for name in INSTRUCTION_FILES):
-            if (head := self._tree.head(path, 1024)) and (head.text.strip() or not head.is_whole):
+            if (head := self._files.head(path, 1024)) and (head.text.strip() or not head.is_whole):
                 return path
         return None
 
@@ -95,7 +95,7 @@ class Briefing:
         if (path := self._instruction_file(directory)) is None:
             return
         used = sum(len(text.encode()) for by, text in self._told.items() if by.endswith(INSTRUCTION_FILES))
-        head = self._tree.head(path, max(MAX_INSTRUCTION_BYTES - used, 0))
+        head = self._files.head(path, max(MAX_INSTRUCTION_BYTES - used, 0))
         assert head
         heading = (
             f"The project's instructions for all work in {_absolute(directory)}, from {_absolute(path)}. "
@@ -116,7 +116,7 @@ class Briefing:
         if well_formed(folder) in self._told:
             return
         lines, room = [], MAX_SKILL_LIST_BYTES
-        for skill in skills_in(self._tree, folder):
+        for skill in skills_in(self._files, folder):
             line = f"- {skill.name} ({_absolute(skill.path)}): {skill.description}".removesuffix(": ")
             if (room := room - len(line.encode())) < 0:
                 lines.append(f"[There are more in {_absolute(folder)}.]")

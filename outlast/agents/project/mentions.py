@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from outlast.agents.code_blocks import code_blocks
-from outlast.agents.project.tree import in_workspace
+from outlast.agents.project.files import in_workspace
 from outlast.agents.tools.registry import parse_arguments
 from outlast.core.conversation import Reply
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from outlast.agents.project.tree import Tree
+from outlast.agents.project.files import ProjectFiles
 from outlast.core.text import preview
 
 MAX_FRONT_MATTER_BYTES = 16 * 2**10
@@ -23,10 +23,10 @@ class Skill(NamedTuple):
     path: str
 
 
-def skills_in(tree: Tree, directory: str) -> Iterator[Skill]:
-    for folder in tree.names(directory):
+def skills_in(files: ProjectFiles, directory: str) -> Iterator[Skill]:
+    for folder in files.names(directory):
         path = f"{directory}/{folder}/SKILL.md"
-        if head := tree.head(path, MAX_FRONT_MATTER_BYTES):
+        if head := files.head(path, MAX_FRONT_MATTER_BYTES):
             fields = front_matter(head.text)
             name = preview(fields.get("name") or folder, MAX_NAME_BYTES)
             yield Skill(name, preview(fields.get("description", ""), MAX_DESCRIPTION_BYTES), path)

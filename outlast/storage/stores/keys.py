@@ -10,8 +10,12 @@ TASKS = "tasks/"
 
 def task_prefix(task: str) -> str:
     """The task's folder. Any id is safe: the hash tells ids apart, and the rest is for people to read."""
-    readable = re.sub(r"[^a-z0-9_-]+", "-", task.lower())[:40].strip("-") or "task"
-    return f"{TASKS}{readable}-{hashlib.sha256(task.encode()).hexdigest()[:16]}/"
+    return f"{TASKS}{readable_name(task) or 'task'}-{hashlib.sha256(task.encode()).hexdigest()[:16]}/"
+
+
+def readable_name(task: str) -> str:
+    """How the task's folder starts. That of a prefix of the id is a prefix of it."""
+    return re.sub(r"[^a-z0-9_-]+", "-", task.lower())[:40].strip("-")
 
 
 def check_key(key: str) -> str:

@@ -25,7 +25,7 @@ def in_workspace(path: str, directory: str = "") -> str | None:
     return absolute[len(WORKSPACE) + 1 :] if f"{absolute}/".startswith(f"{WORKSPACE}/") else None
 
 
-class Tree:
+class ProjectFiles:
     """Blocking."""
 
     def __init__(self, snapshots: Snapshots, snapshot: Snapshot) -> None:
