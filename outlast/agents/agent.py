@@ -70,6 +70,8 @@ class Agent:
     """A command that must pass before the task may complete."""
     verify_rounds: int = 3
     verify_timeout_s: float = 1800
+    protect: Sequence[str] = ()
+    """Globs as in a `.gitignore`, from /workspace. A step that changes such a path is undone."""
     code: CodeConversation | None = None
     human_input: Literal["never", "before_finishing", "always"] = "never"
 
@@ -91,9 +93,12 @@ class Agent:
     def _problem(self) -> str | None:
         if not re.fullmatch(r"\w[\w .-]{0,63}", self.name):
             return "a name is 1 to 64 letters, digits, spaces, dots, _ or -"
-        for option in ("handoffs", "secrets", "mountable"):
+        for option in ("handoffs", "secrets", "mountable", "protect"):
             if isinstance(getattr(self, option), str):
                 return f"`{option}` takes a list"
+        for glob in self.protect:
+            if not isinstance(glob, str) or not re.fullmatch(r"[^\s#].*", glob) or ".." in glob.split("/"):
+                return f"{glob!r} in `protect` is no glob; give one such as 'repo/tests/**'"
         for item in self.tools:
             if not isinstance(item, Tool) and not hasattr(item, "tools"):
                 return f"{getattr(item, '__name__', item)!r} is not a tool; put @tool on it"

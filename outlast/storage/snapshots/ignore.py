@@ -73,8 +73,8 @@ class Ignored:
             inherited = self._rules(parent_of(directory))
         else:
             excluded = self._tree.read(prefix + ".git/info/exclude", MAX_RULES_BYTES)
-            inherited = _parse(prefix, BY_PRODUCTS + excluded)
-        own = _parse(prefix, self._tree.read(prefix + ".gitignore", MAX_RULES_BYTES))
+            inherited = parse_rules(prefix, BY_PRODUCTS + excluded)
+        own = parse_rules(prefix, self._tree.read(prefix + ".gitignore", MAX_RULES_BYTES))
         return inherited + own if own else inherited
 
     def _read_tracked(self, directory: str) -> set[str]:
@@ -91,7 +91,7 @@ class Ignored:
         return tracked
 
 
-def _parse(directory: str, data: bytes) -> list[Rule]:
+def parse_rules(directory: str, data: bytes) -> list[Rule]:
     rules = []
     for line in data.removeprefix(codecs.BOM_UTF8).splitlines():
         text = line.decode(errors="surrogateescape")

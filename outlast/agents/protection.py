@@ -1,0 +1,74 @@
+"""The paths that an agent may not change, such as the tests that its `verify` runs."""
+
+from collections.abc import Sequence
+
+from outlast.manifests.paths import parents
+from outlast.sandboxes.provider import WORKSPACE
+from outlast.storage.snapshots import Snapshot, Snapshots
+from outlast.storage.snapshots.ignore import BY_PRODUCTS, Rule, parse_rules
+
+_CACHES = parse_rules("", BY_PRODUCTS)
+"""Running the tests writes these among them. They may change, and are removed before a check."""
+_NOT_THE_PROJECTS = {".git", ".tox", ".venv", "venv", "node_modules", "site-packages"}
+"""A glob reaches into these only if it names them, or `**/tests/**` would forbid installing a package."""
+
+
+class Protection:
+    """Lists of globs as in a `.gitignore`. A `!` makes an exception only within its own list. Blocking."""
+
+    def __init__(self, snapshots: Snapshots, lists: Sequence[Sequence[str]]) -> None:
+        self._snapshots = snapshots
+        self._lists = [[rule for glob in globs for rule in _rules(glob)] for globs in lists]
+
+    def covers(self, path: str, is_directory: bool = False) -> bool:
+        return any(_last_match_protects(rules, path, is_directory) for rules in self._lists)
+
+    def violations(self, before: Snapshot, after: Snapshot) -> list[str]:
+        """The protected paths that differ. A new directory counts only by what is in it."""
+        found = []
+        for path in self._snapshots.changed_paths(before, after):
+            old, new = (self._snapshots.entry(snapshot, path) for snapshot in (before, after))
+            is_directory = all(entry.kind == "dir" for entry in (old, new) if entry)
+            if (old or not is_directory) and self.covers(path, is_directory):
+                found += [] if _is_cache(path, is_directory) else [path]
+        return found
+
+    def caches(self, workspace: Snapshot) -> list[str]:
+        """The caches among the protected files, where planted bytecode could stand in for a test."""
+        return [
+            path
+            for path, entry in self._snapshots.entries(workspace).items()
+            if any(rule.matches(path, entry.kind == "dir") for rule in _CACHES)
+            and self.covers(path, entry.kind == "dir")
+        ]
+
+    def covers_nothing_in(self, workspace: Snapshot) -> bool:
+        entries = self._snapshots.entries(workspace)
+        return not any(self.covers(path, entry.kind == "dir") for path, entry in entries.items())
+
+
+def _rules(glob: str) -> list[Rule]:
+    negation, pattern = ("!", glob[1:]) if glob.startswith("!") else ("", glob)
+    for root in (f"{WORKSPACE}/", "./"):
+        if pattern.startswith(root):
+            pattern = "/" + (pattern.removeprefix(root) or "**")
+    return parse_rules("", (negation + pattern).encode())
+
+
+def _last_match_protects(rules: Sequence[Rule], path: str, is_directory: bool) -> bool:
+    last = next((rule for rule in reversed(rules) if _reaches(rule, path, is_directory)), None)
+    return last is not None and not last.negated
+
+
+def _reaches(rule: Rule, path: str, is_directory: bool) -> bool:
+    """Whether the rule matches the path, or a directory above it."""
+    for parent in parents(path):
+        if rule.matches(parent, True):
+            return True
+        if (name := parent.rpartition("/")[2]) in _NOT_THE_PROJECTS and name not in rule.globs:
+            return False
+    return rule.matches(path, is_directory)
+
+
+def _is_cache(path: str, is_directory: bool) -> bool:
+    return any(_reaches(rule, path, is_directory) for rule in _CACHES)

@@ -1,0 +1,62 @@
+"""Which changes `protect` forbids."""
+
+import pytest
+
+from outlast import Agent, OutlastError
+from outlast.agents.protection import Protection
+from outlast.storage.snapshots import Change, Snapshot, Snapshots
+from outlast.storage.stores import open_store
+
+TEST = "repo/tests/test_a.py"
+
+
+@pytest.fixture
+def snapshots(tmp_path):
+    return Snapshots(open_store(str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("globs", "covered", "free"),
+    [
+        (["repo/tests/**"], "repo/tests/deep/.hidden", "repo/src/tests/a.py"),
+        (["repo/tests"], "repo/tests/venv/conftest.py", "repo/tests2/a.py"),
+        (["/workspace/repo/tests/"], TEST, "other/repo/tests/a.py"),
+        (["./setup.cfg"], "setup.cfg", "repo/setup.cfg"),
+        (["conftest.py"], "repo/conftest.py", "repo/.venv/lib/numpy/conftest.py"),
+        (["**/tests/**"], TEST, "repo/node_modules/x/tests/a.js"),
+        (["repo/.git/hooks/**"], "repo/.git/hooks/pre-commit", "repo/.git/index"),
+        (["repo/tests/**", "!repo/tests/out/"], TEST, "repo/tests/out/deep/report.xml"),
+    ],
+)
+def test_globs(snapshots, globs, covered, free):
+    protection = Protection(snapshots, [globs])
+    assert protection.covers(covered)
+    assert not protection.covers(free)
+
+
+def test_one_agents_exception_does_not_lift_anothers_rule(snapshots):
+    assert Protection(snapshots, [["repo/tests/**"], ["repo/**", "!repo/tests/**"]]).covers(TEST)
+
+
+def test_what_counts_as_a_change(snapshots):
+    protection = Protection(snapshots, [["repo/tests/**"]])
+    before = snapshots.write_files("t", Snapshot(), {TEST: b"assert f()", "repo/a.py": b""})
+
+    def violations(files, *changes):
+        after = snapshots.extend("t", snapshots.write_files("t", before, files), changes)
+        return protection.violations(before, after)
+
+    assert violations({TEST: b"assert 1+1"}) == [TEST]
+    assert violations({"repo/tests/new/conftest.py": b""}) == ["repo/tests/new/conftest.py"]
+    assert violations({}, Change("repo", "gone")) == [TEST]
+    assert violations({}, Change("repo/tests", "symlink", 0o777, target="/tmp")) == [TEST]
+    assert violations({}, Change(TEST, "file", 0o200, size=10, content=[b"assert f()"])) == [TEST]
+    harmless = {TEST: b"assert f()", "repo/a.py": b"fixed", "repo/tests/__pycache__/test_a.pyc": b"\0"}
+    assert violations(harmless, Change("repo/tests/empty", "dir", 0o755)) == []
+    assert protection.caches(snapshots.write_files("t", before, harmless)) == ["repo/tests/__pycache__"]
+
+
+@pytest.mark.parametrize("globs", ["tests/**", [""], ["../tests"], ["a\nb"], ["#tests"], [None]])
+def test_a_glob_that_could_protect_nothing_is_refused(globs):
+    with pytest.raises(OutlastError, match="`protect`"):
+        Agent("coder", protect=globs)
