@@ -5,20 +5,20 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import Settings
 from outlast.core.text import preview
 from outlast.demo import story
-from outlast.sandboxes import open_provider
-from outlast.storage.stores import identify, open_store
-from outlast.temporal.identity import deployment_id
+from outlast.sandboxes.config import Sandbox
 from outlast.testing import ScriptedModel
+from outlast.testing.isolation import destroy_sandboxes, isolated
 
-_USERS_OWN = ("OUTLAST_", "TEMPORAL_", "OPENAI_", "OTEL_")
+# Not every machine can have the default sandbox, so this much of the user's setup applies.
+_CHOICE_OF_SANDBOX = ("OUTLAST_SANDBOX", "OUTLAST_DOCKER_IMAGE")
 WORKER_START_TIMEOUT_S = 120
 
 
@@ -56,13 +56,7 @@ class Stage:
             self._worker.wait()
 
     async def destroy_sandboxes(self) -> int:
-        settings = self._settings
-        deployment = deployment_id(identify(open_store(settings.store_url)), "default", settings.task_queue)
-        provider = open_provider(settings.sandbox, settings, deployment)
-        sandboxes = await provider.list()
-        for sandbox in sandboxes:
-            await provider.destroy(sandbox.name)
-        return len(sandboxes)
+        return await destroy_sandboxes(self._settings, [Sandbox()])
 
 
 @asynccontextmanager
@@ -73,12 +67,9 @@ async def staged() -> AsyncIterator[Stage]:
         for path, text in story.BEFORE.items():
             (directory / path).parent.mkdir(exist_ok=True)
             (directory / path).write_text(text)
-        ours = {
-            "OUTLAST_HOME": str(directory / "home"),
-            "TEMPORAL_CONFIG_FILE": str(directory / "no-temporal.toml"),
-            **dict.fromkeys(("NO_PROXY", "no_proxy"), "127.0.0.1,localhost"),
-        }
-        with _environment(ours | model.env):
+        kept = {name: os.environ[name] for name in _CHOICE_OF_SANDBOX if name in os.environ}
+        direct = dict.fromkeys(("NO_PROXY", "no_proxy"), "127.0.0.1,localhost")
+        with isolated(directory, kept | direct | model.env, without=("OUTLAST_", "OPENAI_")):
             stage = Stage(directory)
             try:
                 yield stage
@@ -86,16 +77,3 @@ async def staged() -> AsyncIterator[Stage]:
                 stage.kill_worker()
                 with suppress(Outage, OutlastError):  # A provider that cannot be reached has made none.
                     await stage.destroy_sandboxes()
-
-
-@contextmanager
-def _environment(ours: dict[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
-    for name in [name for name in before if name.upper().startswith(_USERS_OWN)]:
-        del os.environ[name]
-    os.environ.update(ours)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)

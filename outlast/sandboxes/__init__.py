@@ -4,6 +4,7 @@ The names here are all that a provider of your own needs; see docs/writing-a-pro
 """
 
 from outlast.sandboxes.launch import relay_command
+from outlast.sandboxes.process_channel import ProcessChannel
 from outlast.sandboxes.provider import BucketMount, Channel, Listed, Provider, SandboxLost, SandboxSpec
 from outlast.sandboxes.registry import open_provider
 
@@ -11,6 +12,7 @@ __all__ = [
     "BucketMount",
     "Channel",
     "Listed",
+    "ProcessChannel",
     "Provider",
     "SandboxLost",
     "SandboxSpec",

@@ -35,10 +35,12 @@ class ProviderContract:
         assert (failed.ok, failed.exit_code) == (False, 3)
         assert "out\nerr" in failed.text
 
+        sleepers = "cat /proc/[0-9]*/comm 2>/dev/null | grep sleep; true"
+        before = await box.output(sleepers)
         late = await box.run("echo word; sleep 987 | sleep 987", timeout_s=0.3)
         assert not late.ok
         assert "word" in late.text
-        assert "sleep" not in await box.output("cat /proc/[0-9]*/comm 2>/dev/null; true")
+        assert await box.output(sleepers) == before
 
     async def test_bytes_cross_unchanged_both_ways(self, fleet: Fleet) -> None:
         data = bytes(range(256)) + random.randbytes(2**21)

@@ -80,7 +80,7 @@ def environment(project):
         "PYTHONPATH": str(project),
         "TEMPORAL_NAMESPACE": "not-there",
         "OUTLAST_STORE": "not://a-store",
-        "OUTLAST_SANDBOX": "none",
+        "OUTLAST_MAX_FILES": "1",
         "OPENAI_BASE_URL": "not an address",
     }
 

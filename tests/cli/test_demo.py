@@ -4,8 +4,11 @@ import os
 import signal
 import tempfile
 
+import pytest
+
 from outlast.demo import story
 from tests.cli.support import AtTerminal, outlast, processes_in
+from tests.support import docker
 from tests.support.waiting import until_async
 
 
@@ -31,3 +34,15 @@ async def test_it_fails_if_the_files_are_wrong(monkeypatch, tmp_path):
 
     assert "shop/BUILD holds None" in demo.stderr
     assert demo.stdout == ""
+
+
+@pytest.mark.acceptance
+async def test_it_runs_on_the_sandbox_that_the_user_chose(monkeypatch, tmp_path):
+    monkeypatch.setenv("OUTLAST_SANDBOX", "docker")
+    monkeypatch.setenv("OUTLAST_DOCKER_IMAGE", docker.image())
+    # Fails as bubblewrap does where user namespaces are barred.
+    (tmp_path / "bwrap").write_text('#!/bin/sh\n[ "$1" = --version ] && echo bubblewrap 0.11.1\n')
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+
+    assert "files are exactly right" in (await outlast("demo")).stdout
