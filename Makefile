@@ -1,7 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+RUNTIME := $(VENV)/.runtime
 INSTALLED := $(VENV)/.installed
+
+# uv installs ten times as fast as pip, but would ignore a package index that pip is set to use.
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+define install
+	@if $(PIP) config list | grep -qE '(index-url|no-index)='; then $(PIP) install --quiet -c constraints.txt -e "$(1)"; \
+	else $(PIP) install --quiet uv && $(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt -e "$(1)"; fi
+endef
 
 .PHONY: help install demo test test-acceptance test-slow test-llama lint format chaos bench bench-docs constraints
 
@@ -10,7 +18,7 @@ help: ## List these targets
 
 install: $(INSTALLED) ## Set up .venv (every other target does this by itself)
 
-demo: $(INSTALLED) ## Watch a task survive the death of its worker and its sandbox
+demo: $(RUNTIME) ## Watch a task survive the death of its worker and its sandbox
 	@$(BIN)/outlast demo
 
 test: $(INSTALLED) ## Run the tests against real Temporal, MinIO and bubblewrap
@@ -23,7 +31,7 @@ test-slow: $(INSTALLED) ## Run the tests that take minutes
 	$(BIN)/pytest -m "slow and not llama" --timeout 1800 $(ARGS)
 
 test-llama: $(INSTALLED) ## Run the tests against a real model server
-	@$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[test-llama]"
+	$(call install,.[test-llama])
 	$(BIN)/pytest -m llama --timeout 1800 $(ARGS)
 
 lint: $(INSTALLED) ## Check style, types and layers
@@ -32,7 +40,7 @@ lint: $(INSTALLED) ## Check style, types and layers
 	$(BIN)/mypy -p outlast
 	$(BIN)/lint-imports
 
-format: $(INSTALLED) ## Mend what ruff can
+format: $(INSTALLED) ## Fix what ruff can
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
@@ -47,13 +55,18 @@ bench-docs: $(INSTALLED) ## Write the latest benchmark results into docs/perform
 
 # bracex is left free: its current release needs Python 3.11.5, and Debian 12 has 3.11.2.
 constraints: $(INSTALLED) ## Pin what is installed in .venv
-	$(BIN)/python -m pip list --format freeze $(addprefix --exclude=,outlast pip setuptools bracex) > constraints.txt
-	@touch $(INSTALLED)
+	$(BIN)/python -m pip list --format freeze $(addprefix --exclude=,outlast pip setuptools uv bracex) > constraints.txt
+	@touch $(RUNTIME) $(INSTALLED)
+
+$(RUNTIME): constraints.txt | $(BIN)/pip
+	@echo "Installing Outlast into $(VENV)" >&2
+	$(call install,.)
+	@touch $@
 
 $(INSTALLED): constraints.txt | $(BIN)/pip
-	@echo "Installing Outlast and its dependencies into $(VENV)" >&2
-	@$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev]"
-	@touch $@
+	@echo "Installing Outlast and its development tools into $(VENV)" >&2
+	$(call install,.[dev])
+	@touch $(RUNTIME) $@
 
 # Debian and Ubuntu ship Python without ensurepip; there the system's pip fills the environment.
 $(BIN)/pip:
