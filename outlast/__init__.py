@@ -1,7 +1,11 @@
 """Durable AI agent tasks: the conversation and the files are committed together at every step."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":  # Or the first sign would be a missing `fcntl`.
+    sys.exit("Outlast needs Linux or macOS. On Windows, run it in WSL 2: `wsl --install`.")
 
 if TYPE_CHECKING:
     from outlast.agents.agent import Agent as Agent

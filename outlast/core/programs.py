@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+import re
 import shutil
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
-from filelock import FileLock
 from platformdirs import user_cache_path
 
 from outlast.core.errors import OutlastError
@@ -23,13 +25,19 @@ PACKAGES = {
 }
 """Each program's conda-forge package and version."""
 
+OLDEST = {"bwrap": (0, 8)}
+"""An older one on PATH lacks options that Outlast uses, so the pinned one is taken instead."""
+
 
 def find(name: str) -> Path:
     """The program's path. Blocks while it is installed, which happens once for each user."""
-    if on_path := shutil.which(name):
+    on_path = shutil.which(name)
+    if on_path and not (name in OLDEST and _is_older(on_path, OLDEST[name])):
         return Path(on_path).absolute()
     if name not in PACKAGES:
         raise OutlastError("missing_program", f"{name} is not on PATH. Install it and try again.")
+
+    from filelock import FileLock
 
     package, version = PACKAGES[name]
     prefix = user_cache_path("outlast") / "programs" / f"{package}-{version}"
@@ -39,12 +47,20 @@ def find(name: str) -> Path:
             _install_once(name, prefix)
     except Exception as error:  # rattler's errors share no narrower base
         cause = " ".join(str(error).split())[:300]
+        problem = f"{on_path} is too old" if on_path else f"{name} is not on PATH"
         raise OutlastError(
             "missing_program",
-            f"{name} is not on PATH, and {package} {version} could not be installed from conda-forge "
+            f"{problem}, and {package} {version} could not be installed from conda-forge "
             f"({cause}). Check the network, or install it yourself and put it on PATH.",
         ) from error
     return prefix / "bin" / name
+
+
+@cache
+def _is_older(program: str, oldest: tuple[int, ...]) -> bool:
+    output = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+    version = tuple(map(int, re.findall(r"\d+", output)))
+    return bool(version) and version < oldest
 
 
 def _install_once(name: str, prefix: Path) -> None:

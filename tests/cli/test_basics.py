@@ -125,3 +125,11 @@ async def test_doctor_tries_each_part(deployment):
     await deployment.serve()
     assert {finding["outcome"] for finding in await read_json("doctor")} == {"ok"}
     assert deployment.sandboxes() == []
+
+
+def test_native_windows_gets_one_clear_line():
+    program = "import sys; sys.platform = 'win32'; sys.modules['fcntl'] = None; import outlast.starter"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and "WSL" in line

@@ -19,6 +19,16 @@ def test_a_program_on_path_is_taken_as_it_is(tmp_path):
     assert not (tmp_path / "cache").exists()
 
 
+@pytest.mark.parametrize(("version", "is_taken"), [("0.4.1", False), ("0.8.0", True), ("0.11.0", True)])
+def test_a_bwrap_that_is_too_old_gives_way_to_the_pinned_one(tmp_path, monkeypatch, version, is_taken):
+    (tmp_path / "bwrap").write_text(f"#!/bin/sh\necho bubblewrap {version}\n")
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setattr(programs, "_install_once", lambda name, prefix: None)
+
+    pinned = tmp_path / "cache/programs/bubblewrap-0.11.1/bin/bwrap"
+    assert programs.find("bwrap") == (tmp_path / "bwrap" if is_taken else pinned)
+
+
 def test_an_unknown_program_is_named():
     with pytest.raises(OutlastError, match="git is not on PATH"):
         programs.find("git")
