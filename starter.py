@@ -1,5 +1,6 @@
 """The command line: `python starter.py …`, installed as `outlast`."""
 
+import gc
 import io
 import sys
 
@@ -61,7 +62,10 @@ for section, commands in COMMANDS.items():
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="outlast")
+    try:
+        app(prog_name="outlast")
+    finally:
+        gc.freeze()  # Spares the exit a pass over all that was imported, which is a tenth of a short command.
 
 
 if __name__ == "__main__":

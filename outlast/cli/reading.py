@@ -7,7 +7,7 @@ from typer import Option
 
 from outlast.cli import options, views
 from outlast.cli.conversation import Conversation
-from outlast.cli.stack import connected, new_client
+from outlast.cli.stack import connected, listing, new_client
 from outlast.cli.terminal import line, note, out, result_json, show, table
 from outlast.core.contracts import State
 from outlast.core.errors import Outage
@@ -37,8 +37,8 @@ async def list_tasks(
     as_json: options.Json = False,
 ) -> None:
     """List tasks, newest first."""
-    with connected() as stack:
-        tasks = await stack.client.list(state=state, agent=agent, limit=limit + 1 if limit else None)
+    with listing() as client:
+        tasks = await client.list(state=state, agent=agent, limit=limit + 1 if limit else None)
     if limit and len(tasks) > limit:
         del tasks[limit:]
         note(f"These are the newest {limit:,}; --limit 0 shows all.", "dim")
@@ -83,10 +83,11 @@ async def approvals(
     as_json: options.Json = False,
 ) -> None:
     """List the calls that wait for a decision, over all tasks."""
-    with connected() as stack:
-        if task is not None:
+    with listing() as client:
+        inbox = [asked for asked in await client.approvals() if task in (None, asked.task)]
+    if task is not None and not inbox:
+        with connected() as stack:
             await stack.client.status(task)  # A mistyped id must not read as "nothing waits".
-        inbox = [asked for asked in await stack.client.approvals() if task in (None, asked.task)]
     if as_json:
         result_json(inbox)
         return

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from outlast.cli import terminal
 from outlast.cli.apps import GENERAL, Apps, name_of, shown
+from outlast.core.contracts import TASK_WORKFLOW
 from outlast.core.errors import Outage, OutlastError
 
 if TYPE_CHECKING:
@@ -43,6 +44,25 @@ def connected() -> Iterator["Services"]:
         raise OutlastError("bad_setting", message) from None
     with embedded.shared(client.settings.home) as server:
         yield Services(client, server)
+
+
+@contextmanager
+def listing() -> Iterator["Client"]:
+    """Enough to list tasks and approvals. A stopped embedded server is not started for that."""
+    from outlast.client.listing import TaskIndex, sources
+    from outlast.temporal import rpc, visibility
+
+    client = new_client()
+    settings = client.settings
+    saved = None
+    if not rpc.is_configured():
+        saved = visibility.saved_executions(settings.home, TASK_WORKFLOW, rpc.data_converter(settings))
+    if saved is None:
+        with connected() as stack:
+            yield stack.client
+    else:
+        client.index = TaskIndex(sources.StoppedServer(saved), client.store, settings.task_queue)
+        yield client
 
 
 def load_app(app: str) -> "App":

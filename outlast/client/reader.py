@@ -16,7 +16,7 @@ from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 
 from outlast.client import status as statuses
 from outlast.client import stored
-from outlast.client.listing import TaskIndex, inbox
+from outlast.client.listing import TaskIndex, inbox, sources
 from outlast.client.types import LogEntry, OpenApproval, OpenQuestion, TaskSummary, Update
 from outlast.client.watch import watch
 from outlast.core.contracts import TASK_WORKFLOW, State, Status
@@ -50,7 +50,7 @@ class Reader:
 
     @cached_property
     def index(self) -> TaskIndex:
-        return TaskIndex(self.temporal, self.store, self.settings.task_queue)
+        return TaskIndex(sources.Server(self.temporal), self.store, self.settings.task_queue)
 
     async def temporal(self) -> temporalio.Client:
         self._temporal = self._temporal or await rpc.connect(self.settings)

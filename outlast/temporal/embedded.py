@@ -49,6 +49,12 @@ def running(home: Path) -> Server | None:
     return server if server and state.process(server) and state.ready() else None
 
 
+def database_at_rest(home: Path) -> Path | None:
+    """The server's database, unless the server is up or did not stop in good order. It may not exist yet."""
+    state = _State(home)
+    return state.database if state.stopped.exists() or not state.database.exists() else None
+
+
 def ensure(home: Path) -> Server:
     """The home's server, started if need be. It outlives this process."""
     state = _State(home)
@@ -106,6 +112,7 @@ class _State:
         self.database = self.directory / "temporal.db"
         self.record = self.directory / "server.json"
         self.log = self.directory / "server.log"
+        self.stopped = self.directory / "stopped"
 
     @contextmanager
     def lock(self, name: str, mode: int) -> Iterator[None]:
@@ -167,6 +174,7 @@ class _State:
 
     def start(self, preferred: tuple[int, int]) -> Server:
         port, ui_port = _free_ports(preferred)
+        self.stopped.unlink(missing_ok=True)
         with self.log.open("wb") as log:
             process = subprocess.Popen(
                 command(self.database, port, ui_port),
@@ -209,6 +217,8 @@ class _State:
             deadline = time.monotonic() + STOP_TIMEOUT_S
             while time.monotonic() < deadline:
                 if _has_ended(process):
+                    if end == process.terminate:
+                        self.stopped.touch()
                     return
                 time.sleep(0.02)
 

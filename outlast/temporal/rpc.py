@@ -10,6 +10,7 @@ from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.converter import DataConverter
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -27,6 +28,10 @@ def is_configured() -> bool:
     return bool(ClientConfig.load_client_connect_config().get("target_host"))
 
 
+def data_converter(settings: Settings) -> DataConverter:
+    return pydantic_data_converter
+
+
 async def connect(settings: Settings, **options: Any) -> Client:
     """The configured server, or else the home's embedded one if it is up."""
     config: dict[str, Any] = {**ClientConfig.load_client_connect_config()}
@@ -38,7 +43,7 @@ async def connect(settings: Settings, **options: Any) -> Client:
             )
         config["target_host"] = server.address
     try:
-        connecting = Client.connect(**config, data_converter=pydantic_data_converter, **options)
+        connecting = Client.connect(**config, data_converter=data_converter(settings), **options)
         return await asyncio.wait_for(connecting, RPC_TIMEOUT.total_seconds())
     except (RuntimeError, TimeoutError, ValueError) as error:
         refused = "Connection refused" in str(error)

@@ -7,6 +7,7 @@ import urllib.request
 import pytest
 
 from outlast import running
+from outlast.agents.app import App
 from outlast.temporal import embedded
 from outlast.testing import ScriptedModel, call
 from tests.cli.support import AtTerminal, outlast, processes_in, read_json, refusal
@@ -134,3 +135,29 @@ async def test_run_uses_a_running_dev_and_takes_over_from_it(script, app, home):
     assert "shipped to prod" in run.text
     assert "Traceback" not in dev.text
     assert processes_in(home) == []
+
+
+async def test_a_stopped_server_is_listed_as_it_would_list_itself(script, app, home, monkeypatch):
+    def never(home):
+        raise AssertionError("The server was started")
+
+    async def listings():
+        return [await read_json("list"), await read_json("approvals")]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(embedded, "ensure", never)
+        assert await listings() == [[], []]
+
+    script(lambda request: call("deploy", target="prod") if request.prompt == "Ship" else "Hello.")
+    with embedded.shared(home):
+        async with running(*App.load(str(app)).agents.values()) as client:
+            await client.run("Greet")
+            await client.start("Ship")
+            await until_async(client.approvals)
+        live = await listings()
+
+    monkeypatch.setattr(embedded, "ensure", never)
+    stopped = await listings()
+    assert stopped == live
+    assert [task["state"] for task in stopped[0]] == ["waiting", "completed"]
+    assert [approval["arguments"] for approval in stopped[1]] == [{"target": "prod"}]

@@ -7,33 +7,30 @@ ended lately are asked for. The store adds the tasks that Temporal has forgotten
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 from typing import TypeVar
 
-from temporalio.client import Client as Temporal
 from temporalio.client import WorkflowExecution
 
 from outlast.client import status as statuses
 from outlast.client.listing import rows
-from outlast.client.listing.pacing import RateLimit, SharedRefresh
+from outlast.client.listing.pacing import SharedRefresh
 from outlast.client.listing.prompts import Prompts, read_request
 from outlast.client.listing.rows import Row
+from outlast.client.listing.sources import Source
 from outlast.client.types import TaskSummary
-from outlast.core.contracts import TASK_WORKFLOW, State
+from outlast.core.contracts import State
 from outlast.core.errors import Outage, OutlastError
 from outlast.storage.checkpoints.records import now
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Uses
 from outlast.storage.stores.base import Store
 from outlast.storage.stores.keys import TASKS
-from outlast.temporal import rpc
 
 logger = logging.getLogger(__name__)
 
-CALLS_A_SECOND = 5
-"""Half of what a server allows a namespace by default, which leaves room for Temporal's UI."""
 VISIBILITY_LAG = timedelta(minutes=1)
 """How long after its end a workflow may first be listed as closed."""
 STORE_AGE_FACTOR = 15
@@ -47,9 +44,8 @@ R = TypeVar("R")
 class TaskIndex:
     """`max_age_s` is how old an answer may be. Callers that allow some age share their requests."""
 
-    def __init__(self, temporal: Callable[[], Awaitable[Temporal]], store: Store, task_queue: str) -> None:
-        self._temporal, self._store, self._task_queue = temporal, store, task_queue
-        self._rate = RateLimit(CALLS_A_SECOND)
+    def __init__(self, source: Source, store: Store, task_queue: str) -> None:
+        self._source, self._store, self._task_queue = source, store, task_queue
         self._prompts = Prompts(store)
         self._open: dict[str, Row] = {}
         self._ended: dict[str, Row] = {}
@@ -98,35 +94,27 @@ class TaskIndex:
 
     async def _list_open(self) -> None:
         found: dict[str, Row] = {}
-        async for execution in self._executions("ExecutionStatus='Running'"):
+        async for execution in self._ours(self._source.open()):
             row = self._open.get(execution.id)
             is_same = row and row.execution and row.execution.raw_info == execution.raw_info
             found.setdefault(execution.id, row if row and is_same else await rows.from_execution(execution))
         self._open = found
 
     async def _list_ended(self) -> None:
-        condition, until = "ExecutionStatus!='Running' AND ExecutionStatus!='ContinuedAsNew'", now()
-        if self._ended_until:
-            condition += f" AND CloseTime>'{(self._ended_until - VISIBILITY_LAG).isoformat()}'"
-        async for execution in self._executions(condition):
+        after, until = self._ended_until and self._ended_until - VISIBILITY_LAG, now()
+        async for execution in self._ours(self._source.ended(after)):
             row = self._ended.get(execution.id)
             is_news = row is None or row.summary.started_at < execution.start_time
             if is_news and execution.id not in self._collected:
                 self._ended[execution.id] = await rows.from_execution(execution)
         self._ended_until = until
 
-    async def _executions(self, condition: str) -> AsyncIterator[WorkflowExecution]:
-        query = f"WorkflowType='{TASK_WORKFLOW}' AND {condition}"
-        pages = (await self._temporal()).list_workflows(query, rpc_timeout=rpc.RPC_TIMEOUT)
-        while pages.current_page is None or pages.next_page_token:
-            await self._rate.wait()
-            with rpc.explained():
-                await pages.fetch_next_page()
-            for execution in pages.current_page or ():
-                if execution.task_queue == self._task_queue:
-                    yield execution
-                else:
-                    self._of_other_queues.add(execution.id)
+    async def _ours(self, executions: AsyncIterator[WorkflowExecution]) -> AsyncIterator[WorkflowExecution]:
+        async for execution in executions:
+            if execution.task_queue == self._task_queue:
+                yield execution
+            else:
+                self._of_other_queues.add(execution.id)
 
     async def _list_store(self) -> None:
         try:
@@ -147,7 +135,7 @@ class TaskIndex:
     async def _add_forgotten(self, prefixes: set[str]) -> None:
         for row, is_recorded in filter(None, await _in_threads(self._read_task, prefixes)):
             # With no end on record it may be running, and too new to be listed.
-            if is_recorded or not await rpc.describe(await self._temporal(), row.summary.id):
+            if is_recorded or not await self._source.has(row.summary.id):
                 self._ended.setdefault(row.summary.id, row)
 
     def _read_task(self, prefix: str) -> tuple[Row, bool] | None:

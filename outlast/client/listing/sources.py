@@ -1,0 +1,67 @@
+"""Where the index gets the tasks' workflows: from a server, or from the database of one that is stopped."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from datetime import datetime
+from typing import Protocol
+
+from temporalio.client import Client as Temporal
+from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
+
+from outlast.client.listing.pacing import RateLimit
+from outlast.core.contracts import TASK_WORKFLOW
+from outlast.temporal import rpc
+
+CALLS_A_SECOND = 5
+"""Half of what a server allows a namespace by default, which leaves room for Temporal's UI."""
+
+
+class Source(Protocol):
+    def open(self) -> AsyncIterator[WorkflowExecution]: ...
+
+    def ended(self, after: datetime | None) -> AsyncIterator[WorkflowExecution]: ...
+
+    async def has(self, task: str) -> bool: ...
+
+
+class Server:
+    def __init__(self, temporal: Callable[[], Awaitable[Temporal]]) -> None:
+        self._temporal = temporal
+        self._rate = RateLimit(CALLS_A_SECOND)
+
+    def open(self) -> AsyncIterator[WorkflowExecution]:
+        return self._list("ExecutionStatus='Running'")
+
+    def ended(self, after: datetime | None) -> AsyncIterator[WorkflowExecution]:
+        lately = f" AND CloseTime>'{after.isoformat()}'" if after else ""
+        return self._list(f"ExecutionStatus!='Running' AND ExecutionStatus!='ContinuedAsNew'{lately}")
+
+    async def has(self, task: str) -> bool:
+        return await rpc.describe(await self._temporal(), task) is not None
+
+    async def _list(self, condition: str) -> AsyncIterator[WorkflowExecution]:
+        query = f"WorkflowType='{TASK_WORKFLOW}' AND {condition}"
+        pages = (await self._temporal()).list_workflows(query, rpc_timeout=rpc.RPC_TIMEOUT)
+        while pages.current_page is None or pages.next_page_token:
+            await self._rate.wait()
+            with rpc.explained():
+                await pages.fetch_next_page()
+            for execution in pages.current_page or ():
+                yield execution
+
+
+class StoppedServer:
+    def __init__(self, executions: list[WorkflowExecution]) -> None:
+        self._executions = executions
+
+    async def open(self) -> AsyncIterator[WorkflowExecution]:
+        for execution in self._executions:
+            if execution.status == WorkflowExecutionStatus.RUNNING:
+                yield execution
+
+    async def ended(self, after: datetime | None) -> AsyncIterator[WorkflowExecution]:
+        for execution in self._executions:
+            if not rpc.is_open(execution):
+                yield execution
+
+    async def has(self, task: str) -> bool:
+        return any(execution.id == task for execution in self._executions)
