@@ -10,6 +10,7 @@ if sys.platform == "win32":  # Or the first sign would be a missing `fcntl`.
 if TYPE_CHECKING:
     from outlast.agents.agent import Agent as Agent
     from outlast.agents.agent import CodeConversation as CodeConversation
+    from outlast.agents.tools.builtin import apply_patch as apply_patch
     from outlast.agents.tools.builtin import edit_file as edit_file
     from outlast.agents.tools.builtin import read_file as read_file
     from outlast.agents.tools.builtin import shell as shell
@@ -52,7 +53,7 @@ _EXPORTS = {
     "models.config": ["Model", "Prices"],
     "sandboxes.config": ["Sandbox"],
     "service.running": ["running"],
-    "agents.tools.builtin": ["edit_file", "read_file", "shell", "view_image", "write_file"],
+    "agents.tools.builtin": ["apply_patch", "edit_file", "read_file", "shell", "view_image", "write_file"],
     "agents.tools.context": ["ToolContext"],
     "agents.tools.definition": ["Handoff", "OutcomeUnknown", "Tool", "ToolError", "tool"],
     "agents.tools.mcp.server": ["MCPServer"],

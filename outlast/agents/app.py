@@ -14,7 +14,7 @@ from outlast.agents.tools.definition import Tool
 from outlast.agents.tools.registry import Registry
 from outlast.core.errors import OutlastError
 from outlast.core.text import mask, preview
-from outlast.guest.output import spellings
+from outlast.guest.secrets import spellings
 
 
 class App:

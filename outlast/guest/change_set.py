@@ -1,4 +1,4 @@
-"""One reading of how the workspace differs from the index. It changes nothing until it is committed."""
+"""One reading of how a tree differs from its index. It changes nothing until it is committed."""
 
 from __future__ import annotations
 
@@ -6,80 +6,103 @@ import errno
 import os
 import stat
 import time
+from contextlib import suppress
 from hashlib import sha256
 
 from .index import Entry, parent, settled, signature
-from .scan import KINDS, Scan, lasting_cause
-from .wire import CHUNK_BYTES
+from .scan import KINDS, Scan, skip_reason
+from .secrets import TEXT_PROBE_BYTES, Secrets, is_text
+from .tree import Tree
+from .watcher import DirtyPaths
+from .wire import CHUNK_BYTES, in_chunks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Generator, Iterator
+    from typing import Generator, Iterable, Iterator
 
     from .wire import Item
-    from .workspace import Workspace
 
-UNKEPT_LISTED = 20
 READINGS = 3
 REPLACED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO, errno.EINVAL)
 
 
 class ChangeSet:
-    def __init__(self, workspace: Workspace, mapped: set[str]) -> None:
-        self.updates: dict[str, Entry | None] = {}
-        self.skipped_paths: dict[str, str] = {}
-        self.unsettled = set(mapped)  # To be read again next time, event or none.
-        self._workspace = workspace
-        self._reported = workspace.skipped_paths
-        self._old = workspace.index.entries
-        self._scan = Scan(workspace)
+    def __init__(self, tree: Tree, secrets: Secrets, mapped: Iterable[str] = ()) -> None:
+        """`mapped` lists the files, anywhere, that a process can change without an event."""
+        prefix = tree.root + "/"
+        self.tree = tree
+        self._secrets = secrets
+        self._updates: dict[str, Entry | None] = {}
+        # To be read again next time, with an event or without.
+        self._unsettled = {location[len(prefix) :] for location in mapped if location.startswith(prefix)}
+        self._reported = tree.skipped_paths
+        self._old = tree.index.entries
+        self._scan = Scan(tree)
         self._stored_chunks: set[str] | None = None
+        tree.drain_events()
+        tree.dirty.contents |= self._unsettled
+        self._drain = tree.drains
+
+    def __enter__(self) -> ChangeSet:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._scan.close()
 
     def items(self) -> Iterator[Item]:
-        survey = self._scan
-        survey.take()
-        self.skipped_paths = survey.skipped_paths
-        for path in sorted(survey.missing):
-            self.updates[path] = None
-            above = survey.found.get(parent(path))
-            if parent(path) not in survey.missing and (above is None or stat.S_ISDIR(above.st_mode)):
+        scan = self._scan
+        scan.take()
+        for path in sorted(scan.missing):
+            self._updates[path] = None
+            above = scan.found.get(parent(path))
+            if parent(path) not in scan.missing and (above is None or stat.S_ISDIR(above.st_mode)):
                 yield _gone(path)
         groups = self._link_groups()
-        contents = self._workspace.dirty.contents
-        doubted = {survey.found[path].st_ino for path in contents if path in survey.found}
+        written = {scan.found[path].st_ino for path in self.tree.dirty.contents if path in scan.found}
         paths = [
             path
-            for path, status in survey.found.items()
-            if status.st_ino in doubted or not self._vouched_for(path, status, groups.get(path, ""))
+            for path, status in scan.found.items()
+            if status.st_ino in written or not self._is_unchanged(path, status, groups.get(path, ""))
         ]
         for path in sorted(paths, key=lambda path: path.split("/")):
             try:
-                yield from self._read(path, survey.found[path], groups.get(path, ""))
+                yield from self._read(path, scan.found[path], groups.get(path, ""))
             except _Unreadable as error:
                 if error.errno not in REPLACED:
-                    self.skipped_paths[path] = lasting_cause(error)
-                self.unsettled.add(path)
-                self.updates[path] = None
+                    scan.skipped_paths[path] = skip_reason(error)
+                self._unsettled.add(path)
+                self._updates[path] = None
                 if path in self._old:
                     yield _gone(path)
 
-    def close(self) -> None:
-        self._scan.close()
-        self._scan.found = {}
+    def assume_stored(self) -> None:
+        """In place of `items`: index all paths, and read only the files that were just written."""
+        self._scan.take()
+        groups = self._link_groups()
+        for path, status in self._scan.found.items():
+            entry = self._updates[path] = _entry(status, groups.get(path, ""), self._scan.began_ns)
+            if entry.kind == "symlink" or (entry.signature is None and entry.size <= CHUNK_BYTES):
+                with suppress(_Unreadable):
+                    list(self._read(path, status, entry.group))
 
-    def news(self) -> list[str]:
-        """What cannot be kept, and has not been reported before."""
-        paths = sorted(self.skipped_paths.keys() - self._reported.keys())
-        listed = [f"{path} ({self.skipped_paths[path]})" for path in paths[:UNKEPT_LISTED]]
-        return listed + ([f"and {len(paths) - len(listed):,} more"] if len(paths) > len(listed) else [])
+    def commit(self) -> None:
+        tree = self.tree
+        for path, entry in self._updates.items():
+            tree.index.put(path, entry)
+        tree.skipped_paths = self._scan.skipped_paths
+        if tree.drains == self._drain:
+            tree.dirty = DirtyPaths()
+        else:  # A later change set has taken events that this one knows nothing of.
+            tree.dirty.everything = True
+        tree.dirty.contents |= self._unsettled
 
-    def _vouched_for(self, path: str, status: os.stat_result, group: str) -> bool:
+    def newly_skipped(self) -> dict[str, str]:
+        """The paths that cannot be kept and have not been reported before, with the reasons."""
+        return {path: why for path, why in self._scan.skipped_paths.items() if path not in self._reported}
+
+    def _is_unchanged(self, path: str, status: os.stat_result, group: str) -> bool:
         old = self._old.get(path)
-        if old is None:
-            return False
-        if old.kind == "dir":
-            return (old.mode | stat.S_IFDIR, old.mtime_ns) == (status.st_mode, status.st_mtime_ns)
-        return old.signature == signature(status) and old.group == group
+        return old is not None and old.matches(status) and old.group == group
 
     def _link_groups(self) -> dict[str, str]:
         """Name each set of hard links. A set keeps its name, so that it outlives a restore."""
@@ -87,7 +110,7 @@ class ChangeSet:
         for path, status in self._scan.found.items():
             if status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
                 by_inode.setdefault((status.st_dev, status.st_ino), []).append(path)
-        free = {self._old[path].group for path in self._workspace.index.linked} - {""}
+        free = {self._old[path].group for path in self.tree.index.linked} - {""}
         groups: dict[str, str] = {}
         for paths in sorted(sorted(paths) for paths in by_inode.values() if len(paths) > 1):
             group = next(
@@ -98,26 +121,24 @@ class ChangeSet:
         return groups
 
     def _read(self, path: str, status: os.stat_result, group: str) -> Iterator[Item]:
-        location, kind = f"{self._workspace.root}/{path}", KINDS[stat.S_IFMT(status.st_mode)]
+        location, kind = f"{self.tree.root}/{path}", KINDS[stat.S_IFMT(status.st_mode)]
         if kind == "file":
             fd = _open(location)
             try:
                 for _ in range(READINGS):
                     if (yield from self._read_file(path, fd, group)):
                         return
-                self.unsettled.add(path)
+                self._unsettled.add(path)
             finally:
                 os.close(fd)
             return
-        entry = Entry(kind, stat.S_IMODE(status.st_mode), status.st_mtime_ns)
+        entry = _entry(status, group, self._scan.began_ns)
         if kind == "symlink":
             try:
                 entry.target = os.readlink(location)
             except OSError as error:
                 raise _Unreadable(error.errno, error.strerror) from error
-        if kind != "dir" and status.st_nlink > 1:
-            entry.shared_inode = status.st_ino
-        self.updates[path] = entry
+        self._updates[path] = entry
         if not entry.same_as(self._old.get(path)):
             yield [path, *entry.fields()], b""
 
@@ -126,25 +147,24 @@ class ChangeSet:
         now, status = time.time_ns(), os.fstat(fd)
         if not stat.S_ISREG(status.st_mode):
             raise _Unreadable(errno.ENOENT, "replaced")
+        entry = _entry(status, group, now)
         # What has been appended since the limits were checked is left for the next step.
-        size = min(status.st_size, self._scan.found[path].st_size + CHUNK_BYTES)
-        entry = Entry("file", stat.S_IMODE(status.st_mode), status.st_mtime_ns, size, group=group)
-        if settled(status.st_ctime_ns, now) and size == status.st_size:
-            entry.signature = signature(status)
-        if status.st_nlink > 1:
-            entry.shared_inode = status.st_ino
-        old = None if path in self.updates else self._old.get(path)
-        self.updates[path] = entry
+        if entry.size > (checked := self._scan.found[path].st_size + CHUNK_BYTES):
+            entry.size, entry.signature = checked, None
+        size, chunks = self._content(path, fd, entry.size)
+        entry.size = size
+        old = None if path in self._updates else self._old.get(path)
+        self._updates[path] = entry
 
         if size <= CHUNK_BYTES:
-            data = os.pread(fd, size, 0)
+            data = next(chunks, b"")
             entry.size, entry.digests = len(data), (sha256(data).hexdigest(),)
             if not entry.same_as(old):
                 yield [path, *entry.fields()], data
             return True
 
         if self._stored_chunks is None:
-            chunked = self._workspace.index.chunked
+            chunked = self.tree.index.chunked
             self._stored_chunks = {digest for path in chunked for digest in self._old[path].digests}
         # Nothing is sent for as long as the file may prove unchanged.
         expected = old.digests if old and old.fields() == entry.fields() else None
@@ -152,7 +172,7 @@ class ChangeSet:
         digests, whole = [], True
         for number, offset in enumerate(range(0, size, CHUNK_BYTES)):
             length = min(CHUNK_BYTES, size - offset)
-            data = os.pread(fd, length, offset)
+            data = next(chunks, b"")[:length]
             if len(data) < length:
                 data, whole, entry.signature = data.ljust(length, b"\0"), False, None
             digest = sha256(data).hexdigest()
@@ -164,9 +184,35 @@ class ChangeSet:
         entry.digests = tuple(digests)
         return whole
 
+    def _content(self, path: str, fd: int, size: int) -> tuple[int, Iterator[bytes]]:
+        """The size and the chunks of what is to be stored. In text, placeholders stand for secrets."""
+        if self._secrets and is_text(os.pread(fd, TEXT_PROBE_BYTES, 0)):
+            redactor = self._secrets.redactor(but=self.tree.stored_secrets.get(path, ()))
+            redacted_size = sum(map(len, redactor.stream(_chunks(fd, size))))
+            if redactor.count:
+                return redacted_size, in_chunks(redactor.stream(_chunks(fd, size)))
+        return size, _chunks(fd, size)
+
 
 class _Unreadable(OSError):
     """Raised only before anything of the path has been sent."""
+
+
+def _entry(status: os.stat_result, group: str, before_ns: int) -> Entry:
+    """`before_ns` is a time no later than that at which `status` was taken."""
+    kind = KINDS[stat.S_IFMT(status.st_mode)]
+    size = status.st_size if kind == "file" else 0
+    entry = Entry(kind, stat.S_IMODE(status.st_mode), status.st_mtime_ns, size, group=group)
+    if settled(status.st_ctime_ns, before_ns):
+        entry.signature = signature(status)
+    if kind != "dir" and status.st_nlink > 1:
+        entry.shared_inode = status.st_ino
+    return entry
+
+
+def _chunks(fd: int, size: int) -> Iterator[bytes]:
+    for offset in range(0, size, CHUNK_BYTES):
+        yield os.pread(fd, min(CHUNK_BYTES, size - offset), offset)
 
 
 def _gone(path: str) -> Item:

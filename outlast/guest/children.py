@@ -6,9 +6,14 @@ import os
 import signal
 import subprocess
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from . import linux
+from .processes import Pause, Process, descendants
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable, Iterator
 
 
 class Child:
@@ -36,17 +41,17 @@ class Child:
     def groups(self) -> set[int]:
         """Its process group, and those that it made, as `timeout`, `setsid` and job control do."""
         leader = self.process.pid
-        families = linux.process_families()
-        ours = [pid for pid, (_, _, session) in families.items() if session == leader]
-        for pid in ours:
-            ours += [
-                other for other, (parent, _, _) in families.items() if parent == pid and other not in ours
-            ]
-        return {leader, *(families[pid][1] for pid in ours)}
+        groups = {leader: leader}
+        for process in descendants():
+            if process.session == leader or process.parent in groups:
+                groups[process.pid] = process.group
+        return set(groups.values())
 
 
 class Children:
-    def __init__(self) -> None:
+    def __init__(self, on_orphan_exit: Callable[[int, int], None]) -> None:
+        """`on_orphan_exit` gets the id and the exit code, while the process can still be seen."""
+        self._on_orphan_exit = on_orphan_exit
         self._adopts_orphans = linux.adopt_orphans()
         self._running: dict[int, Child] = {}
         self._lock = threading.Lock()
@@ -70,9 +75,19 @@ class Children:
             return not self._adopts_orphans
         return True
 
-    def alive(self) -> list[int]:
-        """The guest's running descendants, parents first. With no child, this costs one system call."""
-        return linux.descendants() if self.may_be_alive() else []
+    def alive(self) -> list[Process]:
+        """With no child, this costs one system call."""
+        return [process for process in descendants() if process.is_alive()] if self.may_be_alive() else []
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        pause = Pause()
+        try:
+            with self._lock:  # A process that forks and exits meanwhile stays visible, as a zombie.
+                pause.begin()
+            yield
+        finally:
+            pause.end()
 
     def _reap(self) -> None:
         while True:
@@ -87,4 +102,6 @@ class Children:
                 if ended.si_pid in self._running:
                     self._running.pop(ended.si_pid).reap()
                 else:
+                    by_signal = ended.si_code != os.CLD_EXITED
+                    self._on_orphan_exit(ended.si_pid, ended.si_status + 128 * by_signal)
                     os.waitpid(ended.si_pid, os.WNOHANG)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import os
 import socket
 import threading
+import time
 from contextlib import contextmanager, suppress
 
 from . import wire
+from .connection import Connection
+from .disk import Disk
+from .environment import Environment
 from .output import OutputStream
+from .restore import restore
+from .secrets import Secrets
 from .shell import ShellRunner
 from .wire import Refusal
-from .workspace import Workspace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,56 +25,9 @@ if TYPE_CHECKING:
     from .change_set import ChangeSet
     from .wire import Item, Message
 
+SKIPPED_PATHS_LISTED = 20
 PATIENCE_S = 2
 """How long a request waits for another connection's transfer, whose worker may be frozen."""
-
-
-class Connection:
-    def __init__(self, peer: socket.socket) -> None:
-        self.busy = False
-        self._peer = peer
-        self._reader = peer.makefile("rb")
-        self._sending = threading.Lock()
-        self._closed = threading.Event()
-        threading.Thread(target=self._keep_alive, daemon=True).start()
-
-    def receive(self) -> tuple[Message, bytes]:
-        head, data = wire.LENGTHS.unpack(self._read(wire.LENGTHS.size))
-        return json.loads(self._read(head)), self._read(data)
-
-    def items(self) -> Iterator[Item]:
-        while True:
-            message, data = self.receive()
-            if message["type"] == "end":
-                return
-            yield from wire.unbatch(message, data)
-
-    def send(self, frame: bytes) -> None:
-        with self._sending:
-            self._peer.sendall(frame)
-
-    def hang_up(self) -> None:
-        with suppress(OSError):
-            self._peer.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        self._closed.set()
-        self.hang_up()
-        with self._sending:
-            self._reader.close()
-            self._peer.close()
-
-    def _read(self, length: int) -> bytes:
-        data = self._reader.read(length)
-        if len(data) < length:
-            raise ConnectionError("the worker hung up")
-        return data
-
-    def _keep_alive(self) -> None:
-        with suppress(OSError):
-            while not self._closed.wait(wire.KEEP_ALIVE_S):
-                if self.busy:
-                    self.send(wire.frame({"type": "alive"}))
 
 
 class LastOperation:
@@ -83,7 +40,7 @@ class LastOperation:
         self.live = OutputStream()
         self.outcome: Message = {}
         # By workspace token. Any of them may be the one that reached the store first.
-        self.change_sets: dict[str, ChangeSet] = {}
+        self.change_sets: dict[str, list[ChangeSet]] = {}
 
     def is_for(self, step: int, holds: str, operation: Message) -> bool:
         """A step may start before its parent is committed, so its number alone does not identify it."""
@@ -91,10 +48,12 @@ class LastOperation:
 
 
 class Daemon:
-    def __init__(self, root: str, state_dir: str) -> None:
+    def __init__(self, environment: Environment) -> None:
         self._guest_id = os.urandom(16).hex()
-        self._workspace = Workspace(root)
-        self._shell = ShellRunner(root, state_dir)
+        self._environment = environment
+        self._secrets = Secrets()
+        self._shell = ShellRunner(environment, self._secrets)
+        self._disk = Disk(environment, self._secrets, self._shell.children)
         self._workspace_token: str | None = None
         self._journal: LastOperation | None = None
         self._unfinished_load: tuple[str | None, str] | None = None
@@ -103,13 +62,22 @@ class Daemon:
         self._lock = threading.Lock()
         self._transferring: Connection | None = None
 
-    def serve(self, listener: socket.socket) -> None:
-        while True:
-            peer, _ = listener.accept()
-            try:
-                threading.Thread(target=self._converse, args=(Connection(peer),), daemon=True).start()
-            except RuntimeError:  # Commands have used up the sandbox's processes.
-                peer.close()
+    def serve(self, listener: socket.socket, abandoned_after_s: float | None) -> None:
+        """Returns once no worker has been connected for `abandoned_after_s`."""
+        connections: list[Connection] = []
+        attended_at = time.monotonic()
+        listener.settimeout(abandoned_after_s and abandoned_after_s / 10)
+        while abandoned_after_s is None or time.monotonic() - attended_at < abandoned_after_s:
+            with suppress(socket.timeout):
+                peer, _ = listener.accept()
+                try:
+                    connections.append(Connection(peer))
+                    threading.Thread(target=self._converse, args=(connections[-1],), daemon=True).start()
+                except RuntimeError:  # Commands have used up the sandbox's processes.
+                    peer.close()
+            if connections:
+                attended_at = time.monotonic()
+            connections = [connection for connection in connections if connection.is_open()]
 
     def _converse(self, connection: Connection) -> None:
         handlers = {"hello": self._hello, "load": self._load, "run": self._run}
@@ -135,11 +103,7 @@ class Daemon:
         return {"type": "hello", "version": wire.VERSION, "guest_id": self._guest_id}
 
     def _load(self, connection: Connection, request: Message) -> Message:
-        workspace_token, over, environment = (
-            request["workspace_token"],
-            request["over"],
-            request["environment"],
-        )
+        workspace_token, over = request["workspace_token"], request["over"]
         with self._turn(request["step"]):
             if self._holds(workspace_token) or (
                 self._journal and self._journal.began_from == workspace_token
@@ -152,30 +116,50 @@ class Daemon:
                 raise Refusal("stale", "The sandbox does not hold the checkpoint to load over.")
             self._workspace_token, self._journal = None, None
             self._unfinished_load = (over, workspace_token)
-            self._shell.configure(environment)
-            self._workspace.configure(environment)
-            with self._transfer(connection):
-                connection.send(wire.frame({"type": "send"}))
-                self._restore(connection.items(), fresh=over is None)
-            for command in environment["setup"] if over is None else ():
-                self._shell.set_up(command)
-            if over is None and request["undo_setup"]:
-                with self._transfer(connection):
-                    self._workspace.commit(self._send_changes(connection))
-                    connection.send(wire.frame({"type": "send"}))
-                    self._restore(connection.items(), fresh=False)
+            self._configure(request["environment"])
+            with self._receiving(connection) as items:
+                restore(self._disk.workspace, items, self._secrets, fresh=over is None)
+            if over is None:
+                self._set_up(connection, request)
             self._workspace_token, self._unfinished_load = workspace_token, None
         return {"type": "done"}
 
-    def _restore(self, items: Iterator[Item], fresh: bool) -> None:
-        from .restore import restore
+    def _configure(self, settings: Message) -> None:
+        self._environment.configure(settings)
+        self._disk.configure(settings)
+        self._secrets.tag = settings["placeholder_tag"]
+        self._take_secrets(settings["secrets"])
 
-        try:
-            restore(self._workspace, items, fresh)
-        except OSError as error:
-            for _ in items:  # The worker listens only once it has sent everything.
-                pass
-            raise Refusal("restore_failed", f"The workspace cannot be written: {error}") from error
+    def _take_secrets(self, secrets: dict[str, str]) -> None:
+        self._environment.variables.update(secrets)
+        self._secrets.add(secrets)
+
+    def _set_up(self, connection: Connection, request: Message) -> None:
+        """The overlays come last, so that setup commands find the same home in every sandbox."""
+        for command in request["environment"]["setup"]:
+            self._shell.set_up(command)
+        if request["undo_setup"]:
+            with self._transfer(connection):
+                [by_setup] = self._disk.send_changes((), connection.send)
+            by_setup.commit()
+            with self._receiving(connection) as items:
+                restore(self._disk.workspace, items, self._secrets, fresh=False)
+        self._disk.take_bases()
+        for name in request["overlays"]:
+            with self._receiving(connection) as items:
+                self._disk.overlays[name].restore(items, self._secrets)
+
+    @contextmanager
+    def _receiving(self, connection: Connection) -> Iterator[Iterator[Item]]:
+        with self._transfer(connection):
+            connection.send(wire.frame({"type": "send"}))
+            items = connection.items()
+            try:
+                yield items
+            except OSError as error:
+                for _ in items:  # The worker listens only once it has sent everything.
+                    pass
+                raise Refusal("restore_failed", f"The sandbox's files cannot be written: {error}") from error
 
     def _run(self, connection: Connection, request: Message) -> Message:
         step, holds, operation = request["step"], request["holds"], request["operation"]
@@ -184,7 +168,7 @@ class Daemon:
             if not (journal and journal.is_for(step, holds, operation)):
                 if not self._holds(holds):
                     raise Refusal("stale", "The sandbox holds another checkpoint.")
-                self._shell.take_secrets(request["secrets"])  # They may have been rotated.
+                self._take_secrets(request["secrets"])  # They may have been rotated.
                 journal = LastOperation(step, holds, operation)
                 threading.Thread(target=self._perform, args=(journal, operation), daemon=True).start()
                 self._journal = journal
@@ -195,31 +179,28 @@ class Daemon:
         with self._turn(step), self._transfer(connection):
             if self._journal is not journal:
                 raise Refusal("superseded", "Another worker has finished this step.")
-            change_set = self._send_changes(connection)
+            change_sets = self._disk.send_changes(request["overlays"], connection.send)
             workspace_token = os.urandom(16).hex()
-            journal.change_sets[workspace_token] = change_set
-        skipped_paths = [self._shell.masker().mask(line) for line in change_set.news()]
-        return {
-            "type": "done",
-            "workspace_token": workspace_token,
-            "outcome": dict(
-                journal.outcome,
-                skipped_paths=skipped_paths,
-                processes_alive=bool(self._shell.children.alive()),
-            ),
-        }
+            journal.change_sets[workspace_token] = change_sets
+            outcome = {
+                **journal.outcome,
+                "skipped_paths": self._skipped_paths(change_sets),
+                "processes_alive": bool(self._shell.children.alive()),
+                "temporary_files": self._disk.has_unsaved_temporary_files(saved=request["overlays"]),
+            }
+        return {"type": "done", "workspace_token": workspace_token, "outcome": outcome}
 
-    def _send_changes(self, connection: Connection) -> ChangeSet:
-        change_set = self._workspace.collect(self._shell.children.may_be_alive())
-        try:
-            for frame in wire.batches(change_set.items()):
-                connection.send(frame)
-        finally:
-            change_set.close()
-        return change_set
+    def _skipped_paths(self, change_sets: list[ChangeSet]) -> list[str]:
+        lines = [
+            f"{path if change_set.tree is self._disk.workspace else f'{change_set.tree.root}/{path}'} ({why})"
+            for change_set in change_sets
+            for path, why in sorted(change_set.newly_skipped().items())
+        ]
+        more = len(lines) - SKIPPED_PATHS_LISTED
+        listed = lines[:SKIPPED_PATHS_LISTED] + [f"and {more:,} more"] * (more > 0)
+        return [self._secrets.masker().mask(line) for line in listed]
 
     def _perform(self, journal: LastOperation, operation: Message) -> None:
-        masker = self._shell.masker()
         try:
             if operation["op"] == "shell":
                 journal.outcome = self._shell.run(f"step-{journal.step}", operation, journal.live)
@@ -228,17 +209,18 @@ class Daemon:
             else:
                 from .files import perform
 
-                journal.outcome = perform(self._workspace.root, operation, masker)
+                journal.outcome = perform(operation, self._environment, self._secrets)
         except Exception as error:
             reason = str(error) or type(error).__name__
-            journal.outcome = {"text": masker.mask(f"Error: {reason}")[:2000], "ok": False}
+            journal.outcome = {"text": self._secrets.masker().mask(f"Error: {reason}")[:2000], "ok": False}
         finally:
             journal.live.finish()
 
     def _holds(self, workspace_token: str) -> bool:
-        """Presenting a collection's workspace token acknowledges it."""
+        """A worker that presents the token of some changes has stored them, so they are committed."""
         if self._journal and workspace_token in self._journal.change_sets:
-            self._workspace.commit(self._journal.change_sets[workspace_token])
+            for change_set in self._journal.change_sets[workspace_token]:
+                change_set.commit()
             self._workspace_token, self._journal = workspace_token, None
         return self._workspace_token == workspace_token
 

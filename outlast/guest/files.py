@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import binascii
-import errno
 import os
 import re
-import stat
 from bisect import bisect_left
 from codecs import BOM_UTF8
 from contextlib import suppress
-from itertools import chain
 
-from .output import SHOWN_BYTES, Masker, as_text
+from .environment import Environment, resolve
+from .output import SHOWN_BYTES
+from .patch import apply_patch
+from .secrets import TEXT_PROBE_BYTES, Masker, Secrets, as_text, is_text
+from .text_files import (
+    EDIT_BYTES,
+    Mistake,
+    check_masks,
+    explain,
+    nearest_match,
+    open_file,
+    overwrite,
+    read_for_edit,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +34,6 @@ READ_LINES = 2000
 READ_BYTES = 3 * SHOWN_BYTES
 LINE_BYTES = 8000
 SEARCHED_BYTES = 2**30
-EDIT_BYTES = 64 * 2**20
 IMAGE_BYTES = 5 * 2**20
 IMAGE_SIGNATURES = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
@@ -34,56 +43,45 @@ IMAGE_SIGNATURES = {
 }
 
 
-class Mistake(Exception):
-    """Something the model asked for that cannot be done."""
-
-
-def perform(root: str, operation: Message, masker: Masker) -> Message:
-    path, name = os.path.join(root, operation["path"]), masker.mask(operation["path"])[:500]
+def perform(operation: Message, environment: Environment, secrets: Secrets) -> Message:
+    masker = secrets.masker()
+    if operation["op"] == "apply_patch":
+        ok, text = apply_patch(operation["patch"], environment.workspace, environment.variables, secrets)
+        return {"ok": ok, "text": masker.mask(text)}
+    path = resolve(operation["path"], environment.workspace, environment.variables)
+    name = masker.mask(operation["path"])[:500]
     try:
         if operation["op"] == "read":
-            return {"ok": True, "text": _read(path, operation["offset"], operation["limit"], masker)}
+            text = _read(path, operation["offset"], operation["column"], operation["limit"], masker)
+            return {"ok": True, "text": text}
         if operation["op"] == "write":
-            size, kept = _write(path, operation["content"])
+            size, kept = _write(path, operation["content"], secrets)
             return {"ok": True, "text": f"Wrote {size:,} bytes to {name}{kept}."}
         if operation["op"] == "edit":
-            count = _edit(path, operation["old"], operation["new"], operation["replace_all"])
+            count = _edit(path, operation["old"], operation["new"], operation["replace_all"], secrets)
             return {"ok": True, "text": f"Replaced {count} {'place' if count == 1 else 'places'} in {name}."}
         image = _image(path)
         return {"ok": True, "text": f"{name} ({image['media_type']})", "image": image}
-    except OSError as error:
-        reason = error.strerror
-    except (Mistake, ValueError) as error:
-        reason = str(error)
-    return {"ok": False, "text": f"Error: {name}: {reason}."}
+    except (OSError, ValueError) as error:
+        return {"ok": False, "text": masker.mask(f"Error: {name}: {explain(error)}")}
 
 
-def _open(path: str, mode: str) -> IO[bytes]:
-    """Open a regular file. Anything else could block or never end."""
-    if os.path.exists(path):
-        found = os.stat(path).st_mode
-        if not stat.S_ISREG(found):
-            raise Mistake("it is a directory" if stat.S_ISDIR(found) else "it is not a regular file")
-    return open(path, mode, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK, 0o666))
-
-
-def _read(path: str, offset: int, limit: int | None, masker: Masker) -> str:
-    if offset < 1 or (limit is not None and limit < 1):
-        raise Mistake("offset and limit must be 1 or more")
+def _read(path: str, offset: int, column: int, limit: int | None, masker: Masker) -> str:
+    if min(offset, column) < 1 or (limit is not None and limit < 1):
+        raise Mistake("offset, column and limit must be 1 or more")
     shown: list[str] = []
     number = size = 0
-    with _open(path, "rb") as file:
-        start = file.read(8192)
-        if b"\0" in start:
+    with open_file(path, "rb") as file:
+        start = file.read(TEXT_PROBE_BYTES)
+        if not is_text(start):
             raise Mistake(
                 f"it is a binary file of {os.path.getsize(path):,} bytes; use the shell to inspect it"
             )
         file.seek(len(BOM_UTF8) if start.startswith(BOM_UTF8) else 0)
-        for number, line in enumerate(_lines(file, masker), 1):
+        for number, (window, length) in enumerate(_lines(file, masker, column - 1), 1):
             if number < offset:
                 continue
-            text = as_text(line[:LINE_BYTES].rstrip(b"\r"))
-            text = f"{number}\t{text}{' [… line cut]' if len(line) > LINE_BYTES else ''}"
+            text = f"{number}\t{_show(window, length, number, column)}"
             size += len(text.encode()) + 1
             if len(shown) == (limit or READ_LINES) or size > READ_BYTES:
                 shown.append(f"[… more follows: read on with offset {number}]")
@@ -94,24 +92,38 @@ def _read(path: str, offset: int, limit: int | None, masker: Masker) -> str:
     return "\n".join(shown) or "[empty file]"
 
 
-def _lines(file: IO[bytes], masker: Masker) -> Iterator[bytes]:
-    """Masked lines, of which an overlong one keeps at least its first `LINE_BYTES` and one."""
-    partial = b""
-    for block in chain(iter(lambda: file.read(2**16), b""), [b""]):
+def _lines(file: IO[bytes], masker: Masker, skip: int) -> Iterator[tuple[bytes, int]]:
+    """Of each masked line: up to `LINE_BYTES` and one, after the first `skip` bytes, and its whole length."""
+    window, length = b"", 0
+    for block in masker.stream(iter(lambda: file.read(2**16), b"")):
         if file.tell() > SEARCHED_BYTES:
             raise Mistake("these lines reach past the first GiB; use the shell to read them")
-        *lines, partial = (partial + (masker.feed(block) if block else masker.flush())).split(b"\n")
-        yield from lines
-        partial = partial[: LINE_BYTES + 1]
-    if partial:
-        yield partial
+        for newlines, part in enumerate(block.split(b"\n")):
+            if newlines:
+                yield window, length
+                window, length = b"", 0
+            window += part[max(skip - length, 0) :][: LINE_BYTES + 1 - len(window)]
+            length += len(part)
+    if length:
+        yield window, length
 
 
-def _write(path: str, content: str) -> tuple[int, str]:
+def _show(window: bytes, length: int, number: int, column: int) -> str:
+    if len(window) <= LINE_BYTES:
+        return as_text(window.rstrip(b"\r"))
+    end = LINE_BYTES
+    while end > LINE_BYTES - 3 and window[end] & 0xC0 == 0x80:  # Not in the middle of a character.
+        end -= 1
+    way_on = f"read on with offset {number} and column {column + end}"
+    return f"{as_text(window[:end])} [… line cut: it has {length:,} bytes; {way_on}]"
+
+
+def _write(path: str, content: str, secrets: Secrets) -> tuple[int, str]:
     """`read` shows neither a BOM nor line endings, so a file that is written anew keeps both."""
     data, old, kept = content.encode(errors="replace"), b"", []
-    with suppress(OSError), _open(path, "rb") as existing:
-        old = existing.read(2**16)
+    with suppress(OSError), open_file(path, "rb") as existing:
+        old = existing.read(EDIT_BYTES)
+    check_masks(old, data, secrets)
     if 0 < old.count(b"\n") == old.count(b"\r\n") and b"\r" not in data:
         data = data.replace(b"\n", b"\r\n")
         kept.append("CRLF line endings")
@@ -119,33 +131,20 @@ def _write(path: str, content: str) -> tuple[int, str]:
         data = BOM_UTF8 + data
         kept.append("BOM")
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    with _open(path, "wb") as file:
-        return file.write(data), f", keeping its {' and '.join(kept)}" if kept else ""
+    overwrite(path, data)
+    return len(data), f", keeping its {' and '.join(kept)}" if kept else ""
 
 
-def _edit(path: str, old: str, new: str, replace_all: bool) -> int:
+def _edit(path: str, old: str, new: str, replace_all: bool, secrets: Secrets) -> int:
     if not old:
         raise Mistake("the text to replace is empty")
-    # In place, so that the mode, the owner and hard links stay.
-    with _open(path, "r+b") as file:
-        data = file.read(EDIT_BYTES + 1)
-        if len(data) > EDIT_BYTES:
-            raise Mistake(f"it is over {EDIT_BYTES // 2**20} MiB; use the shell to change it")
-        if b"\0" in data:
-            raise Mistake("it is binary or UTF-16; use the shell to change it")
-        if not new.isascii() and data.decode(errors="replace").encode() != data:
-            raise Mistake("it is not UTF-8, so only ASCII can be put in; use the shell to change it")
-        edited, count = _replace(data, old.encode(), new.encode(), replace_all)
-        if len(edited) > len(data):  # A full disk must show before anything is overwritten.
-            try:
-                os.posix_fallocate(file.fileno(), 0, len(edited))
-            except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                    file.truncate(len(data))
-                    raise
-        file.seek(0)
-        file.write(edited)
-        file.truncate()
+    data = read_for_edit(path, adding=new)
+    edited, count = _replace(data, old.encode(), new.encode(), replace_all)
+    if not count:
+        problem = "the text to replace is not there; it must match exactly, white space included"
+        raise Mistake(problem, nearest_match(data, old, secrets))
+    check_masks(data, edited, secrets)
+    overwrite(path, edited)
     return count
 
 
@@ -155,7 +154,7 @@ def _replace(data: bytes, old: bytes, new: bytes, replace_all: bool) -> tuple[by
     searched = data if literal else data.replace(b"\r\n", b"\n")
     at = searched.find(old)
     if at < 0:
-        raise Mistake("the text to replace is not there; it must match exactly, white space included")
+        return data, 0
     if not replace_all and searched.find(old, at + 1) >= 0:
         raise Mistake("the text to replace occurs more than once; add lines around it, or set replace_all")
     count = searched.count(old)
@@ -179,7 +178,7 @@ def _replace(data: bytes, old: bytes, new: bytes, replace_all: bool) -> tuple[by
 
 
 def _image(path: str) -> Message:
-    with _open(path, "rb") as file:
+    with open_file(path, "rb") as file:
         data = file.read(IMAGE_BYTES + 1)
     if len(data) > IMAGE_BYTES:
         raise Mistake(f"it is over {IMAGE_BYTES // 2**20} MiB; view a smaller copy")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 
 TICK_NS = 20_000_000
 WHOLE_SECONDS_TICK_NS = 2_000_000_000
@@ -31,7 +32,7 @@ class Entry:
         self.target = target
         self.group = group
         self.digests: tuple[str, ...] = ()
-        # While `stat` gives this, a file's content is the same. None where `stat` cannot vouch for it.
+        # While `stat` gives this, a file's content is the same. None if only reading it can tell.
         self.signature: tuple[int, ...] | None = None
         # Set if the file has other names, perhaps outside the workspace.
         self.shared_inode: int | None = None
@@ -41,6 +42,12 @@ class Entry:
 
     def same_as(self, other: Entry | None) -> bool:
         return other is not None and self.fields() == other.fields() and self.digests == other.digests
+
+    def matches(self, status: os.stat_result) -> bool:
+        """Whether `stat` alone shows that the path is unchanged."""
+        if self.kind == "dir":
+            return (self.mode | stat.S_IFDIR, self.mtime_ns) == (status.st_mode, status.st_mtime_ns)
+        return self.signature == signature(status)
 
 
 def signature(status: os.stat_result) -> tuple[int, ...]:

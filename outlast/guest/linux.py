@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from contextlib import ExitStack, contextmanager, suppress
+from errno import EDQUOT, EFBIG, ENOSPC
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,6 +19,7 @@ except (ImportError, OSError):
     libc = None
 
 PR_SET_CHILD_SUBREAPER = 36
+DISK_FULL = (ENOSPC, EDQUOT, EFBIG)
 
 
 def errno() -> int:
@@ -27,6 +30,12 @@ def write_all(fd: int, data: bytes) -> None:
     written = os.write(fd, data)
     while written < len(data):
         written += os.write(fd, memoryview(data)[written:])
+
+
+def command_line() -> list[str]:
+    with suppress(OSError), open("/proc/self/cmdline", "rb") as cmdline:
+        return os.fsdecode(cmdline.read()).split("\0")[:-1]
+    return []
 
 
 def rename_process(name: str) -> None:
@@ -63,13 +72,21 @@ def children_go_first() -> Iterator[None]:
         yield
 
 
-def is_mount_point(path: str) -> bool:
-    """Unlike `os.path.ismount`, this sees a bind mount."""
+def mount_points() -> list[str]:
     try:
         with open("/proc/self/mountinfo", "rb") as mounts:
-            return any(line.split()[4] == os.fsencode(path) for line in mounts)
+            return [_unescape(line.split()[4]) for line in mounts]
     except OSError:
-        return False
+        return []
+
+
+def is_mount_point(path: str) -> bool:
+    """Unlike `os.path.ismount`, this sees a bind mount."""
+    return path in mount_points()
+
+
+def _unescape(path: bytes) -> str:
+    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), path))
 
 
 def watch_quota() -> int:
@@ -81,41 +98,18 @@ def watch_quota() -> int:
 
 
 def process_ids() -> list[int]:
-    try:
-        return [int(name) for name in os.listdir("/proc") if name.isdigit()]
-    except OSError:
-        return []
+    """None if /proc is that of another PID namespace, whose ids mean other processes here."""
+    with suppress(OSError):
+        if os.readlink("/proc/self") == str(os.getpid()):
+            return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    return []
 
 
-def process_families() -> dict[int, tuple[int, int, int]]:
-    """Each process's parent, group and session."""
-    families = {}
-    for pid in process_ids():
-        with suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
-            parent, group, session = map(int, file.read().rpartition(b")")[2].split()[1:4])
-            families[pid] = (parent, group, session)
-    return families
-
-
-def descendants() -> list[int]:
-    children: dict[int, list[int]] = {}
-    for pid, (parent, _, _) in process_families().items():
-        children.setdefault(parent, []).append(pid)
-    found = [os.getpid()]
-    for pid in found:
-        found += children.pop(pid, [])
-    return found[1:]
-
-
-def shared_mappings(root: str) -> set[str]:
-    """Files below `root` that some process has mapped so that it can change them without a system call."""
-    prefix = os.fsencode(root) + b"/"
+def shared_mappings() -> set[str]:
+    """Files that some process has mapped so that it can change them without a system call."""
     paths = set()
     for pid in process_ids():
-        with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as file:
-            maps = file.read()
-            for line in maps.split(b"\n") if prefix in maps else ():
-                fields = line.split(None, 5)
-                if len(fields) == 6 and fields[1].endswith(b"s") and fields[5].startswith(prefix):
-                    paths.add(os.fsdecode(fields[5][len(prefix) :].replace(b"\\012", b"\n")))
+        with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
+            for path in re.findall(rb"(?m)^\S+ ...s \S+ \S+ \S+ +(/.*)", maps.read()):
+                paths.add(os.fsdecode(path.replace(b"\\012", b"\n")))
     return paths

@@ -1,49 +1,72 @@
-"""The two ways in: be the daemon, or relay a byte stream to it."""
+"""The ways in: be the daemon, relay a byte stream to it, or be the `apply_patch` command."""
 
 from __future__ import annotations
 
 import fcntl
 import os
 import socket
+import sys
 import threading
 import time
 from contextlib import suppress
 
 from . import linux
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
 START_TIMEOUT_S = 20
 # Relative to the state directory, whose own path may be too long for a socket's address.
 SOCKET = "guest.sock"
 
 
-def main(role: str, workspace: str, state_dir: str, listen_fd: str | None = None) -> None:
+def main(role: str, *arguments: str) -> None:
+    if role == "apply_patch":
+        from .patch import run_as_command
+
+        raise SystemExit(run_as_command(arguments))
+    # Read before the process is renamed. With another role at its end, it starts this program again.
+    command = [sys.executable, *linux.command_line()[1 : -1 - len(arguments)]]
     linux.rename_process("outlast-guest" if role == "serve" else "outlast-relay")
+    _start(role, command, *arguments)
+
+
+def _start(
+    role: str,
+    command: list[str],
+    workspace: str,
+    state_dir: str,
+    listen_fd: str = "",
+    abandoned_after_s: str = "",
+) -> None:
     workspace, state_dir = os.path.realpath(workspace), os.path.realpath(state_dir)
     os.makedirs(state_dir, mode=0o700, exist_ok=True)
     os.chdir(state_dir)
+
+    def serve(listener: socket.socket) -> None:
+        from .daemon import Daemon
+        from .environment import Environment
+
+        listener.set_inheritable(False)
+        os.chdir("/")
+        os.umask(0o022)
+        daemon = Daemon(Environment(workspace, state_dir, command))
+        daemon.serve(listener, float(abandoned_after_s) if abandoned_after_s else None)
+        os.write(2, b"no worker came back to it\n")
+        os._exit(0)
+
     if role == "relay":
-        _relay(_reach_daemon(workspace, state_dir))
-    elif listen_fd is not None:
-        _serve(socket.socket(fileno=int(listen_fd)), workspace, state_dir)
+        _relay(_reach_daemon(serve))
+    elif listen_fd:
+        serve(socket.socket(fileno=int(listen_fd)))
     else:
-        listener = _listen()
-        while listener is None:  # A relay was quicker. Exiting could end the container.
+        while (listener := _listen()) is None:  # A relay was quicker. Exiting could end the container.
             with suppress(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass
             time.sleep(1)
-            listener = _listen()
-        _serve(listener, workspace, state_dir)
-
-
-def _serve(listener: socket.socket, workspace: str, state_dir: str) -> None:
-    from .daemon import Daemon
-
-    listener.set_inheritable(False)
-    listener.setblocking(True)
-    os.chdir("/")
-    os.umask(0o022)
-    Daemon(workspace, state_dir).serve(listener)
+        serve(listener)
 
 
 def _listen() -> socket.socket | None:
@@ -62,18 +85,18 @@ def _listen() -> socket.socket | None:
     return listener
 
 
-def _reach_daemon(workspace: str, state_dir: str) -> socket.socket:
+def _reach_daemon(serve: Callable[[socket.socket], None]) -> socket.socket:
     deadline = time.monotonic() + START_TIMEOUT_S
     while time.monotonic() < deadline:
         connection = socket.socket(socket.AF_UNIX)
         if connection.connect_ex(SOCKET) == 0:
             return connection
         connection.close()
-        _start_daemon(workspace, state_dir)
+        _start_daemon(serve)
     raise SystemExit("The guest did not start.")
 
 
-def _start_daemon(workspace: str, state_dir: str) -> None:
+def _start_daemon(serve: Callable[[socket.socket], None]) -> None:
     child = os.fork()
     if child:
         os.waitpid(child, 0)
@@ -89,7 +112,7 @@ def _start_daemon(workspace: str, state_dir: str) -> None:
             for stream in range(3):
                 os.dup2(null, stream)
             linux.rename_process("outlast-guest")
-            _serve(listener, workspace, state_dir)
+            serve(listener)
     except OSError as error:
         os.write(2, f"The guest cannot start: {error}\n".encode())
         time.sleep(1)

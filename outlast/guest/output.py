@@ -1,88 +1,23 @@
-"""A command's output on its way to the model: masked, then shown live, kept in a file, and cut."""
+"""A command's output on its way to the model: shown live, kept in a file, and cut."""
 
 from __future__ import annotations
 
 import codecs
-import json
 import os
-import re
 import threading
 from contextlib import suppress
 
 from .linux import write_all
+from .secrets import as_text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Iterable, Iterator
+    from typing import Iterator
 
-MASK = b"[secret]"
-SECRET_LINE_CHARACTERS = 16
 SHOWN_BYTES = 16_000
 KEPT_BYTES = 32 * 2**20
 LIVE_BYTES = 64 * 2**10
 LIVE_INTERVAL_S = 0.05
-
-
-def as_text(data: bytes) -> str:
-    return data.decode(errors="replace").replace("\0", "\ufffd")
-
-
-def spellings(secret: str) -> list[str]:
-    """The ways in which programs commonly print a value: quoted, escaped, in a URL, or line by line."""
-    secret = secret.strip()
-    if re.fullmatch(r"[\w.~-]*", secret, re.ASCII):
-        return [secret]
-    from urllib.parse import quote  # Slow to import, and most tokens need no quoting.
-
-    lines = [line.strip() for line in secret.splitlines() if len(line.strip()) >= SECRET_LINE_CHARACTERS]
-    quoted = [json.dumps(secret)[1:-1], repr(secret)[1:-1], quote(secret, safe="", errors="surrogateescape")]
-    in_shell = [re.sub(r'(["$`\\])', r"\\\1", secret), secret.replace("'", "'\\''")]
-    return sorted({secret, *lines, *quoted, *in_shell})
-
-
-class Masker:
-    """Masks a stream, holding back whatever may turn out to be the start of a secret."""
-
-    def __init__(self, secrets: Iterable[str]) -> None:
-        # Longest first, since one secret may contain another.
-        self._secrets = sorted({os.fsencode(secret) for secret in secrets if secret}, key=len, reverse=True)
-        self._pattern = re.compile(b"|".join(map(re.escape, self._secrets)))
-        self._held = b""
-
-    def feed(self, data: bytes) -> bytes:
-        if not self._secrets:
-            return data
-        data = self._held + data
-        undecided = self._undecided(data, 0)
-        parts, position = [], 0
-        for match in self._pattern.finditer(data):
-            if match.start() >= undecided:
-                break
-            parts += [data[position : match.start()], MASK]
-            position = match.end()
-            if position > undecided:
-                undecided = self._undecided(data, position)
-        self._held = data[undecided:]
-        return b"".join(parts) + data[position:undecided]
-
-    def flush(self) -> bytes:
-        held, self._held = self._held, b""
-        return self._pattern.sub(MASK, held) if held else b""
-
-    def mask(self, text: str) -> str:
-        data = text.encode(errors="replace")
-        return as_text(self._pattern.sub(MASK, data) if self._secrets else data)
-
-    def _undecided(self, data: bytes, start: int) -> int:
-        """Where the longest tail of `data` begins that more bytes could make into a secret."""
-        earliest = len(data)
-        for secret in self._secrets:
-            at = data.find(secret[:1], max(start, len(data) - len(secret) + 1), earliest)
-            while at >= 0 and not secret.startswith(data[at:]):
-                at = data.find(secret[:1], at + 1, earliest)
-            if at >= 0:
-                earliest = at
-        return earliest
 
 
 class OutputStream:

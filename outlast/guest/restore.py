@@ -1,4 +1,4 @@
-"""Writes a stream of changes into the workspace, and into the index."""
+"""Writes a stream of changes into a tree, and into its index."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ import stat
 import time
 from contextlib import suppress
 from hashlib import sha256
+from itertools import chain
 
 from .index import Entry, Index, parent, settled, signature
 from .linux import write_all
+from .secrets import Secrets, is_text
+from .tree import Tree
 from .watcher import DirtyPaths
 from .wire import CHUNK_BYTES
 
@@ -18,23 +21,29 @@ if TYPE_CHECKING:
     from typing import Iterator
 
     from .wire import Item
-    from .workspace import Workspace
 
 
-def restore(workspace: Workspace, items: Iterator[Item], fresh: bool) -> None:
-    workspace.dirty.everything = True
-    began, writer = time.monotonic(), _Writer(workspace, fresh)
+def restore(
+    tree: Tree, items: Iterator[Item], secrets: Secrets, *, fresh: bool, shared: bool = False
+) -> None:
+    """A `fresh` tree is emptied first. In a `shared` one, other users' files are left as they are."""
+    tree.dirty.everything = True
+    tolerate = suppress(*[PermissionError] if shared else [])
+    writer = _Writer(tree, secrets, fresh)
     try:
         for (path, *fields), data in items:
             entry = Entry(*fields)
-            writer.apply(path, entry, _chunks(entry, data, items))
+            chunks = _chunks(entry, data, items)
+            with tolerate:
+                writer.apply(path, entry, chunks)
+            for _ in chunks:  # Those of a path that was not written.
+                pass
     finally:
-        writer.finish()
+        # Both kinds are restored before the first command, so no process can have changed a file meanwhile.
+        writer.finish(tolerate, trust_stat=fresh or shared)
     if fresh and writer.indexed_everything:
-        # No command has run yet, so every event so far is the restore's own.
-        workspace.watcher.drain(DirtyPaths())
-        workspace.dirty = DirtyPaths()
-        workspace.note_walk(began)
+        tree.watcher.drain(DirtyPaths())  # Every event so far is the restore's own.
+        tree.dirty = DirtyPaths()
 
 
 def _chunks(entry: Entry, data: bytes, items: Iterator[Item]) -> Iterator[bytes]:
@@ -45,18 +54,25 @@ def _chunks(entry: Entry, data: bytes, items: Iterator[Item]) -> Iterator[bytes]
             yield next(items)[1]
 
 
+def _digested(entry: Entry, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    for chunk in chunks:
+        entry.digests += (sha256(chunk).hexdigest(),)
+        yield chunk
+
+
 class _Writer:
-    def __init__(self, workspace: Workspace, fresh: bool) -> None:
-        self.indexed_everything = not workspace.mounts
-        self._workspace = workspace
-        self._root = workspace.root
+    def __init__(self, tree: Tree, secrets: Secrets, fresh: bool) -> None:
+        self.indexed_everything = not tree.excluded
+        self._tree = tree
+        self._root = tree.root
+        self._secrets = secrets
         self._fresh = fresh
         os.makedirs(self._root, exist_ok=True)
         if fresh:
-            workspace.index, workspace.skipped_paths = Index(), {}
-            workspace.watcher.forget()
+            tree.index, tree.skipped_paths = Index(), {}
+            tree.watcher.forget()
             self._empty("")
-        self._index = workspace.index
+        self._index = tree.index
         self._opened = {""}  # Directories that get their mode and mtime at the end.
         self._files: list[Entry] = []
         self._groups: dict[str, list[str]] = {}
@@ -64,9 +80,7 @@ class _Writer:
             self._groups.setdefault(self._index.entries[path].group, []).append(path)
 
     def apply(self, path: str, entry: Entry, chunks: Iterator[bytes]) -> None:
-        if self._workspace.mounts and self._workspace.is_mounted(path):
-            for _ in chunks:
-                pass
+        if self._tree.excluded and self._tree.is_excluded(path):
             return
         if entry.kind == "gone" and not self._index.is_directory(parent(path)):
             return
@@ -81,7 +95,7 @@ class _Writer:
         if entry.kind == "gone":
             return
         if entry.kind == "file":
-            self._write_file(location, entry, chunks)
+            self._write_file(path, entry, chunks)
             if entry.group:
                 self._link(path, entry)
         else:
@@ -93,18 +107,13 @@ class _Writer:
             os.utime(location, ns=(entry.mtime_ns, entry.mtime_ns), follow_symlinks=False)
         self._index.put(path, entry)
 
-    def finish(self) -> None:
+    def finish(self, tolerate: suppress, trust_stat: bool) -> None:
         for path in sorted(self._opened, reverse=True):  # Children first, while they can still be reached.
-            location, entry = f"{self._root}/{path}", self._index.entries.get(path)
-            if entry:
-                os.utime(location, ns=(entry.mtime_ns, entry.mtime_ns))
-                os.chmod(location, entry.mode | stat.S_IRUSR)
-            self._workspace.watcher.watch(path)  # As late as it can be read, to spare the events.
-            if entry and not entry.mode & stat.S_IRUSR:
-                os.chmod(location, entry.mode)
+            with tolerate:
+                self._close(path)
         now = time.time_ns()
         for entry in self._files:
-            if not (self._fresh and entry.signature and settled(entry.signature[0], now)):
+            if not (trust_stat and entry.signature and settled(entry.signature[0], now)):
                 entry.signature = None
 
     def _open(self, directory: str) -> None:
@@ -116,6 +125,15 @@ class _Writer:
         if not self._index.is_directory(directory):  # The stream left it out, so the next scan must send it.
             self._index.put(directory, None)
             self.indexed_everything = False
+
+    def _close(self, directory: str) -> None:
+        location, entry = f"{self._root}/{directory}", self._index.entries.get(directory)
+        if entry:
+            os.utime(location, ns=(entry.mtime_ns, entry.mtime_ns))
+            os.chmod(location, entry.mode | stat.S_IRUSR)
+        self._tree.watcher.watch(directory)  # As late as it can be read, to spare the events.
+        if entry and not entry.mode & stat.S_IRUSR:
+            os.chmod(location, entry.mode)
 
     def _make_directory(self, path: str) -> None:
         location = f"{self._root}/{path}"
@@ -130,22 +148,30 @@ class _Writer:
                 os.chmod(location, stat.S_IMODE(mode) | 0o700)
         self._opened.add(path)
 
-    def _write_file(self, location: str, entry: Entry, chunks: Iterator[bytes]) -> None:
-        fd = os.open(location, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    def _write_file(self, path: str, entry: Entry, chunks: Iterator[bytes]) -> None:
+        fd = os.open(f"{self._root}/{path}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
-            digests = []
-            for chunk in chunks:
-                digests.append(sha256(chunk).hexdigest())
+            chunks = _digested(entry, chunks)
+            for chunk in self._with_secrets(path, chunks) if self._secrets else chunks:
                 if len(chunk) == CHUNK_BYTES and chunk == bytes(CHUNK_BYTES):  # Keep sparse files sparse.
                     os.ftruncate(fd, os.lseek(fd, CHUNK_BYTES, os.SEEK_CUR))
                 else:
                     write_all(fd, chunk)
             os.fchmod(fd, entry.mode)
             os.utime(fd, ns=(entry.mtime_ns, entry.mtime_ns))
-            entry.digests, entry.signature = tuple(digests), signature(os.fstat(fd))
+            entry.signature = signature(os.fstat(fd))
         finally:
             os.close(fd)
         self._files.append(entry)
+
+    def _with_secrets(self, path: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        first = next(chunks)
+        chunks = chain([first], chunks)
+        if not is_text(first):
+            return chunks
+        if stored := self._secrets.found_in(first):
+            self._tree.stored_secrets[path] = stored
+        return self._secrets.filler().stream(chunks)
 
     def _link(self, path: str, entry: Entry) -> None:
         members = self._groups.setdefault(entry.group, [])
@@ -177,8 +203,8 @@ class _Writer:
                 os.rmdir(location)
 
     def _empty(self, top: str) -> bool:
-        """Empty a directory. False if a mount keeps something in it."""
-        mounts = self._workspace.mounts
+        """Empty a directory. False if an excluded path remains in it."""
+        excluded = self._tree.excluded
         directories = [top]
         for directory in directories:
             location = f"{self._root}/{directory}"
@@ -186,13 +212,13 @@ class _Writer:
                 os.chmod(location, 0o700)
             for child in list(os.scandir(location)):
                 path = f"{directory}/{child.name}" if directory else child.name
-                if path in mounts:
+                if path in excluded:
                     continue
                 if child.is_dir(follow_symlinks=False):
                     directories.append(path)
                 else:
                     os.unlink(child.path)
         for directory in reversed(directories[1:]):
-            if not any(mount.startswith(directory + "/") for mount in mounts):
+            if not any(path.startswith(directory + "/") for path in excluded):
                 os.rmdir(f"{self._root}/{directory}")
         return not os.listdir(f"{self._root}/{top}")

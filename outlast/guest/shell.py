@@ -1,17 +1,21 @@
-"""Runs commands: their variables, their time limit, and what they leave running."""
+"""Runs commands: their output, their time limit, and what they leave running."""
 
 from __future__ import annotations
 
 import os
 import select
 import signal
-import threading
 import time
 from contextlib import suppress
 
+from . import linux
 from .children import Child, Children
-from .output import Capture, Masker, OutputStream, spellings
-from .wire import SETUP_TIMEOUT_S, Refusal
+from .environment import Environment, resolve
+from .jobs import Jobs
+from .output import Capture, OutputStream
+from .screen import Screen
+from .secrets import MASK, Secrets
+from .wire import DISK_LIMIT_MARK, SETUP_TIMEOUT_S, Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,104 +28,64 @@ TRAILING_OUTPUT_S = 0.1
 KEPT_OUTPUTS = 8
 KEPT_OUTPUTS_BYTES = 64 * 2**20
 
-DEFAULTS = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
-UNATTENDED = {
-    "TERM": "dumb",
-    "PAGER": "cat",
-    "GIT_PAGER": "cat",
-    "MANPAGER": "cat",
-    "EDITOR": "true",
-    "VISUAL": "true",
-    "GIT_EDITOR": "true",
-    "GIT_TERMINAL_PROMPT": "0",
-    "DEBIAN_FRONTEND": "noninteractive",
-    "PIP_NO_INPUT": "1",
-    "PYTHONUNBUFFERED": "1",
-}
-CA_VARIABLES = (
-    "SSL_CERT_FILE",
-    "REQUESTS_CA_BUNDLE",
-    "CURL_CA_BUNDLE",
-    "GIT_SSL_CAINFO",
-    "PIP_CERT",
-    "NODE_EXTRA_CA_CERTS",
-    "AWS_CA_BUNDLE",
-    "CARGO_HTTP_CAINFO",
+MASK_IN_SCRIPT = (
+    "Not run: `[secret]` is only how output shows a secret, so this command could overwrite the real value. "
+    "Use the secret's variable. If you mean that very text, write it in two parts, as in '[sec''ret]'."
 )
-SYSTEM_CA_FILES = (
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/ssl/cert.pem",
+OVER_DISK_LIMIT = (
+    "[the sandbox went over its disk limit, so the processes that were writing were ended; "
+    "remove what you do not need]"
 )
 
 
 class ShellRunner:
-    def __init__(self, root: str, state_dir: str) -> None:
-        self.children = Children()
-        self._root = root
-        self._state_dir = state_dir
-        self._variables: dict[str, str] = {}
-        self._secrets: set[str] = set()
+    def __init__(self, environment: Environment, secrets: Secrets) -> None:
+        self._environment = environment
+        self._secrets = secrets
+        self._jobs = Jobs(environment.state_dir)
         self._outputs: list[tuple[str, int]] = []
-
-    def configure(self, environment: Message) -> None:
-        variables = {**DEFAULTS, **os.environ, **UNATTENDED}
-        if variables.get("HOME", "/") == "/" or not os.access(variables["HOME"], os.W_OK):
-            variables["HOME"] = os.path.join(self._state_dir, "home")
-            os.makedirs(variables["HOME"], exist_ok=True)
-        if environment["ca_certificates"]:
-            variables.update(dict.fromkeys(CA_VARIABLES, self._trust(environment["ca_certificates"])))
-        self._variables = {**variables, "PWD": self._root, **environment["variables"]}
-        self.take_secrets(environment["secrets"])
-        with suppress(OSError):
-            self._furnish(self._variables["HOME"])
-
-    def take_secrets(self, secrets: dict[str, str]) -> None:
-        self._variables.update(secrets)
-        # Earlier secrets stay masked, since files and processes may still hold them.
-        self._secrets.update(spelling for secret in secrets.values() for spelling in spellings(secret))
-
-    def _furnish(self, home: str) -> None:
-        """What models take for granted: that `python` is a command, and that git can commit."""
-        if not self._find("python") and (python3 := self._find("python3")):
-            programs = os.path.join(self._state_dir, "bin")
-            os.makedirs(programs, exist_ok=True)
-            self._variables["PATH"] += f":{programs}"
-            with suppress(FileExistsError):
-                os.symlink(python3, os.path.join(programs, "python"))
-        if not f"{home}/".startswith(f"{self._root}/"):
-            with open(os.path.join(home, ".gitconfig"), "x") as config:
-                config.write("[user]\nname = Agent\nemail = agent@sandbox.invalid\n")
-
-    def masker(self) -> Masker:
-        return Masker(self._secrets)
+        self.children = Children(self._jobs.record_exit)
 
     def set_up(self, command: str) -> None:
+        masker = self._secrets.masker()
         try:
-            outcome = self.run("setup", {"script": command, "timeout_s": SETUP_TIMEOUT_S}, OutputStream())
+            outcome = self._run(
+                "setup", command, self._environment.workspace, SETUP_TIMEOUT_S, OutputStream()
+            )
         except (OSError, ValueError) as error:
-            outcome = {"ok": False, "text": self.masker().mask(str(error))}
+            outcome = {"ok": False, "text": masker.mask(str(error))}
         if not outcome["ok"]:
-            shown, said = self.masker().mask(command)[:200], outcome["text"][-1500:]
-            raise Refusal("setup_failed", f"Mend the sandbox's setup command `{shown}`, which failed: {said}")
+            shown, said = masker.mask(command)[:200], outcome["text"][-1500:]
+            raise Refusal("setup_failed", f"Fix the sandbox's setup command `{shown}`, which failed: {said}")
 
     def run(self, name: str, operation: Message, live: OutputStream) -> Message:
-        stem = os.path.join(self._state_dir, name)
-        capture, masker = Capture(stem + ".log"), self.masker()
+        if self._secrets and MASK.decode() in operation["script"]:
+            return {"ok": False, "text": MASK_IN_SCRIPT}
+        directory = self._environment.workspace
+        if operation["workdir"]:
+            directory = os.path.abspath(resolve(operation["workdir"], directory, self._environment.variables))
+            if not os.path.isdir(directory):
+                raise ValueError(f"workdir: {directory} is not a directory.")
+        return self._run(name, operation["script"], directory, operation["timeout_s"], live)
+
+    def _run(self, name: str, script: str, directory: str, timeout_s: float, live: OutputStream) -> Message:
+        stem = os.path.join(self._environment.state_dir, name)
+        capture, screen = Capture(stem + ".log"), Screen()
+        # Masked twice, since dropping colour codes can join the parts of a secret.
+        raw, shown = self._secrets.masker(), self._secrets.masker()
 
         def record(masked: bytes) -> None:
-            capture.add(masked)
             live.add(masked)
+            capture.add(shown.feed(screen.feed(masked)))
 
-        script = stem + ".sh"
         try:
-            child = self._start(script, operation["script"])
-            in_time = _supervise(child, operation["timeout_s"], lambda data: record(masker.feed(data)))
+            child = self._start(stem + ".sh", script, directory)
+            in_time, output_ended = _supervise(child, timeout_s, lambda data: record(raw.feed(data)))
         finally:
             with suppress(OSError):
-                os.unlink(script)
-        record(masker.flush())
+                os.unlink(stem + ".sh")
+        record(raw.flush())
+        capture.add(shown.feed(screen.flush()) + shown.flush())
         text = capture.finish()
         self._prune(stem + ".log")
 
@@ -129,38 +93,45 @@ class ShellRunner:
         if in_time:
             code = child.process.returncode
             code = 128 - code if code < 0 else code
-            mark = f"[exit code {code}]" if code or not text else ""
+            notes = [f"[exit code {code}]"] if code or not text else []
         else:
-            mark = f"[timed out after {operation['timeout_s']:g} s; the command and its children were ended]"
-        if mark and text and not text.endswith("\n"):
+            notes = [f"[timed out after {timeout_s:g} s; the command and its children were ended]"]
+        if output_ended:
+            child.output.close()
+        else:
+            notes.append(self._follow_jobs(name, child))
+        with suppress(OSError):
+            os.unlink(os.path.join(self._environment.state_dir, DISK_LIMIT_MARK))
+            notes.append(OVER_DISK_LIMIT)
+        if notes and text and not text.endswith("\n"):
             text += "\n"
-        return {"text": text + mark, "ok": code == 0, "exit_code": code}
+        return {"text": text + "\n".join(notes), "ok": code == 0, "exit_code": code}
 
-    def _start(self, script: str, source: str) -> Child:
-        # An earlier command may have removed either.
-        os.makedirs(self._state_dir, mode=0o700, exist_ok=True)
-        os.makedirs(self._root, exist_ok=True)
-        if not os.access(self._root, os.X_OK):
-            os.chmod(self._root, 0o755)
-        with open(script, "wb") as file:
-            file.write(source.encode(errors="replace"))
-        return self.children.start([self._find("bash") or "/bin/sh", script], self._root, self._variables)
+    def _start(self, script_file: str, script: str, directory: str) -> Child:
+        environment = self._environment
+        # An earlier command may have removed or locked it.
+        os.makedirs(environment.workspace, exist_ok=True)
+        if not os.access(environment.workspace, os.X_OK):
+            os.chmod(environment.workspace, 0o755)
+        # From a file, the script may have any length, and its `pkill -f` does not match its own shell.
+        arguments = [script_file]
+        try:
+            os.makedirs(environment.state_dir, mode=0o700, exist_ok=True)
+            with open(script_file, "wb") as file:
+                file.write(script.encode(errors="replace"))
+        except OSError as error:
+            if error.errno not in linux.DISK_FULL:
+                raise
+            arguments = ["-c", script]  # It may be the `rm` that makes room.
+        variables = self._jobs.with_wait({**environment.variables, "PWD": directory})
+        return self.children.start([environment.find("bash") or "/bin/sh", *arguments], directory, variables)
 
-    def _find(self, program: str) -> str | None:
-        directories = f"{self._variables['PATH']}:{DEFAULTS['PATH']}".split(":")
-        paths = (os.path.join(self._root, directory, program) for directory in directories)
-        return next((path for path in paths if os.access(path, os.X_OK)), None)
-
-    def _trust(self, certificates: str) -> str:
-        system = b""
-        for path in (os.environ.get("SSL_CERT_FILE", ""), *SYSTEM_CA_FILES):
-            with suppress(OSError), open(path, "rb") as file:
-                system = file.read()
-                break
-        bundle = os.path.join(self._state_dir, "ca-certificates.pem")
-        with open(bundle, "wb") as sink:
-            sink.write(system + b"\n" + certificates.encode())
-        return bundle
+    def _follow_jobs(self, name: str, child: Child) -> str:
+        log = self._jobs.follow(child.output, name, self._secrets.masker())
+        orphans = [process for process in self.children.alive() if process.parent == os.getpid()]
+        pids = " ".join([str(each.pid) for each in orphans if each.session == child.process.pid][:10])
+        how_to_wait = f"; `wait {pids}` waits for it" if pids else ""
+        return f"[a background job goes on; its further output goes to {log}{how_to_wait}]"
 
     def _prune(self, newest: str) -> None:
         with suppress(OSError):
@@ -173,8 +144,8 @@ class ShellRunner:
                 os.unlink(self._outputs.pop(0)[0])
 
 
-def _supervise(child: Child, timeout_s: float, sink: Callable[[bytes], None]) -> bool:
-    """Pass the child's output on until it ends, and tell whether it did so in time."""
+def _supervise(child: Child, timeout_s: float, sink: Callable[[bytes], None]) -> tuple[bool, bool]:
+    """Pass the child's output on until it exits. Tell if that was in time, and if the output has ended."""
     output = child.output.fileno()
     poll = select.poll()
     poll.register(output, select.POLLIN)
@@ -203,23 +174,12 @@ def _supervise(child: Child, timeout_s: float, sink: Callable[[bytes], None]) ->
         pump(child.ended, TERMINATE_GRACE_S)
         _signal(groups | child.groups(), signal.SIGKILL)
         pump(child.ended, 5)
-    if pump(output, TRAILING_OUTPUT_S):
-        child.output.close()
-    else:
-        with suppress(RuntimeError):  # No thread is to be had when a command has used up the processes.
-            threading.Thread(target=_discard_output, args=(child,), daemon=True).start()
+    output_ended = pump(output, TRAILING_OUTPUT_S)
     os.close(child.ended)
-    return in_time
+    return in_time, output_ended
 
 
 def _signal(groups: set[int], number: signal.Signals) -> None:
     for group in groups:
         with suppress(OSError):
             os.killpg(group, number)
-
-
-def _discard_output(child: Child) -> None:
-    """A background job keeps the pipe. It would block if nobody read, and die if it were closed."""
-    with child.output:
-        while child.output.read(2**16):
-            pass

@@ -1,4 +1,4 @@
-"""Learns from inotify which paths may have changed, and when that is not enough to go by."""
+"""Learns from inotify which paths may have changed, and when a scan must look further."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ WRITTEN = MODIFY | ATTRIB | CLOSE_WRITE
 RENAMED = MOVED_FROM | MOVED_TO | CREATE | DELETE
 EVENT = struct.Struct("iIII")
 UNWATCHABLE = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG)
-QUOTA_SHARE = 8
-"""A user's programs draw on one quota of watches. Files get theirs only while we hold less than an eighth."""
+QUOTA_SHARE = 0.75
+"""A user's programs draw on one quota of watches. Files get theirs only while we hold less than this."""
 
 
 class DirtyPaths:
@@ -26,7 +26,7 @@ class DirtyPaths:
         self.everything = everything
         self.paths: set[str] = set()
         # Directories that came, went or moved, with all that is in them.
-        self.trees: set[str] = set()
+        self.subtrees: set[str] = set()
         # To be read whatever `stat` says, since a write through a mapping need not show there.
         self.contents: set[str] = set()
         # A directory reports a write only under the name that was used. Set if that may have been a hard
@@ -39,15 +39,19 @@ class Watcher:
         self._root = root
         self._paths: dict[int, str] = {}
         self._fd = -1
-        self._allowance = linux.watch_quota() // QUOTA_SHARE
-        if linux.libc is not None and hasattr(linux.libc, "inotify_init1"):
+        self._may_start = linux.libc is not None and hasattr(linux.libc, "inotify_init1")
+        self._allowance = linux.watch_quota() * QUOTA_SHARE
+
+    def start(self) -> bool:
+        """True if it starts now, and so knows nothing of what happened before."""
+        starts, self._may_start = self._may_start, False
+        if starts and linux.libc:
             self._fd = linux.libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        return starts
 
     def watch(self, directory: str) -> None:
-        mask = WRITTEN | RENAMED | DELETE_SELF | MOVE_SELF | ONLY_DIR
-        if self._fd >= 0 and not self._add(directory, mask) and linux.errno() not in UNWATCHABLE:
-            os.close(self._fd)  # Out of watches. From now on every scan is a full one.
-            self._fd = -1
+        if self._fd >= 0:
+            self._add(directory, WRITTEN | RENAMED | DELETE_SELF | MOVE_SELF | ONLY_DIR)
 
     def watch_file(self, path: str) -> bool:
         """Whether a change to the file will now be reported, whichever of its names it is made by."""
@@ -76,7 +80,7 @@ class Watcher:
             path = f"{watched}/{name}" if watched and name else watched or name
             dirty.paths.update((path, watched))
             if mask & (DELETE_SELF | MOVE_SELF) or (mask & IS_DIR and mask & RENAMED):
-                dirty.trees.add(path)
+                dirty.subtrees.add(path)
                 dirty.hidden_links = True  # Nothing that happens in a new directory is reported.
             if mask & CLOSE_WRITE:
                 dirty.contents.add(path)
@@ -102,7 +106,15 @@ class Watcher:
         )
         if watch >= 0:
             self._paths[watch] = path
+        elif linux.errno() not in UNWATCHABLE:
+            self._give_up()
         return watch >= 0
+
+    def _give_up(self) -> None:
+        """The quota is used up. Free all watches, and start once more, for directories alone."""
+        os.close(self._fd)
+        self._fd, self._paths = -1, {}
+        self._may_start, self._allowance = self._allowance > 0, 0
 
     def _events(self) -> list[tuple[int, int, int, str]]:
         events: list[tuple[int, int, int, str]] = []

@@ -1,12 +1,13 @@
 """The frames that worker and guest exchange: two lengths, a JSON object with a `type`, and raw bytes.
 
-    hello                             -> hello
-    load -> send, changes..., end     -> done        (at once, if there is nothing to load)
-    run  -> output..., changes...     -> done
+    hello                              -> hello
+    load -> (send, changes..., end)... -> done       (once for each tree; not at all if it is loaded)
+    run  -> output..., changes...      -> done
 
 Any request may end in `refused` instead, and `alive` is sent while the guest works on one.
 
-A `changes` frame lists items. A list is a change, `[path, kind, mode, mtime_ns, size, target, link_group]`.
+A `changes` frame lists items of one tree: first the workspace's, then the overlays' (the home and the
+temporary directories). A list is a change, `[path, kind, mode, mtime_ns, size, target, link_group]`.
 A file of up to `CHUNK_BYTES` takes its content from the frame's bytes. A longer one is followed by an item
 for each chunk: its length, if it is in the frame's bytes, or else its SHA-256.
 """
@@ -30,6 +31,13 @@ KEEP_ALIVE_S = 2
 SETUP_TIMEOUT_S = 1800
 LENGTHS = struct.Struct(">II")
 
+DISK_LIMIT_MARK = "over-disk-limit"
+"""A provider makes this file in the guest's state directory before it ends processes for filling the disk."""
+
+WORKSPACE = "workspace"
+HOME = "home"
+TEMPORARY = ("tmp", "var/tmp")
+
 
 class Refusal(Exception):
     """The answer to a request that cannot be met."""
@@ -44,7 +52,7 @@ def frame(message: Message, *data: bytes) -> bytes:
     return b"".join((LENGTHS.pack(len(head), sum(map(len, data))), head, *data))
 
 
-def batches(items: Iterable[Item]) -> Iterator[bytes]:
+def batches(items: Iterable[Item], tree: str = WORKSPACE) -> Iterator[bytes]:
     """Pack items, each with its bytes, into `changes` frames."""
     listed, parts, weight = [], [], 0
     for item, data in items:
@@ -55,10 +63,10 @@ def batches(items: Iterable[Item]) -> Iterator[bytes]:
         else:
             weight += len(data) or BATCH_BYTES // 64  # A hash is short, but took a while to find.
         if weight >= BATCH_BYTES:
-            yield frame({"type": "changes", "items": listed}, *parts)
+            yield frame({"type": "changes", "tree": tree, "items": listed}, *parts)
             listed, parts, weight = [], [], 0
     if listed:
-        yield frame({"type": "changes", "items": listed}, *parts)
+        yield frame({"type": "changes", "tree": tree, "items": listed}, *parts)
 
 
 def unbatch(message: Message, data: bytes) -> Iterator[Item]:
@@ -74,13 +82,26 @@ def unbatch(message: Message, data: bytes) -> Iterator[Item]:
         offset += length
 
 
-def check_limits(files: int, size: int, max_files: int, max_bytes: int) -> None:
+def in_chunks(parts: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, cut at the multiples of `CHUNK_BYTES`."""
+    pending = b""
+    for part in parts:
+        pending += part
+        while len(pending) >= CHUNK_BYTES:
+            yield pending[:CHUNK_BYTES]
+            pending = pending[CHUNK_BYTES:]
+    if pending:
+        yield pending
+
+
+def check_limits(tree: str, files: int, size: int, max_files: int, max_bytes: int) -> None:
     if files > max_files:
         excess = f"more than {max_files:,} files"
     elif size > max_bytes:
         excess = f"more than {max_bytes:,} bytes"
     else:
         return
+    name = f"/{tree}" if tree in TEMPORARY else f"The {tree}"
     raise Refusal(
-        "workspace_limit", f"The workspace holds {excess}. Keep bulky data outside it, or raise the limit."
+        "workspace_limit", f"{name} holds {excess}. Keep bulky data in ~/.cache, or raise the limit."
     )

@@ -1,13 +1,15 @@
 """The worker's side of the guest: load a checkpoint into a sandbox, and run an operation there once.
 
 A workspace token is the guest's proof of which checkpoint it holds.
-After any exception, close the `Guest` and connect anew.
+Beside the workspace there are overlays, `HOME` and `TEMPORARY`: each is how a directory differs from what
+the image and the setup commands put there. After any exception, close the `Guest` and connect anew.
 """
 
 import asyncio
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Generic, TypeVar
 
 from outlast.core.errors import OutlastError
@@ -21,6 +23,10 @@ from outlast.sandboxes.transfer import Bridge, decode, encode
 from outlast.storage.snapshots.changes import Change
 
 T = TypeVar("T")
+Source = Callable[[], Iterable[Change]]
+Sink = Callable[[Iterable[Change]], T]
+
+HOME, TEMPORARY = wire.HOME, wire.TEMPORARY
 
 HELLO_TIMEOUT_S = 30.0
 WORK_TIMEOUT_S = 600.0
@@ -46,6 +52,8 @@ class Ran(Generic[T]):
     workspace_token: str
     """Stands for the workspace with the stored changes. Presenting it next acknowledges them."""
     stored: T
+    overlays: dict[str, T]
+    """Only those that changed."""
 
 
 class Guest:
@@ -73,8 +81,9 @@ class Guest:
         *,
         step: int,
         workspace_token: str,
-        changes: Callable[[], Iterable[Change]],
+        changes: Source,
         environment: Environment,
+        overlays: Mapping[str, Source] | None = None,
         over: str | None = None,
         undo_setup: Callable[[Iterable[Change]], Iterable[Change]] | None = None,
     ) -> None:
@@ -82,23 +91,28 @@ class Guest:
 
         `changes` is not called if the guest holds `workspace_token`, or its last operation began from there.
         `undo_setup` is given what the setup commands changed, and returns the changes that put it back.
+        It and `overlays` count only in a load from nothing.
         """
+        overlays = overlays or {}
         request = {
             "step": step,
             "workspace_token": workspace_token,
             "over": over,
+            "overlays": list(overlays),
             "environment": environment.model_dump(),
         }
         patience = WORK_TIMEOUT_S + wire.SETUP_TIMEOUT_S * len(environment.setup)
         await self._frames.send(wire.frame({"type": "load", "undo_setup": bool(undo_setup), **request}))
         if _expect(await self._frames.receive(_in(patience)), "send", "done").type == "done":
             return
-        await self._upload(changes, environment)
+        await self._upload(wire.WORKSPACE, changes, environment)
         if undo_setup and over is None:
-            undoing, _ = await self._download(
-                await self._frames.receive(_in(patience)), undo_setup, last="send"
-            )
-            await self._upload(lambda: undoing, environment)
+            first = await self._frames.receive(_in(patience))
+            stored, _ = await self._download(first, {wire.WORKSPACE: undo_setup}, last="send")
+            await self._upload(wire.WORKSPACE, lambda: stored[wire.WORKSPACE], environment)
+        for name, source in overlays.items() if over is None else ():
+            _expect(await self._frames.receive(_in(patience)), "send")
+            await self._upload(name, source, environment)
         _expect(await self._frames.receive(_in(patience)), "done")
 
     async def run(
@@ -107,13 +121,18 @@ class Guest:
         step: int,
         holds: str,
         operation: Operation,
-        store: Callable[[Iterable[Change]], T],
+        store: Sink[T],
         on_output: Callable[[str], None],
         secrets: Mapping[str, str] | None = None,
+        overlays: Mapping[str, Sink[T]] | None = None,
     ) -> Ran[T]:
-        """Start the operation, or join it if this step has started it already, and store what it changed."""
+        """Start the operation, or join it if this step has started it already, and store what it changed.
+
+        `store` takes the changes to the workspace. Of the overlays, only those in `overlays` are read.
+        """
+        overlays = overlays or {}
         request = {"type": "run", "step": step, "holds": holds, "operation": operation.model_dump()}
-        await self._frames.send(wire.frame({**request, "secrets": secrets or {}}))
+        await self._frames.send(wire.frame({**request, "secrets": secrets or {}, "overlays": list(overlays)}))
         fault_point("command.sent", step)
         deadline = _in(WORK_TIMEOUT_S + (operation.timeout_s if isinstance(operation, Shell) else 0))
         while (frame := await self._frames.receive(deadline)).type == "output":
@@ -121,26 +140,26 @@ class Guest:
             if not isinstance(text, str) or len(text) > 2 * MAX_TEXT:
                 raise garbage("output is malformed")
             on_output(well_formed(text))
-        stored, done = await self._download(frame, store, last="done")
-        return Ran(_outcome(done), _token(done, "workspace_token"), stored)
+        stored, done = await self._download(frame, {wire.WORKSPACE: store, **overlays}, last="done")
+        return Ran(_outcome(done), _token(done, "workspace_token"), stored.pop(wire.WORKSPACE), stored)
 
     async def close(self) -> None:
         await self._frames.close()
 
-    async def _upload(self, changes: Callable[[], Iterable[Change]], environment: Environment) -> None:
+    async def _upload(self, tree: str, changes: Source, environment: Environment) -> None:
         bridge = Bridge()
 
         def upload() -> None:
-            for frame in wire.batches(encode(changes(), environment)):
+            for frame in wire.batches(encode(tree, changes(), environment), tree):
                 bridge.wait(self._frames.send(frame))
 
         await bridge.run(upload)
         await self._frames.send(wire.frame({"type": "end"}))
 
     async def _download(
-        self, first: Frame, store: Callable[[Iterable[Change]], T], last: str
-    ) -> tuple[T, Frame]:
-        """Store the guest's changes, and return the frame of type `last` that ends them."""
+        self, first: Frame, sinks: Mapping[str, Sink[T]], last: str
+    ) -> tuple[dict[str, T], Frame]:
+        """Store the guest's changes to each tree, and return the frame of type `last` that ends them."""
 
         async def receive() -> Frame:
             return _expect(await self._frames.receive(_in(WORK_TIMEOUT_S)), "changes", last)
@@ -158,11 +177,17 @@ class Guest:
                 yield frame
             done = frame
 
-        def download() -> T:
-            changes = decode(frames())
-            stored = store(changes)
-            for _ in changes:  # The workspace token comes last.
-                pass
+        def download() -> dict[str, T]:
+            stored: dict[str, T] = {}
+            for tree, batches in groupby(frames(), lambda frame: str(frame.message.get("tree"))):
+                if tree not in sinks or tree in stored:
+                    raise garbage("it sent changes that were not asked for")
+                changes = decode(batches)
+                stored[tree] = sinks[tree](changes)
+                for _ in changes:  # Whatever the sink left.
+                    pass
+            if wire.WORKSPACE not in stored:
+                stored[wire.WORKSPACE] = sinks[wire.WORKSPACE](iter(()))
             return stored
 
         stored = await bridge.run(download)

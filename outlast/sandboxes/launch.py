@@ -9,12 +9,14 @@ from importlib.resources import files
 from outlast.sandboxes.provider import WORKSPACE
 
 STATE_DIR = "/tmp/.outlast"
+_ARGUMENT_BYTES = 100_000  # Linux refuses an argument of over 128 KiB.
 
-# Imports `guest.*` from the bundle in the first argument, compiling a module only when it is needed.
+# Imports `guest.*` from the bundle in the arguments before `--`, compiling a module only when it is needed.
 _BOOTSTRAP = """\
 import binascii, marshal, sys, zlib
 from importlib.machinery import ModuleSpec
-modules = marshal.loads(zlib.decompress(binascii.a2b_base64(sys.argv[1])))
+end = sys.argv.index("--")
+modules = marshal.loads(zlib.decompress(binascii.a2b_base64("".join(sys.argv[1:end]))))
 class Bundle:
     def find_spec(self, name, *_):
         return ModuleSpec(name, self, is_package=name == "guest") if name in modules else None
@@ -24,7 +26,7 @@ class Bundle:
         exec(modules[module.__name__], vars(module))
 sys.meta_path.insert(0, Bundle())
 from guest.main import main
-main(*sys.argv[2:])
+main(*sys.argv[end + 1 :])
 """
 
 
@@ -34,14 +36,16 @@ def serve_command(
     workspace: str = WORKSPACE,
     state_dir: str = STATE_DIR,
     listen_fd: int | None = None,
+    abandoned_after_s: float | None = None,
     compiled: bool = False,
 ) -> list[str]:
     """Run the guest in the foreground, on an inherited listening socket or else on one in `state_dir`.
 
+    With `abandoned_after_s`, it exits once no worker has been connected for that long.
     `compiled` spares a third of the start, and needs `python` to be of the worker's own minor version.
     """
-    inherited = [] if listen_fd is None else [str(listen_fd)]
-    return _command(python, _bundle(compiled), "serve", workspace, state_dir, *inherited)
+    options = ("" if option is None else str(option) for option in (listen_fd, abandoned_after_s))
+    return _command(python, _bundle(compiled), "serve", workspace, state_dir, *options)
 
 
 def relay_command(
@@ -51,9 +55,10 @@ def relay_command(
     return _command(python, _bundle(False), "relay", workspace, state_dir)
 
 
-def _command(python: str, *arguments: str) -> list[str]:
+def _command(python: str, bundle: str, *arguments: str) -> list[str]:
+    pieces = [bundle[start : start + _ARGUMENT_BYTES] for start in range(0, len(bundle), _ARGUMENT_BYTES)]
     # Isolated, so that no file in the workspace and no variable can stand in for the standard library.
-    return [python, "-I", "-S", "-X", "utf8", "-c", _BOOTSTRAP, *arguments]
+    return [python, "-I", "-S", "-X", "utf8", "-c", _BOOTSTRAP, *pieces, "--", *arguments]
 
 
 @cache

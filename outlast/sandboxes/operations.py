@@ -11,6 +11,7 @@ class Shell(BaseModel):
     op: Literal["shell"] = "shell"
     script: str
     timeout_s: float
+    workdir: str | None = None
 
 
 class Read(BaseModel):
@@ -19,6 +20,8 @@ class Read(BaseModel):
     offset: int = 1
     """The first line, counted from 1."""
     limit: int | None = None
+    column: int = 1
+    """The first byte of each line, counted from 1."""
 
 
 class Write(BaseModel):
@@ -35,6 +38,11 @@ class Edit(BaseModel):
     replace_all: bool = False
 
 
+class ApplyPatch(BaseModel):
+    op: Literal["apply_patch"] = "apply_patch"
+    patch: str
+
+
 class ViewImage(BaseModel):
     op: Literal["view_image"] = "view_image"
     path: str
@@ -49,7 +57,7 @@ class Sync(BaseModel):
     op: Literal["sync"] = "sync"
 
 
-Operation = Shell | Read | Write | Edit | ViewImage | Sync
+Operation = Shell | Read | Write | Edit | ApplyPatch | ViewImage | Sync
 
 
 class Outcome(BaseModel):
@@ -62,6 +70,8 @@ class Outcome(BaseModel):
     """New paths that a snapshot cannot hold, each with the reason."""
     processes_alive: bool = False
     """Whether background processes were running when the changes were read."""
+    temporary_files: bool = False
+    """Whether the temporary directories may differ from what was last stored of them."""
 
 
 class Environment(BaseModel):
@@ -69,7 +79,9 @@ class Environment(BaseModel):
 
     variables: dict[str, str] = {}
     secrets: dict[str, str] = {}
-    """Variables whose values are masked in all output."""
+    """Variables whose values are masked in all output, and stored as placeholders in text files."""
+    placeholder_tag: str = ""
+    """Only a placeholder with this tag is filled in again."""
     ca_certificates: str = ""
     """PEM text."""
     setup: tuple[str, ...] = ()

@@ -66,13 +66,13 @@ class Bridge:
         return waiting.result()
 
 
-def encode(changes: Iterable[Change], environment: Environment) -> Iterator[Item]:
+def encode(tree: str, changes: Iterable[Change], environment: Environment) -> Iterator[Item]:
     files = total = 0
     for change in changes:
         size = change.size if change.kind == "file" else 0
         files, total = files + (change.kind != "gone"), total + size
         try:
-            wire.check_limits(files, total, environment.max_files, environment.max_bytes)
+            wire.check_limits(tree, files, total, environment.max_files, environment.max_bytes)
         except wire.Refusal as refusal:
             raise OutlastError(refusal.kind, str(refusal)) from None
         if not _is_path(change.path):
@@ -90,14 +90,8 @@ def encode(changes: Iterable[Change], environment: Environment) -> Iterator[Item
             yield item, b"".join(_content(change)) if change.kind == "file" else b""
             continue
         yield item, b""
-        pending = b""
-        for part in _content(change):
-            pending += part
-            while len(pending) >= CHUNK_BYTES:
-                yield CHUNK_BYTES, pending[:CHUNK_BYTES]
-                pending = pending[CHUNK_BYTES:]
-        if pending:
-            yield len(pending), pending
+        for chunk in wire.in_chunks(_content(change)):
+            yield len(chunk), chunk
 
 
 def _content(change: Change) -> Iterator[bytes]:

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from outlast.sandboxes.guest_client import Guest
+from outlast.core import programs
+from outlast.sandboxes.guest_client import HOME, Guest
 from outlast.sandboxes.launch import serve_command
 from outlast.sandboxes.operations import Environment, Shell
 from outlast.storage.snapshots.changes import CHUNK_BYTES
@@ -122,11 +123,18 @@ def end_process_tree(pid):
 class Box:
     """A guest, and a worker's place in its task."""
 
-    def __init__(self, prelude=SEALED, wrapper=UNPRIVILEGED):
+    def __init__(self, prelude=SEALED, wrapper=UNPRIVILEGED, disk_bytes=None, **options):
+        """With `disk_bytes`, the guest has a small disk of its own, which the test cannot see."""
         self._directory = tempfile.TemporaryDirectory(prefix="guest-")
         self.base = Path(self._directory.name).resolve()
         self.root = self.base / "workspace"
+        self.home = self.base / "home"
         self.root.mkdir()
+        self.home.mkdir()
+        self.overlays = {}
+        if disk_bytes:
+            wrapper = [programs.find("bwrap"), "--die-with-parent", "--dev-bind", "/", "/"]
+            wrapper += ["--size", str(disk_bytes), "--tmpfs", self.base]
         self.step, self.workspace_token, self.snapshot, self.output = 0, "first", Snapshot(), []
         self._guests = []
         with socket.socket(socket.AF_UNIX) as listener:
@@ -134,11 +142,12 @@ class Box:
             listener.listen(256)
             fd = listener.fileno()
             argv = serve_command(
-                PYTHON, workspace=str(self.root), state_dir=f"{self.base}/state", listen_fd=fd
+                PYTHON, workspace=str(self.root), state_dir=f"{self.base}/state", listen_fd=fd, **options
             )
             code = argv.index("-c") + 1
             argv[code] = argv[code].replace("from guest.main", f"{prelude}\nfrom guest.main")
-            self.process = subprocess.Popen([*wrapper, *argv], pass_fds=[fd], env={"PATH": os.defpath})
+            variables = {"PATH": os.defpath, "HOME": str(self.home)}
+            self.process = subprocess.Popen([*wrapper, *argv], pass_fds=[fd], env=variables)
 
     async def __aenter__(self):
         self.guest = await self.connect()
@@ -156,32 +165,35 @@ class Box:
         self._guests.append(await Guest.connect(Streams(*streams)))
         return self._guests[-1]
 
-    async def load(self, changes=(), **fields):
-        self.snapshot = Snapshot().after(changes)
+    async def load(self, changes=(), overlays=(), **fields):
+        self.snapshot, self.overlays = Snapshot().after(changes), dict(overlays)
         await self.guest.load(
             step=self.step + 1,
             workspace_token=self.workspace_token,
             changes=self.snapshot.changes,
+            overlays={name: snapshot.changes for name, snapshot in self.overlays.items()},
             environment=environment(**fields),
         )
         return self
 
-    async def attempt(self, operation, guest=None, store=None):
+    async def attempt(self, operation, guest=None, store=None, overlays=(HOME,)):
         """Run the next step without taking its result as the checkpoint."""
         return await (guest or self.guest).run(
             step=self.step + 1,
             holds=self.workspace_token,
             operation=Shell(script=operation, timeout_s=60) if isinstance(operation, str) else operation,
             store=store or self.snapshot.after,
+            overlays={name: self.overlays.get(name, Snapshot()).after for name in overlays},
             on_output=self.output.append,
         )
 
     def accept(self, ran):
         self.step, self.workspace_token, self.snapshot = self.step + 1, ran.workspace_token, ran.stored
+        self.overlays |= ran.overlays
         return ran.outcome
 
-    async def run(self, operation):
-        return self.accept(await self.attempt(operation))
+    async def run(self, operation, **options):
+        return self.accept(await self.attempt(operation, **options))
 
     async def check(self, script):
         """Run a script that must succeed, after which the snapshot must equal the disk."""

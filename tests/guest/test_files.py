@@ -1,9 +1,11 @@
 import base64
 import os
+import re
 
 import pytest
 
-from outlast.sandboxes.operations import Edit, Read, ViewImage, Write
+from outlast.sandboxes.operations import ApplyPatch, Edit, Read, ViewImage, Write
+from tests.guest.harness import Box
 
 BOM = b"\xef\xbb\xbf"
 
@@ -43,6 +45,55 @@ async def test_edit_refuses_a_missing_or_ambiguous_anchor(box):
         assert not outcome.ok and cause in outcome.text and not box.snapshot.changed
     await box.run(Edit(path="file", old="b\n", new="c\nd\n", replace_all=True))
     assert box.snapshot.read("file") == b"aaa\r\nc\r\nd\r\nc\r\nd\r\n"
+
+
+async def test_a_missed_anchor_shows_the_nearest_match(box):
+    await box.run(Write(path="file", content="import os\r\n\r\ndef f(a, b):\r\n    return a + b\r\n"))
+    for old, nearest in [
+        ("return  a + b", "line 4:\n4\t    return a + b"),
+        ("f(a,  b)", "line 3:\n3\tdef f(a, b):"),
+        ("def f(a, c):\n\treturn a + b\n", "line 3:\n3\tdef f(a, b):\n4\t    return a + b"),
+        ("improt os", "line 1:\n1\timport os"),
+    ]:
+        assert (await box.run(Edit(path="file", old=old, new="x"))).text.endswith(nearest)
+
+
+async def test_a_path_means_what_it_means_in_the_shell(box):
+    for path in ("~/.toolrc", "$HOME/a", "${HOME}/b", "routes/$HOME.tsx", "$id/~"):
+        assert (await box.run(Write(path=path, content="x"))).ok
+    assert sorted(box.overlays["home"].entries) == [".toolrc", "a", "b"]
+    assert sorted(box.snapshot.entries) == ["$id", "$id/~", "routes", "routes/$HOME.tsx"]
+    assert (await box.run(Read(path="~/.toolrc"))).text == "1\tx"
+
+
+async def test_a_very_long_line_can_be_read_to_its_end(box):
+    line = "".join(f"{number}€" for number in range(10_000))
+    (box.root / "file").write_text(line)
+    seen, column = "", 1
+    while column:
+        text = (await box.run(Read(path="file", column=column))).text
+        cut = re.search(rf" \[… line cut: it has {len(line.encode()):,} bytes; .* column (\d+)\]$", text)
+        seen, column = seen + text[2 : cut and cut.start()], cut and int(cut[1])
+    assert seen == line
+
+
+async def test_on_a_full_disk_the_old_file_stays_and_rm_works():
+    async with Box(disk_bytes=2**20) as box:
+        await box.load()
+        await box.run("echo old > file; cat /dev/zero > ~/.cache")
+        large = "x" * 100_000
+        for operation in (
+            Write(path="file", content=large),
+            Write(path="new", content=large),
+            Edit(path="file", old="old", new=large),
+            ApplyPatch(
+                patch=f"*** Begin Patch\n*** Delete File: file\n*** Add File: a/b\n+{large}\n*** End Patch"
+            ),
+        ):
+            outcome = await box.run(operation)
+            assert "No space left" in outcome.text and not box.snapshot.changed
+        assert (await box.run("cat file; rm ~/.cache")).text == "old\n"
+        assert (await box.run(Write(path="file", content=large))).ok
 
 
 async def test_write_makes_parents_and_read_shows_a_window(box):

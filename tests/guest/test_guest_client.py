@@ -41,8 +41,9 @@ def done(workspace_token="1" * 32, **outcome):
     )
 
 
-def change(path="a", kind="file", mode=0o644, size=0, target="", more=(), data=b""):
-    return wire.frame({"type": "changes", "items": [[path, kind, mode, 0, size, target, ""], *more]}, data)
+def change(path="a", kind="file", mode=0o644, size=0, target="", more=(), data=b"", tree="workspace"):
+    items = [[path, kind, mode, 0, size, target, ""], *more]
+    return wire.frame({"type": "changes", "tree": tree, "items": items}, data)
 
 
 async def run(channel):
@@ -58,7 +59,8 @@ GARBAGE = {
     "no type": wire.frame({}),
     "unknown refusal": wire.frame({"type": "refused", "kind": ["quota"]}),
     "output": wire.frame({"type": "output", "text": 1}),
-    "no items": wire.frame({"type": "changes", "items": [[]]}),
+    "no items": wire.frame({"type": "changes", "tree": "workspace", "items": [[]]}),
+    "another tree": change(tree="home"),
     "parent": change("../a"),
     "absolute": change("/a"),
     "nul": change("a\0"),

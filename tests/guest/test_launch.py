@@ -8,7 +8,7 @@ import psutil
 
 from outlast.core import programs
 from outlast.core.text import MASK
-from outlast.guest import output, wire
+from outlast.guest import secrets, wire
 from outlast.sandboxes.guest_client import Guest
 from outlast.sandboxes.launch import relay_command, serve_command
 from outlast.sandboxes.operations import Shell
@@ -71,9 +71,20 @@ async def test_as_pid_1_it_reaps_orphans_and_survives_pkill():
         assert (await box.run("pkill -9 python || pkill -9 -f python")).exit_code == 1
 
 
+async def test_it_ends_by_itself_once_no_worker_comes_back():
+    async with Box(abandoned_after_s=1) as box:
+        await box.load()
+        await box.check("sleep 1.3")  # A connected worker keeps it alive.
+        running = asyncio.create_task(box.attempt("echo started; until [ ! -e ../home ]; do sleep 0.1; done"))
+        await until(lambda: box.output)
+        running.cancel()
+        await box.guest.close()
+        await until(lambda: box.process.poll() == 0)
+
+
 def test_the_bundle_stands_alone():
     assert sum(map(len, serve_command())) < 60_000
-    assert (wire.CHUNK_BYTES, output.MASK.decode()) == (CHUNK_BYTES, MASK)
+    assert (wire.CHUNK_BYTES, secrets.MASK.decode()) == (CHUNK_BYTES, MASK)
     for file in files("outlast.guest").iterdir():
         if file.name.endswith(".py"):
             for node in ast.walk(ast.parse(file.read_text(), feature_version=(3, 8))):

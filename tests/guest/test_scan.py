@@ -3,6 +3,7 @@ import contextlib
 import os
 import shutil
 import socket
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -99,11 +100,31 @@ async def test_a_write_through_a_link_that_is_gone_again(prelude, move):
             await box.check(script)
 
 
-async def test_a_hard_link_from_outside_the_workspace():
-    async with Box(prelude="") as box:
+@pytest.mark.parametrize("prelude", ["", "from guest import linux; linux.watch_quota = lambda: 0"])
+async def test_a_hard_link_from_outside_the_workspace(prelude):
+    async with Box(prelude) as box:
         await box.load()
-        await box.check("echo 1 > file")
-        await box.check("ln file ../link; echo 2 >> ../link")
+        await box.check("touch {1..600}; sleep 0.03")
+        for name in "123":
+            await box.check(f"ln {name} ../link; echo more >> ../link; rm ../link")
+            assert box.snapshot.changed == [name]
+
+
+async def test_a_used_up_quota_costs_only_the_watches_of_files():
+    """The fifth watch is one too many."""
+    quota = "real = linux.libc.inotify_add_watch; linux.errno = lambda: 28\n"
+    quota += "linux.libc.inotify_add_watch = lambda *given: (watch := real(*given)) < 5 and watch or -1"
+    async with Box(f"{SEALED}; {quota}") as box:
+        await box.load()
+        await box.check("mkdir d; touch d/{1..9}; sleep 0.03")
+        for name in "123":
+            await box.check(f"mkdir x; ln d/{name} x/link; echo more >> x/link; rm -r x")
+        [inotify] = [
+            text
+            for info in Path(f"/proc/{box.process.pid}/fdinfo").iterdir()
+            if "inotify" in (text := info.read_text())
+        ]
+        assert inotify.count("inotify wd") == 2
 
 
 async def test_an_edit_does_not_walk_the_tree():
@@ -142,7 +163,7 @@ async def test_a_step_looks_only_at_what_it_touched(script):
 NOTE = """
 def note(path):
     if "/workspace" in path:
-        open(sys.argv[3] + "/../listed", "w").close()
+        open(sys.argv[-4] + "/../listed", "w").close()
 """
 
 

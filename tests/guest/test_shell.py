@@ -1,4 +1,5 @@
 import asyncio
+import os
 import re
 from pathlib import Path
 
@@ -8,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outlast.core.errors import OutlastError
-from outlast.guest.output import KEPT_BYTES, Masker
+from outlast.guest.output import KEPT_BYTES
+from outlast.guest.screen import Screen
+from outlast.guest.secrets import Masker
 from outlast.sandboxes.operations import Read, Shell
 from tests.guest.harness import until
 
@@ -54,11 +57,58 @@ async def test_timeout_ends_every_child(box):
     await until(lambda: not psutil.Process(box.process.pid).children(recursive=True))
 
 
-async def test_background_job_lives_on_and_may_print(box):
-    job = "until [ -e go ]; do sleep 0.02; done; head -c 1000000 /dev/zero && touch printed"
-    assert (await box.run(f"({job}) & echo started")).text == "started\n"
-    assert (await box.run("touch go; until [ -e printed ]; do sleep 0.02; done")).ok
-    await until(lambda: not psutil.Process(box.process.pid).children())
+async def test_a_background_job_can_be_read_and_waited_for(fresh):
+    box = await fresh.load(secrets={"TOKEN": "hunter2"})
+    job = "until [ -e go ]; do sleep 0.02; done; seq 100000; echo $TOKEN; exit 7"
+    text = (await box.run(f"({job}) & echo started")).text
+    log, wait = re.fullmatch(r"started\n\[.* goes to (\S+); `(wait \d+)` .*\]", text).groups()
+    assert (await box.run(f"touch go; {wait}; echo $?; tail -2 {log}")).text == "7\n100000\n[secret]\n"
+    assert (await box.run(wait)).exit_code == 7
+    assert (await box.run("(exit 3) & wait $!; echo $? $BASH_ENV; true & wait")).text == "3\n"
+    assert not psutil.Process(box.process.pid).children()
+
+
+async def test_workdir(box):
+    await box.run("mkdir -p a/b")
+    for workdir, expected in [("a/b", box.root / "a/b"), ("~", box.home), (str(box.base), box.base)]:
+        assert (await box.run(Shell(script="pwd", timeout_s=60, workdir=workdir))).text == f"{expected}\n"
+    outcome = await box.run(Shell(script="touch never", timeout_s=60, workdir="missing"))
+    assert not outcome.ok and "missing is not a directory" in outcome.text and not box.snapshot.changed
+
+
+async def test_a_variable_can_extend_another(fresh):
+    variables = {"V": "/tmp/v", "PATH": "${V}/bin:$PATH", "NEW": "src:$NEW", "PASSWORD": "pa$$word$x"}
+    box = await fresh.load(variables=variables)
+    path, *others = (await box.check("ls; printenv PATH NEW PASSWORD")).text.split()
+    assert path.startswith(f"/tmp/v/bin:{os.defpath}") and others == ["src:", "pa$$word$x"]
+
+
+async def test_a_progress_bar_does_not_hide_a_warning(box):
+    bar = r"for n in {1..600}; do printf '\r%s %s' $n '##############################'; done"
+    outcome = await box.run(f"{bar}; echo; echo warning; {bar}")
+    assert outcome.text == f"600 {'#' * 30}\nwarning\n600 {'#' * 30}"
+
+
+SCREENS = {
+    "long line\rnew\n": "newg line\n",
+    "long line\r\x1b[Knew\r\nnext\r\n": "new\nnext\n",
+    "long line\x1b[2K\x1b[1Gnew": "new",
+    "\x1b[1;31mré\x1b[0m \x1b]8;;http://x\x1b\\link\x1b(B": "ré link",
+    "spin |\b/\b-": "spin -",
+    "a 1%\nb 1%\n\x1b[2Aa 9%\nb 9%\nend\n": "a 9%\nb 9%\nend\n",
+    "a\nb\nc\x1b[F\x1b[Jd": "a\nd",
+    "line\n" * 500 + "x\ry": "line\n" * 500 + "y",
+    "x" * 70_000 + "\n\x1b": "x" * 70_000 + "\n\x1b",
+}
+
+
+@pytest.mark.parametrize("size", [1, 7, 10**6])
+def test_output_is_what_a_terminal_would_show(size):
+    for printed, shown in SCREENS.items():
+        screen, data = Screen(), printed.encode()
+        size *= 1 + len(data) // 10_000 * 100
+        parts = [screen.feed(data[at : at + size]) for at in range(0, len(data), size)]
+        assert b"".join([*parts, screen.flush()]).decode() == shown
 
 
 async def test_five_kilobytes_pass_whole(box):

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveInt
 
 from outlast.agents.tools.definition import AnyTool, Handoff, P, R, Tool, tool
-from outlast.sandboxes.operations import Edit, Read, Shell, ViewImage, Write
+from outlast.sandboxes.operations import ApplyPatch, Edit, Read, Shell, ViewImage, Write
 
 DEFAULT_COMMAND_S = 600
 MAX_COMMAND_S = 23 * 3600
@@ -18,26 +18,35 @@ def _in_sandbox(function: Callable[P, R]) -> Tool[P, R]:
 
 
 @_in_sandbox
-def shell(command: str, timeout_s: Annotated[float, Field(gt=0, le=MAX_COMMAND_S)] | None = None) -> Shell:
-    """Run a bash command in /workspace, and get its output and exit code.
+def shell(
+    command: str,
+    timeout_s: Annotated[float, Field(gt=0, le=MAX_COMMAND_S)] | None = None,
+    workdir: str | None = None,
+) -> Shell:
+    """Run a bash command, and get its output and exit code.
 
-    Each call is a new shell with no input. A process started with `&` goes on running.
+    Each call is a new shell with no input. A job started with `&` goes on running: the result names a file
+    for its further output, and `wait PID` in a later call waits for it and gives its exit code.
 
     Args:
         timeout_s: When to end the command. Set it for anything that may take over ten minutes.
+        workdir: The directory to run it in. By default, /workspace.
     """
-    return Shell(script=command, timeout_s=timeout_s or DEFAULT_COMMAND_S)
+    return Shell(script=command, timeout_s=timeout_s or DEFAULT_COMMAND_S, workdir=workdir)
 
 
 @_in_sandbox
-def read_file(path: str, offset: PositiveInt = 1, limit: PositiveInt | None = None) -> Read:
+def read_file(
+    path: str, offset: PositiveInt = 1, limit: PositiveInt | None = None, column: PositiveInt = 1
+) -> Read:
     """Read a text file.
 
     Args:
         offset: The first line to read, counted from 1.
         limit: How many lines to read.
+        column: Where to begin in each line, to read on in one that was cut.
     """
-    return Read(path=path, offset=offset, limit=limit)
+    return Read(path=path, offset=offset, limit=limit, column=column)
 
 
 @_in_sandbox
@@ -57,12 +66,31 @@ def edit_file(path: str, old: str, new: str, replace_all: bool = False) -> Edit:
 
 
 @_in_sandbox
+def apply_patch(patch: str) -> ApplyPatch:
+    """Add, change, move and delete files with one patch. It is applied whole or not at all.
+
+    *** Begin Patch
+    *** Add File: new.py
+    +each line of the file
+    *** Update File: old.py
+    *** Move to: optional_new_name.py
+    @@ an optional line above the change, such as its def
+     about three lines of context
+    -a line to remove
+    +a line to add
+    *** Delete File: unused.py
+    *** End Patch
+    """
+    return ApplyPatch(patch=patch)
+
+
+@_in_sandbox
 def view_image(path: str) -> ViewImage:
     """Look at a PNG, JPEG, GIF or WebP file."""
     return ViewImage(path=path)
 
 
-SANDBOX_TOOLS: tuple[AnyTool, ...] = (shell, read_file, write_file, edit_file, view_image)
+SANDBOX_TOOLS: tuple[AnyTool, ...] = (shell, read_file, write_file, edit_file, apply_patch, view_image)
 
 
 @tool(idempotent=True, parallel=False)

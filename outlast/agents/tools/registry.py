@@ -62,6 +62,9 @@ class Registry:
         own = [item for item in agent.tools if isinstance(item, Tool)]
         # A built-in tool that is listed under a new name must not stay on offer, ungated, under its old one.
         listed = {tool.function for tool in own}
+        # Nor may a patch get around the approval or the hooks that an agent gave to the other file tools.
+        if listed & {builtin.write_file.function, builtin.edit_file.function}:
+            listed.add(builtin.apply_patch.function)
         self._tools = {
             tool.name: builtin.offering(tool, colleagues)
             if tool.function is builtin.handoff.function

@@ -10,7 +10,7 @@ from outlast.engine.in_flight import UNKNOWN, InFlightCalls
 from outlast.engine.runtime import StepContext
 from outlast.engine.sandboxes.lease import Lease
 from outlast.engine.sandboxes.profile import secrets_of, setup_of
-from outlast.guest.output import Masker, as_text
+from outlast.guest.secrets import Masker, as_text
 from outlast.sandboxes.guest_client import Stale
 from outlast.sandboxes.operations import Operation, Read, Shell, ViewImage
 from outlast.storage.checkpoints.live import LiveOutput

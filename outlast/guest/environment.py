@@ -1,0 +1,128 @@
+"""What commands find around them: their variables, their home, and a few programs."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+
+from .wire import TEMPORARY
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .wire import Message
+
+DEFAULTS = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
+UNATTENDED = {
+    "TERM": "dumb",
+    "PAGER": "cat",
+    "GIT_PAGER": "cat",
+    "MANPAGER": "cat",
+    "EDITOR": "true",
+    "VISUAL": "true",
+    "GIT_EDITOR": "true",
+    "GIT_TERMINAL_PROMPT": "0",
+    "DEBIAN_FRONTEND": "noninteractive",
+    "PIP_NO_INPUT": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+CA_VARIABLES = (
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "PIP_CERT",
+    "NODE_EXTRA_CA_CERTS",
+    "AWS_CA_BUNDLE",
+    "CARGO_HTTP_CAINFO",
+)
+SYSTEM_CA_FILES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+)
+VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
+GIT_IDENTITY = b"[user]\nname = Agent\nemail = agent@sandbox.invalid\n"
+
+
+class Environment:
+    def __init__(self, workspace: str, state_dir: str, guest_command: list[str]) -> None:
+        self.workspace = workspace
+        self.state_dir = state_dir
+        self.variables: dict[str, str] = {}
+        self._guest_command = guest_command
+        # This is `/` in a sandbox. A guest that is run elsewhere keeps out of that machine's home and /tmp.
+        self.top = os.path.dirname(workspace)
+        home = os.path.realpath(os.environ.get("HOME", "/"))
+        taken = home in (self.top, *(os.path.join(self.top, name) for name in TEMPORARY))
+        usable = _is_within(home, self.top) and not (taken or _is_within(home, workspace))
+        self.home = home if usable and os.access(home, os.W_OK) else os.path.join(state_dir, "home")
+
+    def configure(self, settings: Message) -> None:
+        os.makedirs(self.home, exist_ok=True)
+        variables = {**DEFAULTS, **os.environ, **UNATTENDED, "HOME": self.home, "PWD": self.workspace}
+        if settings["ca_certificates"]:
+            variables.update(dict.fromkeys(CA_VARIABLES, self._trust(settings["ca_certificates"])))
+        for name, value in settings["variables"].items():
+            variables[name] = _expand(value, {name: "", **variables})
+        self.variables = variables
+        self._provide_programs()
+        if not _is_within(variables["HOME"], self.workspace):
+            with suppress(OSError), open(os.path.join(variables["HOME"], ".gitconfig"), "xb") as config:
+                config.write(GIT_IDENTITY)
+
+    def find(self, program: str) -> str | None:
+        directories = f"{self.variables['PATH']}:{DEFAULTS['PATH']}".split(":")
+        paths = (os.path.join(self.workspace, directory, program) for directory in directories)
+        return next((path for path in paths if os.access(path, os.X_OK)), None)
+
+    def _provide_programs(self) -> None:
+        """Models take for granted that `python` and `apply_patch` are commands."""
+        programs = os.path.join(self.state_dir, "bin")
+        python3 = None if self.find("python") else self.find("python3")
+        self.variables["PATH"] += f":{programs}"
+        command = " ".join(map(quote, [*self._guest_command, "apply_patch"]))
+        with suppress(OSError):  # They are there already, or the disk is full.
+            os.makedirs(programs)
+            with open(os.path.join(programs, "apply_patch"), "x") as script:
+                script.write(f'#!/bin/sh\nexec {command} "$@"\n')
+                os.fchmod(script.fileno(), 0o755)
+            if python3:
+                os.symlink(python3, os.path.join(programs, "python"))
+
+    def _trust(self, certificates: str) -> str:
+        system = b""
+        for path in (os.environ.get("SSL_CERT_FILE", ""), *SYSTEM_CA_FILES):
+            with suppress(OSError), open(path, "rb") as file:
+                system = file.read()
+                break
+        bundle = os.path.join(self.state_dir, "ca-certificates.pem")
+        with open(bundle, "wb") as sink:
+            sink.write(system + b"\n" + certificates.encode())
+        return bundle
+
+
+def resolve(path: str, directory: str, variables: dict[str, str]) -> str:
+    """What the path means in a shell in `directory`. A `$` counts only at the start: `$id.tsx` is a name."""
+    first, slash, rest = path.partition("/")
+    if first == "~":
+        first = variables.get("HOME", first)
+    elif first.startswith("~"):
+        first = os.path.expanduser(first)
+    elif VARIABLE.fullmatch(first) and (value := _expand(first, variables)).startswith("/"):
+        first = value
+    return os.path.join(directory, first + slash + rest)
+
+
+def quote(word: str) -> str:
+    return "'" + word.replace("'", "'\\''") + "'"
+
+
+def _expand(text: str, variables: dict[str, str]) -> str:
+    """Unlike a shell, this leaves an unknown name as it is, since a password may hold a `$`."""
+    return VARIABLE.sub(lambda match: variables.get(match[1] or match[2], match[0]), text)
+
+
+def _is_within(path: str, directory: str) -> bool:
+    return f"{path}/".startswith(os.path.join(directory, ""))

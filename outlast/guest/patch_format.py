@@ -1,0 +1,164 @@
+"""The patch format that coding models are trained on: reading it, and applying it to a file's text.
+
+*** Begin Patch
+*** Add File: new.py
++each line
+*** Delete File: old.py
+*** Update File: app.py
+*** Move to: main.py
+@@ def a line above the change():
+ context
+-removed
++added
+*** End Patch
+"""
+
+from __future__ import annotations
+
+import re
+
+from .text_files import Mistake
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable, Sequence
+
+BEGIN, END, END_OF_FILE, MOVE = "*** Begin Patch", "*** End Patch", "*** End of File", "*** Move to:"
+HEADER = re.compile(r"\*\*\* (Add|Delete|Update) File:(.*)")
+BOM = "\ufeff"
+# Models often type the ASCII look-alike of a dash, a quote or a space.
+LOOK_ALIKES = str.maketrans(
+    "\u2010\u2011\u2012\u2013\u2014\u2212\u2018\u2019\u201c\u201d\u00a0", "------''\"\" "
+)
+COMPARISONS: tuple[Callable[[str], str], ...] = (
+    str,
+    str.rstrip,
+    str.strip,
+    lambda line: line.translate(LOOK_ALIKES).strip(),
+)
+
+
+class Hunk:
+    def __init__(self) -> None:
+        self.anchors: list[str] = []
+        self.lines: list[str] = []  # Each begins with a space, `-` or `+`.
+        self.at_end = False
+
+    def side(self, without: str) -> list[str]:
+        return [line[1:] for line in self.lines if line[0] != without]
+
+
+class FilePatch:
+    def __init__(self, action: str, path: str) -> None:
+        self.action = action
+        self.path = self.new_path = path
+        self.hunks: list[Hunk] = []
+
+    def take(self, line: str) -> bool:
+        """Read the next line below the header. False if it cannot stand there."""
+        if self.action == "Update" and not self.hunks and line.startswith(MOVE):
+            self.new_path = line[len(MOVE) :].strip()
+            return bool(self.new_path)
+        if self.action == "Delete":
+            return not line.strip()
+        if not self.hunks or (line.startswith("@@") and self.hunks[-1].lines):
+            self.hunks.append(Hunk())
+        hunk = self.hunks[-1]
+        if self.action == "Add":
+            hunk.lines.append(line or "+")
+            return line[:1] in "+"
+        if line.startswith("@@"):
+            anchor = re.sub(r"^@@( -[\d,]+ \+[\d,]+ @@.*)? ?", "", line)  # Line numbers are ignored.
+            hunk.anchors += [anchor] if anchor.strip() else []
+        elif line.strip() == END_OF_FILE:
+            hunk.at_end = True
+        else:
+            hunk.lines.append(line or " ")
+            return line[:1] in " -+"
+        return True
+
+
+class NoMatch(Exception):
+    """Its argument is the text that a hunk expects and the file lacks."""
+
+
+def parse(patch: str) -> list[FilePatch]:
+    lines = re.split(r"\r?\n", patch.lstrip(BOM).strip())
+    if re.search(r"<<\s*['\"]?\w+['\"]?$", lines[0]):  # Typed as a shell command, with a here-document.
+        lines = lines[1:-1]
+    if len(lines) < 2 or (lines[0].strip(), lines[-1].strip()) != (BEGIN, END):
+        raise Mistake(f"a patch must begin with the line `{BEGIN}` and end with `{END}`")
+    files: list[FilePatch] = []
+    for number, line in enumerate(lines[1:-1], 2):
+        header = HEADER.fullmatch(line)
+        if header and header[2].strip():
+            files.append(FilePatch(header[1], header[2].strip()))
+        elif not (files[-1].take(line) if files else not line.strip()):
+            raise Mistake(
+                f"line {number} of the patch is out of place: {line[:200]!r}",
+                "A file begins with `*** Add File: `, `*** Delete File: ` or `*** Update File: `. The lines "
+                "of a new file begin with `+`, and those of an update with `@@`, a space, `-` or `+`.",
+            )
+    if not files:
+        raise Mistake("the patch names no file")
+    return files
+
+
+def apply_hunks(text: str, hunks: list[Hunk]) -> str:
+    """The BOM, each line's ending, and the lack of a last newline stay as they are."""
+    bom = BOM if text.startswith(BOM) else ""
+    lines = re.findall(r"[^\n]*\n|[^\n]+", text[len(bom) :])
+    unterminated = bool(lines) and not lines[-1].endswith("\n")
+    if unterminated:
+        lines[-1] += _ending(lines, len(lines) - 2)
+    bare = [line.rstrip("\r\n") for line in lines]
+    result, position = [bom], 0
+    for hunk in hunks:
+        start = _locate(hunk, bare, position)
+        result += lines[position:start]
+        position = start
+        for line in hunk.lines:
+            if line[0] == "+":
+                result.append(line[1:] + _ending(lines, max(position - 1, start)))
+            else:
+                result += lines[position : position + 1] if line[0] == " " else []
+                position += 1
+    patched = "".join(result + lines[position:])
+    return re.sub(r"\r?\n\Z", "", patched) if unterminated else patched
+
+
+def _locate(hunk: Hunk, lines: list[str], start: int) -> int:
+    """Where the hunk's old lines begin."""
+    after = start
+    for anchor in hunk.anchors:
+        found = _find([anchor], lines, range(after, len(lines)))
+        if found is None:  # It may be part of a line, or the last hunk's anchor again.
+            places = (*range(after, len(lines)), *reversed(range(after)))
+            found = next((at for at in places if anchor.strip() in lines[at]), None)
+        if found is None:
+            raise NoMatch(anchor)
+        start, after = max(found, start), max(found + 1, after)
+    while old := hunk.side(without="+"):
+        last = len(lines) - len(old)
+        # The anchor's line may be repeated as the first of the context.
+        places = (*range(after, last + 1), *range(start, min(after, last + 1)))
+        if (found := _find(old, lines, places[::-1] if hunk.at_end else places)) is not None:
+            return found
+        if hunk.lines[-1] != " ":
+            raise NoMatch("\n".join(old))
+        hunk.lines.pop()  # A blank line may only set the hunk apart from the next.
+    return after if hunk.anchors and not hunk.at_end else len(lines)
+
+
+def _find(wanted: list[str], lines: list[str], places: Sequence[int]) -> int | None:
+    """An exact match anywhere is better than a looser one."""
+    for normal in COMPARISONS:
+        first, *rest = map(normal, wanted)
+        for at in places:
+            if normal(lines[at]) == first and list(map(normal, lines[at + 1 : at + len(wanted)])) == rest:
+                return at
+    return None
+
+
+def _ending(lines: list[str], near: int) -> str:
+    return "\r\n" if lines and lines[min(near, len(lines) - 1)].endswith("\r\n") else "\n"

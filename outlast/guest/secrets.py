@@ -1,0 +1,145 @@
+"""Keeps secrets in the sandbox: masked in output, and replaced by placeholders in stored text files."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Container, Iterable, Iterator
+
+MASK = b"[secret]"
+SECRET_LINE_CHARACTERS = 16
+TEXT_PROBE_BYTES = 8192
+SHORTEST_IN_FILES = 6
+"""A shorter value, such as `1` or `true`, is found by chance in any file."""
+
+
+def as_text(data: bytes) -> str:
+    return data.decode(errors="replace").replace("\0", "\ufffd")
+
+
+def is_text(start: bytes) -> bool:
+    return b"\0" not in start[:TEXT_PROBE_BYTES]
+
+
+def spellings(secret: str) -> list[str]:
+    """The ways in which programs commonly print a value: quoted, escaped, in a URL, or line by line."""
+    return sorted(set(_named_spellings(secret).values()))
+
+
+def _named_spellings(secret: str) -> dict[str, str]:
+    """The names are stored in placeholders, so they never change."""
+    secret = in_url = secret.strip()
+    if not re.fullmatch(r"[\w.~-]*", secret, re.ASCII):
+        from urllib.parse import quote  # Slow to import, and most tokens need no quoting.
+
+        in_url = quote(secret, safe="", errors="surrogateescape")
+    lines = enumerate(map(str.strip, secret.splitlines()), 1)
+    return {
+        "": secret,
+        "/json": json.dumps(secret)[1:-1],
+        "/python": repr(secret)[1:-1],
+        "/url": in_url,
+        "/double-quoted": re.sub(r'(["$`\\])', r"\\\1", secret),
+        "/single-quoted": secret.replace("'", "'\\''"),
+        **{f"/line-{number}": line for number, line in lines if len(line) >= SECRET_LINE_CHARACTERS},
+    }
+
+
+class Replacer:
+    """Replaces strings in a stream, holding back whatever may turn out to be the start of one."""
+
+    def __init__(self, replacements: dict[bytes, bytes]) -> None:
+        self._replacements = replacements
+        # Longest first, since one may contain another.
+        self._pattern = re.compile(b"|".join(map(re.escape, sorted(replacements, key=len, reverse=True))))
+        self._held = b""
+        self.count = 0
+
+    def feed(self, data: bytes) -> bytes:
+        if not self._replacements:
+            return data
+        data = self._held + data
+        undecided = self._undecided(data, 0)
+        parts, position = [], 0
+        for match in self._pattern.finditer(data):
+            if match.start() >= undecided:
+                break
+            parts += [data[position : match.start()], self._replace(match)]
+            position = match.end()
+            if position > undecided:
+                undecided = self._undecided(data, position)
+        self._held = data[undecided:]
+        return b"".join(parts) + data[position:undecided]
+
+    def flush(self) -> bytes:
+        held, self._held = self._held, b""
+        return self._pattern.sub(self._replace, held) if held else b""
+
+    def stream(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        yield from map(self.feed, chunks)
+        yield self.flush()
+
+    def _replace(self, match: re.Match[bytes]) -> bytes:
+        self.count += 1
+        return self._replacements[match[0]]
+
+    def _undecided(self, data: bytes, start: int) -> int:
+        """Where the longest tail of `data` begins that more bytes could complete."""
+        earliest = len(data)
+        for wanted in self._replacements:
+            at = data.find(wanted[:1], max(start, len(data) - len(wanted) + 1), earliest)
+            while at >= 0 and not wanted.startswith(data[at:]):
+                at = data.find(wanted[:1], at + 1, earliest)
+            if at >= 0:
+                earliest = at
+        return earliest
+
+
+class Masker(Replacer):
+    def __init__(self, secrets: Iterable[str]) -> None:
+        super().__init__({os.fsencode(secret): MASK for secret in secrets if secret})
+
+    def mask(self, text: str) -> str:
+        data = text.encode(errors="replace")
+        return as_text(self._pattern.sub(MASK, data) if self._replacements else data)
+
+
+class Secrets:
+    """All that the sandbox has been given. Earlier values count too, since files may still hold them."""
+
+    def __init__(self) -> None:
+        # Part of each placeholder, so that text from elsewhere cannot ask to be filled with a secret.
+        self.tag = ""
+        self._masked: set[str] = set()
+        self._placeholders: dict[bytes, bytes] = {}
+        self._values: dict[bytes, bytes] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._masked)
+
+    def add(self, secrets: dict[str, str]) -> None:
+        for name, secret in secrets.items():
+            for form, spelling in _named_spellings(secret).items():
+                value, placeholder = os.fsencode(spelling), f"[secret:{name}{form}:{self.tag}]".encode()
+                self._masked.add(spelling)
+                self._values[placeholder] = value
+                if len(value) >= SHORTEST_IN_FILES:
+                    self._placeholders.setdefault(value, placeholder)
+
+    def masker(self) -> Masker:
+        return Masker(self._masked)
+
+    def found_in(self, data: bytes) -> set[bytes]:
+        return {value for value in self._placeholders if value in data}
+
+    def redactor(self, but: Container[bytes]) -> Replacer:
+        """Turns values into placeholders."""
+        return Replacer({value: name for value, name in self._placeholders.items() if value not in but})
+
+    def filler(self) -> Replacer:
+        """Turns placeholders into today's values."""
+        return Replacer(self._values)

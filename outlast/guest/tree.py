@@ -1,0 +1,52 @@
+"""A directory that is checkpointed: what the last checkpoint holds of it, and what may have changed since."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import linux
+from .index import Index
+from .watcher import DirtyPaths, Watcher
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Iterable
+
+NEVER = sys.maxsize
+
+
+class Tree:
+    def __init__(self, name: str, root: str, watch_from: int = 0) -> None:
+        """A tree is watched once it has `watch_from` paths. Until then, every scan walks all of it."""
+        self.name = name
+        self.root = root
+        self.index = Index()
+        self.watcher = Watcher(root)
+        self.dirty = DirtyPaths(everything=True)
+        self.excluded: set[str] = set()
+        self.limits = (NEVER, NEVER)  # Paths and bytes.
+        self.skipped_paths: dict[str, str] = {}
+        # The secrets that the store already had, by path, because the user attached them.
+        self.stored_secrets: dict[str, set[bytes]] = {}
+        self.drains = 0
+        self._watch_from = watch_from
+        self._is_mount_point = linux.is_mount_point(root)
+        self.drain_events()
+
+    def exclude(self, locations: Iterable[str]) -> None:
+        """Never scan, restore or remove these. Any that are outside the tree are ignored."""
+        paths = (os.path.relpath(os.path.join(self.root, location), self.root) for location in locations)
+        self.excluded = {path for path in paths if path.split("/")[0] not in (".", "..")}
+
+    def is_excluded(self, path: str) -> bool:
+        return any(path == excluded or path.startswith(excluded + "/") for excluded in self.excluded)
+
+    def drain_events(self) -> None:
+        """Dirty paths pile up until a commit, so a scan may be repeated or broken off."""
+        self.drains += 1
+        if len(self.index.entries) >= self._watch_from and self.watcher.start():
+            self.dirty.everything = True
+        self.watcher.drain(self.dirty)
+        # No hard link crosses a mount point. Without one, any file may have been written from outside.
+        self.dirty.hidden_links |= not self._is_mount_point

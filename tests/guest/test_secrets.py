@@ -1,0 +1,64 @@
+"""Secrets in files: never stored, never lost."""
+
+import pytest
+
+from outlast.sandboxes.operations import ApplyPatch, Edit, Read, Write
+from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
+from tests.guest.harness import PYTHON, Box
+
+TOKEN = 'hunter2/&"hunter3'
+IN_URL = f'{PYTHON} -c \'import os, urllib.parse as p; print(p.quote(os.environ["TOKEN"], safe=""))\''
+
+
+@pytest.fixture
+async def box(fresh):
+    return await fresh.load(secrets={"TOKEN": TOKEN}, placeholder_tag="ours")
+
+
+async def test_a_secret_in_a_text_file_is_stored_as_a_placeholder(box):
+    across_chunks = f"yes | head -c {CHUNK_BYTES - 5}; echo $TOKEN"
+    await box.run(f"echo key=$TOKEN | tee .env > ~/.netrc; {IN_URL} > url; ({across_chunks}) > log")
+    stored = [tree.read(path) for tree in (box.snapshot, box.overlays["home"]) for path in tree.entries]
+    assert len(stored) == 4 and not any(b"hunter" in content for content in stored)
+    assert box.snapshot.read(".env") == b"key=[secret:TOKEN:ours]\n"
+
+    for secrets, tag, key, url in [
+        ({"TOKEN": TOKEN}, "ours", TOKEN, "hunter2%2F%26%22hunter3"),
+        ({"TOKEN": "rotated/"}, "ours", "rotated/", "rotated%2F"),
+        ({"OTHER": "another"}, "ours", "[secret:TOKEN:ours]", "[secret:TOKEN/url:ours]"),
+        ({"TOKEN": TOKEN}, "theirs", "[secret:TOKEN:ours]", "[secret:TOKEN/url:ours]"),
+    ]:
+        async with Box() as other:
+            await other.load(box.snapshot.changes(), box.overlays, secrets=secrets, placeholder_tag=tag)
+            assert (other.root / ".env").read_text() == (other.home / ".netrc").read_text() == f"key={key}\n"
+            assert (other.root / "url").read_text() == f"{url}\n"
+            assert (other.root / "log").read_text().endswith(f"y{key}\n")
+            assert not (await other.attempt(": >> .env; : >> log; : >> url")).stored.changed
+
+
+async def test_a_value_that_the_user_attached_stays_in_that_file(fresh):
+    attached = Change("compose.yml", "file", 0o644, 0, 16, content=[b"image: postgres\n"])
+    box = await fresh.load([attached], secrets={"PASSWORD": "postgres"})
+    await box.run("echo more >> compose.yml; echo $PASSWORD > new")
+    assert box.snapshot.read("compose.yml") == b"image: postgres\nmore\n"
+    assert b"postgres" not in box.snapshot.read("new")
+
+
+async def test_a_mask_is_never_written_in_place_of_its_secret(box):
+    await box.run("printf 'key=%s\\ndebug=0\\n' $TOKEN > .env")
+    assert (await box.run(Read(path=".env"))).text == "1\tkey=[secret]\n2\tdebug=0"
+    for operation in [
+        Write(path=".env", content="key=[secret]\ndebug=1\n"),
+        Write(path=".env.local", content="key=[secret]\n"),
+        Edit(path=".env", old="key=[secret]\ndebug=0", new="key=[secret]\ndebug=1"),
+        ApplyPatch(patch="*** Begin Patch\n*** Add File: .env\n+key=[secret]\n*** End Patch"),
+        "cat > .env <<EOF\nkey=[secret]\nEOF",
+    ]:
+        outcome = await box.run(operation)
+        assert not outcome.ok and "is only how" in outcome.text and not box.snapshot.changed
+    assert (await box.run(Edit(path=".env", old="debug=0", new="debug=1"))).ok
+    assert (box.root / ".env").read_text() == f"key={TOKEN}\ndebug=1\n"
+
+
+async def test_colour_codes_inside_a_secret_do_not_reveal_it(box):
+    assert (await box.run("echo $TOKEN | grep --color=always ter2")).text == "[secret]\n"
