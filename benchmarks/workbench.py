@@ -14,6 +14,7 @@ from outlast.sandboxes.provider import SandboxSpec
 from outlast.sandboxes.providers.local import LocalProvider
 from outlast.storage.snapshots import Snapshot, Snapshots
 from outlast.storage.stores import open_store
+from tests.support.metering import Meter
 
 TASK = "bench"
 
@@ -26,12 +27,7 @@ class Workbench:
         self.snapshot = Snapshot()
         self.snapshots = Snapshots(open_store(settings.store_url))
         self.snapshots.store.exists("connect")
-        self.meter = self.snapshots.store.meter
-        self.meter.clear()
-
-    @property
-    def requests(self) -> int:
-        return sum(count for kind, count in self.meter.items() if not kind.startswith("bytes"))
+        self.meter = Meter().attach(self.snapshots.store)
 
     async def load(self, snapshot: Snapshot) -> None:
         limits = Environment(max_files=self._settings.max_files, max_bytes=self._settings.max_workspace_bytes)

@@ -18,14 +18,14 @@ from tests.support.django_source import django_source
 FIRST, RESTORE, LATER = "First snapshot", "Cold restore", "Restore after 1,000 edits"
 
 
-async def pack(tree: Path, task_store: Path, store: Store) -> None:
-    await shell(f"tar --zstd -cf {task_store} .", tree)
-    await asyncio.to_thread(store.put, "tree", task_store.read_bytes())
+async def pack(tree: Path, archive: Path, store: Store) -> None:
+    await shell(f"tar --zstd -cf {archive} .", tree)
+    await asyncio.to_thread(store.put, "tree", archive.read_bytes())
 
 
-async def unpack(store: Store, task_store: Path, destination: Path) -> None:
-    task_store.write_bytes(await asyncio.to_thread(store.get, "tree") or b"")
-    await shell(f"tar --zstd -xf {task_store}", destination)
+async def unpack(store: Store, archive: Path, destination: Path) -> None:
+    archive.write_bytes(await asyncio.to_thread(store.get, "tree") or b"")
+    await shell(f"tar --zstd -xf {archive}", destination)
 
 
 def edited(snapshots: Snapshots, snapshot: Snapshot, tree: Path) -> Snapshot:
@@ -36,7 +36,7 @@ def edited(snapshots: Snapshots, snapshot: Snapshot, tree: Path) -> Snapshot:
 
 
 async def run(rig: Rig) -> Result:
-    tree, task_store, rounds = django_source().root, rig.directory / "tree.tar.zst", rig.scale(5, 1)
+    tree, archive, rounds = django_source().root, rig.directory / "tree.tar.zst", rig.scale(5, 1)
     ours: dict[str, list[float]] = defaultdict(list)
     tar: dict[str, list[float]] = defaultdict(list)
     traffic: dict[str, tuple[int, int]] = {}
@@ -49,8 +49,8 @@ async def run(rig: Rig) -> Result:
                 f"cp -a {tree}/. .; chown -R --reference=../tmp .; chmod 700 .; sync", bench.workspace
             )
             ours[FIRST].append(await timed(bench.run("true")))
-            traffic[FIRST], first = (bench.requests, bench.meter["bytes_written"]), bench.snapshot
-            tar[FIRST].append(await timed(pack(bench.workspace, task_store, bench.snapshots.store)))
+            traffic[FIRST], first = (bench.meter.requests, bench.meter["bytes_written"]), bench.snapshot
+            tar[FIRST].append(await timed(pack(bench.workspace, archive, bench.snapshots.store)))
     later = await asyncio.to_thread(edited, bench.snapshots, first, tree)
 
     for _ in range(rounds):
@@ -59,9 +59,9 @@ async def run(rig: Rig) -> Result:
             bench = await rig.cleanup.enter_async_context(workbench(rig, store))
             os.sync()
             ours[work].append(await timed(bench.load(snapshot)))
-            traffic[work] = bench.requests, bench.meter["bytes_read"]
+            traffic[work] = bench.meter.requests, bench.meter["bytes_read"]
         os.sync()
-        tar[RESTORE].append(await timed(unpack(bench.snapshots.store, task_store, rig.new_directory())))
+        tar[RESTORE].append(await timed(unpack(bench.snapshots.store, archive, rig.new_directory())))
 
     table, targets = [["", "Outlast", "Requests", "Bytes moved", "`tar --zstd` and its transfer"]], []
     for work, (requests, moved) in traffic.items():

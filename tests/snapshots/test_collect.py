@@ -16,6 +16,7 @@ from outlast.storage.snapshots.collect import collect
 from outlast.storage.stores import open_store
 from outlast.storage.stores.keys import task_prefix
 from tests.snapshots.trees import contents, noise
+from tests.support.metering import metered
 from tests.support.waiting import until
 
 FILES = {"a": noise(300_000)}
@@ -60,7 +61,7 @@ def test_a_claim_made_just_before_the_lock_is_honoured(store, garbage, monkeypat
 
 
 def test_a_writer_that_comes_during_the_sweep_waits_and_stores_afresh(store, garbage, monkeypatch):
-    delete, other, writes = store.delete, open_store(store.url), []
+    delete, other, writes = store.delete, metered(open_store(store.url)), []
 
     def write_then_delete(keys):
         if not writes:

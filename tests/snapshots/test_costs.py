@@ -15,17 +15,13 @@ def repository(files, size, mtime_ns=0):
     return [file(f"package{n % 70}/module{n}.py", noise(size, n), mtime_ns=mtime_ns) for n in range(files)]
 
 
-def requests(store):
-    return sum(store.meter[kind] for kind in ("get", "put", "list", "head", "delete"))
-
-
 def test_a_repository_takes_few_requests_and_is_stored_once(snapshots, store):
     tree = repository(6600, 6500)
     snapshot = snapshots.extend("first", Snapshot(), tree)
-    assert requests(store) < 50
+    assert store.meter.requests < 50
     store.meter.clear()
     assert contents(Snapshots(store), snapshot) == {change.path: change.content[0] for change in tree}
-    assert requests(store) < 25
+    assert store.meter.requests < 25
 
     store.meter.clear()
     random.Random(0).shuffle(tree)
@@ -47,14 +43,14 @@ def test_an_edit_is_one_small_write_and_a_restore_stays_short(snapshots, store):
         wanted[path] = noise(1000, -step)
         store.meter.clear()
         snapshot = snapshots.write_files("t", snapshot, {path: wanted[path]})
-        assert requests(store) == 1
+        assert store.meter.requests == 1
         written.append(store.meter["bytes_written"])
     assert sum(size > 32_000 for size in written) <= 3
     assert sum(written) < 1000 * 5000
     assert len(snapshot.model_dump_json()) < 300
     store.meter.clear()
     assert contents(Snapshots(store), snapshot) == wanted
-    assert requests(store) <= 36
+    assert store.meter.requests <= 36
 
 
 @pytest.mark.slow

@@ -119,3 +119,23 @@ def test_a_file_that_differs_only_in_being_executable_is_a_conflict(snapshots, d
 
     with pytest.raises(OutlastError, match="different 'run'"):
         snapshots.export(snapshot, dest)
+
+
+def test_an_export_keeps_the_holes_of_a_sparse_file(snapshots, store, tmp_path):
+    (tmp_path / "source").mkdir()
+    with open(tmp_path / "source/sparse", "wb") as sparse:
+        sparse.seek(20 * 2**20 + 5)
+        sparse.write(b"island")
+        sparse.truncate(64 * 2**20)
+    snapshot = snapshots.extend("t", Snapshot(), read_tree(tmp_path / "source", ""))
+    store.meter.clear()
+    snapshots.export(snapshot, tmp_path / "copy")
+    assert (tmp_path / "copy/sparse").read_bytes() == (tmp_path / "source/sparse").read_bytes()
+    assert (tmp_path / "copy/sparse").stat().st_blocks * 512 < 2**20
+    assert store.meter["get"] <= 3
+
+
+def test_an_export_can_be_of_some_paths_only(snapshots, tmp_path):
+    snapshot = snapshots.write_files("t", Snapshot(), {"a/b/c": b"1", "a/d": b"2", "e": b"3"})
+    snapshots.export(snapshot, tmp_path / "copy", only=lambda path: path.endswith("c"))
+    assert sorted(on_disk(tmp_path / "copy")) == ["a", "a/b", "a/b/c"]

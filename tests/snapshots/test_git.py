@@ -171,5 +171,7 @@ def test_ignore_rules_are_those_of_git(snapshots, tmp_path):
     (tree / "sub/.gitignore").write_text("!m.o\nin/top\n")
     listed = sh(tree, "git init -q .; echo local > .git/info/exclude; git ls-files -oi --exclude-standard -z")
     snapshot = snapshots.extend("t", Snapshot(), read_tree(tree, ""))
+    snapshot = snapshots.write_files("t", snapshot, {"env/pyvenv.cfg": b""})
     files = [path for path, entry in snapshots.entries(snapshot).items() if entry.kind == "file"]
-    assert set(filter(snapshots.ignored(snapshot), files)) == set(listed.split("\0")[:-1])
+    ours_alone = [path for path in files if path.startswith((".git/", "env/"))]
+    assert set(filter(snapshots.ignored(snapshot), files)) == {*listed.split("\0")[:-1], *ours_alone}

@@ -92,24 +92,6 @@ def test_keys_that_could_leave_the_store_are_refused(store):
             list(store.list(prefix))
 
 
-def test_requests_and_bytes_are_counted(store):
-    store.put("a", b"123")
-    store.create("b", b"45")
-    store.get("a")
-    store.exists("a")
-    list(store.list(""))
-    store.delete(["a", "b"])
-    assert store.meter == {
-        "put": 2,
-        "get": 1,
-        "head": 1,
-        "list": 1,
-        "delete": 1,
-        "bytes_written": 5,
-        "bytes_read": 3,
-    }
-
-
 def test_a_store_gets_one_id_and_refuses_a_newer_format(store):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(identify, [store] * 4)) == {identify(open_store(store.url))}

@@ -1,17 +1,30 @@
+import asyncio
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from botocore.httpsession import URLLib3Session
 
+from outlast import Agent
 from outlast.core.errors import Outage, OutlastError
 from outlast.storage.snapshots import Snapshot, Snapshots
 from outlast.storage.stores import open_store
+from outlast.storage.stores.bucket import backoff
+from tests.support.r2 import like_r2
 
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
     monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
+    monkeypatch.setattr("outlast.storage.stores.bucket.backoff", lambda _: 0)
+
+
+@pytest.fixture
+def r2(s3_url, minio, monkeypatch):
+    with like_r2(minio) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy
 
 
 def assert_every_use_fails(store, error, match):
@@ -90,13 +103,48 @@ def test_a_restore_that_loses_the_store_fails_and_works_later(s3_url, minio):
     assert [b"".join(change.content) for change in snapshots.changes(snapshot)] == [data]
 
 
-def test_requests_use_neither_multipart_nor_the_newer_checksums(s3_url):
-    store, sent = open_store(s3_url), []
-    store.client.meta.events.register("before-send.s3", lambda request, **_: sent.append(request))
+def test_requests_use_neither_multipart_nor_the_newer_checksums(s3_url, monkeypatch):
+    store, sent, send = open_store(s3_url), [], URLLib3Session.send
+    monkeypatch.setattr(
+        URLLib3Session, "send", lambda self, request: sent.append(request) or send(self, request)
+    )
+    store.put("first", b"x")
     store.put("small", b"x")
     store.create("large", bytes(20 * 2**20))
     assert len(store.get("large")) == 20 * 2**20
     store.delete(["small", "large"])
-    assert [request.method for request in sent] == ["PUT", "PUT", "GET", "POST"]
+    assert [request.method for request in sent] == ["PUT", "PUT", "PUT", "GET", "POST"]
     assert [name for request in sent for name in request.headers if "checksum" in name.lower()] == []
-    assert ["Expect" in request.headers for request in sent[:2]] == [False, True]
+    assert ["Expect" in request.headers for request in sent[:3]] == [False, False, True]
+
+
+def test_once_the_way_is_known_a_step_needs_nothing_of_the_client(s3_url, monkeypatch):
+    store, key = open_store(s3_url), "a b/ü+%2F~"
+    assert not store.exists(key)
+    monkeypatch.delattr(store, "client")
+    assert (store.get(key), store.create(key, b"1"), store.create(key, b"2")) == (None, True, False)
+    store.put("empty", b"")
+    assert (store.get(key), store.exists(key), store.get("empty")) == (b"1", True, b"")
+    assert open_store(s3_url).get(key) == b"1"
+
+
+def test_a_dropped_connection_that_r2_blames_on_the_client_is_retried(s3_url, r2):
+    store = open_store(s3_url)
+    r2.failures += [(400, "ClientDisconnect")] * 2
+    assert store.create("a", b"1")
+    r2.failures += [(400, "ClientDisconnect")] * 4
+    with pytest.raises(Outage, match="ClientDisconnect"):
+        store.create("b", b"1")
+
+
+async def test_eight_forks_at_once_all_start_though_a_key_takes_one_write_a_second(
+    deployment, s3_url, r2, monkeypatch
+):
+    monkeypatch.setattr("outlast.storage.stores.bucket.backoff", backoff)
+    deployment.configure(store=s3_url)
+    deployment.script(lambda _: "Done.")
+    await deployment.serve(Agent("coder"))
+    task = (await deployment.client.run("Work.")).id
+    forks = await asyncio.gather(*(deployment.client.fork(task, 0) for _ in range(8)))
+    assert [(await deployment.client.wait(fork)).result for fork in forks] == ["Done."] * 8
+    assert r2.throttled

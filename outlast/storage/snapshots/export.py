@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from outlast.core.errors import OutlastError
 from outlast.storage.snapshots.changes import Change
@@ -19,6 +20,7 @@ from outlast.storage.snapshots.objects import Objects
 
 SAFE_MODE = 0o1777
 """Without setuid and setgid."""
+HOLE = bytes(64 * 2**10)
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 FORMATS = {"dir": stat.S_IFDIR, "file": stat.S_IFREG, "symlink": stat.S_IFLNK, "fifo": stat.S_IFIFO}
 
@@ -147,9 +149,21 @@ def _make(directory: int, name: str, change: Change) -> None:
             with open(
                 os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory), "wb"
             ) as file:
-                file.writelines(chunk for chunk in change.content if isinstance(chunk, bytes))
+                _write_sparse(file, (chunk for chunk in change.content if isinstance(chunk, bytes)))
         os.chmod(name, change.mode & SAFE_MODE, dir_fd=directory)
     os.utime(name, ns=(change.mtime_ns, change.mtime_ns), dir_fd=directory, follow_symlinks=False)
+
+
+def _write_sparse(file: BinaryIO, chunks: Iterable[bytes]) -> None:
+    """Leaves a hole for each block of zeros."""
+    for chunk in chunks:
+        for start in range(0, len(chunk), len(HOLE)):
+            block = chunk[start : start + len(HOLE)]
+            if block == HOLE:
+                file.seek(len(block), os.SEEK_CUR)
+            else:
+                file.write(block)
+    file.truncate()
 
 
 def _lstat(directory: int, name: str) -> os.stat_result | None:

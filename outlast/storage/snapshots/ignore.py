@@ -46,7 +46,10 @@ class Rule(NamedTuple):
 
 
 class Ignored:
-    """Says whether git would leave a path out. It reads only the ignore files on the way to that path."""
+    """Says whether git would leave a path out, or it is part of a Python virtual environment.
+
+    It reads only the ignore files on the way to that path.
+    """
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
@@ -58,8 +61,10 @@ class Ignored:
         return self._excluded(path, is_directory) and path not in self._tracked(parent_of(path))
 
     def _is_excluded(self, path: str, is_directory: bool) -> bool:
-        parent = parent_of(path)
-        if parent and self._excluded(parent, True):
+        parent, _, name = path.rpartition("/")
+        if name == ".git" or (parent and self._excluded(parent, True)):
+            return True
+        if is_directory and self._tree.get(f"{path}/pyvenv.cfg"):
             return True
         last = next(
             (rule for rule in reversed(self._rules(parent)) if rule.matches(path, is_directory)), None

@@ -139,25 +139,24 @@ class Snapshots:
         # Hard links are made together, and writing in a directory disturbs its mtime.
         groups = {entry.link_group for entry in map(tree.get, changed) if entry} - {""}
         changed.update(tree.stack.links(groups))
-        for path in list(changed):
-            while (path := parent_of(path)) and path not in changed:
-                changed.add(path)
-        new = {path: entry for path in changed if (entry := tree.get(path))}
         yield from (Change(path, "gone") for path in gone)
+        yield from self._stream(tree.with_parents(changed))
 
-        # In the order of the store, so that each pack is fetched once.
-        order = sorted(new, key=lambda path: (new[path].kind == "file", new[path].pieces[:1], path))
-        contents = self._objects.stream(piece for path in order for piece in new[path].pieces)
-        for path in order:
-            entry = new[path]
-            content = islice(contents, len(entry.pieces))
-            yield Change(path, *entry[:-1], content)
-            for _ in content:  # Whatever the reader skipped.
-                pass
+    def export(
+        self,
+        snapshot: Snapshot,
+        dest: Path,
+        *,
+        overwrite: bool = False,
+        only: Callable[[str], bool] | None = None,
+    ) -> None:
+        """Writes the tree, or the paths that `only` picks, into `dest`.
 
-    def export(self, snapshot: Snapshot, dest: Path, *, overwrite: bool = False) -> None:
-        """Writes the tree into `dest`. Unless `overwrite`, refuses first if something else is in the way."""
-        export_tree(self.entries(snapshot), self.changes(snapshot), self._objects, dest, overwrite)
+        Unless `overwrite`, it refuses first if something else is in the way.
+        """
+        tree = self._tree(snapshot)
+        entries = tree.with_parents(filter(only, tree.stack.flatten()))
+        export_tree(entries, self._stream(entries), self._objects, dest, overwrite)
 
     def diff(
         self, before: Snapshot, after: Snapshot, skip: Callable[[str], bool] | None = None
@@ -180,6 +179,18 @@ class Snapshots:
         while batch := list(islice(keys, 8)):
             list(self._objects.pool.map(self._objects.fetch, batch))
             checked.update(batch)
+
+    def _stream(self, entries: Mapping[str, Entry]) -> Iterator[Change]:
+        # In the order of the store, so that each pack is fetched once.
+        order = sorted(
+            entries.items(), key=lambda item: (item[1].kind == "file", item[1].pieces[:1], item[0])
+        )
+        contents = self._objects.stream(piece for _, entry in order for piece in entry.pieces)
+        for path, entry in order:
+            content = islice(contents, len(entry.pieces))
+            yield Change(path, *entry[:-1], content)
+            for _ in content:  # Whatever the reader skipped.
+                pass
 
     def _writer(self, task: str, base: Snapshot) -> Writer:
         return Writer(self._objects, task, Draft(base, self._stack(base), self._limits))

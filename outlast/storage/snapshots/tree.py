@@ -1,7 +1,10 @@
 """One snapshot, open for reading by path."""
 
+from collections.abc import Iterable
+
 from outlast.storage.snapshots.changes import CHUNK_BYTES
 from outlast.storage.snapshots.contracts import Entry
+from outlast.storage.snapshots.draft import parent_of
 from outlast.storage.snapshots.layers import LayerStack
 from outlast.storage.snapshots.objects import Objects
 
@@ -20,6 +23,15 @@ class Tree:
         return {
             path: entry for path in sorted(set(self.stack.inside(directory))) if (entry := self.get(path))
         }
+
+    def with_parents(self, paths: Iterable[str]) -> dict[str, Entry]:
+        """Those of the paths and of the directories above them that exist, sorted."""
+        wanted: set[str] = set()
+        for path in paths:
+            while path and path not in wanted:
+                wanted.add(path)
+                path = parent_of(path)
+        return {path: entry for path in sorted(wanted) if (entry := self.get(path))}
 
     def read(self, path: str, limit: int = CHUNK_BYTES) -> bytes:
         """A file's content. It is empty if there is no such file, or if the file is longer than `limit`."""

@@ -2,7 +2,6 @@
 
 from concurrent.futures import Future, wait
 
-from outlast.core.errors import Outage
 from outlast.core.faults import fault_point
 from outlast.storage.snapshots.collect import claim
 from outlast.storage.snapshots.objects import Objects, compress, corrupt, digest, shared_key
@@ -57,10 +56,5 @@ class Uploads:
         if not self._store.exists(key):
             if not data:
                 raise corrupt(self._store, key, "is missing")
-            try:
-                self._store.create(key, compress(data))
-            except Outage:
-                # Tasks that start together race for the same keys, and R2 takes one write a second on each.
-                if not self._store.exists(key):
-                    raise
+            self._store.create(key, compress(data))
         fault_point("snapshot.pack_written")

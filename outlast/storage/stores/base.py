@@ -1,6 +1,5 @@
 """What a store can do."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import NamedTuple, Protocol
@@ -20,10 +19,6 @@ class Store(Protocol):
     """
 
     url: str
-
-    @property
-    def meter(self) -> Counter[str]:
-        """Requests (get, put, list, head, delete) and bytes (bytes_written, bytes_read) so far."""
 
     def get(self, key: str) -> bytes | None:
         """The object, or None if there is none."""

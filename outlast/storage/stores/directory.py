@@ -13,7 +13,6 @@ from pathlib import Path
 from outlast.core.errors import Outage, OutlastError
 from outlast.storage.stores.base import StoredObject
 from outlast.storage.stores.keys import check_folder, check_key
-from outlast.storage.stores.metering import Metered
 
 UNFINISHED = "\\unfinished"
 """The folder of writes in progress. No key has a backslash, so none can name it."""
@@ -29,22 +28,17 @@ LASTING = {
 }
 
 
-class DirectoryStore(Metered):
+class DirectoryStore:
     def __init__(self, root: Path) -> None:
-        super().__init__()
         self.root = root.expanduser().resolve()
         self.url = str(self.root)
 
     def get(self, key: str) -> bytes | None:
-        self._count(get=1)
         with self._errors(), suppress(FileNotFoundError, IsADirectoryError):
-            data = (self.root / check_key(key)).read_bytes()
-            self._count(bytes_read=len(data))
-            return data
+            return (self.root / check_key(key)).read_bytes()
         return None
 
     def exists(self, key: str) -> bool:
-        self._count(head=1)
         with self._errors(), suppress(FileNotFoundError):
             return stat.S_ISREG((self.root / check_key(key)).stat().st_mode)
         return False
@@ -57,12 +51,10 @@ class DirectoryStore(Metered):
         return self._write(key, data, os.link)
 
     def list(self, prefix: str, *, after: str = "", limit: int | None = None) -> Iterator[StoredObject]:
-        self._count(list=1)
         with self._errors():
             yield from islice(self._walk(check_folder(prefix), after), limit)
 
     def folders(self, prefix: str) -> Iterator[str]:
-        self._count(list=1)
         with self._errors():
             for name in self._names(check_folder(prefix)):
                 # As in a bucket, a folder exists only while it holds an object.
@@ -70,7 +62,6 @@ class DirectoryStore(Metered):
                     yield name[:-1]
 
     def delete(self, keys: Iterable[str]) -> None:
-        self._count(delete=1)
         with self._errors():
             for key in keys:
                 path = self.root / check_key(key)
@@ -81,7 +72,6 @@ class DirectoryStore(Metered):
 
     def _write(self, key: str, data: bytes, publish: Callable[[str, Path], None]) -> bool:
         path = self.root / check_key(key)
-        self._count(put=1, bytes_written=len(data))
         with self._errors():
             _make_folder(self.root / UNFINISHED)
             descriptor, draft = tempfile.mkstemp(dir=self.root / UNFINISHED)
