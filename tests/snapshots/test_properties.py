@@ -9,6 +9,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from outlast.storage.checkpoints.codec import encode
+from outlast.storage.checkpoints.records import Record
 from outlast.storage.snapshots import Change, Snapshot, Snapshots
 from outlast.storage.snapshots.disk import read_tree
 from tests.snapshots.trees import MTIME, directory, file, on_disk, symlink
@@ -64,19 +66,29 @@ def tiny_limits(monkeypatch):
         "writer.CHUNK_BYTES": 64,
         "writer.INLINE_BYTES": 40,
         "writer.MERGED_INLINE_BYTES": 60,
-        "writer.PACK_MAX_BYTES": 50,
+        "embedded.MAX_EMBEDDED_BYTES": 250,
+        "packs.PACK_MAX_BYTES": 50,
     }.items():
         monkeypatch.setattr(f"outlast.storage.snapshots.{name}", value)
 
 
+class HoldsLayers(Record):
+    layers: dict[str, str]
+
+
 @settings(seeded, max_examples=60)
-@given(st.lists(steps, min_size=3, max_size=12))
-def test_every_step_is_restored_from_nothing_and_from_any_other(store, tiny_limits, history):
-    writer, reader = Snapshots(store), Snapshots(store)
+@given(st.lists(st.tuples(steps, st.booleans()), min_size=3, max_size=12), st.booleans())
+def test_every_step_is_restored_from_nothing_and_from_any_other(store, tiny_limits, history, embeds):
+    writer, reader = Snapshots(store, embeds=embeds), Snapshots(store)
     states = [(Snapshot(), {})]
-    for stream in history:
+    for stream, is_checkpoint in history:
         base, tree = states[-1][0], dict(states[-1][1])
-        states.append((writer.extend("t", base, apply(tree, stream)), tree))
+        snapshot = writer.extend("t", base, apply(tree, stream))
+        if is_checkpoint:
+            key = f"tasks/t/steps/{len(states)}"
+            snapshot, layers = writer.embed(snapshot, key)
+            store.put(key, encode(HoldsLayers(layers=layers)))
+        states.append((snapshot, tree))
     for snapshot, tree in states:
         directories = sum(change.kind == "dir" for change in tree.values())
         assert (snapshot.files, snapshot.directories) == (len(tree) - directories, directories)

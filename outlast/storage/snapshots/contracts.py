@@ -11,7 +11,7 @@ class Snapshot(BaseModel, frozen=True):
     """A reference to a workspace's state. `Snapshot()` is the empty one."""
 
     layer: str = ""
-    """The key of the top layer, which names those below it."""
+    """The key of the top layer, which names those below it. It changes when the layer is embedded."""
     files: int = 0
     """Everything but directories."""
     directories: int = 0

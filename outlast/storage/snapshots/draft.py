@@ -1,6 +1,7 @@
 """The next state of a tree while its changes arrive. Nothing in a change is taken on trust."""
 
-from collections import Counter, defaultdict
+import re
+from collections import defaultdict
 from itertools import chain
 from typing import NamedTuple, get_args
 
@@ -18,6 +19,9 @@ MAX_TEXT_BYTES = 128 * 2**20
 """Of all paths and symlink targets in one stream, which are held in memory."""
 
 KINDS = get_args(Kind)
+_MAX_TIME_NS = 2**63 * 10**9
+_PLAIN_PATH = re.compile(r"(?:\.?[\w-][\w.-]{0,199}/){0,15}\.?[\w-][\w.-]{0,199}", re.ASCII)
+"""Most paths match, and are then within every limit."""
 
 
 class SizeLimits(NamedTuple):
@@ -41,15 +45,16 @@ def parent_of(path: str) -> str:
 class Draft:
     def __init__(self, base: Snapshot, stack: LayerStack, limits: SizeLimits) -> None:
         self.stack = stack
+        self.index: Index = {}
+        """Every path that a change has reached."""
         self._limits = limits
-        self._index: Index = {}
         self._children: defaultdict[str, set[str]] = defaultdict(set)
         self._emptied: set[str] = set()
-        self._total = Counter(files=base.files, directories=base.directories, bytes=base.bytes)
-        self._arrived: Counter[str] = Counter()
+        self._files, self._directories, self._bytes = base.files, base.directories, base.bytes
+        self._new_paths = self._new_bytes = self._new_text = self._removals = 0
 
     def get(self, path: str) -> Entry | None:
-        return self._index[path] if path in self._index else self.stack.get(path)
+        return self.index[path] if path in self.index else self.stack.get(path)
 
     def is_empty(self, directory: str) -> bool:
         return not any(map(self.get, chain(self._children[directory], self.stack.inside(directory))))
@@ -57,43 +62,49 @@ class Draft:
     def admit(self, change: Change) -> None:
         """Checks a change and makes its parents, before any of its content is read."""
         _check(change)
-        self._arrive(change.path, change.kind, change.size if change.kind == "file" else 0, change.target)
-        if change.kind == "gone":
-            return
-        missing = []
-        parent = parent_of(change.path)
-        while parent and not (found := self.get(parent)):
-            missing.append(parent)
-            parent = parent_of(parent)
-        if parent and found and found.kind != "dir":
-            raise bad(change.path, f"{parent[:200]!r} is a {found.kind}, not a directory")
-        for parent in reversed(missing):
-            self._arrive(parent, "dir")
-            self.set(parent, Entry("dir", 0o755, change.mtime_ns))
+        path, kind, _, mtime_ns, size, target, _, _ = change
+        self._arrive(path, kind, size if kind == "file" else 0, target)
+        if kind != "gone":
+            self._make_parents(path, mtime_ns)
 
     def set(self, path: str, entry: Entry | None) -> None:
         old = self._replace(path, entry)
         if old and old.kind == "dir" and not (entry and entry.kind == "dir"):
             self._empty(path)
 
-    def finish(self) -> tuple[Index, Counter[str]]:
-        """What differs from the base, and the totals of the whole tree."""
-        self._hold_limits(self._total["files"] + self._total["directories"], self._total["bytes"])
-        return {
-            path: entry for path, entry in self._index.items() if entry != self.stack.get(path)
-        }, self._total
+    def finish(self) -> Index:
+        """What differs from the base."""
+        self._hold_limits(self._files + self._directories, self._bytes)
+        return {path: entry for path, entry in self.index.items() if entry != self.stack.get(path)}
+
+    def snapshot(self, layer: str) -> Snapshot:
+        return Snapshot(layer=layer, files=self._files, directories=self._directories, bytes=self._bytes)
+
+    def _make_parents(self, path: str, mtime_ns: int) -> None:
+        missing = []
+        parent = parent_of(path)
+        while parent and not (found := self.get(parent)):
+            missing.append(parent)
+            parent = parent_of(parent)
+        if parent and found and found.kind != "dir":
+            raise bad(path, f"{parent[:200]!r} is a {found.kind}, not a directory")
+        while missing:
+            self._arrive(parent := missing.pop(), "dir")
+            self.set(parent, Entry("dir", 0o755, mtime_ns))
 
     def _arrive(self, path: str, kind: Kind, size: int = 0, target: str = "") -> None:
         # A later removal may still make room, so until the end only what the stream itself brings counts.
-        arrived = self._arrived
-        arrived["removals" if kind == "gone" else "paths"] += 1
-        arrived["bytes"] += size
-        arrived["text"] += len(path) + len(target)
-        self._hold_limits(arrived["paths"], arrived["bytes"])
-        if arrived["removals"] > max(self._limits.files, MAX_FILES):
-            raise too_much("more removals in one step than it can have files")
-        if arrived["text"] > MAX_TEXT_BYTES:
+        self._new_text += len(path) + len(target)
+        if self._new_text > MAX_TEXT_BYTES:
             raise too_much(f"more than {MAX_TEXT_BYTES:,} bytes of new names")
+        if kind == "gone":
+            self._removals += 1
+            if self._removals > max(self._limits.files, MAX_FILES):
+                raise too_much("more removals in one step than it can have files")
+        else:
+            self._new_paths += 1
+            self._new_bytes += size
+            self._hold_limits(self._new_paths, self._new_bytes)
 
     def _hold_limits(self, paths: int, size: int) -> None:
         if paths > self._limits.files:
@@ -109,12 +120,15 @@ class Draft:
             self._tally(entry, 1)
             self._children[parent_of(path)].add(path)
         if old or entry:
-            self._index[path] = entry
+            self.index[path] = entry
         return old
 
     def _tally(self, entry: Entry, sign: int) -> None:
-        self._total["directories" if entry.kind == "dir" else "files"] += sign
-        self._total["bytes"] += sign * entry.size
+        if entry.kind == "dir":
+            self._directories += sign
+        else:
+            self._files += sign
+            self._bytes += sign * entry.size
 
     def _empty(self, directory: str) -> None:
         doomed = [directory]
@@ -135,22 +149,27 @@ def _check(change: Change) -> None:
         and type(mode) is type(mtime_ns) is type(size) is int
     ):
         raise bad(str(path), "its details have the wrong types")
+    if not _PLAIN_PATH.fullmatch(path):
+        _check_path(path)
+    if kind not in KINDS:
+        raise bad(path, "its kind is unknown")
+    if size < 0 or not 0 <= mode <= 0o177777 or not -_MAX_TIME_NS <= mtime_ns < _MAX_TIME_NS:
+        raise bad(path, "its size, mode or time is out of range")
+    if kind == "symlink" and not 0 < len(_encode(path, target)) <= MAX_PATH_BYTES:
+        raise bad(path, "its target is empty or too long")
+
+
+def _check_path(path: str) -> None:
     raw = _encode(path, path)
     parts = raw.split(b"/")
     if len(raw) > MAX_PATH_BYTES:
         raise too_much(f"a path longer than {MAX_PATH_BYTES:,} bytes, {path[:200]!r}")
     if len(parts) > MAX_DEPTH:
         raise too_much(f"a path more than {MAX_DEPTH} levels deep, {path[:200]!r}")
-    if len(raw) > MAX_NAME_BYTES and max(map(len, parts)) > MAX_NAME_BYTES:
+    if max(map(len, parts)) > MAX_NAME_BYTES:
         raise too_much(f"a name longer than {MAX_NAME_BYTES} bytes, in {path[:200]!r}")
     if b"" in parts or b"." in parts or b".." in parts:
         raise bad(path, "it must be relative to the workspace, without '.', '..' or empty parts")
-    if kind not in KINDS:
-        raise bad(path, "its kind is unknown")
-    if size < 0 or not 0 <= mode <= 0o177777 or not -(2**63) <= mtime_ns // 10**9 < 2**63:
-        raise bad(path, "its size, mode or time is out of range")
-    if kind == "symlink" and not 0 < len(_encode(path, target)) <= MAX_PATH_BYTES:
-        raise bad(path, "its target is empty or too long")
 
 
 def _encode(path: str, name: str) -> bytes:

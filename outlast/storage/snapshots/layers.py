@@ -10,6 +10,7 @@ from typing import Any
 
 from outlast.storage.snapshots.changes import CHUNK_BYTES
 from outlast.storage.snapshots.contracts import Entry, Piece
+from outlast.storage.snapshots.embedded import is_unplaced
 
 FAN_IN = 16
 INLINE = ""
@@ -49,15 +50,15 @@ class Layer:
 
 def encode(below: Sequence[Layer], index: Index, content: bytes) -> bytes:
     keys: dict[str, int] = {}
-    rows: list[list[Any]] = []
+    rows: list[tuple[Any, ...]] = []
     for path in sorted(index):
         if (entry := index[path]) is None:
-            rows.append([path])
+            rows.append((path,))
         else:
             pieces = [(keys.setdefault(key, len(keys)), offset, size) for key, offset, size in entry.pieces]
-            rows.append([path, *entry[:-1], pieces])
+            rows.append((path, *entry[:-1], pieces))
     head = {"below": [layer.key for layer in below], "objects": list(keys), "entries": rows}
-    return json.dumps(head, separators=(",", ":")).encode() + b"\n" + content
+    return json.dumps(head, separators=(",", ":"), check_circular=False).encode() + b"\n" + content
 
 
 def written(key: str, below: Sequence[Layer], index: Index) -> Layer:
@@ -137,6 +138,8 @@ class LayerStack:
         stacks stay short, and an entry is rewritten a few times in all, however many steps follow.
         """
         layers = list(self.layers)
+        if layers and is_unplaced(layers[-1].key):  # No other layer can name it.
+            index = layers.pop().index | index
         while layers:
             tier = _tier(index)
             top = list(takewhile(lambda layer: _tier(layer.index) <= tier, reversed(layers)))  # noqa: B023

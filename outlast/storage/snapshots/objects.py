@@ -12,6 +12,7 @@ import zstandard
 from cachetools import LRUCache
 
 from outlast.core.errors import OutlastError
+from outlast.storage.snapshots import embedded
 from outlast.storage.snapshots.contracts import Piece
 from outlast.storage.stores.base import Store
 
@@ -30,8 +31,8 @@ def shared_key(sha256: str) -> str:
     return SHARED + sha256
 
 
-def compress(data: bytes) -> bytes:
-    return zstandard.compress(data, 3)
+def compress(data: bytes, level: int = 3) -> bytes:
+    return zstandard.compress(data, level)
 
 
 def corrupt(store: Store, key: str, state: str) -> OutlastError:
@@ -84,10 +85,15 @@ class Objects:
         self.cache: Cache[bytes] = Cache(CACHE_BYTES, lambda content: len(content) + 1024)
 
     def fetch(self, key: str) -> bytes:
-        """The whole object, from the store itself."""
-        stored = self.store.get(key)
+        """A whole pack, chunk or layer, past the cache."""
+        if embedded.is_unplaced(key):
+            return unpack(self.store, key, embedded.decode_text(embedded.text_of(key)))
+        holder = embedded.object_key(key)
+        stored = self.store.get(holder)
         if stored is None:
-            raise corrupt(self.store, key, "is missing")
+            raise corrupt(self.store, holder, "is missing")
+        if holder != key:
+            stored = embedded.extract(stored, key.rpartition("/")[2])
         return unpack(self.store, key, stored)
 
     def content(self, key: str, *, keep: bool = False) -> bytes:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from outlast.core.errors import OutlastError
 from outlast.core.faults import fault_point
+from outlast.storage.snapshots import embedded
 from outlast.storage.snapshots.changes import Change
 from outlast.storage.snapshots.contracts import Entry, FileDiff, Merged, Snapshot
 from outlast.storage.snapshots.diff import diff_trees
@@ -30,8 +31,12 @@ LAYERS = "layers/"
 class Snapshots:
     """Blocking, and safe to share between threads. One serves all tasks of a process."""
 
-    def __init__(self, store: Store, *, max_files: int = MAX_FILES, max_bytes: int = MAX_BYTES) -> None:
+    def __init__(
+        self, store: Store, *, max_files: int = MAX_FILES, max_bytes: int = MAX_BYTES, embeds: bool = False
+    ) -> None:
+        """With `embeds`, a small layer is not written: it travels in its snapshot until `embed`."""
         self.store = store
+        self._embeds = embeds
         self._limits = SizeLimits(max_files, max_bytes)
         self._objects = Objects(store)
         # Room for the largest tree, which would otherwise be read again at every step.
@@ -67,6 +72,7 @@ class Snapshots:
         if not under.layer:
             return over
         with self._writer(task, under) as writer:
+            put = writer.take if embedded.is_unplaced(over.layer) else writer.draft.set
             for path, entry in self.entries(over).items():
                 old = writer.draft.get(path)
                 if old and not old.kind == entry.kind == "dir":
@@ -75,7 +81,7 @@ class Snapshots:
                     )
                 # Equal files of the two trees were never links to each other.
                 group = entry.link_group and group_name(over.id + entry.link_group) + entry.link_group[16:]
-                writer.draft.set(path, entry._replace(link_group=group))
+                put(path, entry._replace(link_group=group))
             return self._commit(task, under, writer)
 
     def merge(self, task: str, base: Snapshot, ours: Snapshot, theirs: Snapshot, label: str) -> Merged:
@@ -108,6 +114,17 @@ class Snapshots:
                 else:
                     writer.draft.set(path, None)
             return self._commit(task, base, writer)
+
+    def embed(self, snapshot: Snapshot, checkpoint_key: str) -> tuple[Snapshot, dict[str, str]]:
+        """The snapshot as that checkpoint names it, and the layers that the checkpoint must hold for it.
+
+        It does not block. Later checkpoints name the layer in this one, and do not repeat it.
+        """
+        if not embedded.is_unplaced(snapshot.layer):
+            return snapshot, {}
+        key = f"{checkpoint_key}/{snapshot.id}"
+        self._remember(*decode(key, self._objects.fetch(snapshot.layer)))
+        return snapshot.model_copy(update={"layer": key}), {snapshot.id: embedded.text_of(snapshot.layer)}
 
     def changed_paths(self, before: Snapshot, after: Snapshot) -> list[str]:
         """The paths that differ in kind, mode or content, sorted. It costs the change, not the tree."""
@@ -196,21 +213,25 @@ class Snapshots:
         return Writer(self._objects, task, Draft(base, self._stack(base), self._limits))
 
     def _commit(self, task: str, base: Snapshot, writer: Writer) -> Snapshot:
-        index, totals = writer.draft.finish()
+        index = writer.finish()
         if not index:
             return base
         below, index = writer.draft.stack.merge(index)
         replaced = {layer.key for layer in writer.draft.stack.layers[len(below.layers) :]}
         fault_point("snapshot.before_write")
         data = writer.seal(index, below, replaced)
-        key = task_prefix(task) + LAYERS + digest(data)
-        self.store.create(key, compress(data))
+        stored = compress(data)
+        if self._embeds and len(stored) <= embedded.MAX_EMBEDDED_BYTES:
+            key = embedded.unplaced_key(stored, digest(data))
+        else:
+            key = task_prefix(task) + LAYERS + digest(data)
+            self.store.create(key, stored)
         fault_point("snapshot.written")
         for stale in replaced:
             self._layers.drop(stale)
             self._objects.cache.drop(stale)
         self._remember(written(key, below.layers, index), data.partition(b"\n")[2])
-        return Snapshot(layer=key, **totals)
+        return writer.draft.snapshot(key)
 
     def _tree(self, snapshot: Snapshot) -> Tree:
         return Tree(self._stack(snapshot), self._objects)
@@ -227,6 +248,7 @@ class Snapshots:
         return self._remember(*decode(key, self._objects.fetch(key)))
 
     def _remember(self, layer: Layer, content: bytes) -> Layer:
-        self._layers.add(layer.key, layer)
-        self._objects.cache.add(layer.key, content)
+        if not embedded.is_unplaced(layer.key):  # Such a key is all that it takes to read the layer again.
+            self._layers.add(layer.key, layer)
+            self._objects.cache.add(layer.key, content)
         return layer

@@ -1,6 +1,11 @@
-"""Puts bulk content into the objects that all tasks share."""
+"""Puts bulk content into the objects that all tasks share.
+
+An upload starts at once, and a claim follows for each batch. A collector may delete an object that is not
+claimed yet, so after the claim each one is looked for again, and its bytes are kept until then.
+"""
 
 from concurrent.futures import Future, wait
+from typing import NamedTuple
 
 from outlast.core.faults import fault_point
 from outlast.storage.snapshots.collect import claim
@@ -10,51 +15,62 @@ BATCH_BYTES = 32 * 2**20
 """One claim covers this much. One batch is uploaded while the next is filled."""
 
 
+class Upload(NamedTuple):
+    data: bytes | None = None
+    """None for an object that another task stored."""
+    running: Future[None] | None = None
+
+
 class Uploads:
     def __init__(self, objects: Objects, task: str) -> None:
         self._store = objects.store
         self._pool = objects.pool
         self._task = task
         self._added: set[str] = set()
-        self._batch: dict[str, bytes] = {}
-        """An object that is only to be claimed has no bytes."""
-        self._running: list[Future[None]] = []
+        self._unclaimed: dict[str, Upload] = {}
+        self._claimed: dict[str, Upload] = {}
 
     def add(self, data: bytes, key: str = "") -> str:
-        """The key under which the data will be stored after `send` and `join`."""
+        """The key under which the data will be stored after `claim` and `confirm`."""
         key = key or shared_key(digest(data))
         if key not in self._added:
             self._added.add(key)
-            self._batch[key] = data
-            if sum(map(len, self._batch.values())) >= BATCH_BYTES:
-                self.send()
+            fault_point("snapshot.before_write")
+            self._unclaimed[key] = Upload(data, self._pool.submit(self._ensure, key, data))
+            if sum(len(upload.data or b"") for upload in self._unclaimed.values()) >= BATCH_BYTES:
+                self.claim()
         return key
 
     def keep(self, key: str) -> None:
-        """Claims an object that another task stored."""
+        """Adds an object that another task stored."""
         if key not in self._added:
             self._added.add(key)
-            self._batch[key] = b""
+            self._unclaimed[key] = Upload()
+
+    def claim(self) -> None:
+        if self._unclaimed:
+            claim(self._store, self._task, self._unclaimed)
+            self.confirm()
+            self._claimed, self._unclaimed = self._unclaimed, {}
+
+    def confirm(self) -> None:
+        """Returns once all that has been claimed is in the store."""
+        if not self._claimed:
+            return
+        for _, running in self._claimed.values():
+            if running:
+                running.result()
+        list(self._pool.map(self._ensure, self._claimed, [data for data, _ in self._claimed.values()]))
+        self._claimed = {}
+        fault_point("snapshot.pack_written")
 
     def abandon(self) -> None:
-        wait([upload for upload in self._running if not upload.cancel()])
+        uploads = [*self._claimed.values(), *self._unclaimed.values()]
+        wait([running for _, running in uploads if running and not running.cancel()])
 
-    def send(self) -> None:
-        if not self._batch:
+    def _ensure(self, key: str, data: bytes | None) -> None:
+        if self._store.exists(key):
             return
-        fault_point("snapshot.before_write")
-        claim(self._store, self._task, self._batch)
-        self.join()
-        self._running = [self._pool.submit(self._upload, *item) for item in self._batch.items()]
-        self._batch = {}
-
-    def join(self) -> None:
-        for upload in self._running:
-            upload.result()
-
-    def _upload(self, key: str, data: bytes) -> None:
-        if not self._store.exists(key):
-            if not data:
-                raise corrupt(self._store, key, "is missing")
-            self._store.create(key, compress(data))
-        fault_point("snapshot.pack_written")
+        if data is None:
+            raise corrupt(self._store, key, "is missing")
+        self._store.create(key, compress(data, level=1))

@@ -2,9 +2,7 @@
 
 import hashlib
 import re
-import zlib
-from collections.abc import Iterable, Iterator
-from tempfile import SpooledTemporaryFile
+from collections.abc import Iterator
 from typing import Self
 
 from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
@@ -12,19 +10,13 @@ from outlast.storage.snapshots.contracts import Entry, Piece
 from outlast.storage.snapshots.draft import Draft, bad
 from outlast.storage.snapshots.layers import INLINE, Index, LayerStack, encode
 from outlast.storage.snapshots.objects import SHARED, Objects, digest, shared_key
+from outlast.storage.snapshots.packs import Pack, Packer, SmallFile, packs
 from outlast.storage.snapshots.uploads import Uploads
 
 INLINE_BYTES = 256 * 2**10
 """A step's small files travel inside its layer if they come to no more than this."""
 MERGED_INLINE_BYTES = 4 * 2**20
 """The same for the files that a layer takes over from those it replaces."""
-PACK_MIN_BYTES = 2**20
-PACK_SPREAD_BYTES = 3 * 2**20
-"""How far past its least size a pack runs, on average."""
-PACK_MAX_BYTES = 8 * 2**20
-
-SPOOL = "spool"
-"""The key of content that has not been given its place yet."""
 
 
 class Writer:
@@ -32,9 +24,8 @@ class Writer:
         self.draft = draft
         self._objects = objects
         self._uploads = Uploads(objects, task)
-        # Small files wait here so that they are packed in order of path, whatever order they came in.
-        self._spool = SpooledTemporaryFile(CHUNK_BYTES)  # noqa: SIM115
-        self._spooled = 0
+        self._packer = Packer()
+        self._small_bytes = 0
         self._inline = bytearray()
         self._borrowed: set[str] = set()
         """The layers of other snapshots that hold content of this one."""
@@ -44,17 +35,16 @@ class Writer:
 
     def __exit__(self, *_: object) -> None:
         self._uploads.abandon()
-        self._spool.close()
 
     def add(self, change: Change) -> None:
         self.draft.admit(change)
-        entry = None
-        if change.kind == "file":
-            entry = self._file(change)
-        elif change.kind != "gone":
-            target = change.target if change.kind == "symlink" else ""
-            entry = Entry(change.kind, change.mode & 0o7777, change.mtime_ns, target=target)
-        self.draft.set(change.path, entry)
+        path, kind, mode, mtime_ns, _, target, _, _ = change
+        if kind == "file":
+            self._add_file(change)
+        elif kind == "gone":
+            self.draft.set(path, None)
+        else:
+            self.draft.set(path, Entry(kind, mode & 0o7777, mtime_ns, 0, target if kind == "symlink" else ""))
 
     def take(self, path: str, entry: Entry) -> None:
         """Adds an entry of another snapshot, whose task may then be deleted.
@@ -71,43 +61,44 @@ class Writer:
             else:
                 self._borrowed.add(key)
 
+    def finish(self) -> Index:
+        """What differs from the base."""
+        for pack in self._packer.flush():
+            self._place_new(pack)
+        self._uploads.claim()
+        return self.draft.finish()
+
     def seal(self, index: Index, below: LayerStack, replaced: set[str]) -> bytes:
         """Stores all that the layer will name, and returns the layer."""
-        small = sorted((path, entry) for path, entry in index.items() if entry and len(entry.pieces) == 1)
-        fresh = {path: entry for path, entry in small if entry.pieces[0].key == SPOOL}
-        self._place(index, fresh, (self._unspool(entry.pieces[0]) for entry in fresh.values()), INLINE_BYTES)
         # Taking content along is what keeps a restore from having to read every layer ever written.
-        leaving = replaced | self._borrowed
-        held = [(path, entry) for path, entry in small if entry.pieces[0].key in leaving]
-        carried = dict(sorted(held, key=lambda item: item[1].pieces))
-        contents = self._objects.stream(entry.pieces[0] for entry in carried.values())
-        self._place(index, carried, contents, MERGED_INLINE_BYTES)
-        self._uploads.send()
+        if leaving := replaced | self._borrowed:
+            self._carry(index, leaving)
         layer = encode(below.layers, index, bytes(self._inline))
-        self._uploads.join()
+        self._uploads.confirm()
         return layer
 
-    def _file(self, change: Change) -> Entry:
-        mode = change.mode & 0o7777
-        group = hashlib.sha256(ascii((mode, change.mtime_ns)).encode()) if change.link_group else None
-        pieces: list[Piece] = []
-        for chunk in _chunks(change):
-            if change.size > CHUNK_BYTES:
-                pieces.append(
-                    self._large(change, chunk, min(CHUNK_BYTES, change.size - len(pieces) * CHUNK_BYTES))
-                )
-                if group:
-                    group.update(pieces[-1].key.encode())
-            elif isinstance(chunk, bytes):
-                pieces.append(Piece(SPOOL, self._spooled, len(chunk)))
-                self._spooled += self._spool.write(chunk)
-                if group:
-                    group.update(chunk)
-        # Names come from the sandbox. Bound to the content, a name cannot join files that differ.
-        link_group = group_name(change.link_group) + group.hexdigest()[:16] if group else ""
-        return Entry("file", mode, change.mtime_ns, change.size, "", link_group, tuple(pieces))
+    def _add_file(self, change: Change) -> None:
+        path, _, mode, mtime_ns, size, _, link_group, _ = change
+        mode &= 0o7777
+        content = b""
+        pieces: tuple[Piece, ...] = ()
+        if size > CHUNK_BYTES:
+            pieces = tuple(self._large(change, n, chunk) for n, chunk in enumerate(_chunks(change)))
+        else:
+            content = _whole(change)
+        if link_group:
+            # Names come from the sandbox. Bound to the content, a name cannot join files that differ.
+            identity = ascii((mode, mtime_ns)) + "".join(piece.key for piece in pieces)
+            link_group = group_name(link_group) + hashlib.sha256(identity.encode() + content).hexdigest()[:16]
+        entry = Entry("file", mode, mtime_ns, size, "", link_group, pieces)
+        self.draft.set(path, entry)
+        if content:
+            self._small_bytes += size
+            for pack in self._packer.add(SmallFile(path, entry, content)):
+                self._place_new(pack)
 
-    def _large(self, change: Change, chunk: bytes | str, size: int) -> Piece:
+    def _large(self, change: Change, number: int, chunk: bytes | str) -> Piece:
+        size = min(CHUNK_BYTES, change.size - number * CHUNK_BYTES)
         key = shared_key(chunk if isinstance(chunk, str) else digest(chunk))
         known = self.draft.stack.chunk(key)
         if known and known.size == size:
@@ -116,40 +107,44 @@ class Writer:
             raise bad(change.path, "it names a chunk that the last snapshot does not have")
         return Piece(self._uploads.add(chunk, key), 0, size)
 
-    def _unspool(self, piece: Piece) -> bytes:
-        self._spool.seek(piece.offset)
-        return self._spool.read(piece.size)
+    def _place_new(self, pack: Pack) -> None:
+        index = self.draft.index
+        # A later change of the same stream may have replaced or removed a file.
+        if current := [file for file in pack if index[file.path] is file.entry]:
+            self._place(index, current, inline=self._small_bytes <= INLINE_BYTES)
 
-    def _place(
-        self, index: Index, files: dict[str, Entry], contents: Iterable[bytes], inline_bytes: int
-    ) -> None:
-        inline = sum(entry.size for entry in files.values()) <= inline_bytes
-        for pack in _packs(zip(files, contents, strict=True)):
-            data = b"".join(pack.values())
-            if inline:
-                key, offset = INLINE, len(self._inline)
-                self._inline += data
-            else:
-                key, offset = self._uploads.add(data), 0
-            for path, content in pack.items():
-                index[path] = files[path]._replace(pieces=(Piece(key, offset, len(content)),))
-                offset += len(content)
+    def _carry(self, index: Index, leaving: set[str]) -> None:
+        """Moves the content that lies in these layers."""
+        held = [
+            (path, entry)
+            for path, entry in index.items()
+            if entry and entry.pieces and entry.pieces[0].key in leaving
+        ]
+        held.sort(key=lambda item: item[1].pieces)
+        inline = sum(entry.size for _, entry in held) <= MERGED_INLINE_BYTES
+        contents = self._objects.stream(entry.pieces[0] for _, entry in held)
+        for pack in packs(SmallFile(*item, content) for item, content in zip(held, contents, strict=True)):
+            self._place(index, pack, inline)
+        self._uploads.claim()
+
+    def _place(self, index: Index, pack: Pack, inline: bool) -> None:
+        data = b"".join([file.content for file in pack])
+        if inline:
+            key, offset = INLINE, len(self._inline)
+            self._inline += data
+        else:
+            key, offset = self._uploads.add(data), 0
+        for path, entry, _ in pack:
+            index[path] = Entry(*entry[:-1], (Piece(key, offset, entry.size),))
+            offset += entry.size
 
 
-def _packs(files: Iterable[tuple[str, bytes]]) -> Iterator[dict[str, bytes]]:
-    """Content decides where a pack ends, so trees that differ in a few files share most packs."""
-    pack: dict[str, bytes] = {}
-    size = 0
-    for path, content in files:
-        pack[path] = content
-        size += len(content)
-        if size >= PACK_MAX_BYTES or (
-            size >= PACK_MIN_BYTES and zlib.crc32(content) % PACK_SPREAD_BYTES < len(content)
-        ):
-            yield pack
-            pack, size = {}, 0
-    if pack:
-        yield pack
+def _whole(change: Change) -> bytes:
+    """The content of a file that is one chunk or none."""
+    match change.content:
+        case [bytes() as content] if len(content) == change.size:  # As it usually comes.
+            return content
+    return b"".join(chunk for chunk in _chunks(change) if isinstance(chunk, bytes))
 
 
 def _chunks(change: Change) -> Iterator[bytes | str]:
