@@ -4,8 +4,9 @@ import json
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+import termios
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
 from contextvars import ContextVar
 from typing import TextIO
 
@@ -131,6 +132,19 @@ def command(name: str, *arguments: str, options: Sequence[str] = ()) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@contextmanager
+def keyboard_mode(change: Callable[[int], object]) -> Iterator[None]:
+    """Changes stdin's terminal for a while, with `tty.setraw` or `tty.setcbreak`."""
+    keyboard = sys.stdin.fileno()
+    before = termios.tcgetattr(keyboard)
+    change(keyboard)
+    try:
+        yield
+    finally:
+        with suppress(termios.error):  # The terminal may have closed.
+            termios.tcsetattr(keyboard, termios.TCSADRAIN, before)
 
 
 def has_a_person() -> bool:
