@@ -17,16 +17,16 @@ if TYPE_CHECKING:
 
 
 class Child:
-    def __init__(self, argv: list[str], cwd: str, env: dict[str, str]) -> None:
+    def __init__(self, argv: list[str], cwd: str, env: dict[str, str], stdin: int, stderr: int) -> None:
         # In a session of its own it has no terminal to prompt on, and can be ended as a whole.
         with linux.children_go_first():
             self.process = subprocess.Popen(
                 argv,
                 cwd=cwd,
                 env=env,
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
+                stderr=stderr,
                 start_new_session=True,
                 bufsize=0,
             )
@@ -61,9 +61,16 @@ class Children:
             signal.signal(number, signal.SIG_DFL)
         threading.Thread(target=self._reap, daemon=True).start()
 
-    def start(self, argv: list[str], cwd: str, env: dict[str, str]) -> Child:
+    def start(
+        self,
+        argv: list[str],
+        cwd: str,
+        env: dict[str, str],
+        stdin: int = subprocess.DEVNULL,
+        stderr: int = subprocess.STDOUT,
+    ) -> Child:
         with self._lock:
-            child = Child(argv, cwd, env)
+            child = Child(argv, cwd, env, stdin, stderr)
             self._running[child.process.pid] = child
         self._started.set()
         return child

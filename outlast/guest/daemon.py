@@ -16,6 +16,7 @@ from .output import OutputStream
 from .restore import restore
 from .secrets import Secrets
 from .shell import ShellRunner
+from .toolbox import PROGRAMS
 from .wire import Refusal
 
 TYPE_CHECKING = False
@@ -55,6 +56,7 @@ class Daemon:
         self._shell = ShellRunner(environment, self._secrets)
         self._disk = Disk(environment, self._secrets, self._shell.children)
         self._workspace_token: str | None = None
+        self._first_token: str | None = None
         self._journal: LastOperation | None = None
         self._unfinished_load: tuple[str | None, str] | None = None
         self._highest_step = -1
@@ -85,6 +87,10 @@ class Daemon:
             while True:
                 request, _ = connection.receive()
                 connection.busy = True
+                if request["type"] == "attach":
+                    from .terminal import attach
+
+                    return attach(connection, request, self._environment, self._shell.children)
                 try:
                     answer = handlers[request["type"]](connection, request)
                 except Refusal as refusal:
@@ -121,6 +127,7 @@ class Daemon:
                 restore(self._disk.workspace, items, self._secrets, fresh=over is None)
             if over is None:
                 self._set_up(connection, request)
+                self._first_token = workspace_token
             self._workspace_token, self._unfinished_load = workspace_token, None
         return {"type": "done"}
 
@@ -185,10 +192,16 @@ class Daemon:
             outcome = {
                 **journal.outcome,
                 "skipped_paths": self._skipped_paths(change_sets),
+                "programs": self._programs(journal),
                 "processes_alive": bool(self._shell.children.alive()),
                 "temporary_files": self._disk.has_unsaved_temporary_files(saved=request["overlays"]),
             }
         return {"type": "done", "workspace_token": workspace_token, "outcome": outcome}
+
+    def _programs(self, journal: LastOperation) -> list[str]:
+        """Looked up only for the sandbox's first operation, whose result tells the model."""
+        is_first = journal.began_from == self._first_token
+        return [name for name in PROGRAMS if self._environment.find(name)] if is_first else []
 
     def _skipped_paths(self, change_sets: list[ChangeSet]) -> list[str]:
         lines = [

@@ -3,6 +3,7 @@
     hello                              -> hello
     load -> (send, changes..., end)... -> done       (once for each tree; not at all if it is loaded)
     run  -> output..., changes...      -> done
+    attach -> stdout..., stderr...     -> done       (the last request; input, resize and end go in)
 
 Any request may end in `refused` instead, and `alive` is sent while the guest works on one.
 

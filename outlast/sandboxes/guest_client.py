@@ -16,9 +16,11 @@ from outlast.core.errors import OutlastError
 from outlast.core.faults import fault_point
 from outlast.core.text import clip, preview, well_formed
 from outlast.guest import wire
+from outlast.guest.toolbox import PROGRAMS
 from outlast.sandboxes.frames import Frame, Frames, garbage
 from outlast.sandboxes.operations import Environment, Operation, Outcome, Shell
 from outlast.sandboxes.provider import Channel, SandboxLost
+from outlast.sandboxes.terminal import Terminal
 from outlast.sandboxes.transfer import Bridge, decode, encode
 from outlast.storage.snapshots.changes import Change
 
@@ -143,6 +145,10 @@ class Guest:
         stored, done = await self._download(frame, {wire.WORKSPACE: store, **overlays}, last="done")
         return Ran(_outcome(done), _token(done, "workspace_token"), stored.pop(wire.WORKSPACE), stored)
 
+    def terminal(self) -> Terminal:
+        """For a person's command. The guest takes no more requests on this connection."""
+        return Terminal(self._frames)
+
     async def close(self) -> None:
         await self._frames.close()
 
@@ -229,6 +235,7 @@ def _outcome(done: Frame) -> Outcome:
         fields["skipped_paths"] = tuple(
             preview(clip(line, 300), 400) for line in fields["skipped_paths"][:50]
         )
+        fields["programs"] = [name for name in PROGRAMS if name in fields.get("programs", ())]
         outcome = Outcome.model_validate(fields)
     except (LookupError, TypeError, ValueError, AttributeError):
         raise garbage("an outcome is malformed") from None

@@ -68,6 +68,8 @@ class Outcome(BaseModel):
     image: Image | None = None
     skipped_paths: tuple[str, ...] = ()
     """New paths that a snapshot cannot hold, each with the reason."""
+    programs: tuple[str, ...] = ()
+    """After a sandbox's first operation, the well-known programs that it has."""
     processes_alive: bool = False
     """Whether background processes were running when the changes were read."""
     temporary_files: bool = False

@@ -1,6 +1,7 @@
 """What a sandbox provider must do. Everything that behaves alike everywhere is in the guest."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, ClassVar, Protocol
@@ -95,6 +96,10 @@ class Provider(ABC):
 
         A worker calls this for each agent when it starts, so `create` gets only what has passed.
         """
+
+    def programs(self, config: "Sandbox") -> Sequence[str] | None:
+        """Which of `toolbox.PROGRAMS` a sandbox has, if that is known without one. Else its guest tells."""
+        return None
 
     async def check(self) -> None:
         """Raise an error that says how to fix it, if no sandbox could be made."""
