@@ -66,6 +66,7 @@ def parent(path: str) -> str:
 class Index:
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
+        self.children: dict[str, set[str]] = {}  # The paths in each directory that has any.
         self.size = 0
         self.linked: set[str] = set()
         self.chunked: set[str] = set()
@@ -75,12 +76,17 @@ class Index:
     def put(self, path: str, entry: Entry | None) -> None:
         old = self.entries.pop(path, None)
         if old:
+            siblings = self.children[parent(path)]
+            siblings.remove(path)
+            if not siblings:
+                del self.children[parent(path)]
             self.size -= old.size
             self.linked.discard(path)
             self.chunked.discard(path)
             self.unwatched.discard(path)
         if entry:
             self.entries[path] = entry
+            self.children.setdefault(parent(path), set()).add(path)
             self.size += entry.size
             if entry.kind != "dir":
                 self.unwatched.add(path)
@@ -88,6 +94,13 @@ class Index:
                 self.linked.add(path)
             if len(entry.digests) > 1:
                 self.chunked.add(path)
+
+    def subtree(self, top: str) -> list[str]:
+        """The entries at and below `top`."""
+        paths = [top]
+        for path in paths:
+            paths += self.children.get(path, ())
+        return paths if top in self.entries else paths[1:]
 
     def is_directory(self, path: str) -> bool:
         entry = self.entries.get(path)

@@ -36,9 +36,7 @@ class Overlay(Tree):
             change_set.assume_stored()
         change_set.commit()
         self.limits = (limits[0] + len(self.index.entries), limits[1] + self.index.size)
-        self._base = {}
-        for path in self.index.entries:
-            self._base.setdefault(parent(path), set()).add(path)
+        self._base = {directory: set(paths) for directory, paths in self.index.children.items()}
 
     def restore(self, items: Iterable[Item], secrets: Secrets) -> None:
         changes = (

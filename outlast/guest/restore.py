@@ -69,8 +69,8 @@ class _Writer:
         self._fresh = fresh
         os.makedirs(self._root, exist_ok=True)
         if fresh:
+            tree.watcher.forget(tree.index.entries)
             tree.index, tree.skipped_paths = Index(), {}
-            tree.watcher.forget()
             self._empty("")
         self._index = tree.index
         self._opened = {""}  # Directories that get their mode and mtime at the end.
@@ -190,11 +190,9 @@ class _Writer:
     def _remove(self, path: str) -> None:
         """Remove a path, and all below it, from disk and index."""
         if self._index.is_directory(path) or path in self._opened:
-            below = path + "/"
-            for other in [other for other in self._index.entries if other.startswith(below)]:
-                self._index.put(other, None)
-            self._opened = {other for other in self._opened if not (other + "/").startswith(below)}
-        self._index.put(path, None)
+            self._opened = {other for other in self._opened if not f"{other}/".startswith(f"{path}/")}
+        for other in self._index.subtree(path):
+            self._index.put(other, None)
         location = f"{self._root}/{path}"
         with suppress(FileNotFoundError):
             if not stat.S_ISDIR(os.lstat(location).st_mode):

@@ -14,7 +14,7 @@ from .wire import check_limits
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Iterable
+    from typing import Collection, Iterable
 
 
 KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "dir", stat.S_IFLNK: "symlink", stat.S_IFIFO: "fifo"}
@@ -70,7 +70,7 @@ class Scan:
         self.skipped_paths = {
             path: why for path, why in tree.skipped_paths.items() if not f"{path}/".startswith(within)
         }
-        if not (self._walk_subtrees(subtrees, within) and examine(dirty.paths | dirty.contents | linked)):
+        if not (self._walk_subtrees(subtrees) and examine(dirty.paths | dirty.contents | linked)):
             return False
         if dirty.hidden_links or any(self._is_new_link(*item) for item in self.found.items()):
             changed = self._changed_without_event()
@@ -117,12 +117,10 @@ class Scan:
                 changed.add(path)
         return changed
 
-    def _walk_subtrees(self, subtrees: list[str], within: tuple[str, ...]) -> bool:
+    def _walk_subtrees(self, subtrees: list[str]) -> bool:
         tree, index = self._tree, self._tree.index
-        held = set(subtrees) & index.entries.keys()
-        if any(map(index.is_directory, held)):
-            held.update(path for path in index.entries if path.startswith(within))
-            self._forget(within, held)
+        held = {path for subtree in subtrees for path in index.subtree(subtree)}
+        self._forget(held)
         for subtree in subtrees:
             if not index.is_directory(parent(subtree)):
                 return False
@@ -140,15 +138,15 @@ class Scan:
     def _walk_everything(self) -> None:
         tree, index = self._tree, self._tree.index
         self.found, self.skipped_paths = {}, {}
-        self._forget(("",), index.entries)
+        self._forget(index.entries)
         with suppress(OSError):  # A command may have removed it, and an image may have no /var/tmp.
             os.mkdir(tree.root)
         if os.path.lexists(tree.root):
             self._walk("", os.lstat(tree.root))
         self.missing = index.entries.keys() - self.found.keys()
 
-    def _forget(self, within: tuple[str, ...], paths: Iterable[str]) -> None:
-        self._tree.watcher.forget(within)
+    def _forget(self, paths: Collection[str]) -> None:
+        self._tree.watcher.forget(paths)
         index = self._tree.index
         index.unwatched.update(path for path in paths if not index.is_directory(path))
 

@@ -8,6 +8,10 @@ import struct
 
 from . import linux
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Iterable
+
 MODIFY, ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x4, 0x8, 0x40, 0x80, 0x100, 0x200
 DELETE_SELF, MOVE_SELF, UNMOUNT, OVERFLOW, IGNORED = 0x400, 0x800, 0x2000, 0x4000, 0x8000
 ONLY_DIR, DONT_FOLLOW, MASK_ADD, IS_DIR = 0x1000000, 0x2000000, 0x20000000, 0x40000000
@@ -38,6 +42,7 @@ class Watcher:
     def __init__(self, root: str) -> None:
         self._root = root
         self._paths: dict[int, str] = {}
+        self._watches: dict[str, int] = {}
         self._fd = -1
         self._may_start = linux.libc is not None and hasattr(linux.libc, "inotify_init1")
         self._allowance = linux.watch_quota() * QUOTA_SHARE
@@ -57,11 +62,12 @@ class Watcher:
         """Whether a change to the file will now be reported, whichever of its names it is made by."""
         return self._fd >= 0 and len(self._paths) < self._allowance and self._add(path, WRITTEN | MASK_ADD)
 
-    def forget(self, within: tuple[str, ...] = ("",)) -> None:
-        """Ignore these directories until they are watched again, since some may have left the workspace."""
-        self._paths = {
-            watch: path for watch, path in self._paths.items() if not f"{path}/".startswith(within)
-        }
+    def forget(self, paths: Iterable[str]) -> None:
+        """Ignore these until they are watched again, since some may have left the tree."""
+        for path in paths:
+            watch = self._watches.pop(path, -1)
+            if self._paths.get(watch) == path:
+                del self._paths[watch]
 
     def drain(self, dirty: DirtyPaths) -> None:
         if self._fd < 0:
@@ -105,7 +111,7 @@ class Watcher:
             self._fd, os.fsencode(f"{self._root}/{path}"), mask | DONT_FOLLOW
         )
         if watch >= 0:
-            self._paths[watch] = path
+            self._paths[watch], self._watches[path] = path, watch
         elif linux.errno() not in UNWATCHABLE:
             self._give_up()
         return watch >= 0
@@ -113,7 +119,7 @@ class Watcher:
     def _give_up(self) -> None:
         """The quota is used up. Free all watches, and start once more, for directories alone."""
         os.close(self._fd)
-        self._fd, self._paths = -1, {}
+        self._fd, self._paths, self._watches = -1, {}, {}
         self._may_start, self._allowance = self._allowance > 0, 0
 
     def _events(self) -> list[tuple[int, int, int, str]]:
