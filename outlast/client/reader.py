@@ -14,10 +14,10 @@ from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 
+from outlast.client import pending, stored
 from outlast.client import status as statuses
-from outlast.client import stored
 from outlast.client.listing import TaskIndex, inbox, sources
-from outlast.client.types import LogEntry, OpenApproval, OpenQuestion, TaskSummary, Update
+from outlast.client.types import LogEntry, OpenApproval, OpenQuestion, PendingAction, TaskSummary, Update
 from outlast.client.watch import watch
 from outlast.core.contracts import TASK_WORKFLOW, State, Status
 from outlast.core.errors import Outage, OutlastError
@@ -76,6 +76,13 @@ class Reader:
                 return Status(id=task, state=outcome.state, error=outcome.error)
             raise
 
+    async def pending(self, task: str) -> builtins.list[PendingAction]:
+        """What was accepted for the task and has yet to take effect, such as a pause during a command."""
+        task_store, description = self._task_store(task), await self._describe(task)
+        if description and rpc.is_open(description):
+            return await pending.of_open(await self.temporal(), task_store, description)
+        return []
+
     async def wait(self, task: str) -> Status:
         """Until the task has ended, however it ends."""
         status = await self.status(task)
@@ -110,7 +117,8 @@ class Reader:
 
     async def approvals(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[OpenApproval]:
         """The open approvals of all tasks, oldest first, each with the whole of its arguments."""
-        return await asyncio.to_thread(inbox.with_arguments, self.store, await self.index.open(labels))
+        approvals = inbox.approvals(await self.index.open(labels))
+        return await asyncio.to_thread(inbox.with_arguments, self.store, approvals)
 
     async def questions(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[OpenQuestion]:
         """What all tasks wait for a person to answer, with `say`."""

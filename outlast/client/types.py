@@ -41,6 +41,20 @@ class OpenQuestion(BaseModel):
     """What `say` takes as `reply_to`."""
     text: str = ""
     choices: list[str] = []
+    is_optional: bool = False
+    """It is a reply of an agent with `human_input`, so an empty answer lets the task go on."""
+
+
+class PendingAction(BaseModel):
+    """Something that was accepted for a task, and has yet to take effect."""
+
+    action: Literal["start", "say", "decide", "pause", "resume", "cancel"]
+    """`start` also stands for a fork, and for resuming a task that had ended."""
+    by: str | None = None
+    text: str = ""
+    """A message, cut short if it is long. For a decision, `approve` or `reject`."""
+    answers: str | None = None
+    """The id of the approval or the question."""
 
 
 class LogEntry(BaseModel):

@@ -24,14 +24,14 @@ def approvals(rows: Iterable[Row]) -> list[OpenApproval]:
     return sorted(found, key=lambda approval: approval.opened_at.timestamp())
 
 
-def with_arguments(store: Store, rows: Iterable[Row]) -> list[OpenApproval]:
+def with_arguments(store: Store, approvals: Iterable[OpenApproval]) -> list[OpenApproval]:
     """The same, with whole arguments from the store. Blocking."""
-    return [_whole(store, approval) for approval in approvals(rows)]
+    return [_whole(store, approval) for approval in approvals]
 
 
 def questions(rows: Iterable[Row]) -> list[OpenQuestion]:
     return [
-        OpenQuestion(task=row.summary.id, title=row.summary.title, agent=row.summary.agent)
+        OpenQuestion(task=row.summary.id, title=row.summary.title, agent=row.summary.agent, is_optional=True)
         for row in sorted(rows, key=lambda row: row.summary.started_at)
         if row.summary.question
     ]

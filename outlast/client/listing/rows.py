@@ -11,7 +11,7 @@ from outlast.client import status as statuses
 from outlast.client.types import TaskSummary
 from outlast.core.contracts import TITLE_MEMO, State, Status
 from outlast.core.text import preview
-from outlast.storage.checkpoints.records import Request
+from outlast.storage.checkpoints.records import Request, now
 from outlast.storage.stores.keys import task_prefix
 from outlast.temporal import rpc
 
@@ -54,6 +54,15 @@ async def from_execution(execution: WorkflowExecution) -> Row:
         return Row(summary)
     summary.approvals, summary.question = len(status.approvals), status.awaiting_input
     return Row(summary, status, execution)
+
+
+def from_status(status: Status) -> Row:
+    """For the inbox of one task, which must not lag behind its page as a listing may."""
+    summary = TaskSummary(
+        id=status.id, state=status.state, agent=status.agent, started_at=now(), ended_at=None
+    )
+    summary.approvals, summary.question = len(status.approvals), status.awaiting_input
+    return Row(summary, status)
 
 
 def from_store(request: Request, state: State, agent: str | None, ended_at: datetime) -> Row:

@@ -1,0 +1,83 @@
+"""What a task has been told and has yet to act on, from its history and its store. It needs no worker."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.history.v1 import WorkflowExecutionSignaledEventAttributes as Signal
+from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryReverseRequest
+from temporalio.client import Client, WorkflowExecutionDescription
+
+from outlast.client.types import PendingAction
+from outlast.core.contracts import STATUS_MEMO, Decision, Say
+from outlast.core.text import clip
+from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.temporal import rpc
+
+RECENT_EVENTS = 100
+"""What is pending takes effect when the step under way ends, and a step adds only a few events."""
+MAX_TEXT = 2000
+
+
+async def of_open(
+    client: Client, task_store: TaskStore, description: WorkflowExecutionDescription
+) -> list[PendingAction]:
+    status, events = await rpc.published_status(description), await _recent_events(client, description)
+    actions = [] if STATUS_MEMO in description.raw_info.memo.fields else [PendingAction(action="start")]
+    actions += await asyncio.to_thread(_unread_messages, task_store)
+    actions += [action async for action in _unseen_signals(description, events)]
+    holds = [name for event in events if (name := _signal(event).signal_name) in ("pause", "resume")]
+    if holds and (holds[-1] == "pause") != (status.state == "paused"):
+        actions.append(PendingAction(action="pause" if holds[-1] == "pause" else "resume"))
+    if description.raw_description.workflow_extended_info.cancel_requested:
+        actions.append(PendingAction(action="cancel"))
+    return actions
+
+
+async def _recent_events(client: Client, description: WorkflowExecutionDescription) -> list[HistoryEvent]:
+    request = GetWorkflowExecutionHistoryReverseRequest(
+        namespace=client.namespace,
+        execution=WorkflowExecution(workflow_id=description.id, run_id=description.run_id),
+        maximum_page_size=RECENT_EVENTS,
+    )
+    with rpc.explained():
+        response = await client.workflow_service.get_workflow_execution_history_reverse(
+            request, retry=True, timeout=rpc.RPC_TIMEOUT
+        )
+    return sorted(response.history.events, key=lambda event: event.event_id)
+
+
+def _signal(event: HistoryEvent) -> Signal:
+    return event.workflow_execution_signaled_event_attributes
+
+
+async def _unseen_signals(
+    description: WorkflowExecutionDescription, events: list[HistoryEvent]
+) -> AsyncIterator[PendingAction]:
+    """Those that came after a worker last ran the workflow."""
+    seen = max(
+        (event.workflow_task_completed_event_attributes.started_event_id for event in events), default=0
+    )
+    for signal in (_signal(event) for event in events if event.event_id > seen):
+        # Anyone may send a signal, and the workflow drops one that is malformed.
+        with suppress(ValueError):
+            if signal.signal_name == "decide":
+                [body] = await description.data_converter.decode(signal.input.payloads)
+                decision = Decision.model_validate(body)
+                verdict = "approve" if decision.approved else "reject"
+                yield PendingAction(action="decide", by=decision.by, text=verdict, answers=decision.approval)
+            elif signal.signal_name == "say":
+                [body] = await description.data_converter.decode(signal.input.payloads)
+                say = Say.model_validate(body)
+                yield PendingAction(action="say", by=say.by, text=clip(say.text, MAX_TEXT))
+
+
+def _unread_messages(task_store: TaskStore) -> list[PendingAction]:
+    latest = task_store.latest()
+    numbers = range(latest.state.messages_read + 1 if latest else 1, task_store.message_count() + 1)
+    messages = filter(None, map(task_store.message, numbers))
+    return [
+        PendingAction(action="say", by=message.by, text=clip(message.text, MAX_TEXT)) for message in messages
+    ]
