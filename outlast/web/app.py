@@ -10,9 +10,9 @@ from starlette.types import ASGIApp
 
 from outlast.client import Client
 from outlast.core.contracts import Failure
-from outlast.web import approvals, desk, files, starting, tasks
+from outlast.web import approvals, board, changes, desk, downloads, files, starting, tasks
 from outlast.web.errors import explain_errors
-from outlast.web.guard import DOWNLOAD_PATH, STATIC, Guard
+from outlast.web.guard import DOWNLOAD_PATHS, STATIC, Guard
 from outlast.web.settings import WebSettings
 from outlast.web.tokens import AccessTokens
 
@@ -30,14 +30,15 @@ def create_app(client: Client, tokens: AccessTokens, settings: WebSettings) -> A
         docs_url=None,  # Both of these pages load their code from elsewhere.
         redoc_url=None,
         redirect_slashes=False,
-        telemetry={"exclude": lambda scope: scope["path"] == DOWNLOAD_PATH},  # Its query may hold a ticket.
+        telemetry={"exclude": lambda scope: scope["path"] in DOWNLOAD_PATHS},  # A query may hold a ticket.
         responses=_FAILURES,
         dependencies=[Depends(HTTPBearer(auto_error=False))],  # For the description. `Guard` checks it.
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.client, app.state.tokens, app.state.settings = client, tokens, settings
+    app.state.changes = changes.new_cache()
     explain_errors(app)
-    for module in (starting, tasks, approvals, files, desk):
+    for module in (starting, board, tasks, approvals, files, downloads, desk):
         app.include_router(module.router)
     app.mount("/static", StaticFiles(directory=STATIC))
     return Guard(app, tokens, settings.max_upload_bytes)

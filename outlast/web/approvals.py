@@ -1,26 +1,80 @@
 """Routes for the inbox and its decisions."""
 
+import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from outlast.client import OpenApproval
-from outlast.core.contracts import Decided, Decision
-from outlast.web.bodies import AlreadyDecided, DecisionOutcome, Question, Verdict
-from outlast.web.context import Caller, Outlast, TaskId
+from outlast.client import listing, stored
+from outlast.core.contracts import Decided, Decision, Name
+from outlast.core.errors import OutlastError
+from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.web.board import label_choices
+from outlast.web.bodies import (
+    AlreadyDecided,
+    Answer,
+    ApprovalBody,
+    DecisionOutcome,
+    Inbox,
+    QuestionBody,
+    Verdict,
+)
+from outlast.web.context import MAX_AGE_S, Caller, Labels, Outlast, TaskId
+
+MAX_ITEMS = 10_000
 
 router = APIRouter(prefix="/api", tags=["approvals"])
 
 
+OfTask = Annotated[str | None, Query(alias="id", description="Only this task's, and its sub-agents'.")]
+
+
 @router.get("/approvals")
-async def approvals(
-    client: Outlast, task: Annotated[str | None, Query(alias="id", description="Only this task's.")] = None
-) -> list[Question]:
+async def approvals(client: Outlast, labels: Labels, task: OfTask = None) -> list[ApprovalBody]:
     """Open approvals, oldest first, each with the whole of its arguments."""
     if task is None:
-        return [Question.of(approval) for approval in await client.approvals()]
-    status = await client.status(task)
-    return [Question.of(OpenApproval(task=task, **dict(approval))) for approval in status.approvals]
+        return [ApprovalBody.of(approval) for approval in await client.approvals(labels=labels)]
+    return (await inbox(client, labels, task, MAX_ITEMS)).approvals
+
+
+@router.get("/inbox")
+async def inbox(
+    client: Outlast,
+    labels: Labels,
+    task: OfTask = None,
+    limit: Annotated[int, Query(ge=1, le=MAX_ITEMS)] = 100,
+) -> Inbox:
+    """All that waits for a person, with the oldest `limit` of each kind."""
+    if task is None:
+        rows = await client.index.open(labels, max_age_s=MAX_AGE_S)
+        everything = await client.index.open(max_age_s=MAX_AGE_S)
+    else:
+        rows = everything = [listing.rows.from_status(await client.status(task))]
+    approvals, questions = listing.inbox.approvals(rows), listing.inbox.questions(rows)
+    whole = await asyncio.to_thread(listing.inbox.with_arguments, client.store, approvals[:limit])
+    return Inbox(
+        approvals=[ApprovalBody.of(approval) for approval in whole],
+        questions=[QuestionBody.of(question) for question in questions[:limit]],
+        total=len(approvals) + len(questions),
+        labels=label_choices(
+            row.summary for row in everything if row.summary.approvals or row.summary.question
+        ),
+    )
+
+
+@router.post("/task/answer", status_code=204)
+async def answer(client: Outlast, task: TaskId, body: Answer, by: Caller) -> None:
+    """`say`, for a question that is open. A token that may decide may do this too."""
+    if not (await client.status(task)).awaiting_input:
+        raise OutlastError("question_closed", "That question is no longer open")
+    await client.say(task, body.text, by=by)
+
+
+@router.get("/task/decision")
+async def decision(client: Outlast, task: TaskId, approval: Name) -> DecisionOutcome:
+    """What became of an approval: who decided it, and how."""
+    found = await asyncio.to_thread(stored.find_decision, TaskStore(client.store, task), approval)
+    return DecisionOutcome(decision=found)
 
 
 @router.post(

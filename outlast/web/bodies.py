@@ -1,16 +1,22 @@
 """The JSON of requests and responses, beyond the contracts and the client's own types."""
 
 import json
-from typing import Annotated, Any, Self
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, StrictBool, field_validator
+from pydantic_core import from_json
 
-from outlast.client import LogEntry, OpenApproval
-from outlast.core.contracts import Arguments, Decided, Failure, Input, Limits, Name
+from outlast.client import LogEntry, OpenApproval, OpenQuestion, TaskSummary
+from outlast.core.contracts import Arguments, Decided, Failure, Input, Limits, Name, State
 from outlast.core.conversation import Message, Reply, ToolResult
 from outlast.core.text import clip
 from outlast.storage.checkpoints.records import Origin
 from outlast.storage.snapshots import FileDiff
+from outlast.web.markdown import Element, parse
+from outlast.web.roles import Role
+
+Markdown = list[Element | str] | None
 
 
 class Start(Input):
@@ -37,6 +43,13 @@ class Resume(Input):
 
 class Text(Input):
     text: str = Field(description="Empty text lets a task that waits for input go on as it would have.")
+    id: Name | None = Field(
+        default=None, description="A message with an id is heard once, however often sent."
+    )
+
+
+class Answer(Text):
+    question: Name | None = Field(description="The id of the question.")
 
 
 class Verdict(Input):
@@ -66,9 +79,7 @@ class AlreadyDecided(Failure):
     decision: Decided = Field(description="The decision that stands.")
 
 
-class Question(OpenApproval):
-    """An open approval."""
-
+class ApprovalBody(OpenApproval):
     arguments_json: dict[str, str] = Field(
         description="Each argument as JSON text, for readers that would round a large number."
     )
@@ -79,18 +90,44 @@ class Question(OpenApproval):
         return cls(**dict(approval), arguments_json=exact)
 
 
+class QuestionBody(OpenQuestion):
+    markdown: Markdown
+
+    @classmethod
+    def of(cls, question: OpenQuestion) -> Self:
+        return cls(**dict(question), markdown=parse(question.text))
+
+
+class Inbox(BaseModel):
+    approvals: list[ApprovalBody] = Field(description="Requests for network access are among them.")
+    questions: list[QuestionBody]
+    total: int = Field(description="How many of both there are, whatever `limit` left out.")
+    labels: list[str] = Field(description="Of all tasks that wait, as `KEY=VALUE`.")
+
+
+class Board(BaseModel):
+    tasks: list[TaskSummary]
+    total: int = Field(description="How many match, whatever `offset` and `limit` left out.")
+    counts: dict[State, int] = Field(description="How many match in each state, whichever was asked for.")
+    agents: list[str] = Field(description="Of all tasks.")
+    labels: list[str] = Field(description="The most used of all tasks, as `KEY=VALUE`.")
+
+
 class StepBody(LogEntry):
     clipped: bool = Field(default=False, description="Text or images were left out, as `clip` asked.")
     edit_json: str | None = Field(default=None, description="The approver's arguments, as JSON text.")
+    markdown: Markdown = Field(default=None, description="The reply's text, if asked for and not too long.")
 
     @classmethod
-    def of(cls, entry: LogEntry, limit: int | None) -> Self:
+    def of(cls, entry: LogEntry, limit: int | None, with_markdown: bool) -> Self:
+        reply = next((message for message in entry.messages if isinstance(message, Reply)), None)
         messages = [_clipped(message, limit) for message in entry.messages] if limit else entry.messages
         edit = entry.call.decision.arguments if entry.call and entry.call.decision else None
         return cls(
             **dict(entry) | {"messages": messages},
             clipped=messages != entry.messages,
             edit_json=None if edit is None else _json(edit),
+            markdown=parse(reply.text) if reply and with_markdown else None,
         )
 
 
@@ -104,11 +141,32 @@ class Outline(BaseModel):
     title: str = Field(description="The start of its prompt.")
     forked_from: Origin | None
     handoffs: list[Handoff] = Field(description="Its own, without those from before a fork.")
+    limits: Limits
+    result: Markdown = Field(description="A result that is text, and not too long.")
+    unfinished_output: str = Field(description="Of the step that the task's end cut short.")
+
+
+class Relative(BaseModel):
+    id: str
+    relation: Literal["sub-agent", "attempt", "fork"] | None = Field(
+        default=None, description="To the task above it."
+    )
+    step: int | None = Field(default=None, description="The step of that task at which it was forked.")
+    task: TaskSummary | None = Field(description="Null for one that is not listed, or not yet.")
+    children: list["Relative"] = []
+
+
+class FileChange(FileDiff, frozen=True):
+    added: int
+    removed: int = Field(description="Both count lines.")
 
 
 class Changes(BaseModel):
-    files: list[FileDiff]
+    files: list[FileChange]
     total: int = Field(description="How many files changed, whatever `limit` left out.")
+    left_out: int = Field(default=0, description="How many more `all` would show.")
+    since: int = 0
+    step: int = 0
 
 
 class File(BaseModel):
@@ -122,6 +180,7 @@ class File(BaseModel):
 class Files(BaseModel):
     files: list[File]
     total: int
+    step: int
 
 
 class Session(BaseModel):
@@ -129,11 +188,12 @@ class Session(BaseModel):
 
 
 class Ticket(BaseModel):
-    url: str = Field(description="Downloads that one file, for a minute, with no other token.")
+    url: str = Field(description="Downloads that one thing, for a minute, with no other token.")
 
 
 class About(BaseModel):
     name: str = Field(description="The name of the request's token.")
+    role: Role
     temporal_ui: str | None = Field(description="A task's page is at this address plus `/` and its id.")
     max_upload_bytes: int
 
@@ -142,15 +202,33 @@ class Workers(BaseModel):
     polling: bool
 
 
+class Attention(BaseModel):
+    waiting: int = Field(description="How many approvals and questions are open.")
+    has_worker: bool
+
+
 def _json(value: object) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False)
+
+
+def _clipped_arguments(arguments: str, limit: int) -> str:
+    """Still JSON where cutting its texts is enough, so that a command can still be shown as one."""
+    if len(arguments) <= limit:
+        return arguments
+    with suppress(ValueError, AttributeError):
+        pairs = from_json(arguments).items()
+        arguments = json.dumps(
+            {name: clip(v, limit) if isinstance(v, str) else v for name, v in pairs}, ensure_ascii=False
+        )
+    return clip(arguments, 4 * limit)
 
 
 def _clipped(message: Message, limit: int) -> Message:
     changes: dict[str, object] = {"text": clip(message.text, limit)}
     if isinstance(message, Reply):
         changes["calls"] = tuple(
-            call.model_copy(update={"arguments": clip(call.arguments, limit)}) for call in message.calls
+            call.model_copy(update={"arguments": _clipped_arguments(call.arguments, limit)})
+            for call in message.calls
         )
     if isinstance(message, ToolResult):
         changes["images"] = ()

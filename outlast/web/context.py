@@ -5,7 +5,11 @@ from typing import Annotated
 from fastapi import Depends, Query, Request
 
 from outlast.client import Client
+from outlast.core.errors import OutlastError
 from outlast.web.tokens import AccessTokens
+
+MAX_AGE_S = 1
+"""How old a listing may be on the routes that open tabs ask again and again."""
 
 
 async def _client(request: Request) -> Client:
@@ -22,6 +26,18 @@ async def _caller(request: Request) -> str:
     return str(request.state.by)
 
 
+async def _labels(
+    label: Annotated[
+        list[str] | None, Query(description="`KEY=VALUE`. A task must have all that are given.")
+    ] = None,
+) -> dict[str, str]:
+    pairs = [given.partition("=") for given in label or ()]
+    if not all(key and equals for key, equals, _ in pairs):
+        raise OutlastError("bad_input", "label: give KEY=VALUE")
+    return {key: value for key, _, value in pairs}
+
+
+Labels = Annotated[dict[str, str], Depends(_labels)]
 Outlast = Annotated[Client, Depends(_client)]
 KnownTokens = Annotated[AccessTokens, Depends(_tokens)]
 Caller = Annotated[str, Depends(_caller)]

@@ -8,9 +8,10 @@ from fastapi.responses import FileResponse
 from temporalio.envconfig import ClientConfig
 
 from outlast.client import Client
+from outlast.client.listing import inbox
 from outlast.temporal import embedded, rpc
-from outlast.web.bodies import About, Session, Workers
-from outlast.web.context import Caller, KnownTokens, Outlast
+from outlast.web.bodies import About, Attention, Session, Workers
+from outlast.web.context import MAX_AGE_S, Caller, KnownTokens, Outlast
 from outlast.web.guard import SESSION_PATH, STATIC, cookie_name
 from outlast.web.settings import WebSettings
 
@@ -39,16 +40,31 @@ async def sign_in(request: Request, response: Response, tokens: KnownTokens, by:
 
 
 @router.get("/api/about")
-async def about(request: Request, client: Outlast, by: Caller) -> About:
+async def about(request: Request, client: Outlast, tokens: KnownTokens, by: Caller) -> About:
     settings: WebSettings = request.app.state.settings
     link = await asyncio.to_thread(_workflows_page, client, settings)
-    return About(name=by, temporal_ui=link, max_upload_bytes=settings.max_upload_bytes)
+    return About(
+        name=by, role=tokens.role_of(by), temporal_ui=link, max_upload_bytes=settings.max_upload_bytes
+    )
 
 
 @router.get("/api/workers")
 async def workers(client: Outlast) -> Workers:
     """Whether a worker has polled the task queue lately."""
     return Workers(polling=await client.has_worker())
+
+
+@router.get("/api/agents")
+async def agents(client: Outlast) -> list[dict[str, str]]:
+    """The agents that workers serve now, the default one first."""
+    return []
+
+
+@router.get("/api/attention")
+async def attention(client: Outlast) -> Attention:
+    """What the desk's top bar shows."""
+    rows, has_worker = await asyncio.gather(client.index.open(max_age_s=MAX_AGE_S), client.has_worker())
+    return Attention(waiting=len(inbox.approvals(rows)) + len(inbox.questions(rows)), has_worker=has_worker)
 
 
 def _workflows_page(client: Client, settings: WebSettings) -> str | None:

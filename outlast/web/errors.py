@@ -11,10 +11,17 @@ from outlast.core.text import preview, well_formed
 
 _KINDS = {
     401: ["unauthorized"],
-    403: ["other_site"],
+    403: ["other_site", "forbidden"],
     404: ["not_found", "not_a_task", "unknown_task", "unknown_step", "unknown_file", "unknown_approval"],
     405: ["method_not_allowed"],
-    409: ["no_checkpoint", "still_running", "task_ended", "task_exists"],
+    409: [
+        "no_checkpoint",
+        "still_running",
+        "task_ended",
+        "task_exists",
+        "question_closed",
+        "patch_incomplete",
+    ],
     410: ["collected"],
     413: ["too_large", "too_long", "workspace_limit"],
     415: ["bad_content_type"],

@@ -1,4 +1,4 @@
-"""What stands before every route: the site check, the token check, size limits and safety headers.
+"""What stands before every route: the site check, the token and its role, size limits and safety headers.
 
 A browser trades its token for two passes. Cookies go to every port of a host, so the one in a cookie opens
 only the desk's own code. The one that opens the API stays in the page's storage, which is kept by port.
@@ -16,18 +16,31 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from outlast.core.errors import OutlastError
 from outlast.web.errors import failure
+from outlast.web.roles import check_role
 from outlast.web.tokens import AccessTokens
 
 STATIC = Path(__file__).with_name("static")
 START_PATH = "/api/tasks"
-DOWNLOAD_PATH = "/api/task/file"
+DOWNLOAD_PATHS = ("/api/task/file", "/api/task/patch", "/api/task/archive")
 SESSION_PATH = "/api/session"
 MAX_BODY_BYTES = 16 * 2**20
 
+
+def _inline(tag: str, page: str) -> str:
+    """The hash by which a policy allows the one inline script or style of a page."""
+    [text] = re.findall(rf"<{tag}>(.*?)</{tag}>", (STATIC / page).read_text("utf-8"), re.DOTALL)
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
 _NOTHING_ELSE = "default-src 'none'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+# The sign-in page can load nothing without a token, so its script and style are inline.
+_SIGN_IN_POLICY = (
+    f"{_NOTHING_ELSE}; connect-src 'self'; img-src data:; "
+    f"script-src {_inline('script', 'sign-in.html')}; style-src {_inline('style', 'sign-in.html')}"
+)
 _HEADERS = {
-    "Content-Security-Policy": f"{_NOTHING_ELSE}; script-src 'self'; style-src 'self'; img-src 'self' data:; "
-    "connect-src 'self'; require-trusted-types-for 'script'",
+    "Content-Security-Policy": f"{_NOTHING_ELSE}; script-src 'self' {_inline('script', 'index.html')}; "
+    "style-src 'self'; img-src 'self' data:; connect-src 'self'; require-trusted-types-for 'script'",
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",
     "Referrer-Policy": "same-origin",
@@ -46,7 +59,6 @@ class Guard:
     def __init__(self, app: ASGIApp, tokens: AccessTokens, max_upload_bytes: int) -> None:
         self._app, self._tokens, self._max_upload_bytes = app, tokens, max_upload_bytes
         self._sign_in = (STATIC / "sign-in.html").read_text("utf-8")
-        self._sign_in_policy = _policy_for(self._sign_in)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -62,7 +74,8 @@ class Guard:
         request = Request(scope)
         try:
             _check_site(request)
-            request.state.by = self._caller(request)
+            request.state.by = name = self._caller(request)
+            check_role(name, self._tokens.role_of(name), request.method, scope["path"])
             receive = self._limited(request, receive)
         except OutlastError as error:
             await self._refusal(request, error)(scope, receive, send_safely)
@@ -77,9 +90,9 @@ class Guard:
             name = tokens.name_of(given.strip())
             if name is None and path != SESSION_PATH:  # A pass cannot renew itself.
                 name = tokens.holder_of(given, "api")
-        elif request.method == "GET" and path == DOWNLOAD_PATH:
+        elif request.method == "GET" and path in DOWNLOAD_PATHS:
             query, _, ticket = request.scope["query_string"].decode("latin-1").rpartition("&ticket=")
-            name = tokens.holder_of(ticket, f"download {query}")
+            name = tokens.holder_of(ticket, f"download {path}?{query}")
         elif request.method == "GET" and (path in ("/", "/openapi.json") or path.startswith("/static/")):
             name = tokens.holder_of(request.cookies.get(cookie_name(request), ""), "page")
         if name is None:
@@ -92,8 +105,8 @@ class Guard:
     def _limited(self, request: Request, receive: Receive) -> Receive:
         is_upload = request.scope["path"] == START_PATH
         room = limit = self._max_upload_bytes if is_upload else MAX_BODY_BYTES
-        mend = "attach less, or raise OUTLAST_MAX_UPLOAD_BYTES" if is_upload else "send less"
-        too_large = OutlastError("too_large", f"The request is over the limit of {limit:,} bytes; {mend}")
+        fix = "attach less, or raise OUTLAST_MAX_UPLOAD_BYTES" if is_upload else "send less"
+        too_large = OutlastError("too_large", f"The request is over the limit of {limit:,} bytes; {fix}")
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
 
@@ -111,7 +124,7 @@ class Guard:
         response: Response = failure(error.kind, error.message)
         if request.scope["path"] in ("/", "/sign-in") and "text/html" in request.headers.get("accept", ""):
             page = self._sign_in.replace("{refusal}", error.kind)
-            policy = {"Content-Security-Policy": self._sign_in_policy}
+            policy = {"Content-Security-Policy": _SIGN_IN_POLICY}
             response = HTMLResponse(page, response.status_code, policy)
         if response.status_code == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
@@ -128,12 +141,3 @@ def _check_site(request: Request) -> None:
         raise OutlastError(
             "other_site", "Requests from other sites are refused; a proxy must pass the Host header on"
         )
-
-
-def _policy_for(page: str) -> str:
-    """The sign-in page can load nothing without a token, so its script and style are inline, by hash."""
-    inline = (
-        f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
-        for tag, text in re.findall(r"<(script|style)[^>]*>(.*?)</\1>", page, re.DOTALL)
-    )
-    return "; ".join([_NOTHING_ELSE, "connect-src 'self'", "img-src data:", *inline])

@@ -3,12 +3,14 @@
 from bisect import bisect_left
 from functools import cache
 
+from outlast.core.contracts import Limits, Status
 from outlast.core.text import preview
 from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.web import markdown
 from outlast.web.bodies import Handoff, Outline
 
 
-def outline_of(task_store: TaskStore) -> Outline:
+def outline_of(task_store: TaskStore, status: Status) -> Outline:
     request, latest = task_store.request(), task_store.latest()
     origin = request.forked_from if request else None
     handoffs = []
@@ -18,6 +20,12 @@ def outline_of(task_store: TaskStore) -> Outline:
         for count in range(1, latest.state.handoffs + 1):
             found = at(steps[bisect_left(steps, count, key=lambda step: at(step).state.handoffs)])
             handoffs.append(Handoff(step=found.step, giver=found.agent, taker=found.state.agent))
+    live = task_store.live() if status.ended else None
     return Outline(
-        title=preview(request.prompt, 200) if request else "", forked_from=origin, handoffs=handoffs
+        title=preview(request.prompt, 200) if request else "",
+        forked_from=origin,
+        handoffs=handoffs,
+        limits=latest.state.limits if latest else Limits(),
+        result=markdown.parse(status.result) if isinstance(status.result, str) else None,
+        unfinished_output=live.text if live and live.step > status.step else "",
     )

@@ -7,7 +7,7 @@ from outlast.core.settings import EnvSettings
 
 class WebSettings(EnvSettings):
     tokens: SecretStr | None = None
-    """`name:token,…`. The name is recorded with whatever its token decides or says."""
+    """`name:token,…` or `name:token:role,…`. The name is recorded with whatever its token decides or says."""
     temporal_ui: HttpUrl | None = None
     """Where a browser finds Temporal's UI. By default, the embedded server's."""
     max_upload_bytes: PositiveInt = 2**30

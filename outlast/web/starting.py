@@ -1,7 +1,6 @@
 """Starting a task, from JSON or from a form with attachments."""
 
 import asyncio
-import shutil
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -11,17 +10,15 @@ from typing import Any
 from fastapi import APIRouter, Request
 from pydantic import ValidationError
 from pydantic_core import from_json
-from starlette.datastructures import FormData, UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
 
 from outlast.core.contracts import explain
 from outlast.core.errors import OutlastError
-from outlast.manifests.paths import MAX_NAME_BYTES, shown
 from outlast.web.bodies import Start, Started
 from outlast.web.context import Outlast
 from outlast.web.guard import MAX_BODY_BYTES, START_PATH
+from outlast.web.uploads import Form
 
-MAX_ATTACHMENTS = 200
+_JSON_FIELDS = ("limits", "labels")
 
 router = APIRouter(tags=["tasks"])
 
@@ -30,15 +27,22 @@ def _request_body() -> dict[str, Any]:
     """One route takes two content types, which FastAPI cannot describe by itself."""
     schema = Start.model_json_schema(ref_template="#/components/schemas/{model}")
     del schema["$defs"]
-    files = {"type": "array", "maxItems": MAX_ATTACHMENTS, "items": {"type": "string", "format": "binary"}}
-    form = schema | {"title": "StartForm", "properties": schema["properties"] | {"files": files}}
+    files = {"type": "array", "items": {"type": "string", "format": "binary"}}
+    form = schema | {
+        "title": "StartForm",
+        "properties": schema["properties"] | {"files": files, "tree": files},
+    }
     content = {"application/json": {"schema": schema}, "multipart/form-data": {"schema": form}}
     return {"requestBody": {"required": True, "content": content}}
 
 
 @router.post(START_PATH, status_code=201, openapi_extra=_request_body())
 async def start(request: Request, client: Outlast) -> Started:
-    """Start a task. In a form, each of `files` lands at `/workspace/<its name>`, and `limits` is JSON."""
+    """Start a task.
+
+    In a form, each of `files` lands at `/workspace/<its name>`. Each of `tree` is named by its path, and
+    the folders that they make up are attached as by `--file`. `limits` and `labels` are JSON there.
+    """
     content_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if content_type == "application/json":
         return Started(id=await client.start(**dict(await _from_json(request))))
@@ -46,42 +50,20 @@ async def start(request: Request, client: Outlast) -> Started:
         raise OutlastError(
             "bad_content_type", "Send application/json, or multipart/form-data to attach files"
         )
-    async with _form(request) as form:
-        given, uploads = _from_form(form)
-        with tempfile.TemporaryDirectory(prefix="outlast-upload-") as folder:
-            files = await asyncio.to_thread(_save, uploads, Path(folder))
-            return Started(id=await client.start(**dict(given), files=files))
-
-
-class _FormParser(MultiPartParser):
-    """Starlette takes a form that stops short for a whole one, which would attach part of a file."""
-
-    is_whole = False
-
-    def on_end(self) -> None:
-        self.is_whole = True
+    async with _temporary_directory() as directory:
+        form = Form(directory, client.settings.max_files)
+        await form.read(request)
+        given = _from_fields(form.fields)
+        return Started(id=await client.start(**dict(given), files=list(form.attachments.values())))
 
 
 @asynccontextmanager
-async def _form(request: Request) -> AsyncIterator[FormData]:
-    """Its files are streamed to temporary ones."""
-    parser = _FormParser(
-        request.headers,
-        request.stream(),
-        max_files=MAX_ATTACHMENTS,
-        max_fields=20,
-        max_part_size=MAX_BODY_BYTES,
-    )
+async def _temporary_directory() -> AsyncIterator[Path]:
+    directory = tempfile.TemporaryDirectory(prefix="outlast-upload-")
     try:
-        form = await parser.parse()
-    except MultiPartException as error:
-        raise OutlastError("bad_input", error.message) from None
-    try:
-        if not parser.is_whole:
-            raise OutlastError("bad_input", "The form stops before its closing boundary; send it again")
-        yield form
+        yield Path(directory.name)
     finally:
-        await form.close()
+        await asyncio.to_thread(directory.cleanup)
 
 
 async def _from_json(request: Request) -> Start:
@@ -96,50 +78,13 @@ async def _from_json(request: Request) -> Start:
         raise OutlastError("bad_input", explain(error)) from None
 
 
-def _from_form(form: FormData) -> tuple[Start, dict[str, UploadFile]]:
-    fields: dict[str, Any] = {}
-    uploads: dict[str, UploadFile] = {}
-    for field, value in form.multi_items():
-        if isinstance(value, UploadFile) != (field == "files"):
-            raise OutlastError(
-                "bad_input", f"{shown(field)}: send files, and only files, in the field `files`"
-            )
-        if not isinstance(value, UploadFile):
-            fields[field] = value.replace("\r\n", "\n")  # Browsers send every line break of a field so.
-        elif uploads.setdefault(name := _file_name(value), value) is not value:
-            raise OutlastError("manifest_clash", f"Two attachments are named {shown(name)}; rename one")
+def _from_fields(fields: dict[str, Any]) -> Start:
+    for name in fields.keys() & _JSON_FIELDS:
+        try:
+            fields[name] = from_json(fields[name])
+        except ValueError as error:
+            raise OutlastError("bad_input", f"{name}: not JSON ({error})") from None
     try:
-        if "limits" in fields:
-            fields["limits"] = from_json(fields["limits"])
-        return Start.model_validate(fields), uploads
-    except ValueError as error:
-        said = explain(error) if isinstance(error, ValidationError) else f"limits: not JSON ({error})"
-        raise OutlastError("bad_input", said) from None
-
-
-def _file_name(upload: UploadFile) -> str:
-    name = (upload.filename or "").replace("%22", '"')  # How browsers and curl send a quote.
-    if (
-        name in ("", ".", "..")
-        or len(name.encode()) > MAX_NAME_BYTES
-        or any(c in "/\\\x7f" or c < " " for c in name.replace("%0A", "\n").replace("%0D", "\r"))
-    ):
-        raise OutlastError(
-            "bad_file",
-            f"An attachment cannot be named {shown(name)}; give a name of up to {MAX_NAME_BYTES} bytes, "
-            "without slashes or control characters",
-        )
-    return name
-
-
-def _save(uploads: dict[str, UploadFile], folder: Path) -> list[Path]:
-    paths = []
-    for place, (name, upload) in enumerate(uploads.items()):
-        # A folder each, since this disk may take `a` and `A` for one name.
-        path = folder / str(place) / name
-        path.parent.mkdir()
-        with path.open("wb") as file:
-            shutil.copyfileobj(upload.file, file)
-        upload.file.close()
-        paths.append(path)
-    return paths
+        return Start.model_validate(fields)
+    except ValidationError as error:
+        raise OutlastError("bad_input", explain(error)) from None

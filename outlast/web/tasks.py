@@ -7,12 +7,13 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Header, Query
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
-from outlast.client import LogEntry, TaskSummary
-from outlast.core.contracts import Failure, State, Status
+from outlast.client import LogEntry, PendingAction
+from outlast.core.contracts import Failure, Status
 from outlast.core.errors import Outage, OutlastError
 from outlast.storage.checkpoints.task_store import TaskStore
-from outlast.web.bodies import Fork, Outline, Resume, Started, StepBody, Text
+from outlast.web.bodies import Fork, Outline, Relative, Resume, Started, StepBody, Text
 from outlast.web.context import Caller, Outlast, TaskId
+from outlast.web.family import family_of
 from outlast.web.outline import outline_of
 
 MAX_PAGE = 1000
@@ -22,17 +23,7 @@ router = APIRouter(prefix="/api", tags=["tasks"])
 Clip = Annotated[
     int | None, Query(ge=100, description="Keep this many characters of each text, and no images.")
 ]
-
-
-@router.get("/tasks")
-async def list_tasks(
-    client: Outlast,
-    state: State | None = None,
-    agent: str | None = None,
-    limit: Annotated[int, Query(ge=1, le=10_000)] = 100,
-) -> list[TaskSummary]:
-    """The tasks that Temporal still has, newest first. A change may take a moment to show."""
-    return await client.list(state=state, agent=agent, limit=limit)
+Markdown = Annotated[bool, Query(description="Add each reply's Markdown as a tree.")]
 
 
 @router.get("/task")
@@ -40,10 +31,22 @@ async def status(client: Outlast, task: TaskId) -> Status:
     return await client.status(task)
 
 
-@router.get("/task/outline", dependencies=[Depends(status)])
-async def outline(client: Outlast, task: TaskId) -> Outline:
-    """Where the task came from, and who handed it to whom."""
-    return await asyncio.to_thread(outline_of, TaskStore(client.store, task))
+@router.get("/task/outline")
+async def outline(client: Outlast, task: TaskId, now: Annotated[Status, Depends(status)]) -> Outline:
+    """What the status does not say: where the task came from, who handed it to whom, and its limits."""
+    return await asyncio.to_thread(outline_of, TaskStore(client.store, task), now)
+
+
+@router.get("/task/family")
+async def family(client: Outlast, task: TaskId) -> Relative:
+    """The tree around a task: those that it comes from, their other offspring, and its own."""
+    return await family_of(client, task)
+
+
+@router.get("/task/pending")
+async def pending(client: Outlast, task: TaskId) -> list[PendingAction]:
+    """What was accepted for this task, and has yet to take effect."""
+    return await client.pending(task)
 
 
 @router.get("/task/log")
@@ -53,9 +56,11 @@ async def log(
     first: Annotated[int, Query(ge=0)] = 0,
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
     clip: Clip = None,
+    markdown: Markdown = False,
 ) -> list[StepBody]:
     """Steps from `first` on. A page with fewer than `limit` is the last."""
-    return [StepBody.of(entry, clip) for entry in await client.log(task, first=first, last=first + limit - 1)]
+    entries = await client.log(task, first=first, last=first + limit - 1)
+    return await asyncio.to_thread(lambda: [StepBody.of(entry, clip, markdown) for entry in entries])
 
 
 # As a dependency, it answers for an unknown task before the stream's 200 is sent.
@@ -65,6 +70,7 @@ async def events(
     task: TaskId,
     first: Annotated[int, Query(ge=0)] = 0,
     clip: Clip = None,
+    markdown: Markdown = False,
     last_event_id: Annotated[int | None, Header(ge=0)] = None,
 ) -> AsyncIterator[ServerSentEvent]:
     """Follow a task until it ends. `Last-Event-ID` takes the place of `first` after a reconnect.
@@ -79,7 +85,8 @@ async def events(
             task, from_step=first if last_event_id is None else last_event_id + 1
         ):
             if isinstance(update, LogEntry):
-                yield ServerSentEvent(event="step", id=str(update.step), data=StepBody.of(update, clip))
+                body = await asyncio.to_thread(StepBody.of, update, clip, markdown)
+                yield ServerSentEvent(event="step", id=str(update.step), data=body)
             else:
                 yield ServerSentEvent(event=update.type, data=update)
     except (OutlastError, Outage) as error:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from outlast.core.errors import OutlastError
+from outlast.web.roles import ROLES, Role
 
 OWNER = "owner"
 """The name of the home's own token."""
@@ -20,20 +21,20 @@ MIN_DISTINCT = 8
 
 _TOKEN = re.compile(r"[A-Za-z0-9._~+/=-]+")
 _PASS = re.compile(r"(\d{1,12})\.[0-9a-f]{64}", re.ASCII)
-_MEND = "make one with `openssl rand -hex 24`"
+_FIX = "make one with `openssl rand -hex 24`"
 
 
 class AccessTokens:
-    def __init__(self, by_name: dict[str, str]) -> None:
-        self._by_name = by_name
+    def __init__(self, by_name: dict[str, str], roles: dict[str, Role]) -> None:
+        self._by_name, self._roles = by_name, roles
 
     @classmethod
     def load(cls, home: Path, named: str = "") -> "AccessTokens":
-        others = _parse(named)
+        others, roles = _parse(named)
         own = _own_token(home / TOKEN_FILE)
         if own in others.values():
-            raise OutlastError("bad_setting", f"OUTLAST_TOKENS repeats the home's own token; {_MEND}")
-        return cls({OWNER: own, **others})
+            raise OutlastError("bad_setting", f"OUTLAST_TOKENS repeats the home's own token; {_FIX}")
+        return cls({OWNER: own, **others}, {OWNER: "all", **roles})
 
     @property
     def own(self) -> str:
@@ -41,6 +42,9 @@ class AccessTokens:
 
     def name_of(self, token: str) -> str | None:
         return _match(token, self._by_name)
+
+    def role_of(self, name: str) -> Role:
+        return self._roles[name]
 
     def issue(self, name: str, purpose: str, seconds: int) -> str:
         """A pass that is good for one purpose, until it expires or its token is withdrawn."""
@@ -72,24 +76,29 @@ def _is_strong(token: str) -> bool:
     return len(token) >= MIN_LENGTH and len(set(token)) >= MIN_DISTINCT and bool(_TOKEN.fullmatch(token))
 
 
-def _parse(setting: str) -> dict[str, str]:
+def _parse(setting: str) -> tuple[dict[str, str], dict[str, Role]]:
     tokens: dict[str, str] = {}
+    roles: dict[str, Role] = {}
     for place, entry in enumerate(filter(str.strip, setting.split(",")), 1):
-        name, colon, token = map(str.strip, entry.partition(":"))
+        name, colon, rest = map(str.strip, entry.partition(":"))
+        token, has_role, given = map(str.strip, rest.partition(":"))
+        role = next((role for role in ROLES if role == given), None) if has_role else "all"
         # An entry is named by its place: in a malformed one, either half may be the secret.
         if not colon or not 0 < len(name) <= 200 or not name.isprintable():
-            problem = "is not of the form name:token"
+            problem = "is not of the form name:token or name:token:role"
+        elif role is None:
+            problem = f"has an unknown role; give one of {', '.join(ROLES)}"
         elif not _is_strong(token):
-            problem = f"needs a token of {MIN_LENGTH} or more random letters and digits; {_MEND}"
+            problem = f"needs a token of {MIN_LENGTH} or more random letters and digits; {_FIX}"
         elif name == OWNER:
             problem = f"is named {OWNER!r}, as the home's own token is; give it another name"
         elif name in tokens or token in tokens.values():
             problem = "repeats an earlier name or token; give each person their own"
         else:
-            tokens[name] = token
+            tokens[name], roles[name] = token, role
             continue
         raise OutlastError("bad_setting", f"OUTLAST_TOKENS: entry {place} {problem}")
-    return tokens
+    return tokens, roles
 
 
 def _own_token(path: Path) -> str:

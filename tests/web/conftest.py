@@ -8,7 +8,7 @@ from tests.web.support import NAMED_TOKENS, Desk
 
 @pytest.fixture
 async def desk(deployment):
-    """`outlast serve` on the deployment, with the named tokens `ops` and `lead`."""
+    """`outlast serve` on the deployment, with the named tokens `ops`, `lead`, `reader` and `judge`."""
     deployment.configure(tokens=NAMED_TOKENS, temporal_ui=deployment.temporal.ui_url)
     async with Desk() as desk:
         yield desk
@@ -34,12 +34,13 @@ async def browser():
 @pytest.fixture
 async def page(browser, desk):
     """Signed in by the printed link. A script error, a policy breach or an outside request fails the test."""
-    page = await browser.new_page(viewport={"width": 1280, "height": 900})
-    page.set_default_timeout(45_000)
+    context = await browser.new_context(viewport={"width": 1280, "height": 900})
+    context.set_default_timeout(45_000)
     faults = []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-    page.on("request", lambda sent: sent.url.startswith("http://127.0.0.1:") or faults.append(sent.url))
+    context.on("weberror", lambda error: faults.append(error.error))
+    context.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+    context.on("request", lambda sent: sent.url.startswith("http://127.0.0.1:") or faults.append(sent.url))
+    page = await context.new_page()
     await page.goto(desk.link)
     await page.get_by_role("heading", name="Tasks", exact=True).wait_for()
     yield page

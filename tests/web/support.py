@@ -8,11 +8,24 @@ from outlast import Agent, Client, tool
 from outlast.web import serve
 
 OPS, LEAD = "ops-0123456789abcdefghijklmn", "lead-0123456789abcdefghijklm"
-NAMED_TOKENS = f"ops:{OPS}, lead:{LEAD}"
+READER, JUDGE = "reader-0123456789abcdefghijk", "judge+0123456789/abcdefghij="
+NAMED_TOKENS = f"ops:{OPS}, lead:{LEAD}, reader:{READER}:read, judge:{JUDGE}:decide"
+MARKUP = "<img src=x onerror=alert(1)><b id=injected>bold"
 
 
 def bearer(token):
     return {"Authorization": f"Bearer {token}"}
+
+
+def button(scope, name):
+    return scope.get_by_role("button", name=name, exact=True)
+
+
+def write_tree(root, files):
+    for path, text in files.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_text(text)
+    return root
 
 
 def shipper():
@@ -55,8 +68,11 @@ class Desk:
         await asyncio.wait([self.serving])
         assert self.serving.cancelled()
 
+    def page(self, name, **query):
+        return f"{self.url}/#/{name}?{urlencode(query)}"
+
     def task_page(self, task, **query):
-        return f"{self.url}/#/task?{urlencode({'id': task, **query})}"
+        return self.page("task", id=task, **query)
 
     async def get(self, route, task=None, /, **query):
         response = await self.http.get(f"/api/{route}", params=query | ({"id": task} if task else {}))

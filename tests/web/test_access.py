@@ -9,7 +9,7 @@ import pytest
 from outlast import Client, OutlastError
 from outlast.web import serve
 from outlast.web.tokens import TOKEN_FILE, AccessTokens
-from tests.web.support import LEAD, NAMED_TOKENS, OPS, Desk, bearer, refusal
+from tests.web.support import JUDGE, LEAD, NAMED_TOKENS, OPS, READER, Desk, bearer, refusal
 
 
 @pytest.fixture
@@ -31,6 +31,23 @@ async def test_every_route_needs_a_token(desk):
             response = await desk.stranger.request(method, path, headers=headers, params={"token": OPS})
             assert refusal(response) == (401, "unauthorized"), path
     assert refusal(await desk.stranger.get("/", headers={b"Authorization": b"Bearer \xff"}))[0] == 401
+
+
+async def test_a_role_opens_its_own_routes_and_no_other(desk):
+    paths = (await desk.http.get("/openapi.json")).json()["paths"]
+    posts = {path for path, methods in paths.items() if "post" in methods}
+    reading, deciding = {"/api/session", "/api/task/ticket"}, {"/api/task/decide", "/api/task/answer"}
+    for token, role, allowed in [
+        (READER, "read", reading),
+        (JUDGE, "decide", reading | deciding),
+        (OPS, "all", posts),
+    ]:
+        key = (await desk.http.post("/api/session", headers=bearer(token))).json()["key"]
+        for headers in (bearer(token), bearer(key)):
+            codes = {path: (await desk.http.post(path, headers=headers)).status_code for path in posts}
+            assert {path for path, code in codes.items() if code != 403} == allowed
+            assert (await desk.http.get("/api/about", headers=headers)).json()["role"] == role
+    assert refusal(await desk.post("cancel", "any", token=JUDGE)) == (403, "forbidden")
 
 
 async def test_the_description_types_every_answer(desk):
@@ -104,6 +121,8 @@ def test_the_own_token_is_private_and_lasts(home):
         f"owner:{OPS}",
         f"a:{OPS},b:{OPS}",
         f"a:{OPS} x",
+        f"a:{OPS}:admin",
+        f"a:{OPS}:",
     ],
 )
 def test_weak_or_malformed_tokens_are_refused_and_not_echoed(home, setting):
@@ -138,6 +157,14 @@ async def test_hostile_file_names_are_refused(desk):
         assert refusal(response) == (422, "bad_file"), name
     twice = await desk.http.post("/api/tasks", data={"prompt": "Go"}, files=[("files", ("a", b"1"))] * 2)
     assert refusal(twice) == (422, "manifest_clash")
+    for names, kind in [
+        (["a/../../b"], "bad_file"),
+        (["/a/b"], "bad_file"),
+        (["a", "a/b"], "manifest_clash"),
+        (["a/b", "a"], "manifest_clash"),
+    ]:
+        files = [("tree", (name, b"1")) for name in names]
+        assert refusal(await desk.http.post("/api/tasks", data={"prompt": "Go"}, files=files)) == (422, kind)
 
 
 async def test_errors_name_their_cause(desk):

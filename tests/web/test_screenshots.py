@@ -1,15 +1,48 @@
-"""The desk at both widths, in light and dark. With `OUTLAST_TEST_SCREENSHOTS=DIR` the pictures are kept."""
+"""Every page at three widths, in light and dark. `OUTLAST_TEST_SCREENSHOTS=DIR` keeps the pictures."""
 
 import os
+from itertools import product
 from pathlib import Path
 
+import pytest
 from playwright.async_api import expect
 
-from outlast import Agent, tool
+from outlast import Agent, Limits, tool
 from outlast.testing import call, say
+from tests.web.support import write_tree
 
-PRICES = "def total(items, discount):\n    return sum(items) - discount\n"
-FIX = "sed -i 's/sum(items) - discount/max(0, &)/' prices.py"
+SHOP = {
+    "README.md": "# Shop\n",
+    "shop/prices.py": '''"""What a basket costs."""
+
+
+def total(items, discount):
+    subtotal = sum(item.price for item in items)
+    return subtotal - discount
+''',
+}
+PATCH = """*** Begin Patch
+*** Update File: shop/shop/prices.py
+@@ def total(items, discount):
+     subtotal = sum(item.price for item in items)
+-    return subtotal - discount
++    return max(0, subtotal - discount)
+*** Add File: shop/test_prices.py
++from shop.prices import total
++
++assert total([], discount=5) == 0
+*** End Patch"""
+ANSWER = """## Totals now stop at zero
+
+A discount larger than the basket made `total()` **negative**.
+
+| Basket | Discount | Before | After |
+|---|--:|--:|--:|
+| Empty | 5.00 | -5.00 | 0.00 |
+
+1. Clamped the result in `shop/prices.py`.
+2. Added a test, as [the guide](https://example.com/guide) asks.
+"""
 
 
 @tool(needs_approval=True)
@@ -18,39 +51,78 @@ def deploy(service: str, environment: str) -> str:
     return "Deployed."
 
 
+def model(request):
+    fix = [
+        say("A discount larger than the basket makes `total()` negative. I will clamp it, and add a test.")
+        + call("apply_patch", patch=PATCH),
+        call("shell", command="cd shop && python3 -B test_prices.py && echo '1 passed'"),
+    ]
+    ship = [
+        call("handoff", agent="releaser", note="Totals now stop at zero."),
+        call("deploy", service="checkout", environment="production"),
+    ]
+    turns = [*fix, *ship] if "ship it" in request.prompt else [*fix, say(ANSWER)]
+    return turns[min(request.turn, len(turns) - 1)]
+
+
+@pytest.mark.acceptance
 async def test_every_page_fits_its_screen_and_names_its_controls(deployment, desk, page, tmp_path):
     folder = Path(os.environ.get("OUTLAST_TEST_SCREENSHOTS", tmp_path))
-    (tmp_path / "prices.py").write_text(PRICES)
-    deployment.script(
-        [
-            say("A discount larger than the basket makes the total negative.") + call("shell", command=FIX),
-            call("handoff", agent="releaser", note="Totals now stop at zero."),
-            call("deploy", service="checkout", environment="production"),
-            say("The fix is live."),
-        ]
-    )
-    await deployment.serve(Agent("coder", handoffs=["releaser"]), Agent("releaser", tools=[deploy]))
-    client, files = deployment.client, [tmp_path / "prices.py"]
-    task = await client.start(
+    deployment.script(model)
+    coder = Agent("coder", description="Changes code, and tests it", handoffs=["releaser"])
+    await deployment.serve(coder, Agent("releaser", description="Ships services", tools=[deploy]))
+    client, files = deployment.client, [write_tree(tmp_path / "shop", SHOP)]
+    waits = await client.start(
         "Fix the negative totals at checkout, and ship it", id="fix-totals", files=files
     )
-    await client.start("Ask an agent that is not there", agent="nobody", id="long/" + "x" * 150)
-    await deployment.approvals(task)
+    done = await client.run("Fix the negative totals at checkout\nand add a test", files=files)
+    failed = await client.run(
+        "A long one " + "x" * 300, id="long/" + "x" * 150, files=files, limits=Limits(turns=1)
+    )
+    await client.wait(await client.fork(done.id, 2, say="Two lines\nof advice."))
+    await deployment.approvals(waits)
 
     pages = {
-        "task": (desk.task_page(task), [".patch", ".approval", ".files"]),
-        "board": (f"{desk.url}/#/", [".badge.waiting", ".badge.failed"]),
-        "inbox": (f"{desk.url}/#/inbox", [".approval"]),
-        "new": (f"{desk.url}/#/new", ["form"]),
+        "task": (desk.task_page(waits), [".patch", ".approval", ".file-list"]),
+        "result": (desk.task_page(done.id), [".result table", ".family"]),
+        "failure": (desk.task_page(failed.id), [".failure", ".limits"]),
+        "review": (desk.page("review", id=done.id), [".patch"]),
+        "files": (desk.page("files", id=done.id, path="shop/shop/prices.py"), [".source"]),
+        "board": (desk.page(""), [".badge.waiting", ".badge.failed"]),
+        "inbox": (desk.page("inbox"), [".approval"]),
+        "new": (desk.page("new"), ["form"]),
     }
     for name, (url, parts) in pages.items():
         await page.goto(url)
         for part in [*parts, "#waiting"]:
             await expect(page.locator(part).first).to_be_visible()
-        for width, scheme in [(1120, "light"), (360, "dark")]:
-            await page.set_viewport_size({"width": width, "height": 700})
+        for width, scheme in product([1280, 390, 320], ["light", "dark"]):
+            await page.set_viewport_size({"width": width, "height": 800})
             await page.emulate_media(color_scheme=scheme)
-            assert await page.evaluate("document.documentElement.scrollWidth") <= width
-            await page.screenshot(path=folder / f"{name}-{width}.png", full_page=True)
-        for role in ("button", "link", "textbox", "searchbox", "spinbutton"):
+            assert await page.evaluate(LAYOUT_FAULTS) == [], (name, width)
+            if folder != tmp_path:
+                await page.evaluate("scrollTo(0, 0)")
+                await page.screenshot(path=folder / f"{name}-{width}-{scheme}.png", full_page=True)
+        for role in ("button", "link", "textbox", "searchbox", "spinbutton", "combobox"):
             assert await page.get_by_role(role, name="", exact=True).count() == 0
+
+
+LAYOUT_FAULTS = """() => {
+  scrollTo(0, 0);
+  const faults = document.documentElement.scrollWidth > innerWidth ? ["it scrolls sideways"] : [];
+  const boxes = (selector) => [...document.querySelectorAll(selector)]
+    .filter((element) => element.checkVisibility())
+    .map((element) => [element.textContent || element.ariaLabel, element.getBoundingClientRect()]);
+  const controls = boxes("button, .button, select, textarea, input:not(.unshown), .top a, .tabs a");
+  controls.forEach(([name, a], place) => {
+    for (const [other, b] of controls.slice(place + 1)) {
+      const across = Math.min(a.right, b.right) - Math.max(a.left, b.left);
+      const down = Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top);
+      if (across > 1 && down > 1) faults.push(`${name} overlaps ${other}`);
+    }
+  });
+  for (const [name, box] of boxes("h1, h2:not(.unshown), h3")) {
+    if (box.width < 40 || box.height > 100) faults.push(`the heading ${name} is squeezed`);
+  }
+  return faults;
+}"""

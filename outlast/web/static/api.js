@@ -1,43 +1,70 @@
 // Talking to the API.
 
-const KEY = "outlast-key";
+import { pass, signOut } from "./session.js";
 
-export const address = (path, query = {}) =>
-  `/api/${path}?${new URLSearchParams(Object.entries(query).filter(([, value]) => value != null))}`;
+const AUTHORIZATION = `Bearer ${pass}`;
+const unreachable = () => new Error("The server cannot be reached.");
 
-export function signOut() {
-  localStorage.removeItem(KEY);
-  location.replace(`/sign-in${location.hash}`);
+/** A list in `query` repeats its name. What is null, undefined or false is left out. */
+export function queryString(query) {
+  const pairs = Object.entries(query).flatMap(([name, value]) => [value].flat().map((each) => [name, each]));
+  return new URLSearchParams(pairs.filter(([, value]) => value != null && value !== false)).toString();
 }
 
-async function request(url, { headers, ...options }) {
-  let response;
+export const address = (path, query = {}) => `/api/${path}?${queryString(query)}`;
+
+function refusal(status, text) {
+  if (status === 401) signOut();
   try {
-    response = await fetch(url, { ...options, headers: { ...headers, Authorization: `Bearer ${localStorage.getItem(KEY)}` } });
-  } catch (error) {
-    throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
+    return Object.assign(new Error(), JSON.parse(text));
+  } catch {
+    return new Error(`The server answered ${status}.`);
   }
-  if (response.status === 401) signOut();
-  if (response.ok) return response;
-  const failure = await response.json().catch(() => ({ message: `The server answered ${response.status}.` }));
-  throw Object.assign(new Error(), failure, { code: response.status });
 }
 
-// Where the browser can, an integer too large for a number keeps its digits through `JSON.stringify`.
-const parse = (text) =>
+export async function request(url, { headers, ...options } = {}) {
+  const response = await fetch(url, { ...options, headers: { ...headers, Authorization: AUTHORIZATION } }).catch((error) => {
+    throw error.name === "AbortError" ? error : unreachable();
+  });
+  if (!response.ok) throw refusal(response.status, await response.text());
+  return response;
+}
+
+/** Where the browser can, an integer too large for a number keeps its digits through `JSON.stringify`. */
+export const parse = (text) =>
   JSON.parse(text, (_, value, context) => (context && Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(context.source) : value));
 
 export const get = async (url, signal) => parse(await (await request(url, { signal })).text());
 
-/** `body` is a form, JSON text, or an object. */
+/** `body` is JSON text, or an object. */
 export async function post(url, body = {}) {
-  const isForm = body instanceof FormData;
   const response = await request(url, {
     method: "POST",
-    headers: isForm ? {} : { "Content-Type": "application/json" },
-    body: isForm || typeof body === "string" ? body : JSON.stringify(body),
+    headers: { "Content-Type": "application/json" },
+    body: typeof body === "string" ? body : JSON.stringify(body),
   });
-  return response.status === 204 ? null : response.json();
+  return response.status === 204 ? null : parse(await response.text());
+}
+
+/** Post a form, and tell `onProgress` the bytes sent and in all, which `fetch` cannot. */
+export function upload(url, form, onProgress, signal) {
+  return new Promise((resolve, reject) => {
+    const xhr = new XMLHttpRequest();
+    xhr.open("POST", url);
+    xhr.setRequestHeader("Authorization", AUTHORIZATION);
+    xhr.upload.onprogress = ({ loaded, total }) => onProgress(loaded, total);
+    xhr.onload = () => (xhr.status === 201 ? resolve(JSON.parse(xhr.responseText)) : reject(refusal(xhr.status, xhr.responseText)));
+    xhr.onerror = () => reject(unreachable());
+    xhr.onabort = () => reject(signal.reason);
+    signal.addEventListener("abort", () => xhr.abort());
+    xhr.send(form);
+  });
+}
+
+/** Save a file, a patch or an archive to disk. `path` is percent-encoded already, since it need not be UTF-8. */
+export async function download(of, query, path) {
+  const { url } = await post(address("task/ticket", { of, ...query }) + (path ? `&path=${path}` : ""));
+  Object.assign(document.createElement("a"), { href: url, download: "" }).click();
 }
 
 /** Server-sent events as `[name, data]`. `EventSource` will not do: it cannot send a token. */
@@ -55,28 +82,4 @@ export async function* events(url, signal) {
   }
 }
 
-/**
- * Run `work` now and again after each pause, while the tab is in view: a browser has only six connections
- * to a host for all of its tabs. Failures go to `problem`. Returns a function that cuts the pause short.
- */
-export function repeat(work, pauseMs, signal, problem) {
-  let wake = () => {};
-  let round;
-  document.addEventListener("visibilitychange", () => (document.hidden ? round?.abort() : wake()), { signal });
-  (async () => {
-    for (let isFirst = true; !signal.aborted; isFirst = false) {
-      const woken = new Promise((resolve) => (wake = resolve));
-      round = new AbortController();
-      try {
-        if (isFirst || !document.hidden) await work(AbortSignal.any([signal, round.signal]));
-        if (problem) problem.textContent = "";
-      } catch (error) {
-        if (problem && error.name !== "AbortError") {
-          problem.textContent = error instanceof TypeError ? "The connection was lost. Trying again…" : error.message;
-        }
-      }
-      await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, pauseMs))]);
-    }
-  })();
-  return () => wake();
-}
+export const newId = (prefix) => `${prefix}-${[...crypto.getRandomValues(new Uint8Array(6))].map((byte) => byte.toString(16).padStart(2, "0")).join("")}`;

@@ -13,22 +13,38 @@ export function h(selector, ...children) {
 }
 
 export function fill(element, ...children) {
-  element.replaceChildren(...children.flat(Infinity).filter((child) => child || child === 0));
+  element.replaceChildren();
+  for (const child of children.flat(Infinity)) if (child || child === 0) element.append(child);
   return element;
 }
+
+const drawnFrom = new WeakMap();
 
 /** Fill only if `facts` changed, so that a refresh takes neither focus nor selection. */
 export function refill(element, facts, render) {
   const key = JSON.stringify(facts);
-  if (element.facts !== key) fill(element, render());
-  element.facts = key;
+  if (drawnFrom.get(element) === key) return;
+  drawnFrom.set(element, key);
+  const controls = () => [...element.querySelectorAll("a, button")];
+  const { activeElement } = document;
+  const place = controls().indexOf(activeElement);
+  fill(element, render());
+  if (place < 0) return;
+  // Someone at the keyboard stays on the same link, or else at the same place.
+  const twin = activeElement.href && controls().find((control) => control.href === activeElement.href);
+  (twin || controls()[place])?.focus({ preventScroll: true });
 }
 
 export const button = (label, onclick, kind = "") => h(`button${kind}`, { type: "button", onclick }, label);
 
-export const field = (label, control, hint) => h("label.field", h("span", label, hint && h("small", hint)), control);
+let fieldCount = 0;
 
-export const badge = (state) => h(`span.badge.${state}`, state);
+/** `hint` is text or an element. It describes the control, and is no part of its name. */
+export function field(label, control, hint) {
+  control.id = `field-${(fieldCount += 1)}`;
+  if (hint) control.setAttribute("aria-describedby", `${control.id}-hint`);
+  return h("div.field", h("label", { for: control.id }, label), control, hint && h("small", { id: `${control.id}-hint` }, hint));
+}
 
 export const problemLine = () => h("p.problem", { role: "alert" });
 
@@ -62,16 +78,23 @@ export function lazy(summary, load, open = false) {
   return details;
 }
 
+/** `fields` is given a signal that aborts when the dialog closes. */
 export function dialog(title, fields, label, submit) {
-  const problem = problemLine();
+  const [problem, closing] = [problemLine(), new AbortController()];
   const onsubmit = guarded(problem, async () => {
     await submit();
     box.close();
   });
+  const onclose = () => {
+    closing.abort();
+    box.remove();
+  };
   const actions = h("div.actions", h("button.primary", label), button("Back", () => box.close()));
-  const box = h("dialog", { "aria-label": title, onclose: () => box.remove() }, h("form", { onsubmit }, h("h2", title), fields, problem, actions));
+  const box = h("dialog", { "aria-label": title, onclose }, h("form", { onsubmit }, h("h2", title), fields(closing.signal), problem, actions));
   document.querySelector("main").append(box);
   box.showModal();
 }
 
-export const taskLink = (id, more = {}) => `#/task?${new URLSearchParams({ id, ...more })}`;
+export function submitOnCtrlEnter(event) {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) event.target.form.requestSubmit();
+}

@@ -1,121 +1,76 @@
-// Approvals: exactly what will run, and the decision on it.
+// All that waits for a person: approvals, requests for network access, and questions.
 
-import { address, get, post, repeat } from "./api.js";
-import { button, field, fill, guarded, h, problemLine, taskLink } from "./dom.js";
-import { argumentList, escapeUnseen, exact, time } from "./text.js";
+import { address, get } from "./api.js";
+import { ApprovalCard } from "./approval.js";
+import { h, problemLine, refill } from "./dom.js";
+import { number } from "./format.js";
+import { link } from "./links.js";
+import { poll } from "./poll.js";
+import { QuestionCard } from "./question.js";
 
-// The arguments stay JSON text from the server to the editor and back: parsing would round large integers.
-function editable(pairs) {
-  const lines = pairs.map(([name, json]) => `  ${JSON.stringify(name)}: ${json.replaceAll("\n", "\n  ")}`);
-  return escapeUnseen(`{\n${lines.join(",\n")}\n}`);
-}
+const keyOf = (task, id) => JSON.stringify([task, id]);
 
-function withArguments(verdict, json) {
-  let parsed;
-  try {
-    parsed = JSON.parse(json);
-  } catch (error) {
-    throw new Error(`The arguments are not valid JSON: ${error.message}`);
-  }
-  if (!json.trimStart().startsWith("{") || !parsed) throw new Error("The arguments must be a JSON object.");
-  return `${JSON.stringify(verdict).slice(0, -1)},"arguments":${json}}`;
-}
+/** Cards in the order of their coming. One that has closed stays, and says what became of it. */
+export class CardList {
+  element = h("div.cards");
+  #cards = new Map();
+  #open = new Set();
+  #task;
 
-function approvalCard(approval, showsTask) {
-  const pairs = Object.entries(approval.arguments_json);
-  let [wasPressed, isSettled] = [false, false];
-  const problem = problemLine();
-  const reason = h("input", { maxlength: 4000, placeholder: "Reason (optional)", "aria-label": "Reason" });
-  const editor = h("textarea.code", { spellcheck: "false", autocapitalize: "off", autocorrect: "off" });
-  const [shown, editing] = [argumentList(pairs), field("Arguments", editor, "As JSON. They are checked again before the call runs.")];
-  editing.hidden = true;
-  const outcome = h("p.outcome", { role: "status", tabindex: -1 });
-
-  function close(text) {
-    card.classList.add("closed");
-    controls.remove();
-    editor.readOnly = true;
-    outcome.textContent = text;
+  /** `task` is the one whose page this is on. */
+  constructor(task = null) {
+    this.#task = task;
   }
 
-  async function decide(approved) {
-    const verdict = { approval: approval.id, approved, reason: reason.value.trim() || null };
-    const isEdited = approved && !editing.hidden && editor.value !== editable(pairs);
-    wasPressed = true;
-    try {
-      const { decision } = await post(address("task/decide", { id: approval.task }), isEdited ? withArguments(verdict, editor.value) : verdict);
-      isSettled = decision !== null;
-      close(decision ? `${approved ? "Approved" : "Rejected"}${isEdited ? " with your edit" : ""}.` : "Sent. It takes effect when a worker runs, unless another decision came first.");
-    } catch (error) {
-      if (error.kind !== "already_decided") throw error;
-      close(`Your decision did not count. ${error.message}`);
+  update({ approvals, questions }) {
+    const items = [...questions.map((item) => [item, QuestionCard]), ...approvals.map((item) => [item, ApprovalCard])];
+    this.#open = new Set(items.map(([item]) => keyOf(item.task, item.id)));
+    for (const [item, Kind] of items) {
+      const key = keyOf(item.task, item.id);
+      if (this.#cards.has(key)) continue;
+      this.#cards.set(key, new Kind(item, item.task !== this.#task));
+      this.element.append(this.#cards.get(key).element);
     }
-    outcome.focus({ preventScroll: true });
-    card.dispatchEvent(new Event("decided", { bubbles: true }));
   }
 
-  const act = guarded(problem, (event) => decide(event.target === approve));
-  const approve = button("Approve", act, ".primary");
-  const edit = button("Edit", () => {
-    [shown.hidden, editing.hidden] = [editing.hidden, shown.hidden];
-    approve.textContent = editing.hidden ? "Approve" : "Approve edit";
-    edit.textContent = editing.hidden ? "Edit" : "Discard edit";
-    editor.value = editable(pairs);
-    editor.rows = Math.min(20, editor.value.split("\n").length + 1);
-    editor.focus();
-  });
-  const controls = h("div.actions", approve, edit, button("Reject", act, ".danger"), reason);
-  const card = h("article.card.approval", { "aria-label": `Approval of ${approval.tool}` },
-    h("header",
-      h("h2", exact(approval.agent), " asks to run ", h("code", exact(approval.tool))),
-      h("span.facts",
-        showsTask && h("a", { href: taskLink(approval.task) }, approval.task),
-        time(approval.opened_at),
-        approval.expires_at && h("span", "expires ", time(approval.expires_at)),
-      ),
-    ),
-    approval.truncated && h("p.problem", "The store cannot be reached, so these arguments are cut short. Reload before you approve."),
-    shown, editing, problem, controls, outcome,
-  );
-  card.leave = () => {
-    card.classList.add("gone");
-    if (!wasPressed) problem.textContent = "This is no longer open: it was decided, or its task ended.";
-  };
-  card.holdsNothing = () => isSettled || (!wasPressed && editing.hidden && !reason.value);
-  return card;
-}
-
-/** Cards are made once and never redrawn, so edits survive and no button slides under a pointer. */
-export function approvalList(showsTask) {
-  const cards = new Map();
-  const list = h("div.approvals");
-  let open = new Map();
-
-  // On a task's page its steps tell what was decided, so old cards go once none of them is open.
-  function tidy() {
-    if (showsTask || [...cards.keys()].some((key) => open.has(key))) return;
-    for (const [key, card] of cards) if (card.holdsNothing() && cards.delete(key)) card.remove();
+  showPending(actions) {
+    for (const action of actions) this.#cards.get(keyOf(this.#task, action.answers))?.showPending(action);
   }
 
-  list.addEventListener("decided", tidy);
-  list.update = (approvals) => {
-    open = new Map(approvals.map((approval) => [JSON.stringify([approval.task, approval.id]), approval]));
-    for (const [key, card] of cards) if (!open.has(key) && !card.classList.contains("gone")) card.leave();
-    tidy();
-    for (const [key, approval] of open) {
-      if (!cards.has(key)) cards.set(key, list.appendChild(approvalCard(approval, showsTask)));
+  async settleClosed(signal) {
+    const closed = [...this.#cards].filter(([key, card]) => !this.#open.has(key) && !card.isSettled);
+    await Promise.all(closed.map(([, card]) => card.settle(signal)));
+  }
+
+  /** A task's steps tell what was decided, so on its page old cards go once none is open beside them. */
+  tidy() {
+    if (this.#open.size) return;
+    for (const [key, card] of this.#cards) {
+      if (card.isSettled && card.holdsNothing && this.#cards.delete(key)) card.element.remove();
     }
-  };
-  return list;
+  }
 }
 
-export function inboxPage({ signal }) {
+export function inboxPage(query, signal) {
   document.title = "Inbox · Outlast";
-  const [problem, list, empty] = [problemLine(), approvalList(true), h("div")];
-  repeat(async (signal) => {
-    const approvals = await get(address("approvals"), signal);
-    list.update(approvals);
-    fill(empty, !approvals.length && h("p.empty", "Nothing is waiting for a decision."));
+  const label = query.get("label");
+  const [problem, cards, foot] = [problemLine(), new CardList(), h("div")];
+  const onchange = ({ target }) => (location.hash = link("inbox", { label: target.value || null }));
+  const labels = h("select", { "aria-label": "Label", hidden: true, onchange });
+
+  poll(async (signal) => {
+    const inbox = await get(address("inbox", { label }), signal);
+    const left = inbox.total - inbox.approvals.length - inbox.questions.length;
+    const choices = [...new Set([...inbox.labels, label].filter(Boolean))];
+    cards.update(inbox);
+    refill(labels, choices, () => [h("option", { value: "" }, "Any label"), choices.map((value) => h("option", { value, selected: value === label }, value))]);
+    labels.hidden = !choices.length;
+    refill(foot, [inbox.total, left], () => [
+      !inbox.total && h("p.empty", "Nothing is waiting for you."),
+      left > 0 && h("p.empty", `${number(left)} more will show as these are answered.`),
+    ]);
+    await cards.settleClosed(signal);
   }, 2000, signal, problem);
-  return h("div.narrow", h("div.title", h("h1", "Inbox")), problem, list, empty);
+
+  return h("div.narrow", h("div.title", h("h1", "Inbox"), labels), problem, cards.element, foot);
 }

@@ -1,50 +1,59 @@
 // Chooses the page by the address's fragment, and keeps the top bar current.
 
-import { address, get, repeat, signOut } from "./api.js";
+import { activityPage } from "./activity.js";
+import { address, get } from "./api.js";
 import { boardPage } from "./board.js";
-import { fill, h } from "./dom.js";
+import { fill, problemLine } from "./dom.js";
+import { filesPage } from "./files.js";
+import { number } from "./format.js";
 import { inboxPage } from "./inbox.js";
+import { replaceAddress } from "./links.js";
+import { poll, retry } from "./poll.js";
+import { reviewPage } from "./review.js";
+import { about, goToSignIn, maySteer, signOut } from "./session.js";
 import { startPage } from "./start.js";
-import { taskPage } from "./task.js";
 
-const PAGES = { "/": boardPage, "/inbox": inboxPage, "/new": startPage, "/task": taskPage };
+const PAGES = { "/": boardPage, "/inbox": inboxPage, "/new": startPage, "/task": activityPage, "/review": reviewPage, "/files": filesPage };
+const ROLES = { read: "may read", decide: "may decide" };
 
 const element = (id) => document.getElementById(id);
-const main = document.querySelector("main");
-let about;
+const hasToken = () => location.hash.startsWith("#token=");
+const [main, forever] = [document.querySelector("main"), new AbortController().signal];
 let leaving = new AbortController();
 
 function route() {
-  if (location.hash.startsWith("#token=")) return signOut(); // The sign-in page takes it from there.
+  if (hasToken()) return goToSignIn();
   const [, path, query] = location.hash.match(/^#?([^?]*)\??(.*)$/);
-  const known = Object.hasOwn(PAGES, path) ? path : "/";
+  const page = Object.hasOwn(PAGES, path) ? path : "/";
   leaving.abort();
   leaving = new AbortController();
-  fill(main, PAGES[known]({ query: new URLSearchParams(query), signal: leaving.signal, about }));
-  for (const link of document.querySelectorAll("nav a[data-page]")) {
-    link.ariaCurrent = link.dataset.page === known ? "page" : null;
-  }
+  fill(main, PAGES[page](new URLSearchParams(query), leaving.signal));
+  for (const link of document.querySelectorAll(".top [data-page]")) link.ariaCurrent = link.dataset.page === page ? "page" : null;
   scrollTo(0, 0);
   (main.querySelector("[autofocus]") ?? main).focus({ preventScroll: true });
 }
 
 async function refreshTopBar(signal) {
-  const [waiting, workers] = await Promise.all([get(address("tasks", { state: "waiting", limit: 1000 }), signal), get(address("workers"), signal)]);
-  const open = waiting.reduce((sum, task) => sum + task.approvals, 0);
-  Object.assign(element("waiting"), { textContent: open, hidden: !open });
-  const textContent = "No worker is running, so tasks stand still. Start one with `outlast worker`.";
-  Object.assign(element("trouble"), { textContent, hidden: workers.polling });
+  const { waiting, has_worker } = await get(address("attention"), signal);
+  Object.assign(element("waiting"), { textContent: number(waiting), hidden: !waiting });
+  element("trouble").hidden = has_worker;
 }
 
-async function start() {
-  history.replaceState(null, "", `/${location.hash}`);
-  if (location.hash.startsWith("#token=")) return signOut();
-  about = await get(address("about"));
+async function start(signal) {
+  Object.assign(about, await get(address("about"), signal));
   element("name").textContent = about.name;
-  element("sign-out").onclick = signOut;
-  addEventListener("hashchange", route);
-  addEventListener("decided", repeat(refreshTopBar, 4000, new AbortController().signal));
+  Object.assign(element("role"), { textContent: ROLES[about.role], hidden: maySteer() });
+  element("new-task").hidden = !maySteer();
+  addEventListener("hashchange", () => {
+    element("stale-link").hidden = true;
+    route();
+  });
+  addEventListener("answered", poll(refreshTopBar, 3000, forever));
   route();
 }
 
-start().catch((error) => fill(main, h("p.problem", { role: "alert" }, error.message)));
+element("sign-out").onclick = signOut;
+element("stale-link").hidden = !location.search.startsWith("?stale-link");
+replaceAddress(`/${location.hash}`);
+if (hasToken()) goToSignIn();
+else retry(start, forever, main.appendChild(problemLine()));

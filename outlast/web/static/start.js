@@ -1,58 +1,99 @@
 // The form that starts a task.
 
-import { address, post } from "./api.js";
-import { button, field, fill, guarded, h, problemLine, taskLink } from "./dom.js";
-import { fileName, size } from "./text.js";
+import { address, newId, upload } from "./api.js";
+import { Attachments } from "./attachments.js";
+import { button, field, fill, guarded, h, problemLine, submitOnCtrlEnter } from "./dom.js";
+import { Draft } from "./drafts.js";
+import { agentField, limitFields } from "./fields.js";
+import { size } from "./format.js";
+import { taskLink } from "./links.js";
+import { maySteer } from "./session.js";
 
-const newId = () => `task-${[...crypto.getRandomValues(new Uint8Array(6))].map((byte) => byte.toString(16).padStart(2, "0")).join("")}`;
+function labelsOf(text) {
+  const pairs = text.split(",").filter((label) => label.trim()).map((label) => {
+    const [, key, value] = /^([^=]+)=(.*)$/.exec(label.trim()) ?? [];
+    if (!key) throw new Error(`The label “${label.trim()}” is not of the form key=value.`);
+    return [key.trim(), value.trim()];
+  });
+  return pairs.length ? Object.fromEntries(pairs) : null;
+}
 
-export function startPage({ about }) {
+/** Shows an upload, with a way to stop it. */
+async function send(form, place) {
+  const [bar, words, stop] = [h("progress", { "aria-label": "Upload" }), h("span.muted", "Sending…"), new AbortController()];
+  const stopButton = button("Stop", () => stop.abort(), ".quiet");
+  function onProgress(sent, total) {
+    const isSent = sent === total;
+    words.textContent = isSent ? "Starting the task…" : `${size(sent)} of ${size(total)} sent`;
+    stopButton.hidden = isSent;
+    if (isSent) bar.removeAttribute("value");
+    else bar.value = sent / total;
+  }
+  fill(place, bar, words, stopButton);
+  try {
+    return await upload(address("tasks"), form, onProgress, stop.signal);
+  } finally {
+    fill(place);
+  }
+}
+
+export function startPage(_, signal) {
   document.title = "New task · Outlast";
-  const files = new Map();
-  const problem = problemLine();
-  const attached = h("ul.attached");
-  const prompt = h("textarea", { rows: 7, required: true, autofocus: true });
-  const picker = h("input", { type: "file", multiple: true, onchange: attach });
-  // Chosen here, so that sending the form again after a lost answer starts nothing twice.
-  const [agent, id, verify] = [h("input"), h("input", { placeholder: newId() }), h("input")];
-  const turns = h("input", { type: "number", min: 1 });
+  if (!maySteer()) return h("p.empty", "Your token may not start tasks.");
+  const draft = new Draft("start");
+  const [problem, taken, progress] = [problemLine(), h("div"), h("div.upload")];
+  const prompt = draft.bind("prompt", h("textarea", { rows: 6, required: true, autofocus: true, placeholder: "What should be done?", onkeydown: submitOnCtrlEnter }));
+  const [id, verify, labels] = ["id", "verify", "labels"].map((name) => draft.bind(name, h("input", { spellcheck: "false", autocapitalize: "off" })));
+  const [attachments, agent, limits] = [new Attachments(draft, signal), agentField(draft, signal), limitFields(draft)];
 
-  function attach() {
-    for (const file of picker.files) files.set(file.name, file);
-    picker.value = "";
-    fill(attached, [...files.values()].map((file) =>
-      h("li", fileName(file.name), h("span.muted", size(file.size)), button("Remove", () => files.delete(file.name) && attach(), ".quiet")),
-    ));
+  // Chosen here and kept in the draft, so that sending the form again after a lost answer starts nothing twice.
+  function chooseId(chosen = newId("task")) {
+    draft.set("chosenId", (id.placeholder = chosen));
+  }
+  chooseId(draft.get("chosenId"));
+
+  function showTaken(existing) {
+    const startAnother = button("Start this as a new task", () => {
+      draft.set("id", (id.value = ""));
+      chooseId();
+      form.requestSubmit();
+    });
+    const words = id.value.trim() ? "A task with this id exists already, and differs from this form." : "An earlier send of this form did start a task, and the form has changed since.";
+    fill(taken, h("div.notice", { role: "alert" }, h("p", words, " Nothing new was started."), h("div.actions", h("a.button", { href: taskLink(existing) }, "Open that task"), startAnother)));
   }
 
   const onsubmit = guarded(problem, async () => {
-    if ([...files.values()].reduce((sum, file) => sum + file.size, 0) > about.max_upload_bytes) {
-      throw new Error(`The attachments are over the limit of ${size(about.max_upload_bytes)}.`);
+    const fields = { prompt: prompt.value, agent: agent.value(), id: id.value.trim() || id.placeholder, verify: verify.value.trim(), limits: limits.value(), labels: labelsOf(labels.value) };
+    const body = new FormData();
+    for (const [name, value] of Object.entries(fields)) if (value) body.set(name, typeof value === "string" ? value : JSON.stringify(value));
+    attachments.addTo(body);
+    fill(taken);
+    try {
+      await send(body, progress);
+    } catch (error) {
+      if (error.kind === "task_exists") return showTaken(fields.id);
+      throw error;
     }
-    const form = new FormData();
-    const fields = {
-      prompt: prompt.value,
-      agent: agent.value.trim(),
-      id: id.value.trim() || id.placeholder,
-      verify: verify.value.trim(),
-      limits: turns.value && JSON.stringify({ turns: turns.valueAsNumber }),
-    };
-    for (const [name, value] of Object.entries(fields)) if (value) form.set(name, value);
-    for (const file of files.values()) form.append("files", file);
-    location.hash = taskLink((await post(address("tasks"), form)).id);
+    draft.clear();
+    attachments.clear();
+    if (!signal.aborted) location.hash = taskLink(fields.id);
   });
 
-  return h("div.narrow", h("div.title", h("h1", "New task")), h("form.card", { onsubmit },
+  const hasOptions = Boolean(id.value || verify.value || labels.value || limits.value());
+  const form = h("form.card", { onsubmit },
     field("Prompt", prompt),
-    field("Attachments", picker, `They land in /workspace. Up to ${size(about.max_upload_bytes)} in all.`),
-    attached,
-    field("Agent", agent, "By default, the worker's first."),
-    h("details", h("summary", "More options"),
-      field("Task id", id, "An id that was used before opens that task."),
-      field("Verify command", verify, "It must pass before the task may complete."),
-      field("Most model replies", turns),
+    attachments.element,
+    agent.element,
+    h("details.options", { open: hasOptions }, h("summary", "More options"),
+      h("div",
+        field("Verify command", verify, "It must pass before the task may complete."),
+        field("Labels", labels, "Such as team=web, release=4.2"),
+        field("Task id", id),
+        limits.element,
+      ),
     ),
-    problem,
-    h("div.actions", h("button.primary", "Start task")),
-  ));
+    problem, taken,
+    h("div.actions", h("button.primary", "Start task"), progress),
+  );
+  return h("div.narrow", h("div.title", h("h1", "New task")), form);
 }

@@ -1,79 +1,125 @@
 // One step of a task.
 
-import { address, get, post } from "./api.js";
-import { button, dialog, field, guarded, h, lazy, problemLine, taskLink } from "./dom.js";
-import { changes } from "./files.js";
-import { exact, long, prose, time } from "./text.js";
+import { address, get, newId, post } from "./api.js";
+import { decisionWords } from "./approval.js";
+import { callView, showsChange } from "./calls.js";
+import { button, dialog, field, guarded, h, lazy, problemLine } from "./dom.js";
+import { Draft } from "./drafts.js";
+import { agentField } from "./fields.js";
+import { count, money, time } from "./format.js";
+import { icon } from "./icons.js";
+import { link, taskLink } from "./links.js";
+import { markdown } from "./markdown.js";
+import { changeMark, filePatch, lineCounts } from "./patch.js";
+import { maySteer } from "./session.js";
+import { exact, fileName, folded, output, prose } from "./text.js";
 
-const KINDS = { start: "Started", resume: "Resumed", model: "Model", message: "Message", compaction: "Compacted" };
+const KINDS = { start: "Started", resume: "Resumed", message: "Message", compaction: "Compacted", sandbox: "Saved the sandbox" };
 const SOURCES = { person: "A person", summary: "Summary so far" };
 const OUTCOMES = { refused: "refused", rejected: "rejected", unknown: "outcome unknown" };
 const IMAGE = /^image\/(png|jpeg|gif|webp)$/;
+const FILES_SHOWN = 10;
 
-function message(said) {
-  if (said.source === "outlast") return long("p.prose.remark", said.text);
-  if (said.role === "user") {
-    return h(`div.said.${said.source}`, said.source !== "prompt" && h("b", prose(said.by ?? SOURCES[said.source])), long("p.prose", said.text));
-  }
-  if (said.role === "assistant") {
-    return [
-      said.text && long("p.prose", said.text),
-      said.calls.map((call) => h("div.call", h("b", exact(call.name)), long("pre", call.arguments, exact))),
-      said.cut_off && h("p.notice", "The model ran out of output tokens."),
-    ];
-  }
+/** What Outlast told the model. Its first line says what it is about. */
+function remark(text) {
+  const [, first, rest] = /^(.{0,200})\n([^]+)/.exec(text.trim()) ?? [];
+  return rest ? lazy(prose(first), () => folded("pre", rest, { lines: 60 })) : folded("p.prose.remark", text, { lines: 3 });
+}
+
+function userMessage({ source, by, text }) {
+  if (source === "outlast") return remark(text);
+  return h(`div.said.${source}`, source !== "prompt" && h("b", prose(by ?? SOURCES[source])), folded("p.prose", text));
+}
+
+function reply({ text, calls, cut_off }, entry) {
+  const views = calls.map(callView);
+  views.forEach((view, place) => (view.dataset.call = `${entry.step}.${place}`));
+  return [text && h("div.reply", markdown(entry.markdown, text)), views, cut_off && h("p.notice", "The model ran out of output tokens.")];
+}
+
+function toolResult({ notices, text, is_error, images }) {
   return [
-    said.notices.map((notice) => h("p.notice", prose(notice))),
-    said.text && long(said.is_error ? "pre.output.error" : "pre.output", said.text),
-    said.images.filter((image) => IMAGE.test(image.media_type)).map((image) => h("img", { src: `data:${image.media_type};base64,${image.base64}`, alt: "An image that the tool returned" })),
+    notices.map((notice) => h("p.notice", prose(notice))),
+    text && output(is_error ? "pre.output.error" : "pre.output", text),
+    images.filter((image) => IMAGE.test(image.media_type)).map((image) => h("img", { src: `data:${image.media_type};base64,${image.base64}`, alt: "An image that the tool returned" })),
   ];
 }
 
+const MESSAGES = { user: userMessage, assistant: reply, tool: toolResult };
+
 function decision({ call, edit_json }) {
-  if (!call?.decision) return null;
-  const { approved, by, reason, expired, at } = call.decision;
-  const verdict = expired ? "Expired" : approved ? "Approved" : "Rejected";
-  return h("div.decision",
-    h("p", h("b", verdict), by && [" by ", prose(by)], " at ", time(at), reason && [": ", prose(reason)]),
-    approved && edit_json && [h("p", "With these arguments in place of the model's:"), long("pre", edit_json, exact)],
+  return call?.decision && h("div.decision",
+    h("p", decisionWords(call.decision)),
+    call.decision.approved && edit_json && callView({ name: call.tool, arguments: edit_json }),
+  );
+}
+
+function spending({ usage, model }) {
+  const tokens = usage && usage.input_tokens + usage.output_tokens;
+  if (!tokens) return null;
+  const title = `${model ?? ""} ${usage.input_tokens} in (${usage.cached_tokens} cached), ${usage.output_tokens} out`.trim();
+  return h("span.cost", { title }, count(tokens, "token"), usage.cost != null && ` · ${money(usage.cost)}`);
+}
+
+async function changes(id, step) {
+  const { files, total, left_out } = await get(address("task/diff", { id, step, limit: FILES_SHOWN }));
+  return h("div.changes",
+    files.map((file) => lazy([changeMark(file.change), fileName(file.path), lineCounts(file)], () => filePatch(file), total <= 3)),
+    !total && h("p.remark", left_out ? `Only ${count(left_out, "ignored file")} changed.` : "No file's content changed."),
+    h("p.actions", total > 0 && h("a", { href: link("review", { id, step }) }, `Review ${count(total, "file")}`), h("a", { href: link("files", { id, step }) }, "Browse the files of this step")),
   );
 }
 
 function fork(id, step) {
-  const [say, agent] = [h("textarea", { rows: 3 }), h("input")];
-  const fields = [
+  const [draft, forkId] = [new Draft("fork", id, step), newId("task")];
+  const say = draft.bind("say", h("textarea", { rows: 3 }));
+  let agent;
+  const fields = (signal) => [
     h("p.muted", "A new task starts from this step's conversation and files. This one stays as it is."),
     field("Message", say, "Optional."),
-    field("Agent", agent, "By default, the one at work then."),
+    (agent = agentField(draft, signal, "The one at work then")).element,
   ];
   dialog(`Fork from step ${step}`, fields, "Fork", async () => {
-    const forked = await post(address("task/fork", { id }), { step, say: say.value || null, agent: agent.value.trim() || null });
-    location.hash = taskLink(forked.id);
+    await post(address("task/fork", { id }), { step, id: forkId, say: say.value || null, agent: agent.value() });
+    draft.clear();
+    location.hash = taskLink(forkId);
   });
 }
 
-/** `before` is the step before, which tells whether files or the agent changed. */
-export function stepItem(id, entry, before, isLatest = false) {
+function heading({ kind, agent, summary, call }, hasCall) {
+  if (kind === "model") return prose(agent);
+  if (kind === "tool") return h("code", exact(hasCall ? call.tool : summary));
+  return KINDS[kind] ?? kind;
+}
+
+/**
+ * `before` is the step before, which tells whether files or the agent changed. `call` is the view of the call
+ * that this step ran, which moves here from its reply so as to stand above its result.
+ */
+export function stepItem(id, entry, { before, call, opensChanges }) {
   const problem = problemLine();
   const showWhole = guarded(problem, async () => {
-    const [whole] = await get(address("task/log", { id, first: entry.step, limit: 1 }));
-    item.replaceWith(stepItem(id, whole, before));
+    const [whole] = await get(address("task/log", { id, first: entry.step, limit: 1, markdown: true }));
+    const replacement = stepItem(id, whole, { before, call });
+    item.replaceWith(replacement);
+    replacement.querySelector("a").focus({ preventScroll: true });
   });
   const outcome = OUTCOMES[entry.call?.outcome];
+  const forkButton = maySteer() && h("button.quiet.fork", { type: "button", onclick: () => fork(id, entry.step), "aria-label": "Fork from here", title: "Fork from here" }, icon("fork"));
   const item = h(`li.step.${entry.kind}`, { "data-step": entry.step },
     before && before.agent !== entry.agent && h("p.handoff", prose(entry.agent), " takes over from ", prose(before.agent)),
     h("header",
       h("a.number", { href: taskLink(id, { step: entry.step }), "aria-label": `Step ${entry.step}` }, entry.step),
-      h("h3", entry.kind === "tool" ? h("code", exact(entry.summary)) : entry.kind === "model" ? prose(entry.agent) : KINDS[entry.kind]),
-      outcome && h("span.badge.failed", outcome),
-      time(entry.at),
-      button("Fork from here", () => fork(id, entry.step), ".quiet"),
+      h("h3", heading(entry, Boolean(call))),
+      h("span.facts", outcome && h("span.badge.failed", outcome), spending(entry), time(entry.at)),
+      forkButton,
     ),
     h("div.body",
+      call,
       decision(entry),
-      entry.messages.map(message),
+      entry.messages.map((message) => MESSAGES[message.role](message, entry)),
       entry.clipped && button("Show the whole step", showWhole, ".more"),
-      before && before.workspace !== entry.workspace && lazy("Changes", () => changes(id, entry.step), isLatest),
+      before && before.workspace !== entry.workspace && lazy("Changes", () => changes(id, entry.step), opensChanges && !showsChange(entry.call?.tool)),
       problem,
     ),
   );

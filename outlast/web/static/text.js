@@ -1,13 +1,15 @@
-// Showing text that nobody vouches for, and numbers and times.
+// Showing text that nobody vouches for.
 
-import { button, h } from "./dom.js";
+import { button, fill, h } from "./dom.js";
+import { count } from "./format.js";
 
 // All that draws nothing, looks like a plain space, or reorders its neighbours.
 const UNSEEN = /(?![\n\t ])[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800]/gu;
 // In prose, only what reorders or controls: emoji and several scripts need their joiners.
 const DISRUPTIVE = /(?![\n\t\r])[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu;
-const COLOURS = /\x1b\[[0-9;]*[mK]/g;
-const PAGE = 20_000;
+const ESCAPES = /\x1b\[[0-9;?]*[A-Za-z]/g;
+const CHARACTERS_A_LINE = 120;
+const PAGE = 200_000;
 
 const hex = (number) => number.toString(16).toUpperCase().padStart(4, "0");
 
@@ -23,57 +25,56 @@ function marked(text, pattern) {
 
 export const exact = (text) => marked(text, UNSEEN);
 
-export const prose = (text) => marked(text.replace(COLOURS, ""), DISRUPTIVE);
+export const prose = (text) => marked(text, DISRUPTIVE);
+
+/** One of Outlast's own messages, which put commands between backticks. */
+export const withCode = (text) => text.split(/`([^`]+)`/).map((part, place) => (place % 2 ? h("code", prose(part)) : prose(part)));
 
 export const fileName = (path) => h("code", exact(path.replaceAll("\n", "\\n")));
+
+/** Output without its colours, and with only the last drawing of a line that was redrawn, as a progress bar is. */
+export const asInTerminal = (text) =>
+  text.replace(ESCAPES, "").split("\n").map((line) => line.split("\r").findLast(Boolean) ?? "").join("\n");
 
 /** The same JSON, with every unseen character as an escape. */
 export const escapeUnseen = (json) =>
   json.replace(UNSEEN, (character) => character.split("").map((unit) => `\\u${hex(unit.charCodeAt(0))}`).join(""));
 
-/** Text of any length, drawn a part at a time. */
-export function long(selector, text, show = prose) {
-  const block = h(selector);
-  let done = 0;
-  const more = button("", draw, ".more");
-  function draw() {
-    let end = Math.min(text.length, done + (done ? 10 * PAGE : PAGE));
-    if (text.codePointAt(end - 1) > 0xffff) end += 1;
-    block.append(h("span", show(text.slice(done, end))));
-    done = end;
-    more.textContent = `Show more: ${count(text.length - done, "character")} not shown`;
-    if (done >= text.length) more.remove();
+/** How much of a text fits in about so many lines. All of it, if folding would hide only a little. */
+function foldAt(text, lines) {
+  const upTo = (lines) => text.slice(0, lines * CHARACTERS_A_LINE).split("\n", lines).join("\n").length;
+  return upTo(lines + 4) === text.length ? text.length : upTo(lines);
+}
+
+function amount(text) {
+  const lines = text.trim().split("\n").length;
+  return text.length / lines > CHARACTERS_A_LINE ? count(text.length, "character") : count(lines, "line");
+}
+
+/** Text of any length: its first `lines`, and the rest on request, a page at a time. */
+export function folded(selector, text, { show = prose, lines = 12 } = {}) {
+  const [block, first] = [h(selector), foldAt(text, lines)];
+  let end;
+  const more = button("", () => draw(end < text.length ? end + PAGE : first), ".more");
+  function draw(wanted) {
+    const isShrinking = wanted < end;
+    end = Math.min(text.length, wanted + (text.codePointAt(wanted - 1) > 0xffff));
+    fill(block, show(text.slice(0, end)));
+    more.textContent = end < text.length ? `Show more: ${amount(text.slice(end))} not shown` : "Show less";
+    if (isShrinking) more.scrollIntoView({ block: "nearest" });
   }
-  const whole = h("div", block, more);
-  draw();
-  return whole;
+  draw(first);
+  return h("div.folded", block, end < text.length && more);
 }
 
-/** A call's arguments, from `[name, JSON text]` pairs. Text is shown as the tool will get it. */
-export function argumentList(pairs) {
-  if (!pairs.length) return h("p.muted", "No arguments.");
-  const rows = pairs.map(([name, json]) => {
-    const isText = json.startsWith('"') && json !== '""';
-    return [h("dt", exact(name), !isText && h("small", "JSON")), h("dd", long("pre", isText ? JSON.parse(json) : json, exact))];
-  });
-  return h("dl.arguments", rows);
-}
-
-export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
-
-export function size(bytes) {
-  const power = Math.min(4, Math.floor(Math.log2(bytes || 1) / 10));
-  return `${+(bytes / 1024 ** power).toFixed(1)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
-}
-
-export function duration(seconds) {
-  const [length, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([length]) => seconds >= length) ?? [1, "s"];
-  return `${+(seconds / length).toFixed(1)} ${unit}`;
-}
-
-export function time(at) {
-  const date = new Date(at);
-  const day = date.toDateString() === new Date().toDateString() ? {} : { month: "short", day: "numeric" };
-  const short = date.toLocaleString([], { ...day, hour: "numeric", minute: "2-digit" });
-  return h("time", { datetime: at, title: date.toLocaleString() }, short);
+/** A command's output, of which the end says most: its last lines, and those before them on request. */
+export function output(selector, raw, lines = 10) {
+  const all = asInTerminal(raw).trimEnd().split("\n");
+  const whole = () => folded(selector, all.join("\n"), { lines: 1000 });
+  if (all.length <= lines + 4) return folded(selector, all.join("\n"), { lines: lines + 4 });
+  const earlier = button(`Show ${count(all.length - lines, "earlier line")}`, () => {
+    fill(box, whole()).focus({ preventScroll: true });
+  }, ".more");
+  const box = h("div.folded", { tabindex: -1 }, earlier, folded(selector, all.slice(-lines).join("\n"), { lines }));
+  return box;
 }

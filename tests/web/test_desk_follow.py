@@ -1,4 +1,4 @@
-"""The desk, in Chromium."""
+"""Following a task on its page, in Chromium."""
 
 import asyncio
 import threading
@@ -15,50 +15,25 @@ from outlast.core.conversation import Reply
 from outlast.storage.checkpoints.records import Checkpoint, Request, TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import call, say
-from tests.web.support import LEAD, OPS, Desk, refusal, shipper
+from tests.web.support import MARKUP, button, refusal, shipper
 
-MARKUP = "<img src=x onerror=alert(1)><b id=injected>bold"
-
-
-def button(scope, name):
-    return scope.get_by_role("button", name=name, exact=True)
-
-
-async def test_signing_in_leaves_no_token_behind(desk, page):
-    assert page.url == f"{desk.url}/"
-    kept = await page.evaluate("JSON.stringify(localStorage)") + str(await page.context.cookies())
-    assert desk.token not in kept
-
-    await button(page, "Sign out").click()
-    await page.get_by_label("Token").fill("wrong")
-    await button(page, "Sign in").click()
-    await expect(page.get_by_role("alert")).to_contain_text("not known")
-    await page.get_by_label("Token").fill(LEAD)
-    await button(page, "Sign in").click()
-    await expect(page.locator("#name")).to_have_text("lead")
-
-    async with Desk() as other:  # Another port is another site.
-        await page.goto(f"{other.url}/#token={OPS}")
-        await expect(page.locator("#name")).to_have_text("ops")
-        async with page.expect_response(f"{desk.url}/") as arrival:
-            await page.evaluate("url => { location.href = url }", f"{desk.url}/#/inbox")
-        assert (await arrival.value).status == 403
-        await button(page, "Open the desk").click()
-        await expect(page.get_by_role("heading", name="Inbox")).to_be_visible()
-        await expect(page.locator("#name")).to_have_text("lead")
+REPLY = f"""# Plan
+- **Fix** `a < b`
+- {MARKUP} ![chart](https://example.com/c.png?secret) [run](javascript:alert(1)) [out](#token=x)
+"""
 
 
 async def test_start_follow_download_resume_and_fork(deployment, desk, page):
     go_on, name = threading.Event(), f"{MARKUP} é.html"
     deployment.cleanup.callback(go_on.set)
     broken = say("A draft ", "that ", "is ", "lost ", "here").paced(go_on).dropped(after=4)
-    edit = say(MARKUP) + call("shell", command=f"echo '{MARKUP}' | tee -a *.html")
+    edit = say(REPLY) + call("shell", command=f"echo '{MARKUP}' | tee -a *.html")
     deployment.script([broken.times(1, then=edit), "Done.", "Done again."])
     await deployment.serve()
 
     await page.get_by_role("link", name="New task").click()
     await page.get_by_label("Prompt").fill(MARKUP)
-    await page.get_by_label("Attachments").set_input_files(
+    await page.get_by_label("Choose files").set_input_files(
         {"name": name, "mimeType": "text/html", "buffer": b"one\n"}
     )
     await button(page, "Start task").click()
@@ -69,18 +44,27 @@ async def test_start_follow_download_resume_and_fork(deployment, desk, page):
     await desk.start(desk.port)
     go_on.set()
     await expect(page.get_by_label("Result")).to_contain_text("Done.")
-    await expect(page.locator(".step.model .prose")).to_have_text([MARKUP, "Done."])
+    reply = page.locator("[data-step='1'] .markdown")
+    await expect(reply.get_by_role("heading")).to_have_text("Plan")
+    await expect(reply.locator("li").first.locator("> *")).to_have_text(["Fix", "a < b"])
+    await expect(reply.locator("li").last).to_contain_text(MARKUP)
+    await expect(reply.get_by_role("link")).to_have_text(["[image: chart]"])
     await expect(page.get_by_label("Live output")).to_be_hidden()
     await expect(page.locator("h1")).to_have_text(MARKUP)
 
     step = page.locator("[data-step='2']")
     await step.get_by_text("Changes").click()
     await expect(step.locator(".patch .added")).to_have_text(f"+{MARKUP}")
+    await step.get_by_role("link", name="Browse the files").click()
+    await page.get_by_label("Files").get_by_role("link", name=name).click()
+    await expect(page.locator(".source > div")).to_have_text(["one", MARKUP])
     async with page.expect_download() as download:
-        await button(page.get_by_label("Files"), name).click()
+        await button(page, "Download").click()
     saved = await download.value
     assert saved.suggested_filename.endswith(" é.html")
     assert Path(await saved.path()).read_text() == f"one\n{MARKUP}\n"
+    await page.get_by_role("link", name="Activity").click()
+    await expect(step.locator(".patch .added")).to_be_visible()
     assert await page.locator("#injected, main img").count() == 0
 
     await page.get_by_label("Message").fill("Once more.")
@@ -90,69 +74,16 @@ async def test_start_follow_download_resume_and_fork(deployment, desk, page):
     await button(step, "Fork from here").click()
     await page.get_by_role("dialog").get_by_label("Message").fill("Try another way.")
     await button(page, "Fork").click()
-    await expect(page.get_by_label("Handoffs")).to_contain_text("at step 2")
-    await expect(page.locator(".said.person")).to_have_text("ownerTry another way.")
+    await expect(page.locator(".step .said.person")).to_have_text("ownerTry another way.")
+    family = page.get_by_label("Related tasks")
+    await expect(family).to_contain_text("fork at step 2")
+    await family.get_by_role("link").click()
+    await expect(page.get_by_label("Result")).to_contain_text("Done again.")
+    await family.get_by_role("link").click()
+    await expect(page.locator(".step .said.person")).to_have_text("ownerTry another way.")
 
 
-async def test_the_inbox_shows_and_runs_exactly_what_was_asked(deployment, desk, page):
-    agent, shipped = shipper()
-    target, build = "safe\u202e\u200b\U000e0041\u00a0\r", 2**64 + 1
-    others = call("deploy", target="second") + call("deploy", target="third")
-    deployment.script([call("deploy", target=target, build=build) + others, "Done."])
-    await deployment.serve(agent)
-    task = await deployment.client.start("Ship.")
-    approvals = await deployment.approvals(task, 3)
-
-    await page.get_by_role("link", name="Inbox").click()
-    first, second = page.locator(".approval").first, page.locator(".approval").nth(1)
-    await expect(first.locator("dd")).to_have_text(["safeU+202EU+200BU+E0041U+00A0U+000D", str(build)])
-    await button(first, "Edit").click()
-    editor = first.get_by_label("Arguments")
-    edited = (await editor.input_value()).replace("safe", "sound")
-    assert edited.isascii()
-    await editor.fill(edited + ",")
-    await button(first, "Approve edit").click()
-    await expect(first.get_by_role("alert")).to_contain_text("not valid JSON")
-    await editor.fill(edited)
-
-    await deployment.client.reject(task, approvals[1].id, by="lead", reason="not today")
-    await expect(second).to_contain_text("no longer open")
-    await expect(editor).to_have_value(edited)
-    await expect(editor).to_be_focused()
-    await button(second, "Approve").click()
-    await expect(second.get_by_role("status")).to_contain_text("already rejected by lead: not today")
-
-    await button(first, "Approve edit").click()
-    await expect(first.get_by_role("status")).to_have_text("Approved with your edit.")
-    await first.get_by_role("link").click()
-    await expect(page.locator(".approval dd")).to_have_text(["third"])
-    await page.get_by_label("Reason").fill("wrong folder")
-    await button(page, "Reject").click()
-
-    await expect(page.get_by_label("Result")).to_contain_text("Done.")
-    assert shipped == [(target.replace("safe", "sound"), build)]
-    await expect(page.locator(".approval")).to_have_count(0)
-    await expect(page.locator(".decision").first).to_contain_text(str(build))
-    await expect(page.locator(".decision").last).to_contain_text("Rejected by owner")
-
-
-async def test_a_task_that_waits_for_input_is_answered_paused_and_cancelled(deployment, desk, page):
-    deployment.script([say("x").dropped().times(3, then=say("Which one?")), "Anything else?"])
-    await deployment.serve(Agent("helper", sandbox_tools=False, human_input="always"))
-    await page.goto(desk.task_page(await deployment.client.start("Help.", id="..")))
-
-    await expect(page.locator(".now")).to_contain_text("Retrying")
-    await expect(page.locator(".now")).to_contain_text("waits for your answer")
-    await page.get_by_label("Message").fill("The first.")
-    await button(page, "Send").click()
-    await expect(page.locator(".step").last).to_contain_text("Anything else?")
-    await button(page, "Pause").click()
-    await expect(page.locator(".title .badge")).to_have_text("paused")
-    await button(page, "Cancel").click()
-    await button(page, "Cancel task").click()
-    await expect(page.locator(".title .badge")).to_have_text("cancelled")
-
-
+@pytest.mark.acceptance
 async def test_images_warnings_a_decision_with_no_worker_and_a_collected_task(deployment, desk, page):
     @tool
     def plot() -> Image:
@@ -220,7 +151,7 @@ async def test_a_long_task_with_a_large_result_is_shown_in_parts(deployment, des
         await asyncio.to_thread(list, pool.map(write, range(last + 1)))
 
     await page.goto(desk.task_page("long"))
-    await expect(page.get_by_label("Result")).to_contain_text("4,980,000 characters not shown")
+    await expect(page.get_by_label("Result")).to_contain_text("4,992,800 characters not shown")
     await expect(page.locator(".step")).to_have_count(40)
     assert await page.evaluate("document.body.textContent.length") < 50_000
     for pages in range(2, 7):
@@ -230,5 +161,5 @@ async def test_a_long_task_with_a_large_result_is_shown_in_parts(deployment, des
 
     await page.get_by_label("Handoffs").get_by_role("link", name="step 7").click()
     await expect(page.locator(".handoff")).to_have_text("second takes over from first")
-    await page.get_by_role("button", name=f"Show later ({last - 46:,} steps)").click()
-    await expect(page.locator(".step").last).to_contain_text("Reply 86")
+    await page.get_by_role("button", name=f"Show later ({last - 44:,} steps)").click()
+    await expect(page.locator(".step").last).to_contain_text("Reply 84")

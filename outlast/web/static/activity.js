@@ -1,0 +1,123 @@
+// A task's main page: its steps, live, and below them what it does now, asks, or has come to.
+
+import { composer } from "./composer.js";
+import { h, refill } from "./dom.js";
+import { TaskFeed, hasEnded } from "./feed.js";
+import { taskFrame } from "./frame.js";
+import { icon } from "./icons.js";
+import { CardList } from "./inbox.js";
+import { link, stepIn } from "./links.js";
+import { LiveOutput } from "./live.js";
+import { markdown } from "./markdown.js";
+import { maySteer } from "./session.js";
+import { sidebar } from "./sidebar.js";
+import { exact, folded, prose, withCode } from "./text.js";
+import { Timeline } from "./timeline.js";
+
+const PENDING = {
+  start: "Accepted. It begins when a worker takes it up.",
+  pause: "Pause accepted. The task stops after the step under way.",
+  resume: "Resume accepted. The task goes on when a worker takes it up.",
+  cancel: "Cancel accepted. The task ends when a worker takes it up.",
+};
+const AT_REST = { paused: "Paused. Nothing runs until it is resumed.", cancelled: "Cancelled. It can be resumed from its last step." };
+
+function notices({ retrying, warnings, error, state, doing }) {
+  return [
+    warnings.map((warning) => h("p.notice", withCode(warning))),
+    retrying && h("p.notice", h("b", `Retrying ${retrying.what}, attempt ${retrying.attempt}: `), prose(retrying.why)),
+    error && h("section.card.failure", { "aria-label": "Failure" }, h("h2", icon("failed"), prose(error.kind.replaceAll("_", " "))), folded("p.prose", error.message, { show: withCode })),
+    !error && AT_REST[state] && h("p.at-rest", icon(state), AT_REST[state]),
+    state === "running" && !retrying && doing && h("p.doing", icon("running"), h("span", exact(doing))),
+  ];
+}
+
+function pendingAction({ action, by, text, answers }) {
+  if (answers) return null; // Its card shows it.
+  if (action !== "say") return h("p.pending", PENDING[action]);
+  return h("div.said.person.unread", h("b", prose(by ?? "A person")), folded("p.prose", text), h("p.pending", "Accepted. The agent reads it before its next model call."));
+}
+
+function result(id, { result: value }, tree) {
+  const body = typeof value === "string" ? markdown(tree, value, 60) : folded("pre", JSON.stringify(value, null, 2), { lines: 40 });
+  const actions = h("div.actions", h("a.button", { href: link("review", { id }) }, "Review and download"), h("a.button", { href: link("files", { id }) }, "Browse files"));
+  return h("section.card.result", { "aria-label": "Result" }, h("h2", icon("completed"), "Result"), body, actions);
+}
+
+/** Keeps the end of `course` in view as it grows, for as long as the reader stays there. */
+function follower(course, signal, isOn) {
+  const gap = () => course.getBoundingClientRect().bottom - innerHeight;
+  let lastY = 0;
+  const observer = new ResizeObserver(() => {
+    if (!isOn || gap() <= 0) return;
+    // A result or a card that is taller than the window is read from its start.
+    const start = course.querySelector(".failure, .asks:not(.closed), .result");
+    course.scrollIntoView({ block: "end" });
+    if (start && start.getBoundingClientRect().top < parseFloat(getComputedStyle(document.documentElement).scrollPaddingTop)) start.scrollIntoView();
+    lastY = scrollY;
+  });
+  observer.observe(course);
+  signal.addEventListener("abort", () => observer.disconnect());
+  addEventListener("scroll", () => {
+    if (scrollY !== lastY) isOn = Math.abs(gap()) < 60;
+    lastY = scrollY;
+  }, { signal });
+  // What a reader unfolds must stay where it is.
+  course.addEventListener("click", ({ target }) => target.closest("summary, .more") && (isOn = false));
+  course.addEventListener("submit", () => (isOn = true));
+  return () => isOn;
+}
+
+export function activityPage(query, signal) {
+  const [id, wanted] = [query.get("id") ?? "", stepIn(query, "step")];
+  const [feed, timeline, live, cards] = [new TaskFeed(id, signal), new Timeline(id), new LiveOutput(), new CardList(id)];
+  const [now, pending, outcome] = [h("div.now"), h("div.now", { role: "status" }), h("div")];
+  const frame = taskFrame(feed, "task");
+  const course = h("div.course", h("h2.unshown", "Steps"), timeline.element, live.element, now, outcome, cards.element, pending, maySteer() && composer(feed));
+  const isFollowed = follower(course, signal, wanted === null);
+  let lastReply;
+
+  feed.on("output", (output) => live.add(output));
+  feed.on("step", (entry) => {
+    live.clear();
+    timeline.add(entry, isFollowed());
+  });
+  feed.on("status", (status) => {
+    const { state, retrying, warnings, error, doing } = status;
+    refill(now, [state, retrying, warnings, error, doing], () => notices(status));
+    if (state === "completed") return;
+    refill(outcome, null, () => null);
+    if (lastReply) lastReply.hidden = false;
+  });
+  feed.on("outline", (outline) => {
+    const { status } = feed;
+    if (hasEnded(status)) live.showCutShort(outline.unfinished_output);
+    if (status.state !== "completed" || status.result == null) return;
+    refill(outcome, status.step, () => result(id, status, outline.result));
+    // The result repeats the last reply word for word.
+    lastReply = typeof status.result === "string" && timeline.item(status.step)?.querySelector(".reply");
+    if (lastReply) lastReply.hidden = true;
+  });
+  feed.on("inbox", (inbox) => {
+    cards.update(inbox);
+    timeline.hideCalls(inbox.approvals.filter(({ task }) => task === id).map(({ call }) => call));
+  });
+  feed.on("pending", (actions) => {
+    refill(pending, actions, () => actions.map(pendingAction));
+    cards.showPending(actions);
+  });
+  feed.on("tick", async (signal) => {
+    await cards.settleClosed(signal);
+    cards.tidy();
+  });
+  course.addEventListener("answered", () => feed.acted());
+
+  const aside = sidebar(feed);
+  feed.start(async ({ step }) => {
+    const next = await timeline.open(step, wanted);
+    timeline.item(wanted)?.classList.add("wanted");
+    timeline.item(wanted)?.scrollIntoView();
+    return next;
+  });
+  return [frame, h("div.activity", course, aside)];
+}

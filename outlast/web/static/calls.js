@@ -1,0 +1,58 @@
+// A tool call as what it is: a command as a command, a patch as a diff, and any other by its arguments.
+
+import { parse } from "./api.js";
+import { h } from "./dom.js";
+import { diffLines, linesOf, replacement } from "./patch.js";
+import { exact, fileName, folded } from "./text.js";
+
+const command = (text) => folded("pre.command", text, { show: exact });
+const patch = (text) => diffLines(linesOf(text.replace(/^\*\*\* Begin Patch\n([^]*)\*\*\* End Patch\n?$/, "$1")));
+
+/** For each tool, the text arguments that its view needs, and that view. Further arguments are listed below it. */
+const VIEWS = new Map([
+  ["shell", [["command"], command]],
+  ["apply_patch", [["patch"], patch]],
+  ["edit_file", [["path", "old", "new"], (path, old, fresh) => [caption("Edit", path), replacement(old, fresh)]]],
+  ["write_file", [["path", "content"], (path, content) => [caption("Write", path), replacement("", content)]]],
+  ["read_file", [["path"], (path) => caption("Read", path)]],
+]);
+
+const caption = (verb, path) => h("p.caption", h("b", verb), " ", fileName(path));
+
+export const showsChange = (tool) => ["apply_patch", "edit_file", "write_file"].includes(tool);
+
+/** From `[name, JSON text]` pairs. Text is shown as the tool will get it. */
+function argumentList(pairs) {
+  const rows = pairs.map(([name, json]) => {
+    const isText = json.startsWith('"') && json !== '""';
+    return [h("dt", exact(name), !isText && h("small", "JSON")), h("dd", folded("pre", isText ? JSON.parse(json) : json, { show: exact }))];
+  });
+  return pairs.length > 0 && h("dl.arguments", rows);
+}
+
+/** The view of a tool that has one, if these arguments fit it. */
+export function toolView(tool, pairs) {
+  const [names, view] = VIEWS.get(tool) ?? [];
+  const texts = names?.map((wanted) => pairs.find(([name, json]) => name === wanted && json.startsWith('"')));
+  if (!texts?.every(Boolean)) return null;
+  const others = pairs.filter(([name, json]) => !names.includes(name) && json !== "null");
+  return [view(...texts.map(([, json]) => JSON.parse(json))), argumentList(others)];
+}
+
+export const argumentsView = (tool, pairs) => toolView(tool, pairs) ?? (argumentList(pairs) || h("p.muted", "No arguments."));
+
+function pairsOf(text) {
+  try {
+    const parsed = parse(text);
+    return parsed?.constructor === Object ? Object.entries(parsed).map(([name, value]) => [name, JSON.stringify(value, null, 2)]) : null;
+  } catch {
+    return null;
+  }
+}
+
+/** A call as the model wrote it. Its arguments may be anything: a patch comes as bare text, and JSON may be broken. */
+export function callView({ name, arguments: text }) {
+  const pairs = pairsOf(text) ?? (name === "apply_patch" ? [["patch", JSON.stringify(text)]] : null);
+  const general = () => [h("p.caption.tool-name", h("b", exact(name))), pairs ? argumentList(pairs) : folded("pre", text, { show: exact })];
+  return h("div.call", (pairs && toolView(name, pairs)) ?? general());
+}

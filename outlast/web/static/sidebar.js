@@ -1,0 +1,69 @@
+// Beside a task's steps: what it changed, the tasks around it, and what it used.
+
+import { guarded, h, problemLine, refill } from "./dom.js";
+import { count, duration, money, number } from "./format.js";
+import { icon } from "./icons.js";
+import { link, taskLink } from "./links.js";
+import { changeMark, lineCounts } from "./patch.js";
+import { fileName, prose } from "./text.js";
+
+/** A panel that is drawn from one of the feed's values, and hidden while `render` makes nothing of it. */
+function panel(feed, name, event, pick, render) {
+  const body = h("div");
+  const section = h("section", { "aria-label": name, hidden: true }, h("h2", name), body);
+  feed.on(event, (value) => {
+    refill(body, pick(value), () => render(value));
+    section.hidden = !body.hasChildNodes();
+  });
+  return section;
+}
+
+function changes(id, { files, total }) {
+  return total > 0 && [
+    h("ul.file-list", files.map((file) => h("li", h("a", { href: link("review", { id, path: file.path }) }, changeMark(file.change), fileName(file.path), lineCounts(file))))),
+    h("a.button", { href: link("review", { id }) }, `Review ${count(total, "file")}`),
+  ];
+}
+
+function relative(current, { id, relation, step, task, children }) {
+  const name = prose(task?.title || id);
+  const facts = [relation === "fork" ? `fork at step ${step}` : relation, task?.agent, task?.state].filter(Boolean).join(" · ");
+  return h("li",
+    h("div.relative", task && icon(task.state), h("div", id === current ? h("b", { "aria-current": "true" }, name) : h("a", { href: taskLink(id), title: id }, name), h("small", prose(facts)))),
+    children.length > 0 && h("ul", children.map((child) => relative(current, child))),
+  );
+}
+
+function handoffs(id, outline) {
+  const row = ({ step, giver, taker }) => [h("dt", prose(giver), " → ", prose(taker)), h("dd", h("a", { href: taskLink(id, { step }) }, `step ${step}`))];
+  return outline.handoffs.length > 0 && h("dl.figures", outline.handoffs.map(row));
+}
+
+function usage({ turns, input_tokens, cached_tokens, output_tokens, seconds, cost }) {
+  const rows = {
+    Cost: cost === null ? "no price known" : money(cost),
+    "Model replies": number(turns),
+    "Input tokens": number(input_tokens),
+    "of them cached": cached_tokens > 0 && number(cached_tokens),
+    "Output tokens": number(output_tokens),
+    "Time at work": duration(seconds),
+  };
+  return h("dl.figures", Object.entries(rows).map(([name, value]) => value && [h("dt", name), h("dd", value)]));
+}
+
+function jump(id) {
+  const step = h("input", { type: "number", min: 0, required: true, placeholder: "Step", "aria-label": "Step number" });
+  const onsubmit = guarded(problemLine(), () => (location.hash = taskLink(id, { step: step.value })));
+  return h("form.actions.jump", { onsubmit }, step, h("button", "Go to step"));
+}
+
+export function sidebar(feed) {
+  const { id } = feed;
+  return h("aside",
+    panel(feed, "Changed files", "changes", ({ files, total }) => [files, total], (value) => changes(id, value)),
+    panel(feed, "Related tasks", "family", (root) => root, (root) => root.children.length > 0 && h("ul.family", relative(id, root))),
+    panel(feed, "Handoffs", "outline", (outline) => outline.handoffs, (outline) => handoffs(id, outline)),
+    panel(feed, "Usage", "status", (status) => status.usage, (status) => usage(status.usage)),
+    jump(id),
+  );
+}
