@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from functools import partial
@@ -14,9 +15,10 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
 
-from outlast.activities.pacing import Pacing
-from outlast.core.errors import Outage, OutlastError
-from outlast.core.protocol import WORKER_STOPPED, Begin, Step
+from outlast.activities.pacing import BESIDE_A_STEP, Pacing
+from outlast.core.error_kinds import INTERNAL_ERROR, SUPERSEDED, WORKER_STOPPED, WRONG_WORKER
+from outlast.core.errors import Error, Outage, OutlastError
+from outlast.core.protocol import Begin, Step
 from outlast.core.text import mask, preview
 from outlast.engine import attempts
 from outlast.engine.runtime import Runtime
@@ -26,7 +28,9 @@ from outlast.temporal import rpc
 logger = logging.getLogger(__name__)
 
 BEATS_PER_TIMEOUT = 4
-MAX_SURPRISES = 8
+LONGEST_BACKOFF_S = 60
+LONGEST_PASS_ON_S = 10
+MAX_UNEXPECTED_ERRORS = 8
 """How often one step may fail in a way that is not a known outage before the task does."""
 
 _NOT_OURS = "The step is no longer this worker's"
@@ -37,17 +41,19 @@ class ActivityInterceptor(Interceptor):
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._pacing = Pacing()
-        self._surprises: LRUCache[tuple[str | None, str], int] = LRUCache(1000)
+        self._unexpected_errors: LRUCache[tuple[str | None, str], int] = LRUCache(1000)
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
         return _Supervised(next, self)
 
     async def supervise(self, start: Callable[[], Awaitable[Any]], argument: object) -> Any:
         timeout = activity.info().heartbeat_timeout
-        if timeout:
-            attempts.current.set(attempts.Attempt(_renew, safe_for_s=timeout.total_seconds() / 2))
+        attempt = attempts.Attempt(
+            _ask_temporal, safe_for_s=timeout.total_seconds() / 2 if timeout else math.inf
+        )
+        attempts.current.set(attempt)
         interval_s = timeout.total_seconds() / BEATS_PER_TIMEOUT if timeout else None
-        if isinstance(argument, Begin | Step):
+        if isinstance(argument, Begin | Step) and activity.info().activity_type not in BESIDE_A_STEP:
             start = partial(self._pacing.run, argument.task, activity.info().activity_type, start)
         work = asyncio.ensure_future(start())
         shutdown = asyncio.ensure_future(activity.wait_for_worker_shutdown())
@@ -58,12 +64,14 @@ class ActivityInterceptor(Interceptor):
                 if work.done():
                     return work.result()
                 if shutdown.done():
+                    attempt.in_doubt = True  # So that nothing starts early.
                     self._hand_over(argument)
+                attempt.note_heartbeat()
                 activity.heartbeat()
         except asyncio.CancelledError:
             why = activity.cancellation_details()
             if why and (why.not_found or why.timed_out):
-                raise self._translate(Outage("superseded", _NOT_OURS)) from None
+                raise self._translate(Outage(SUPERSEDED, _NOT_OURS)) from None
             raise
         except ApplicationError:
             raise
@@ -79,42 +87,51 @@ class ActivityInterceptor(Interceptor):
         message = "The worker is shutting down"
         if not isinstance(argument, Step):
             raise Outage(WORKER_STOPPED, message, retry_after=0)
-        if not self._runtime.in_flight.at_risk(argument.task, argument.after + argument.ahead + 1):
+        session = self._runtime.sessions.get(argument.task)
+        if not (session and session.calls.at_risk):
             # The workflow retries this one itself, so that the step does not wait for this worker.
             raise _Failure(message, type=WORKER_STOPPED, non_retryable=True)
 
     def _translate(self, error: Exception) -> ApplicationError:
-        """History gets one masked line. The traceback of a surprise goes to the worker's log."""
-        handle = isinstance(error, Outage | OutlastError)
-        kind = error.kind if isinstance(error, Outage | OutlastError) else "internal_error"
+        """History gets one masked line. The traceback of an unexpected error goes to the worker's log."""
+        handle = isinstance(error, Error)
+        kind = error.kind if isinstance(error, Error) else INTERNAL_ERROR
         text = str(error) if handle else f"{type(error).__name__}: {error}"
         message = preview(mask(text, self._runtime.app.secret_values()), 1000)
         if not handle:
             logger.error("A step failed unexpectedly", exc_info=error)
-        surprising = not handle or isinstance(error, SandboxLost)
-        if isinstance(error, OutlastError) or (surprising and self._count_surprise() >= MAX_SURPRISES):
+        unexpected = not handle or isinstance(error, SandboxLost)
+        if isinstance(error, OutlastError) or (
+            unexpected and self._count_unexpected_error() >= MAX_UNEXPECTED_ERRORS
+        ):
             return _Failure(message, type=kind, non_retryable=True)
         logger.warning("Retrying: %s", message)
         after_s = error.retry_after if isinstance(error, Outage) else None
-        delay = None if after_s is None else timedelta(seconds=max(after_s, 0.01))
+        delay = timedelta(seconds=max(_backoff_s(kind) if after_s is None else after_s, 0.01))
         return _Failure(message, type=kind, next_retry_delay=delay)
 
-    def _count_surprise(self) -> int:
+    def _count_unexpected_error(self) -> int:
         key = (activity.info().workflow_run_id, activity.info().activity_id)
-        self._surprises[key] = self._surprises.get(key, 0) + 1
-        return self._surprises[key]
+        self._unexpected_errors[key] = self._unexpected_errors.get(key, 0) + 1
+        return self._unexpected_errors[key]
 
 
-async def _renew() -> None:
+def _backoff_s(kind: str) -> float:
+    """Temporal Cloud bills each retry. A wrong worker backs off less, since the right one may poll next."""
+    longest_s = LONGEST_PASS_ON_S if kind == WRONG_WORKER else LONGEST_BACKOFF_S
+    return min(longest_s, 0.1 * 1.5 ** min(activity.info().attempt - 1, 50))
+
+
+async def _ask_temporal() -> None:
     """A heartbeat that waits for its answer, which the usual kind does not."""
     handle = activity.client().get_async_activity_handle(task_token=activity.info().task_token)
     try:
         await handle.heartbeat(rpc_timeout=rpc.RPC_TIMEOUT)
     except AsyncActivityCancelledError:
-        raise Outage("superseded", "The step was cancelled") from None
+        raise Outage(SUPERSEDED, "The step was cancelled") from None
     except RPCError as error:
         if rpc.is_gone(error):
-            raise Outage("superseded", _NOT_OURS) from None
+            raise Outage(SUPERSEDED, _NOT_OURS) from None
         raise Outage("no_server", f"Temporal cannot be reached: {error.message}") from None
 
 

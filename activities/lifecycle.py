@@ -1,54 +1,92 @@
-"""Beginning and ending a run, and taking in what people say."""
+"""Beginning and ending a run."""
 
 import asyncio
-from dataclasses import dataclass
+from typing import Any
 
+from pydantic_core import to_json
 from temporalio import activity
 
-from outlast.activities.base import Activities
-from outlast.core.contracts import Failure, Status
+from outlast.activities.base import Activities, passing_on
+from outlast.core.contracts import Failure, Status, WorkspaceRef
+from outlast.core.error_kinds import NEEDS_ANOTHER_WORKER
 from outlast.core.errors import OutlastError
-from outlast.core.protocol import Begin, Begun, Messages, Options, Step, StepResult
-from outlast.engine.steps import begin, end, messages
-from outlast.storage.checkpoints.records import End
+from outlast.core.protocol import Begin, Begun, Step, StepResult
+from outlast.engine import signals
+from outlast.engine.attempts import ensure_current
+from outlast.engine.steps import begin, end
+from outlast.storage.checkpoints.message_log import MessageLog
+from outlast.storage.checkpoints.records import Upgrade
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.views import result_at
+from outlast.temporal import rpc
+
+MAX_PASSES = 12
+"""How often a new task is passed on among several workers before none is taken to have its agent or store."""
+MAX_RESULT_BYTES = 1_500_000
 
 
-@dataclass
 class LifecycleActivities(Activities):
-    options: Options
-
     @activity.defn
-    async def begin_task(self, request: Begin) -> Begun:
+    async def begin_task(self, start: Begin) -> Begun:
         """A task that cannot begin still gets the options, so that its end is announced like any other."""
-        said = 0
         try:
-            task_store = TaskStore(self.runtime.store, request.task)
-            counting = asyncio.ensure_future(asyncio.to_thread(task_store.message_count))
-            try:
-                checkpoint, title = await begin.begin(self.runtime, request.task, request.input, request.run)
-            finally:
-                said = await counting
-            position = result_at(checkpoint)
+            return await self._begin(start)
         except OutlastError as error:
+            if error.kind in NEEDS_ANOTHER_WORKER and await self._others_may_serve():
+                raise passing_on(error) from None
             failure = Failure(kind=error.kind, message=self.runtime.app.preview(error.message, 1000))
-            position = StepResult(step=0, agent="", next="failed", failure=failure)
-            title = self.runtime.app.preview(request.input.prompt, 120)
-        position.worker = self.worker
-        return Begun(position=position, title=title, said=said, options=self.options)
-
-    @activity.defn
-    async def keep_messages(self, batch: Messages) -> None:
-        await asyncio.to_thread(
-            messages.keep, TaskStore(self.runtime.store, batch.task), batch.first, batch.messages
-        )
-
-    @activity.defn
-    async def hear_messages(self, step: Step) -> StepResult:
-        return await self.advance(step, lambda ctx: messages.hear(ctx, step.said))
+            result = StepResult(step=0, agent="", next="failed", failure=failure, worker=self.worker)
+            title = self.runtime.app.preview(start.input.prompt, 120)
+            return Begun(result=result, options=self.options, title=title)
 
     @activity.defn
     async def end_task(self, step: Step) -> Status:
-        self.leave_to_holder(step)
-        return await end.end(self.runtime, step.task, step.after, End(state=step.state, error=step.failure))
+        with self.only_if_right_for(step):
+            session, follows_on = await self.session_for(step)
+            with self.joined(session):
+                return await end.end(self.runtime, step, may_be_committed=not follows_on)
+
+    @activity.defn
+    async def read_result(self, ended: WorkspaceRef) -> list[Any]:
+        """A result that is too long for a status, in a list that is empty if Temporal cannot carry it."""
+        assert ended.step is not None
+        checkpoint = await asyncio.to_thread(TaskStore(self.runtime.store, ended.task).at, ended.step)
+        answer = list(checkpoint.state.answer or ())
+        return answer if len(to_json(answer)) <= MAX_RESULT_BYTES else []
+
+    async def _begin(self, start: Begin) -> Begun:
+        if start.task in self.runtime.sessions:  # A terminated run had no chance to close it.
+            await ensure_current()
+            await self.runtime.close_session(start.task)
+        session = self.runtime.session(start.task)
+        with self.joined(session):
+            if not start.input.stored:  # `Client.resume` does this itself.
+                await signals.store_from_earlier_run(activity.client(), session.task_store)
+            (head, upgrade), messages = await asyncio.gather(
+                begin.begin(self.runtime, session, start),
+                asyncio.to_thread(MessageLog(session.task_store).count),
+            )
+            checkpoint, request = head.checkpoint, head.request
+            unread = bool(start.input.say) or messages > checkpoint.state.messages_read
+            session.begin_at(head, hold=start.hold or unread or upgrade is not None)
+        ended = (
+            await asyncio.to_thread(session.task_store.end, checkpoint.step - 1) if checkpoint.step else None
+        )
+        upgrade = upgrade or Upgrade()
+        return Begun(
+            result=self.with_findings(session, result_at(checkpoint), None),
+            options=self.options,
+            title=self.runtime.app.preview(request.prompt, 120),
+            labels=request.labels,
+            parent=request.parent,
+            root=request.root,
+            unread=unread,
+            children=list(ended.children) if ended else [],
+            approvals=list(upgrade.approvals),
+            decisions=list(upgrade.decisions),
+            paused=upgrade.paused,
+        )
+
+    async def _others_may_serve(self) -> bool:
+        info = activity.info()
+        return info.attempt <= MAX_PASSES and await rpc.count_workers(activity.client(), info.task_queue) > 1

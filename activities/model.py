@@ -14,4 +14,4 @@ class ModelActivities(Activities):
 
     @activity.defn
     async def compact(self, step: Step) -> StepResult:
-        return await self.advance(step, lambda ctx: model.compact(ctx, step.overflowed))
+        return await self.advance(step, model.compact)

@@ -13,6 +13,7 @@ from outlast.core.protocol import StepResult
 from outlast.core.turnstile import Turnstile
 
 MOST_BETWEEN_STEPS = 16
+BESIDE_A_STEP = ("hold_next_step", "start_sandbox", "restore_workspace")
 _LAST_FOR_NOW = ("release_sandbox", "end_task")
 
 
@@ -37,4 +38,4 @@ class Pacing:
 
 
 def _needs_a_person(position: StepResult) -> bool:
-    return bool(position.asks) or position.next == "input"
+    return bool(position.asks or position.wait) or position.next == "input"

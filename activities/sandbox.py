@@ -1,30 +1,52 @@
-"""Starting and releasing the sandbox. A tool step mends a lost one by itself."""
+"""A sandbox's start, restore, save and release. A tool step replaces a lost one by itself."""
+
+from contextlib import suppress
 
 from temporalio import activity
 
 from outlast.activities.base import Activities
 from outlast.core.protocol import Step, StepResult
-from outlast.engine.runtime import StepContext
+from outlast.engine.steps import save
+from outlast.sandboxes.guest_client import Stale, Superseded
 from outlast.storage.checkpoints.views import result_at
 
 
 class SandboxActivities(Activities):
     @activity.defn
     async def start_sandbox(self, step: Step) -> StepResult:
-        async def start(ctx: StepContext) -> StepResult:
-            sandbox, is_new = await self.runtime.sandboxes.start(ctx.head, ctx.agent)
-            has_content = bool(ctx.parent.workspace.files or ctx.agent.sandbox_config.setup)
-            update = {"sandbox": sandbox, "needs_restore": is_new and has_content}
-            return result_at(ctx.parent).model_copy(update=update)
-
-        return await self.advance(step, start)
+        with self.only_if_right_for(step):
+            session, _ = await self.session_for(step)
+            with self.joined(session):
+                head = await session.load(step.after)
+                agent = self.runtime.app.agent(head.checkpoint.state.agent)
+                result = result_at(head.checkpoint)
+                result.sandbox, is_new = await session.sandbox.start(head, agent)
+        has_content = (
+            head.checkpoint.workspace.files or head.checkpoint.home.files or agent.sandbox_config.setup
+        )
+        result.needs_restore, result.worker = is_new and bool(has_content), self.worker
+        return result
 
     @activity.defn
-    async def release_sandbox(self, step: Step) -> StepResult:
-        async def release(ctx: StepContext) -> StepResult:
-            agent = self.runtime.app.agents.get(ctx.state.agent)
-            await self.runtime.sandboxes.remove(ctx.parent, agent, for_good=False)
-            self.runtime.checkpoints.forget(step.task)
-            return result_at(ctx.parent)
+    async def restore_workspace(self, step: Step) -> None:
+        with self.only_if_right_for(step):
+            session, _ = await self.session_for(step)
+            # If the sandbox holds something else, the tool step makes a new one.
+            with self.joined(session), suppress(Stale, Superseded):
+                head = await session.load(step.after)
+                await session.sandbox.restore(head, self.runtime.app.agent(head.checkpoint.state.agent))
 
-        return await self.advance(step, release)
+    @activity.defn
+    async def save_sandbox(self, step: Step) -> StepResult:
+        return await self.advance(step, save.save)
+
+    @activity.defn
+    async def release_sandbox(self, step: Step) -> None:
+        with self.only_if_right_for(step):
+            session, _ = await self.session_for(step)
+            with self.joined(session):
+                await session.drop_work()
+                checkpoint = (await session.load(step.after)).checkpoint
+                agent = self.runtime.app.agents.get(checkpoint.state.agent)
+                await session.sandbox.remove(checkpoint, agent, for_good=False)
+            await self.runtime.close_session(step.task)

@@ -1,7 +1,6 @@
 """Durable AI agent tasks: the conversation and the files are committed together at every step."""
 
 import sys
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if sys.platform == "win32":  # Or the first sign would be a missing `fcntl`.
@@ -23,10 +22,15 @@ if TYPE_CHECKING:
     from outlast.agents.tools.definition import ToolError as ToolError
     from outlast.agents.tools.definition import tool as tool
     from outlast.agents.tools.mcp.server import MCPServer as MCPServer
+    from outlast.agents.tools.waits import ask_user as ask_user
+    from outlast.agents.tools.waits import delegate as delegate
+    from outlast.agents.tools.waits import sleep as sleep
+    from outlast.agents.tools.waits import wait_for_event as wait_for_event
     from outlast.client import Client as Client
     from outlast.core.contracts import Limits as Limits
     from outlast.core.contracts import Status as Status
     from outlast.core.conversation import Image as Image
+    from outlast.core.errors import Error as Error
     from outlast.core.errors import Outage as Outage
     from outlast.core.errors import OutlastError as OutlastError
     from outlast.manifests import S3 as S3
@@ -41,6 +45,10 @@ if TYPE_CHECKING:
     from outlast.models.config import Prices as Prices
     from outlast.sandboxes.config import Sandbox as Sandbox
     from outlast.service.running import running as running
+    from outlast.workflows.run_task import TaskFailed as TaskFailed
+    from outlast.workflows.run_task import TaskResult as TaskResult
+    from outlast.workflows.run_task import merge_workspaces as merge_workspaces
+    from outlast.workflows.run_task import run_task as run_task
 
 # Imported on first use, so that `outlast --help` and the workflow sandbox load none of them.
 _EXPORTS = {
@@ -48,12 +56,14 @@ _EXPORTS = {
     "client": ["Client"],
     "core.contracts": ["Limits", "Status"],
     "core.conversation": ["Image"],
-    "core.errors": ["Outage", "OutlastError"],
+    "core.errors": ["Error", "Outage", "OutlastError"],
     "manifests": ["S3", "AzureBlob", "Dir", "File", "Git", "Local", "Manifest", "Mount"],
     "models.config": ["Model", "Prices"],
     "sandboxes.config": ["Sandbox"],
     "service.running": ["running"],
     "agents.tools.builtin": ["apply_patch", "edit_file", "read_file", "shell", "view_image", "write_file"],
+    "agents.tools.waits": ["ask_user", "delegate", "sleep", "wait_for_event"],
+    "workflows.run_task": ["TaskFailed", "TaskResult", "merge_workspaces", "run_task"],
     "agents.tools.context": ["ToolContext"],
     "agents.tools.definition": ["Handoff", "OutcomeUnknown", "Tool", "ToolError", "tool"],
     "agents.tools.mcp.server": ["MCPServer"],
@@ -66,4 +76,5 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
             raise AttributeError(f"module 'outlast' has no attribute {name!r}")
-        return getattr(import_module(f"outlast.{_MODULES[name]}"), name)
+        # Not `import_module`, which Temporal's workflow sandbox does not see.
+        return getattr(__import__(f"outlast.{_MODULES[name]}", fromlist=[name]), name)

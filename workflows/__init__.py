@@ -1,1 +1,16 @@
-"""Deterministic code: the task loop, approvals and handoffs. No I/O."""
+"""Deterministic code with no I/O. Start with `loop.py`."""
+
+from temporalio import workflow
+
+# Temporal's sandbox reloads these modules for each run. What they import is loaded only once.
+with workflow.unsafe.imports_passed_through():
+    import outlast.activities.lifecycle
+    import outlast.activities.model
+    import outlast.activities.sandbox
+    import outlast.activities.signals
+    import outlast.activities.tools
+    import outlast.activities.webhook
+    import outlast.core.contracts
+    import outlast.core.error_kinds
+    import outlast.core.markdown
+    import outlast.core.protocol  # noqa: F401

@@ -1,106 +1,135 @@
-"""Decisions: the first valid one for an approval stands."""
+"""Decisions. The root workflow takes all of them, and the first valid one for an approval stands."""
 
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from outlast.core.contracts import Approval, Decided, Decision, explain
-from outlast.core.protocol import Edit, Inbox, RunState
+from outlast.activities.signals import SignalActivities
+from outlast.activities.tools import ToolActivities
+from outlast.core.contracts import Approval, Decided, Decision, Failure, Verdict, explain
+from outlast.core.error_kinds import BAD_EDIT, UNKNOWN_APPROVAL
+from outlast.core.protocol import EditCheck, Inbox, Run, RunState
 from outlast.workflows.dispatch import call
-
-with workflow.unsafe.imports_passed_through():
-    from outlast.activities.tools import ToolActivities
+from outlast.workflows.outcome import failure_of
+from outlast.workflows.state import all_asked
 
 VET_ATTEMPTS = 3
 VET_TIMEOUT = timedelta(seconds=90)
-"""Other decisions wait while an edit is vetted, so that may not take long."""
+"""Other decisions wait while an edit is checked, so that may not take long."""
 RECHECK_AFTER_S = [2**power for power in range(12)]
-"""The pauses, over an hour in all, before a signal's edit that could not be vetted is tried again."""
+"""The pauses, over an hour in all, before a signal's edit that could not be checked is tried again."""
 MAX_SETTLED_BYTES = 20_000
-"""Of past decisions that are kept for latecomers. The task's log has them all."""
+"""Of past decisions that are kept for latecomers. The store has them all."""
+MAX_REFUSALS = 100
 
 
 class _Unchecked(ApplicationError):
-    """An edit was not found wrong, but an outage kept it from being vetted."""
+    """An edit was not found wrong, but an outage kept it from being checked."""
 
 
 class Approvals:
-    def __init__(self, progress: RunState, inbox: Inbox, changed: Callable[[], None]) -> None:
-        self._progress, self._inbox, self._changed = progress, inbox, changed
+    def __init__(self, state: RunState, inbox: Inbox, changed: Callable[[], None]) -> None:
+        self._state, self._inbox, self._changed = state, inbox, changed
         self._in_order = asyncio.Lock()
         self._timed: set[str] = set()
+        self._refusals: dict[str, Failure] = {}
 
-    def read(self, body: Any) -> Decision:
-        """Raises the cause if `body` is no decision on one of this task's approvals."""
+    def parse(self, body: Any) -> Decision:
         try:
-            decision = Decision.model_validate(body)
+            return Decision.model_validate(body)
         except ValidationError as error:
             raise ApplicationError(f"Not a decision: {explain(error)}", type="bad_decision") from None
+
+    def check_known(self, decision: Decision) -> None:
         if decision.approval not in self._inbox.decisions:
             self._open(decision.approval)
-        return decision
 
     async def decide(self, decision: Decision) -> Decided:
         """Returns the decision that stands, which may be an earlier one."""
-        # Vetting an edit takes an activity, and a later decision must not overtake it.
+        # Checking a decision can take an activity, and a later decision must not overtake it.
         async with self._in_order:
             if decision.approval not in self._inbox.decisions:
-                approval = self._open(decision.approval)
-                # After a time without workers, signals are handled before timers, whichever came first.
-                if approval.expires_at and approval.expires_at <= workflow.now():
-                    self._record(_expiry(approval))
-                    return self._inbox.decisions[approval.id]
-                edit = decision.arguments if decision.approved else None
-                if edit is not None:
-                    await self._vet(approval, edit)
-                    self._open(approval.id)  # The task may have ended meanwhile.
-                self._record(Decided(**{**dict(decision), "arguments": edit}, at=workflow.now()))
+                self._record(await self._check(decision))
             return self._inbox.decisions[decision.approval]
 
-    async def decide_patiently(self, decision: Decision) -> Decided:
+    async def decide_patiently(self, decision: Decision) -> None:
         """For a signal, whose sender cannot be told to try again. Others may decide during the pauses."""
-        for pause_s in RECHECK_AFTER_S:
-            with suppress(_Unchecked):
-                return await self.decide(decision)
-            await self._until_closed(decision.approval, pause_s, "pause before checking an edit again")
-        return await self.decide(decision)
+        try:
+            if decision.id in self._refusals:
+                return
+            for pause_s in RECHECK_AFTER_S:
+                with suppress(_Unchecked):
+                    await self.decide(decision)
+                    return
+                await self._until_closed(decision.approval, pause_s, "pause before checking an edit again")
+            await self.decide(decision)
+        except ApplicationError as error:
+            if decision.id:
+                refusals = [*self._refusals.items(), (decision.id, failure_of(error))]
+                self._refusals = dict(refusals[-MAX_REFUSALS:])
+            raise
+
+    def verdict(self, approval: str, decision_id: str) -> Verdict:
+        """What became of a decision that was sent as a signal."""
+        if refusal := self._refusals.get(decision_id):
+            return Verdict(refusal=refusal)
+        if decided := self._inbox.decisions.get(approval):
+            return Verdict(decided=decided)
+        return Verdict(refusal=failure_of(_unknown(approval)) if self._is_closed(approval) else None)
 
     def watch_expiry(self) -> None:
-        for approval in self._progress.asked:
+        for approval in all_asked(self._state):
             if approval.expires_at and approval.id not in self._timed:
                 self._timed.add(approval.id)
                 asyncio.ensure_future(self._expire(approval))  # noqa: RUF006 (the workflow holds its tasks)
 
+    async def _check(self, decision: Decision) -> Decided:
+        approval = self._open(decision.approval)
+        sent_at = workflow.now()
+        if approval.expires_at and approval.expires_at <= sent_at:
+            sent_at = await self._sent_at(decision) or sent_at
+            if approval.expires_at <= sent_at:
+                return _expiry(approval)
+        edit = decision.arguments if decision.approved else None
+        if edit is not None:
+            await self._vet(approval, edit)
+        self._open(approval.id)  # The task may have ended meanwhile.
+        fields = decision.model_dump(exclude={"id", "arguments"})
+        return Decided(**fields, arguments=edit, at=sent_at)
+
+    async def _sent_at(self, decision: Decision) -> datetime | None:
+        """When Temporal took the signal. That is long before now if no worker was running."""
+        run = Run(task=self._state.task, run=workflow.info().run_id, decision=decision)
+        with suppress(ActivityError):
+            return await call(SignalActivities.find_decision_time, run, "check expiry", self._state.options)
+        return None
+
     def _open(self, approval_id: str) -> Approval:
-        for approval in self._progress.asked:
+        for approval in all_asked(self._state):
             if approval.id == approval_id:
                 return approval
-        raise ApplicationError(f"The task has no open approval {approval_id!r}", type="unknown_approval")
+        raise _unknown(approval_id)
 
     async def _vet(self, approval: Approval, arguments: dict[str, Any]) -> None:
-        progress = self._progress
-        edit = Edit(task=progress.task, after=progress.position.step, call=approval.call, arguments=arguments)
+        task, options = approval.task or self._state.task, self._state.options
+        edit = EditCheck(task=task, store=options.store, call=approval.call, arguments=arguments)
+        summary = f"check edit: {approval.tool}"
         try:
             problem = await call(
-                ToolActivities.vet_edit,
-                edit,
-                f"check edit: {approval.tool}",
-                progress.options,
-                attempts=VET_ATTEMPTS,
-                timeout=VET_TIMEOUT,
+                ToolActivities.vet_edit, edit, summary, options, attempts=VET_ATTEMPTS, timeout=VET_TIMEOUT
             )
         except ActivityError as error:
             problem = f"They could not be checked: {error.cause}"
             if not (isinstance(error.cause, ApplicationError) and error.cause.non_retryable):
-                raise _Unchecked(f"The edited arguments were refused. {problem}", type="bad_edit") from None
+                raise _Unchecked(f"The edited arguments were refused. {problem}", type=BAD_EDIT) from None
         if problem:
-            raise ApplicationError(f"The edited arguments were refused. {problem}", type="bad_edit")
+            raise ApplicationError(f"The edited arguments were refused. {problem}", type=BAD_EDIT)
 
     async def _expire(self, approval: Approval) -> None:
         assert approval.expires_at
@@ -117,11 +146,11 @@ class Approvals:
             )
 
     def _is_closed(self, approval_id: str) -> bool:
-        asked = (approval.id for approval in self._progress.asked)
+        asked = (approval.id for approval in all_asked(self._state))
         return approval_id in self._inbox.decisions or approval_id not in asked
 
     def _record(self, decided: Decided) -> None:
-        decisions, needed = self._inbox.decisions, {approval.id for approval in self._progress.asked}
+        decisions, needed = self._inbox.decisions, {approval.id for approval in all_asked(self._state)}
         decisions[decided.approval] = decided
         self._changed()
         kept = 0
@@ -129,6 +158,10 @@ class Approvals:
             kept += len(decisions[settled].model_dump_json())
             if kept > MAX_SETTLED_BYTES:
                 del decisions[settled]
+
+
+def _unknown(approval_id: str) -> ApplicationError:
+    return ApplicationError(f"The task has no open approval {approval_id!r}", type=UNKNOWN_APPROVAL)
 
 
 def _expiry(approval: Approval) -> Decided:

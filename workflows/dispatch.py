@@ -1,7 +1,7 @@
 """Scheduling activities: their timeouts and retries, and the worker that they go to."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -11,8 +11,9 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, TimeoutType
 from temporalio.exceptions import TimeoutError as TimedOut
 
+from outlast.core.error_kinds import HELD_ELSEWHERE, WORKER_STOPPED, WRONG_WORKER
 from outlast.core.markdown import one_line
-from outlast.core.protocol import HELD_ELSEWHERE, WORKER_STOPPED, Options, RunState, Step, holder_queue
+from outlast.core.protocol import Options, RunState, Step, holder_queue
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ async def call(
     attempts: int = 0,
     timeout: timedelta = LONGEST_STEP,
 ) -> T:
-    """By default, retry for ever: what retrying cannot mend is raised as non-retryable."""
+    """By default, retry for ever. An activity marks what a retry cannot fix, and backs off in an outage."""
     return await workflow.execute_activity_method(
         activity,
         argument,
@@ -47,27 +48,27 @@ async def call(
 
 
 async def call_holder(
-    activity: Callable[[Any, Step], Awaitable[T]], step: Step, summary: str, progress: RunState, **limits: Any
+    activity: Callable[[Any, Step], Awaitable[T]], step: Step, summary: str, state: RunState, **limits: Any
 ) -> T:
-    """Run a step on the worker that holds the task's sandbox and conversation, for as long as it lives.
+    """Run a step on the worker that has the task's session, for as long as that worker lives.
 
     Steps start out on the shared queue, where Temporal can hand them straight back to the worker that runs
     the workflow. Once one has landed elsewhere, they go to the holder's own queue.
     """
     while True:
-        holder = progress.holder
-        queue = holder_queue(workflow.info().task_queue, holder) if holder and progress.pinned else None
+        holder = state.holder
+        queue = holder_queue(workflow.info().task_queue, holder) if holder and state.pinned else None
         try:
             step = step.model_copy(update={"holder": holder})
-            return await call(activity, step, summary, progress.options, queue=queue, **limits)
+            return await call(activity, step, summary, state.options, queue=queue, **limits)
         except ActivityError as error:
             cause = error.cause
             if isinstance(cause, ApplicationError) and cause.type == HELD_ELSEWHERE:
-                progress.pinned = True
+                state.pinned = True
                 step.tries += cause.details[0]
-            elif _holder_is_gone(cause):
-                if progress.holder == holder:
-                    progress.holder, progress.pinned = None, False
+            elif (holder and _holder_is_gone(cause)) or _is_stopping(cause):
+                if state.holder == holder:
+                    state.holder, state.pinned = None, False
             else:
                 raise
             if step.state == "running":
@@ -77,6 +78,10 @@ async def call_holder(
 def _holder_is_gone(cause: BaseException | None) -> bool:
     if isinstance(cause, TimedOut):
         return cause.type == TimeoutType.SCHEDULE_TO_START
+    return isinstance(cause, ApplicationError) and cause.type == WRONG_WORKER
+
+
+def _is_stopping(cause: BaseException | None) -> bool:
     return isinstance(cause, ApplicationError) and cause.type == WORKER_STOPPED
 
 
@@ -84,6 +89,11 @@ def raise_if_cancelled() -> None:
     """An activity that completes while it is being cancelled swallows the cancellation."""
     if workflow.cancellation_reason() is not None:
         raise asyncio.CancelledError
+
+
+async def cancel_and_wait(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    if unfinished := [task for task in tasks if task.cancel()]:
+        await uninterrupted(asyncio.gather(*unfinished, return_exceptions=True))
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:

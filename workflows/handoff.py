@@ -1,131 +1,135 @@
 """A handoff: the next agent works in a child workflow, on the same checkpoints.
 
-The root stays the task's one address. It takes decisions and messages and copies them to the child, which
-reports back. A child that hands off in turn returns, and the root starts the next, so a chain stays flat.
+The root stays the task's one address. It takes decisions and messages and tells the child, which reports
+back. A child that hands off in turn returns, and the root starts the next, so a chain stays flat.
 """
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
-from datetime import timedelta
 from typing import Any
 
 from temporalio import workflow
-from temporalio.exceptions import ActivityError, ApplicationError, FailureError
+from temporalio.exceptions import ActivityError, ApplicationError
 
-from outlast.core.contracts import Status
-from outlast.core.protocol import WORKFLOW_TASK_TIMEOUT, ContinueState, Inbox, RunState
-from outlast.workflows import publisher
+from outlast.core.contracts import STATUS_MEMO, Status
+from outlast.core.protocol import WORKFLOW_TASK_TIMEOUT, ChildReport, ContinueState, Inbox, RunState
+from outlast.workflows.children import take_report
 from outlast.workflows.dispatch import raise_if_cancelled
-from outlast.workflows.loop import Loop, history_is_full, is_over
+from outlast.workflows.loop import Loop
+from outlast.workflows.publisher import show
+from outlast.workflows.state import all_asked, history_is_full, is_over, status_of
+from outlast.workflows.updates import (
+    CHILD_REPORT_SIGNAL,
+    HANDOFF_REPORT_SIGNAL,
+    INBOX_SIGNAL,
+    Updates,
+    forward,
+)
+from outlast.workflows.versions import require_this_protocol
 
-REPORT_SIGNAL = "handoff_progress"
-REPORT_EVERY = timedelta(seconds=3)
-"""How often plain progress is reported. What people wait for is reported at once."""
+REPORT_EVERY_S = 3
+"""How much work may pass between two reports of plain progress. What people wait for is reported at once."""
+MAX_WORKFLOW_ID_BYTES = 255
 _EVENTS_TO_START_A_CHILD = 50
 
 
-async def hand_off(progress: RunState, inbox: Inbox, changed: Callable[[], None]) -> None:
+async def hand_off(state: RunState, inbox: Inbox, changed: Callable[[], None]) -> None:
     """In the root: have a child run the loop, until it is through or the root's history is full."""
 
     def for_child() -> Inbox:
-        full = history_is_full(progress.options.max_history_events + _EVENTS_TO_START_A_CHILD)
-        decisions = {a.id: inbox.decisions[a.id] for a in progress.asked if a.id in inbox.decisions}
-        return Inbox(said=inbox.said, decisions=decisions, paused=inbox.paused, renew=full)
+        decided = [approval.id for approval in all_asked(state) if approval.id in inbox.decisions]
+        return Inbox(
+            received=inbox.received,
+            stored=inbox.stored,
+            decisions={approval: inbox.decisions[approval] for approval in decided},
+            paused=inbox.paused,
+            hand_back=history_is_full(state.options.max_history_events + _EVENTS_TO_START_A_CHILD),
+        )
 
-    async def forward_mail(sent: Inbox) -> None:
-        while True:
-            await workflow.wait_condition(lambda: _has_news(for_child(), sent))  # noqa: B023
-            sent = for_child()
-            with suppress(FailureError):  # The child has just returned.
-                await child.signal(AgentHandoff.handoff_mail, sent)
-
-    position = progress.position
-    progress.doing = f"handed off to {position.agent}"
+    state.doing = f"handed off to {state.last.agent}"
     changed()
-    first_mail = for_child()
+    first = for_child()
     child = await workflow.start_child_workflow(
         AgentHandoff.run,
-        ContinueState(progress=progress, mail=first_mail),
-        id=f"{progress.task}:{position.agent}:{position.step}",
-        static_summary=f"handoff: {position.agent}",
+        ContinueState(state=state, inbox=first),
+        id=_workflow_id(state),
+        static_summary=f"handoff: {state.last.agent}",
         task_timeout=WORKFLOW_TASK_TIMEOUT,
+        memo={key: value for key, value in workflow.memo().items() if key != STATUS_MEMO},
+        search_attributes=workflow.info().typed_search_attributes,
     )
-    forwarding = asyncio.ensure_future(forward_mail(first_mail))
+    updates = Updates(child.id, INBOX_SIGNAL, for_child, already_sent=first)
     try:
         if workflow.cancellation_reason() is not None:
             child.cancel()
-        progress.become(await child)
-    finally:
-        forwarding.cancel()
+        state.become(await child)
+    except (Exception, asyncio.CancelledError):
+        await updates.stop()
+        raise
+    await updates.stop()
     raise_if_cancelled()
 
 
-def _has_news(inbox: Inbox, sent: Inbox) -> bool:
-    flags = (inbox.said, inbox.paused, inbox.renew) != (sent.said, sent.paused, sent.renew)
-    return flags or not inbox.decisions.keys() <= sent.decisions.keys()
+def _workflow_id(state: RunState) -> str:
+    named = f"{state.task}:{state.last.agent}:{state.last.step}"
+    return named if len(named.encode()) <= MAX_WORKFLOW_ID_BYTES else f"{state.task}:{state.last.step}"
 
 
 @workflow.defn
 class AgentHandoff:
     @workflow.init
     def __init__(self, carried: ContinueState) -> None:
-        self._progress, self._inbox = carried.progress, carried.mail
-        self._root = workflow.get_external_workflow_handle(carried.progress.task)
-        self._reported: object = None
-        self._reported_at = workflow.info().start_time
+        require_this_protocol()
+        self._state, self._inbox = carried.state, carried.inbox
 
     @workflow.run
     async def run(self, carried: ContinueState) -> RunState:
-        progress, inbox = self._progress, self._inbox
-        handoffs = progress.position.handoffs
+        state, inbox = self._state, self._inbox
+        handoffs = state.last.handoffs
+        updates = Updates(state.task, HANDOFF_REPORT_SIGNAL, self._report, self._facts, self._facts())
         try:
-            await Loop(progress, inbox, self._report).run()
-        except ActivityError as error:
+            await Loop(state, inbox, self._show).run()
+        except (ActivityError, asyncio.CancelledError) as error:
+            await updates.stop()
+            await forward(state.task, HANDOFF_REPORT_SIGNAL, self._report())  # The root ends the task.
             raise_if_cancelled()
-            raise (error.cause if isinstance(error.cause, ApplicationError) else error) from None
+            raise (error.__cause__ if isinstance(error.__cause__, ApplicationError) else error) from None
+        await updates.stop()
         await workflow.wait_condition(workflow.all_handlers_finished)
         raise_if_cancelled()
-        if not is_over(progress, inbox) and progress.position.handoffs == handoffs and not inbox.renew:
-            workflow.continue_as_new(ContinueState(progress=progress, mail=inbox))
-        return progress
+        if not is_over(state, inbox) and state.last.handoffs == handoffs and not inbox.hand_back:
+            await forward(state.task, HANDOFF_REPORT_SIGNAL, self._report())
+            workflow.continue_as_new(ContinueState(state=state, inbox=inbox))
+        return state
 
-    @workflow.signal
-    def handoff_mail(self, inbox: Inbox) -> None:
+    @workflow.signal(name=INBOX_SIGNAL)
+    def _take_inbox(self, inbox: Inbox) -> None:
         self._inbox.become(inbox)
+
+    @workflow.signal(name=CHILD_REPORT_SIGNAL)
+    def _take_child_report(self, report: ChildReport) -> None:
+        take_report(self._state, report)
 
     @workflow.signal
     async def decide(self, body: Any = None, *_: Any) -> None:
         """For someone who has this workflow open in Temporal's UI."""
-        await self._tell_root("decide", body)
+        await forward(self._state.task, "decide", body)
 
     @workflow.signal
     async def say(self, body: Any = None, *_: Any) -> None:
-        await self._tell_root("say", body)
+        await forward(self._state.task, "say", body)
 
     @workflow.query
     def status(self) -> Status:
-        return publisher.status_of(self._progress, self._inbox)
+        return status_of(self._state, self._inbox)
 
-    async def _report(self) -> None:
-        progress, status = self._progress, self.status()
-        publisher.show(status)
-        waits = progress.position.next == "input" and progress.position.heard
-        facts = (
-            progress.asked,
-            progress.sandbox,
-            progress.holder,
-            progress.paused,
-            status.awaiting_input,
-            waits,
-        )
-        overdue = progress.position.next == "model" and workflow.now() - self._reported_at >= REPORT_EVERY
-        if facts != self._reported or overdue:
-            self._reported, self._reported_at = facts, workflow.now()
-            await self._tell_root(
-                REPORT_SIGNAL, progress.model_copy(update={"doing": f"handed off to {status.agent}"})
-            )
+    def _show(self) -> None:
+        show(self.status())
 
-    async def _tell_root(self, signal: str, body: object) -> None:
-        with suppress(FailureError):  # The root is gone, and Temporal is about to end this workflow too.
-            await self._root.signal(signal, body)
+    def _report(self) -> RunState:
+        return self._state.model_copy(update={"doing": f"handed off to {self._state.last.agent}"})
+
+    def _facts(self) -> object:
+        state, last = self._state, self._state.last
+        waits = (state.asked, last.question, last.wait, state.children, state.paused)
+        return (*waits, state.sandbox, state.holder, last.usage.seconds // REPORT_EVERY_S)

@@ -1,89 +1,112 @@
-"""The loop: one agent's work, step by step. The root workflow runs it, and so does each handoff's child."""
+"""The loop: one agent's work, step by step. The root workflow runs it, and so does each handoff."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 from temporalio import workflow
 
-from outlast.core.contracts import Approval, Decided
 from outlast.core.protocol import Inbox, RunState
+from outlast.workflows.children import Children
+from outlast.workflows.state import decision_on_next_call, has_unread, history_is_full, holds_sandbox, is_over
 from outlast.workflows.steps import Steps
 
 
 class Loop:
-    def __init__(self, progress: RunState, inbox: Inbox, changed: Callable[[], Awaitable[None]]) -> None:
-        self._progress, self._inbox, self._changed = progress, inbox, changed
-        self._steps = Steps(progress, changed)
+    def __init__(self, state: RunState, inbox: Inbox, changed: Callable[[], None]) -> None:
+        self._state, self._inbox, self._changed = state, inbox, changed
+        self._steps = Steps(state, inbox, changed)
+        self._children = Children(state, inbox, changed)
 
     async def run(self) -> None:
         """Work until the task is over or handed off, or this workflow's history is full."""
-        progress, inbox, steps = self._progress, self._inbox, self._steps
-        handoffs = progress.position.handoffs
-        while not is_over(progress, inbox) and progress.position.handoffs == handoffs:
+        try:
+            await self._run()
+        except (Exception, asyncio.CancelledError):
+            # Not in `finally`, which also runs when a stopped worker drops the workflow.
+            await self._stop_background_work()
+            raise
+        await self._stop_background_work()
+
+    async def _run(self) -> None:
+        state, inbox, steps = self._state, self._inbox, self._steps
+        handoffs = state.last.handoffs
+        while not is_over(state, inbox) and state.last.handoffs == handoffs:
             if self._is_blocked():
-                await self._wait_for_a_person()
-            elif progress.position.next == "tool":
-                await steps.run_tools(self._decision())
-            elif inbox.said > progress.position.heard:
-                await steps.hear(inbox.said)
-            elif progress.position.next == "compact":
+                await self._wait()
+            elif state.last.next == "tool":
+                await steps.run_tool()
+            elif has_unread(state, inbox):
+                await steps.read_messages()
+            elif state.last.next == "attempts":
+                await steps.run_attempts()
+            elif state.last.next == "compact":
                 await steps.compact()
             else:
                 await steps.call_model()
-            if self._must_renew():
+            self._children.start_wanted()
+            if state.last.leaves_sandbox:
+                await steps.save_sandbox()
+                await steps.release_sandbox()
+            if self._must_continue_as_new():
                 return
 
     def _is_blocked(self) -> bool:
-        undecided = self._approval() is not None and self._decision() is None
-        return self._inbox.paused or undecided or awaits_input(self._progress, self._inbox)
+        state, inbox = self._state, self._inbox
+        if self._is_paused() or self._children.running:
+            return True
+        if state.last.wait:
+            return inbox.received == state.polled and not self._steps.timed_out
+        if state.last.next == "tool":
+            approval, decision = decision_on_next_call(state, inbox)
+            return approval is not None and decision is None
+        return state.last.next == "input" and not has_unread(state, inbox)
 
-    async def _wait_for_a_person(self) -> None:
-        progress, inbox = self._progress, self._inbox
-        paused = progress.paused = inbox.paused
-        progress.doing = None
-        await self._changed()
+    async def _wait(self) -> None:
+        """Wait for a person, a time, an event or children. A long wait holds no worker and no sandbox."""
+        state = self._state
+        paused = state.paused = self._is_paused()
+        state.doing = None
+        self._changed()
 
-        def news() -> bool:
-            return not self._is_blocked() or inbox.paused != paused or self._must_renew()
+        def has_news() -> bool:
+            return not self._is_blocked() or self._is_paused() != paused or self._must_continue_as_new()
 
-        if holds_sandbox(progress):
-            if not paused and progress.options.release_after_s:
-                with suppress(TimeoutError):
-                    grace_s = progress.options.release_after_s
-                    await workflow.wait_condition(news, timeout=grace_s, timeout_summary="sandbox grace")
-                    return
+        self._steps.start_deadline_timer()
+        await self._steps.finish_opening_sandbox()
+        if paused or holds_sandbox(state):
+            await self._give_up_sandbox(has_news, at_once=paused)
+        await workflow.wait_condition(has_news)
+        state.paused = paused and self._is_paused()
+
+    async def _give_up_sandbox(self, has_news: Callable[[], bool], at_once: bool) -> None:
+        state, options = self._state, self._state.options
+        if not at_once and await _within(options.release_after_s, has_news, "keep the sandbox"):
+            return
+        await self._steps.save_sandbox()
+        if state.last.processes_alive and not at_once:
+            if await _within(options.keep_processes_s, has_news, "keep background processes"):
+                return
+            await self._steps.save_sandbox()
+        # A decision that came during the save was made while the processes still ran.
+        if at_once or not has_news():
             await self._steps.release_sandbox()
-        await workflow.wait_condition(news)
-        progress.paused = paused and inbox.paused
 
-    def _approval(self) -> Approval | None:
-        """The next call's approval, if one has been asked for."""
-        position = self._progress.position
-        key = position.calls[0].key if position.next == "tool" else None
-        return next((approval for approval in self._progress.asked if approval.call == key), None)
+    def _is_paused(self) -> bool:
+        return self._inbox.paused and not self._state.last.must_finish
 
-    def _decision(self) -> Decided | None:
-        approval = self._approval()
-        return self._inbox.decisions.get(approval.id) if approval else None
+    def _must_continue_as_new(self) -> bool:
+        """A new run inherits no children, so it waits for them."""
+        is_full = self._inbox.hand_back or history_is_full(self._state.options.max_history_events)
+        return is_full and not self._children.running
 
-    def _must_renew(self) -> bool:
-        return self._inbox.renew or history_is_full(self._progress.options.max_history_events)
+    async def _stop_background_work(self) -> None:
+        await self._children.cancel()
+        await self._steps.stop()
 
 
-def is_over(progress: RunState, inbox: Inbox) -> bool:
-    """A message that comes in during the final answer reopens the task."""
-    position = progress.position
-    return position.next == "failed" or (position.next == "done" and inbox.said <= position.heard)
-
-
-def awaits_input(progress: RunState, inbox: Inbox) -> bool:
-    return progress.position.next == "input" and inbox.said <= progress.position.heard
-
-
-def holds_sandbox(progress: RunState) -> bool:
-    return progress.sandbox is not None and progress.sandbox.state == "running"
-
-
-def history_is_full(max_events: int) -> bool:
-    info = workflow.info()
-    return info.get_current_history_length() >= max_events or info.is_continue_as_new_suggested()
+async def _within(seconds: float, condition: Callable[[], bool], summary: str) -> bool:
+    if seconds and not condition():
+        with suppress(TimeoutError):
+            await workflow.wait_condition(condition, timeout=seconds, timeout_summary=summary)
+    return condition()

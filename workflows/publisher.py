@@ -6,33 +6,12 @@ from temporalio import workflow
 from temporalio.common import SearchAttributeKey
 
 from outlast.core import markdown
-from outlast.core.contracts import AGENT_ATTRIBUTE, STATE_ATTRIBUTE, STATUS_MEMO, State, Status
-from outlast.core.protocol import Inbox, RunState
-from outlast.workflows.loop import awaits_input
+from outlast.core.contracts import AGENT_ATTRIBUTE, STATE_ATTRIBUTE, STATUS_MEMO, Status
 
 MAX_APPROVALS_SHOWN = 8
 
 _AGENT = SearchAttributeKey.for_keyword(AGENT_ATTRIBUTE)
 _STATE = SearchAttributeKey.for_keyword(STATE_ATTRIBUTE)
-
-
-def status_of(progress: RunState, inbox: Inbox) -> Status:
-    position = progress.position
-    approvals = [approval for approval in progress.asked if approval.id not in inbox.decisions]
-    awaiting_input = awaits_input(progress, inbox)
-    state: State = "waiting" if approvals or awaiting_input else "running"
-    return Status(
-        id=progress.task,
-        state="paused" if progress.paused and inbox.paused else state,
-        agent=position.agent or None,
-        step=position.step,
-        approvals=approvals,
-        awaiting_input=awaiting_input,
-        usage=position.usage,
-        sandbox=progress.sandbox,
-        warnings=position.warnings,
-        doing=progress.doing,
-    )
 
 
 class StatusPublisher:
@@ -43,10 +22,13 @@ class StatusPublisher:
     def publish(self, status: Status, search_attributes: bool) -> None:
         """The memo lets clients read a task without waking it. An ordinary step leaves it alone."""
         show(status)
-        facts = (status.state, status.agent, status.approvals, status.awaiting_input, status.sandbox)
+        waits = (status.approvals, status.awaiting_input, status.question, status.waiting_for)
+        facts = (status.state, status.agent, status.sandbox, status.children, *waits)
         if facts != self._published:
             self._published = facts
-            memo = status.model_dump(mode="json", exclude_defaults=True, exclude={"result", "doing"})
+            memo = status.model_dump(
+                mode="json", exclude_defaults=True, exclude={"result", "answer", "doing"}
+            )
             workflow.upsert_memo({STATUS_MEMO: memo})
         if search_attributes and (status.state, status.agent) != self._indexed:
             self._indexed = (status.state, status.agent)
@@ -66,16 +48,26 @@ def show(status: Status) -> None:
         parts.append(f"{markdown.code(status.error.kind)}: {markdown.code(status.error.message)}")
     parts += [f"Warning: {markdown.code(warning)}" for warning in status.warnings]
     send = f"Send workflow {markdown.code(status.id)} the signal"
-    if status.awaiting_input:
+    if status.waiting_for:
+        parts.append(f"It waits for {markdown.code(status.waiting_for)}.")
+    if question := status.question:
+        how = (
+            "with the answer"
+            if question.kind == "question"
+            else "with a message, or empty text to let it go on"
+        )
         parts += [
-            f"It waits for input. {send} `say`; empty text lets it go on:",
-            markdown.block('{"text": ""}'),
+            "**Input needed**:",
+            markdown.block("\n".join([question.text, *(f"- {choice}" for choice in question.choices)])),
+            f"{send} `say`, {how}:",
+            markdown.block(json.dumps({"text": "", "reply_to": question.id})),
         ]
     for approval in status.approvals[:MAX_APPROVALS_SHOWN]:
         cut = " (cut short here; `outlast approvals` shows all)" if approval.truncated else ""
         parts += [
             f"**Approval needed** for {markdown.code(approval.tool)}{cut}:",
             markdown.block(_visible_json(approval.arguments)),
+            *([markdown.code(approval.notice)] if approval.notice else []),
             f"{send} `decide`, with `true` or `false`:",
             markdown.block(json.dumps({"approval": approval.id, "approved": True})),
         ]

@@ -9,117 +9,202 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
-from outlast.core.contracts import Decided
-from outlast.core.protocol import RunState, Step, StepResult
-from outlast.workflows.dispatch import call_holder, raise_if_cancelled
-
-with workflow.unsafe.imports_passed_through():
-    from outlast.activities.lifecycle import LifecycleActivities
-    from outlast.activities.model import ModelActivities
-    from outlast.activities.sandbox import SandboxActivities
-    from outlast.activities.snapshot import SnapshotActivities
-    from outlast.activities.tools import ToolActivities
+from outlast.activities.model import ModelActivities
+from outlast.activities.sandbox import SandboxActivities
+from outlast.activities.signals import SignalActivities
+from outlast.activities.tools import ToolActivities
+from outlast.core.protocol import Inbox, RunState, Step, StepResult
+from outlast.workflows.dispatch import call_holder, cancel_and_wait, raise_if_cancelled
+from outlast.workflows.state import decision_on_next_call, has_unread, holds_sandbox
 
 LONGEST_REPLY = timedelta(hours=2)
+PROCESSES_STOPPED = "The sandbox's background processes were stopped during this wait. Its files are kept."
 
 
 class Steps:
-    def __init__(self, progress: RunState, changed: Callable[[], Awaitable[None]]) -> None:
-        self._progress, self._changed = progress, changed
+    def __init__(self, state: RunState, inbox: Inbox, changed: Callable[[], None]) -> None:
+        self._state, self._inbox, self._changed = state, inbox, changed
+        self._opening: asyncio.Task[None] | None = None
+        self._timer: asyncio.Task[None] | None = None
 
     async def call_model(self) -> None:
-        position = self._progress.position
-        summary = f"model: {position.agent}, turn {position.usage.turns + 1}"
+        last = self._state.last
+        self._open_sandbox_early()
+        summary = f"model: {last.agent}, turn {last.usage.turns + 1}"
         await self._take(ModelActivities.call_model, summary, self._step(), timeout=LONGEST_REPLY)
 
     async def compact(self) -> None:
-        step = self._step(overflowed=self._progress.position.overflowed)
+        step, summary = self._step(overflowed=self._state.last.overflowed), "model: compact the conversation"
+        await self._take(ModelActivities.compact, summary, step, timeout=LONGEST_REPLY)
+
+    async def read_messages(self) -> None:
+        received = await self._all_stored()
+        await self._take(SignalActivities.read_messages, "message: read", self._step(hold=self._inbox.paused))
+        self._state.read = received
+
+    async def run_tool(self) -> None:
+        """Run the next call, with any that can run beside it, or learn what it has to wait for."""
+        state = self._state
+        call, (approval, decision) = state.last.call, decision_on_next_call(state, self._inbox)
+        assert call
+        asking = call.gated and not decision
+        if call.in_sandbox and not asking and (not decision or decision.approved):
+            await self.finish_opening_sandbox()
+            if not holds_sandbox(state):
+                await self._open_sandbox(self._announce)
+        elif not asking:
+            self._open_sandbox_early()
+
+        state.polled = await self._all_stored() if state.last.wait else self._inbox.stored
+        step = self._step(
+            decision=decision,
+            tool_version=approval.tool_version if approval else None,
+            timed_out=self.timed_out,
+            children=[state.children[child].child for child in state.batch],
+        )
         await self._take(
-            ModelActivities.compact, "model: compact the conversation", step, timeout=LONGEST_REPLY
+            ToolActivities.run_tool, f"ask for approval: {call.summary}" if asking else call.summary, step
         )
 
-    async def hear(self, said: int) -> None:
-        await self._take(
-            LifecycleActivities.hear_messages, "message: add to the conversation", self._step(said=said)
-        )
+    async def run_attempts(self) -> None:
+        children = [self._state.children[child].child for child in self._state.batch]
+        summary = "attempts: keep the best" if children else "attempts: prepare"
+        await self._take(ToolActivities.run_attempts, summary, self._step(children=children))
 
-    async def run_tools(self, decision: Decided | None) -> None:
-        """Run the next call, or the next few side by side. They commit in the order of the reply."""
-        progress = self._progress
-        calls, after = progress.position.calls, progress.position.step
-        will_run = decision.approved if decision else not calls[0].gated
-        if calls[0].in_sandbox and will_run and (not progress.sandbox or progress.sandbox.state != "running"):
-            await self._open_sandbox()
-            if progress.position.step != after:
-                return
-
-        asking = calls[0].gated and not decision
-        await self._announce(", ".join(call.summary for call in calls))
-        running = [
-            asyncio.create_task(
-                call_holder(
-                    ToolActivities.run_tool,
-                    self._step(ahead=ahead, decision=None if ahead else decision),
-                    f"ask for approval: {call.summary}" if asking and not ahead else call.summary,
-                    progress,
-                )
+    async def save_sandbox(self) -> None:
+        """Checkpoint what background processes and temporary directories hold. The call still waits."""
+        last = self._state.last
+        if last.unsaved or self._inbox.paused:
+            await self._take(
+                SandboxActivities.save_sandbox, "sandbox: save", self._step(hold=True), waits=True
             )
-            for ahead, call in enumerate(calls)
-        ]
-        try:
-            for ahead, (call, run) in enumerate(zip(calls, running, strict=True)):
-                self._move_to(await run)
-                if progress.position.step != after + ahead + 1:
-                    break
-                progress.asked = [approval for approval in progress.asked if approval.call != call.key]
-        except (Exception, asyncio.CancelledError):
-            # Not in `finally`, which also runs when a stopped worker drops the workflow.
-            await _stop(running)
-            raise
-        await _stop(running)
+            self._state.doing = None
 
     async def release_sandbox(self) -> None:
-        progress = self._progress
+        state = self._state
+        if state.last.processes_alive:
+            state.asked = [each.model_copy(update={"notice": PROCESSES_STOPPED}) for each in state.asked]
+        self._announce("sandbox: release")
         with suppress(ActivityError):  # The workers' sweep removes what is left.
-            await self._take(SandboxActivities.release_sandbox, "sandbox: release", self._step(), attempts=10)
+            await call_holder(
+                SandboxActivities.release_sandbox, self._step(), "sandbox: release", state, attempts=10
+            )
         raise_if_cancelled()
-        if progress.sandbox:
-            progress.sandbox = progress.sandbox.model_copy(update={"state": "released"})
+        if state.sandbox:
+            state.sandbox = state.sandbox.model_copy(update={"state": "released"})
+        state.last.unsaved = state.last.processes_alive = state.last.leaves_sandbox = False
         # The wait may outlast this worker, and it holds nothing now.
-        progress.holder, progress.pinned, progress.doing = None, False, None
-        await self._changed()
+        state.holder, state.pinned, state.doing = None, False, None
+        self._changed()
 
-    async def _open_sandbox(self) -> None:
-        await self._take(SandboxActivities.start_sandbox, "sandbox: start", self._step())
-        if self._progress.position.needs_restore:
-            summary = f"workspace: restore step {self._progress.position.step}"
-            await self._take(SnapshotActivities.restore_workspace, summary, self._step())
+    @property
+    def timed_out(self) -> bool:
+        return self._timer is not None and self._timer.done()
+
+    def start_deadline_timer(self) -> None:
+        if self._state.deadline and not self._timer:
+            left_s = max((self._state.deadline[1] - workflow.now()).total_seconds(), 0.001)
+            self._timer = asyncio.create_task(workflow.sleep(left_s, summary="the call's wait"))
+
+    async def finish_opening_sandbox(self) -> None:
+        if self._opening:
+            await asyncio.shield(self._opening)
+            self._opening = None
+
+    async def stop(self) -> None:
+        await cancel_and_wait([task for task in (self._opening, self._timer) if task])
+
+    def _open_sandbox_early(self) -> None:
+        """Beside the next step. Both have to reach the same worker, so the task must have one."""
+        state = self._state
+
+        async def open_sandbox() -> None:
+            with suppress(ActivityError):  # The step that needs the sandbox reports what is wrong with it.
+                await self._open_sandbox(lambda _: None)
+
+        if state.last.needs_sandbox and state.holder and not (holds_sandbox(state) or self._opening):
+            self._opening = asyncio.create_task(open_sandbox())
+
+    async def _open_sandbox(self, announce: Callable[[str], None]) -> None:
+        state, step = self._state, self._step()
+        announce(summary := "sandbox: start")
+        started = await call_holder(SandboxActivities.start_sandbox, step, summary, state)
+        state.holder, state.sandbox = started.worker or state.holder, started.sandbox or state.sandbox
+        raise_if_cancelled()
+        if started.needs_restore:
+            announce(summary := f"workspace: restore step {step.after}")
+            await call_holder(SandboxActivities.restore_workspace, step, summary, state)
+        self._changed()
 
     async def _take(
-        self, activity: Callable[[Any, Step], Awaitable[StepResult]], summary: str, step: Step, **limits: Any
+        self,
+        activity: Callable[[Any, Step], Awaitable[StepResult]],
+        summary: str,
+        step: Step,
+        waits: bool = False,
+        **limits: Any,
     ) -> None:
-        await self._announce(summary)
-        self._move_to(await call_holder(activity, step, summary, self._progress, **limits))
+        self._announce(summary)
+        holding = None if step.hold else asyncio.create_task(self._hold_on_input(step))
+        try:
+            result = await call_holder(activity, step, summary, self._state, **limits)
+        except (Exception, asyncio.CancelledError):
+            await cancel_and_wait([holding] if holding else [])
+            raise
+        await cancel_and_wait([holding] if holding else [])
+        if waits:
+            last = self._state.last
+            result.wait, result.leaves_sandbox = last.wait, last.leaves_sandbox
+        self._move_to(result)
 
-    async def _announce(self, doing: str) -> None:
-        self._progress.doing = doing
-        await self._changed()
+    async def _hold_on_input(self, step: Step) -> None:
+        """Tell the worker of a pause or a message at once, before it starts the step after this one early."""
+        inbox, received = self._inbox, self._inbox.received
+        await workflow.wait_condition(lambda: inbox.paused or inbox.received > received)
+        with suppress(ActivityError):
+            await call_holder(
+                SignalActivities.hold_next_step, step, "hold the next step", self._state, attempts=1
+            )
+
+    async def _all_stored(self) -> int:
+        inbox = self._inbox
+        await workflow.wait_condition(lambda: inbox.stored == inbox.received)
+        return inbox.received
+
+    def _announce(self, doing: str) -> None:
+        self._state.doing = doing
+        self._changed()
         raise_if_cancelled()
 
     def _step(self, **fields: Any) -> Step:
-        return Step(task=self._progress.task, after=self._progress.position.step, **fields)
+        state, inbox = self._state, self._inbox
+        fields.setdefault("hold", inbox.paused or has_unread(state, inbox))
+        return Step(task=state.task, after=state.last.step, store=state.options.store, **fields)
 
-    def _move_to(self, position: StepResult) -> None:
-        progress = self._progress
-        progress.holder = position.worker or progress.holder
-        progress.sandbox = position.sandbox or progress.sandbox
-        already = {approval.call for approval in progress.asked}
-        asked = [*progress.asked, *(ask for ask in position.asks if ask.call not in already)]
-        progress.asked = asked if position.calls else []  # A failed code block drops those after it.
-        progress.position = position.model_copy(update={"worker": None, "sandbox": None, "asks": []})
+    def _move_to(self, result: StepResult) -> None:
+        state, key = self._state, result.call.key if result.call else None
+        state.holder, state.sandbox = result.worker or state.holder, result.sandbox or state.sandbox
+        # A call that is asked again has changed, so its earlier approval no longer counts.
+        asked = {approval.call: approval for approval in result.asks} | {
+            approval.call: approval for approval in state.asked if approval.call != key or not result.asks
+        }
+        state.asked = sorted(
+            (approval for call, approval in asked.items() if key and _is_still_pending(call, key)),
+            key=lambda approval: int(approval.call.partition(".")[2]),
+        )
+        if state.deadline and state.deadline[0] != key:
+            if self._timer:
+                self._timer.cancel()
+            state.deadline = self._timer = None
+        if (wait := result.wait) and wait.seconds is not None and not state.deadline:
+            state.deadline = (wait.call, workflow.now() + timedelta(seconds=wait.seconds))
+        if result.next not in ("tool", "attempts"):
+            state.batch = []
+        state.last = result.model_copy(update={"worker": None, "sandbox": None, "asks": []})
         raise_if_cancelled()
 
 
-async def _stop(running: list[asyncio.Task[StepResult]]) -> None:
-    if unfinished := [run for run in running if run.cancel()]:
-        await asyncio.gather(*unfinished, return_exceptions=True)
+def _is_still_pending(call: str, next_call: str) -> bool:
+    """A call's key is the step of its reply and its place in that reply, or `v` and the place of a check."""
+    (reply, place), (next_reply, next_place) = call.split("."), next_call.split(".")
+    return reply == next_reply and next_place.isdigit() and int(place) >= int(next_place)

@@ -1,32 +1,38 @@
-"""The workflow of a task, and its one address for decisions, messages and status."""
+"""The workflow of a task, and its one address for decisions, messages, events and status."""
 
 import asyncio
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from temporalio import workflow
-from temporalio.exceptions import (
-    ActivityError,
-    ApplicationError,
-    FailureError,
-    TerminatedError,
-    is_cancelled_exception,
-)
+from temporalio.exceptions import ActivityError, ApplicationError, ChildWorkflowError, FailureError
 
+from outlast.activities.lifecycle import LifecycleActivities
 from outlast.core.contracts import (
+    LABELS_MEMO,
+    MAX_ID_BYTES,
+    PARENT_MEMO,
     TASK_WORKFLOW,
     TITLE_MEMO,
+    Child,
     Decided,
     Failure,
     Say,
+    SentEvent,
     State,
     Status,
     TaskInput,
+    Verdict,
     explain,
+    is_task_id,
 )
+from outlast.core.error_kinds import BAD_ID, BAD_INPUT, NOT_IN_STORE, UNKNOWN_APPROVAL
 from outlast.core.protocol import (
+    PROTOCOL_MEMO,
+    PROTOCOL_PATCH,
     WORKFLOW_TASK_TIMEOUT,
     Begin,
+    ChildReport,
     ContinueState,
     Inbox,
     Options,
@@ -35,200 +41,267 @@ from outlast.core.protocol import (
     StepResult,
 )
 from outlast.workflows.approvals import Approvals
+from outlast.workflows.children import take_report
 from outlast.workflows.dispatch import call, call_holder, raise_if_cancelled, uninterrupted
-from outlast.workflows.handoff import REPORT_SIGNAL, hand_off
-from outlast.workflows.loop import Loop, history_is_full, is_over
-from outlast.workflows.messages import Mailbox
-from outlast.workflows.publisher import StatusPublisher, status_of
+from outlast.workflows.handoff import hand_off
+from outlast.workflows.loop import Loop
+from outlast.workflows.outcome import failure_of, outcome_of
+from outlast.workflows.publisher import StatusPublisher
+from outlast.workflows.signals import SignalStore
+from outlast.workflows.state import all_asked, history_is_full, is_over, status_of
+from outlast.workflows.updates import (
+    CHILD_REPORT_SIGNAL,
+    HANDOFF_REPORT_SIGNAL,
+    INBOX_SIGNAL,
+    Updates,
+    forward,
+)
+from outlast.workflows.versions import require_this_protocol
 from outlast.workflows.webhook import Announcer
 
-with workflow.unsafe.imports_passed_through():
-    from outlast.activities.lifecycle import LifecycleActivities
-
-END_ATTEMPTS = 60
-_NOT_OURS = ("bad_input", "collected", "task_exists", "wrong_store")
-"""Failures after which the store has no task of this run's, so nothing is written to it."""
+END_ATTEMPTS = 25
+MAX_REPORTED_APPROVALS = 32
 
 
-@workflow.defn(name=TASK_WORKFLOW, failure_exception_types=[ValidationError])
+@workflow.defn(name=TASK_WORKFLOW)
 class AgentTask:
     @workflow.init
-    def __init__(self, body: Any = None, carried: ContinueState | None = None) -> None:
+    def __init__(self, body: Any = None, carried: Any = None) -> None:
         """`body` is a `TaskInput`. `run` parses it, where a bad one can fail the task with its cause."""
-        self._begun = carried is not None
-        carried = carried or ContinueState(progress=_not_begun(), mail=Inbox())
-        self._progress, self._inbox = carried.progress, carried.mail
+        require_this_protocol()
+        self._begun = isinstance(carried, dict) and "state" in carried
+        start = ContinueState.model_validate(carried) if self._begun else _not_begun()
+        self._state, self._inbox = start.state, start.inbox
         self._ended: Status | None = None
-        self._approvals = Approvals(self._progress, self._inbox, self._publish)
-        self._mailbox = Mailbox(self._progress, self._inbox)
-        self._console = StatusPublisher()
-        self._announcer = Announcer(already_open=self.status().approvals)
+        self._pause_was_signalled = False
+        self._reports: Updates | None = None
+        self._approvals = Approvals(self._state, self._inbox, self._publish)
+        self._signals = SignalStore(self._state, self._inbox, lambda: self._ended is not None)
+        self._publisher = StatusPublisher()
+        self._announcer = Announcer(self.status())
 
     @workflow.run
-    async def run(self, body: Any = None, carried: ContinueState | None = None) -> Status:
+    async def run(self, body: Any = None, carried: Any = None) -> Status:
         while True:
             try:
                 if not self._begun:
-                    await self._begin(_read_input(body))
+                    # An older release's run that had continued as new has only its state as input.
+                    await self._begin(
+                        _parse_input(body if carried is None else {"prompt": "", "stored": True})
+                    )
                 await self._work()
-                failure = self._progress.position.failure
-                state: State = "failed" if failure else "completed"
+                failure = self._state.last.failure
+                ended: State = "failed" if failure else "completed"
             except (asyncio.CancelledError, FailureError) as error:
-                state, failure = _outcome_of(error)
-            status = await uninterrupted(self._end(state, failure))
-            if status.state != "completed" or is_over(self._progress, self._inbox):
+                ended, failure = _how_it_ended(error)
+            status = await uninterrupted(self._end(ended, failure))
+            if self._ended:
                 break
-            self._ended = None  # A message came in while the task was ending.
 
-        if state == "cancelled" and workflow.cancellation_reason() is not None:
+        if status.state == "cancelled" and workflow.cancellation_reason() is not None:
             raise asyncio.CancelledError
         if status.error:
-            raise ApplicationError(status.error.message, type=status.error.kind, non_retryable=True)
+            details = status.model_dump(mode="json")
+            raise ApplicationError(status.error.message, details, type=status.error.kind, non_retryable=True)
         return status
 
     async def _work(self) -> None:
         """The first agent works here, and each later one in a child."""
-        progress, inbox = self._progress, self._inbox
-        while not is_over(progress, inbox):
-            if progress.position.handoffs == 0:
-                await Loop(progress, inbox, self._changed).run()
+        state, inbox = self._state, self._inbox
+        if state.root and (parent := workflow.info().parent) and not self._reports:
+            self._reports = Updates(parent.workflow_id, CHILD_REPORT_SIGNAL, self._report)
+        while not is_over(state, inbox):
+            if state.last.handoffs == 0:
+                await Loop(state, inbox, self._publish).run()
             else:
-                await hand_off(progress, inbox, self._publish)
-            if history_is_full(progress.options.max_history_events) and not is_over(progress, inbox):
+                await hand_off(state, inbox, self._publish)
+            if history_is_full(state.options.max_history_events) and not is_over(state, inbox):
                 self._publish()
                 await self._drain()
                 raise_if_cancelled()
-                carried = ContinueState(progress=progress, mail=inbox)
+                carried = ContinueState(state=state, inbox=inbox)
                 workflow.continue_as_new(args=[None, carried], task_timeout=WORKFLOW_TASK_TIMEOUT)
 
     async def _begin(self, given: TaskInput) -> None:
-        progress = self._progress
-        request = Begin(task=progress.task, input=given, run=workflow.info().run_id)
-        begun = await call(LifecycleActivities.begin_task, request, "task: begin", progress.options)
-        progress.position, progress.options, progress.holder = (
-            begun.position,
-            begun.options,
-            begun.position.worker,
-        )
-        self._inbox.said = begun.said
-        workflow.upsert_memo({TITLE_MEMO: begun.title})
-        if begun.position.failure and begun.position.failure.kind in _NOT_OURS:
-            return
-        if given.say:
-            self._mailbox.accept(given.say)
-        self._begun = True
-        await uninterrupted(self._mailbox.store())
+        state, inbox, info = self._state, self._inbox, workflow.info()
+        workflow.upsert_memo({PROTOCOL_MEMO: PROTOCOL_PATCH})
+        request = Begin(task=state.task, input=given, run=info.original_execution_run_id or info.run_id)
+        request.hold = inbox.paused or inbox.received > 0
+        begun = await call(LifecycleActivities.begin_task, request, "task: begin", state.options)
+        state.last, state.options, state.holder = begun.result, begun.options, begun.result.worker
+        state.labels, state.asked = begun.labels, begun.approvals
+        state.children = {child.id: ChildReport(child=child) for child in begun.children}
+        state.root = begun.root if info.parent else None  # A child that is resumed by itself is its own root.
+        inbox.received += begun.unread
+        inbox.stored += begun.unread
+        inbox.decisions |= {decided.approval: decided for decided in begun.decisions}
+        if not self._pause_was_signalled:
+            inbox.paused |= begun.paused
+        memo = {TITLE_MEMO: begun.title, LABELS_MEMO: begun.labels, PARENT_MEMO: begun.parent}
+        workflow.upsert_memo({key: value for key, value in memo.items() if value})
+        self._announcer = Announcer(self.status())
+        self._begun = not (begun.result.failure and begun.result.failure.kind in NOT_IN_STORE)
         raise_if_cancelled()
 
-    async def _end(self, state: State, failure: Failure | None) -> Status:
-        progress = self._progress
-        progress.asked, progress.doing = [], "ending"
-        status = self.status().model_copy(
-            update={"state": state, "error": failure, "sandbox": None, "doing": None}
-        )
-        if not (failure and failure.kind in _NOT_OURS):
-            step = Step(task=progress.task, after=progress.position.step, state=state, failure=failure)
+    async def _end(self, ended: State, failure: Failure | None) -> Status:
+        """Leaves `_ended` unset if a message came in meanwhile, which reopens a completed task."""
+        state = self._state
+        state.asked, state.doing, state.last.question, state.last.wait = [], "ending", None, None
+        state.children = {
+            id: ChildReport(child=_stopped(report.child)) for id, report in state.children.items()
+        }
+        update = {"state": ended, "error": failure, "sandbox": None, "doing": None}
+        status = self.status().model_copy(update=update)
+        if self._begun or not (failure and failure.kind in NOT_IN_STORE):
+            step = Step(task=state.task, after=state.last.step, store=state.options.store)
+            step.state, step.failure, step.children = ended, failure, status.children
             # Only the store has the result. Any other outcome is known here, and need not wait for it.
-            attempts = 0 if state == "completed" else END_ATTEMPTS
+            attempts = 0 if ended == "completed" else END_ATTEMPTS
             try:
                 end = LifecycleActivities.end_task
-                status = await call_holder(end, step, f"task: end ({state})", progress, attempts=attempts)
+                status = await call_holder(end, step, f"task: end ({ended})", state, attempts=attempts)
+                status.labels, state.last.step = state.labels, status.step
             except ActivityError as error:
-                if state == "completed":
-                    status.state, status.error = "failed", _failure_of(error)
-        progress.sandbox = None
-        if status.state != "completed" or is_over(progress, self._inbox):
+                if ended == "completed":
+                    status.state, status.error = "failed", failure_of(error)
+        state.sandbox = None
+        if status.state != "completed" or is_over(state, self._inbox):
             self._ended = status
             self._publish()
             await self._drain()
+            if status.state == "completed" and not is_over(state, self._inbox):
+                self._ended = None
+                asyncio.ensure_future(self._signals.store())  # noqa: RUF006 (the workflow holds its tasks)
         return status
 
     async def _drain(self) -> None:
         await workflow.wait_condition(lambda: workflow.all_handlers_finished() and self._announcer.idle)
 
-    async def _changed(self) -> None:
-        self._publish()
-
     def _publish(self) -> None:
-        status, options = self.status(), self._progress.options
-        self._console.publish(status, options.search_attributes)
-        self._approvals.watch_expiry()
-        if options.webhooks:
-            self._announcer.announce(status, self._inbox)
+        status, options = self.status(), self._state.options
+        self._publisher.publish(status, options.search_attributes)
+        if not self._state.root:
+            self._approvals.watch_expiry()
+            if options.webhooks:
+                self._announcer.announce(status, self._inbox)
+
+    def _report(self) -> ChildReport:
+        status = self.status()
+        child = Child(id=status.id, agent="", title="", state="running" if status.ended else status.state)
+        return ChildReport(
+            child=child, approvals=status.approvals[:MAX_REPORTED_APPROVALS], question=status.question
+        )
+
+    async def _until_begun(self) -> bool:
+        await workflow.wait_condition(lambda: self._begun or self._ended is not None)
+        return self._begun
+
+    async def _receive(self, kind: type[BaseModel], body: Any) -> None:
+        try:
+            kind.model_validate(body)
+        except ValidationError as error:
+            workflow.logger.warning("Ignored a signal: %s", explain(error))
+            return
+        self._inbox.received += 1  # At once, so that the next model call waits for it.
+        if await self._until_begun():
+            await self._signals.store()
 
     @workflow.query
     def status(self) -> Status:
-        return self._ended or status_of(self._progress, self._inbox)
+        return self._ended or status_of(self._state, self._inbox)
+
+    @workflow.query
+    def decision(self, approval: str, decision_id: str) -> Verdict:
+        return self._approvals.verdict(approval, decision_id) if self._begun else Verdict()
 
     @workflow.signal
     async def decide(self, body: Any = None, *_: Any) -> None:
+        await self._until_begun()
+        if self._state.root:
+            await forward(self._state.root, "decide", body)
+            return
         try:
-            await self._approvals.decide_patiently(self._approvals.read(body))
+            await self._approvals.decide_patiently(self._approvals.parse(body))
         except ApplicationError as error:
             workflow.logger.warning("Ignored a decision. %s", error.message)
 
     @workflow.update
     async def submit_decision(self, body: Any = None, *_: Any) -> Decided:
-        return await self._approvals.decide(self._approvals.read(body))
+        await self._until_begun()
+        return await self._approvals.decide(self._approvals.parse(body))
 
     @submit_decision.validator
     def _check_decision(self, body: Any = None, *_: Any) -> None:
-        self._approvals.read(body)
+        if root := self._state.root:
+            raise ApplicationError(f"Task {root} takes this task's decisions", type=UNKNOWN_APPROVAL)
+        decision = self._approvals.parse(body)
+        if self._begun:
+            self._approvals.check_known(decision)
 
     @workflow.signal
     async def say(self, body: Any = None, *_: Any) -> None:
-        try:
-            say = Say.model_validate(body)
-        except ValidationError as error:
-            workflow.logger.warning("Ignored a message: %s", explain(error))
-            return
-        if not self._begun:
-            await workflow.wait_condition(lambda: self._begun or self._ended is not None)
-        if self._begun:
-            self._mailbox.accept(say)
-            await self._mailbox.store()
+        await self._receive(Say, body)
+
+    @workflow.signal
+    async def event(self, body: Any = None, *_: Any) -> None:
+        await self._receive(SentEvent, body)
 
     @workflow.signal
     def pause(self, *_: Any) -> None:
-        self._inbox.paused = True
+        self._inbox.paused = self._pause_was_signalled = True
 
     @workflow.signal
     def resume(self, *_: Any) -> None:
-        self._inbox.paused = False
+        self._inbox.paused, self._pause_was_signalled = False, True
 
-    @workflow.signal(name=REPORT_SIGNAL)
-    def _take_report(self, progress: RunState) -> None:
-        self._progress.become(progress)
+    @workflow.signal(name=HANDOFF_REPORT_SIGNAL)
+    def _take_handoff_report(self, state: RunState) -> None:
+        self._state.become(state)
+        self._publish()
+
+    @workflow.signal(name=CHILD_REPORT_SIGNAL)
+    def _take_child_report(self, report: ChildReport) -> None:
+        take_report(self._state, report)
+        self._publish()
+
+    @workflow.signal(name=INBOX_SIGNAL)
+    def _take_inbox(self, sent: Inbox) -> None:
+        inbox, needed = self._inbox, {approval.id for approval in all_asked(self._state)}
+        inbox.decisions = {
+            key: each for key, each in (sent.decisions | inbox.decisions).items() if key in needed
+        }
+        inbox.paused = sent.paused
+        if sent.stored:
+            inbox.received += 1
+            inbox.stored += 1
         self._publish()
 
 
-def _not_begun() -> RunState:
-    position = StepResult(step=0, agent="", next="model")
-    return RunState(
-        task=workflow.info().workflow_id, position=position, options=Options(), doing="task: begin"
-    )
+def _not_begun() -> ContinueState:
+    last = StepResult(step=0, agent="", next="model")
+    state = RunState(task=workflow.info().workflow_id, last=last, options=Options(), doing="task: begin")
+    return ContinueState(state=state, inbox=Inbox())
 
 
-def _read_input(body: Any) -> TaskInput:
+def _parse_input(body: Any) -> TaskInput:
+    if not is_task_id(workflow.info().workflow_id):
+        raise ApplicationError(f"A task's id is 1 to {MAX_ID_BYTES} bytes of printable text", type=BAD_ID)
     try:
         return TaskInput.model_validate(body)
     except ValidationError as error:
         message = f'The input must be like {{"prompt": "…"}}: {explain(error)}'
-        raise ApplicationError(message, type="bad_input") from None
+        raise ApplicationError(message, type=BAD_INPUT) from None
 
 
-def _outcome_of(error: BaseException) -> tuple[State, Failure | None]:
+def _how_it_ended(error: BaseException) -> tuple[State, Failure | None]:
     if workflow.cancellation_reason() is not None:
         return "cancelled", None
-    if is_cancelled_exception(error) or isinstance(error.__cause__, TerminatedError):
-        return "cancelled", Failure(
-            kind="terminated", message="The handoff's workflow was ended from outside"
-        )
-    return "failed", _failure_of(error)
+    ended, failure = outcome_of(error)
+    if ended == "cancelled" and isinstance(error, ChildWorkflowError):
+        failure = Failure(kind="terminated", message="The handoff's workflow was ended from outside")
+    return ended, failure
 
 
-def _failure_of(error: BaseException) -> Failure:
-    cause = error if isinstance(error, ApplicationError) else error.__cause__
-    if isinstance(cause, ApplicationError):
-        return Failure(kind=cause.type or "internal_error", message=cause.message)
-    return Failure(kind="internal_error", message=str(cause or error))
+def _stopped(child: Child) -> Child:
+    is_open = child.state in ("running", "waiting", "paused")
+    return child.model_copy(update={"state": "cancelled"}) if is_open else child

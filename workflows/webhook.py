@@ -6,11 +6,9 @@ from datetime import timedelta
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-from outlast.core.contracts import Approval, Event, Status
+from outlast.activities.webhook import WebhookActivities
+from outlast.core.contracts import Event, Status
 from outlast.core.protocol import Inbox
-
-with workflow.unsafe.imports_passed_through():
-    from outlast.activities.webhook import WebhookActivities
 
 GIVE_UP_AFTER = timedelta(days=3)
 
@@ -32,20 +30,26 @@ class AgentWebhook:
 class Announcer:
     """Turns the changes in a task's status into webhooks."""
 
-    def __init__(self, already_open: list[Approval]) -> None:
-        self._open = already_open
+    def __init__(self, announced: Status) -> None:
+        self._announced = announced
         self._starting: list[asyncio.Future[object]] = []
 
     def announce(self, status: Status, inbox: Inbox) -> None:
-        before, self._open = self._open, status.approvals
+        before, self._announced = self._announced, status
+        was_open, is_open = ({approval.id for approval in each.approvals} for each in (before, status))
         base = {"task": status.id, "timestamp": workflow.now()}
-        for approval in before:
-            if approval not in status.approvals:
+        for approval in before.approvals:
+            if approval.id not in is_open:
                 decision = inbox.decisions.get(approval.id)
                 self._send(Event(type="approval.closed", approval=approval, decision=decision, **base))
         for approval in status.approvals:
-            if approval not in before:
+            if approval.id not in was_open:
                 self._send(Event(type="approval.opened", approval=approval, **base))
+        if before.question != status.question:
+            if before.question:
+                self._send(Event(type="question.closed", question=before.question, **base))
+            if status.question:
+                self._send(Event(type="question.opened", question=status.question, **base))
         if status.ended:
             self._send(Event(type="task.ended", status=status, **base))
 

@@ -36,12 +36,14 @@ class Agent:
     instructions: str = ""
     _: KW_ONLY
     description: str = ""
-    """Shown to agents that can hand off to this one."""
+    """Shown to agents that can hand off or delegate to this one."""
     model: Model | str | None = None
     tools: Sequence[AnyTool | Toolset] = ()
     """A built-in tool that is listed here, with other options, replaces the default one."""
     sandbox_tools: bool = True
     handoffs: Sequence["str | Agent"] = ()
+    subagents: Sequence["str | Agent"] = ()
+    """The agents that this one can `delegate` to."""
     deps: Any = field(default=None, repr=False)
     """Given to tools as `ctx.deps`. It stays on the worker."""
     output: type[BaseModel] | None = None
@@ -93,7 +95,7 @@ class Agent:
     def _problem(self) -> str | None:
         if not re.fullmatch(r"\w[\w .-]{0,63}", self.name):
             return "a name is 1 to 64 letters, digits, spaces, dots, _ or -"
-        for option in ("handoffs", "secrets", "mountable", "protect"):
+        for option in ("handoffs", "subagents", "secrets", "mountable", "protect"):
             if isinstance(getattr(self, option), str):
                 return f"`{option}` takes a list"
         for glob in self.protect:
@@ -109,8 +111,8 @@ class Agent:
             return "`human_input` is 'never', 'before_finishing' or 'always'"
         if self.limits.cost and not self.model_config.prices:
             return "`max_cost` needs `Model(prices=Prices(…))`"
-        if self.code and (self.handoffs or not self.code.stop_word.strip()):
-            return "a code conversation needs a stop word, and has no tool with which to hand off"
+        if self.code and (self.handoffs or self.subagents or not self.code.stop_word.strip()):
+            return "a code conversation needs a stop word, and has no tool with which to hand off or delegate"
         if self.sandbox_config.env.keys() & set(self.secrets):
             return "a variable is in both `secrets` and the sandbox's `env`"
         return None
@@ -137,3 +139,7 @@ class Agent:
     @property
     def handoff_names(self) -> list[str]:
         return [target if isinstance(target, str) else target.name for target in self.handoffs]
+
+    @property
+    def subagent_names(self) -> list[str]:
+        return [target if isinstance(target, str) else target.name for target in self.subagents]

@@ -12,6 +12,7 @@ from outlast.agents.agent import Agent
 from outlast.agents.general import general_agent
 from outlast.agents.tools.definition import Tool
 from outlast.agents.tools.registry import Registry
+from outlast.core.error_kinds import UNKNOWN_AGENT
 from outlast.core.errors import OutlastError
 from outlast.core.text import mask, preview
 from outlast.guest.secrets import spellings
@@ -26,14 +27,19 @@ class App:
                 raise OutlastError("bad_app", f"Two agents are named {agent.name!r}")
             if agent.name not in self.agents:
                 self.agents[agent.name] = agent
-                queue += [target for target in agent.handoffs if isinstance(target, Agent)]
+                queue += [
+                    target for target in (*agent.handoffs, *agent.subagents) if isinstance(target, Agent)
+                ]
         self._registries = {
-            name: Registry(agent, {target: self.agent(target).description for target in agent.handoff_names})
+            name: Registry(agent, self._described(agent.handoff_names), self._described(agent.subagent_names))
             for name, agent in self.agents.items()
         }
 
         for agent in self.agents.values():
             self._check_prices(agent)
+
+    def _described(self, names: Iterable[str]) -> dict[str, str]:
+        return {name: self.agent(name).description for name in names}
 
     def _check_prices(self, first: Agent) -> None:
         """A cost limit covers the whole chain, so every model in it needs prices."""
@@ -43,7 +49,11 @@ class App:
                 raise OutlastError(
                     "bad_app", f"{first.name} has `max_cost`, so {agent.name}'s model needs prices"
                 )
-            chain += [target for target in map(self.agent, agent.handoff_names) if target not in chain]
+            chain += [
+                target
+                for target in map(self.agent, agent.handoff_names + agent.subagent_names)
+                if target not in chain
+            ]
 
     @classmethod
     def load(cls, source: str | None) -> "App":
@@ -65,7 +75,7 @@ class App:
             return next(iter(self.agents.values()))
         if name not in self.agents:
             raise OutlastError(
-                "unknown_agent", f"No agent is named {name!r}; the app has: {', '.join(self.agents)}"
+                UNKNOWN_AGENT, f"No agent is named {name!r}; the app has: {', '.join(self.agents)}"
             )
         return self.agents[name]
 

@@ -1,6 +1,7 @@
 """All that Outlast itself says to a model."""
 
 import json
+from collections.abc import Sequence
 
 from outlast.agents.agent import Agent
 from outlast.core.contracts import Decided
@@ -19,6 +20,9 @@ OUTCOME_UNKNOWN = (
 )
 IMAGE_REFUSED = "The model's server refused the image, so you cannot see it."
 NOT_RUN = "Not run: a person stepped in before this call."
+NO_ANSWER = "The person gave no answer. Use your own judgement."
+NO_EVENT = "Timed out: the event did not come."
+WAIT_INTERRUPTED = "The wait ended early, because a person has sent you a message."
 SANDBOX_KEEPS_DYING = (
     "The sandbox died each time that this ran, perhaps from lack of memory. "
     "The workspace is as it was before it."
@@ -93,3 +97,41 @@ def workspace_refused(problem: str) -> str:
 
 def skipped_paths(paths: tuple[str, ...]) -> str:
     return f"These will not be in a new sandbox: {', '.join(paths)}"
+
+
+def slept(seconds: float) -> str:
+    return f"Slept for {seconds:g} s."
+
+
+def kept_killing_workers(starts: int) -> str:
+    return (
+        f"Given up, outcome unknown: this call was started {starts} times, and its worker died each time. "
+        "Do not repeat it unchanged."
+    )
+
+
+def outage_lasted(cause: str, tries: int) -> str:
+    return f"Failed {tries} times: {cause}"
+
+
+def too_deep(depth: int) -> str:
+    return f"Sub-agents go only {depth} levels deep. Do this part yourself."
+
+
+def child_failed(task: str, cause: str) -> str:
+    return f"The sub-agent did not complete, so nothing was merged. Task {task} has its files. {cause}"
+
+
+def child_merged(answer: str, changed: Sequence[str], conflicts: Sequence[str], notes: Sequence[str]) -> str:
+    files = f"It changed: {_listed(changed, ', ')}" if changed else "It changed no files."
+    return "\n\n".join([answer, files, *notes, *([merge_conflicts(conflicts)] if conflicts else [])])
+
+
+def merge_conflicts(conflicts: Sequence[str]) -> str:
+    return "Merge conflicts, which you must resolve:\n" + _listed(conflicts, "\n")
+
+
+def _listed(items: Sequence[str], separator: str, most: int = 100) -> str:
+    return separator.join(
+        [*items[:most], *([f"and {len(items) - most:,} more"] if len(items) > most else [])]
+    )

@@ -224,6 +224,7 @@ async def _finish(client: Client, task: BatchTask, earlier: Status | None) -> St
         await client.start(
             task.prompt,
             id=task.id,
+            background=True,
             agent=task.agent,
             manifest=task.manifest,
             verify=task.verify,

@@ -1,56 +1,45 @@
 """Starting and steering tasks from a script."""
 
 import asyncio
+import logging
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from os import PathLike
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
 from temporalio import client as temporalio
-from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from outlast.client import decisions, stored
-from outlast.client.reader import Reader
-from outlast.core import markdown
-from outlast.core.contracts import (
-    TASK_WORKFLOW,
-    TITLE_MEMO,
-    Decided,
-    Decision,
-    Limits,
-    Say,
-    Status,
-    TaskInput,
-    explain,
-)
-from outlast.core.errors import Outage, OutlastError
-from outlast.core.protocol import WORKFLOW_TASK_TIMEOUT
+from outlast.client.launch import Launcher, checked
+from outlast.core.contracts import Decided, Decision, Limits, Say, SentEvent, Status, TaskInput, WorkspaceRef
+from outlast.core.error_kinds import BAD_EDIT, BAD_INPUT, UNKNOWN_APPROVAL, WRONG_STORE
+from outlast.core.errors import Error, Outage, OutlastError
 from outlast.core.text import preview, well_formed
-from outlast.core.turnstile import Turnstile
+from outlast.engine import signals
+from outlast.engine.requests import request_from
 from outlast.manifests import Manifest
 from outlast.manifests.resolve import Resolved, resolve
+from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import Origin, Request
-from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.checkpoints.task_store import TaskStore, digest
 from outlast.storage.checkpoints.uses import Use
 from outlast.temporal import rpc
 
+logger = logging.getLogger(__name__)
+
 MAX_INLINE_MESSAGE = 1000
 MAX_TEXT_CHARACTERS = 64_000_000
+MAX_SIGNAL_BYTES = 500_000
 
 ENDING_TIMEOUT_S = 30
 ENDING_POLL_S = 0.1
 
-M = TypeVar("M", bound=BaseModel)
 Progress = Callable[[int, int | None], None]
-
-# Hundreds of starts at once would hold up a small server for longer than running tasks wait for it.
-_starts = Turnstile(2)
+Workspace = WorkspaceRef | Mapping[str, Any]
 
 
-class Client(Reader):
+class Client(Launcher):
     """Does all that the command line does. Raises `OutlastError`, or `Outage` for what may pass."""
 
     async def start(
@@ -61,32 +50,43 @@ class Client(Reader):
         id: str | None = None,
         files: Sequence[str | PathLike[str]] = (),
         manifest: Manifest | None = None,
+        workspace: Workspace | Sequence[Workspace] | None = None,
         limits: Limits | None = None,
         verify: str | None = None,
+        attempts: int = 1,
+        context: Any = None,
+        labels: Mapping[str, str] | None = None,
+        background: bool = False,
         progress: Progress | None = None,
     ) -> str:
-        """Start a task, and return its id. An id that was used before starts nothing new.
+        """Start a task, and return its id. The same request under the same id starts nothing new.
 
         `files` and `manifest` go straight to the store. `progress` is told the bytes done and in all.
+        With `background`, Temporal serves other tasks first.
         """
-        if not prompt.strip():
-            raise OutlastError("bad_input", "The prompt is empty")
+        if not (prompt.strip() or workspace):
+            raise OutlastError(BAD_INPUT, "The prompt is empty")
         task_store = self._task_store(_new_id() if id is None else id)
-        given = _checked(
-            TaskInput, prompt=_text(prompt), agent=agent, limits=limits or Limits(), verify=verify
+        given = checked(
+            TaskInput,
+            prompt=_text(prompt),
+            agent=agent,
+            workspace=workspace,
+            limits=limits or Limits(),
+            verify=verify,
+            attempts=attempts,
+            context=context,
+            labels=labels or {},
         )
         tree = Manifest.of_files(files) | manifest if manifest else Manifest.of_files(files)
 
         def request() -> Request:
-            resolved = (
-                resolve(tree, task_store.task, self.snapshots, self.store, progress)
-                if files or manifest
-                else None
-            )
-            fields = {name: getattr(given, name) for name in ("prompt", "agent", "limits", "verify")}
-            return Request(task=task_store.task, manifest=resolved or Resolved(), **fields)
+            resolved = Resolved()
+            if files or manifest:
+                resolved = resolve(tree, task_store.task, self.snapshots, self.store, progress)
+            return request_from(task_store, given, resolved, self.settings.task_queue)
 
-        await self._launch(task_store, request, is_new=id is None)
+        await self._launch(task_store, given, request, is_new=id is None, background=background)
         return task_store.task
 
     async def run(self, prompt: str, **options: Any) -> Status:
@@ -103,23 +103,34 @@ class Client(Reader):
         agent: str | None = None,
         id: str | None = None,
         limits: Limits | None = None,
+        verify: str | None = None,
+        attempts: int = 1,
     ) -> str:
         """Start a new task from a step's conversation and files. Nothing is copied."""
         origin, task_store = self._task_store(task), self._task_store(_new_id() if id is None else id)
-        given = _checked(TaskInput, prompt="", agent=agent, limits=limits or Limits())
         await asyncio.to_thread(stored.checkpoint_at, origin, step)
+        first = await asyncio.to_thread(origin.request)
+        assert first, "A task with a checkpoint has a request"
+        given = checked(
+            TaskInput,
+            prompt=preview(first.prompt, 200),
+            agent=agent,
+            limits=limits or Limits(),
+            verify=verify,
+            attempts=attempts,
+            context=first.context,
+            labels=first.labels,
+            say=await self._message(task_store, say, by),
+        )
 
         def request() -> Request:
             origin.uses.add(Use(kind="fork", of=task_store.task))
-            first = origin.request()
-            prompt, forked_from = preview(first.prompt if first else "", 200), Origin(task=task, step=step)
-            return Request(
-                task=task_store.task, prompt=prompt, agent=agent, limits=given.limits, forked_from=forked_from
+            plain = request_from(task_store, given, Resolved(), self.settings.task_queue)
+            return plain.but(
+                forked_from=Origin(task=task, step=step), first_message=say and digest(_text(say))
             )
 
-        await self._launch(
-            task_store, request, is_new=id is None, say=await self._message(task_store, say, by)
-        )
+        await self._launch(task_store, given, request, is_new=id is None, like=await self._describe(task))
         return task_store.task
 
     async def resume(
@@ -130,6 +141,7 @@ class Client(Reader):
         limits: Limits | None = None,
         agent: str | None = None,
         by: str | None = None,
+        message_id: str | None = None,
     ) -> None:
         """Let a paused task go on, or start an ended one again from its last checkpoint.
 
@@ -142,22 +154,58 @@ class Client(Reader):
                     "still_running", f"Task {task} has not ended, so its limits and agent stand"
                 )
             if message:
-                await self.say(task, message, by=by)
+                await self.say(task, message, by=by, id=message_id)
             await self._signal(task, "resume")
             return
         if not (request := await asyncio.to_thread(task_store.request)):
             await asyncio.to_thread(task_store.uses.refuse_if_collected)
             raise stored.unknown_task(task)
         await asyncio.to_thread(task_store.uses.add, Use(kind="start"))
-        say = await self._message(task_store, message, by)
+        if ended := await self._describe(task):
+            await signals.store_signals(await self.temporal(), task_store, ended.run_id, closed=True)
+        say = await self._message(task_store, message, by, id=message_id)
         try:
-            await self._start_workflow(request, again=True, say=say, agent=agent, limits=limits or Limits())
+            await self._start_workflow(
+                request, again=True, like=ended, say=say, agent=agent, limits=limits or Limits()
+            )
         except WorkflowAlreadyStartedError:
-            await self.resume(task, message, limits=limits, agent=agent, by=by)
+            await self.resume(task, message, limits=limits, agent=agent, by=by, message_id=message_id)
 
-    async def say(self, task: str, text: str, *, by: str | None = None) -> None:
-        """The agent reads it before its next model call."""
-        await self._signal(task, "say", await self._message(self._task_store(task), text, by))
+    async def say(
+        self,
+        task: str,
+        text: str,
+        *,
+        by: str | None = None,
+        id: str | None = None,
+        reply_to: str | None = None,
+    ) -> None:
+        """The agent reads it before its next model call. If a question is open, this answers it.
+
+        A message that is sent again with the same `id` is read once. With `reply_to`, it is refused if
+        that question is no longer open.
+        """
+        task_store = self._task_store(task)
+        say = await self._message(task_store, text, by, id=id, reply_to=reply_to)
+        assert say
+        if await asyncio.to_thread(_was_sent, MessageLog(task_store), id, _text(text)):
+            return
+        if reply_to and (description := await self._describe(task)) and rpc.is_open(description):
+            question = (await rpc.published_status(description)).question
+            if not question or question.id != reply_to:
+                raise OutlastError(
+                    "question_closed", f"Task {task} has no open question {preview(reply_to)!r}"
+                )
+        await self._send(task_store, "say", say)
+
+    async def send(self, task: str, name: str, data: Any = None, *, id: str | None = None) -> None:
+        """Send an event to the tool `wait_for_event`. One that comes early is kept."""
+        task_store, event = self._task_store(task), checked(SentEvent, name=name, data=data, id=id)
+        text = signals.stored_event(event, "").text
+        if len(text.encode()) > MAX_SIGNAL_BYTES:
+            raise OutlastError("too_long", f"The event's data is over {MAX_SIGNAL_BYTES:,} bytes")
+        if not await asyncio.to_thread(_was_sent, MessageLog(task_store, name), id, text):
+            await self._send(task_store, "event", event)
 
     async def pause(self, task: str) -> None:
         """Stop after the step under way, and release the sandbox."""
@@ -177,7 +225,7 @@ class Client(Reader):
         arguments: dict[str, Any] | None = None,
     ) -> Decided | None:
         """See `decide`."""
-        decision = _checked(
+        decision = checked(
             Decision, approval=approval, approved=True, by=by, reason=reason, arguments=arguments
         )
         return await self.decide(task, decision)
@@ -187,25 +235,32 @@ class Client(Reader):
     ) -> Decided | None:
         """See `decide`."""
         return await self.decide(
-            task, _checked(Decision, approval=approval, approved=False, by=by, reason=reason)
+            task, checked(Decision, approval=approval, approved=False, by=by, reason=reason)
         )
 
     async def decide(self, task: str, decision: Decision) -> Decided | None:
         """Returns the decision that stands, which is an earlier one if there was one.
 
-        Returns None if no worker answered. The decision is then safe in Temporal, in its place in line.
+        Returns None if no worker has answered yet. The decision then waits in Temporal, in order.
         """
-        task_store, description = self._task_store(task), await self._describe(task)
+        task_store, client = self._task_store(task), await self.temporal()
+        decision = decision.model_copy(update={"id": decision.id or secrets.token_hex(8)})
+        description = await self._describe(task)
+        root = await decisions.root_of(client, description, decision.approval) if description else None
         sent, decided = False, None
-        if description and rpc.is_open(description):
-            handle = (await self.temporal()).get_workflow_handle(task)
-            if sent := await decisions.is_open(description, decision.approval):
+        if root and rpc.is_open(root):
+            handle = client.get_workflow_handle(root.id)
+            if sent := await decisions.is_listed(root, decision.approval):
                 await decisions.send(handle, decision)
-            decided = await decisions.ask(handle, decision, await self.has_worker(description.task_queue))
+            verdict = await decisions.verdict(handle, decision, await self.has_worker(root.task_queue))
+            if verdict.refusal and verdict.refusal.kind == BAD_EDIT:
+                raise OutlastError(BAD_EDIT, verdict.refusal.message)
+            decided, sent = verdict.decided, sent and not verdict.refusal
         decided = decided or await asyncio.to_thread(stored.find_decision, task_store, decision.approval)
         if decided is None and not (sent and rpc.is_open(await self._describe(task))):
-            message = f"Task {task} has no open approval {preview(decision.approval)!r}"
-            raise OutlastError("unknown_approval", message)
+            raise OutlastError(
+                UNKNOWN_APPROVAL, f"Task {task} has no open approval {preview(decision.approval)!r}"
+            )
         return decided
 
     async def _is_under_way(self, task: str) -> bool:
@@ -220,70 +275,62 @@ class Client(Reader):
             await asyncio.sleep(ENDING_POLL_S)
         raise Outage("still_ending", f"Task {task} is still ending, which needs a worker; try again then")
 
-    async def _launch(
-        self, task_store: TaskStore, make: Callable[[], Request], is_new: bool, say: Say | None = None
-    ) -> None:
-        """Store the request and start its workflow. Run again after a crash, it does what is left."""
-        await self.temporal()
-        if not is_new and (existing := await self._describe(task_store.task)):
-            if existing.task_queue != self.settings.task_queue:
-                message = (
-                    f"The id {task_store.task} is taken, on task queue {existing.task_queue}; choose another"
-                )
-                raise OutlastError("task_exists", message)
-            return
-        request = None if is_new else await asyncio.to_thread(task_store.request)
-        if request is not None and await asyncio.to_thread(stored.has_begun, task_store):
-            return  # It ran so long ago that Temporal has forgotten it.
-        if not is_new:
-            await asyncio.to_thread(task_store.uses.add, Use(kind="start"))
-        request = request or await asyncio.to_thread(lambda: task_store.add_request(make()))
-        with suppress(WorkflowAlreadyStartedError):
-            await self._start_workflow(request, again=False, say=say, agent=request.agent)
-
-    async def _start_workflow(self, request: Request, again: bool, **fields: Any) -> None:
-        title = preview(request.prompt, 120)
-        given = _checked(TaskInput, prompt=title, stored=True, **fields)
-        reuse = WorkflowIDReusePolicy.ALLOW_DUPLICATE if again else WorkflowIDReusePolicy.REJECT_DUPLICATE
-        async with _starts.turn():
-            with rpc.explained():
-                await (await self.temporal()).start_workflow(
-                    TASK_WORKFLOW,
-                    given.model_dump(mode="json", exclude_defaults=True),
-                    id=request.task,
-                    task_queue=self.settings.task_queue,
-                    id_reuse_policy=reuse,
-                    task_timeout=WORKFLOW_TASK_TIMEOUT,
-                    memo={TITLE_MEMO: title},
-                    static_summary=markdown.one_line(title),
-                    rpc_timeout=rpc.RPC_TIMEOUT,
-                )
-
-    async def _message(self, task_store: TaskStore, text: str | None, by: str | None = None) -> Say | None:
+    async def _message(
+        self, task_store: TaskStore, text: str | None, by: str | None, **ids: str | None
+    ) -> Say | None:
+        """A long text goes to the store, so that workflow history stays small."""
         if text is None:
             return None
-        if len(text := _text(text)) <= MAX_INLINE_MESSAGE:
-            return _checked(Say, text=text, by=by)
-        return _checked(
-            Say, text=preview(text, 200), by=by, stored=await asyncio.to_thread(task_store.add_text, text)
-        )
+        say = checked(Say, text=_text(text), by=by, **ids)
+        if len(say.text) <= MAX_INLINE_MESSAGE:
+            return say
+        description = await self._describe(task_store.task)
+        if description and not await asyncio.to_thread(task_store.request):
+            # No worker has begun the task yet, or this store is not the task's.
+            if (await rpc.published_status(description)).agent or len(say.text.encode()) > MAX_SIGNAL_BYTES:
+                message = f"{self.store.url} lacks task {task_store.task}; check OUTLAST_STORE"
+                raise OutlastError(WRONG_STORE, message)
+            return say
+        name = await asyncio.to_thread(task_store.add_text, say.text)
+        return say.model_copy(update={"text": preview(say.text, 200), "stored": name})
 
-    async def _signal(self, task: str, name: str, *body: object) -> None:
-        await self._tell(task, lambda handle: handle.signal(name, args=body, rpc_timeout=rpc.RPC_TIMEOUT))
+    async def _send(self, task_store: TaskStore, name: str, body: Say | SentEvent) -> None:
+        """Temporal gives the order. Storing it at once makes it outlast the run, even with no worker."""
+        run_id = await self._signal(task_store.task, name, body.model_dump(mode="json", exclude_none=True))
+        try:
+            if await asyncio.to_thread(task_store.request):
+                await signals.store_signals(await self.temporal(), task_store, run_id)
+        except Error as error:
+            logger.debug("A worker will store the signal, which Temporal has: %s", error)
+
+    async def _signal(self, task: str, name: str, *body: object) -> str:
+        return await self._tell(
+            task, lambda handle: handle.signal(name, args=body, rpc_timeout=rpc.RPC_TIMEOUT)
+        )
 
     async def _tell(
         self, task: str, send: Callable[[temporalio.WorkflowHandle[Any, Any]], Awaitable[None]]
-    ) -> None:
+    ) -> str:
+        """Returns the id of the run that was open."""
         self._task_store(task)
-        if rpc.is_open(await self._describe(task)):
+        if (description := await self._describe(task)) and rpc.is_open(description):
             with rpc.explained():
                 try:
-                    return await send((await self.temporal()).get_workflow_handle(task))
+                    await send((await self.temporal()).get_workflow_handle(task))
+                    return description.run_id
                 except temporalio.RPCError as error:
                     if not rpc.is_gone(error):
                         raise
         state = (await self.status(task)).state
         raise OutlastError("task_ended", f"Task {task} has ended ({state}); `outlast resume` starts it again")
+
+
+def _was_sent(log: MessageLog, message_id: str | None, text: str) -> bool:
+    """Blocking. An id stands for its whole message."""
+    number = log.number_of(message_id) if message_id else None
+    if number and (earlier := log.get(number)) and earlier.text != text:
+        raise OutlastError("id_reused", f"The id {preview(message_id or '')!r} was sent with other content")
+    return number is not None
 
 
 def _new_id() -> str:
@@ -296,10 +343,3 @@ def _text(text: str) -> str:
             "too_long", f"The text is over {MAX_TEXT_CHARACTERS:,} characters; attach it as a file"
         )
     return well_formed(text)
-
-
-def _checked(kind: type[M], **fields: Any) -> M:
-    try:
-        return kind(**fields)
-    except ValidationError as error:
-        raise OutlastError("bad_input", explain(error)) from None

@@ -5,41 +5,57 @@ from contextlib import suppress
 from typing import Any
 
 from temporalio import client as temporalio
-from temporalio.exceptions import ApplicationError
 
-from outlast.core.contracts import Decided, Decision
-from outlast.core.errors import OutlastError
+from outlast.core.contracts import Decision, Verdict
 from outlast.temporal import rpc
 
 ANSWER_TIMEOUT_S = 6
 ANSWER_TIMEOUT_WITHOUT_WORKER_S = 1
+POLL_S = 0.05
 
 
-async def is_open(description: temporalio.WorkflowExecutionDescription, approval: str) -> bool:
+async def is_listed(description: temporalio.WorkflowExecutionDescription | None, approval: str) -> bool:
+    if not (description and rpc.is_open(description)):
+        return False
     return any(listed.id == approval for listed in (await rpc.published_status(description)).approvals)
+
+
+async def root_of(
+    client: temporalio.Client, description: temporalio.WorkflowExecutionDescription, approval: str
+) -> temporalio.WorkflowExecutionDescription | None:
+    """The task that takes this one's decisions. A sub-agent's approval takes a moment to get there."""
+    root = (await rpc.published_status(description)).root
+    if not (root and rpc.is_open(description)):
+        return description
+    for _ in range(round(ANSWER_TIMEOUT_S / POLL_S) if await is_listed(description, approval) else 0):
+        if await is_listed(await rpc.describe(client, root), approval):
+            break
+        await asyncio.sleep(POLL_S)
+    return await rpc.describe(client, root)
 
 
 async def send(handle: temporalio.WorkflowHandle[Any, Any], decision: Decision) -> None:
     """As a signal, which needs no worker."""
+    body = decision.model_dump(mode="json", exclude_none=True)
     with rpc.explained():
         try:
-            await handle.signal("decide", decision, rpc_timeout=rpc.RPC_TIMEOUT)
+            await handle.signal("decide", body, rpc_timeout=rpc.RPC_TIMEOUT)
         except temporalio.RPCError as error:
             if not rpc.is_gone(error):  # If so, an earlier decision has let the task end.
                 raise
 
 
-async def ask(
+async def verdict(
     handle: temporalio.WorkflowHandle[Any, Any], decision: Decision, has_worker: bool
-) -> Decided | None:
-    """The decision that stands. None if no worker answers, or the workflow no longer knows."""
-    timeout_s = ANSWER_TIMEOUT_S if has_worker else ANSWER_TIMEOUT_WITHOUT_WORKER_S
-    with suppress(TimeoutError, temporalio.RPCError, temporalio.WorkflowUpdateRPCTimeoutOrCancelledError):
-        try:
-            asking = handle.execute_update("submit_decision", decision, result_type=Decided)
-            decided: Decided = await asyncio.wait_for(asking, timeout_s)
-            return decided
-        except temporalio.WorkflowUpdateFailedError as error:
-            if isinstance(error.cause, ApplicationError) and error.cause.type == "bad_edit":
-                raise OutlastError("bad_edit", error.cause.message) from None
-    return None
+) -> Verdict:
+    """An empty one if no worker answers in time, or an edit is still being checked."""
+    with suppress(TimeoutError, temporalio.RPCError, temporalio.WorkflowQueryFailedError):
+        async with asyncio.timeout(ANSWER_TIMEOUT_S if has_worker else ANSWER_TIMEOUT_WITHOUT_WORKER_S):
+            while True:
+                found = Verdict.model_validate(
+                    await handle.query("decision", args=[decision.approval, decision.id])
+                )
+                if found.decided or found.refusal:
+                    return found
+                await asyncio.sleep(POLL_S)
+    return Verdict()

@@ -2,7 +2,6 @@
 
 import asyncio
 import builtins
-import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -10,16 +9,14 @@ from os import PathLike
 from pathlib import Path
 
 from temporalio import client as temporalio
-from temporalio.api.enums.v1 import TaskQueueType
-from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 
 from outlast.client import pending, stored
 from outlast.client import status as statuses
 from outlast.client.listing import TaskIndex, inbox, sources
 from outlast.client.types import LogEntry, OpenApproval, OpenQuestion, PendingAction, TaskSummary, Update
 from outlast.client.watch import watch
-from outlast.core.contracts import TASK_WORKFLOW, State, Status
+from outlast.core.contracts import TASK_WORKFLOW, State, Status, is_task_id
+from outlast.core.error_kinds import COLLECTED
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import Settings
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -27,9 +24,6 @@ from outlast.storage.snapshots import Entry, FileDiff, Snapshot, Snapshots
 from outlast.storage.stores import open_store
 from outlast.storage.stores.base import Store
 from outlast.temporal import rpc
-
-LONG_POLL_S = 70
-"""A live worker polls Temporal at least this often."""
 
 
 class Reader:
@@ -72,7 +66,7 @@ class Reader:
             return await asyncio.to_thread(statuses.of_closed, task_store, outcome)
         except OutlastError as error:
             # A fault of the store is likely the one that ended the task.
-            if outcome and outcome.error and error.kind != "collected":
+            if outcome and outcome.error and error.kind != COLLECTED:
                 return Status(id=task, state=outcome.state, error=outcome.error)
             raise
 
@@ -126,15 +120,7 @@ class Reader:
 
     async def has_worker(self, task_queue: str | None = None) -> bool:
         """Whether a worker has polled lately. One that was just killed still counts."""
-        client = await self.temporal()
-        request = DescribeTaskQueueRequest(
-            namespace=client.namespace,
-            task_queue=TaskQueue(name=task_queue or self.settings.task_queue),
-            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
-        )
-        with rpc.explained():
-            pollers = (await client.workflow_service.describe_task_queue(request, retry=True)).pollers
-        return any(time.time() - poller.last_access_time.seconds < LONG_POLL_S for poller in pollers)
+        return await rpc.count_workers(await self.temporal(), task_queue or self.settings.task_queue) > 0
 
     async def log(self, task: str, *, first: int = 0, last: int | None = None) -> builtins.list[LogEntry]:
         """Every step, whatever has been compacted since."""
@@ -169,7 +155,7 @@ class Reader:
         return await asyncio.to_thread(self.snapshots.diff, before, after, skip=skip)
 
     def _task_store(self, task: str) -> TaskStore:
-        if not task or not task.isprintable() or len(task.encode()) > 200:
+        if not is_task_id(task):
             raise OutlastError("bad_id", "A task's id is 1 to 200 bytes of printable text")
         return TaskStore(self.store, task)
 

@@ -8,13 +8,14 @@ from temporalio.api.failure.v1 import Failure as TemporalFailure
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionDescription, WorkflowExecutionStatus
 
 from outlast.client import stored
-from outlast.core.contracts import Failure, Retrying, Status
+from outlast.core.contracts import TASK_WORKFLOW, Failure, Retrying, Status, WorkspaceRef
 from outlast.core.errors import Outage, OutlastError
 from outlast.storage.checkpoints.records import Checkpoint, End
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.views import status_at
 from outlast.temporal import rpc
 
+_NO_WORKER_FITS = "The workers that took it could not run it; it may need one of a newer release"
 _DOING = {"model": "calling the model", "compact": "compacting the conversation"}
 
 
@@ -40,13 +41,13 @@ def of_closed(task_store: TaskStore, outcome: End | None) -> Status:
             f"Task {task_store.task} has completed, but is not in {task_store.store.url}; check OUTLAST_STORE"
         )
         raise OutlastError("wrong_store", message)
-    return status_at(task_store.task, latest, end or _by_last_checkpoint(latest))
+    return _labelled(task_store, status_at(task_store.task, latest, end or _by_last_checkpoint(latest)))
 
 
 def ended_in_store(task_store: TaskStore) -> Status | None:
     latest = task_store.latest()
     end = task_store.end(latest.step if latest else None)
-    return status_at(task_store.task, latest, end) if end else None
+    return _labelled(task_store, status_at(task_store.task, latest, end)) if end else None
 
 
 async def outcome_of(execution: WorkflowExecution) -> End:
@@ -58,6 +59,11 @@ async def outcome_of(execution: WorkflowExecution) -> End:
         return End(state="cancelled", error=Failure(kind="terminated", message="Terminated in Temporal"))
     how = execution.status.name.lower() if execution.status else "unknown"
     return End(state="failed", error=Failure(kind=f"workflow_{how}", message="Temporal's UI has the cause"))
+
+
+def _labelled(task_store: TaskStore, status: Status) -> Status:
+    request = task_store.request()
+    return status.model_copy(update={"labels": request.labels if request else {}})
 
 
 def _by_last_checkpoint(latest: Checkpoint | None) -> End:
@@ -74,6 +80,10 @@ def _add_from_store(task_store: TaskStore, status: Status) -> None:
         state = latest.state
         status.agent, status.step = state.agent, latest.step
         status.usage, status.warnings = state.usage, list(state.warnings)
+        status.workspace = WorkspaceRef(task=status.id, step=latest.step)
+        if status.question and status.question.kind == "accept":
+            own = state.answer if status.question.task == status.id else None
+            status.answer = own[0] if own else status.question.text
         if status.state == "running":
             status.doing = state.pending[0].summary if state.next == "tool" else _DOING.get(state.next)
     status.approvals = [stored.whole(task_store, approval) for approval in status.approvals]
@@ -84,11 +94,13 @@ async def _retrying(client: Client, description: WorkflowExecutionDescription) -
         if pending.HasField("last_failure"):
             what = pending.activity_type.name.replace("_", " ")
             return Retrying(what=what, why=_why(pending.last_failure), attempt=pending.attempt)
+    if (attempt := description.raw_description.pending_workflow_task.attempt) > 2:
+        return Retrying(what="workflow task", why=_NO_WORKER_FITS, attempt=attempt)
     for child in description.raw_description.pending_children:
-        if child.workflow_type_name == "AgentHandoff" and (
-            found := await rpc.describe(client, child.workflow_id)
-        ):
-            return await _retrying(client, found)
+        is_ours = child.workflow_type_name in ("AgentHandoff", TASK_WORKFLOW)
+        found = await rpc.describe(client, child.workflow_id) if is_ours else None
+        if found and (retrying := await _retrying(client, found)):
+            return retrying
     return None
 
 

@@ -1,7 +1,6 @@
 """A task as the store alone tells it, which needs neither a worker nor Temporal. Blocking."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 from outlast.agents.code_blocks import code_blocks
 from outlast.agents.tools.registry import parse_arguments
@@ -10,10 +9,9 @@ from outlast.core.contracts import Approval, Decided
 from outlast.core.conversation import Message, Reply, UserMessage
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
-from outlast.storage.checkpoints.records import Checkpoint
+from outlast.storage.checkpoints.message_log import MessageLog
+from outlast.storage.checkpoints.records import Checkpoint, StoredMessage
 from outlast.storage.checkpoints.task_store import TaskStore
-
-MAX_STEPS_SEARCHED = 2000
 
 
 def unknown_task(task: str) -> OutlastError:
@@ -76,6 +74,7 @@ def whole(task_store: TaskStore, approval: Approval) -> Approval:
     """The approval with all of its arguments, from the reply that made the call."""
     if not approval.truncated:
         return approval
+    task_store = TaskStore(task_store.store, approval.task or task_store.task)
     step, index = map(int, approval.call.split("."))
     reply = next(message for message in task_store.at(step).messages if isinstance(message, Reply))
     if reply.calls:
@@ -86,9 +85,15 @@ def whole(task_store: TaskStore, approval: Approval) -> Approval:
 
 
 def find_decision(task_store: TaskStore, approval: str) -> Decided | None:
-    with suppress(StopIteration):
-        last = last_step(task_store) or 0
-        recent = task_store.between(max(0, last - MAX_STEPS_SEARCHED), last) if last else iter(())
-        decisions = (step.call.decision for step in recent if step.call and step.task == task_store.task)
-        return next(decision for decision in decisions if decision and decision.approval == approval)
-    return None
+    """It is stored when its call's turn comes, with the task that took it."""
+    request = task_store.request()
+    return (TaskStore(task_store.store, request.root) if request and request.root else task_store).decision(
+        approval
+    )
+
+
+def unread_messages(task_store: TaskStore) -> list[StoredMessage]:
+    """Those that have been accepted, and that the agent has yet to read."""
+    latest = task_store.latest()
+    read, answers = (latest.state.messages_read, latest.state.answers) if latest else (0, ())
+    return [message for number, message in MessageLog(task_store).after(read) if number not in answers]

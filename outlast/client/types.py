@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from outlast.core.contracts import Approval, State, Status
 from outlast.core.conversation import Message
-from outlast.storage.checkpoints.records import CallRecord
+from outlast.storage.checkpoints.records import CallRecord, StepKind
 
 
 class TaskSummary(BaseModel):
@@ -62,7 +62,7 @@ class LogEntry(BaseModel):
 
     type: Literal["step"] = "step"
     step: int
-    kind: Literal["start", "resume", "model", "tool", "message", "compaction"]
+    kind: StepKind
     agent: str
     summary: str
     at: datetime

@@ -8,6 +8,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     StrictBool,
@@ -20,9 +21,14 @@ AGENT_ATTRIBUTE = "OutlastAgent"
 STATE_ATTRIBUTE = "OutlastState"
 STATUS_MEMO = "status"
 TITLE_MEMO = "title"
+LABELS_MEMO = "labels"
+PARENT_MEMO = "parent"
 
 MAX_NESTING = 64
 MAX_EDIT_BYTES = 30_000
+MAX_CONTEXT_BYTES = 32_000
+MAX_ID_BYTES = 200
+MAX_ATTEMPTS = 16
 
 State = Literal["running", "waiting", "paused", "completed", "failed", "cancelled"]
 
@@ -45,6 +51,16 @@ def check_edit(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
+def check_context(context: Any) -> Any:
+    if len(to_json(check_nesting({"context": context}))) > MAX_CONTEXT_BYTES:
+        raise ValueError(f"over the limit of {MAX_CONTEXT_BYTES:,} bytes; attach it as a file")
+    return context
+
+
+def is_task_id(text: str) -> bool:
+    return bool(text) and text.isprintable() and len(text.encode()) <= MAX_ID_BYTES
+
+
 def explain(error: ValidationError) -> str:
     """What is wrong, in one line that does not repeat the input."""
     problems = error.errors(include_input=False)[:10]
@@ -53,6 +69,8 @@ def explain(error: ValidationError) -> str:
 
 Arguments = Annotated[dict[str, Any], AfterValidator(check_edit)]
 Name = Annotated[str, Field(max_length=200)]
+Id = Annotated[str, Field(min_length=1, max_length=200)]
+Labels = Annotated[dict[Annotated[str, Field(pattern=r"^[\w./-]{1,64}$")], Name], Field(max_length=32)]
 
 
 class Input(BaseModel):
@@ -61,8 +79,14 @@ class Input(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
+class Reported(BaseModel):
+    """Keeps unknown fields, so that what a newer release reports passes through an older one whole."""
+
+    model_config = ConfigDict(extra="allow")
+
+
 class Limits(Input):
-    """What a task may use, over its whole chain of handoffs. Each is checked between steps."""
+    """What a task may use, with its handoffs and sub-agents. Each is checked between steps."""
 
     turns: PositiveInt | None = None
     """Model replies."""
@@ -85,6 +109,25 @@ class Say(Input):
     by: Name | None = None
     stored: str | None = Field(default=None, pattern=r"^[0-9a-f]{64}$")
     """Set by `Client` when the whole text is in the store, under this hash."""
+    id: Id | None = None
+    """A message that is sent again with the same id is read once."""
+    reply_to: Id | None = None
+    """The question that this answers. By default, the one that is open when Temporal takes the signal."""
+
+
+class SentEvent(Input):
+    """The signal `event`, for the tool `wait_for_event`."""
+
+    name: Id
+    data: Any = None
+    id: Id | None = None
+
+
+class WorkspaceRef(Input):
+    """The files of a task at a step. By default, at its last."""
+
+    task: Id
+    step: NonNegativeInt | None = None
 
 
 class TaskInput(Input):
@@ -97,11 +140,22 @@ class TaskInput(Input):
     limits: Limits = Limits()
     verify: str | None = None
     """A command that must pass before the task may complete."""
+    workspace: WorkspaceRef | Annotated[list[WorkspaceRef], Field(max_length=64)] | None = None
+    """The files to start from. Several are merged; with an empty prompt, that is all that the task does."""
+    context: Annotated[Any, AfterValidator(check_context)] = None
+    """JSON that tools read as `ctx.context`."""
+    labels: Labels = {}
+    attempts: int = Field(default=1, ge=1, le=MAX_ATTEMPTS)
+    """How many ways to try side by side. The first that passes `verify` is kept."""
 
     stored: bool = False
     """Set by `Client`: the whole request is in the store, and `prompt` is only its preview."""
     say: Say | None = None
     """A message for a task that is resumed or forked."""
+
+    @property
+    def workspaces(self) -> list[WorkspaceRef]:
+        return [self.workspace] if isinstance(self.workspace, WorkspaceRef) else self.workspace or []
 
 
 class Decision(Input):
@@ -113,9 +167,11 @@ class Decision(Input):
     reason: Annotated[str, Field(max_length=4000)] | None = None
     arguments: Arguments | None = None
     """Arguments to run the call with, in place of the model's."""
+    id: Id | None = None
+    """Lets the sender ask what became of this very decision."""
 
 
-class Decided(BaseModel):
+class Decided(Reported):
     """The decision that stands."""
 
     approval: str
@@ -127,7 +183,7 @@ class Decided(BaseModel):
     expired: bool = False
 
 
-class Approval(BaseModel):
+class Approval(Reported):
     id: str
     tool: str
     arguments: dict[str, Any]
@@ -138,6 +194,23 @@ class Approval(BaseModel):
     """The one call that this approval is for: `<step of its reply>.<its place in that reply>`."""
     opened_at: datetime
     expires_at: datetime | None = None
+    task: str | None = None
+    """The task that asks, which may be a sub-agent of the task that shows the approval."""
+    notice: str | None = None
+    """What the approver should know first, such as that background processes have been stopped."""
+    tool_version: str | None = None
+    """A hash of the tool as it was shown. If the tool has changed by the time it runs, it is asked again."""
+
+
+class Question(Reported):
+    """What a task waits for a person to `say`."""
+
+    id: str
+    task: str
+    kind: Literal["question", "go_on", "accept"] = "question"
+    """The agent used `ask_user`, or its `human_input` holds back a reply or an answer."""
+    text: str
+    choices: list[str] = []
 
 
 class Usage(BaseModel):
@@ -152,13 +225,23 @@ class Usage(BaseModel):
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(**{name: round(value + getattr(other, name), 9) for name, value in self})
+
 
 class Failure(BaseModel):
     kind: str
     message: str
 
 
-class SandboxStatus(BaseModel):
+class Verdict(BaseModel):
+    """The query `decision`. With neither field, the decision is still being checked."""
+
+    decided: Decided | None = None
+    refusal: Failure | None = None
+
+
+class SandboxStatus(Reported):
     provider: str
     name: str
     started_at: datetime
@@ -169,6 +252,17 @@ class Retrying(BaseModel):
     what: str
     why: str
     attempt: int
+
+
+class Child(Reported):
+    """A sub-agent or an attempt. It is a task of its own."""
+
+    id: str
+    agent: str
+    title: str
+    kind: Literal["subagent", "attempt"] = "subagent"
+    state: State = "running"
+    error: Failure | None = None
 
 
 class Status(BaseModel):
@@ -185,6 +279,18 @@ class Status(BaseModel):
     error: Failure | None = None
     approvals: list[Approval] = []
     awaiting_input: bool = False
+    question: Question | None = None
+    answer: Any = None
+    """The answer that a person is asked to accept."""
+    waiting_for: str | None = None
+    """The time or the event that the agent waits for."""
+    children: list[Child] = []
+    """The latest hundred."""
+    root: str | None = None
+    """For a sub-agent or an attempt at work, the task that takes its decisions."""
+    workspace: WorkspaceRef | None = None
+    """These files, as the input of another task."""
+    labels: dict[str, str] = {}
     usage: Usage = Usage()
     sandbox: SandboxStatus | None = None
     warnings: list[str] = []
@@ -201,10 +307,11 @@ class Status(BaseModel):
 class Event(BaseModel):
     """The body of a webhook."""
 
-    type: Literal["approval.opened", "approval.closed", "task.ended"]
+    type: Literal["approval.opened", "approval.closed", "question.opened", "question.closed", "task.ended"]
     timestamp: datetime
     task: str
     approval: Approval | None = None
     decision: Decided | None = None
     """None for an approval that closed because its task ended."""
+    question: Question | None = None
     status: Status | None = None

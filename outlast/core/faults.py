@@ -22,6 +22,8 @@ FaultPoint = Literal[
     "snapshot.pack_written",
     "snapshot.written",
     "model.replied",
+    "step.started_early",
+    "step.joined",
     "checkpoint.before_write",
     "checkpoint.written",
     "end.before_write",

@@ -4,26 +4,45 @@ All of it is written to workflow history, so it holds references and short previ
 carry these shapes: a new field needs a default, and no field is renamed.
 """
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
+from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
-from outlast.core.contracts import Approval, Decided, Failure, SandboxStatus, Say, State, TaskInput, Usage
+from outlast.core.contracts import (
+    Approval,
+    Child,
+    Decided,
+    Decision,
+    Failure,
+    Limits,
+    Question,
+    SandboxStatus,
+    State,
+    TaskInput,
+    Usage,
+)
 
 Next = Literal["model", "tool", "compact", "input", "done", "failed"]
 
 WORKFLOW_TASK_TIMEOUT = timedelta(seconds=5)
 """Half of Temporal's default, so that a worker that dies inside a workflow task is replaced as quickly."""
-
-HELD_ELSEWHERE = "held_elsewhere"
-"""The error by which a worker turns down a step, because another one holds the task's sandbox."""
-WORKER_STOPPED = "worker_stopped"
-"""The error by which a worker that is shutting down gives up a step, and the task with it."""
+BACKGROUND_PRIORITY = 4
+"""One below Temporal's default, so that a fan-out or a batch does not hold up the tasks that people start."""
+PROTOCOL_PATCH = "protocol-2"
+"""The marker at the start of every history that this release can replay."""
+PROTOCOL_MEMO = "protocol"
+"""Its absence marks the runs that `outlast.service.upgrade` has to look at."""
 
 
 class Wire(BaseModel):
-    """Leaves defaults out of history, which halves what a step adds to it. So a default never changes."""
+    """Leaves defaults out of history, which halves what a step adds to it. So a default never changes.
+
+    An unknown field or value comes from a newer release. It fails the workflow task, not the workflow, and
+    Temporal retries that until a worker of the newer release takes it.
+    """
+
+    model_config = ConfigDict(extra="forbid")
 
     @model_serializer(mode="wrap")
     def _without_defaults(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -42,43 +61,76 @@ class NextCall(Wire):
     gated: bool = False
 
 
+class ChildStart(Wire):
+    """A child whose request is in the store."""
+
+    child: Child
+    limits: Limits = Limits()
+
+
+class Wait(Wire):
+    """What a step needs before it can finish. The workflow waits, and then runs the step again."""
+
+    call: str = ""
+    seconds: float | None = None
+    event: str | None = None
+    question: Question | None = None
+    children: list[ChildStart] = []
+    first_wins: bool = False
+    """Cancel the other children once one has completed."""
+
+
 class StepResult(Wire):
     """Where a task stands: the last checkpoint, as far as the workflow needs to know it."""
 
     step: int
     agent: str
-    next: Next
+    next: Next | Literal["attempts"]
     usage: Usage = Usage()
-    calls: list[NextCall] = []
-    """The next call, or the next few if they can run side by side."""
+    call: NextCall | None = None
     handoffs: int = 0
-    heard: int = 0
-    """How many `say` messages are in the conversation."""
+    question: Question | None = None
     warnings: list[str] = []
     failure: Failure | None = None
+    needs_sandbox: bool = False
+    """The task will need a sandbox soon, so one can start while the next step runs."""
+    unsaved: bool = False
+    """The sandbox may hold more than the checkpoint does."""
+    processes_alive: bool = False
 
     # What the activity found out, beside the checkpoint.
     worker: str | None = None
     sandbox: SandboxStatus | None = None
     needs_restore: bool = False
+    leaves_sandbox: bool = False
+    """The agent that now takes over cannot use the sandbox."""
+    must_finish: bool = False
+    """The next call is under way and cannot be dropped, so a pause comes after it."""
     asks: list[Approval] = []
+    wait: Wait | None = None
     overflowed: bool = False
 
 
 class Step(Wire):
     """An activity's input: go on from checkpoint `after`."""
 
+    model_config = ConfigDict(extra="allow")  # The activity passes a newer release's step on.
+
     task: str
     after: int
+    store: str = ""
+    """The start of the id of the task's store."""
     holder: str | None = None
-    """The worker that has the task's sandbox and conversation at hand."""
+    """The worker that has the task's session."""
     tries: int = 0
     """Attempts made under earlier activities, before the step moved to another queue."""
+    hold: bool = False
+    """A pause or a message is waiting, so the step after this one must not start early."""
 
-    ahead: int = 0
-    """Which of the calls that run side by side this is."""
     decision: Decided | None = None
-    said: int = 0
+    tool_version: str | None = None
+    timed_out: bool = False
+    children: list[Child] = []
     overflowed: bool = False
     state: State = "running"
     failure: Failure | None = None
@@ -87,35 +139,53 @@ class Step(Wire):
 class Options(BaseModel):
     """The worker's settings that steer the workflow. History records them, so replay does not read any."""
 
+    model_config = ConfigDict(extra="allow")
+
+    store: str = ""
     release_after_s: float = 10
+    keep_processes_s: float = 1800
     heartbeat_timeout_s: float = 6
     max_history_events: int = 2000
     search_attributes: bool = False
     webhooks: bool = False
 
 
-class Begin(BaseModel):
+class Begin(Wire):
     task: str
     input: TaskInput
     run: str
+    """The run's original id, which a reset keeps."""
+    hold: bool = False
 
 
-class Begun(BaseModel):
-    position: StepResult
-    title: str
-    said: int
+class Begun(Wire):
+    result: StepResult
     options: Options
+    title: str
+    labels: dict[str, str] = {}
+    parent: str | None = None
+    root: str | None = None
+    unread: bool = False
+    children: list[Child] = []
+
+    # From the run of an older release that this one replaces.
+    approvals: list[Approval] = []
+    decisions: list[Decided] = []
+    paused: bool = False
 
 
-class Messages(BaseModel):
+class Run(Wire):
+    """A workflow run whose history an activity reads."""
+
     task: str
-    first: int
-    messages: list[Say]
+    run: str
+    store: str = ""
+    decision: Decision | None = None
 
 
-class Edit(BaseModel):
+class EditCheck(Wire):
     task: str
-    after: int
+    store: str
     call: str
     arguments: dict[str, Any]
 
@@ -129,22 +199,45 @@ class Shared(Wire):
 
 
 class Inbox(Shared):
-    """What people have told the task. The root workflow owns it, and copies it to the child at work."""
+    """What people have sent. The root workflow owns it, and sends each child the part that concerns it."""
 
-    said: int = 0
+    received: int = 0
+    """Counts messages and events. Their content goes from history straight to the store."""
+    stored: int = 0
     decisions: dict[str, Decided] = {}
     paused: bool = False
-    renew: bool = False
-    """The root's history is full, so the child should hand the task back before its next step."""
+    hand_back: bool = False
+    """The root's history is full, so the handoff should return before its next step."""
+
+
+class ChildReport(Wire):
+    """What a child that is at work needs from a person, for itself or for its own children."""
+
+    child: Child
+    approvals: list[Approval] = []
+    question: Question | None = None
 
 
 class RunState(Shared):
-    """What the task is doing. The workflow at work owns it, and a child copies it to the root."""
+    """What the task is doing. The workflow at work owns it, and a handoff reports it to the root."""
 
     task: str
-    position: StepResult
+    last: StepResult
     options: Options
+    labels: dict[str, str] = {}
+    root: str | None = None
+
     asked: list[Approval] = []
+    read: int = 0
+    """`Inbox.received` when messages were last read."""
+    polled: int = 0
+    """The same, when the waiting call last ran."""
+    deadline: tuple[str, datetime] | None = None
+    """The waiting call, and when its time is up."""
+    children: dict[str, ChildReport] = {}
+    batch: list[str] = []
+    """The children that the last reply started."""
+
     sandbox: SandboxStatus | None = None
     holder: str | None = None
     pinned: bool = False
@@ -153,11 +246,16 @@ class RunState(Shared):
     doing: str | None = None
 
 
-class ContinueState(BaseModel):
-    """All that crosses continue-as-new, or passes to a child."""
+class ContinueState(Wire):
+    """All that crosses continue-as-new, or passes to a handoff."""
 
-    progress: RunState
-    mail: Inbox
+    state: RunState
+    inbox: Inbox
+
+
+def fairness_key(task: str) -> str:
+    """Temporal takes at most 64 bytes."""
+    return task.encode()[-64:].decode(errors="ignore")
 
 
 def holder_queue(task_queue: str, worker: str) -> str:

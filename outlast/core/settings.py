@@ -46,6 +46,10 @@ class Settings(EnvSettings):
 
     release_after_s: float = Field(default=10, ge=0)
     """How long a waiting task keeps its sandbox."""
+    keep_processes_s: float = Field(default=1800, ge=0)
+    """How much longer it keeps a sandbox in which background processes are alive."""
+    max_session_bytes: PositiveInt = 512 * 2**20
+    """Of the conversations that a worker keeps in memory between steps."""
     heartbeat_timeout_s: PositiveFloat = 6
     """How long a silent worker keeps its step."""
     sweep_every_s: PositiveFloat = 15

@@ -8,7 +8,7 @@ from functools import partial
 from temporalio.client import Client
 
 from outlast.agents.agent import Agent
-from outlast.core.errors import Outage, OutlastError
+from outlast.core.errors import Error, OutlastError
 from outlast.core.protocol import Options
 from outlast.engine import webhooks
 from outlast.engine.runtime import Runtime
@@ -18,8 +18,6 @@ from outlast.sandboxes.registry import Providers
 from outlast.temporal import rpc
 
 logger = logging.getLogger(__name__)
-
-FORGET_IDLE_AFTER_S = 600
 
 
 async def check_ready(runtime: Runtime) -> None:
@@ -35,13 +33,11 @@ async def check_ready(runtime: Runtime) -> None:
 async def keep_house(client: Client, runtime: Runtime, options: Options) -> None:
     every_s, status_of = runtime.settings.sweep_every_s, partial(rpc.open_status, client)
     while True:
-        runtime.checkpoints.forget_idle(FORGET_IDLE_AFTER_S)
-        runtime.in_flight.forget_idle(6 * FORGET_IDLE_AFTER_S)
+        await runtime.evict_sessions()
         for provider in list(runtime.sandboxes.providers.opened):
             try:
-                await runtime.sandboxes.forget_idle(FORGET_IDLE_AFTER_S)
-                await sweep(runtime.sandboxes, provider, runtime.store, status_of, busy_within_s=every_s / 2)
-            except (Outage, OutlastError) as error:
+                await sweep(runtime, provider, status_of, busy_within_s=every_s / 2)
+            except Error as error:
                 logger.warning("Sandboxes on %s could not be swept: %s", provider, error)
             except Exception:
                 logger.exception("Sandboxes on %s could not be swept", provider)

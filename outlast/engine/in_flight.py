@@ -1,118 +1,141 @@
 """Calls with effects outside the workspace: marked in the store before they start, so none starts twice."""
 
 import asyncio
-import hashlib
 import secrets
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from outlast.agents import prompts
 from outlast.agents.tools.registry import Allowed
 from outlast.core.contracts import Decided
+from outlast.core.errors import Outage
 from outlast.core.faults import fault_point
 from outlast.engine.attempts import ensure_current
-from outlast.storage.checkpoints.cache import LoadedCheckpoint
-from outlast.storage.checkpoints.records import CallResult, CallStarted
+from outlast.storage.checkpoints.records import CallResult, CallStarted, TaskState
+from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.checkpoints.views import call_key, side_by_side
+from outlast.storage.snapshots import Snapshot
 
 UNKNOWN = CallResult(text=prompts.OUTCOME_UNKNOWN, is_error=True, outcome="unknown")
+MAX_STARTS = 4
+"""On how many workers an idempotent call may start without a result. It may be what kills them."""
+MAX_OUTAGES = 6
+"""How often an idempotent call may raise `Outage` before the model is told."""
 
 
 @dataclass
-class _Entry:
-    step: int
-    screened: Allowed
+class InFlightCall:
     owner: str = field(default_factory=lambda: secrets.token_hex(8))
+    screened: Allowed | None = None
     running: "asyncio.Future[CallResult] | None" = None
-    touched: float = field(default_factory=time.monotonic)
+    outages: int = 0
+    ahead: "asyncio.Future[CallResult | None] | None" = None
+    """For a call that runs beside an earlier one: all of it, hooks too. It gives None to wait its turn."""
+    turn: "asyncio.Future[Snapshot]" = field(default_factory=asyncio.Future)
+    """The workspace as the calls before it leave it."""
 
 
 class InFlightCalls:
-    """This worker's function calls, until their results are committed.
+    """A task's function calls on this worker, until their results are committed.
 
-    A call is not tied to the activity attempt that started it. If Temporal or the store is away for a
-    while, the next attempt joins the call, or picks up its result, and nothing becomes unknown.
+    If Temporal or the store is away for a while, the next attempt joins the call, or picks up its result,
+    and nothing becomes unknown.
     """
 
-    def __init__(self) -> None:
-        self._entries: dict[str, dict[str, _Entry]] = {}
+    def __init__(self, task_store: TaskStore) -> None:
+        self._task_store = task_store
+        self._calls: dict[str, InFlightCall] = {}
 
-    @staticmethod
-    def idempotency_key(head: LoadedCheckpoint, call: str) -> str:
-        identity = f"{head.checkpoint.state.nonce}/{head.task_store.task}/{call}"
-        return hashlib.sha256(identity.encode()).hexdigest()[:32]
+    def __bool__(self) -> bool:
+        return bool(self._calls)
 
-    @staticmethod
-    async def claim(
-        head: LoadedCheckpoint, call: str, step: int, owner: str, decision: Decided | None
-    ) -> bool:
-        """Whether `owner` is the one who may start the call."""
+    def __getitem__(self, key: str) -> InFlightCall:
+        return self._calls.get(key) or self._calls.setdefault(key, InFlightCall())
+
+    async def claim(self, key: str, step: int, owner: str, decision: Decided | None) -> bool:
+        """Mark the call as started. Returns whether `owner` is the one who may start it."""
         fault_point("call.before_mark", step)
-        mark = await asyncio.to_thread(
-            head.task_store.add_call_started, call, CallStarted(owner=owner, decision=decision)
-        )
+        started = CallStarted(owner=owner, decision=decision)
+        mark = await asyncio.to_thread(self._task_store.add_call_started, key, started)
         fault_point("call.marked", step)
         return mark.owner == owner
 
     async def run(
         self,
-        head: LoadedCheckpoint,
-        call: str,
+        key: str,
         step: int,
         screened: Allowed,
         decision: Decided | None,
         start: Callable[[], Awaitable[CallResult]],
     ) -> CallResult:
-        task = head.task_store.task
-        entry = self._entries.setdefault(task, {}).setdefault(call, _Entry(step, screened))
+        call = self[key]
+        call.screened = screened
         # An idempotent call is marked too, or one that is cut off and not repeated would pass for never run.
-        is_ours = entry.running or await self.claim(head, call, step, entry.owner, decision)
-        if not (is_ours or screened.tool.idempotent):
-            return await asyncio.to_thread(head.task_store.call_result, call) or UNKNOWN
+        if not (call.running or await self.claim(key, step, call.owner, decision)):
+            if stored := await asyncio.to_thread(self._task_store.call_result, key):
+                return stored
+            if not screened.tool.idempotent:
+                return UNKNOWN
+            if not await asyncio.to_thread(self._claim_another_start, key, call.owner):
+                return UNKNOWN.but(text=prompts.kept_killing_workers(MAX_STARTS))
         await ensure_current()
-        if entry.running is None:
-            entry.running = asyncio.ensure_future(start())
-            entry.running.add_done_callback(lambda _: setattr(entry, "touched", time.monotonic()))
-        return await asyncio.shield(entry.running)
+        call.running = call.running or asyncio.ensure_future(start())
+        try:
+            return await asyncio.shield(call.running)
+        except Outage as outage:
+            call.running, call.outages = None, call.outages + 1
+            if call.outages >= MAX_OUTAGES:
+                return CallResult(text=prompts.outage_lasted(outage.message, MAX_OUTAGES), is_error=True)
+            wait_s = 0.25 * 2**call.outages if outage.retry_after is None else outage.retry_after
+            raise Outage(outage.kind, outage.message, wait_s) from None
 
-    async def earlier(self, head: LoadedCheckpoint, call: str) -> CallResult | None:
+    async def earlier(self, key: str) -> CallResult | None:
         """What an earlier attempt made of the call. None if it was never started, or left nothing behind."""
-        entry = self._entries.get(head.task_store.task, {}).get(call)
-        mark = await asyncio.to_thread(head.task_store.call_started, call)
+        call = self._calls.get(key)
+        mark = await asyncio.to_thread(self._task_store.call_started, key)
         decision = mark.decision if mark else None
-        if entry and entry.running:
-            return (await asyncio.shield(entry.running)).but(decision=decision)
-        if result := await asyncio.to_thread(head.task_store.call_result, call):
+        if call and call.running:
+            return (await asyncio.shield(call.running)).but(decision=decision)
+        if result := await asyncio.to_thread(self._task_store.call_result, key):
             return result
-        return UNKNOWN.but(decision=decision) if mark and not (entry and entry.owner == mark.owner) else None
+        return UNKNOWN.but(decision=decision) if mark and not (call and call.owner == mark.owner) else None
 
-    def started(self, task: str, call: str) -> Allowed | None:
+    def started_as(self, key: str) -> Allowed | None:
         """The call as this worker started it, if it did."""
-        entry = self._entries.get(task, {}).get(call)
-        return entry.screened if entry and entry.running else None
+        call = self._calls.get(key)
+        return call.screened if call and call.running else None
 
-    def at_risk(self, task: str, step: int) -> bool:
-        """Whether stopping now could turn the outcome of that step's call unknown."""
-        entries = self._entries.get(task, {}).values()
-        return any(entry.step == step and not entry.screened.tool.idempotent for entry in entries)
+    def has_started(self, state: TaskState) -> bool:
+        """Whether the next call is already under way beside an earlier one."""
+        call = self._calls.get(call_key(state, state.pending[0])) if state.next == "tool" else None
+        return call is not None and call.ahead is not None
 
-    def settle(self, task: str, call: str) -> None:
-        entries = self._entries.get(task, {})
-        entries.pop(call, None)
-        if not entries:
-            self._entries.pop(task, None)
+    @property
+    def running(self) -> bool:
+        return any(call.running and not call.running.done() for call in self._calls.values())
 
-    def forget_idle(self, idle_s: float) -> None:
-        """Drop results that no attempt has come for, since their task has ended or moved."""
-        for task, entries in list(self._entries.items()):
-            for call, entry in list(entries.items()):
-                if (
-                    entry.running is None or entry.running.done()
-                ) and time.monotonic() - entry.touched > idle_s:
-                    self.settle(task, call)
+    @property
+    def at_risk(self) -> bool:
+        """Whether stopping now could turn a call's outcome unknown."""
+        return any(call.screened and not call.screened.tool.idempotent for call in self._calls.values())
 
-    def abandon(self, task: str) -> None:
+    def keep_only(self, state: TaskState) -> None:
+        """Forget the calls whose results are committed."""
+        if self._calls:
+            pending = {call_key(state, call) for call in side_by_side(state)}
+            self._calls = {key: call for key, call in self._calls.items() if key in pending}
+
+    def abandon(self) -> None:
         """The task's run has ended. Async tools are cancelled; a thread cannot be."""
-        for entry in self._entries.pop(task, {}).values():
-            if entry.running:
-                entry.running.cancel()
+        calls, self._calls = self._calls, {}
+        for call in calls.values():
+            for future in (call.running, call.ahead):
+                if future:
+                    future.cancel()
+
+    def _claim_another_start(self, key: str, owner: str) -> bool:
+        marks = (
+            self._task_store.add_call_started(f"{key}.{start}", CallStarted(owner=owner))
+            for start in range(2, MAX_STARTS + 1)
+        )
+        return any(mark.owner == owner for mark in marks)

@@ -57,7 +57,13 @@ def after_reply(agent: Agent, state: TaskState, reply: Reply, calls: Sequence[Pe
 def after_result(app: App, state: TaskState, reply: Reply, result: CallResult) -> Transition:
     """Take the result of the first pending call."""
     agent, call = app.agent(state.agent), state.pending[0]
-    state = state.but(pending=state.pending[1:], warnings=(*state.warnings, *result.warnings)[-MAX_WARNINGS:])
+    state = with_warnings(state.but(pending=state.pending[1:]), result.warnings)
+    if result.usage:
+        state = state.but(usage=state.usage + result.usage)
+    if result.answer:
+        state = state.but(answers=(*state.answers, result.answer))
+    if result.event:
+        state = state.but(events_read=state.events_read | dict([result.event]))
     if result.transfer:
         state, result = _accept_transfer(agent, state, result)
     messages = [_result_message(state, reply, call, result)]
@@ -85,6 +91,8 @@ def after_result(app: App, state: TaskState, reply: Reply, result: CallResult) -
 def after_messages(state: TaskState, messages: Sequence[UserMessage]) -> Transition:
     """Take what people said. No call is pending, unless they said nothing."""
     if messages:
+        if state.answer:  # A follow-up gets the whole turn limit again.
+            state = state.but(turns_before=state.usage.turns)
         return Transition(state.but(next="model", answer=None, auto_replies=0), tuple(messages))
     if state.next == "input":
         return Transition(state.but(next="tool" if state.pending else "done" if state.answer else "model"))
@@ -95,6 +103,10 @@ def take_over(agent: Agent, state: TaskState) -> TaskState:
     """Put `agent` to work. The checks of earlier agents still have to pass."""
     state = state.but(agent=agent.name, transfer=None, answer=None, auto_replies=0)
     return with_check(agent, state, agent.verify)
+
+
+def with_warnings(state: TaskState, warnings: Sequence[str]) -> TaskState:
+    return state.but(warnings=(*state.warnings, *warnings)[-MAX_WARNINGS:]) if warnings else state
 
 
 def with_check(agent: Agent, state: TaskState, command: str | None) -> TaskState:

@@ -24,6 +24,7 @@ from outlast.engine.housekeeping import check_ready, keep_house
 from outlast.engine.runtime import Runtime
 from outlast.engine.telemetry import logs
 from outlast.engine.telemetry.observer import Observer
+from outlast.service.upgrade import upgrade_runs
 from outlast.storage.stores import identify, open_store
 from outlast.temporal import rpc
 from outlast.temporal.identity import deployment_id, worker_id
@@ -56,18 +57,20 @@ async def serving(app: App, settings: Settings | None = None) -> AsyncIterator[N
     with rpc.explained():
         await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=client.namespace))
     store = open_store(settings.store_url)
-    deployment = deployment_id(
-        await asyncio.to_thread(identify, store), client.namespace, settings.task_queue
-    )
+    store_id = await asyncio.to_thread(identify, store)
+    deployment = deployment_id(store_id, client.namespace, settings.task_queue)
 
     async with AsyncExitStack() as stack:
         stack.push_async_callback(observer.close)
         runtime = Runtime(settings, app, store, deployment)
-        runtime.checkpoints = observer.checkpoints(store)
+        if observer.metrics:
+            runtime.on_commit = observer.metrics.step
         stack.push_async_callback(runtime.close)
         await check_ready(runtime)
         options = Options(
+            store=store_id[:8],
             release_after_s=settings.release_after_s,
+            keep_processes_s=settings.keep_processes_s,
             heartbeat_timeout_s=settings.heartbeat_timeout_s,
             max_history_events=settings.max_history_events,
             search_attributes=await rpc.register_search_attributes(client),
@@ -78,6 +81,7 @@ async def serving(app: App, settings: Settings | None = None) -> AsyncIterator[N
         polling = asyncio.gather(*(worker.run() for worker in workers))
         keeping_house = asyncio.create_task(keep_house(client, runtime, options))
         stack.callback(keeping_house.cancel)
+        stack.callback(asyncio.create_task(upgrade_runs(client, store, settings.task_queue)).cancel)
         # Or each full collection would stall every task while it visits all that the SDKs have loaded.
         gc.freeze()
         stack.callback(gc.unfreeze)

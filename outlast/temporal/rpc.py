@@ -1,13 +1,16 @@
 """Reaching Temporal, and reading a task from it without waking its workflow."""
 
 import asyncio
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
-from temporalio.api.enums.v1 import IndexedValueType
+from temporalio.api.enums.v1 import IndexedValueType, TaskQueueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.converter import DataConverter
@@ -21,6 +24,8 @@ from outlast.core.text import preview
 from outlast.temporal import embedded
 
 RPC_TIMEOUT = timedelta(seconds=10)
+LONG_POLL_S = 70
+"""A live worker polls Temporal at least this often."""
 
 
 def is_configured() -> bool:
@@ -100,6 +105,18 @@ async def published_status(execution: WorkflowExecution) -> Status:
 async def open_status(client: Client, task: str) -> Status | None:
     description = await describe(client, task)
     return await published_status(description) if description and is_open(description) else None
+
+
+async def count_workers(client: Client, task_queue: str) -> int:
+    """Those that have polled lately. One that was just killed still counts."""
+    request = DescribeTaskQueueRequest(
+        namespace=client.namespace,
+        task_queue=TaskQueue(name=task_queue),
+        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
+    )
+    with explained():
+        pollers = (await client.workflow_service.describe_task_queue(request, retry=True)).pollers
+    return sum(time.time() - poller.last_access_time.seconds < LONG_POLL_S for poller in pollers)
 
 
 async def has_search_attributes(client: Client) -> bool:

@@ -2,7 +2,7 @@
 
 from temporalio.api.enums.v1 import TimeoutType
 
-from outlast.core.protocol import WORKER_STOPPED
+from outlast.core.error_kinds import WORKER_STOPPED
 from outlast.testing import call, say
 from tests.recovery.rig import HEARTBEAT_TIMEOUT_S, HELD, eventually, shell, side_by_side
 from tests.support.servers import Temporal

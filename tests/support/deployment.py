@@ -10,17 +10,29 @@ import uuid
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
+from temporalio.client import Client as TemporalClient
+from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.worker import Replayer
 
 from outlast import Client
 from outlast.agents.app import App
 from outlast.core.settings import Settings
-from outlast.service.worker import WORKFLOW_RUNNER, WORKFLOWS, serving
+from outlast.engine.signals import is_from_older_release
+from outlast.service.worker import WORKFLOWS, serving
 from outlast.testing import ScriptedModel
 from tests.support.sandboxes import destroy_sandboxes, live_sandboxes
 from tests.support.waiting import until, until_async
 
 ROOT = Path(__file__).parents[2]
+
+
+async def replay(histories, converter):
+    async def each():
+        for history in histories:
+            yield history
+
+    if histories:
+        await Replayer(workflows=WORKFLOWS, data_converter=converter).replay_workflows(each())
 
 
 class WorkerProcess:
@@ -67,7 +79,9 @@ class Deployment:
         self.cleanup = AsyncExitStack()
         self._client = None
         self.setenv(**temporal.env)
-        self.configure(task_queue=f"test-{uuid.uuid4().hex[:8]}", store=directory / "store")
+        self.converter = pydantic_data_converter
+        self._queue = f"test-{uuid.uuid4().hex[:8]}"
+        self.configure(task_queue=self._queue, store=directory / "store")
 
     def setenv(self, **variables):
         for name, value in variables.items():
@@ -164,10 +178,18 @@ class Deployment:
         return histories
 
     async def replay(self, task):
-        converter = (await self.client.temporal()).data_converter
-        replayer = Replayer(workflows=WORKFLOWS, workflow_runner=WORKFLOW_RUNNER, data_converter=converter)
-        for history in await self.histories(task):
-            await replayer.replay_workflow(history)
+        await replay(await self.histories(task), (await self.client.temporal()).data_converter)
+
+    async def replay_all(self):
+        """Every run on this test's queue, in Temporal's default workflow sandbox."""
+        self.temporal.start()
+        client = await TemporalClient.connect(self.temporal.address, data_converter=self.converter)
+        runs = [run async for run in client.list_workflows(f"TaskQueue='{self._queue}'")]
+        ours = [run for run in runs if run.workflow_type in {each.__name__ for each in WORKFLOWS}]
+        histories = [
+            await client.get_workflow_handle(run.id, run_id=run.run_id).fetch_history() for run in ours
+        ]
+        await replay([each for each in histories if not is_from_older_release(each.events)], self.converter)
 
     @property
     def homes(self):
@@ -186,5 +208,6 @@ class Deployment:
             print(f"--- {worker.log.name}\n{worker.log.read_text()[-5000:]}")
         try:
             await self.cleanup.aclose()
+            await self.replay_all()
         finally:
             await self.destroy_sandboxes()

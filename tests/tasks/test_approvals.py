@@ -307,17 +307,22 @@ async def test_more_gated_calls_than_are_asked_at_once(deployment, deploy, shipp
     assert shipped == [str(n) for n in range(40)]
 
 
-async def test_an_edit_that_cannot_be_checked_holds_up_no_other_decision(deployment, deploy, shipped):
+async def test_an_edit_that_cannot_be_checked_is_pending_and_holds_up_no_other_decision(
+    deployment, deploy, shipped, monkeypatch
+):
+    monkeypatch.setattr("outlast.client.decisions.ANSWER_TIMEOUT_S", 2)
+
     def guardrail(target):
         if target == "staging":
             raise Outage("policy_down", "The policy server is away.")
 
     task, approval = await ask_once(deployment, deploy.with_options(guardrails=[guardrail]))
 
-    with pytest.raises(OutlastError, match="could not be checked"):
-        await deployment.client.approve(task, approval.id, arguments={"target": "staging"})
+    assert await deployment.client.approve(task, approval.id, arguments={"target": "staging"}) is None
 
-    assert not (await deployment.client.reject(task, approval.id)).approved
+    await deployment.client.reject(task, approval.id)
+    assert "refused this call" in (await deployment.client.wait(task)).result
+    assert shipped == []
 
 
 async def test_an_edit_sent_by_signal_rides_out_an_outage(deployment, deploy, shipped):

@@ -80,7 +80,9 @@ async def test_one_id_is_one_task(deployment):
 
     await asyncio.gather(*(client.start("First.", id=id) for _ in range(3)))
     assert (await client.wait(id)).result == "First."
-    assert (await client.run("Second.", id=id)).result == "First."
+    assert (await client.run("First.", id=id)).result == "First."
+    with pytest.raises(OutlastError, match="exists, with another `prompt`"):
+        await client.start("Second.", id=id)
     assert (await (await start(deployment, {"prompt": "First."}, id=id)).result())["result"] == "First."
     assert (await failure_of(await start(deployment, {"prompt": "Third."}, id=id))).type == "task_exists"
 

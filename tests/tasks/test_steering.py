@@ -82,7 +82,8 @@ async def test_pause_releases_the_sandbox_and_resume_restores_it(deployment, gat
     await until_async(has_heard)
     gate.set()
     paused = await deployment.until(task, lambda status: status.sandbox.state == "released")
-    assert (paused.state, paused.step, deployment.sandboxes()) == ("paused", 5, [])
+    assert (paused.state, deployment.sandboxes()) == ("paused", [])
+    assert len(await deployment.results(task)) == 2  # The call that was asked for meanwhile has no result.
     await client.resume(task)
 
     assert "kept" in (await client.wait(task)).result

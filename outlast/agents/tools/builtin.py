@@ -103,9 +103,9 @@ def handoff(agent: str, note: str = "") -> Handoff:
     return Handoff(agent, note)
 
 
-def offering(handoff_tool: AnyTool, agents: Mapping[str, str]) -> AnyTool:
-    """The handoff tool, showing the agents that it can reach and their descriptions."""
+def offering(original: AnyTool, agents: Mapping[str, str]) -> AnyTool:
+    """`handoff` or `delegate`, showing the agents that it can reach and their descriptions."""
     listed = "; ".join(f"{name}: {about}" if about else name for name, about in agents.items())
     agent: dict[str, Any] = {"type": "string", "enum": list(agents), "description": listed}
-    properties = {**handoff_tool.parameters["properties"], "agent": agent}
-    return replace(handoff_tool, parameters={**handoff_tool.parameters, "properties": properties})
+    properties = {**original.parameters["properties"], "agent": agent}
+    return replace(original, parameters={**original.parameters, "properties": properties})

@@ -17,3 +17,5 @@ class ToolContext:
     deps: Any = None
     """The agent's `deps`."""
     files: Files = field(default_factory=Files)
+    context: Any = None
+    """The JSON that the task was started with."""

@@ -55,6 +55,8 @@ class Tool(Generic[P, R]):
     context_parameter: str | None = None
     in_sandbox: bool = False
     """The function only describes an operation, which the sandbox carries out."""
+    waits: bool = False
+    """The function only says what to wait for, and the task's workflow waits."""
 
     needs_approval: bool | Callback = False
     approval_timeout_s: float | None = None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from outlast.agents.tools import builtin
+from outlast.agents.tools import builtin, waits
 from outlast.agents.tools.callbacks import ask
 from outlast.agents.tools.context import ToolContext
 from outlast.agents.tools.definition import AnyTool, Tool, ToolError
@@ -51,13 +51,14 @@ def describe_error(error: BaseException) -> str:
 
 
 class Registry:
-    def __init__(self, agent: "Agent", colleagues: Mapping[str, str]) -> None:
-        """`colleagues` are the agents that this one can hand off to, with their descriptions."""
+    def __init__(self, agent: "Agent", colleagues: Mapping[str, str], subagents: Mapping[str, str]) -> None:
+        """The agents that this one can hand off to and delegate to, with their descriptions."""
         self._agent = agent
         self._toolsets = [item for item in agent.tools if not isinstance(item, Tool)]
         defaults = [
             *(builtin.SANDBOX_TOOLS if agent.sandbox_tools else ()),
             *([builtin.handoff] if colleagues else ()),
+            *([waits.delegate] if subagents else ()),
         ]
         own = [item for item in agent.tools if isinstance(item, Tool)]
         # A built-in tool that is listed under a new name must not stay on offer, ungated, under its old one.
@@ -65,10 +66,12 @@ class Registry:
         # Nor may a patch get around the approval or the hooks that an agent gave to the other file tools.
         if listed & {builtin.write_file.function, builtin.edit_file.function}:
             listed.add(builtin.apply_patch.function)
+        targets: dict[object, Mapping[str, str]] = {
+            builtin.handoff.function: colleagues,
+            waits.delegate.function: subagents,
+        }
         self._tools = {
-            tool.name: builtin.offering(tool, colleagues)
-            if tool.function is builtin.handoff.function
-            else tool
+            tool.name: builtin.offering(tool, targets[tool.function]) if tool.function in targets else tool
             for tool in [*(tool for tool in defaults if tool.function not in listed), *own]
         }
 
@@ -77,6 +80,13 @@ class Registry:
         """The name under which this agent has the shell."""
         names = (name for name, tool in self._tools.items() if tool.function is builtin.shell.function)
         return next(names, builtin.shell.name)
+
+    @property
+    def has_toolsets(self) -> bool:
+        return bool(self._toolsets)
+
+    async def has(self, name: str) -> bool:
+        return name in self._tools or name in await self._all()
 
     async def offered(self, ctx: ToolContext) -> list[ToolSpec]:
         tools = (await self._all()).values()

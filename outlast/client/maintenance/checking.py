@@ -18,10 +18,13 @@ from outlast.storage.checkpoints.records import (
     Checkpoint,
     End,
     Live,
+    MessageId,
     Origin,
     Record,
     Request,
+    StoredDecision,
     StoredMessage,
+    Upgrade,
 )
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use, Uses
@@ -39,6 +42,11 @@ _RECORDS: dict[str, type[Record]] = {
     "said": StoredMessage,
     "texts": StoredMessage,
     "uses": Use,
+    "events": StoredMessage,
+    "ids": MessageId,
+    "signals": MessageId,
+    "decisions": StoredDecision,
+    "upgrades": Upgrade,
 }
 _CALL_RECORDS: dict[str, type[Record]] = {"mark": CallStarted, "returned": CallResult}
 

@@ -26,12 +26,13 @@ def setup_of(agent: Agent) -> str:
     return hashlib.sha256(repr(commands).encode()).hexdigest()[:8] if commands else ""
 
 
-def sandbox_name(deployment: str, task: str, profile: str, step: int) -> str:
-    """A retry of `step` finds the sandbox that an earlier attempt made for it."""
-    return f"outlast-{hashlib.sha256(f'{deployment}/{task}/{profile}'.encode()).hexdigest()[:20]}-{step}"
+def sandbox_name(deployment: str, task: str, profile: str, generation: int) -> str:
+    return (
+        f"outlast-{hashlib.sha256(f'{deployment}/{task}/{profile}'.encode()).hexdigest()[:20]}-{generation}"
+    )
 
 
-def birth_step(name: str) -> int:
+def generation_of(name: str) -> int:
     return int(name.rpartition("-")[2])
 
 

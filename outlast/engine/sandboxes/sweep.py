@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 
 from outlast.core.contracts import Status
 from outlast.core.errors import Outage, OutlastError
-from outlast.engine.sandboxes.manager import SandboxManager
-from outlast.engine.sandboxes.profile import birth_step
+from outlast.engine.runtime import Runtime
+from outlast.engine.sandboxes.profile import generation_of
+from outlast.engine.session import Session
 from outlast.sandboxes.provider import Listed
 from outlast.storage.checkpoints.records import now
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -23,12 +25,10 @@ OpenStatus = Callable[[str], Awaitable[Status | None]]
 """A task's status while its workflow is open, and None otherwise."""
 
 
-async def sweep(
-    pool: SandboxManager, name: str, store: Store, status_of: OpenStatus, busy_within_s: float
-) -> None:
-    provider = pool.providers.get(name)
+async def sweep(runtime: Runtime, name: str, status_of: OpenStatus, busy_within_s: float) -> None:
+    provider, store = runtime.sandboxes.providers.get(name), runtime.store
     for sandbox in await provider.list():
-        if pool.was_just_used(sandbox.task, sandbox.name, busy_within_s):
+        if _was_just_used(runtime.sessions.get(sandbox.task), sandbox, busy_within_s):
             continue
         if not sandbox.task and now() - sandbox.created_at < LONGEST_CHECK:
             continue
@@ -44,10 +44,15 @@ async def sweep(
             logger.warning("Sandbox %s on %s is stuck: %s", sandbox.name, name, error)
 
 
+def _was_just_used(session: Session | None, sandbox: Listed, within_s: float) -> bool:
+    is_its = session and session.sandbox.handle and session.sandbox.handle.name == sandbox.name
+    return bool(is_its and session and time.monotonic() - session.used_at < within_s)
+
+
 def _was_replaced(store: Store, sandbox: Listed) -> bool:
-    """A step only ever uses the sandbox that the last checkpoint names, or one made for that step."""
+    """A step only ever uses the sandbox that the last checkpoint names, or the next generation's."""
     latest = TaskStore(store, sandbox.task).latest()
-    if latest is None or birth_step(sandbox.name) > latest.step:
+    if latest is None or generation_of(sandbox.name) >= latest.sandbox_generation:
         return False
     return (
         latest.sandbox is None

@@ -1,5 +1,6 @@
 """Asking for approval, and vetting an approver's edit."""
 
+import asyncio
 import json
 import secrets
 from datetime import timedelta
@@ -8,13 +9,15 @@ from typing import Any
 from pydantic_core import to_json
 
 from outlast.agents import prompts
+from outlast.agents.tools.definition import AnyTool
 from outlast.agents.tools.registry import Allowed, Refused
 from outlast.core.contracts import Approval, Decided
 from outlast.core.conversation import ToolCall
 from outlast.core.text import clip, mask
-from outlast.engine.runtime import StepContext
+from outlast.engine.context import StepContext
 from outlast.engine.steps.calls import call_of
 from outlast.storage.checkpoints.records import CallResult, now
+from outlast.storage.checkpoints.task_store import TaskStore, digest
 from outlast.storage.checkpoints.views import call_key
 
 MAX_ASKED_AT_ONCE = 32
@@ -25,9 +28,12 @@ MAX_INLINE_ARGUMENT_BYTES = 1000
 async def ask_for(ctx: StepContext, first: Allowed) -> list[Approval]:
     """Approvals for the next call and the reply's later gated ones, to be decided together."""
     approvals = [_approval(ctx, call_key(ctx.state, ctx.state.pending[0]), first)]
+    if ctx.decision:
+        approvals[0].notice = _what_changed(ctx, first)
+        return approvals
     for pending in [pending for pending in ctx.state.pending[1:] if pending.gated][: MAX_ASKED_AT_ONCE - 1]:
         key = call_key(ctx.state, pending)
-        screened = await ctx.registry.screen(call_of(ctx, ctx.head.reply, pending), ctx.context(key))
+        screened = await ctx.registry.screen(call_of(ctx, ctx.head.reply, pending), ctx.tool_context(key))
         if isinstance(screened, Allowed) and screened.gated:
             approvals.append(_approval(ctx, key, screened))
     return approvals
@@ -39,10 +45,23 @@ async def vet_edit(ctx: StepContext, key: str, arguments: dict[str, Any]) -> str
     if pending is None:
         return "The call is no longer pending."
     call = edit(call_of(ctx, ctx.head.reply, pending), arguments)
-    screened = await ctx.registry.screen(call, ctx.context(key))
+    screened = await ctx.registry.screen(call, ctx.tool_context(key))
     if isinstance(screened, Refused):
         return clip(mask(screened.reason, ctx.runtime.app.secret_values()), 1000)
     return None
+
+
+def must_ask(ctx: StepContext, call: Allowed) -> bool:
+    """An approval covers the call as it was shown, so a tool that has changed since is asked again."""
+    if not ctx.decision:
+        return call.gated
+    return ctx.input.tool_version not in (None, _version(call.tool))
+
+
+async def store_decision(ctx: StepContext, decision: Decided) -> None:
+    """With the task that took it, where a latecomer finds it whatever has happened since."""
+    root = TaskStore(ctx.runtime.store, ctx.head.request.root or ctx.task)
+    await asyncio.to_thread(root.add_decision, decision)
 
 
 def edit(call: ToolCall, arguments: dict[str, Any]) -> ToolCall:
@@ -68,7 +87,24 @@ def _approval(ctx: StepContext, key: str, call: Allowed) -> Approval:
         call=key,
         opened_at=now(),
         expires_at=now() + timedelta(seconds=timeout_s) if timeout_s else None,
+        task=ctx.task,
+        tool_version=_version(call.tool),
     )
+
+
+def _version(tool: AnyTool) -> str:
+    return digest(json.dumps([tool.name, tool.parameters], sort_keys=True))[:12]
+
+
+def _what_changed(ctx: StepContext, call: Allowed) -> str:
+    properties = call.tool.parameters.get("properties", {})
+    defaults = {
+        name: schema["default"]
+        for name, schema in properties.items()
+        if name not in call.given and isinstance(schema, dict) and "default" in schema
+    }
+    also = f" It now also runs with {json.dumps(defaults, ensure_ascii=False)}." if defaults else ""
+    return ctx.runtime.app.preview(f"The tool has changed since this call was approved.{also}", 1000)
 
 
 def _shortened(arguments: dict[str, Any], secret_values: list[str]) -> dict[str, Any]:

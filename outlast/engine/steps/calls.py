@@ -6,7 +6,8 @@ from contextlib import suppress
 from outlast.agents.code_blocks import code_blocks
 from outlast.agents.tools.registry import Allowed, parse_arguments
 from outlast.core.conversation import Reply, ToolCall
-from outlast.engine.runtime import StepContext
+from outlast.core.errors import Error
+from outlast.engine.context import StepContext
 from outlast.storage.checkpoints.records import Pending
 
 
@@ -25,10 +26,14 @@ async def plan(ctx: StepContext, reply: Reply) -> list[Pending]:
     planned = []
     for draft in drafts:
         draft = draft.but(summary=ctx.runtime.app.preview(draft.summary))
-        screened = await ctx.registry.screen(call_of(ctx, reply, draft), ctx.context())
+        screened = None
+        with suppress(Error):  # The reply is paid for. The call's own step screens it again, and is retried.
+            screened = await ctx.registry.screen(call_of(ctx, reply, draft), ctx.tool_context())
         if isinstance(screened, Allowed):
             parallel = screened.tool.parallel and not screened.tool.in_sandbox and not screened.gated
-            draft = draft.but(in_sandbox=screened.tool.in_sandbox, gated=screened.gated, parallel=parallel)
+            draft = draft.but(
+                in_sandbox=screened.tool.in_sandbox, gated=screened.gated, parallel=parallel, known=True
+            )
         planned.append(draft)
     return planned
 

@@ -3,11 +3,12 @@
 from functools import partial
 
 from outlast.agents import prompts
+from outlast.core.error_kinds import BAD_SNAPSHOT, WORKSPACE_LIMIT
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
 from outlast.engine.attempts import ensure_current
-from outlast.engine.in_flight import UNKNOWN, InFlightCalls
-from outlast.engine.runtime import StepContext
+from outlast.engine.context import StepContext
+from outlast.engine.in_flight import UNKNOWN
 from outlast.engine.sandboxes.lease import Lease
 from outlast.engine.sandboxes.profile import secrets_of, setup_of
 from outlast.guest.secrets import Masker, as_text
@@ -21,42 +22,42 @@ MAX_LOSSES = 4
 
 
 async def run_command(ctx: StepContext, key: str, operation: Operation) -> CallResult:
-    pool = ctx.runtime.sandboxes
-    if pool.losses(ctx.head) >= MAX_LOSSES:
-        return await ctx.runtime.in_flight.earlier(ctx.head, key) or CallResult(
+    step, losses = ctx.session.sandbox.losses
+    if step == ctx.step and losses >= MAX_LOSSES:
+        return await ctx.session.calls.earlier(key) or CallResult(
             text=prompts.SANDBOX_KEEPS_DYING, is_error=True
         )
     try:
         return await _run(ctx, key, operation, reuse=True)
     except Stale:
+        await ctx.confirmed()  # Only then may this worker replace the sandbox.
         return await _run(ctx, key, operation, reuse=False)
 
 
 async def _run(ctx: StepContext, key: str, operation: Operation, reuse: bool) -> CallResult:
     marked = _reaches_outside(ctx, operation)
+    if marked or (ctx.agent.sandbox_config.setup and ctx.agent.sandbox_config.network):
+        await ctx.confirmed()
     # A mark names the one guest that may run the command, so that guest must be known to be alive.
     command_s = operation.timeout_s if isinstance(operation, Shell) else 0
-    leasing = ctx.runtime.sandboxes.lease(
-        ctx.head, ctx.agent, command_s=command_s, reuse=reuse, confirm=marked
-    )
+    leasing = ctx.session.sandbox.lease(ctx.head, ctx.agent, command_s=command_s, reuse=reuse, confirm=marked)
     async with leasing as lease:
         notices = (prompts.NEW_SANDBOX,) if lease.replaces_another else ()
-        if marked and not await InFlightCalls.claim(
-            ctx.head, key, ctx.step, lease.guest.guest_id, ctx.decision
-        ):
+        if marked and not await ctx.session.calls.claim(key, ctx.step, lease.guest.guest_id, ctx.decision):
             result = UNKNOWN.but(sandbox=lease.record(lease.workspace_token, ctx.parent.workspace))
         else:
+            if marked:
+                await ensure_current()
             result = await _carry_out(ctx, lease, operation)
     return result.but(notices=(*notices, *result.notices), warnings=(*lease.warnings, *result.warnings))
 
 
 async def _carry_out(ctx: StepContext, lease: Lease, operation: Operation) -> CallResult:
-    await ensure_current()
     store = partial(ctx.runtime.snapshots.extend, ctx.parent.task, ctx.parent.workspace)
     # The guest masks only its own secrets, and an earlier agent's may lie in the workspace.
     masker = Masker(ctx.runtime.app.secret_values())
     try:
-        with LiveOutput(ctx.head.task_store, ctx.step) as live, lease.counting_losses():
+        with LiveOutput(ctx.head.task_store, ctx.step) as live:
             ran = await lease.guest.run(
                 step=ctx.step,
                 holds=lease.workspace_token,
@@ -66,7 +67,7 @@ async def _carry_out(ctx: StepContext, lease: Lease, operation: Operation) -> Ca
                 on_output=lambda text: live.write(as_text(masker.feed(text.encode()))),
             )
     except OutlastError as error:
-        if error.kind not in ("workspace_limit", "bad_snapshot"):
+        if error.kind not in (WORKSPACE_LIMIT, BAD_SNAPSHOT):
             raise
         # Failing the task would not help, since `resume` would run the same command again.
         lease.spoiled = True
@@ -83,7 +84,7 @@ async def _carry_out(ctx: StepContext, lease: Lease, operation: Operation) -> Ca
         images=(outcome.image,) if outcome.image else (),
         notices=(prompts.skipped_paths(outcome.skipped_paths),) if outcome.skipped_paths else (),
         workspace=ran.stored,
-        sandbox=lease.record(ran.workspace_token, ran.stored, setup_of(ctx.agent)),
+        sandbox=lease.record(ran.workspace_token, ran.stored, setup_of(ctx.agent), outcome),
     )
 
 

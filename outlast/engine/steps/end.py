@@ -1,43 +1,75 @@
-"""The end of a run: remove the sandbox, and record the outcome where it outlasts Temporal's retention."""
+"""The end of a run: save and remove the sandbox, and record the outcome where it outlasts Temporal."""
 
 import asyncio
+import logging
 
-from outlast.core.contracts import Status
+from outlast.core.contracts import Status, Usage
+from outlast.core.errors import Error
 from outlast.core.faults import fault_point
+from outlast.core.protocol import Step
 from outlast.engine.attempts import ensure_current
+from outlast.engine.context import StepContext
 from outlast.engine.runtime import Runtime
+from outlast.engine.session import Session
+from outlast.engine.steps.children import usage_of_unmerged
+from outlast.engine.steps.save import save
 from outlast.storage.checkpoints.records import Checkpoint, End
 from outlast.storage.checkpoints.task_store import TaskStore
-from outlast.storage.checkpoints.views import MAX_SIDE_BY_SIDE, call_key, for_history, status_at
+from outlast.storage.checkpoints.views import call_key, for_history, side_by_side, status_at
+
+logger = logging.getLogger(__name__)
 
 
-async def end(runtime: Runtime, task: str, step: int, outcome: End) -> Status:
+async def end(runtime: Runtime, step: Step, may_be_committed: bool) -> Status:
+    session = runtime.session(step.task)
     await ensure_current()
-    runtime.in_flight.abandon(task)
-    # What this worker knows of comes first, so that a cancel stops the command even while the store is away.
-    await runtime.sandboxes.destroy_known(task)
+    await session.drop_work()
+    session.calls.abandon()
+    if session.sandbox.handle and session.sandbox.handle.interrupted:
+        await (
+            session.sandbox.destroy()
+        )  # First, so that a cancel stops the command even if the store is away.
 
-    task_store = TaskStore(runtime.store, task)
-    head = runtime.checkpoints.cached(task, step) if outcome.state == "completed" else None
-    latest = head.checkpoint if head else await asyncio.to_thread(task_store.latest)
+    outcome = End(state=step.state, error=step.failure, children=tuple(step.children))
+    is_known = session.head and step.state == "completed" and not may_be_committed
+    latest = session.head.checkpoint if is_known and session.head else None
+    latest = latest or await asyncio.to_thread(session.task_store.latest)
     await ensure_current()  # Or `latest` may belong to a run that has resumed the task since.
     if latest:
-        agent = runtime.app.agents.get(latest.state.agent)
-        stuck = await runtime.sandboxes.remove(latest, agent, for_good=True)
-        outcome = outcome.but(warnings=(*await asyncio.to_thread(_interrupted, task_store, latest), *stuck))
+        latest = await _save(runtime, session, latest, step)
+        stuck = await session.sandbox.remove(
+            latest, runtime.app.agents.get(latest.state.agent), for_good=True
+        )
+        interrupted = await asyncio.to_thread(_interrupted, session.task_store, latest)
+        children = await asyncio.to_thread(usage_of_unmerged, runtime.store, latest, step.children)
+        outcome = outcome.but(warnings=(*interrupted, *stuck), children_usage=children)
 
     fault_point("end.before_write")
-    await asyncio.to_thread(task_store.put_end, latest.step if latest else None, outcome)
+    await asyncio.to_thread(session.task_store.put_end, latest.step if latest else None, outcome)
     fault_point("end.written")
-    runtime.checkpoints.forget(task)
-    return for_history(status_at(task, latest, outcome))
+    await runtime.close_session(step.task)
+    return for_history(status_at(step.task, latest, outcome))
+
+
+async def _save(runtime: Runtime, session: Session, latest: Checkpoint, step: Step) -> Checkpoint:
+    if not ((latest.sandbox and latest.sandbox.has_unsaved_state) or session.charges != Usage()):
+        return latest
+    ctx = StepContext(runtime, session, await session.load(latest.step), step)
+    try:
+        saved = await save(ctx)
+        return (await session.commit(ctx, saved)).checkpoint if isinstance(saved, Checkpoint) else latest
+    except Error as error:
+        session.charge(ctx.counted)
+        if step.state == "completed":
+            raise
+        logger.warning("The sandbox could not be saved: %s", error)  # A cancel must not wait for that.
+        return latest
 
 
 def _interrupted(task_store: TaskStore, latest: Checkpoint) -> list[str]:
-    calls = {call_key(latest.state, call): call for call in latest.state.pending[:MAX_SIDE_BY_SIDE]}
-    started = (
-        call
+    calls = {call_key(latest.state, call): call for call in side_by_side(latest.state)}
+    return [
+        f"Interrupted, outcome unknown: {call.summary}"
         for key, call in calls.items()
         if task_store.call_started(key) and not task_store.call_result(key)
-    )
-    return [f"Interrupted, outcome unknown: {call.summary}" for call in started]
+    ]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,12 +15,14 @@ from outlast.agents.tools.definition import Handoff, OutcomeUnknown, ToolError
 from outlast.agents.tools.registry import Allowed, describe_error
 from outlast.agents.tools.threads import in_own_thread
 from outlast.core.conversation import Image
-from outlast.core.errors import OutlastError
+from outlast.core.errors import Outage, OutlastError
 from outlast.core.faults import fault_point
 from outlast.core.text import well_formed
-from outlast.engine.runtime import StepContext
+from outlast.engine.context import StepContext
 from outlast.engine.steps import hooks
+from outlast.engine.workspace import StoredWorkspace
 from outlast.storage.checkpoints.records import CallResult, Transfer
+from outlast.storage.snapshots import Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -29,33 +32,35 @@ MAX_RESULT_CHARACTERS = 64_000_000
 async def run_function(ctx: StepContext, key: str, ahead: int, call: Allowed) -> CallResult:
     """Run the call, or join it. `ahead` calls of the same reply come before it and may still be running."""
     start = partial(_run, ctx, key, ahead, call)
-    return await ctx.runtime.in_flight.run(ctx.head, key, ctx.step + ahead, call, ctx.decision, start)
+    await ctx.confirmed()
+    return await ctx.session.calls.run(key, ctx.step + ahead, call, ctx.decision, start)
 
 
 async def earlier_result(ctx: StepContext, key: str, tool_ctx: ToolContext) -> CallResult | None:
     """What an earlier attempt made of a call that is not to run now, fit for the model to read."""
-    in_flight = ctx.runtime.in_flight
-    result = await in_flight.earlier(ctx.head, key)
-    call = in_flight.started(ctx.head.task_store.task, key)
+    result, call = await ctx.session.calls.earlier(key), ctx.session.calls.started_as(key)
     return await hooks.after(ctx, call, tool_ctx, result) if result and call else result
 
 
 async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> CallResult:
-    tool, workspace = call.tool, ctx.workspace(ahead)
-    tool_ctx = ctx.context(key, workspace)
+    tool, deadline = call.tool, asyncio.timeout(call.tool.timeout_s)
+    base = partial(_wait_for_turn, ctx.session.calls[key].turn, deadline) if ahead else ctx.parent.workspace
+    workspace = StoredWorkspace(ctx.runtime.snapshots, ctx.task, base)
+    tool_ctx = ctx.tool_context(key, workspace)
     keywords = (
         {**call.arguments, tool.context_parameter: tool_ctx} if tool.context_parameter else call.arguments
     )
-    deadline = asyncio.timeout(tool.timeout_s)
     try:
         async with deadline:
-            result = _returned(await invoke(tool.function, keywords))
+            result = _result_of(await invoke(tool.function, keywords))
         if tool_ctx.files.written:
             try:
                 result = result.but(workspace=await in_own_thread(workspace.write, tool_ctx.files.written))
             except OutlastError as error:
                 result = result.but(is_error=True, notices=(prompts.workspace_refused(error.message),))
     except Exception as error:
+        if isinstance(error, Outage) and tool.idempotent:
+            raise
         if not isinstance(error, ToolError):
             logger.warning("The tool %s failed: %s", tool.name, type(error).__name__)
         text = f"Timed out after {tool.timeout_s:g} s." if deadline.expired() else describe_error(error)
@@ -68,7 +73,21 @@ async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> CallRes
     return result
 
 
-def _returned(value: Any) -> CallResult:
+async def _wait_for_turn(turn: "asyncio.Future[Snapshot]", deadline: asyncio.Timeout) -> Snapshot:
+    """The call's own time stands still while it waits for the calls before it."""
+    loop, ends_at = asyncio.get_running_loop(), deadline.when()
+    left_s = None if ends_at is None else ends_at - loop.time()
+    with suppress(RuntimeError):  # It has expired or ended.
+        deadline.reschedule(None)
+    try:
+        return await asyncio.shield(turn)
+    finally:
+        if left_s is not None:
+            with suppress(RuntimeError):
+                deadline.reschedule(loop.time() + left_s)
+
+
+def _result_of(value: Any) -> CallResult:
     if isinstance(value, Handoff):
         transfer = Transfer(agent=value.agent, note=well_formed(value.note))
         return CallResult(text=f"Handing off to {value.agent}.", transfer=transfer)

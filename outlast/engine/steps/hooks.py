@@ -5,12 +5,13 @@ from outlast.agents.tools.context import ToolContext
 from outlast.agents.tools.registry import Allowed, Refused, describe_error
 from outlast.core.errors import Outage
 from outlast.core.text import well_formed
-from outlast.engine.runtime import StepContext
+from outlast.engine.context import StepContext
 from outlast.storage.checkpoints.records import CallResult
 
 
 async def before(ctx: StepContext, call: Allowed, tool_ctx: ToolContext) -> Allowed | Refused:
     for hook in filter(None, (ctx.agent.before_tool, call.tool.before)):
+        await ctx.confirmed()  # A hook may act outside.
         try:
             await ask(hook, call.arguments, ctx=tool_ctx, tool=call.tool.name)
         except Outage:
@@ -24,6 +25,7 @@ async def after(ctx: StepContext, call: Allowed, tool_ctx: ToolContext, result: 
     if result.final:
         return result
     for hook in filter(None, (call.tool.after, ctx.agent.after_tool)):
+        await ctx.confirmed()
         try:
             text = await ask(hook, call.arguments, ctx=tool_ctx, tool=call.tool.name, result=result.text)
         except Outage:

@@ -7,18 +7,17 @@ from functools import partial
 from itertools import takewhile
 
 from outlast.agents import prompts
+from outlast.core.contracts import Usage
 from outlast.core.conversation import Reply
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.faults import fault_point
-from outlast.core.protocol import StepResult
 from outlast.engine import transitions
-from outlast.engine.runtime import StepContext
+from outlast.engine.context import StepContext, StepOutcome
 from outlast.engine.steps import calls, limits
 from outlast.models import compaction
 from outlast.models.base import Completion, CompletionRequest, ContextOverflow
-from outlast.storage.checkpoints.cache import LoadedCheckpoint
 from outlast.storage.checkpoints.live import LiveOutput
-from outlast.storage.checkpoints.views import result_at
+from outlast.storage.checkpoints.loaded import LoadedCheckpoint
 
 COMPACT_AT = 0.8
 """The share of the context window at which the conversation is compacted."""
@@ -26,23 +25,24 @@ MAX_COMPACTIONS_IN_A_ROW = 10
 MAX_BACKOFF_S = 30
 
 
-async def call_model(ctx: StepContext) -> StepResult:
+async def call_model(ctx: StepContext) -> StepOutcome:
     agent, model = ctx.agent, ctx.agent.model_config
     limits.check_before_model(agent, ctx.state)
     if _estimated_tokens(ctx.head) > COMPACT_AT * model.context_window and _can_compact(ctx):
-        return result_at(ctx.parent).model_copy(update={"next": "compact"})
+        return ctx.unfinished(next="compact")
 
     try:
-        completion, refused_images = await ctx.paid_once("model", partial(_complete, ctx))
+        completion, refused_images = await _complete(ctx)
     except ContextOverflow:
         if ctx.state.compactions >= MAX_COMPACTIONS_IN_A_ROW:
             raise
-        return result_at(ctx.parent).model_copy(update={"next": "compact", "overflowed": True})
+        return ctx.unfinished(next="compact", overflowed=True)
     fault_point("model.replied", ctx.step)
 
     reply, tokens = completion.reply, completion.tokens
+    ctx.session.charge(limits.spend(Usage(), tokens, model.prices, turns=0))
     state = ctx.state.but(
-        usage=limits.spend(ctx.state.usage, tokens, model.prices, turns=1),
+        usage=ctx.state.usage + Usage(turns=1),
         reply_step=ctx.step,
         context_tokens=tokens.input + tokens.output,
         compactions=0,
@@ -50,24 +50,21 @@ async def call_model(ctx: StepContext) -> StepResult:
     )
     state, follow_up = transitions.after_reply(agent, state, reply, await calls.plan(ctx, reply))
     summary = reply.text.strip() or ", ".join(call.name for call in reply.calls) or "(empty reply)"
-    head = await ctx.commit("model", summary, state, messages=(reply, *follow_up))
-    return result_at(head.checkpoint)
+    return ctx.checkpoint("model", summary, state, messages=(reply, *follow_up))
 
 
-async def compact(ctx: StepContext, overflowed: bool) -> StepResult:
+async def compact(ctx: StepContext) -> StepOutcome:
     model, request = ctx.agent.model_config, await _request(ctx, ctx.state.refused_images)
     with _counting_attempts(ctx):
-        ask = partial(compaction.compact, ctx.runtime.models, model, request, refused=overflowed)
-        compacted = await ctx.paid_once("compaction", ask)
+        compacted = await compaction.compact(ctx.runtime.models, model, request, refused=ctx.input.overflowed)
+    ctx.session.charge(limits.spend(Usage(), compacted.tokens, model.prices, turns=0))
     state = ctx.state.but(
-        usage=limits.spend(ctx.state.usage, compacted.tokens, model.prices, turns=0),
         context_from=ctx.step,
         context_tokens=0,
         compactions=ctx.state.compactions + 1,
     )
     summary = f"compacted {len(request.messages)} messages to {len(compacted.messages)}"
-    head = await ctx.commit("compaction", summary, state, messages=compacted.messages)
-    return result_at(head.checkpoint)
+    return ctx.checkpoint("compaction", summary, state, messages=compacted.messages)
 
 
 async def _complete(ctx: StepContext) -> tuple[Completion, tuple[str, ...]]:
@@ -95,7 +92,7 @@ async def _request(ctx: StepContext, refused_images: tuple[str, ...]) -> Complet
     return CompletionRequest(
         instructions=prompts.instructions(agent),
         messages=messages,
-        tools=[] if agent.code else await ctx.registry.offered(ctx.context()),
+        tools=[] if agent.code else await ctx.registry.offered(ctx.tool_context()),
         cache_key=hashlib.sha256(ctx.parent.task.encode()).hexdigest()[:32],
     )
 

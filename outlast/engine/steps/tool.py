@@ -1,118 +1,171 @@
 """The step that gives one call its result."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from outlast.agents import prompts
 from outlast.agents.tools.registry import Allowed, Refused
-from outlast.core.contracts import Decided
+from outlast.agents.tools.waits import Delegate
 from outlast.core.conversation import ToolCall
+from outlast.core.error_kinds import UNKNOWN_TOOL
+from outlast.core.errors import Error, OutlastError
 from outlast.core.faults import fault_point
-from outlast.core.protocol import StepResult
+from outlast.core.protocol import Wait
 from outlast.core.text import mask, preview, well_formed
 from outlast.engine import transitions
-from outlast.engine.runtime import StepContext
-from outlast.engine.steps import approvals, hooks, limits
+from outlast.engine.context import StepContext, StepOutcome
+from outlast.engine.steps import approvals, hooks, limits, waits
 from outlast.engine.steps.calls import call_of
 from outlast.engine.steps.commands import run_command
+from outlast.engine.steps.delegate import delegate
 from outlast.engine.steps.functions import earlier_result, run_function
-from outlast.engine.steps.workspace import NotYet, TooEarly
+from outlast.engine.workspace import NotYet, TooEarly
 from outlast.sandboxes.operations import Shell
 from outlast.storage.checkpoints.records import CallRecord, CallResult, Pending
-from outlast.storage.checkpoints.views import call_key, result_at
+from outlast.storage.checkpoints.views import call_key, side_by_side
+
+MAX_DELEGATED_AT_ONCE = 32
+
+Settled = CallResult | Wait | Allowed
+"""A call's result, what it waits for, or the call itself if it needs approval first."""
 
 
-class _NeedsApproval(Exception):
-    def __init__(self, call: Allowed) -> None:
-        self.call = call
-
-
-async def run_tool(ctx: StepContext, ahead: int, decision: Decided | None) -> StepResult:
-    """Settle the pending call that has `ahead` others before it. It is committed after them."""
+async def run_tool(ctx: StepContext) -> StepOutcome:
     limits.check_before_call(ctx.agent, ctx.state)
-    pending = ctx.state.pending[ahead]
-    key, call = call_key(ctx.state, pending), call_of(ctx, ctx.head.reply, pending)
-    try:
-        result = await _settle(replace(ctx, decision=decision), pending, ahead, call)
-    except TooEarly:
-        ctx = await _in_turn(ctx, ahead)
-        return await run_tool(ctx, 0, decision) if _is_next(ctx, key) else result_at(ctx.parent)
-    except _NeedsApproval as gate:
-        ctx = await _in_turn(ctx, ahead)
-        asks = await approvals.ask_for(ctx, gate.call) if _is_next(ctx, key) else []
-        return result_at(ctx.parent).model_copy(update={"asks": asks})
+    pending = ctx.state.pending[0]
+    key = call_key(ctx.state, pending)
+    if ctx.decision:
+        await approvals.store_decision(ctx, ctx.decision)
 
-    secrets = ctx.runtime.app.secret_values()
-    result = approvals.with_decision(result.but(text=mask(result.text, secrets)), decision)
-    if result.outcome == "unknown" and not result.final:
-        warning = preview(f"Step {ctx.step + ahead}: outcome unknown: {pending.summary}", 160)
-        result = result.but(warnings=(*result.warnings, warning))
-    if ahead and not ctx.runtime.checkpoints.cached(ctx.parent.task, ctx.parent.step + ahead):
-        # The wait for its turn may be long, and a crash in it must not lose the result.
-        await asyncio.to_thread(ctx.head.task_store.add_call_result, key, result.but(final=True))
-        fault_point("call.outcome_stored", ctx.step + ahead)
-    ctx = await _in_turn(ctx, ahead)
-    if not _is_next(ctx, key):
-        return result_at(ctx.parent)
+    settled = (await _join_side_by_side(ctx) if pending.parallel else None) or await _settle(ctx, pending)
+    if isinstance(settled, Allowed):
+        return ctx.unfinished(asks=await approvals.ask_for(ctx, settled))
+    if isinstance(settled, Wait):
+        return ctx.unfinished(wait=settled)
 
+    result = _for_the_model(ctx, pending, settled)
     state, messages = transitions.after_result(ctx.runtime.app, ctx.state, ctx.head.reply, result)
-    head = await ctx.commit(
+    tool = preview(call_of(ctx, ctx.head.reply, pending).name)
+    return ctx.checkpoint(
         "tool",
         pending.summary,
         state,
         messages=messages,
-        workspace=ctx.parent.workspace if result.workspace is None else result.workspace,
-        sandbox=result.sandbox or ctx.parent.sandbox,
-        call=CallRecord(key=key, tool=preview(call.name), outcome=result.outcome, decision=result.decision),
+        call=CallRecord(
+            key=key, tool=tool, outcome=result.outcome, decision=result.decision, child=result.child
+        ),
+        **{name: value for name in ("workspace", "home", "sandbox") if (value := getattr(result, name))},
     )
-    ctx.runtime.in_flight.settle(ctx.parent.task, key)
-    if result.sandbox:
-        await ctx.runtime.sandboxes.discard_if_unused(result.sandbox, head.checkpoint)
-    return result_at(head.checkpoint)
 
 
-async def _settle(ctx: StepContext, pending: Pending, ahead: int, call: ToolCall) -> CallResult:
+async def _join_side_by_side(ctx: StepContext) -> CallResult | None:
+    """Start the calls that may run beside this one. Returns this one's result if it was started that way."""
+    calls, (first, *others) = ctx.session.calls, side_by_side(ctx.state)
+    own = calls[call_key(ctx.state, first)]
+    if not own.turn.done():
+        own.turn.set_result(ctx.parent.workspace)
+    for ahead, pending in enumerate(others, 1):
+        call = calls[call_key(ctx.state, pending)]
+        call.ahead = call.ahead or asyncio.ensure_future(_settle_ahead(ctx, pending, ahead))
+    return await asyncio.shield(own.ahead) if own.ahead else None
+
+
+async def _settle_ahead(ctx: StepContext, pending: Pending, ahead: int) -> CallResult | None:
+    """None if the call has to be settled in its own turn, which then joins whatever has started."""
+    key, ctx = (
+        call_key(ctx.state, pending),
+        replace(ctx, input=ctx.input.model_copy(update={"decision": None})),
+    )
+    try:
+        result = await _settle(ctx, pending, ahead)
+    except (TooEarly, Error):
+        return None
+    if not isinstance(result, CallResult):
+        return None
+    result = _for_the_model(ctx, pending, result, ahead).but(final=True)
+    if not ctx.session.calls[key].turn.done():
+        # The wait for its turn may be long, and a crash in it must not lose the result.
+        with suppress(Error):
+            await asyncio.to_thread(ctx.head.task_store.add_call_result, key, result)
+            fault_point("call.outcome_stored", ctx.step + ahead)
+    return result
+
+
+async def _settle(ctx: StepContext, pending: Pending, ahead: int = 0) -> Settled:
     key, decision = call_key(ctx.state, pending), ctx.decision
     if pending.source == "verify":
         check = ctx.state.checks[pending.index]
         return await run_command(ctx, key, Shell(script=check.command, timeout_s=check.timeout_s))
 
-    tool_ctx = ctx.context(key, NotYet() if ahead else None)
-    # Whatever says "not run" asks the ledger first: an earlier attempt may have run it under other rules.
+    call, tool_ctx = call_of(ctx, ctx.head.reply, pending), ctx.tool_context(key, NotYet() if ahead else None)
+    # An earlier attempt may have run this call under other rules. Check before reporting it as not run.
     if decision and not decision.approved:
         rejection = CallResult(text=prompts.rejected(decision), is_error=True, outcome="rejected")
         return await earlier_result(ctx, key, tool_ctx) or rejection
     if decision and decision.arguments is not None:
         call = approvals.edit(call, decision.arguments)
 
+    await _require_tool(ctx, pending, call)
     screened = await ctx.registry.screen(call, tool_ctx)
-    if isinstance(screened, Allowed) and screened.gated and not decision:
-        if earlier := await earlier_result(ctx, key, tool_ctx):
-            return earlier
-        raise _NeedsApproval(screened)
+    if isinstance(screened, Allowed) and approvals.must_ask(ctx, screened):
+        return await earlier_result(ctx, key, tool_ctx) or screened
     if isinstance(screened, Allowed):
         screened = await hooks.before(ctx, screened, tool_ctx)
     if isinstance(screened, Refused):
         refusal = CallResult(text=well_formed(screened.reason), is_error=True, outcome="refused")
         return await earlier_result(ctx, key, tool_ctx) or refusal
-    return await hooks.after(ctx, screened, tool_ctx, await _run(ctx, key, ahead, screened))
+    result = await _run(ctx, key, ahead, screened)
+    return result if isinstance(result, Wait) else await hooks.after(ctx, screened, tool_ctx, result)
 
 
-async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> CallResult:
-    if not call.tool.in_sandbox:
+async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> CallResult | Wait:
+    if not (call.tool.in_sandbox or call.tool.waits):
         return await run_function(ctx, key, ahead, call)
-    operation = call.tool.function(**call.arguments)
-    if isinstance(operation, Shell):
-        operation.timeout_s = min(operation.timeout_s, call.tool.timeout_s)
-    return await run_command(await _in_turn(ctx, ahead), key, operation)
+    if ahead:
+        raise TooEarly
+    wanted = call.tool.function(**call.arguments)
+    if isinstance(wanted, Delegate):
+        return await delegate(ctx, key, wanted, partial(_later_delegations, ctx))
+    if call.tool.waits:
+        return await waits.poll(ctx, key, wanted)
+    if isinstance(wanted, Shell):
+        wanted.timeout_s = min(wanted.timeout_s, call.tool.timeout_s)
+    return await run_command(ctx, key, wanted)
 
 
-async def _in_turn(ctx: StepContext, ahead: int) -> StepContext:
-    if not ahead:
-        return ctx
-    return replace(ctx, head=await ctx.runtime.checkpoints.wait_for(ctx.head, ctx.parent.step + ahead))
+async def _later_delegations(ctx: StepContext) -> dict[str, Delegate]:
+    """Up to the first other call, which may change the files that later sub-agents start from."""
+    calls = {}
+    for pending in ctx.state.pending[1:MAX_DELEGATED_AT_ONCE]:
+        key = call_key(ctx.state, pending)
+        screened = await ctx.registry.screen(call_of(ctx, ctx.head.reply, pending), ctx.tool_context(key))
+        if isinstance(screened, Refused):
+            continue
+        wanted = screened.tool.function(**screened.arguments) if screened.tool.waits else None
+        if screened.gated or not isinstance(wanted, Delegate):
+            break
+        if isinstance(await hooks.before(ctx, screened, ctx.tool_context(key)), Allowed):
+            calls[key] = wanted
+    return calls
 
 
-def _is_next(ctx: StepContext, key: str) -> bool:
-    """False if the task was ended and resumed while this call waited for its turn."""
-    return bool(ctx.state.pending) and call_key(ctx.state, ctx.state.pending[0]) == key
+async def _require_tool(ctx: StepContext, pending: Pending, call: ToolCall) -> None:
+    """A tool that was there for the reply and is missing here means that this worker has another app."""
+    was_there = pending.known or pending.gated or pending.parallel
+    # A server's tools may come and go by themselves, so there only an approved call is worth a wait.
+    if (
+        was_there
+        and (ctx.decision or not ctx.registry.has_toolsets)
+        and not await ctx.registry.has(call.name)
+    ):
+        raise OutlastError(UNKNOWN_TOOL, f"Agent {ctx.agent.name!r} has no tool {preview(call.name)!r}")
+
+
+def _for_the_model(ctx: StepContext, pending: Pending, result: CallResult, ahead: int = 0) -> CallResult:
+    result = result.but(text=mask(result.text, ctx.runtime.app.secret_values()))
+    if result.outcome == "unknown" and not result.final:
+        warning = preview(f"Step {ctx.step + ahead}: outcome unknown: {pending.summary}", 160)
+        result = result.but(warnings=(*result.warnings, warning))
+    return approvals.with_decision(result, ctx.decision)

@@ -17,9 +17,7 @@ from temporalio.runtime import (
 
 from outlast.core.errors import OutlastError
 from outlast.core.settings import EnvSettings
-from outlast.storage.checkpoints.cache import CheckpointCache, LoadedCheckpoint
 from outlast.storage.checkpoints.records import Checkpoint
-from outlast.storage.stores.base import Store
 
 STEP_SECONDS = "outlast_step_duration_seconds"
 STEP_BUCKETS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
@@ -92,17 +90,3 @@ class Metrics:
 
     def ended(self, state: str) -> None:
         self._ended.add(1, {"state": state})
-
-
-class MeteredCache(CheckpointCache):
-    """Counts a step where it is committed, so that no retry and no late worker counts it twice."""
-
-    def __init__(self, store: Store, metrics: Metrics) -> None:
-        super().__init__(store)
-        self._metrics = metrics
-
-    async def commit(self, parent: LoadedCheckpoint, checkpoint: Checkpoint) -> LoadedCheckpoint:
-        head = await super().commit(parent, checkpoint)
-        if head.checkpoint is checkpoint:
-            self._metrics.step(parent.checkpoint, checkpoint)
-        return head

@@ -12,9 +12,7 @@ from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, 
 
 from outlast.core.contracts import Status
 from outlast.engine.telemetry.logs import current_task
-from outlast.engine.telemetry.metrics import MeteredCache, Metrics, MetricsSettings, temporal_runtime
-from outlast.storage.checkpoints.cache import CheckpointCache
-from outlast.storage.stores.base import Store
+from outlast.engine.telemetry.metrics import Metrics, MetricsSettings, temporal_runtime
 
 if TYPE_CHECKING:
     from outlast.engine.telemetry.traces import Traces
@@ -33,9 +31,6 @@ class Observer(Interceptor):
         # Each line has the task's id already, and these would add a whole dict.
         activity.logger.activity_info_on_message = False
         workflow.logger.workflow_info_on_message = False
-
-    def checkpoints(self, store: Store) -> CheckpointCache:
-        return MeteredCache(store, self.metrics) if self.metrics else CheckpointCache(store)
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
         return _Observed(next, self)

@@ -18,7 +18,8 @@ from opentelemetry.trace import StatusCode
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from outlast.core.protocol import HELD_ELSEWHERE, Step
+from outlast.core.error_kinds import HELD_ELSEWHERE
+from outlast.core.protocol import Step
 from outlast.engine.telemetry.logs import current_task
 
 
@@ -44,7 +45,7 @@ class Traces:
             "temporal.attempt": info.attempt,
         }
         if isinstance(argument, Step):
-            attributes["outlast.after_step"] = argument.after + argument.ahead
+            attributes["outlast.after_step"] = argument.after
         with self._tracer.start_as_current_span(
             info.activity_type, attributes=attributes, record_exception=False, set_status_on_exception=False
         ) as span:

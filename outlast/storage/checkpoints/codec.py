@@ -2,14 +2,17 @@
 
 import hashlib
 import struct
+from contextlib import suppress
 from typing import TypeVar
 
 import zstandard
+from pydantic import ValidationError
 
+from outlast.core.error_kinds import NEWER_FORMAT
 from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints.records import Record
 
-FORMAT = 1
+FORMAT = 2
 
 _HEADER = struct.Struct("<III32s")
 _SKIPPABLE_FRAME = (0x184D2A50, _HEADER.size - 8)
@@ -27,9 +30,10 @@ def decode(kind: type[R], key: str, data: bytes) -> R:
     version = _HEADER.unpack(header.ljust(_HEADER.size))[2]
     if header != _header(version, body):
         raise OutlastError("corrupt_object", f"The stored object {key} does not match its hash")
-    if version > FORMAT:
-        raise OutlastError("newer_format", f"{key} has format {version}; upgrade Outlast to read it")
-    return kind.model_validate_json(zstandard.decompress(body))
+    if version <= FORMAT:
+        with suppress(ValidationError):  # The hash is right, so a newer release has added a field or a value.
+            return kind.model_validate_json(zstandard.decompress(body))
+    raise OutlastError(NEWER_FORMAT, f"{key} was written by a newer release; upgrade Outlast to read it")
 
 
 def _header(version: int, body: bytes) -> bytes:

@@ -5,11 +5,13 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from outlast.core.contracts import Decided, Failure, Limits, State, Usage
+from outlast.core.contracts import Approval, Child, Decided, Failure, Limits, State, Usage
 from outlast.core.conversation import Image, Message
 from outlast.core.protocol import Next
 from outlast.storage.checkpoints.manifest import Resolved, StoredMount
 from outlast.storage.snapshots import Snapshot
+
+StepKind = Literal["start", "resume", "model", "tool", "message", "compaction", "sandbox", "attempts"]
 
 
 def now() -> datetime:
@@ -17,9 +19,12 @@ def now() -> datetime:
 
 
 class Record(BaseModel):
-    """A field with an alias is stored under the name that format 1 gave it."""
+    """A field with an alias is stored under the name that format 1 gave it.
 
-    model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)
+    Unknown fields are refused, or an older release would drop them from the next checkpoint.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", validate_by_name=True, serialize_by_alias=True)
 
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
@@ -41,6 +46,19 @@ class Request(Record):
     manifest: Resolved = Resolved()
     forked_from: Origin | None = None
     """The steps up to this one are that task's, and are read from there."""
+    workspaces: tuple[Origin, ...] = ()
+    """The files that it starts from, merged if they are several."""
+    context: Any = None
+    labels: dict[str, str] = {}
+    attempts: int = 1
+    parent: str | None = None
+    """For a sub-agent or an attempt, the task that started it."""
+    root: str | None = None
+    """The first of its ancestors."""
+    depth: int = 0
+    task_queue: str | None = None
+    first_message: str | None = None
+    """A hash of the message that a fork was made with."""
     at: datetime = Field(default_factory=now)
 
 
@@ -55,6 +73,8 @@ class Pending(Record):
     in_sandbox: bool = False
     parallel: bool = False
     gated: bool = False
+    known: bool = False
+    """The worker that got the reply had the tool, so a worker without it must pass the step on."""
 
 
 class Check(Record):
@@ -81,9 +101,19 @@ class TaskState(Record):
     """A handoff that takes effect once the reply's other calls have their results."""
     handoffs: int = 0
     messages_read: int = Field(default=0, alias="heard")
+    answers: tuple[int, ...] = ()
+    """The unread messages that `ask_user` has returned, which are not read a second time."""
+    events_read: dict[str, int] = {}
+    """By the events' name."""
+    attempts: int = 0
+    """If set, this many forks try the rest of the task, and the first to complete is adopted."""
+    resumed_at: int = 0
+    """The step of the last resume or fork."""
 
     usage: Usage = Usage()
     limits: Limits = Limits()
+    turns_before: int = 0
+    """The turns used before the latest follow-up, which gets the whole turn limit again."""
     usage_at_handoff: Usage | None = None
     checks: tuple[Check, ...] = ()
     failed_checks: int = 0
@@ -125,6 +155,13 @@ class SandboxRecord(Record):
     """That step was its first."""
     set_up: tuple[str, ...] = ()
     """The setups whose changes to the workspace are in a checkpoint, so that later sandboxes undo them."""
+    processes_alive: bool = False
+    temporary_files: bool = False
+
+    @property
+    def has_unsaved_state(self) -> bool:
+        """Whether the sandbox may hold more than the checkpoint does."""
+        return self.workspace_token is not None and (self.processes_alive or self.temporary_files)
 
 
 class CallRecord(Record):
@@ -135,24 +172,32 @@ class CallRecord(Record):
     outcome: Literal["ran", "refused", "rejected", "unknown"]
     decision: Decided | None = None
     """With `arguments` if the approver edited them. Otherwise the reply's own ran."""
+    child: str | None = None
+    """The sub-agent's task."""
 
 
 class Checkpoint(Record):
     task: str
     step: int
-    kind: Literal["start", "resume", "model", "tool", "message", "compaction"]
+    kind: StepKind
     agent: str
     """The agent that made this step."""
     summary: str
     messages: tuple[Message, ...] = ()
     """What the step adds to the conversation. For a compaction, the whole new context."""
     workspace: Snapshot = Snapshot()
+    home: Snapshot = Snapshot()
     state: TaskState
     sandbox: SandboxRecord | None = None
     call: CallRecord | None = None
     run: str | None = None
-    """The workflow run that started or resumed the task here."""
+    """The workflow run that last started or resumed the task."""
     at: datetime = Field(default_factory=now)
+
+    @property
+    def sandbox_generation(self) -> int:
+        """Names the next new sandbox. It changes only when a step uses one, so one can start early."""
+        return 1 + max(self.sandbox.step if self.sandbox else 0, self.state.resumed_at)
 
 
 class CallStarted(Record):
@@ -173,17 +218,49 @@ class CallResult(Record):
     notices: tuple[str, ...] = ()
     outcome: Literal["ran", "refused", "rejected", "unknown"] = "ran"
     workspace: Snapshot | None = None
+    home: Snapshot | None = None
     sandbox: SandboxRecord | None = None
     transfer: Transfer | None = None
     decision: Decided | None = None
     warnings: tuple[str, ...] = ()
+    child: str | None = None
+    usage: Usage | None = None
+    """The sub-agent's."""
+    answer: int | None = None
+    """The number of the message that answered a question."""
+    event: tuple[str, int] | None = None
+    """The name and the number of the event that ended a wait."""
     final: bool = False
     """The `after` hooks have run; do not run them again."""
 
 
 class StoredMessage(Record):
+    """A person's message, or an event with its data as JSON."""
+
     text: str
     by: str | None = None
+    id: str | None = None
+    reply_to: str | None = None
+    interrupts: bool = False
+    """It came with a resume or a fork, so the calls that had not run are not run."""
+
+
+class MessageId(Record):
+    """Which entry of a message log stands for an id."""
+
+    number: int
+
+
+class Upgrade(Record):
+    """What only the history of an older release's run knew, for the run that replaces it."""
+
+    approvals: tuple[Approval, ...] = ()
+    decisions: tuple[Decided, ...] = ()
+    paused: bool = False
+
+
+class StoredDecision(Record):
+    decision: Decided
 
 
 class End(Record):
@@ -192,6 +269,9 @@ class End(Record):
     state: State
     error: Failure | None = None
     warnings: tuple[str, ...] = ()
+    children: tuple[Child, ...] = ()
+    children_usage: Usage = Usage()
+    """Of the children that the end cut off. A resume counts it when it merges them."""
     at: datetime = Field(default_factory=now)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
+from outlast.core.contracts import Decided
 from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints.codec import R, decode, encode
 from outlast.storage.checkpoints.records import (
@@ -15,7 +16,9 @@ from outlast.storage.checkpoints.records import (
     Live,
     Record,
     Request,
+    StoredDecision,
     StoredMessage,
+    Upgrade,
 )
 from outlast.storage.checkpoints.uses import Uses
 from outlast.storage.stores.base import Store
@@ -34,17 +37,17 @@ class TaskStore:
         self.uses = Uses(store, self.prefix)
 
     def request(self) -> Request | None:
-        return self._get(Request, "request")
+        return self.get(Request, "request")
 
     def add_request(self, request: Request) -> Request:
-        return self._first("request", request)
+        return self.add("request", request)
 
     def step_key(self, step: int) -> str:
-        return self.prefix + _numbered("steps", step)
+        return self.prefix + numbered("steps", step)
 
     def checkpoint(self, step: int) -> Checkpoint | None:
         """One of the task's own checkpoints, if it has been written."""
-        return self._get(Checkpoint, _numbered("steps", step))
+        return self.get(Checkpoint, numbered("steps", step))
 
     def at(self, step: int) -> Checkpoint:
         """A checkpoint that must exist, which may be one of the task that this one was forked from."""
@@ -73,7 +76,7 @@ class TaskStore:
 
     def latest(self) -> Checkpoint | None:
         """The task's own newest checkpoint."""
-        step = self._highest("steps")
+        step = self.highest("steps")
         if step is None:
             self.uses.refuse_if_collected()
             return None
@@ -81,48 +84,52 @@ class TaskStore:
 
     def add_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
         """Returns the one that stands, which is the first that was written for its step."""
-        return self._first(_numbered("steps", checkpoint.step), checkpoint)
+        return self.add(numbered("steps", checkpoint.step), checkpoint)
 
     def call_started(self, call: str) -> CallStarted | None:
-        return self._get(CallStarted, f"calls/{call}.mark")
+        return self.get(CallStarted, f"calls/{call}.mark")
 
     def add_call_started(self, call: str, call_started: CallStarted) -> CallStarted:
-        return self._first(f"calls/{call}.mark", call_started)
+        return self.add(f"calls/{call}.mark", call_started)
 
     def call_result(self, call: str) -> CallResult | None:
-        return self._get(CallResult, f"calls/{call}.returned")
+        return self.get(CallResult, f"calls/{call}.returned")
 
     def add_call_result(self, call: str, call_result: CallResult) -> CallResult:
-        return self._first(f"calls/{call}.returned", call_result)
+        return self.add(f"calls/{call}.returned", call_result)
 
-    def message(self, number: int) -> StoredMessage | None:
-        return self._get(StoredMessage, _numbered("said", number))
+    def decision(self, approval: str) -> Decided | None:
+        stored = self.get(StoredDecision, f"decisions/{digest(approval)}")
+        return stored.decision if stored else None
 
-    def message_count(self) -> int:
-        return self._highest("said") or 0
+    def add_decision(self, decision: Decided) -> None:
+        self.add(f"decisions/{digest(decision.approval)}", StoredDecision(decision=decision))
 
-    def add_message(self, number: int, message: StoredMessage) -> None:
-        self._first(_numbered("said", number), message)
+    def upgrade(self, run: str) -> Upgrade | None:
+        return self.get(Upgrade, f"upgrades/{run}")
 
-    def text(self, digest: str) -> str | None:
-        message = self._get(StoredMessage, f"texts/{digest}")
+    def add_upgrade(self, run: str, upgrade: Upgrade) -> None:
+        self.add(f"upgrades/{run}", upgrade)
+
+    def text(self, name: str) -> str | None:
+        message = self.get(StoredMessage, f"texts/{name}")
         return message.text if message else None
 
     def add_text(self, text: str) -> str:
         """Store a message that is too long for a signal, and return its hash."""
-        digest = hashlib.sha256(text.encode()).hexdigest()
-        self._first(f"texts/{digest}", StoredMessage(text=text))
-        return digest
+        name = digest(text)
+        self.add(f"texts/{name}", StoredMessage(text=text))
+        return name
 
     def end(self, step: int | None) -> End | None:
         """How the task ended at `step`. None stands for before its first checkpoint."""
-        return self._get(End, f"ends/{'start' if step is None else step}")
+        return self.get(End, f"ends/{'start' if step is None else step}")
 
     def put_end(self, step: int | None, end: End) -> None:
         self.store.put(f"{self.prefix}ends/{'start' if step is None else step}", encode(end))
 
     def live(self) -> Live | None:
-        return self._get(Live, "live")
+        return self.get(Live, "live")
 
     def put_live(self, live: Live) -> None:
         self.store.put(f"{self.prefix}live", encode(live))
@@ -133,24 +140,30 @@ class TaskStore:
         origin = request.forked_from if request else None
         return (TaskStore(self.store, origin.task), origin.step) if origin else None
 
-    def _get(self, kind: type[R], name: str) -> R | None:
+    def get(self, kind: type[R], name: str) -> R | None:
         data = self.store.get(self.prefix + name)
         return None if data is None else decode(kind, self.prefix + name, data)
 
-    def _first(self, name: str, record: R) -> R:
+    def add(self, name: str, record: R) -> R:
+        """Create-if-absent. Returns the record that stands."""
         if self.store.create(self.prefix + name, encode(record)):
             return record
-        standing: Record | None = self._get(type(record), name)
+        standing: Record | None = self.get(type(record), name)
         if not isinstance(standing, type(record)):
             raise OutlastError(
                 "missing_checkpoint", f"{self.prefix}{name} was removed while task {self.task} ran"
             )
         return standing
 
-    def _highest(self, folder: str) -> int | None:
+    def highest(self, folder: str) -> int | None:
         newest = next(self.store.list(f"{self.prefix}{folder}/", limit=1), None)
         return _COUNTDOWN - int(newest.key.rpartition("/")[2]) if newest else None
 
 
-def _numbered(folder: str, number: int) -> str:
+def numbered(folder: str, number: int) -> str:
     return f"{folder}/{_COUNTDOWN - number:010d}"
+
+
+def digest(text: str) -> str:
+    """Any text as a part of a key."""
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -2,12 +2,15 @@
 
 from pydantic_core import to_json
 
-from outlast.core.contracts import SandboxStatus, Status
+from outlast.core.contracts import Question, SandboxStatus, Status, WorkspaceRef
 from outlast.core.protocol import NextCall, StepResult
+from outlast.core.text import clip
 from outlast.storage.checkpoints.records import Checkpoint, End, Pending, TaskState
+from outlast.storage.checkpoints.task_store import digest
 
 MAX_SIDE_BY_SIDE = 16
 MAX_INLINE_RESULT_BYTES = 32_000
+MAX_QUESTION_CHARACTERS = 4000
 
 
 def call_key(state: TaskState, pending: Pending) -> str:
@@ -15,40 +18,71 @@ def call_key(state: TaskState, pending: Pending) -> str:
     return f"{state.reply_step}.{'v' if pending.source == 'verify' else ''}{pending.index}"
 
 
-def result_at(checkpoint: Checkpoint) -> StepResult:
-    state = checkpoint.state
+def side_by_side(state: TaskState) -> list[Pending]:
+    """The next call, and those after it that may run at the same time."""
     batch = list(state.pending[:1])
     for pending in state.pending[1:MAX_SIDE_BY_SIDE]:
         if not (batch[0].parallel and pending.parallel):
             break
         batch.append(pending)
-    sandbox = checkpoint.sandbox
-    is_new = sandbox is not None and sandbox.is_new and sandbox.step == checkpoint.step
-    return StepResult(
-        step=checkpoint.step,
-        agent=state.agent,
-        next=state.next,
-        usage=state.usage,
-        calls=[
-            NextCall(
-                key=call_key(state, call), summary=call.summary, in_sandbox=call.in_sandbox, gated=call.gated
-            )
-            for call in batch
-        ],
-        handoffs=state.handoffs,
-        heard=state.messages_read,
-        warnings=list(state.warnings),
-        failure=state.failure,
-        sandbox=SandboxStatus.model_validate(sandbox, from_attributes=True) if is_new else None,
+    return batch
+
+
+def question_id(task: str, call: str) -> str:
+    return digest(f"{task}/{call}")[:16]
+
+
+def held_back(checkpoint: Checkpoint) -> Question | None:
+    """The reply or the answer that `human_input` holds back until a person has seen it."""
+    state = checkpoint.state
+    if state.next != "input":
+        return None
+    if state.answer and not state.pending:
+        answer = state.answer[0]
+        kind, text = "accept", answer if isinstance(answer, str) else to_json(answer).decode()
+    else:
+        kind, text = "go_on", "\n".join(call.summary for call in state.pending) or "Go on?"
+    return Question(
+        id=question_id(checkpoint.task, str(state.reply_step)),
+        task=checkpoint.task,
+        kind=kind,
+        text=clip(text, MAX_QUESTION_CHARACTERS),
     )
 
 
+def result_at(checkpoint: Checkpoint) -> StepResult:
+    state, sandbox = checkpoint.state, checkpoint.sandbox
+    result = StepResult(
+        step=checkpoint.step,
+        agent=state.agent,
+        next="attempts" if state.attempts else state.next,
+        usage=state.usage,
+        handoffs=state.handoffs,
+        question=None if state.attempts else held_back(checkpoint),
+        warnings=list(state.warnings),
+        failure=state.failure,
+    )
+    if state.pending:
+        call = state.pending[0]
+        result.call = NextCall(
+            key=call_key(state, call), summary=call.summary, in_sandbox=call.in_sandbox, gated=call.gated
+        )
+    if sandbox and sandbox.has_unsaved_state:
+        result.unsaved, result.processes_alive = True, sandbox.processes_alive
+    if sandbox and sandbox.is_new and sandbox.step == checkpoint.step:
+        result.sandbox = SandboxStatus(
+            provider=sandbox.provider, name=sandbox.name, started_at=sandbox.started_at
+        )
+    return result
+
+
 def status_at(task: str, checkpoint: Checkpoint | None, end: End) -> Status:
-    status = Status(id=task, state=end.state, error=end.error)
+    status = Status(id=task, state=end.state, error=end.error, children=list(end.children))
     if checkpoint:
         state = checkpoint.state
         status.agent, status.step = state.agent, checkpoint.step
-        status.usage, status.warnings = state.usage, [*state.warnings, *end.warnings]
+        status.workspace = WorkspaceRef(task=task, step=checkpoint.step)
+        status.usage, status.warnings = state.usage + end.children_usage, [*state.warnings, *end.warnings]
         if state.next == "done" and state.answer:
             status.result = state.answer[0]
     return status

@@ -1,14 +1,13 @@
-"""The stored workspace behind a tool's `tool_ctx.files`."""
+"""The stored workspace behind a tool's `ctx.files`."""
 
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import NoReturn, TypeVar
 
 from outlast.core.errors import Outage
-from outlast.storage.checkpoints.cache import CheckpointCache, LoadedCheckpoint
 from outlast.storage.snapshots import Entry, Snapshot, Snapshots
 
 RETRY_S = 1
@@ -24,11 +23,9 @@ class StoredWorkspace:
     """
 
     def __init__(
-        self, snapshots: Snapshots, checkpoints: CheckpointCache, head: LoadedCheckpoint, ahead: int
+        self, snapshots: Snapshots, task: str, base: Snapshot | Callable[[], Awaitable[Snapshot]]
     ) -> None:
-        self._snapshots, self._checkpoints, self._head = snapshots, checkpoints, head
-        self._turn = head.checkpoint.step + ahead
-        self._base = None if ahead else head.checkpoint.workspace
+        self._snapshots, self._task, self._base = snapshots, task, base
         self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
         self.closed = False
 
@@ -42,22 +39,18 @@ class StoredWorkspace:
         return self._patiently(lambda base: b"".join(self._snapshots.read(base, path)))
 
     def write(self, files: Mapping[str, bytes | None]) -> Snapshot:
-        return self._patiently(
-            lambda base: self._snapshots.write_files(self._head.task_store.task, base, files)
-        )
+        return self._patiently(lambda base: self._snapshots.write_files(self._task, base, files))
 
     def _patiently(self, action: Callable[[Snapshot], T]) -> T:
         if threading.get_ident() == self._loop_thread:
             raise RuntimeError("`ctx.files` blocks; in an async function, use `await ctx.files.aio.…`")
         while not self.closed:
             try:
-                if self._base is not None:
+                if isinstance(self._base, Snapshot):
                     return action(self._base)
                 with suppress(TimeoutError):
-                    turn = asyncio.wait_for(self._checkpoints.wait_for(self._head, self._turn), RETRY_S)
-                    self._base = (
-                        asyncio.run_coroutine_threadsafe(turn, self._loop).result().checkpoint.workspace
-                    )
+                    turn = asyncio.wait_for(self._base(), RETRY_S)
+                    self._base = asyncio.run_coroutine_threadsafe(turn, self._loop).result()
             except Outage:
                 time.sleep(RETRY_S)
         raise RuntimeError("The call has ended")

@@ -1,0 +1,35 @@
+"""The error kinds that code branches on. Any other kind is only shown to people."""
+
+BAD_EDIT = "bad_edit"
+BAD_ID = "bad_id"
+BAD_INPUT = "bad_input"
+BAD_SNAPSHOT = "bad_snapshot"
+COLLECTED = "collected"
+INTERNAL_ERROR = "internal_error"
+NEWER_FORMAT = "newer_format"
+TASK_EXISTS = "task_exists"
+UNKNOWN_AGENT = "unknown_agent"
+UNKNOWN_APPROVAL = "unknown_approval"
+UNKNOWN_TOOL = "unknown_tool"
+WORKSPACE_LIMIT = "workspace_limit"
+WRONG_STORE = "wrong_store"
+
+HELD_ELSEWHERE = "held_elsewhere"
+"""A worker turns a step down, because another worker has the task's session."""
+SUPERSEDED = "superseded"
+"""Temporal has given the step to another attempt."""
+WORKER_STOPPED = "worker_stopped"
+"""A worker that is shutting down gives up a step, and the task with it."""
+WRONG_WORKER = "wrong_worker"
+"""A worker passes a step on, because it lacks the task's store, release, agent or tool."""
+
+LIMIT_REACHED = {
+    "turns": "turn_limit",
+    "tokens": "token_limit",
+    "seconds": "time_limit",
+    "cost": "cost_limit",
+}
+"""By the limit's name."""
+NEEDS_ANOTHER_WORKER = (NEWER_FORMAT, UNKNOWN_AGENT, UNKNOWN_TOOL, WRONG_STORE)
+NOT_IN_STORE = (BAD_ID, BAD_INPUT, COLLECTED, TASK_EXISTS, WRONG_STORE)
+"""A run that fails to begin in one of these ways has no task in the store, so it writes nothing there."""

@@ -1,0 +1,281 @@
+"""Gets a step a sandbox that has proved which checkpoint it holds: the task's last one, or else a new one."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from datetime import datetime
+
+from outlast.agents.agent import Agent
+from outlast.core.contracts import SandboxStatus
+from outlast.core.errors import Error
+from outlast.core.faults import fault_point
+from outlast.engine.attempts import ensure_current
+from outlast.engine.sandboxes.lease import Lease, SandboxHandle
+from outlast.engine.sandboxes.manager import SandboxManager
+from outlast.engine.sandboxes.profile import environment_of, profile_of, provider_of, setup_of
+from outlast.sandboxes.provider import SandboxLost
+from outlast.storage.checkpoints.loaded import LoadedCheckpoint
+from outlast.storage.checkpoints.records import Checkpoint, SandboxRecord, now
+from outlast.storage.snapshots import Change, Snapshot
+
+USABLE_LIFETIME = 0.9
+"""The share of a provider's lifetime that a command may reach into before it gets a new sandbox."""
+
+
+class TaskSandbox:
+    """A session's sandbox. The start, the restore and a step that began early may all ask for it at once."""
+
+    def __init__(self, manager: SandboxManager, task: str) -> None:
+        self._manager, self._task = manager, task
+        self._opening = asyncio.Lock()
+        self.handle: SandboxHandle | None = None
+        self.losses = (0, 0)
+        """A step, and how often a sandbox has died under its command."""
+
+    async def start(self, head: LoadedCheckpoint, agent: Agent) -> tuple[SandboxStatus, bool]:
+        """Wake the task's sandbox or make one. Also says whether it is new."""
+        async with self._opening:
+            resumed = await self._resume(head.checkpoint, agent, command_s=0)
+            handle = resumed or await self._make(head.checkpoint, agent)
+        status = SandboxStatus(provider=handle.provider, name=handle.name, started_at=handle.started_at)
+        return status, not resumed
+
+    async def restore(self, head: LoadedCheckpoint, agent: Agent) -> None:
+        async with self._opening:
+            if not (self.handle and self.handle.restored):
+                await self._open(head, agent, command_s=0, reuse=True)
+
+    @asynccontextmanager
+    async def lease(
+        self,
+        head: LoadedCheckpoint,
+        agent: Agent,
+        *,
+        command_s: float = 0,
+        reuse: bool = True,
+        confirm: bool = False,
+    ) -> AsyncIterator[Lease]:
+        """A guest that holds `head`'s workspace. With `confirm`, one that has answered just now.
+
+        Raises `Stale` if the sandbox turns out to hold something else; try again without `reuse`.
+        """
+        async with self._opening:
+            if confirm:
+                await self.disconnect()
+            lease = await self._open(head, agent, command_s, reuse)
+        async with self._using(lease):
+            yield lease
+
+    @asynccontextmanager
+    async def lease_if_alive(self, head: LoadedCheckpoint, agent: Agent) -> AsyncIterator[Lease | None]:
+        async with self._opening:
+            handle = await self._resume(head.checkpoint, agent, command_s=None)
+            lease = await self._fill(handle, head, agent, resumed=True) if handle else None
+        if lease is None:
+            yield None
+            return
+        async with self._using(lease):
+            yield lease
+
+    async def remove(self, checkpoint: Checkpoint, agent: Agent | None, *, for_good: bool) -> tuple[str, ...]:
+        """Give up the task's sandbox, and any made for a later step. Returns what could not be removed."""
+        manager, last, handle = self._manager, checkpoint.sandbox, self.handle
+        await self.disconnect()
+        self.handle = None
+        unused = {(handle.provider, handle.name)} if handle else set()
+        if agent and any(pending.in_sandbox for pending in checkpoint.state.pending[:1]):
+            unused.add((provider_of(agent, manager.settings), manager.next_name(checkpoint, agent)))
+        warnings: tuple[str, ...] = ()
+        if last:
+            await ensure_current()
+            may_pause = not for_good and bool(last.workspace_token)
+            warnings += await manager.try_to_remove(last.provider, last.name, may_pause)
+            fault_point("sandbox.removed", checkpoint.step + 1)
+            unused.discard((last.provider, last.name))
+        for provider, name in unused:
+            await ensure_current()
+            warnings += await manager.try_to_remove(provider, name)
+        return warnings
+
+    async def destroy(self) -> None:
+        """The sandbox that this worker knows of, which needs no store."""
+        await self.disconnect()
+        handle, self.handle = self.handle, None
+        if handle:
+            await self._manager.try_to_remove(handle.provider, handle.name)
+
+    async def discard_if_unused(self, ours: SandboxRecord, standing: Checkpoint) -> None:
+        """After a commit: another worker's checkpoint may stand, or ours may have given the sandbox up."""
+        kept = standing.sandbox
+        if kept and kept.guest_id == ours.guest_id and kept.workspace_token:
+            return
+        await self.disconnect()
+        self.handle = None
+        # Another worker may have made the task's present sandbox under the same name.
+        if kept and kept.workspace_token and kept.name == ours.name and not await self._still_answers(ours):
+            return
+        await self._manager.try_to_remove(ours.provider, ours.name)
+
+    async def disconnect(self) -> None:
+        if self.handle and self.handle.guest:
+            guest, self.handle.guest = self.handle.guest, None
+            await guest.close()
+
+    @asynccontextmanager
+    async def _using(self, lease: Lease) -> AsyncIterator[None]:
+        lease.handle.interrupted = True
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, SandboxLost):
+                step, losses = self.losses
+                self.losses = (lease.step, losses + 1 if step == lease.step else 1)
+            await self.disconnect()
+            raise
+        lease.handle.interrupted = False
+        if lease.spoiled:
+            await self.disconnect()
+
+    async def _open(self, head: LoadedCheckpoint, agent: Agent, command_s: float, reuse: bool) -> Lease:
+        parent = head.checkpoint
+        if reuse and (resumed := await self._resume(parent, agent, command_s)):
+            return await self._fill(resumed, head, agent, resumed=True)
+        early = (
+            self.handle
+            if self.handle and self.handle.name == self._manager.next_name(parent, agent)
+            else None
+        )
+        # The workspace may have changed since it started, or it may have run a reply that was never stored.
+        if early and not (reuse and early.restored in (None, _restored_token(parent))):
+            await ensure_current()
+            await self.destroy()
+        return await self._fill(await self._make(parent, agent), head, agent, resumed=False)
+
+    async def _wake(self, parent: Checkpoint, agent: Agent) -> None:
+        """A paused sandbox begins a new lifetime, so that its processes outlast a wait of any length."""
+        last = parent.sandbox
+        if not (last and last.workspace_token and last.profile == profile_of(agent, self._manager.settings)):
+            return
+        provider = self._manager.providers.get(last.provider)
+        # Asking takes a listing, which a young sandbox is not worth.
+        if not provider.lifetime_s or (now() - last.started_at).total_seconds() < provider.lifetime_s / 10:
+            return
+        if any(sandbox.name == last.name and sandbox.paused for sandbox in await provider.list()):
+            with suppress(SandboxLost):
+                await self._connect(last.provider, last.name, now())
+
+    async def _resume(
+        self, parent: Checkpoint, agent: Agent, command_s: float | None
+    ) -> SandboxHandle | None:
+        """The sandbox that `parent` names, if it is alive and will do."""
+        last = parent.sandbox
+        if self.handle and self.handle.name == self._manager.next_name(parent, agent):
+            return None  # It has been replaced already.
+        if not self.handle:
+            await self._wake(parent, agent)
+        if last and self._fits(last, parent, agent, command_s):
+            with suppress(SandboxLost):
+                handle = await self._connect(last.provider, last.name, last.started_at)
+                if handle.guest_id == last.guest_id:
+                    return handle
+        return None
+
+    async def _make(self, parent: Checkpoint, agent: Agent) -> SandboxHandle:
+        """The task's next sandbox, which an earlier attempt may have made."""
+        manager, name = self._manager, self._manager.next_name(parent, agent)
+        warnings: tuple[str, ...] = ()
+        if not (self.handle and self.handle.name == name and self.handle.guest):
+            await ensure_current()
+            if last := parent.sandbox:
+                warnings = await manager.try_to_remove(last.provider, last.name)
+            await self.disconnect()
+            # Known from now on, so that it is removed even if this work is dropped.
+            if not (self.handle and self.handle.name == name):
+                self.handle = SandboxHandle(provider_of(agent, manager.settings), name, now())
+            await manager.create(parent, agent)
+        handle = await self._connect(provider_of(agent, manager.settings), name, now())
+        handle.warnings = warnings or handle.warnings
+        return handle
+
+    def _fits(self, last: SandboxRecord, parent: Checkpoint, agent: Agent, command_s: float | None) -> bool:
+        """`command_s` is None if nothing is to run, so that the sandbox's age does not matter."""
+        if last.workspace_token is None or last.profile != profile_of(agent, self._manager.settings):
+            return False
+        lifetime_s = self._manager.providers.get(last.provider).lifetime_s
+        if lifetime_s is None or command_s is None:
+            return True
+        started_at = (
+            self.handle.started_at if self.handle and self.handle.name == last.name else last.started_at
+        )
+        # By the checkpoint's time, so that every attempt at the step decides alike.
+        age_s = (parent.at - started_at).total_seconds()
+        return age_s + min(command_s, lifetime_s / 2) < USABLE_LIFETIME * lifetime_s
+
+    async def _fill(
+        self, handle: SandboxHandle, head: LoadedCheckpoint, agent: Agent, resumed: bool
+    ) -> Lease:
+        """Bring the guest's workspace to `head`'s."""
+        assert handle.guest
+        parent, last = head.checkpoint, head.checkpoint.sandbox
+        over = last.workspace_token if resumed and last else None
+        token = f"{over}+{parent.workspace.id}" if over else _restored_token(parent)
+        if over and last and last.workspace == parent.workspace.id:
+            token = over
+        elif handle.restored != token:
+            try:
+                await self._load(handle, head, agent, token, over)
+            except BaseException:
+                await self.disconnect()
+                raise
+            handle.restored = token
+        return Lease(handle.guest, token, handle, profile_of(agent, self._manager.settings), parent)
+
+    async def _load(
+        self, handle: SandboxHandle, head: LoadedCheckpoint, agent: Agent, token: str, over: str | None
+    ) -> None:
+        assert handle.guest
+        parent, workspace, snapshots = head.checkpoint, head.checkpoint.workspace, self._manager.snapshots
+        held: Snapshot | None = None
+        if over and parent.sandbox:
+            # Function tools have written files since the sandbox's last step.
+            held = (await asyncio.to_thread(head.task_store.at, parent.sandbox.step)).workspace
+        else:
+            await ensure_current()  # Loading runs the setup commands.
+
+        def undo(by_setup: Iterable[Change]) -> Iterable[Change]:
+            return snapshots.changes(workspace, since=snapshots.extend(parent.task, workspace, by_setup))
+
+        mounts = [mount.path for mount in parent.state.mounts]
+        await handle.guest.load(
+            step=parent.step + 1,
+            workspace_token=token,
+            over=over,
+            changes=lambda: snapshots.changes(workspace, since=held),
+            environment=environment_of(agent, self._manager.settings, mounts),
+            undo_setup=undo if parent.sandbox and setup_of(agent) in parent.sandbox.set_up else None,
+        )
+        fault_point("sandbox.restored", parent.step + 1)
+
+    async def _connect(self, provider: str, name: str, started_at: datetime) -> SandboxHandle:
+        if self.handle and self.handle.name == name and self.handle.guest:
+            return self.handle
+        guest = await self._manager.connect(provider, name)
+        await self.disconnect()
+        if not (self.handle and self.handle.name == name):
+            self.handle = SandboxHandle(provider, name, started_at)
+        if self.handle.guest_id != guest.guest_id:
+            self.handle.restored = None
+        self.handle.guest, self.handle.guest_id = guest, guest.guest_id
+        return self.handle
+
+    async def _still_answers(self, sandbox: SandboxRecord) -> bool:
+        try:
+            guest = await self._manager.connect(sandbox.provider, sandbox.name)
+        except Error:
+            return False
+        await guest.close()
+        return guest.guest_id == sandbox.guest_id
+
+
+def _restored_token(parent: Checkpoint) -> str:
+    return f"restored+{parent.workspace.id}"

@@ -1,0 +1,149 @@
+"""Copies the signals `say` and `event` from a run's history to the store, in order and each once.
+
+History already has them, so they never travel through an activity's input, whatever their size. Anyone may
+do the copying: the workflow's activity, the sender, or whoever resumes a run that was terminated.
+"""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+from pydantic_core import to_json
+from temporalio.api.common.v1 import Payload
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from outlast.core.contracts import STATUS_MEMO, Decision, Question, Say, SentEvent, Status
+from outlast.core.faults import fault_point
+from outlast.core.text import well_formed
+from outlast.storage.checkpoints.message_log import MessageLog
+from outlast.storage.checkpoints.records import MessageId, StoredMessage
+from outlast.storage.checkpoints.task_store import TaskStore, numbered
+from outlast.temporal import rpc
+
+WITH_A_CHILD = 0
+"""Stands for the number of a message that answered a child's question, and is stored with that child."""
+
+
+class _Signal(NamedTuple):
+    name: str
+    payloads: Sequence[Payload]
+    status: Payload | None
+    """What the task showed when Temporal took the signal."""
+
+
+async def store_signals(client: Client, task_store: TaskStore, run_id: str, *, closed: bool = False) -> None:
+    """With `closed`, also the message in the run's input, which its first step may not have stored."""
+    events = await history(client, task_store.task, run_id)
+    if is_from_older_release(events):
+        return  # That release numbered its messages itself.
+    started = events[0].workflow_execution_started_event_attributes
+    run = started.original_execution_run_id
+    if closed and isinstance(body := await decode(client, started.input.payloads), dict):
+        with suppress(ValidationError):
+            await asyncio.to_thread(store_first_message, task_store, Say.model_validate(body.get("say")), run)
+
+    signals = _signals(events)
+    done = await asyncio.to_thread(task_store.highest, f"signals/{run}") or 0
+    for position, signal in enumerate(signals[done:], done + 1):
+        body, default_id = await decode(client, signal.payloads), f"{run}:{position}"
+        with suppress(ValidationError):  # The workflow has logged it.
+            if signal.name == "event":
+                await asyncio.to_thread(_store_event, task_store, SentEvent.model_validate(body), default_id)
+                continue
+            shown = await decode(client, [signal.status]) if signal.status else None
+            question = Status.model_validate(shown).question if shown else None
+            await asyncio.to_thread(_store_say, task_store, Say.model_validate(body), default_id, question)
+        fault_point("message.stored")
+    if len(signals) > done:
+        await asyncio.to_thread(note_stored, task_store, run, len(signals))
+
+
+async def store_from_earlier_run(client: Client, task_store: TaskStore) -> None:
+    """For an id that is started again through Temporal. Its last run may have been terminated."""
+    if await asyncio.to_thread(task_store.request):
+        query = f"WorkflowId={json.dumps(task_store.task, ensure_ascii=False)} AND ExecutionStatus!='Running'"
+        with suppress(RPCError):  # Visibility may be away, or lag.
+            async for execution in client.list_workflows(query, limit=1):
+                await store_signals(client, task_store, execution.run_id, closed=True)
+
+
+def store_first_message(task_store: TaskStore, say: Say, run: str) -> None:
+    """The message that a run was resumed or forked with."""
+    MessageLog(task_store).append(stored_message(task_store, say, f"{run}:0").but(interrupts=True))
+
+
+def note_stored(task_store: TaskStore, run: str, signals: int) -> None:
+    task_store.add(numbered(f"signals/{run}", signals), MessageId(number=signals))
+
+
+def stored_message(task_store: TaskStore, say: Say, default_id: str | None) -> StoredMessage:
+    text = (task_store.text(say.stored) if say.stored else None) or well_formed(say.text)
+    return StoredMessage(text=text, by=say.by, id=say.id or default_id, reply_to=say.reply_to)
+
+
+async def decision_time(client: Client, task: str, run_id: str, decision: Decision) -> datetime | None:
+    for event in await history(client, task, run_id):
+        signal = event.workflow_execution_signaled_event_attributes
+        if signal.signal_name == "decide":
+            with suppress(ValidationError):
+                if Decision.model_validate(await decode(client, signal.input.payloads)) == decision:
+                    return event.event_time.ToDatetime(UTC)
+    return None
+
+
+async def history(client: Client, task: str, run_id: str) -> Sequence[HistoryEvent]:
+    with rpc.explained():
+        handle = client.get_workflow_handle(task, run_id=run_id)
+        return (await handle.fetch_history(rpc_timeout=rpc.RPC_TIMEOUT)).events
+
+
+def is_from_older_release(events: Sequence[HistoryEvent]) -> bool:
+    """This release's workflow records a marker in its first workflow task."""
+    for event, following in zip(events, [*events[1:], HistoryEvent()], strict=True):
+        if event.HasField("workflow_task_completed_event_attributes"):
+            return not following.HasField("marker_recorded_event_attributes")
+    return False
+
+
+async def decode(client: Client, payloads: Sequence[Payload]) -> Any:
+    """The first of the arguments, as the workflow gets it. None if it cannot be read."""
+    try:
+        return (await client.data_converter.decode(payloads[:1]))[0]
+    except (LookupError, RuntimeError, ValueError):
+        return None
+
+
+def _signals(events: Sequence[HistoryEvent]) -> list[_Signal]:
+    signals, status = [], events[0].workflow_execution_started_event_attributes.memo.fields.get(STATUS_MEMO)
+    for event in events:
+        upserted = event.workflow_properties_modified_event_attributes.upserted_memo.fields
+        status = upserted.get(STATUS_MEMO) or status
+        signal = event.workflow_execution_signaled_event_attributes
+        if signal.signal_name in ("say", "event"):
+            signals.append(_Signal(signal.signal_name, signal.input.payloads, status))
+    return signals
+
+
+def _store_say(task_store: TaskStore, say: Say, default_id: str, question: Question | None) -> None:
+    message, log = stored_message(task_store, say, default_id), MessageLog(task_store)
+    if not question or say.reply_to not in (None, question.id):
+        log.append(message)
+    elif question.task == task_store.task:
+        log.append(message.but(reply_to=question.id))
+    elif log.number_of(say.id or default_id) is None:
+        MessageLog(TaskStore(task_store.store, question.task)).append(message.but(reply_to=question.id))
+        log.claim(say.id or default_id, WITH_A_CHILD)
+
+
+def _store_event(task_store: TaskStore, event: SentEvent, default_id: str) -> None:
+    MessageLog(task_store, event.name).append(stored_event(event, default_id))
+
+
+def stored_event(event: SentEvent, default_id: str) -> StoredMessage:
+    return StoredMessage(text=to_json(event.data).decode(), id=event.id or default_id)

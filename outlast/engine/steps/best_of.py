@@ -1,0 +1,68 @@
+"""Best of N: forks try the rest of the task side by side, and the first to pass its checks is adopted."""
+
+import asyncio
+
+from outlast.core.contracts import Child, Failure, Usage
+from outlast.core.protocol import ChildStart, Wait
+from outlast.core.text import preview
+from outlast.engine.context import StepContext, StepOutcome
+from outlast.engine.steps import children, limits
+from outlast.storage.checkpoints.loaded import load
+from outlast.storage.checkpoints.records import Checkpoint, Origin, Request
+from outlast.storage.checkpoints.task_store import TaskStore
+
+_OWN = ("limits", "messages_read", "answers", "events_read", "handoffs", "usage_at_handoff", "turns_before")
+"""What the task keeps of its own state when it adopts an attempt's."""
+
+
+async def run_attempts(ctx: StepContext) -> StepOutcome:
+    tried = ctx.input.children
+    if not tried:
+        return ctx.unfinished(wait=Wait(children=await asyncio.to_thread(_prepare, ctx), first_wins=True))
+    winner = next((child for child in tried if child.state == "completed"), None)
+    if not winner and (starved := await asyncio.to_thread(children.restart_starved, ctx, tried)):
+        return ctx.unfinished(wait=Wait(children=starved, first_wins=True))
+    if not winner:
+        cause = next((child.error.message for child in tried if child.error), "they were cancelled")
+        message = preview(f"None of {len(tried)} attempts passed. The first: {cause}", 1000)
+        return ctx.unfinished(next="failed", failure=Failure(kind="attempts_failed", message=message))
+    return await _adopt(ctx, winner)
+
+
+def _prepare(ctx: StepContext) -> list[ChildStart]:
+    count, starts = ctx.state.attempts, []
+    share = children.share_of(limits.remaining(ctx.agent, ctx.state, Usage()), count)
+    for number in range(1, count + 1):
+        task = children.child_id(ctx.parent, "attempt", children.attempt_key(number))
+        title = f"Attempt {number} of {count}: {ctx.runtime.app.preview(ctx.head.request.prompt, 100)}"
+        origin = Origin(task=ctx.task, step=ctx.parent.step)
+        children.add_request(ctx, Request(task=task, prompt=title, forked_from=origin))
+        child = Child(id=task, agent=ctx.state.agent, title=title, kind="attempt")
+        starts.append(ChildStart(child=child, limits=share))
+    return starts
+
+
+async def _adopt(ctx: StepContext, winner: Child) -> Checkpoint:
+    store, snapshots, parent = ctx.runtime.store, ctx.runtime.snapshots, ctx.parent
+    task_store = TaskStore(store, winner.id)
+    latest = await asyncio.to_thread(task_store.latest)
+    assert latest, "A task that has completed has a checkpoint"
+    head = await asyncio.to_thread(load, task_store, latest.step)
+    compacted = latest.state.context_from != ctx.state.context_from
+    spent = await asyncio.to_thread(children.usage_of_unmerged, store, parent, ctx.input.children)
+    state = latest.state.but(
+        **{name: getattr(ctx.state, name) for name in _OWN},
+        usage=ctx.state.usage + spent,
+        context_from=ctx.step if compacted else ctx.state.context_from,
+        reply_step=ctx.step,
+        resumed_at=ctx.step,
+    )
+    return ctx.checkpoint(
+        "attempts",
+        f"kept {winner.id}",
+        state,
+        messages=head.context if compacted else head.context[len(ctx.head.context) :],
+        workspace=await asyncio.to_thread(snapshots.adopt, ctx.task, parent.workspace, latest.workspace),
+        home=await asyncio.to_thread(snapshots.adopt, ctx.task, parent.home, latest.home),
+        sandbox=latest.sandbox and latest.sandbox.but(name="", workspace_token=None, step=parent.step),
+    )

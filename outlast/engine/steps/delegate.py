@@ -1,0 +1,87 @@
+"""The tool `delegate`: sub-agents work on forks of the workspace, and each call merges one of them."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+
+from outlast.agents import prompts
+from outlast.agents.tools.waits import Delegate
+from outlast.core.contracts import Child, Usage
+from outlast.core.error_kinds import WORKSPACE_LIMIT
+from outlast.core.errors import OutlastError
+from outlast.core.protocol import ChildStart, Wait
+from outlast.core.text import clip, preview
+from outlast.engine.context import StepContext
+from outlast.engine.steps import children, limits
+from outlast.storage.checkpoints.records import CallResult, Origin, Request
+from outlast.storage.checkpoints.task_store import TaskStore
+
+MAX_DEPTH = 3
+MAX_ANSWER_CHARACTERS = 40_000
+
+LaterCalls = Callable[[], Awaitable[dict[str, Delegate]]]
+"""The `delegate` calls that follow in the same reply and may start now, by key."""
+
+
+async def delegate(ctx: StepContext, key: str, call: Delegate, later: LaterCalls) -> CallResult | Wait:
+    if call.agent not in ctx.agent.subagent_names:
+        names = ", ".join(ctx.agent.subagent_names)
+        return CallResult(text=f"{ctx.agent.name} can only delegate to: {names}.", is_error=True)
+    if ctx.head.request.depth >= MAX_DEPTH:
+        return CallResult(text=prompts.too_deep(MAX_DEPTH), is_error=True)
+
+    batch = [child.id for child in ctx.input.children]
+    if (own := children.child_id(ctx.parent, call.agent, key)) not in batch:
+        calls = {key: call} | {
+            k: c for k, c in (await later()).items() if c.agent in ctx.agent.subagent_names
+        }
+        return Wait(call=key, children=await asyncio.to_thread(_prepare, ctx, calls))
+    unmerged = ctx.input.children[batch.index(own) :]
+    if starved := await asyncio.to_thread(children.restart_starved, ctx, unmerged):
+        return Wait(call=key, children=starved)
+    return await asyncio.to_thread(_merge, ctx, key, unmerged[0])
+
+
+def _prepare(ctx: StepContext, calls: dict[str, Delegate]) -> list[ChildStart]:
+    # The parent keeps a share too, to review what comes back.
+    share = children.share_of(limits.remaining(ctx.agent, ctx.state, Usage()), len(calls) + 1)
+    starts = []
+    for key, call in calls.items():
+        agent, task = ctx.runtime.app.agent(call.agent), children.child_id(ctx.parent, call.agent, key)
+        origin = Origin(task=ctx.task, step=ctx.parent.step)
+        children.add_request(
+            ctx, Request(task=task, prompt=call.task, agent=agent.name, workspaces=(origin,))
+        )
+        child = Child(id=task, agent=agent.name, title=ctx.runtime.app.preview(call.task, 120))
+        starts.append(ChildStart(child=child, limits=limits.lowest(share, agent.limits)))
+    return starts
+
+
+def _merge(ctx: StepContext, key: str, child: Child) -> CallResult:
+    status, last = children.ended_status(ctx.runtime.store, child)
+    result = CallResult(text="", is_error=True, child=child.id, usage=status.usage)
+    if status.state != "completed" or last is None:
+        cause = status.error.message if status.error else status.state
+        warning = preview(f"Sub-agent {child.id} did not complete: {cause}", 160)
+        return result.but(text=prompts.child_failed(child.id, cause), warnings=(warning,))
+
+    answer = (
+        status.result if isinstance(status.result, str) else json.dumps(status.result, ensure_ascii=False)
+    )
+    answer = clip(answer, MAX_ANSWER_CHARACTERS)
+    base = TaskStore(ctx.runtime.store, child.id).at(0).workspace
+    label = f"{child.agent}-{key.replace('.', '-')}"
+    try:
+        merged = ctx.runtime.snapshots.merge(ctx.task, base, ctx.parent.workspace, last.workspace, label)
+    except OutlastError as error:
+        if error.kind != WORKSPACE_LIMIT:
+            raise
+        return result.but(text=f"{answer}\n\n{prompts.child_failed(child.id, error.message)}")
+    conflicts = [f"{conflict.path}: {conflict.reason}" for conflict in merged.conflicts]
+    paths = ", ".join(conflict.path for conflict in merged.conflicts[:20])
+    return result.but(
+        text=prompts.child_merged(answer, merged.changed, conflicts, merged.notes),
+        is_error=False,
+        workspace=merged.snapshot,
+        warnings=(preview(f"Step {ctx.step}: merge conflict in {paths}", 160),) if conflicts else (),
+    )

@@ -1,0 +1,128 @@
+"""A new task's request and first checkpoint. Blocking."""
+
+import secrets
+
+from outlast.agents import prompts
+from outlast.agents.agent import DEFAULT_MAX_TURNS, Agent
+from outlast.core.contracts import Failure, Limits, TaskInput
+from outlast.core.conversation import Message, UserMessage
+from outlast.core.error_kinds import WRONG_STORE
+from outlast.core.errors import OutlastError
+from outlast.core.faults import fault_point
+from outlast.core.text import preview
+from outlast.engine import lineage, transitions
+from outlast.engine.requests import check_same_request, request_from
+from outlast.engine.runtime import Runtime
+from outlast.engine.sandboxes.profile import secrets_of
+from outlast.manifests import File, Manifest
+from outlast.manifests.resolve import combine, describe, resolve
+from outlast.storage.checkpoints.manifest import Resolved
+from outlast.storage.checkpoints.records import Checkpoint, Request, TaskState
+from outlast.storage.checkpoints.task_store import TaskStore
+
+
+def stored_request(
+    runtime: Runtime, task_store: TaskStore, stored: Request | None, given: TaskInput
+) -> Request:
+    if given.stored and stored is None:
+        message = f"{runtime.store.url} lacks this task; give its starter and the workers one OUTLAST_STORE"
+        raise OutlastError(WRONG_STORE, message)
+    if given.stored and stored:
+        return stored
+    task, files = task_store.task, Manifest({path: File(text) for path, text in given.files.items()})
+    manifest = resolve(files, task, runtime.snapshots, runtime.store) if given.files else Resolved()
+    request = request_from(task_store, given, manifest, runtime.settings.task_queue)
+    if stored is None:
+        stored = task_store.add_request(request)
+        fault_point("request.stored")
+    # Starting an id again resumes its task, perhaps with the prompt alone, or other limits or another agent.
+    check_same_request(
+        runtime.snapshots, stored, request, given, only=given.model_fields_set - {"agent", "limits"}
+    )
+    return stored
+
+
+def first_checkpoint(runtime: Runtime, request: Request, given: TaskInput, run: str) -> Checkpoint:
+    only_merges = bool(request.workspaces) and not request.prompt.strip()
+    name = given.agent or request.agent
+    agent = runtime.app.agent(name) if only_merges else ready_agent(runtime, name)
+    first = Checkpoint(
+        task=request.task,
+        step=0,
+        kind="start",
+        agent=agent.name,
+        summary=preview(request.prompt, 200) or "merge",
+        state=TaskState(
+            agent=agent.name,
+            next="model",
+            nonce=secrets.token_hex(8),
+            limits=limits_for(agent, request, given),
+        ),
+        run=run,
+    )
+    conflicts: list[str] = []
+    if request.parent:
+        first, manifest = _from_parent(runtime, request, first)
+    else:
+        manifest, conflicts = _own_files(runtime, request, agent)
+
+    messages: list[Message] = [UserMessage(text=request.prompt, source="prompt")]
+    if manifest.snapshot.files or manifest.mounts or manifest.descriptions:
+        messages.append(UserMessage(text=describe(manifest, runtime.snapshots)))
+    if conflicts:
+        messages.append(UserMessage(text=prompts.merge_conflicts(conflicts)))
+    state = transitions.take_over(agent, first.state.but(mounts=manifest.mounts))
+    state = with_attempts(transitions.with_check(agent, state, request.verify), request)
+    if only_merges and conflicts:
+        failure = Failure(kind="merge_conflict", message=preview("; ".join(conflicts), 1000))
+        state = state.but(next="failed", failure=failure)
+    elif only_merges:
+        state = state.but(next="done", answer=(f"Merged {len(request.workspaces)} workspaces.",))
+    elif conflicts:
+        state = transitions.with_warnings(state, [preview(f"Merge conflict: {'; '.join(conflicts)}", 160)])
+    return first.but(messages=tuple(messages), workspace=manifest.snapshot, state=state)
+
+
+def with_attempts(state: TaskState, request: Request) -> TaskState:
+    if request.attempts > 1 and not state.checks:
+        raise OutlastError(
+            "needs_verify", "Several attempts need a `verify` command, to tell which one passes"
+        )
+    return state.but(attempts=request.attempts if request.attempts > 1 else 0)
+
+
+def ready_agent(runtime: Runtime, name: str | None) -> Agent:
+    """The agent, once it is clear that the worker has its keys."""
+    agent = runtime.app.agent(name)
+    runtime.models.check(agent.model_config)
+    secrets_of(agent)
+    return agent
+
+
+def limits_for(agent: Agent, request: Request, given: TaskInput) -> Limits:
+    return Limits(turns=DEFAULT_MAX_TURNS).updated(agent.limits).updated(request.limits).updated(given.limits)
+
+
+def _own_files(runtime: Runtime, request: Request, agent: Agent) -> tuple[Resolved, list[str]]:
+    """Other tasks' workspaces take the place of the agent's manifest, which their first task has had."""
+    task, snapshots, store = request.task, runtime.snapshots, runtime.store
+    own, conflicts = Resolved(), list[str]()
+    if request.workspaces:
+        merged, conflicts = lineage.merge(snapshots, task, request.workspaces)
+        own = Resolved(snapshot=merged)
+    elif agent.manifest:
+        own = resolve(agent.manifest, task, snapshots, store)
+    return combine(task, snapshots, store, own, request.manifest, agent.mountable), conflicts
+
+
+def _from_parent(runtime: Runtime, request: Request, first: Checkpoint) -> tuple[Checkpoint, Resolved]:
+    """A sub-agent points at its parent's workspace and home. Nothing is copied."""
+    [origin] = request.workspaces
+    parent = TaskStore(runtime.store, origin.task).at(origin.step)
+    # Only to say which setups have changed the workspace already.
+    sandbox = parent.sandbox and parent.sandbox.but(
+        name="", guest_id="", workspace_token=None, step=0, is_new=False
+    )
+    return first.but(home=parent.home, sandbox=sandbox), Resolved(
+        snapshot=parent.workspace, mounts=parent.state.mounts
+    )

@@ -1,0 +1,44 @@
+"""Calls that wait: for an answer, a time or an event. The workflow waits, and the step then runs again."""
+
+import asyncio
+
+from outlast.agents import prompts
+from outlast.agents.tools.waits import AskUser, Sleep, WaitForEvent
+from outlast.core.contracts import Question
+from outlast.core.protocol import Wait
+from outlast.core.text import clip, mask
+from outlast.engine.context import StepContext
+from outlast.engine.steps.messages import unread
+from outlast.storage.checkpoints.message_log import MessageLog
+from outlast.storage.checkpoints.records import CallResult
+from outlast.storage.checkpoints.views import MAX_QUESTION_CHARACTERS, question_id
+
+MAX_EVENT_CHARACTERS = 100_000
+
+
+async def poll(ctx: StepContext, key: str, wanted: AskUser | Sleep | WaitForEvent) -> CallResult | Wait:
+    if isinstance(wanted, AskUser):
+        return await _ask(ctx, key, wanted)
+    if isinstance(wanted, WaitForEvent):
+        events = MessageLog(ctx.head.task_store, wanted.name).after(ctx.state.events_read.get(wanted.name, 0))
+        if found := await asyncio.to_thread(lambda: next(events, None)):
+            return CallResult(text=clip(found[1].text, MAX_EVENT_CHARACTERS), event=(wanted.name, found[0]))
+
+    if ctx.input.timed_out:
+        return CallResult(
+            text=prompts.slept(wanted.seconds) if isinstance(wanted, Sleep) else prompts.NO_EVENT
+        )
+    if any(message.text.strip() for message in (await unread(ctx)).values()):
+        return CallResult(text=prompts.WAIT_INTERRUPTED)
+    return Wait(call=key, seconds=wanted.seconds, event=None if isinstance(wanted, Sleep) else wanted.name)
+
+
+async def _ask(ctx: StepContext, key: str, wanted: AskUser) -> CallResult | Wait:
+    asked = question_id(ctx.task, key)
+    for number, message in (await unread(ctx)).items():
+        if message.reply_to == asked:
+            return CallResult(text=message.text if message.text.strip() else prompts.NO_ANSWER, answer=number)
+    secrets = ctx.runtime.app.secret_values()
+    text = clip(mask(wanted.question, secrets), MAX_QUESTION_CHARACTERS)
+    choices = [mask(choice, secrets) for choice in wanted.choices]
+    return Wait(call=key, question=Question(id=asked, task=ctx.task, text=text, choices=choices))

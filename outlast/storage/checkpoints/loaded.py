@@ -1,0 +1,44 @@
+"""A checkpoint together with the model's context at it, which is spread over the steps before."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from outlast.core.conversation import Message, Reply
+from outlast.storage.checkpoints.records import Checkpoint, Request
+from outlast.storage.checkpoints.task_store import TaskStore
+
+
+@dataclass(frozen=True)
+class LoadedCheckpoint:
+    checkpoint: Checkpoint
+    request: Request
+    task_store: TaskStore
+    context: tuple[Message, ...] = ()
+    context_bytes: int = 0
+
+    @property
+    def reply(self) -> Reply:
+        """The reply whose calls are pending."""
+        return next(message for message in reversed(self.context) if isinstance(message, Reply))
+
+    def then(self, checkpoints: Iterable[Checkpoint]) -> "LoadedCheckpoint":
+        last, context, size = self.checkpoint, list(self.context), self.context_bytes
+        for last in checkpoints:
+            if last.state.context_from == last.step:
+                context, size = [], 0
+            context += last.messages
+            size += sum(len(message.model_dump_json()) for message in last.messages)
+        return replace(self, checkpoint=last, context=tuple(context), context_bytes=size)
+
+
+def load(task_store: TaskStore, step: int, known: LoadedCheckpoint | None = None) -> LoadedCheckpoint:
+    """Reads only the steps after `known`, where that is an earlier one of the same context. Blocking."""
+    checkpoint = task_store.at(step)
+    first = checkpoint.state.context_from
+    if known and first <= known.checkpoint.step <= step:
+        return known.then(task_store.between(known.checkpoint.step + 1, step))
+    request = task_store.request()
+    assert request, "A task's request is stored before its first checkpoint"
+    return LoadedCheckpoint(checkpoint, request, task_store).then(
+        [*task_store.between(first, step - 1), checkpoint]
+    )

@@ -1,0 +1,121 @@
+"""Sub-agents and attempts. Each is a task of its own, which runs as a child workflow."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from temporalio import workflow
+from temporalio.common import Priority
+from temporalio.exceptions import ChildWorkflowError, WorkflowAlreadyStartedError
+
+from outlast.core.contracts import PARENT_MEMO, STATUS_MEMO, TASK_WORKFLOW, TITLE_MEMO, State, TaskInput
+from outlast.core.markdown import one_line
+from outlast.core.protocol import (
+    BACKGROUND_PRIORITY,
+    WORKFLOW_TASK_TIMEOUT,
+    ChildReport,
+    ChildStart,
+    Inbox,
+    RunState,
+    Wait,
+    fairness_key,
+)
+from outlast.workflows.dispatch import cancel_and_wait
+from outlast.workflows.outcome import outcome_of
+from outlast.workflows.updates import INBOX_SIGNAL, Updates
+
+MAX_RUNNING = 8
+MAX_SHOWN = 100
+
+
+class Children:
+    def __init__(self, state: RunState, inbox: Inbox, changed: Callable[[], None]) -> None:
+        self._state, self._inbox, self._changed = state, inbox, changed
+        self._runs: list[asyncio.Task[None]] = []
+        self._places = asyncio.Semaphore(MAX_RUNNING)
+
+    @property
+    def running(self) -> bool:
+        return not all(run.done() for run in self._runs)
+
+    def start_wanted(self) -> None:
+        """Start the children that the last step asked for. That step runs again when all have ended."""
+        state, wait = self._state, self._state.last.wait
+        if not (wait and wait.children):
+            return
+        state.last.wait = None
+        wanted = {start.child.id: ChildReport(child=start.child) for start in wait.children}
+        state.children = dict(list((state.children | wanted).items())[-MAX_SHOWN:])
+        # Children that go on with higher limits are a part of the batch that they were first started in.
+        state.batch = state.batch if wanted.keys() <= set(state.batch) else list(wanted)
+        self._runs = [asyncio.create_task(self._run(start, wait)) for start in wait.children]
+
+    async def cancel(self) -> None:
+        await cancel_and_wait(self._runs)
+
+    async def _run(self, start: ChildStart, wait: Wait) -> None:
+        ended: State = "completed"
+        failure = None
+        try:
+            async with self._places:
+                await self._see_through(start)
+        except (ChildWorkflowError, asyncio.CancelledError) as error:
+            ended, failure = outcome_of(error)
+        child = start.child.model_copy(update={"state": ended, "error": failure})
+        self._state.children = self._state.children | {child.id: ChildReport(child=child)}
+        self._changed()
+        if wait.first_wins and ended == "completed":
+            for run in self._runs:
+                if run is not asyncio.current_task():
+                    run.cancel()
+
+    async def _see_through(self, start: ChildStart) -> None:
+        await workflow.wait_condition(lambda: not self._inbox.paused)
+        handle = await self._start(start)
+        updates = Updates(handle.id, INBOX_SIGNAL, lambda: self._inbox_of(handle.id), already_sent=Inbox())
+        try:
+            await handle
+        except (ChildWorkflowError, asyncio.CancelledError):
+            await updates.stop()
+            raise
+        await updates.stop()
+
+    async def _start(self, start: ChildStart) -> workflow.ChildWorkflowHandle[Any, Any]:
+        state, child = self._state, start.child
+        given = TaskInput(prompt=child.title, stored=True, limits=start.limits)
+        memo = {key: value for key, value in workflow.memo().items() if key != STATUS_MEMO}
+        while True:
+            with suppress(WorkflowAlreadyStartedError):
+                return await workflow.start_child_workflow(
+                    TASK_WORKFLOW,
+                    given.model_dump(mode="json", exclude_defaults=True),
+                    id=child.id,
+                    # Temporal's default would terminate the child, which skips the removal of its sandbox.
+                    parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
+                    task_timeout=WORKFLOW_TASK_TIMEOUT,
+                    memo=memo | {TITLE_MEMO: child.title, PARENT_MEMO: state.task},
+                    search_attributes=workflow.info().typed_search_attributes,
+                    static_summary=one_line(f"{child.agent}: {child.title}"),
+                    priority=Priority(
+                        BACKGROUND_PRIORITY, fairness_key=fairness_key(state.root or state.task)
+                    ),
+                )
+            await workflow.sleep(1, summary="the child's earlier run is still ending")
+
+    def _inbox_of(self, child: str) -> Inbox:
+        inbox, report = self._inbox, self._state.children[child]
+        decided = [approval.id for approval in report.approvals if approval.id in inbox.decisions]
+        return Inbox(
+            # An answer is stored with the child that asked. A change in this count makes it look.
+            stored=inbox.stored if report.question else 0,
+            decisions={approval: inbox.decisions[approval] for approval in decided},
+            paused=inbox.paused,
+        )
+
+
+def take_report(state: RunState, report: ChildReport) -> None:
+    known = state.children.get(report.child.id)
+    if known and known.child.state not in ("completed", "failed", "cancelled"):
+        report.child = known.child.model_copy(update={"state": report.child.state})
+        state.children = state.children | {report.child.id: report}
