@@ -7,10 +7,10 @@ from pathlib import Path
 
 from outlast.core.text import well_formed
 from outlast.manifests.entries import Local, Mount
+from outlast.manifests.local import LocalSource
 from outlast.manifests.mounts import attachments_url
 from outlast.manifests.objects import READ_AHEAD
 from outlast.manifests.paths import invalid, shown, split_s3_folder
-from outlast.manifests.sources import Disk
 from outlast.storage.checkpoints.manifest import StoredMount
 from outlast.storage.stores.base import Store
 
@@ -20,12 +20,12 @@ MAX_KEY_BYTES = 1024
 class MountedAttachment:
     """Checked when made; nothing is stored before `upload`."""
 
-    def __init__(self, at: str, entry: Local, task: str, store: Store) -> None:
+    def __init__(self, at: str, entry: Local, task: str, store: Store, scratch: Path) -> None:
         # A new folder each time, so that starting an id twice cannot change the first task's files.
         self.mount = StoredMount(path=at, url=f"{attachments_url(task, store)}{uuid.uuid4().hex}/")
         _, prefix = split_s3_folder(self.mount.url)
-        disk = Disk.open(entry, "", store)
-        if not disk.root.is_dir():
+        self.source = LocalSource(entry, at, store, scratch)
+        if not self.source.root.is_dir():
             raise invalid(
                 f"{shown(entry.path)} is not a directory, so it cannot be mounted. Copy it instead."
             )
@@ -33,8 +33,10 @@ class MountedAttachment:
         self.size = 0
         self.objects: dict[str, Path | None] = {prefix: None}
         """The file for each key, or None for the marker that keeps an empty folder."""
-        for change in disk.listing():
-            key, local = prefix + change.path, disk.local(change)
+        for change, local in self.source.files():
+            if change.path == at:
+                continue
+            key = prefix + change.path.removeprefix(f"{at}/")
             if change.kind not in ("file", "dir"):
                 raise invalid(
                     f"{shown(local)} is a {change.kind}, which a mount cannot hold. Copy it instead."

@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
 
 from outlast.core.errors import OutlastError
-from outlast.manifests.paths import invalid, shown, split_s3, split_s3_folder
+from outlast.manifests.paths import invalid, normalize, shown, split_s3, split_s3_folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,17 +39,32 @@ class File(Entry):
 
 @dataclass(frozen=True)
 class Local(Entry):
-    """A file or directory of the machine that resolves the manifest."""
+    """A file or directory of the machine that resolves the manifest.
+
+    A checkout comes as git sees it. Any other directory comes without `.env` files and virtual environments.
+    """
 
     path: str | os.PathLike[str]
     mount: bool = field(default=False, kw_only=True)
     """Upload the directory to the S3 store and mount it read-only, so that no sandbox has to copy it."""
+    include: Sequence[str | os.PathLike[str]] = field(default=(), kw_only=True)
+    """Paths or glob patterns, relative to the directory, that come although they would be left out."""
+    trusted: bool = field(default=True, kw_only=True)
+    """False for a directory from someone else, such as an upload: nothing outside it is then read."""
 
     def __post_init__(self) -> None:
         # An unset shell variable must not attach the current directory.
         if not os.fspath(self.path) or "\0" in os.fspath(self.path):
             raise invalid("A local path is empty or holds a NUL. Name a file or directory.")
         object.__setattr__(self, "path", Path(os.path.expanduser(self.path)).absolute())
+        given = [self.include] if isinstance(self.include, str | os.PathLike) else self.include
+        object.__setattr__(self, "include", tuple(map(self._inside, given)))
+
+    def _inside(self, path: str | os.PathLike[str]) -> str:
+        relative = os.path.relpath(path, self.path) if os.path.isabs(path) else os.fspath(path)
+        if not relative or {"..", ".git"} & set(relative.split("/")):
+            raise invalid(f"Cannot include {shown(path)}: name a path in {shown(self.path)}, outside `.git`.")
+        return normalize(relative)
 
 
 @dataclass(frozen=True)

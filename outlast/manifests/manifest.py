@@ -8,7 +8,7 @@ from typing import Self
 
 from outlast.core.errors import OutlastError
 from outlast.manifests.entries import Dir, Entry, File, Local, Mount
-from outlast.manifests.paths import clash, invalid, join, normalize, parents, shown
+from outlast.manifests.paths import clash, invalid, join, matches, missing, normalize, parents, shown
 
 
 class Manifest:
@@ -19,7 +19,13 @@ class Manifest:
         """Every entry by its whole path, each directory before what is in it."""
 
     @classmethod
-    def of_files(cls, paths: Iterable[str | os.PathLike[str]], *, mount: bool = False) -> Self:
+    def of_files(
+        cls,
+        paths: Iterable[str | os.PathLike[str]],
+        *,
+        mount: bool = False,
+        trusted: bool = True,
+    ) -> Self:
         """Each path at its own name. With `mount`, directories are mounted; files are always copied."""
         entries: dict[str, Local] = {}
         for path in [paths] if isinstance(paths, str) else paths:
@@ -28,13 +34,45 @@ class Manifest:
             name = os.path.basename(real) if source.name in ("", "..") else source.name
             if not name:
                 raise invalid("The root directory cannot be attached. Name one below it.")
-            first = entries.setdefault(name, Local(source, mount=mount and os.path.isdir(source)))
+            entry = Local(source, mount=mount and os.path.isdir(source), trusted=trusted)
+            first = entries.setdefault(name, entry)
             if os.path.realpath(first.path) != real:
                 raise OutlastError(
                     "manifest_clash",
                     f"{shown(first.path)} and {shown(source)} would both land at {shown(name)}. Rename one.",
                 )
         return cls(entries)
+
+    def including(self, paths: Iterable[str | os.PathLike[str]]) -> "Manifest":
+        """With these paths, which would be left out, added to the local directories that hold them.
+
+        A path may be relative to the current directory, to the workspace, or to an attached directory.
+        """
+        entries = dict(self.entries)
+        for path in map(os.fspath, [paths] if isinstance(paths, str) else paths):
+            for at, inside in self._holders(path).items():
+                entry = entries[at]
+                assert isinstance(entry, Local)
+                entries[at] = replace(entry, include=(*entry.include, inside))
+        return Manifest({at or ".": entry for at, entry in entries.items()})
+
+    def _holders(self, path: str) -> dict[str, str]:
+        """The entries that have the path, and what it is called in each."""
+        roots = {
+            at: Path(entry.path).resolve()
+            for at, entry in self.entries.items()
+            if isinstance(entry, Local) and os.path.isdir(entry.path)
+        }
+        given = Path(os.path.abspath(Local(path).path))
+        real = given.parent.resolve() / given.name  # It may itself be a link to elsewhere.
+        for reading in (
+            {at: os.path.relpath(real, root) for at, root in roots.items()},
+            {at: os.path.relpath(path, at or ".") for at in roots},
+            dict.fromkeys(roots, path),
+        ):
+            if found := {at: inside for at, inside in reading.items() if matches(roots[at], inside)}:
+                return found
+        raise missing(f"Cannot include {shown(path)}: no attached directory has it.")
 
     def __or__(self, other: "Manifest") -> "Manifest":
         """Both manifests in one."""

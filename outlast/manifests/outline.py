@@ -1,12 +1,10 @@
 """The workspace as the model is first shown it: a tree of bounded size, with the manifest's descriptions."""
 
-import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from outlast.core.text import preview
-from outlast.manifests.paths import parents
+from outlast.manifests.paths import parents, quoted
 from outlast.sandboxes.provider import WORKSPACE
 from outlast.storage.checkpoints.manifest import StoredMount
 from outlast.storage.snapshots import Entry
@@ -87,11 +85,5 @@ class _Tree:
 
 
 def _name(path: str) -> str:
-    """The last name, quoted if it could pass for anything else: a description, a new line or markup."""
     name = path.rpartition("/")[2]
-    if len(name) > MAX_NAME_CHARACTERS:
-        name = name[:MAX_NAME_CHARACTERS] + "…"
-    if re.fullmatch(r"[\w.+@=,~-]+", name):
-        return name
-    quoted = json.dumps(name, ensure_ascii=not name.isprintable())
-    return quoted.replace("<", "\\u003c").replace("`", "\\u0060")
+    return quoted(name if len(name) <= MAX_NAME_CHARACTERS else name[:MAX_NAME_CHARACTERS] + "…")

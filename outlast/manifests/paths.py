@@ -1,18 +1,37 @@
 """Paths in a workspace and in a bucket. The workspace's root is the empty path."""
 
+import glob
+import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
 
 MAX_NAME_BYTES = 255
 MAX_PATH_LENGTH = 4095
+MAX_LISTED = 8
 
 
 def shown(path: object) -> str:
     """A name from anywhere, safe for one line of a message."""
     return preview(repr(str(path) or "."), 300)
+
+
+def quoted(path: str) -> str:
+    """In quotes if it could pass for anything else: a comment, a new line or markup."""
+    if re.fullmatch(r"[\w.+@=,~/-]+", path):
+        return path
+    text = json.dumps(path, ensure_ascii=not path.isprintable())
+    return text.replace("<", "\\u003c").replace("`", "\\u0060")
+
+
+def listed(paths: Sequence[str]) -> str:
+    """The first few paths, for one line of a message."""
+    more = len(paths) - MAX_LISTED
+    return ", ".join(map(quoted, paths[:MAX_LISTED])) + (f" and {more:,} more" if more > 0 else "")
 
 
 def normalize(path: str) -> str:
@@ -47,6 +66,15 @@ def within(path: str, directory: str) -> bool:
 def parents(path: str) -> Iterator[str]:
     """The directories above `path`, from the top down, without the root."""
     return (path[: slash.start()] for slash in re.finditer("/", path))
+
+
+def matches(root: Path, pattern: str) -> list[str]:
+    """What a path or a glob pattern names inside a local directory."""
+    if pattern.startswith("/") or ".." in pattern.split("/"):
+        return []
+    if os.path.lexists(root / pattern):
+        return [pattern]
+    return glob.glob(pattern, root_dir=root, recursive=True, include_hidden=True)
 
 
 def split_s3(url: str) -> tuple[str, str]:

@@ -12,7 +12,8 @@ from tempfile import TemporaryDirectory
 from outlast.core.settings import Settings
 from outlast.core.text import well_formed
 from outlast.manifests.attachments import MountedAttachment
-from outlast.manifests.entries import Local, Mount
+from outlast.manifests.entries import Dir, Local, Mount
+from outlast.manifests.local import LocalSource, notices
 from outlast.manifests.manifest import Manifest, is_mounted
 from outlast.manifests.mounts import bucket_mounts, check_allowed, check_apart_from_store, stored_mount
 from outlast.manifests.outline import outline
@@ -38,28 +39,31 @@ def resolve(
     mounts: list[StoredMount] = []
     with TemporaryDirectory(prefix="outlast-manifest-") as scratch:
         # Local paths first: a slip in one should not wait for a clone.
-        for at, entry in sorted(manifest.entries.items(), key=lambda item: not isinstance(item[1], Local)):
+        ordered = sorted(manifest.entries.items(), key=lambda item: not isinstance(item[1], Local))
+        for number, (at, entry) in enumerate(ordered):
+            own_scratch = Path(scratch, str(number))
             if isinstance(entry, Mount):
                 mounts.append(_open_mount(at, entry, task, store))
             elif isinstance(entry, Local) and is_mounted(entry):
-                attachments.append(MountedAttachment(at, entry, task, store))
+                attachments.append(MountedAttachment(at, entry, task, store, own_scratch))
                 mounts.append(attachments[-1].mount)
             else:
-                sources[at] = open_source(at, entry, store, Path(scratch, str(len(sources))))
+                sources[at] = open_source(at, entry, store, own_scratch, nested=_is_nested(at, manifest))
         kinds, size = _survey(sources)
         _check_room(mounts, kinds)
 
         meter.begin(size + sum(attachment.size for attachment in attachments))
         changes = (change for at in sorted(sources) for change in sources[at].read() if change.path)
         snapshot = snapshots.extend(task, Snapshot(), map(meter.watch, changes))
-    for attachment in attachments:
-        attachment.upload(meter.add)
-    descriptions = {
-        well_formed(at): well_formed(entry.description)
-        for at, entry in manifest.entries.items()
-        if entry.description
-    }
-    return Resolved(snapshot=snapshot, descriptions=descriptions, mounts=tuple(mounts))
+        for attachment in attachments:
+            attachment.upload(meter.add)
+    local = {at: source for at, source in sources.items() if isinstance(source, LocalSource)}
+    told = notices([*local.values(), *(attachment.source for attachment in attachments)])
+    descriptions = {}
+    for at, entry in manifest.entries.items():
+        if text := "; ".join(filter(None, [entry.description, at in local and local[at].state])):
+            descriptions[well_formed(at)] = well_formed(text)
+    return Resolved(snapshot=snapshot, descriptions=descriptions, mounts=tuple(mounts), notices=tuple(told))
 
 
 def combine(
@@ -87,12 +91,19 @@ def combine(
         snapshot=snapshots.overlay(task, agents.snapshot, tasks.snapshot),
         descriptions=agents.descriptions | tasks.descriptions,
         mounts=mounts,
+        notices=agents.notices + tasks.notices,
     )
 
 
 def describe(resolved: Resolved, snapshots: Snapshots) -> str:
     """The tree that the model is shown at the start."""
-    return outline(snapshots.entries(resolved.snapshot), resolved.descriptions, resolved.mounts)
+    tree = outline(snapshots.entries(resolved.snapshot), resolved.descriptions, resolved.mounts)
+    return "\n".join([tree, *resolved.notices])
+
+
+def _is_nested(at: str, manifest: Manifest) -> bool:
+    above = (manifest.entries.get(parent) for parent in ["", *parents(at)])
+    return any(entry and not isinstance(entry, Dir) for entry in above)
 
 
 def _open_mount(at: str, entry: Mount, task: str, store: Store) -> StoredMount:

@@ -1,20 +1,19 @@
 """Entries opened for reading: each can list its paths before any content is read."""
 
-import os
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from outlast.core.settings import Settings
 from outlast.core.text import well_formed
-from outlast.manifests import git
 from outlast.manifests.entries import S3, AzureBlob, Dir, Entry, File, Git, Local
+from outlast.manifests.git.clone import clone
+from outlast.manifests.local import LocalSource
 from outlast.manifests.objects import ObjectSource
-from outlast.manifests.paths import invalid, join, missing, shown, split_s3
+from outlast.manifests.paths import invalid, shown, split_s3
 from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
-from outlast.storage.snapshots.disk import read_tree
 from outlast.storage.stores.base import Store
 
 
@@ -25,8 +24,11 @@ class Source(Protocol):
     def read(self) -> Iterator[Change]: ...
 
 
-def open_source(at: str, entry: Entry, store: Store, scratch: Path) -> Source:
-    """Refuses a source that is missing. `scratch` is a free path that lasts while the source is read."""
+def open_source(at: str, entry: Entry, store: Store, scratch: Path, *, nested: bool) -> Source:
+    """Refuses a source that is missing. `scratch` is a free path that lasts while the source is read.
+
+    `nested` says that the path is the workspace itself, or lies inside another source.
+    """
     match entry:
         case Dir():
             return Inline(Change(at, "dir", 0o755, time.time_ns()))
@@ -36,10 +38,10 @@ def open_source(at: str, entry: Entry, store: Store, scratch: Path) -> Source:
             mode = 0o755 if entry.executable else 0o644
             return Inline(Change(at, "file", mode, time.time_ns(), len(data), content=chunks))
         case Local():
-            return Disk.open(entry, at, store)
+            return LocalSource(entry, at, store, scratch, folder_gets_git=not nested)
         case Git():
-            git.clone(entry, scratch)
-            return Disk(scratch, at)
+            clone(entry, scratch / "clone")
+            return LocalSource(Local(scratch / "clone", trusted=False), at, store, scratch)
         case S3():
             from outlast.manifests.s3 import S3Bucket
 
@@ -61,57 +63,3 @@ class Inline:
         yield self.change
 
     listing = read
-
-
-@dataclass(frozen=True)
-class Disk:
-    root: Path
-    at: str
-    left_out: Collection[Path] = ()
-
-    @classmethod
-    def open(cls, entry: Local, at: str, store: Store) -> "Disk":
-        """The user's files, without Outlast's own, which hold other tasks and grow while they are read."""
-        root = Path(os.path.realpath(entry.path))
-        try:
-            root.stat()
-        except OSError as error:
-            raise missing(f"Cannot attach {shown(entry.path)}: {error.strerror}. Check the path.") from None
-        ours = [Settings.load().home.resolve()]
-        if "://" not in store.url:
-            ours.append(Path(store.url).resolve())
-        if root in ours:
-            raise invalid(
-                f"{shown(entry.path)} is where Outlast keeps its own data. Attach another directory."
-            )
-        return cls(root, at, ours)
-
-    def read(self) -> Iterator[Change]:
-        for change in self._walk(self.root, self.at):
-            # Hard links stay together across the parts in which a tree is walked.
-            inode = change.link_group.rsplit(":", 2)[1:]
-            yield change._replace(link_group=":".join([self.at, *inode])) if inode else change
-
-    def listing(self) -> Iterator[Change]:
-        for change in self.read():
-            if change.kind == "file" and not os.access(local := self.local(change), os.R_OK):
-                raise missing(f"Cannot attach {shown(local)}: Permission denied.")
-            yield change
-
-    def local(self, change: Change) -> str:
-        return f"{self.root}/{change.path.removeprefix(self.at).lstrip('/')}".rstrip("/")
-
-    def _walk(self, local: Path, at: str) -> Iterator[Change]:
-        if not any(local in path.parents for path in self.left_out):
-            yield from read_tree(local, at)
-            return
-        if at:
-            yield next(read_tree(local, at))
-        for child in sorted(local.iterdir()):
-            path = join(at, child.name)
-            if child.is_symlink():
-                yield Change(path, "symlink", 0o777, child.lstat().st_mtime_ns, target=os.readlink(child))
-            elif child.is_fifo():
-                yield Change(path, "fifo", child.stat().st_mode & 0o777, child.stat().st_mtime_ns)
-            elif child not in self.left_out and (child.is_dir() or child.is_file()):
-                yield from self._walk(child, path)

@@ -24,3 +24,5 @@ class Resolved(BaseModel, frozen=True):
     descriptions: dict[str, str] = {}
     """By path. The workspace's own is under the empty one."""
     mounts: tuple[StoredMount, ...] = ()
+    notices: tuple[str, ...] = ()
+    """Lines for the user and the model about files that did not come."""

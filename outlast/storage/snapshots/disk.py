@@ -9,11 +9,16 @@ from outlast.core.errors import OutlastError
 from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
 
 
-def read_tree(source: Path, at: str, progress: Callable[[int], None] | None = None) -> Iterator[Change]:
+def read_tree(
+    source: Path,
+    at: str,
+    progress: Callable[[int], None] | None = None,
+    only: Callable[[str], object] | None = None,
+) -> Iterator[Change]:
     """`source` as it would lie at the path `at`, which for a directory may be empty: the workspace itself.
 
     If `source` is a symlink it is followed; those inside it are not. Sockets and devices inside it are left
-    out. `progress` is told the length of each chunk as it is read.
+    out. `progress` is told the length of each chunk as it is read. `only` picks paths, relative to `source`.
     """
     pending = [(os.path.realpath(source), at)]
     top = True
@@ -26,9 +31,9 @@ def read_tree(source: Path, at: str, progress: Callable[[int], None] | None = No
                 if path:
                     yield Change(path, "dir", mode, mtime_ns)
                 prefix = path and path + "/"
-                pending += [
-                    (f"{local}/{name}", prefix + name) for name in sorted(os.listdir(local), reverse=True)
-                ]
+                below = prefix[len(at) :].lstrip("/")
+                names = (name for name in os.listdir(local) if not only or only(below + name))
+                pending += [(f"{local}/{name}", prefix + name) for name in sorted(names, reverse=True)]
             elif stat.S_ISREG(found.st_mode):
                 group = f"{at}:{found.st_dev}:{found.st_ino}" if found.st_nlink > 1 else ""
                 content = _content(local, found.st_size, progress)

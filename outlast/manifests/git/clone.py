@@ -6,37 +6,26 @@ import subprocess
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from outlast.core import programs
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.text import mask, preview
 from outlast.manifests.entries import Git, secret
+from outlast.manifests.git import command
 from outlast.manifests.paths import missing, shown
 
 TIMEOUT_S = 3600
 TOKEN_VARIABLE = "OUTLAST_GIT_TOKEN"
 
 CONFIG = {
-    "core.hooksPath": os.devnull,
-    "core.fsmonitor": "false",
     # The files are for a Linux sandbox, whatever this machine prefers.
     "core.autocrlf": "false",
-    # A reflog would carry this user's name and address into the workspace.
-    "core.logAllRefUpdates": "false",
+    # A file whose LFS content cannot be had stays a pointer, and a notice says so.
+    "lfs.skipdownloaderrors": "true",
     "clone.defaultRemoteName": "origin",
     "gc.auto": "0",
     "maintenance.auto": "false",
     "http.lowSpeedLimit": "1",
     "http.lowSpeedTime": "60",
 }
-INHERITED = (
-    "GIT_SSH",
-    "GIT_SSL_",
-    "GIT_CONFIG_GLOBAL",
-    "GIT_CONFIG_SYSTEM",
-    "GIT_CONFIG_NOSYSTEM",
-    "GIT_EXEC_PATH",
-)
-"""Git's other variables are dropped: they could point it at another repository, or trace the token."""
 
 PASSING_FAULT = re.compile(
     r"could not resolve host|failed to connect|couldn't connect|connection (refused|reset|timed out)"
@@ -80,28 +69,17 @@ class _Runner:
     def __init__(self, entry: Git) -> None:
         self.source = shown(entry.url) + (f" at {shown(entry.ref)}" if entry.ref else "")
         self.token = secret(entry.token_env) if entry.token_env else ""
-        self.command = [str(programs.find("git"))]
-        config = list(CONFIG.items())
+        config = dict(CONFIG)
         if self.token:
             # Unlike a header, a helper for one host does not follow a redirect to another. The empty
             # helper drops the user's own, which would save the token.
             host = urlsplit(entry.url)
             answer = f'printf "username=x-access-token\\npassword=%s\\n" "${TOKEN_VARIABLE}"'
-            config += [
-                ("credential.helper", ""),
-                (f"credential.{host.scheme}://{host.netloc}.helper", f"!answer() {{ {answer}; }}; answer"),
-            ]
-        for name, value in config:
-            self.command += ["-c", f"{name}={value}"]
-        self.environment = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith("GIT_") or name.startswith(INHERITED)
-        } | {
+            config["credential.helper"] = ""
+            config[f"credential.{host.scheme}://{host.netloc}.helper"] = f"!answer() {{ {answer}; }}; answer"
+        self.command = command.command_line(config)
+        self.environment = command.environment() | {
             "GIT_ALLOW_PROTOCOL": "https:http:ssh:git:file",
-            "GIT_TERMINAL_PROMPT": "0",
-            "GIT_ASKPASS": "",
-            "LC_ALL": "C",
             TOKEN_VARIABLE: self.token,
         }
 

@@ -1,0 +1,1 @@
+"""Git on the way into a workspace: cloning, and copying a checkout without its secrets."""

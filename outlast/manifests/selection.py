@@ -1,0 +1,156 @@
+"""Which files of a local directory are attached.
+
+A checkout comes as git sees it. Secrets files and virtual environments stay behind unless git tracks them.
+"""
+
+import os
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import mkdtemp
+
+from outlast.manifests.git.checkout import Checkout, GitDirectory
+from outlast.manifests.git.repository import LocalRepository, is_git_dir
+from outlast.manifests.paths import join, missing, parents, shown
+
+SECRETS_FILE = re.compile(
+    r"\.env(?!.*\.(example|sample|template|dist|defaults)$)([._-].*)?|.+\.env|\.envrc|\.git-credentials",
+    re.IGNORECASE | re.DOTALL,
+)
+ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
+
+
+@dataclass(frozen=True)
+class _GitView:
+    """A checkout's paths, with the directories above them, relative to the selection's root."""
+
+    tracked: set[str]
+    untracked: set[str]
+
+
+class Selection:
+    """Paths are relative to `root`."""
+
+    def __init__(
+        self,
+        root: Path,
+        scratch: Path,
+        *,
+        include: Iterable[str],
+        private: Collection[Path],
+        trusted: bool,
+        folder_gets_git: bool,
+    ) -> None:
+        """`private` directories never come. A folder of a larger repository may get a `.git` of its own."""
+        self.root, self._scratch = root, scratch
+        self._boundary = None if trusted else root
+        self._private = set(map(str, private))
+        self._included = set(include)
+        self._above_included = _with_parents(self._included) - self._included
+
+        self.chosen: set[str] = set()
+        self.left_out: list[str] = []
+        """The topmost paths only. A directory ends in `/`."""
+        self.git_dirs: dict[str, GitDirectory] = {}
+        """What stands in the place of each `.git` and bare repository."""
+        self.lfs_pointers: list[str] = []
+        self.uncommitted: list[str] | None = None
+        """Known if the root is a checkout of this machine's user."""
+        self._untracked: set[str] = set()
+
+        folder = self._enclosing_checkout()
+        self._walk(folder and self._add_checkout("", folder, folder_gets_git and bool(folder.tracked)))
+        if self.uncommitted is not None:
+            self.uncommitted += sorted(self._untracked & self.chosen)
+
+    def _walk(self, view: _GitView | None) -> None:
+        pending = [("", view, "" in self._included, False)]
+        while pending:
+            directory, view, whole, excluded = pending.pop()
+            children = self._list(directory)
+            if ".git" in children:
+                del children[".git"]
+                view = self._enter_repository(directory)
+            elif (
+                "HEAD" in children and not (view and directory in view.tracked) and self._add_bare(directory)
+            ):
+                continue
+            for name, child in children.items():
+                path, is_dir = join(directory, name), child.is_dir(follow_symlinks=False)
+                if child.path in self._private:
+                    continue
+                named = whole or path in self._included
+                stays = not named and (excluded or _stays_behind(path, child, view))
+                if stays and path not in self._above_included:
+                    self.left_out.append(path + "/" * is_dir)
+                    continue
+                self.chosen.add(path)
+                if is_dir:
+                    pending.append((path, view, named, stays))
+
+    def _enter_repository(self, directory: str) -> _GitView:
+        local = self.root / directory
+        repository = LocalRepository.open(local / ".git", self._boundary)
+        if repository is None:
+            self.left_out.append(join(directory, ".git"))
+        checkout = Checkout(local, local, repository, self._new_scratch())
+        return self._add_checkout(directory, checkout, with_git=repository is not None)
+
+    def _enclosing_checkout(self) -> Checkout | None:
+        if self._boundary or os.path.lexists(self.root / ".git") or is_git_dir(self.root):
+            return None
+        for top in self.root.parents:
+            if repository := LocalRepository.open(top / ".git"):
+                checkout = Checkout(self.root, top, repository, self._new_scratch())
+                # A folder that git ignores altogether was asked for by name, so it comes as a plain one.
+                return checkout if checkout.tracked or checkout.untracked else None
+        return None
+
+    def _add_checkout(self, directory: str, checkout: Checkout, with_git: bool) -> _GitView:
+        self.lfs_pointers += (join(directory, name) for name in checkout.lfs_pointers())
+        if with_git:
+            if not directory and self._boundary is None:
+                self.uncommitted, self._untracked = checkout.modified(), checkout.untracked
+            self.git_dirs[join(directory, ".git")] = checkout.for_sandbox()
+        tracked, untracked = (
+            _with_parents(join(directory, name) for name in names)
+            for names in (checkout.tracked, checkout.untracked)
+        )
+        return _GitView(tracked, untracked)
+
+    def _add_bare(self, directory: str) -> bool:
+        local = self.root / directory
+        if not (is_git_dir(local) and (repository := LocalRepository.open(local, self._boundary))):
+            return False
+        self.git_dirs[directory] = GitDirectory.copy_of(repository, self._new_scratch(), repository.config())
+        self.git_dirs[directory].seal(("core.bare", "true"))
+        return True
+
+    def _list(self, directory: str) -> dict[str, os.DirEntry[str]]:
+        try:
+            with os.scandir(self.root / directory) as children:
+                return {child.name: child for child in children}
+        except OSError as error:
+            raise missing(f"Cannot attach {shown(self.root / directory)}: {error.strerror}.") from None
+
+    def _new_scratch(self) -> Path:
+        self._scratch.mkdir(exist_ok=True)
+        return Path(mkdtemp(dir=self._scratch))
+
+
+def _stays_behind(path: str, found: os.DirEntry[str], view: _GitView | None) -> bool:
+    if view and path in view.tracked:
+        return False
+    if not found.is_dir(follow_symlinks=False):
+        return bool(view and path not in view.untracked) or bool(SECRETS_FILE.fullmatch(found.name))
+    if view and path not in view.untracked:
+        # Git lists no empty directory, ignored or not, and there is nothing in one to keep back.
+        return not os.access(found.path, os.R_OK) or bool(os.listdir(found.path))
+    return any(os.path.lexists(f"{found.path}/{marker}") for marker in ENVIRONMENT_MARKERS)
+
+
+def _with_parents(paths: Iterable[str]) -> set[str]:
+    found = set(paths)
+    directories = {path.rpartition("/")[0] for path in found}
+    return found | directories | {parent for directory in directories for parent in parents(directory)}
