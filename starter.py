@@ -22,6 +22,7 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "watch": starting.watch,
         "log": reading.log,
         "diff": workspace.diff,
+        "apply": workspace.apply,
         "files": workspace.files,
     },
     "Decide": {

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from outlast.cli import questions, terminal, views
+from outlast.cli import questions, terminal, views, workspace
 from outlast.cli.display import Display
 from outlast.cli.running import Exit
 from outlast.cli.stack import Services
@@ -156,6 +156,8 @@ async def follow(stack: Services, task: str, *, from_step: int = 0, as_json: boo
         terminal.result_json(status)
     elif status.state == "completed" and not is_on_screen:
         terminal.result(views.answer(status))
+    with suppress(OutlastError, Outage):  # A task that never began has no files, and its error is shown.
+        await workspace.summarise(stack.client, task)
     raise typer.Exit(exit_code(status))
 
 

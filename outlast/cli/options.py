@@ -43,6 +43,12 @@ Files = Annotated[
     list[str] | None,
     Option("--file", metavar="PATH", help="Copy a file or directory to /workspace/<its name>. Repeatable."),
 ]
+Includes = Annotated[
+    list[str] | None,
+    Option(
+        "--include", metavar="PATH", help="Attach a path that would be left out, such as .env. Repeatable."
+    ),
+]
 Mounts = Annotated[
     list[str] | None,
     Option("--mount", metavar="PATH", help="Mount a directory there, read-only, from the S3 store."),

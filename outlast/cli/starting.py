@@ -26,6 +26,7 @@ class _NewTask:
     agent: str | None
     id: str | None
     files: list[str]
+    include: list[str]
     mounts: list[str]
     verify: str | None
     limits: Limits
@@ -40,10 +41,12 @@ class _NewTask:
                 agent=self.agent,
                 id=self.id,
                 files=self.files,
+                include=self.include,
                 manifest=Manifest.of_files(self.mounts, mount=True) if self.mounts else None,
                 limits=self.limits,
                 verify=self.verify,
                 progress=progress,
+                notice=terminal.note,
             )
         stack.remember_app(task)
         return task
@@ -55,6 +58,7 @@ def start(
     agent: options.AgentName = None,
     id: options.NewId = None,
     files: options.Files = None,
+    include: options.Includes = None,
     mounts: options.Mounts = None,
     verify: options.Verify = None,
     max_turns: options.MaxTurns = None,
@@ -64,7 +68,16 @@ def start(
 ) -> Work:
     """Start a task, and print its id."""
     limits = options.limits(max_turns, max_tokens, max_seconds, max_cost)
-    new = _NewTask(options.prompt(prompt, prompt_file), agent, id, files or [], mounts or [], verify, limits)
+    new = _NewTask(
+        options.prompt(prompt, prompt_file),
+        agent,
+        id,
+        files or [],
+        include or [],
+        mounts or [],
+        verify,
+        limits,
+    )
 
     async def work() -> None:
         with connected() as stack:
@@ -82,6 +95,7 @@ def run(
     agent: options.AgentName = None,
     id: options.NewId = None,
     files: options.Files = None,
+    include: options.Includes = None,
     mounts: options.Mounts = None,
     verify: options.Verify = None,
     as_json: Annotated[bool, Option("--json", help="Print the last status, not just the result.")] = False,
@@ -99,7 +113,16 @@ def run(
     Exits with 0 if the task completed, 1 if it failed and 3 if it was cancelled. Ctrl-C leaves it alone.
     """
     limits = options.limits(max_turns, max_tokens, max_seconds, max_cost)
-    new = _NewTask(options.prompt(prompt, prompt_file), agent, id, files or [], mounts or [], verify, limits)
+    new = _NewTask(
+        options.prompt(prompt, prompt_file),
+        agent,
+        id,
+        files or [],
+        include or [],
+        mounts or [],
+        verify,
+        limits,
+    )
     source = options.app_source(app, model, network, setup, image)
 
     async def work() -> None:

@@ -1,8 +1,10 @@
-"""Commands that read a task's files."""
+"""Commands that read a task's files, or apply its changes."""
 
+import os
 import sys
 from collections.abc import Iterator
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.text import Text
@@ -11,34 +13,52 @@ from typer import Argument, Option
 from outlast.cli import options
 from outlast.cli.running import Exit
 from outlast.cli.stack import new_client
-from outlast.cli.terminal import count, note, out, result_json, show, visible, warn
+from outlast.cli.terminal import (
+    command,
+    complain,
+    count,
+    err,
+    line,
+    note,
+    out,
+    result_json,
+    show,
+    visible,
+    warn,
+)
 from outlast.core.errors import OutlastError
 
-BY_PRODUCTS = {".git": ".git/", "__pycache__": "__pycache__/"}
+if TYPE_CHECKING:
+    from outlast.client import Applied, Client
+
+MAX_FILES_SHOWN = 10
 _STYLES = {"+": "green", "-": "red", "@": "cyan", " ": ""}
 
 
 async def files(
     task: options.Task,
     dest: Annotated[str, Argument(metavar="DEST", help="The directory to write into.")],
+    paths: Annotated[
+        list[str] | None, Argument(metavar="[PATH]...", help="Only these paths of the workspace.")
+    ] = None,
     step: Annotated[int | None, Option(metavar="N", help="As of this step. By default, the last.")] = None,
     force: Annotated[bool, Option("--force", help="Overwrite files in DEST that differ.")] = False,
 ) -> None:
     """Write a task's workspace into a directory."""
     if not dest:  # An unset shell variable must not stand for the current directory.
         raise OutlastError("bad_input", "DEST is empty; name a directory")
-    await new_client().files(task, dest, step=step, overwrite=force)
-    note(f"Wrote the workspace of {task} into {dest}")
+    await new_client().files(task, dest, paths=paths or (), step=step, overwrite=force)
+    note(f"Wrote {', '.join(paths or ['the workspace'])} of {task} into {dest}")
 
 
 async def diff(
     task: options.Task,
     step: Annotated[int | None, Option(metavar="N", help="Up to this step. Alone, just its change.")] = None,
     since: Annotated[int | None, Option(metavar="N", help="From this step. By default, the start.")] = None,
-    everything: Annotated[bool, Option("--all", help="Show .git/ and __pycache__/ too.")] = False,
+    everything: Annotated[bool, Option("--all", help="Show ignored files and .git/ too.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show what a task changed. Piped, it is a patch for `git apply`."""
+    """Show what a task changed. Piped, it is a patch for `git --work-tree=. apply -p2`."""
     from outlast.client import stored
     from outlast.storage.checkpoints.task_store import TaskStore
 
@@ -47,15 +67,8 @@ async def diff(
         # So that a missing step is named, and not the one before it.
         stored.checkpoint_at(TaskStore(client.store, task), step)
         since = max(step - 1, 0)
-    left_out: list[str] = []
-
-    def skip(path: str) -> bool:
-        folder = next((BY_PRODUCTS[name] for name in path.split("/")[:-1] if name in BY_PRODUCTS), None)
-        if folder:
-            left_out.append(folder)
-        return folder is not None
-
-    changes = await client.diff(task, since=since or 0, step=step, skip=None if everything else skip)
+    changes = await client.diff(task, since=since or 0, step=step, everything=everything)
+    left_out = [] if everything else await client.ignored(task, since=since or 0, step=step)
     if as_json:
         result_json(changes)
     elif sys.stdout.isatty():
@@ -68,12 +81,89 @@ async def diff(
     if not changes:
         note("No changes.", "dim")
     if left_out:
-        folders = " and ".join(sorted(set(left_out)))
-        note(f"Left out {count(len(left_out), 'file')} in {folders}; --all shows them.", "dim")
+        note(f"Left out {count(len(left_out), 'file')} that git ignores or owns; --all shows them.", "dim")
     if too_large := [change.path for change in changes if change.truncated]:
-        names = ", ".join(too_large[:5]) + (f" and {len(too_large) - 5:,} more" if too_large[5:] else "")
-        warn(f"The patch is incomplete. Too large for it: {names}. `outlast files` has them whole.")
+        warn(f"The patch is incomplete. Too large for it: {_few(too_large)}. `outlast apply` takes them.")
         raise typer.Exit(Exit.FAILED)
+
+
+async def apply(
+    task: options.Task,
+    directory: Annotated[
+        str | None, Argument(metavar="[DIR]", help="By default, the directories that were attached.")
+    ] = None,
+    branch: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Make this branch, with the agent's commits. No file changes."),
+    ] = None,
+    source: Annotated[
+        str | None, Option("--from", metavar="FOLDER", help="The folder of the workspace to apply.")
+    ] = None,
+    step: Annotated[int | None, Option(metavar="N", help="Up to this step. By default, the last.")] = None,
+    since: Annotated[
+        int | None, Option(metavar="N", help="From this step. By default, the last that was applied.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Merge a task's changes into your directory. On a conflict, it changes nothing and exits with 1."""
+    from outlast.client import ApplyConflict
+
+    try:
+        applied = await new_client().apply(
+            task, directory, branch=branch, source=source, step=step, since=since
+        )
+    except ApplyConflict as error:
+        show(
+            err,
+            (line(("conflict  ", "red"), f"{_near(path)}: {why}") for path, why in error.conflicts.items()),
+        )
+        other_way = command("apply", task, *filter(None, [directory]), options=["--branch", "NAME"])
+        complain(f"Nothing was changed. Undo your changes to those files, or merge with git: {other_way}")
+        raise typer.Exit(Exit.FAILED) from None
+    if as_json:
+        result_json(applied.model_dump())
+    else:
+        show(out, _applied_lines(applied))
+    if not (applied.files or applied.branches):
+        again = f" since step {applied.since}; --since 0 applies it all again" if applied.since else ""
+        note(f"Nothing new to apply{again}.", "dim")
+    if applied.outside:
+        warn(f"Not applied, as it lies elsewhere: {_few(applied.outside)}. `outlast files` has it.")
+
+
+async def summarise(client: "Client", task: str) -> None:
+    """What the task changed, and the command that takes it."""
+    from outlast.manifests.paths import within
+
+    if not (changes := await client.diff(task)):
+        return
+    added, removed = (sum(counts) for counts in zip(*(change.line_counts for change in changes), strict=True))
+    lines = [line((f"Changed {count(len(changes), 'file')}", "bold"), f" (+{added:,} -{removed:,})")]
+    lines += (line((f"  {change.change:<9}", "dim"), change.path) for change in changes[:MAX_FILES_SHOWN])
+    if more := len(changes[MAX_FILES_SHOWN:]):
+        lines.append(line((f"  and {more:,} more", "dim")))
+    show(err, lines)
+    attached = await client.attached(task)
+    can_apply = any(within(change.path, at) for change in changes for at in attached)
+    way = f"Apply it: {command('apply', task)}" if can_apply else f"Get it: {command('files', task, 'DIR')}"
+    note(f"Review it: {command('diff', task)}    {way}")
+
+
+def _applied_lines(applied: "Applied") -> Iterator[Text]:
+    for file in applied.files:
+        yield line((f"{file.change:<9}", "dim"), _near(file.path))
+    for branch in applied.branches:
+        state = "is now at" if branch.is_new else "has it all already, at"
+        yield line(f"The branch {branch.name} in {_near(branch.directory)} {state} {branch.commit[:12]}")
+
+
+def _near(path: Path) -> str:
+    """Relative to the current directory, if it lies there."""
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def _few(paths: list[str]) -> str:
+    return ", ".join(paths[:5]) + (f" and {len(paths) - 5:,} more" if paths[5:] else "")
 
 
 def _coloured(patch: str) -> Iterator[Text]:

@@ -1,5 +1,6 @@
 """`Client`: what the command line and the web desk are built on."""
 
+from outlast.client.apply import Applied, ApplyConflict
 from outlast.client.client import Client
 from outlast.client.types import (
     LogEntry,
@@ -13,6 +14,8 @@ from outlast.client.types import (
 )
 
 __all__ = [
+    "Applied",
+    "ApplyConflict",
     "Client",
     "LogEntry",
     "OpenApproval",

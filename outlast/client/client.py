@@ -5,12 +5,14 @@ import logging
 import secrets
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from temporalio import client as temporalio
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from outlast.client import decisions, stored
+from outlast.client.apply import Applied, Applier, ApplyHistory
 from outlast.client.launch import Launcher, checked
 from outlast.core.contracts import Decided, Decision, Limits, Say, SentEvent, Status, TaskInput, WorkspaceRef
 from outlast.core.error_kinds import BAD_EDIT, BAD_INPUT, UNKNOWN_APPROVAL, WRONG_STORE
@@ -49,6 +51,7 @@ class Client(Launcher):
         agent: str | None = None,
         id: str | None = None,
         files: Sequence[str | PathLike[str]] = (),
+        include: Sequence[str | PathLike[str]] = (),
         manifest: Manifest | None = None,
         workspace: Workspace | Sequence[Workspace] | None = None,
         limits: Limits | None = None,
@@ -58,10 +61,12 @@ class Client(Launcher):
         labels: Mapping[str, str] | None = None,
         background: bool = False,
         progress: Progress | None = None,
+        notice: Callable[[str], None] = logger.warning,
     ) -> str:
         """Start a task, and return its id. The same request under the same id starts nothing new.
 
         `files` and `manifest` go straight to the store. `progress` is told the bytes done and in all.
+        `notice` is told which files were left out, and `include` names those that should come anyway.
         With `background`, Temporal serves other tasks first.
         """
         if not (prompt.strip() or workspace):
@@ -79,19 +84,55 @@ class Client(Launcher):
             labels=labels or {},
         )
         tree = Manifest.of_files(files) | manifest if manifest else Manifest.of_files(files)
+        tree = tree.including(include)
 
         def request() -> Request:
             resolved = Resolved()
             if files or manifest:
                 resolved = resolve(tree, task_store.task, self.snapshots, self.store, progress)
+            for line in resolved.notices:
+                notice(line)
             return request_from(task_store, given, resolved, self.settings.task_queue)
 
         await self._launch(task_store, given, request, is_new=id is None, background=background)
+        await asyncio.to_thread(ApplyHistory(self.settings.home).remember_sources, task_store, tree)
         return task_store.task
 
     async def run(self, prompt: str, **options: Any) -> Status:
         """`start`, then `wait`."""
         return await self.wait(await self.start(prompt, **options))
+
+    async def apply(
+        self,
+        task: str,
+        directory: str | PathLike[str] | None = None,
+        *,
+        branch: str | None = None,
+        source: str | None = None,
+        step: int | None = None,
+        since: int | None = None,
+    ) -> Applied:
+        """Merge the task's changes into the directories that were attached, or into `directory`.
+
+        It applies what is new since the last time, or since the step `since`. On a conflict it changes
+        nothing and raises `ApplyConflict`. With `branch`, it makes that branch and leaves the files alone.
+        `source` is the folder of the workspace that `directory` stands for, where that is not clear.
+        """
+        if directory == "":  # An unset shell variable must not stand for the current directory.
+            raise OutlastError(BAD_INPUT, "The directory's name is empty")
+        if branch is not None and since is not None:
+            raise OutlastError(BAD_INPUT, "A branch has all of a task's changes, so it takes no `since`")
+        local = None if directory is None else Path(directory).expanduser().resolve()
+
+        def apply() -> Applied:
+            applier = Applier(self._task_store(task), self.snapshots, self.settings.home, local, source, step)
+            return applier.merge(since) if branch is None else applier.branch(branch)
+
+        return await asyncio.to_thread(apply)
+
+    async def attached(self, task: str) -> dict[str, Path]:
+        """Where `apply` puts the task's changes: local paths, by their path in the workspace."""
+        return await asyncio.to_thread(ApplyHistory(self.settings.home).sources, self._task_store(task))
 
     async def fork(
         self,

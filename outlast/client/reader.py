@@ -2,7 +2,7 @@
 
 import asyncio
 import builtins
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from os import PathLike
@@ -12,6 +12,8 @@ from temporalio import client as temporalio
 
 from outlast.client import pending, stored
 from outlast.client import status as statuses
+from outlast.client.changes import changes_between
+from outlast.client.export import export
 from outlast.client.listing import TaskIndex, inbox, sources
 from outlast.client.types import LogEntry, OpenApproval, OpenQuestion, PendingAction, TaskSummary, Update
 from outlast.client.watch import watch
@@ -127,11 +129,20 @@ class Reader:
         return await asyncio.to_thread(lambda: [*stored.log(self._task_store(task), first, last)])
 
     async def files(
-        self, task: str, dest: str | PathLike[str], *, step: int | None = None, overwrite: bool = False
+        self,
+        task: str,
+        dest: str | PathLike[str],
+        *,
+        paths: Sequence[str] = (),
+        step: int | None = None,
+        overwrite: bool = False,
     ) -> None:
-        """Write the workspace into `dest`. Without `overwrite`, a file there that differs is an error."""
+        """Write the workspace, or these `paths` of it, into `dest`.
+
+        Without `overwrite`, a file there that differs is an error.
+        """
         snapshot = await self._workspace(task, step)
-        await asyncio.to_thread(self.snapshots.export, snapshot, Path(dest), overwrite=overwrite)
+        await asyncio.to_thread(export, self.snapshots, snapshot, Path(dest), paths, overwrite)
 
     async def entries(self, task: str, *, step: int | None = None) -> Mapping[str, Entry]:
         return await asyncio.to_thread(self.snapshots.entries, await self._workspace(task, step))
@@ -148,11 +159,32 @@ class Reader:
         return await asyncio.to_thread(b"".join, await self.open_file(task, path, step=step))
 
     async def diff(
-        self, task: str, *, since: int = 0, step: int | None = None, skip: Callable[[str], bool] | None = None
+        self,
+        task: str,
+        *,
+        since: int = 0,
+        step: int | None = None,
+        everything: bool = False,
+        skip: Callable[[str], bool] | None = None,
     ) -> builtins.list[FileDiff]:
-        """What changed from step `since` to `step`, by default the last."""
+        """What changed from step `since` to `step`, by default the last.
+
+        Without `everything`, it leaves out what git ignores, caches, virtual environments and `.git`.
+        """
         before, after = await asyncio.gather(self._workspace(task, since), self._workspace(task, step))
-        return await asyncio.to_thread(self.snapshots.diff, before, after, skip=skip)
+
+        def diff() -> builtins.list[FileDiff]:
+            hidden = set() if everything else set(changes_between(self.snapshots, before, after).ignored)
+            return self.snapshots.diff(
+                before, after, lambda path: path in hidden or bool(skip and skip(path))
+            )
+
+        return await asyncio.to_thread(diff)
+
+    async def ignored(self, task: str, *, since: int = 0, step: int | None = None) -> builtins.list[str]:
+        """The changed paths that `diff` leaves out."""
+        before, after = await asyncio.gather(self._workspace(task, since), self._workspace(task, step))
+        return (await asyncio.to_thread(changes_between, self.snapshots, before, after)).ignored
 
     def _task_store(self, task: str) -> TaskStore:
         if not is_task_id(task):

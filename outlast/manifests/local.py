@@ -97,7 +97,7 @@ def notices(sources: list[LocalSource]) -> list[str]:
     """What the user and the model are told about files that they might expect."""
     lines = []
     if left_out := sorted((path for source in sources for path in source.left_out), key=_by_interest):
-        lines.append(f"Left out, as ignored by git, private or a virtual environment: {listed(left_out)}.")
+        lines.append(f"Left out: {listed(left_out)} (ignored or private; --include attaches one).")
     if pointers := [path for source in sources for path in source.lfs_pointers]:
         lines.append(f"Git LFS pointers, whose content was not downloaded: {listed(pointers)}.")
     return lines

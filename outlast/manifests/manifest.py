@@ -49,8 +49,8 @@ class Manifest:
         A path may be relative to the current directory, to the workspace, or to an attached directory.
         """
         entries = dict(self.entries)
-        for path in map(os.fspath, [paths] if isinstance(paths, str) else paths):
-            for at, inside in self._holders(path).items():
+        for path in [paths] if isinstance(paths, str) else paths:
+            for at, inside in self._holders(os.fspath(path)).items():
                 entry = entries[at]
                 assert isinstance(entry, Local)
                 entries[at] = replace(entry, include=(*entry.include, inside))

@@ -61,7 +61,7 @@ def resolve(
     told = notices([*local.values(), *(attachment.source for attachment in attachments)])
     descriptions = {}
     for at, entry in manifest.entries.items():
-        if text := "; ".join(filter(None, [entry.description, at in local and local[at].state])):
+        if text := "; ".join(filter(None, [entry.description, local[at].state if at in local else ""])):
             descriptions[well_formed(at)] = well_formed(text)
     return Resolved(snapshot=snapshot, descriptions=descriptions, mounts=tuple(mounts), notices=tuple(told))
 

@@ -60,7 +60,8 @@ class Selection:
         self._untracked: set[str] = set()
 
         folder = self._enclosing_checkout()
-        self._walk(folder and self._add_checkout("", folder, folder_gets_git and bool(folder.tracked)))
+        with_git = folder_gets_git and bool(folder and folder.tracked)
+        self._walk(self._add_checkout("", folder, with_git) if folder else None)
         if self.uncommitted is not None:
             self.uncommitted += sorted(self._untracked & self.chosen)
 

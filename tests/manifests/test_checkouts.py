@@ -86,8 +86,9 @@ def test_a_checkout_comes_as_git_sees_it(attach, tmp_path, user):
     )
     assert "Uncommitted when attached: a.py, b.py, gone, -dash" in got.told
     assert got.resolved.notices == (
-        "Left out, as ignored by git, private or a virtual environment: repo/.env, repo/x/.env.local, "
-        "repo/.venv/, repo/build/, repo/local.cfg, repo/notes.mine, repo/new/debug.log.",
+        "Left out: repo/.env, repo/x/.env.local, "
+        "repo/.venv/, repo/build/, repo/local.cfg, repo/notes.mine, repo/new/debug.log "
+        "(ignored or private; --include attaches one).",
     )
     assert got.resolved.notices[0] in got.told
 
@@ -123,7 +124,7 @@ def test_include_brings_just_what_it_names(attach, bench, tmp_path, monkeypatch)
     write_tree(repo, dict.fromkeys([".env", "build/a/keep", "build/a/drop", "build/b/x", "x/1.log"], ""))
     got = attach(repo, include=["build/a/keep", repo / "build/b", "**/*.log"])
     assert got.files == {".gitignore", "build/a/keep", "build/b/x", "x/1.log"}
-    assert got.resolved.notices[0].endswith(": repo/.env, repo/build/a/drop.")
+    assert got.resolved.notices[0].startswith("Left out: repo/.env, repo/build/a/drop (")
     assert attach(repo / "build").files == {"a/keep", "a/drop", "b/x"}
 
     manifest = Manifest.of_files([repo, write_tree(tmp_path / "other", {"a": ""})])

@@ -15,6 +15,7 @@ from outlast.manifests.git.repository import LocalRepository
 FOLDER_BASE = "OUTLAST_FOLDER_BASE"
 """In a folder's `.git`: the commit of the larger repository from which its first commit was cut."""
 ATTRIBUTES = "info/inherited-attributes"
+FOLDER_KEYS = (*config.FORMAT_KEYS, "core.filemode", "core.symlinks", "core.autocrlf", "core.eol")
 
 
 class GitDirectory:
@@ -107,7 +108,7 @@ class Checkout:
 
     def _cut_out_folder(self) -> GitDirectory:
         """A repository of the folder alone, with one commit. The history would show the other folders."""
-        settings = [(key, value) for key, value in self._copy.settings if key in _FOLDER_SETTINGS]
+        settings = [(key, value) for key, value in self._copy.settings if key in FOLDER_KEYS]
         folder = GitDirectory(self._scratch / "folder", settings, self._copy.object_dirs)
         git, name = folder.git(self.root, self.root), self.root.relative_to(self._top)
         self._inherit_patterns(folder)
@@ -146,16 +147,6 @@ class Checkout:
             (ATTRIBUTES, patterns.attributes_for, attributes),
         ):
             folder.write(target, "".join(rewrite(rest, os.fsdecode(_read(file))) for rest, file in files))
-
-
-_FOLDER_SETTINGS = {
-    "core.repositoryformatversion",
-    "core.filemode",
-    "core.symlinks",
-    "core.autocrlf",
-    "core.eol",
-    "extensions.objectformat",
-}
 
 
 def _is_word(text: str) -> bool:

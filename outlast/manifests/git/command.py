@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Self
+from typing import IO
 
 from outlast.core import programs
 from outlast.core.errors import OutlastError
@@ -54,9 +54,6 @@ class GitCommand:
     variables: Mapping[str, str | Path] = field(default_factory=dict)
     config: Mapping[str, str] = field(default_factory=dict)
 
-    def but(self, **variables: str | Path) -> Self:
-        return type(self)(self.directory, {**self.variables, **variables}, self.config)
-
     def run(self, *arguments: str | Path, input: bytes | IO[bytes] = b"") -> bytes:
         done = subprocess.run(
             [*command_line(self.config), *arguments],
@@ -74,9 +71,9 @@ class GitCommand:
     def text(self, *arguments: str | Path, input: bytes = b"") -> str:
         return os.fsdecode(self.run(*arguments, input=input)).removesuffix("\n")
 
-    def names(self, *arguments: str | Path) -> list[str]:
+    def names(self, *arguments: str | Path, input: bytes = b"") -> list[str]:
         """The output of a command that was given `-z`."""
-        return os.fsdecode(self.run(*arguments)).split("\0")[:-1]
+        return os.fsdecode(self.run(*arguments, input=input)).split("\0")[:-1]
 
     def ask(self, *arguments: str | Path) -> str | None:
         """The output of a command that answers "no" by failing, or None."""

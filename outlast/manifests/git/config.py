@@ -1,11 +1,15 @@
 """What may be copied of a git configuration: it describes the repository, with no login or command."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from pathlib import Path
+
+from outlast.manifests.git.command import NO_USER_CONFIG, GitCommand
 
 Config = list[tuple[str, str]]
 """Keys and values in git's order. Of two values for one key, the later counts."""
 
+FORMAT_KEYS = ("core.repositoryformatversion", "extensions.objectformat")
 _PORTABLE = re.compile(
     r"""core\.(repositoryformatversion|filemode|symlinks|autocrlf|eol|sparsecheckout|sparsecheckoutcone)
     | extensions\.(objectformat|partialclone)
@@ -21,11 +25,15 @@ _LOGINS = (
 )
 
 
-def parse(listing: Iterable[str]) -> Config:
-    """From the output of `git config --list -z`, where a key with no value is true."""
-    return [
-        (key, value if given else "true") for key, given, value in (row.partition("\n") for row in listing)
-    ]
+def parse(text: bytes) -> Config:
+    """One file, without those that it includes."""
+    return list_config(GitCommand(Path("/"), NO_USER_CONFIG), "--file=-", "--no-includes", input=text)
+
+
+def list_config(git: GitCommand, *options: str, input: bytes = b"") -> Config:
+    """Reading a configuration runs nothing that it names. A key with no value is true."""
+    rows = (row.partition("\n") for row in git.names("config", *options, "--list", "-z", input=input))
+    return [(key, value if has_value else "true") for key, has_value, value in rows]
 
 
 def portable(config: Config) -> Config:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from outlast.manifests.git import config
-from outlast.manifests.git.command import NO_USER_CONFIG, GitCommand
+from outlast.manifests.git.command import GitCommand
 
 OBJECT_FILE = re.compile(
     r"[0-9a-f]{2}(/[0-9a-f]{38,62})?|pack(/[a-z]+-[0-9a-f]+\.(pack|idx|rev|promisor|mtimes))?"
@@ -69,14 +69,10 @@ class LocalRepository:
         return found
 
     def config(self) -> config.Config:
-        """As git sees it here. Reading a configuration runs nothing that it names."""
+        """With the user's own settings, unless it is someone else's."""
         if self.boundary is None:
-            return config.parse(self._git().names("config", "--list", "-z"))
-        text = self._read(self.common_dir / "config")
-        listing = GitCommand(Path("/"), NO_USER_CONFIG).run(
-            "config", "--file=-", "--no-includes", "--list", "-z", input=text
-        )
-        return config.parse(os.fsdecode(listing).split("\0")[:-1])
+            return config.list_config(self._git())
+        return config.parse(self._read(self.common_dir / "config"))
 
     def patterns(self, name: str, setting: str | None) -> bytes:
         """The user's own `ignore` or `attributes` file, which `setting` may name."""

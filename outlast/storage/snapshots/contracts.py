@@ -69,3 +69,9 @@ class FileDiff(BaseModel, frozen=True):
     """In the format of `git diff --binary`."""
     truncated: bool = False
     """The content was too large to show, so the patch has only headers and cannot be applied."""
+
+    @property
+    def line_counts(self) -> tuple[int, int]:
+        """How many lines it adds, and how many it removes."""
+        hunks = "" if self.binary else self.patch.partition("\n@@")[2]
+        return hunks.count("\n+"), hunks.count("\n-")

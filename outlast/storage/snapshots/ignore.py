@@ -17,6 +17,8 @@ __pycache__/
 .ruff_cache/
 .hypothesis/
 .coverage
+*.egg-info/
+node_modules/
 """
 """Ignored in every workspace, as if by the user's global ignore file."""
 MAX_RULES_BYTES = 2**20

@@ -89,7 +89,7 @@ class Snapshots:
 
         `ours` must be the task's own. The result needs nothing of the task that made `theirs`.
         """
-        trees = self._tree(base), self._tree(ours), self._tree(theirs)
+        trees = self.tree(base), self.tree(ours), self.tree(theirs)
         changed = trees[2].changed_since(trees[0])
         with self._writer(task, ours) as writer:
             result = Result(writer, label)
@@ -128,11 +128,14 @@ class Snapshots:
 
     def changed_paths(self, before: Snapshot, after: Snapshot) -> list[str]:
         """The paths that differ in kind, mode or content, sorted. It costs the change, not the tree."""
-        return self._tree(after).changed_since(self._tree(before))
+        return self.tree(after).changed_since(self.tree(before))
 
     def ignored(self, snapshot: Snapshot) -> Ignored:
         """A test of whether git would leave a path out, by the snapshot's own ignore files and indexes."""
-        return Ignored(self._tree(snapshot))
+        return Ignored(self.tree(snapshot))
+
+    def tree(self, snapshot: Snapshot) -> Tree:
+        return Tree(self._stack(snapshot), self._objects)
 
     def entry(self, snapshot: Snapshot, path: str) -> Entry | None:
         return self._stack(snapshot).get(path)
@@ -150,7 +153,7 @@ class Snapshots:
 
     def changes(self, snapshot: Snapshot, since: Snapshot | None = None) -> Iterator[Change]:
         """What turns `since` into `snapshot`: removals, then directories and links, then files."""
-        tree = self._tree(snapshot)
+        tree = self.tree(snapshot)
         changed = set(tree.stack.differences(self._stack(since or Snapshot())))
         gone = sorted(path for path in changed if not tree.get(path) and tree.is_directory(parent_of(path)))
         # Hard links are made together, and writing in a directory disturbs its mtime.
@@ -171,7 +174,7 @@ class Snapshots:
 
         Unless `overwrite`, it refuses first if something else is in the way.
         """
-        tree = self._tree(snapshot)
+        tree = self.tree(snapshot)
         entries = tree.with_parents(filter(only, tree.stack.flatten()))
         export_tree(entries, self._stream(entries), self._objects, dest, overwrite)
 
@@ -181,7 +184,7 @@ class Snapshots:
         """The files and symlinks that differ as git sees them, sorted, but for those that `skip` picks."""
         if before.id == after.id:
             return []
-        return list(diff_trees(self._tree(before), self._tree(after), skip))
+        return list(diff_trees(self.tree(before), self.tree(after), skip))
 
     def objects(self, snapshot: Snapshot) -> set[str]:
         """The keys of all that the snapshot needs."""
@@ -232,9 +235,6 @@ class Snapshots:
             self._objects.cache.drop(stale)
         self._remember(written(key, below.layers, index), data.partition(b"\n")[2])
         return writer.draft.snapshot(key)
-
-    def _tree(self, snapshot: Snapshot) -> Tree:
-        return Tree(self._stack(snapshot), self._objects)
 
     def _stack(self, snapshot: Snapshot) -> LayerStack:
         if not snapshot.layer:

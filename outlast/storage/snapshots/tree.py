@@ -1,6 +1,6 @@
 """One snapshot, open for reading by path."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from outlast.storage.snapshots.changes import CHUNK_BYTES
 from outlast.storage.snapshots.contracts import Entry
@@ -39,7 +39,10 @@ class Tree:
         return self.content(entry) if entry and entry.size <= limit else b""
 
     def content(self, entry: Entry) -> bytes:
-        return b"".join(self._objects.read(entry.pieces))
+        return b"".join(self.chunks(entry))
+
+    def chunks(self, entry: Entry) -> Iterator[bytes]:
+        return self._objects.read(entry.pieces)
 
     def same_content(self, one: Entry, other: Entry) -> bool:
         if (one.kind, one.size, one.target) != (other.kind, other.size, other.target):

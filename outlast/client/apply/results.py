@@ -1,0 +1,46 @@
+"""What `apply` reports."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from outlast.core.errors import OutlastError
+from outlast.manifests.paths import listed
+
+FileChange = Literal["added", "removed", "modified", "merged"]
+
+
+class AppliedFile(BaseModel, frozen=True):
+    path: Path
+    change: FileChange
+    """`merged` if the user had changed it too."""
+
+
+class AppliedBranch(BaseModel, frozen=True):
+    directory: Path
+    name: str
+    commit: str
+    is_new: bool
+    """False if the branch had it all already."""
+
+
+class Applied(BaseModel, frozen=True):
+    step: int
+    since: int = 0
+    """The step up to which the changes had been applied before."""
+    files: list[AppliedFile] = []
+    branches: list[AppliedBranch] = []
+    outside: list[str] = []
+    """Changed paths of the workspace that belong to none of the directories. `files` has them."""
+
+
+class ApplyConflict(OutlastError):
+    """The user and the task changed the same thing, so nothing was written."""
+
+    def __init__(self, conflicts: Mapping[Path, str]) -> None:
+        names = listed([str(path) for path in conflicts])
+        super().__init__("apply_conflict", f"Nothing was changed, because of conflicts in {names}")
+        self.conflicts = conflicts
+        """The reason for each path."""

@@ -1,0 +1,57 @@
+"""What a task changed in its workspace, and which of that is work and which a by-product. Blocking."""
+
+import re
+import stat
+from dataclasses import dataclass
+
+from outlast.storage.snapshots import Entry, Snapshot, Snapshots
+from outlast.storage.snapshots.tree import Tree
+
+_SKIPPED_BY_HFS = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
+_GIT_NAME = re.compile(r"(^|[/\\])(\.git|git~1)[. ]*($|[/\\:])", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Changes:
+    """The files and symlinks that differ as git sees them, sorted."""
+
+    before: Tree
+    after: Tree
+    work: list[str]
+    ignored: list[str]
+    """What git ignores, caches, virtual environments, and all that is in a `.git`."""
+
+
+def changes_between(snapshots: Snapshots, before: Snapshot, after: Snapshot) -> Changes:
+    changes = Changes(snapshots.tree(before), snapshots.tree(after), [], [])
+    ignored_before, ignored_after = snapshots.ignored(before), snapshots.ignored(after)
+    for path in snapshots.changed_paths(before, after):
+        old, new = file_at(changes.before, path), file_at(changes.after, path)
+        if same_file(changes.after, old, new):
+            continue
+        is_work = not is_in_git(path) and (
+            (old and not ignored_before(path)) or (new and not ignored_after(path))
+        )
+        (changes.work if is_work else changes.ignored).append(path)
+    return changes
+
+
+def is_in_git(path: str) -> bool:
+    """Whether any file system takes one of the path's names for `.git`."""
+    return bool(_GIT_NAME.search(_SKIPPED_BY_HFS.sub("", path)))
+
+
+def file_at(tree: Tree, path: str) -> Entry | None:
+    """A file or a symlink, the kinds that git knows."""
+    entry = tree.get(path)
+    return entry if entry and entry.kind in ("file", "symlink") else None
+
+
+def is_executable(entry: Entry) -> bool:
+    return entry.kind == "file" and bool(entry.mode & stat.S_IXUSR)
+
+
+def same_file(tree: Tree, one: Entry | None, other: Entry | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    return is_executable(one) == is_executable(other) and tree.same_content(one, other)

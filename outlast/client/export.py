@@ -1,0 +1,62 @@
+"""Writes a task's files into a directory of the user's. Blocking."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from outlast.client.changes import is_in_git
+from outlast.core.errors import OutlastError
+from outlast.manifests.git import config
+from outlast.manifests.git.repository import OBJECT_FILE
+from outlast.manifests.paths import parents, shown, within
+from outlast.sandboxes.provider import WORKSPACE
+from outlast.storage.snapshots import Snapshot, Snapshots
+
+_GIT_DATA = re.compile(
+    rf"""HEAD|index|sharedindex\.\w+|packed-refs|shallow|(refs|logs|lfs)(/.*)?|info(/exclude|/sparse-checkout)?
+    | objects(/({OBJECT_FILE.pattern}))?""",
+    re.VERBOSE,
+)
+"""What is written of a `.git`. The rest could make the user's git run a command or read another directory."""
+
+
+def export(
+    snapshots: Snapshots, snapshot: Snapshot, dest: Path, paths: Sequence[str], overwrite: bool
+) -> None:
+    tree = snapshots.tree(snapshot)
+    wanted = [_in_workspace(path) for path in paths]
+    for path in wanted:
+        if path and not tree.get(path):
+            raise OutlastError("unknown_file", f"The workspace has no {shown(path)}")
+    above = {parent for path in wanted for parent in parents(path)}
+    new_repositories: set[str] = set()
+
+    def is_written(path: str) -> bool:
+        if wanted and path not in above and not any(within(path, chosen) for chosen in wanted):
+            return False
+        if not is_in_git(path):
+            return True
+        if path.rpartition("/")[2] == ".git" and not is_in_git(path.removesuffix(".git")):
+            # A repository that is there already is the user's.
+            if tree.is_directory(path) and not os.path.lexists(dest / path):
+                new_repositories.add(path)
+            return path in new_repositories
+        work_tree, _, inside = f"/{path}".partition("/.git/")
+        entry = tree.get(path)
+        is_data = entry is not None and entry.kind != "symlink" and bool(_GIT_DATA.fullmatch(inside))
+        return is_data and f"{work_tree}/.git"[1:] in new_repositories
+
+    snapshots.export(snapshot, dest, overwrite=overwrite, only=is_written)
+    for git_dir in new_repositories:
+        with suppress(OutlastError):  # Git works without a configuration that it could not have read.
+            settings = config.portable(config.parse(tree.read(f"{git_dir}/config")))
+            (dest / git_dir / "config").write_bytes(os.fsencode(config.render(settings)))
+
+
+def _in_workspace(path: str) -> str:
+    normal = os.path.normpath(os.path.join(WORKSPACE, path))
+    if not path or not within(normal, WORKSPACE):
+        raise OutlastError("bad_input", f"{shown(path)} is not a path in the workspace")
+    return normal.removeprefix(WORKSPACE).lstrip("/")

@@ -1,0 +1,176 @@
+"""`apply` onto a branch."""
+
+import pytest
+
+from outlast import Git, Manifest, OutlastError
+from tests.apply.conftest import LINES, contents
+from tests.support.checkouts import repository, sh, write_tree
+
+FIX = "sed -i '1s/.*/one/' a.txt"
+
+
+def log(repo, branch="fix"):
+    return sh(repo, f"git fsck >&2; git log --format='%an: %s' --name-only main..{branch}").split("\n")
+
+
+def working_state(repo):
+    files = {path: content for path, content in contents(repo).items() if ".git" not in path.split("/")}
+    return files, (repo / ".git/index").read_bytes(), sh(repo, "git symbolic-ref HEAD; git rev-parse HEAD")
+
+
+async def test_the_branch_has_the_agents_commits_and_then_the_rest(start, repo, tmp_path):
+    sh(repo, "sed -i '$s/.*/mine/' src/b.txt; touch untracked staged; git add staged")
+    task = start(repo).does(
+        f"""git switch -qc topic; {FIX}; git commit -qm 'Fix it' a.txt; git rev-parse HEAD > {tmp_path}/commit
+        git gc -q; sed -i '1s/.*/one/' src/b.txt; ln -s a.txt link; rm kept.log; touch debug.log
+        mkdir .git/hooks; echo 'touch {tmp_path}/ran' > .git/hooks/reference-transaction
+        chmod +x .git/hooks/*
+        for key in core.fsmonitor uploadpack.packObjectsHook
+            do git config $key 'touch {tmp_path}/ran'; done"""
+    )
+    before = working_state(repo)
+
+    [branch] = (await task.apply(branch="fix")).branches
+
+    assert (branch.directory, branch.commit, branch.is_new) == (repo, sh(repo, "git rev-parse fix"), True)
+    assert log(repo) == [
+        "Outlast: Fix the bug",
+        "",
+        "kept.log",
+        "link",
+        "src/b.txt",
+        "Agent: Fix it",
+        "",
+        "a.txt",
+    ]
+    assert sh(repo, "git rev-parse fix~") == (tmp_path / "commit").read_text().strip()
+    assert sh(repo, "git show fix:src/b.txt") == LINES.replace("line 1\n", "one\n").strip()
+    assert working_state(repo) == before
+    assert not (tmp_path / "ran").exists()
+    assert not (await task.apply(branch="fix")).branches[0].is_new
+
+
+async def test_a_follow_up_moves_the_branch_unless_the_user_has(start, repo):
+    task = start(repo).does(FIX)
+    await task.apply(branch="fix")
+    await task.does("touch second").apply(branch="fix")
+    assert log(repo) == ["Outlast: Fix the bug", "", "second", "Outlast: Fix the bug", "", "a.txt"]
+    await task.does("git add -A; git commit -qm Both").apply(branch="fix")
+    assert log(repo) == ["Agent: Both", "", "a.txt", "second"]
+
+    sh(repo, "git switch -q fix")
+    with pytest.raises(OutlastError, match="is checked out"):
+        await task.does("touch third").apply(branch="fix")
+    sh(repo, "git commit -qm Mine --allow-empty; git switch -q main")
+    with pytest.raises(OutlastError, match="has commits that the task lacks"):
+        await task.apply(branch="fix")
+    await task.fork(1).does("touch other").apply(branch="forked")
+    assert log(repo, "forked") == ["Outlast: Fix the bug", "", "a.txt", "other"]
+
+
+async def test_a_branch_that_the_agent_left_is_found(start, repo):
+    commit = "git switch -qc {0}; touch {0}; git add {0}; git commit -qm {0}; git switch -q main"
+    task = start(repo).does(commit.format("one"))
+    await task.apply(branch="fix")
+    assert log(repo) == ["Agent: one", "", "one"]
+    task.does(commit.format("two"))
+    with pytest.raises(OutlastError, match="one, two"):
+        await task.apply(branch="other")
+    await task.apply(branch="two")
+    assert log(repo, "two") == ["Agent: two", "", "two"]
+
+
+@pytest.mark.parametrize(
+    "checkout",
+    [
+        "git -C ../repo worktree add -qb topic ../mine",
+        "git clone -q --depth 1 file://$PWD/../repo .",
+        "git clone -q --shared ../repo .; git checkout -q --detach",
+        "git clone -q --sparse --filter=blob:none file://$PWD/../repo .",
+        "git clone -q -c core.autocrlf=true ../repo .",
+        "git init -q --object-format=sha256; cp ../repo/a.txt .; git add .; git commit -qm first",
+    ],
+    ids=["worktree", "shallow", "borrowing", "partial", "autocrlf", "sha256"],
+)
+async def test_any_kind_of_checkout_gets_its_branch(start, repo, tmp_path, checkout):
+    sh(repo, "git commit -qm second --allow-empty; git config uploadpack.allowFilter true")
+    sh(mine := tmp_path / "mine", checkout)
+    await (
+        start(mine).does("sed -i 1d a.txt; git commit -qam Fix; sed -i 1d a.txt", "mine").apply(branch="fix")
+    )
+    assert sh(mine, "git fsck >&2; git log --format= --numstat HEAD..fix") == "0\t1\ta.txt\n0\t1\ta.txt"
+
+
+async def test_a_repository_with_no_commit_and_a_shallow_clone_of_the_agents(start, repo, tmp_path):
+    sh(new := tmp_path / "new", "git init -q")
+    await start(new).does("touch a; git add a; git commit -qm a; touch b", "new").apply(branch="fix")
+    assert sh(new, "git log --format=%s fix") == "Fix the bug\na"
+
+    sh(repo, "git commit -qm second --allow-empty")
+    task = start(manifest=Manifest({"repo": Git(str(repo))})).does(f"{FIX}; git commit -qam Fix")
+    with pytest.raises(OutlastError, match="lacks the commit"):
+        await task.apply(new, branch="other")
+    await task.apply(repo, branch="fix")
+    assert log(repo) == ["Agent: Fix", "", "a.txt"]
+
+
+async def test_a_folders_commits_become_commits_of_the_whole(start, tmp_path):
+    big = repository(tmp_path / "big", {"services/api/a.txt": LINES, "services/web/a.txt": LINES})
+    task = start(big / "services/api").does(f"{FIX}; git commit -qam Fix; touch new", "api")
+    sh(big, "git commit -qm later --allow-empty")
+    await task.apply(branch="fix")
+    assert log(big) == [
+        "Outlast: Fix the bug",
+        "",
+        "services/api/new",
+        "Agent: Fix",
+        "",
+        "services/api/a.txt",
+    ]
+    await task.does("git add -A; git commit -qm New", "api").apply(branch="fix")
+    assert log(big)[::3] == ["Agent: New", "Agent: Fix"]
+
+
+async def test_a_submodule_gets_a_branch_too(start, repo, tmp_path):
+    repository(tmp_path / "library", {"a.txt": LINES})
+    sh(repo, "git submodule -q add ../library vendor; git commit -qm vendor")
+    task = start(repo).does(f"cd vendor; {FIX}; git commit -qam Fix")
+    assert len((await task.apply(branch="fix")).branches) == 2
+    assert log(repo / "vendor") == ["Agent: Fix", "", "a.txt"]
+    assert sh(repo, "git rev-parse fix:vendor") == sh(repo / "vendor", "git rev-parse fix")
+    assert await task.applied() == {"a.txt": "modified"}
+
+
+async def test_lfs_files_arrive_as_pointers_with_their_content(start, tmp_path):
+    sh(tmp_path, "git lfs install --skip-repo")
+    repo = repository(tmp_path / "repo", {".gitattributes": "*.bin filter=lfs -text\n", "a.bin": "old"})
+    await start(repo).does("printf one > a.bin; git commit -qam One; printf two > b.bin").apply(branch="fix")
+    assert sh(repo, "git show fix:a.bin fix:b.bin").count("oid sha256:") == 2
+    assert sh(repo, "git switch -q fix; cat a.bin b.bin; git status -s") == "onetwo"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        """inner=$(printf '100644 blob %s\tconfig' $(git rev-parse HEAD:a.txt) | git mktree)
+        tree=$(printf '040000 tree %s\t.git' $inner | git mktree)
+        git update-ref HEAD $(git commit-tree -p HEAD -m x $tree)""",
+        """echo real > new; git add new; git commit -qm new; path() { sed 's,..,.git/objects/&/,'; }
+        cp -f $(echo forged | git hash-object -w --stdin | path) $(git rev-parse HEAD:new | path)""",
+    ],
+    ids=["a path in .git", "a forged object"],
+)
+async def test_unsound_commits_are_refused(start, repo, script):
+    with pytest.raises(OutlastError, match="damaged or unsafe"):
+        await start(repo).does(script).apply(branch="fix")
+    assert sh(repo, "git fsck >&2; git branch --list fix") == ""
+
+
+async def test_what_can_have_no_branch_is_refused(start, repo, tmp_path):
+    task = start(repo).does(FIX)
+    for name, cause in [("", "the name"), ("-f", "the name"), ("a..b", "the name"), ("main", "checked out")]:
+        with pytest.raises(OutlastError, match=cause):
+            await task.apply(branch=name)
+    with pytest.raises(OutlastError, match="not a git checkout"):
+        await start(write_tree(tmp_path / "plain", {"a.txt": LINES})).does(FIX, "plain").apply(branch="fix")
+    assert (await start(repo).does("git status").apply(branch="fix")).branches == []
