@@ -20,6 +20,7 @@ PACKAGES = {
     "llama-server": ("llama.cpp", "9222"),
     "minio": ("minio-server", "2025.01.20.14.49.07"),
     "rclone": ("rclone", "1.73.3"),
+    "rg": ("ripgrep", "15.2.0"),
     "weed": ("seaweedfs", "4.18"),
     "temporal": ("temporalio-cli", "1.7.0"),
 }

@@ -41,6 +41,9 @@ class Settings(EnvSettings):
     model_attempts: PositiveInt | None = None
     """Requests for one reply before the task fails. By default an outage is waited out."""
 
+    reserved_hosts: str = ""
+    """`host[:port],…` that no sandbox may reach: a desk or a Temporal UI that is not in this home."""
+
     max_files: PositiveInt = 500_000
     max_workspace_bytes: PositiveInt = 50 * 2**30
 

@@ -12,6 +12,7 @@ from pydantic import (
     field_validator,
 )
 
+from outlast.sandboxes.network.hosts import EVERY_PUBLIC_HOST, Host
 from outlast.sandboxes.provider import Provider
 
 
@@ -27,9 +28,10 @@ class Sandbox(BaseModel):
     max_processes: PositiveInt = 1024
     gpu: str | None = None
     network: bool | tuple[str, ...] = False
-    """Off, on, or the only domains that may be reached. A provider that cannot hold the rule refuses it."""
+    """Off, every public host, or a list of hosts. A provider that cannot hold the policy refuses it."""
     env: dict[str, str] = {}
     proxy: str | None = None
+    """The URL of a proxy that the sandbox's HTTP and HTTPS traffic must go on through."""
     ca_certificates: tuple[Path, ...] = ()
     """PEM files on the worker, trusted in the sandbox beside its own."""
     setup: tuple[str, ...] = ()
@@ -40,6 +42,15 @@ class Sandbox(BaseModel):
     @property
     def provider_name(self) -> str | None:
         return self.provider.name if isinstance(self.provider, type) else self.provider
+
+    @property
+    def hosts(self) -> tuple[Host, ...]:
+        return (EVERY_PUBLIC_HOST,) if self.network is True else tuple(map(Host.parse, self.network or ()))
+
+    @field_validator("network")
+    @classmethod
+    def _require_hosts(cls, network: bool | tuple[str, ...]) -> bool | tuple[str, ...]:
+        return network if isinstance(network, bool) else tuple(str(Host.parse(host)) for host in network)
 
     @field_validator("provider", mode="before")
     @classmethod

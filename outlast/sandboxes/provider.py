@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from pydantic import BaseModel
 
-from outlast.core.errors import Outage
+from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import Settings
+from outlast.sandboxes.network.policy import Policy
 
 if TYPE_CHECKING:
     from outlast.sandboxes.config import Sandbox
+    from outlast.sandboxes.network.control import Proxy
 
 WORKSPACE = "/workspace"
 
@@ -47,6 +49,16 @@ class SandboxSpec:
     task: str
     config: "Sandbox"
     mounts: tuple[BucketMount, ...] = ()
+    policy: Policy | None = None
+    """What the sandbox may reach at first. None if it will never have a network."""
+
+    def __post_init__(self) -> None:
+        if self.policy is None and self.config.network:
+            object.__setattr__(self, "policy", Policy(self.config.hosts))
+
+    @property
+    def is_open(self) -> bool:
+        return self.policy is not None and self.policy.is_open
 
 
 @dataclass(frozen=True)
@@ -99,6 +111,22 @@ class Provider(ABC):
 
     def programs(self, config: "Sandbox") -> Sequence[str] | None:
         """Which of `toolbox.PROGRAMS` a sandbox has, if that is known without one. Else its guest tells."""
+        return None
+
+    def validate_policy(self, config: "Sandbox", policy: Policy) -> None:
+        """Raise `OutlastError` if such a sandbox cannot be given this policy, at its start or later.
+
+        By default a provider holds only `config.network`, so it takes no grants and no secrets with hosts.
+        """
+        if policy.credentials or policy.hosts != config.hosts:
+            raise OutlastError("unsupported", f"the {self.name} sandbox takes no grant and no `Secret`")
+
+    async def set_policy(self, name: str, policy: Policy) -> None:
+        """Change what a running sandbox may reach, for a provider that has rules of its own."""
+        raise NotImplementedError
+
+    def proxy(self, name: str) -> "Proxy | None":
+        """Outlast's own proxy, if that holds the sandbox's policy instead."""
         return None
 
     async def check(self) -> None:

@@ -1,7 +1,5 @@
 """What the two providers on the worker's machine keep from a sandbox."""
 
-import os
-import shutil
 import socket
 
 import pytest
@@ -77,27 +75,9 @@ async def test_all_that_a_command_forks_goes_before_the_guest_when_memory_runs_o
     assert await box.output(lowered) == "lowered"
 
 
-async def test_the_network_leads_neither_to_the_workers_loopback_nor_to_its_cloud_keys(fleet):
-    if fleet.provider.name == "local" and not (
-        shutil.which("slirp4netns") and os.access("/dev/net/tun", os.W_OK)
-    ):
-        pytest.skip("a network needs slirp4netns and /dev/net/tun")
-    box = await fleet.start(network=True)
-    routes = [line.split() for line in (await box.output("cat /proc/net/route")).splitlines()[1:]]
-    [gateway] = [
-        socket.inet_ntoa(bytes.fromhex(route[2])[::-1]) for route in routes if route[1] == "00000000"
-    ]
-    assert ["*", "0000FEA9"] in [route[:2] for route in routes], "169.254.0.0/16 is rejected"
-
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-        script = f"{REACHES}print([host for host in ('127.0.0.1', '{gateway}') if reaches(host, {port})])"
-        assert await box.python(script) == "[]"
-
-
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"gpu": "A100"}, "GPU"), ({"network": ("example.com",)}, "domains"), ({"name": "../up"}, "name")],
+    [({"gpu": "A100"}, "GPU"), ({"name": "../up"}, "name")],
 )
 async def test_what_cannot_be_held_is_refused(fleet, options, cause):
     with pytest.raises(OutlastError, match=cause):

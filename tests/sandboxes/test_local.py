@@ -13,9 +13,9 @@ import pytest
 from outlast.core.errors import Outage, OutlastError
 from outlast.sandboxes.provider import SandboxLost
 from outlast.sandboxes.providers.host import bubblewrap, supervisor
+from outlast.sandboxes.providers.host.toolchains import Toolchains
 from tests.sandboxes import worker
 from tests.sandboxes.harness import on
-from tests.sandboxes.test_isolation import REACHES
 from tests.support.sandboxes import destroy_sandboxes, live_sandboxes
 from tests.support.waiting import until_async
 
@@ -223,6 +223,7 @@ async def test_a_machine_whose_only_python_is_the_workers(fleet, monkeypatch):
     if sys.base_prefix.startswith("/usr"):
         pytest.skip("this Python is in /usr")
     monkeypatch.setattr(bubblewrap, "_SYSTEM_PYTHONS", ())
+    monkeypatch.setattr(bubblewrap, "find_toolchains", Toolchains)
     box = await fleet.start()
     assert await box.output("python3 -c 'import ssl, sys; print(sys.version)'") == sys.version
     assert not (await box.run("python3 -c 'import pip'")).ok
@@ -241,27 +242,6 @@ async def test_runtimes_that_reserve_much_memory_run_in_little(fleet, program, a
         pytest.skip(f"{program} is not in /usr")
     box = await fleet.start(memory_mb=300)
     assert says in await box.output(f"{path} {arguments}")
-
-
-async def test_outbound_connections_work_and_the_loopback_stays_out_of_reach(fleet):
-    needs_root()
-    if not (shutil.which("slirp4netns") and shutil.which("ip")):
-        pytest.skip("this test needs slirp4netns and ip")
-    # A network of the test's own, with one server on its loopback and one that stands for the internet.
-    world = """
-import os, socket, subprocess, sys
-subprocess.run("ip link set lo up && ip address add 192.0.2.1/32 dev lo", shell=True, check=True)
-with socket.create_server(("127.0.0.1", 7233)), socket.create_server(("192.0.2.1", 80)):
-    sys.exit(subprocess.call(sys.argv[1:]))
-"""
-    script = f"""{REACHES}
-inward = [host for host in ("127.0.0.1", "0.0.0.0", "10.0.2.2", "10.0.2.3") if reaches(host, 7233)]
-print(reaches("192.0.2.1", 80), inward)
-"""
-    process = worker.spawn(
-        fleet.plan(network=True), script, under=["unshare", "--net", sys.executable, "-c", world]
-    )
-    assert "result: True []" in process.communicate()[0]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Sandboxes as containers of a Docker engine."""
 
+import subprocess
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,8 +16,10 @@ from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import EnvSettings
 from outlast.sandboxes.config import Sandbox
 from outlast.sandboxes.launch import relay_command
+from outlast.sandboxes.network.control import Proxy, launch_command
+from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.provider import WORKSPACE, Channel, Listed, Provider, SandboxLost, SandboxSpec
-from outlast.sandboxes.providers.host import buckets, container
+from outlast.sandboxes.providers.host import buckets, container, supervisor
 from outlast.sandboxes.providers.host.channel import GuardedChannel
 from outlast.sandboxes.providers.host.directory import (
     SandboxDirectory,
@@ -26,7 +29,9 @@ from outlast.sandboxes.providers.host.directory import (
 )
 from outlast.sandboxes.providers.host.docker_channel import ExecChannel
 
-_DEPLOYMENT, _NAME, _TASK, _MOUNTS = "outlast.deployment", "outlast.name", "outlast.task", "outlast.mounts"
+_DEPLOYMENT, _NAME, _TASK = "outlast.deployment", "outlast.name", "outlast.task"
+# A container with one of these labels depends on a process on the worker's machine.
+_MOUNTS, _PROXY = "outlast.mounts", "outlast.proxy"
 _CONFLICT = 409
 _REMOVAL_TIMEOUT_S = 60
 _Result = TypeVar("_Result")
@@ -43,11 +48,9 @@ class DockerProvider(Provider):
     def validate(self, config: Sandbox) -> None:
         if config.gpu:
             raise OutlastError("bad_sandbox", "the docker sandbox cannot have a GPU: use modal")
-        if config.network not in (True, False, ()):
-            raise OutlastError(
-                "bad_sandbox",
-                "the docker sandbox cannot have a list of domains: use modal, or set network=True",
-            )
+
+    def validate_policy(self, config: Sandbox, policy: Policy) -> None:
+        Proxy.validate(policy)
 
     async def check(self) -> None:
         try:
@@ -64,6 +67,9 @@ class DockerProvider(Provider):
         if mounts is None:
             return channel
         return GuardedChannel(channel, mounts.is_kept, buckets.writable(mounts.path))
+
+    def proxy(self, name: str) -> Proxy:
+        return Proxy(SandboxDirectory(self._parent, name).path)
 
     async def destroy(self, name: str) -> None:
         await self._engine(lambda: self._destroy(name))
@@ -95,7 +101,7 @@ class DockerProvider(Provider):
 
     @property
     def _parent(self) -> Path:
-        """Of each sandbox's lock and mounts."""
+        """Of each sandbox's lock, mounts and proxy."""
         return self.settings.home / "containers"
 
     async def _engine(self, work: Callable[[], _Result]) -> _Result:
@@ -117,13 +123,13 @@ class DockerProvider(Provider):
         return found
 
     def _live(self, name: str) -> Any:
-        """The engine's description of the sandbox, if it and its mounts are up."""
+        """The engine's description of the sandbox, if it, its mounts and its proxy are up."""
         with suppress(NotFound):
             found = self._api.inspect_container(_container_name(name))
-            has_its_mounts = (
-                _MOUNTS not in found["Config"]["Labels"] or SandboxDirectory(self._parent, name).is_kept()
-            )
-            if found["State"]["Running"] and has_its_mounts:
+            labels = found["Config"]["Labels"]
+            has_its_mounts = _MOUNTS not in labels or SandboxDirectory(self._parent, name).is_kept()
+            has_its_proxy = _PROXY not in labels or self.proxy(name).is_listening()
+            if found["State"]["Running"] and has_its_mounts and has_its_proxy:
                 return found
         return None
 
@@ -137,25 +143,33 @@ class DockerProvider(Provider):
                 with directory.renewed(self.deployment, spec.task):
                     _mount(directory, spec)
                     self._build(spec, directory)
-            if not directory.is_kept():
+            if not (directory.is_kept() or self.proxy(spec.name).is_listening()):
                 directory.remove()
 
     def _remove_dead(self, spec: SandboxSpec) -> None:
-        """A half-built one may be another worker's, so it stays unless it has our old mounts."""
+        """A half-built one may be another worker's, so it stays unless it needs our old processes."""
         for each in self._containers(_NAME, spec.name):
-            if _MOUNTS in each["Labels"] or each["State"] not in ("created", "running", "paused"):
+            if each["Labels"].keys() & {_MOUNTS, _PROXY} or each["State"] not in (
+                "created",
+                "running",
+                "paused",
+            ):
                 self._remove(each["Id"])
 
     def _build(self, spec: SandboxSpec, directory: SandboxDirectory) -> None:
-        """The container gets its name last, so nobody connects to one that is not yet fenced in."""
+        """The container gets its name last, so nobody connects to one that has no firewall yet."""
         image = spec.config.image or DockerSettings.load().docker_image
         labels = {_DEPLOYMENT: self.deployment, _NAME: spec.name, _TASK: spec.task}
         if spec.mounts:
             labels[_MOUNTS] = str(len(spec.mounts))
+        if spec.policy:
+            labels[_PROXY] = "yes"
         name = _container_name(spec.name)
         unfinished = f"{name}.starting"
         try:
             container.build(self._api, unfinished, image, spec, labels, directory.path)
+            if spec.policy:
+                _start_proxy(directory, unfinished)
             self._api.rename(unfinished, name)
         except Exception:
             self._remove(unfinished)
@@ -176,9 +190,8 @@ class DockerProvider(Provider):
             if error.status_code in (404, _CONFLICT):
                 raise SandboxLost(f"sandbox {name} is gone: {error.explanation}") from None
             raise
-        return hijacked, SandboxDirectory(self._parent, name) if _MOUNTS in found["Config"][
-            "Labels"
-        ] else None
+        has_mounts = _MOUNTS in found["Config"]["Labels"]
+        return hijacked, SandboxDirectory(self._parent, name) if has_mounts else None
 
     def _destroy(self, name: str) -> None:
         directory = SandboxDirectory(self._parent, name)
@@ -206,6 +219,28 @@ class DockerProvider(Provider):
 
 def _container_name(name: str) -> str:
     return f"outlast-{name}"
+
+
+def _start_proxy(directory: SandboxDirectory, container_name: str) -> None:
+    """It needs no supervisor, since it ends with its connection to the container."""
+    with (
+        Proxy(directory.path).prepare() as control,
+        open(directory.path / f"{supervisor.PROXY}.log", "wb") as log,
+    ):
+        argv, env = launch_command("docker", str(control.fileno()), container_name, container.PYTHON)
+        started = subprocess.run(
+            argv,
+            env=env,
+            cwd=directory.path,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            pass_fds=[control.fileno()],
+            start_new_session=True,
+        )
+    if not started.stdout:
+        cause = directory.last_logged(supervisor.PROXY) or "its container ended"
+        raise Outage("sandbox_start", f"the sandbox's proxy did not start: {cause}")
 
 
 def _mount(directory: SandboxDirectory, spec: SandboxSpec) -> None:

@@ -4,6 +4,7 @@ import builtins
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 from pydantic import Field, PositiveFloat
 
@@ -17,9 +18,16 @@ except ModuleNotFoundError:
 from outlast.core.settings import EnvSettings, Settings
 from outlast.core.text import preview
 from outlast.sandboxes.config import Sandbox
+from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.provider import WORKSPACE, Channel, Listed, Provider, SandboxLost, SandboxSpec
 from outlast.sandboxes.providers.e2b_channel import USER, E2BChannel
-from outlast.sandboxes.providers.hosted import NO_PYTHON_CODES, PYTHON_PROBE, no_python
+from outlast.sandboxes.providers.hosted import (
+    NO_PYTHON_CODES,
+    PYTHON_PROBE,
+    headers_by_domain,
+    no_python,
+    require_domains,
+)
 
 
 class E2BSettings(EnvSettings):
@@ -42,6 +50,10 @@ class E2BProvider(Provider):
     def validate(self, config: Sandbox) -> None:
         if config.gpu:
             raise OutlastError("unsupported", "E2B has no GPUs: leave out `gpu`, or use Modal")
+        require_domains("E2B", Policy(config.hosts))
+
+    def validate_policy(self, config: Sandbox, policy: Policy) -> None:
+        require_domains("E2B", policy)
 
     async def create(self, spec: SandboxSpec) -> None:
         if spec.mounts:
@@ -60,6 +72,11 @@ class E2BProvider(Provider):
         sandbox = await self._attach(found[0])
         with _sorted_errors():
             return await E2BChannel.open(sandbox, self._options.e2b_timeout_s)
+
+    async def set_policy(self, name: str, policy: Policy) -> None:
+        for found in await self._find(name=name):
+            with _sorted_errors("change the sandbox's network"):
+                await e2b.AsyncSandbox.update_network(found.sandbox_id, _egress(policy))
 
     async def release(self, name: str) -> None:
         try:
@@ -111,17 +128,16 @@ class E2BProvider(Provider):
         return None
 
     async def _start(self, spec: SandboxSpec, template: str) -> e2b.AsyncSandbox:
-        rule = spec.config.network
         # By default anyone who knows a sandbox's address can reach its ports.
         network: e2b.SandboxNetworkOpts = {"allow_public_traffic": False}
-        if rule and isinstance(rule, tuple):
-            network |= {"allow_out": [*rule], "deny_out": [e2b.ALL_TRAFFIC]}
+        if spec.policy:
+            network |= cast("e2b.SandboxNetworkOpts", _egress(spec.policy))
         with _sorted_errors(f"start template {template}"):
             sandbox = await e2b.AsyncSandbox.create(
                 template,
                 timeout=self._options.e2b_timeout_s,
                 metadata={"outlast": self.deployment, "name": spec.name, "task": spec.task},
-                allow_internet_access=bool(rule),
+                allow_internet_access=spec.policy is not None,
                 network=network,
             )
         # E2B has no unique names. If two workers raced, the older sandbox stands.
@@ -130,6 +146,16 @@ class E2BProvider(Provider):
             return sandbox
         await _delete(sandbox.sandbox_id)
         return await self._attach(rivals[0])
+
+
+def _egress(policy: Policy) -> "e2b.SandboxNetworkUpdate":
+    egress: e2b.SandboxNetworkUpdate = {}
+    if headers := headers_by_domain(policy):
+        egress["rules"] = {domain: [{"transform": {"headers": each}}] for domain, each in headers.items()}
+    if not policy.is_open:
+        egress["allow_out"] = [*dict.fromkeys([*(host.name for host in policy.hosts), *headers])]
+        egress["deny_out"] = [e2b.ALL_TRAFFIC]
+    return egress
 
 
 async def _delete(sandbox_id: str) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 
 from outlast.core.errors import OutlastError
+from outlast.sandboxes.network.hosts import Host
+from outlast.sandboxes.network.policy import Policy
 
 PYTHON_PROBE = "python3 -c 'import sys; sys.exit(127 * (sys.version_info < (3, 8)))'"
 NO_PYTHON_CODES = (126, 127)
@@ -15,6 +17,38 @@ def no_python(source: str) -> OutlastError:
     return OutlastError(
         "bad_image", f"The {source} has no python3 of version 3.8 or later: install Python in it"
     )
+
+
+def require_domains(service: str, policy: Policy) -> None:
+    """Refuse what the services' rules cannot say: they know public domain names, and one header of a name."""
+    for_secrets = [Host.parse(host) for each in policy.credentials for host in each.secret.hosts]
+    for host in (*policy.hosts, *for_secrets):
+        if host.address or host.is_private or host.port not in (None, 443):
+            raise OutlastError(
+                "unsupported",
+                f"{service} cannot allow {host}: list public names with no port, or use local or docker",
+            )
+    headers_by_domain(policy)
+
+
+def headers_by_domain(policy: Policy) -> dict[str, dict[str, str]]:
+    """The headers that hold secrets, for each allowed domain. A narrower domain comes before a wider one."""
+    named = [Host.parse(host) for each in policy.credentials for host in each.secret.hosts]
+    found: dict[str, dict[str, str]] = {}
+    for domain in sorted(
+        {host.name for host in (*named, *policy.hosts)}, key=lambda name: (-len(name), name)
+    ):
+        target = Host(domain, 443)
+        if not any(entry.allows(target) for entry in policy.hosts):
+            continue
+        for credential in policy.credentials_for(target):
+            header, _, template = credential.secret.header.partition(": ")
+            headers = found.setdefault(domain, {})
+            if header.lower() in map(str.lower, headers):
+                problem = f"two secrets set the header {header} for {domain}: give one another `header`"
+                raise OutlastError("unsupported", problem)
+            headers[header] = template.replace("{}", credential.value)
+    return found
 
 
 def pieces(data: bytes) -> Iterator[bytes]:

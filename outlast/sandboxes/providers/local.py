@@ -1,22 +1,30 @@
 """Sandboxes on the worker's own machine, isolated by bubblewrap."""
 
 import asyncio
+import json
 import os
 import shutil
 import socket
 import sys
 import uuid
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from outlast.core import programs
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.turnstile import Turnstile
+from outlast.guest.toolbox import PROGRAMS
 from outlast.sandboxes.config import Sandbox
 from outlast.sandboxes.launch import serve_command
+from outlast.sandboxes.network.control import Proxy, launch_command
+from outlast.sandboxes.network.direct import firewall_rules
+from outlast.sandboxes.network.hosts import EVERY_PUBLIC_HOST
+from outlast.sandboxes.network.policy import Policy
+from outlast.sandboxes.network.protocol import PROXY_ADDRESS
 from outlast.sandboxes.provider import WORKSPACE, Channel, Listed, Provider, SandboxLost, SandboxSpec
-from outlast.sandboxes.providers.host import blocked_routes, bubblewrap, buckets, supervisor
+from outlast.sandboxes.providers.host import bubblewrap, buckets, firewall, supervisor
 from outlast.sandboxes.providers.host.channel import GuardedChannel
 from outlast.sandboxes.providers.host.directory import (
     SandboxDirectory,
@@ -25,6 +33,7 @@ from outlast.sandboxes.providers.host.directory import (
     list_directories,
 )
 from outlast.sandboxes.providers.host.sockets import connect_in, listen_in
+from outlast.sandboxes.providers.host.toolchains import find_toolchains
 
 if TYPE_CHECKING:
     from outlast.sandboxes.providers.host.supervisor import Jail
@@ -46,6 +55,12 @@ class LocalProvider(Provider):
     def validate(self, config: Sandbox) -> None:
         _refuse_what_cannot_be_held(config)
 
+    def validate_policy(self, config: Sandbox, policy: Policy) -> None:
+        Proxy.validate(policy)
+
+    def programs(self, config: Sandbox) -> Sequence[str]:
+        return [*filter(find_toolchains().has, PROGRAMS)]
+
     async def check(self) -> None:
         name = f"check-{uuid.uuid4().hex}"
         try:
@@ -62,6 +77,9 @@ class LocalProvider(Provider):
         connection, writable_mounts = await in_thread(_connect, directory)
         stream = _Stream(*await asyncio.open_unix_connection(sock=connection, limit=2**20))
         return GuardedChannel(stream, lambda: _is_whole(directory), writable_mounts)
+
+    def proxy(self, name: str) -> Proxy:
+        return Proxy(self._directory(name).path)
 
     async def destroy(self, name: str) -> None:
         await in_thread(_destroy, self._directory(name))
@@ -85,13 +103,14 @@ class LocalProvider(Provider):
         private = [self.settings.home, Path(self.settings.store_url.removeprefix("file://")).expanduser()]
         view = bubblewrap.lay_out(directory.path, spec, private, user)
         _workspace_mark(directory).touch()
-        with listen_in(directory.path, _SOCKET) as listener:
-            jail = _plan_jail(view, spec.config, listener.fileno(), user)
+        with ExitStack() as sockets:
+            fds = [sockets.enter_context(listen_in(directory.path, _SOCKET)).fileno()]
+            jail = _plan_jail(view, spec.config, fds[0], user)
+            if spec.policy:
+                fds.append(sockets.enter_context(Proxy(directory.path).prepare()).fileno())
+                _plan_network(jail, spec.policy, control_fd=fds[1])
             try:
-                directory.start_supervisor(
-                    {"mounts": mounts, "jail": jail, "needs": _NEEDED},
-                    pass_fds=(listener.fileno(),),
-                )
+                directory.start_supervisor({"mounts": mounts, "jail": jail, "needs": _NEEDED}, tuple(fds))
             except StartFailed as failure:
                 raise _explain(failure, spec) from None
 
@@ -125,10 +144,11 @@ def _refuse_what_cannot_be_held(config: Sandbox) -> None:
         ("an image", config.image, "use docker, modal or e2b"),
         ("a GPU", config.gpu, "use modal"),
         ("a CPU limit", config.cpu, "use docker or modal"),
-        ("a list of domains", config.network not in (True, False, ()), "use modal, or set network=True"),
     ):
         if is_set:
             raise OutlastError("bad_sandbox", f"the local sandbox cannot have {option}: {mend}")
+    if EVERY_PUBLIC_HOST in config.hosts:
+        _slirp()
 
 
 def _plan_jail(view: bubblewrap.View, config: Sandbox, listen_fd: int, user: int | None) -> "Jail":
@@ -149,15 +169,27 @@ def _plan_jail(view: bubblewrap.View, config: Sandbox, listen_fd: int, user: int
         "user": user,
         "memory_bytes": config.memory_mb * 2**20,
         "max_processes": config.max_processes,
-        "slirp": _slirp() if config.network else None,
-        "blocked_routes": [blocked_routes.__file__],
+        "proxy": None,
+        "direct_route": None,
     }
+
+
+def _plan_network(jail: "Jail", policy: Policy, control_fd: int) -> None:
+    argv, env = launch_command("local")
+    jail["proxy"] = {"argv": argv, "env": env, "control_fd": control_fd, "address": PROXY_ADDRESS}
+    if policy.is_open:
+        rules = firewall_rules(policy, resolvers=bubblewrap.RESOLVER)
+        jail["direct_route"] = {"slirp": _slirp(), "firewall": [firewall.__file__, json.dumps(rules)]}
 
 
 def _slirp() -> list[str]:
     slirp = shutil.which("slirp4netns")
-    if not slirp:
-        raise OutlastError("no_network", "a local sandbox with network=True needs the slirp4netns package")
+    if not (slirp and os.access("/dev/net/tun", os.R_OK | os.W_OK)):
+        raise OutlastError(
+            "no_network",
+            "a local sandbox with network=True needs the slirp4netns package, and a /dev/net/tun that the "
+            "worker's user may open; a list of hosts needs neither",
+        )
     return [slirp, "--configure", "--mtu=65520", "--disable-host-loopback", "--enable-seccomp"]
 
 
@@ -175,7 +207,7 @@ def _explain(failure: StartFailed, spec: SandboxSpec) -> Exception:
     if failure.part == supervisor.NETWORK:
         return OutlastError(
             "no_network",
-            f"slirp4netns failed ({failure.output}): the worker's user must be able to open /dev/net/tun",
+            f"cannot give a local sandbox network=True ({failure.output}): list the hosts that it needs",
         )
     return OutlastError(
         "no_isolation",
@@ -212,7 +244,7 @@ def _connect(directory: SandboxDirectory) -> tuple[socket.socket, list[Path]]:
     with suppress(OSError):
         if _is_whole(directory):
             return connect_in(directory.path, _SOCKET), buckets.writable(directory.path)
-    last_words = directory.last_logged(supervisor.JAIL)
+    last_words = directory.last_logged(supervisor.JAIL) or directory.last_logged(supervisor.PROXY)
     raise SandboxLost(f"sandbox {directory.path.name} is gone" + (f": {last_words}" if last_words else ""))
 
 

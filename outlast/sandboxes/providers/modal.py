@@ -22,6 +22,7 @@ from outlast.core.settings import EnvSettings, Settings
 from outlast.core.text import preview
 from outlast.sandboxes.config import Sandbox
 from outlast.sandboxes.launch import relay_command
+from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.provider import (
     WORKSPACE,
     BucketMount,
@@ -31,11 +32,19 @@ from outlast.sandboxes.provider import (
     SandboxLost,
     SandboxSpec,
 )
-from outlast.sandboxes.providers.hosted import NO_PYTHON_CODES, PYTHON_PROBE, no_python, pieces
+from outlast.sandboxes.providers.hosted import (
+    NO_PYTHON_CODES,
+    PYTHON_PROBE,
+    headers_by_domain,
+    no_python,
+    pieces,
+    require_domains,
+)
 
 DEFAULT_IMAGE = "python:3.13"
 _DAY_S = 24 * 3600
 _TAG_LENGTH = 63
+_SMALL_REQUEST_MB = 128
 _FAULTS = (errors.Error, GRPCError, StreamTerminatedError, OSError)
 _GONE = (
     errors.NotFoundError,
@@ -64,7 +73,12 @@ class ModalProvider(Provider):
         self._tags: dict[str, dict[str, str]] = {}
 
     def validate(self, config: Sandbox) -> None:
-        """Modal has every option."""
+        require_domains("Modal", Policy(config.hosts))
+
+    def validate_policy(self, config: Sandbox, policy: Policy) -> None:
+        require_domains("Modal", policy)
+        if config.gpu and policy.credentials:
+            raise OutlastError("unsupported", "Modal cannot add a secret's value for a sandbox with a GPU")
 
     async def check(self) -> None:
         with _sorted_errors():
@@ -91,6 +105,14 @@ class ModalProvider(Provider):
                 await _detach(sandbox)
                 raise
             return _Channel(sandbox, relay)
+
+    async def set_policy(self, name: str, policy: Policy) -> None:
+        with _sorted_errors():
+            sandbox = await self._find(name)
+            try:
+                await sandbox.set_outbound_policy.aio(_outbound_policy(policy))
+            finally:
+                await _detach(sandbox)
 
     async def destroy(self, name: str) -> None:
         with suppress(SandboxLost), _sorted_errors():
@@ -134,10 +156,10 @@ class ModalProvider(Provider):
 
     async def _start(self, spec: SandboxSpec, image: str) -> modal.Sandbox:
         app, config = await self._open(), spec.config
-        policy = None
-        if config.network and isinstance(config.network, tuple):
-            routes = [modal.OutboundRoute.tls(domains=config.network), modal.OutboundRoute.any().block()]
-            policy = modal.OutboundPolicy(routes=routes)
+        policy = spec.policy
+        needs_rules = policy and (policy.credentials or not policy.is_open)
+        # Modal bills the larger of what is requested and what is used, so the default is only a limit.
+        requested_mb = config.memory_mb if "memory_mb" in config.model_fields_set else _SMALL_REQUEST_MB
         try:
             return await modal.Sandbox.create.aio(
                 *("sh", "-c", "while :; do sleep 86400; done"),  # Outlives an agent's `pkill sleep`.
@@ -153,10 +175,10 @@ class ModalProvider(Provider):
                 workdir=WORKSPACE,
                 timeout=self._options.modal_lifetime_s,
                 cpu=(config.cpu, config.cpu) if config.cpu else None,
-                memory=(config.memory_mb, config.memory_mb),
+                memory=(requested_mb, config.memory_mb),
                 gpu=config.gpu,
-                block_network=not config.network,
-                outbound_policy=policy,
+                block_network=policy is None,
+                outbound_policy=_outbound_policy(policy) if policy and needs_rules else None,
                 volumes={f"{WORKSPACE}/{mount.path}": _bucket(mount) for mount in spec.mounts},
             )
         except errors.RemoteError as error:
@@ -216,6 +238,24 @@ async def _require_python(sandbox: modal.Sandbox, image: str) -> None:
             mend = "check the image, the mounts and the account's limits"
             raise OutlastError("sandbox_refused", f"Modal could not start {image} ({cause}); {mend}")
         raise SandboxLost(f"The Modal sandbox ended as it started: {cause}")
+
+
+def _outbound_policy(policy: Policy) -> modal.OutboundPolicy:
+    routes = []
+    for domain, headers in headers_by_domain(policy).items():
+        # Each value goes in a secret, so that it is no part of the sandbox's definition.
+        values: dict[str, str | None] = {f"VALUE_{n}": value for n, value in enumerate(headers.values())}
+        templates = {header: f"${variable}" for header, variable in zip(headers, values, strict=True)}
+        secret = modal.Secret.from_dict(values)
+        routes.append(
+            modal.OutboundRoute.https(
+                domains=[domain], header_replacements=[{"headers": templates, "secret": secret}]
+            )
+        )
+    if policy.hosts and not policy.is_open:
+        routes.append(modal.OutboundRoute.tls(domains=[host.name for host in policy.hosts]))
+    routes.append(modal.OutboundRoute.any() if policy.is_open else modal.OutboundRoute.any().block())
+    return modal.OutboundPolicy(routes=routes, allow_tls_decryption=bool(policy.credentials))
 
 
 def _bucket(mount: BucketMount) -> modal.CloudBucketMount:

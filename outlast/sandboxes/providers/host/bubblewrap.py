@@ -10,11 +10,14 @@ from pathlib import Path
 
 from outlast.sandboxes.provider import WORKSPACE, SandboxSpec
 from outlast.sandboxes.providers.host import buckets
+from outlast.sandboxes.providers.host.toolchains import SYSTEM_PATH, Toolchains, find_toolchains
 
 GUEST_STATE = "/run/outlast"
+RESOLVER = "10.0.2.3"
+"""Where slirp4netns answers for DNS."""
 _HOME = "/home/agent"
 _USER_ID = 1000
-_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+_PROGRAMS = "/opt/outlast/bin"
 _SYSTEM_PYTHONS = ("/usr/local/bin/python3", "/usr/bin/python3")
 
 WRITABLE = {"workspace": WORKSPACE, "state": GUEST_STATE, "home": _HOME, "tmp": "/tmp", "var-tmp": "/var/tmp"}
@@ -72,16 +75,18 @@ def lay_out(directory: Path, spec: SandboxSpec, private: Sequence[Path], owner: 
         view.bind(directory / name, target, writable=True)
     for index, mount in enumerate(spec.mounts):
         view.bind(buckets.point(directory, index), f"{WORKSPACE}/{mount.path}", writable=not mount.read_only)
-    for name, text in _made_up_files(network=bool(spec.config.network)).items():
+    for name, text in _made_up_files(has_direct_route=spec.is_open).items():
         (directory / name).write_text(text)
         (directory / name).chmod(0o644)
         view.bind(directory / name, f"/etc/{name}")
 
-    path = list(_PATH)
-    if not system_python:
+    toolchains = find_toolchains()
+    path = _show_toolchains(view, toolchains)
+    if not system_python and Path(view.python).parent not in toolchains.path:
         _show_own_python(view)
         path.insert(0, os.path.dirname(view.python))
     variables = {"PATH": ":".join(path), "HOME": _HOME, "USER": "agent", "LANG": "C.UTF-8"}
+    variables |= toolchains.variables
     # The JVM starts with a heap of a 64th of the machine's memory, which may be more than the limit.
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 64 > memory // 2:
         variables["JAVA_TOOL_OPTIONS"] = f"-XX:MaxRAM={memory}"
@@ -109,6 +114,15 @@ def _show_system(view: View, private: Sequence[Path]) -> None:
         [*private, *imported, *environment, Path(), Path.home(), *map(Path, _NO_TOOLCHAIN)]
     ):
         view.hide(path)
+
+
+def _show_toolchains(view: View, toolchains: Toolchains) -> list[str]:
+    """Returns the sandbox's PATH."""
+    for path in toolchains.shown:
+        view.bind(path, path)
+    for name, program in toolchains.programs.items():
+        view.bind(program, f"{_PROGRAMS}/{name}")
+    return [*map(str, toolchains.path), *SYSTEM_PATH, _PROGRAMS]
 
 
 def _below_usr(paths: Iterable[Path]) -> list[Path]:
@@ -143,11 +157,11 @@ def _show_own_python(view: View) -> None:
         view.hide(packages)
 
 
-def _made_up_files(network: bool) -> dict[str, str]:
+def _made_up_files(has_direct_route: bool) -> dict[str, str]:
     return {
         "passwd": f"agent:x:{_USER_ID}:{_USER_ID}::{_HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
         "group": f"agent:x:{_USER_ID}:\nnogroup:x:65534:\n",
         "hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
         "nsswitch.conf": "hosts: files dns\n",
-        "resolv.conf": "nameserver 10.0.2.3\n" if network else "",  # slirp4netns answers there
+        "resolv.conf": f"nameserver {RESOLVER}\n" if has_direct_route else "",
     }

@@ -1,6 +1,7 @@
-"""How a Docker sandbox's container is built: made, started, proved and fenced in."""
+"""How a Docker sandbox's container is built: made, started, checked and given its firewall."""
 
 import io
+import json
 import tarfile
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -11,8 +12,10 @@ from docker.errors import APIError, ImageNotFound, NotFound
 from docker.types import Mount
 
 from outlast.core.errors import Outage, OutlastError
+from outlast.sandboxes.network.direct import firewall_rules
+from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.provider import WORKSPACE, SandboxSpec
-from outlast.sandboxes.providers.host import blocked_routes, buckets
+from outlast.sandboxes.providers.host import buckets, firewall
 
 PYTHON = "python3"
 GUEST_STATE = "/var/lib/outlast"
@@ -21,13 +24,6 @@ NETWORK = "outlast"
 _HOME = "/home/agent"
 _CONFLICT = 409
 
-# Desktop engines forward what is sent to these names to the machine's loopback.
-_HOST_NAMES = (
-    "host.docker.internal",
-    "gateway.docker.internal",
-    "host.lima.internal",
-    "host.containers.internal",
-)
 _REAP_ORPHANS = "import signal\nsignal.signal(signal.SIGCHLD, signal.SIG_IGN)\nwhile True: signal.pause()"
 _DESCRIBE = (
     "import sys; print(sys.version_info >= (3, 8), open('/proc/self/mounts').read().count(' fuse.rclone '))"
@@ -57,8 +53,8 @@ def build(
             raise
     api.put_archive(name, "/", _own_directories(spec))
     _start(api, name, image, len(spec.mounts))
-    if spec.config.network:
-        _block_routes(api, name, image, labels)
+    if spec.policy and spec.is_open:
+        _add_firewall(api, name, image, labels, spec.policy)
 
 
 def _fetch(api: APIClient, image: str) -> None:
@@ -84,7 +80,7 @@ def _host_config(api: APIClient, spec: SandboxSpec, mounts: Path) -> Any:
     return api.create_host_config(
         cap_drop=["ALL"],
         security_opt=["no-new-privileges"],
-        network_mode=_network(api) if config.network else "none",
+        network_mode=_network(api) if spec.is_open else "none",
         mem_limit=memory,
         memswap_limit=memory,
         shm_size=memory // 4,
@@ -157,11 +153,13 @@ def _start(api: APIClient, name: str, image: str, mounts: int) -> None:
         )
 
 
-def _block_routes(api: APIClient, name: str, image: str, labels: dict[str, str]) -> None:
+def _add_firewall(api: APIClient, name: str, image: str, labels: dict[str, str], policy: Policy) -> None:
     """From a second container, so that the sandbox's own never has the right to undo it."""
-    route_blocker = api.create_container(
+    # The engine asks its name servers from inside the container, and does not say which they are.
+    rules = firewall_rules(policy, resolvers="0.0.0.0/0")
+    helper = api.create_container(
         image,
-        entrypoint=[PYTHON, "-I", "-S", "-c", Path(blocked_routes.__file__).read_text(), *_HOST_NAMES],
+        entrypoint=[PYTHON, "-I", "-S", "-c", Path(firewall.__file__).read_text(), json.dumps(rules)],
         user="0",
         labels=labels,
         use_config_proxy=False,
@@ -170,9 +168,11 @@ def _block_routes(api: APIClient, name: str, image: str, labels: dict[str, str])
         ),
     )
     try:
-        api.start(route_blocker)
-        if api.wait(route_blocker, timeout=api.timeout)["StatusCode"]:
-            cause = api.logs(route_blocker, tail=1).decode(errors="replace").strip()
-            raise OutlastError("no_network", f"cannot shut the worker out of the sandbox's network: {cause}")
+        api.start(helper)
+        if api.wait(helper, timeout=api.timeout)["StatusCode"]:
+            cause = api.logs(helper, tail=1).decode(errors="replace").strip()
+            raise OutlastError(
+                "no_network", f"cannot give a container network=True ({cause}): list its hosts"
+            )
     finally:
-        api.remove_container(route_blocker, v=True, force=True)
+        api.remove_container(helper, v=True, force=True)

@@ -119,7 +119,7 @@ class SandboxDirectory:
         liveness_pipe = os.open(self.path / supervisor.LIVENESS_PIPE, os.O_RDWR)
         try:
             done = subprocess.run(
-                [sys.executable, "-I", "-S", supervisor.__file__, str(liveness_pipe)],
+                [sys.executable, "-I", "-S", supervisor.__file__, *map(str, (liveness_pipe, *pass_fds))],
                 input=marshal.dumps(dict(plan)),
                 capture_output=True,
                 cwd=self.path,

@@ -2,7 +2,10 @@
 
 import os
 import socket
-from collections.abc import Callable
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _TIMEOUT_S = 10
@@ -21,14 +24,26 @@ def connect_in(directory: Path, name: str) -> socket.socket:
 def _socket_in(
     directory: Path, name: str, attach: Callable[[socket.socket, str], None], timeout_s: float | None
 ) -> socket.socket:
-    handle = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     made = socket.socket(socket.AF_UNIX)
     try:
         made.settimeout(timeout_s)
-        attach(made, f"/proc/self/fd/{handle}/{name}")
+        with _short_path(directory) as short:
+            attach(made, f"{short}/{name}")
     except OSError:
         made.close()
         raise
-    finally:
-        os.close(handle)
     return made
+
+
+@contextmanager
+def _short_path(directory: Path) -> Iterator[str]:
+    if sys.platform == "linux":
+        handle = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            yield f"/proc/self/fd/{handle}"
+        finally:
+            os.close(handle)
+    else:
+        with tempfile.TemporaryDirectory(dir="/tmp") as temporary:
+            os.symlink(directory.absolute(), f"{temporary}/link")
+            yield f"{temporary}/link"

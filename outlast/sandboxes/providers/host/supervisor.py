@@ -25,6 +25,16 @@ if TYPE_CHECKING:
         env: dict[str, str]
         point: str
 
+    class Proxy(TypedDict):
+        argv: list[str]
+        env: dict[str, str]
+        control_fd: int
+        address: tuple[str, int]
+
+    class DirectRoute(TypedDict):
+        slirp: list[str]
+        firewall: list[str]
+
     class Jail(TypedDict):
         bwrap: str
         arguments: list[str]
@@ -35,8 +45,8 @@ if TYPE_CHECKING:
         """Whom to run as, when the worker is root."""
         memory_bytes: int
         max_processes: int
-        slirp: list[str] | None
-        blocked_routes: list[str]
+        proxy: Proxy | None
+        direct_route: DirectRoute | None
 
     class Plan(TypedDict):
         mounts: list[Mount]
@@ -47,7 +57,7 @@ if TYPE_CHECKING:
 
 LIVENESS_PIPE = "leash"
 READY = "ready"
-JAIL, NETWORK, MOUNT = "jail", "network", "mount"
+JAIL, NETWORK, PROXY, MOUNT = "jail", "network", "proxy", "mount"
 
 _START_TIMEOUT_S = 60
 _ROUND_S = 0.5
@@ -81,6 +91,8 @@ class Supervisor:
         """Signals that end them, by pidfd, in the order in which they started."""
         self.processes: str | None = None
         """The sandbox's own /proc."""
+        self.proxy_fds: tuple[int, ...] = ()
+        """The proxy's two listening sockets and the sandbox's network namespace, until the proxy starts."""
 
     def spawn(
         self,
@@ -166,15 +178,22 @@ class Supervisor:
             ceiling = resource.getrlimit(limit)[1]
             value = value if ceiling == resource.RLIM_INFINITY else min(value, ceiling)
             resource.prlimit(guest, limit, (value, value))
-        if jail["slirp"]:
-            self.start_network(guest, jail["slirp"], jail["blocked_routes"], jail["user"])
+        if proxy := jail["proxy"]:
+            self.part = PROXY
+            network = os.open(f"/proc/{guest}/ns/net", os.O_RDONLY)
+            self.proxy_fds = (proxy["control_fd"], listen_inside(network, proxy["address"]), network)
+            if jail["direct_route"]:
+                self.start_direct_route(network, jail["direct_route"], jail["user"])
         os.write(say, b"\n")
 
-    def start_network(
-        self, guest: int, slirp: list[str], blocked_routes: list[str], user: int | None
-    ) -> None:
+    def start_proxy(self, proxy: Proxy) -> None:
+        """It starts at the first connection, since most sandboxes never make one."""
+        self.part = PROXY
+        fds, self.proxy_fds = self.proxy_fds, ()
+        self.spawn([*proxy["argv"], *map(str, fds)], proxy["env"], fds)
+
+    def start_direct_route(self, network: int, route: DirectRoute, user: int | None) -> None:
         self.part = NETWORK
-        network = os.open(f"/proc/{guest}/ns/net", os.O_RDONLY)
         owner = fcntl.ioctl(network, _NS_GET_USERNS)
         ready, slirp_ready = os.pipe()
         where = [f"--userns-path=/proc/self/fd/{owner}", "--netns-type=path", f"/proc/self/fd/{network}"]
@@ -187,29 +206,35 @@ class Supervisor:
                 _become(user)
 
         self.spawn(
-            [*slirp, f"--ready-fd={slirp_ready}", *where, "tap0"],
+            [*route["slirp"], f"--ready-fd={slirp_ready}", *where, "tap0"],
             fds=(network, owner, slirp_ready),
             prepare=drop_root,
         )
         self.expect(ready)
 
-        def enter() -> None:
-            _call("setns", owner, _CLONE_NEWUSER)
-            _call("setns", network, _CLONE_NEWNET)
+        def run_firewall() -> None:
+            _enter(network)
             # Not a new program, which would lose the capabilities that entering gave.
-            sys.argv = blocked_routes
-            exec(_read(blocked_routes[0]), {"__name__": "__main__"})
+            sys.argv = route["firewall"]
+            exec(_read(sys.argv[0]), {"__name__": "__main__"})
             os._exit(0)
 
-        route_blocker = self.spawn(blocked_routes, prepare=enter)
+        firewall = self.spawn(route["firewall"], prepare=run_firewall)
         self.children.popitem()
-        if os.waitpid(route_blocker, 0)[1]:
+        if os.waitpid(firewall, 0)[1]:
             raise ChildProcessError
 
     def watch(self, plan: Plan) -> None:
-        while not self.wait(_ROUND_S) and all(map(os.path.exists, [LIVENESS_PIPE, READY, *plan["needs"]])):
-            if self.processes and plan["jail"]:
-                _hold_memory(self.processes, plan["jail"]["memory_bytes"])
+        jail = plan["jail"]
+        while all(map(os.path.exists, [LIVENESS_PIPE, READY, *plan["needs"]])):
+            listeners = self.proxy_fds[:2]
+            ready = self.wait(_ROUND_S, *listeners)
+            if any(fd not in listeners for fd in ready):
+                return
+            if ready and jail and jail["proxy"]:
+                self.start_proxy(jail["proxy"])
+            if self.processes and jail:
+                _hold_memory(self.processes, jail["memory_bytes"])
 
     def end(self) -> None:
         if os.path.exists(READY):
@@ -219,6 +244,38 @@ class Supervisor:
                 _signal(child, attempt)
                 if select.select([child], [], [], patience_s)[0]:
                     break
+
+
+def listen_inside(network: int, address: tuple[str, int]) -> int:
+    """A socket that listens in that network namespace. A child makes it, since there is no way back out."""
+    import socket
+
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            if not (child := os.fork()):
+                try:
+                    _enter(network)
+                    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+                    listener = socket.create_server(address, family=family, backlog=1024)
+                    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    socket.send_fds(theirs, [b"listening"], [listener.fileno()])
+                except OSError as error:
+                    theirs.send(str(error).encode())
+                finally:
+                    os._exit(0)
+        said, fds, *_ = socket.recv_fds(ours, 1024, 1)
+    os.waitpid(child, 0)
+    if not fds:
+        raise OSError(f"cannot listen in the sandbox: {said.decode()}")
+    os.set_inheritable(fds[0], False)
+    return fds[0]
+
+
+def _enter(network: int) -> None:
+    """Join a network namespace, with the capabilities of the user namespace that owns it."""
+    _call("setns", fcntl.ioctl(network, _NS_GET_USERNS), _CLONE_NEWUSER)
+    _call("setns", network, _CLONE_NEWNET)
 
 
 def _pidfd(pid: int) -> int:
@@ -310,9 +367,8 @@ def main() -> None:
     if os.fork():
         os._exit(0)
     supervisor = Supervisor(int(sys.argv[1]))
-    os.set_inheritable(supervisor.liveness_pipe, False)
-    if plan["jail"]:
-        os.set_inheritable(plan["jail"]["listen_fd"], False)
+    for inherited in sys.argv[1:]:
+        os.set_inheritable(int(inherited), False)
     try:
         for index, mount in enumerate(plan["mounts"]):
             supervisor.part = f"{MOUNT}{index}"

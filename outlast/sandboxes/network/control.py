@@ -1,0 +1,123 @@
+"""The worker's side of a sandbox's proxy."""
+
+import asyncio
+import json
+import os
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import outlast
+from outlast.core.errors import OutlastError
+from outlast.sandboxes.network import protocol
+from outlast.sandboxes.network.policy import Policy
+from outlast.sandboxes.provider import SandboxLost
+from outlast.sandboxes.providers.host.sockets import connect_in, listen_in
+
+_OPEN_TIMEOUT_S = 60
+# What the proxy needs to reach the network as the worker does. It gets none of the worker's keys.
+_INHERITED = ("SSL_CERT_", "DOCKER_", "HOME", "LD_LIBRARY_PATH", "http_proxy", "https_proxy", "no_proxy")
+
+
+def proxy_variables(url: str) -> dict[str, str]:
+    """What makes a sandbox's programs use a proxy for all but the sandbox's own servers."""
+    variables = {"http_proxy": url, "https_proxy": url, "no_proxy": "localhost,127.0.0.1,::1,0.0.0.0,sandbox"}
+    return variables | {name.upper(): value for name, value in variables.items()}
+
+
+def launch_command(*arguments: str) -> tuple[list[str], dict[str, str]]:
+    """The command line and the variables of a proxy process. It runs in the sandbox's directory."""
+    inherited = tuple(prefix.upper() for prefix in _INHERITED)
+    variables = {name: value for name, value in os.environ.items() if name.upper().startswith(inherited)}
+    import_path = [str(Path(outlast.__file__).parents[1]), *map(os.path.abspath, sys.path)]
+    variables["PYTHONPATH"] = os.pathsep.join(import_path)
+    return [sys.executable, "-S", "-P", "-m", "outlast.sandboxes.network.proxy", *arguments], variables
+
+
+class Proxy:
+    """The proxy of the sandbox whose directory this is."""
+
+    URL = "http://{}:{}".format(*protocol.PROXY_ADDRESS)
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    @staticmethod
+    def validate(policy: Policy) -> None:
+        if policy.upstream_proxy and not policy.upstream_proxy.startswith("http://"):
+            raise OutlastError("bad_sandbox", "`proxy` must be an http:// URL")
+
+    def prepare(self) -> socket.socket:
+        """Make its files. Returns the control socket, for its process to inherit."""
+        # Imported here, so that a worker whose sandboxes have no network never loads `cryptography`.
+        from outlast.sandboxes.network.authority import create_authority
+
+        create_authority(self._directory)
+        return listen_in(self._directory, protocol.CONTROL_SOCKET)
+
+    def is_listening(self) -> bool:
+        with suppress(OSError), connect_in(self._directory, protocol.CONTROL_SOCKET):
+            return True
+        return False
+
+    def certificate(self) -> str:
+        """The authority that the sandbox must trust, as PEM."""
+        try:
+            return (self._directory / protocol.AUTHORITY_CERTIFICATE).read_text()
+        except FileNotFoundError:
+            raise self._lost() from None
+
+    async def open_gate(self, step: int, command: str, policy: Policy) -> "Gate":
+        """Hold the sandbox's traffic for a command that is about to start, or join that command's gate."""
+        try:
+            control = connect_in(self._directory, protocol.CONTROL_SOCKET)
+        except OSError:
+            raise self._lost() from None
+        reader, writer = await asyncio.open_unix_connection(sock=control)
+        try:
+            opening = {"step": step, "command": command, "policy": policy.to_json()}
+            writer.write(json.dumps(opening).encode() + b"\n")
+            with suppress(OSError):  # A timeout is one too.
+                if await asyncio.wait_for(reader.readline(), _OPEN_TIMEOUT_S) == protocol.HOLDING:
+                    return Gate(reader, writer)
+            raise self._lost()
+        except BaseException:
+            writer.close()
+            raise
+
+    def refusals(self, step: int) -> list[str]:
+        """The hosts refused since the command before, with the reasons. Asking again gives the same."""
+        taken = self._directory / f"{protocol.REFUSALS}.{step}"
+        with suppress(FileNotFoundError):
+            if not taken.exists():
+                (self._directory / protocol.REFUSALS).rename(taken)
+            return [*dict.fromkeys(taken.read_text().splitlines())]
+        return []
+
+    def _lost(self) -> SandboxLost:
+        return SandboxLost(f"the proxy of sandbox {self._directory.name} is gone")
+
+
+class Gate:
+    """One command's gate. Closing this leaves the gate as it is, for another worker to join."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    def allow_reads(self) -> None:
+        self._writer.write(protocol.ALLOW_READS)
+
+    async def write_waits(self) -> bool:
+        """Returns once a request that may write is held. False if the proxy has ended instead."""
+        with suppress(OSError):
+            return await self._reader.readline() == protocol.WRITE_WAITS
+        return False
+
+    def allow_writes(self) -> None:
+        """Allows reads too."""
+        self._writer.write(protocol.ALLOW_WRITES)
+
+    def close(self) -> None:
+        self._writer.close()

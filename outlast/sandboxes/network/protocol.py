@@ -1,0 +1,23 @@
+"""What a worker and a proxy agree on: the files in the sandbox's directory, and the lines of a gate.
+
+A worker opens one connection to the control socket for each command:
+
+    worker: {"step": …, "command": …, "policy": …}      proxy: HOLDING
+    worker: ALLOW_READS, once the step is confirmed
+    proxy:  WRITE_WAITS, if a request may write         worker: ALLOW_WRITES, once the call's mark is stored
+    worker: ALLOW_WRITES, once the step is committed
+"""
+
+PROXY_ADDRESS = ("127.0.0.1", 31280)
+"""Where commands find the proxy, on the sandbox's own loopback."""
+
+CONTROL_SOCKET = "proxy.sock"
+AUTHORITY_CERTIFICATE = "authority.pem"
+AUTHORITY_KEY = "authority.key"
+REFUSALS = "refused"
+"""One line for each refused host. It is a file so that it outlasts a worker, and needs no gate."""
+
+HOLDING = b"holding\n"
+ALLOW_READS = b"allow reads\n"
+WRITE_WAITS = b"write waits\n"
+ALLOW_WRITES = b"allow writes\n"

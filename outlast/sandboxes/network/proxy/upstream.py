@@ -1,0 +1,102 @@
+"""Connections from the proxy to the hosts that the policy allows."""
+
+import base64
+import socket
+import ssl
+from dataclasses import dataclass
+from functools import lru_cache
+from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import h11
+
+from outlast.sandboxes.network.hosts import Address, Host, is_private, lookup
+from outlast.sandboxes.network.policy import Policy
+from outlast.sandboxes.network.proxy.streams import Peer
+
+_CONNECT_TIMEOUT_S = 20
+
+
+@dataclass(frozen=True)
+class Route:
+    """The way to an allowed host. It holds the addresses that were checked, so DNS cannot change its mind."""
+
+    target: Host
+    addresses: list[Address]
+    next_proxy: SplitResult | None
+    ca_certificates: str
+
+    @classmethod
+    def to(cls, target: Host, policy: Policy) -> "Route":
+        """Raises `HostRefused`."""
+        addresses = policy.addresses_for(target, lookup)
+        is_direct = target.is_private or any(map(is_private, addresses))
+        next_proxy = None if is_direct else _next_proxy(target, policy)
+        return cls(target, addresses, next_proxy, policy.ca_certificates)
+
+    @property
+    def is_loopback(self) -> bool:
+        return bool(self.addresses) and all(address.is_loopback for address in self.addresses)
+
+    @property
+    def proxy_login(self) -> list[tuple[bytes, bytes]]:
+        if not (self.next_proxy and self.next_proxy.username):
+            return []
+        login = unquote(f"{self.next_proxy.username}:{self.next_proxy.password or ''}")
+        return [(b"Proxy-Authorization", b"Basic " + base64.b64encode(login.encode()))]
+
+    def first_hop(self) -> socket.socket:
+        """To the host, or to the next proxy if there is one."""
+        if proxy := self.next_proxy:
+            return _connect(proxy.hostname or "", proxy.port or 80)
+        failure = OSError("its name does not resolve")
+        for address in self.addresses:
+            try:
+                return _connect(str(address), self.target.ports[0])
+            except OSError as error:
+                failure = error
+        raise failure
+
+    def tcp(self) -> socket.socket:
+        connection = self.first_hop()
+        if self.next_proxy:
+            proxy, where = Peer(connection, h11.CLIENT), str(self.target).encode()
+            proxy.send(
+                h11.Request(method="CONNECT", target=where, headers=[(b"Host", where), *self.proxy_login])
+            )
+            proxy.send(h11.EndOfMessage())
+            answer = proxy.receive()
+            if not (isinstance(answer, h11.Response) and answer.status_code == 200):
+                connection.close()
+                raise OSError(f"the next proxy answered {getattr(answer, 'status_code', 'nothing')}")
+        return connection
+
+    def tls(self, connection: socket.socket | None = None) -> ssl.SSLSocket:
+        """Raises `ssl.SSLCertVerificationError` unless the server proves that it is the target."""
+        context = _client_context(self.ca_certificates)
+        return context.wrap_socket(connection or self.tcp(), server_hostname=self.target.name)
+
+
+def _next_proxy(target: Host, policy: Policy) -> SplitResult | None:
+    """The agent's `proxy`, or else the one in the worker's own variables."""
+    url = policy.upstream_proxy
+    if not url and not proxy_bypass(str(target)):
+        url = getproxies().get("http" if target.port == 80 else "https")
+    return urlsplit(url if "//" in url else f"//{url}") if url else None
+
+
+def _connect(host: str, port: int) -> socket.socket:
+    connection = socket.create_connection((host, port), _CONNECT_TIMEOUT_S)
+    connection.settimeout(None)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    return connection
+
+
+@lru_cache(maxsize=2)
+def _client_context(ca_certificates: str) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    context.set_alpn_protocols(["http/1.1"])
+    if ca_certificates:
+        context.load_verify_locations(cadata=ca_certificates.encode("ascii", "ignore").decode())
+    return context

@@ -1,0 +1,71 @@
+"""Secrets that stay outside the sandbox. Commands send a placeholder, and the value takes its place."""
+
+import base64
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field
+
+from outlast.core.errors import OutlastError
+from outlast.sandboxes.network.hosts import EVERY_PUBLIC_HOST, Host
+
+
+@dataclass(frozen=True)
+class Secret:
+    name: str
+    """The worker's variable that holds the value. In the sandbox, it holds a placeholder."""
+    hosts: Sequence[str]
+    """The only hosts that get the value. The sandbox's `network` must allow them too."""
+    _: KW_ONLY
+    header: str = "Authorization: Bearer {}"
+    """What Modal and E2B send, since they set a whole header and cannot replace a placeholder."""
+
+    def __post_init__(self) -> None:
+        try:
+            object.__setattr__(self, "hosts", self._checked_hosts())
+        except ValueError as error:
+            raise OutlastError("bad_secret", f"Secret {self.name!r}: {error}") from None
+
+    def _checked_hosts(self) -> tuple[str, ...]:
+        if not re.fullmatch(r"[A-Za-z_]\w*", self.name, re.ASCII):
+            raise ValueError("give the name of a variable, not its value")
+        if not re.fullmatch(r"[\w-]+: [ -~]*\{\}[ -~]*", self.header, re.ASCII):
+            raise ValueError("write `header` like 'X-Api-Key: {}'")
+        if isinstance(self.hosts, str) or not self.hosts:
+            raise ValueError("`hosts` takes a list of the hosts that may get the value")
+        hosts = [*map(Host.parse, self.hosts)]
+        if EVERY_PUBLIC_HOST in hosts:
+            raise ValueError("`hosts` cannot be '*', since any server could then collect the value")
+        return tuple(map(str, hosts))
+
+    @property
+    def placeholder(self) -> str:
+        """The same in every sandbox, so a file that holds it goes on working after a restore."""
+        return f"outlast-placeholder-{self.name}-end"
+
+    def is_for(self, target: Host) -> bool:
+        return any(Host.parse(host).names(target) for host in self.hosts)
+
+
+@dataclass(frozen=True)
+class Credential:
+    """A secret with its value."""
+
+    secret: Secret
+    value: str = field(repr=False)
+
+
+def reveal(header: bytes, credentials: Sequence[Credential]) -> bytes:
+    """A header's value with the placeholders replaced, also inside Basic authentication."""
+    scheme, _, encoded = header.partition(b" ")
+    if scheme.lower() == b"basic":
+        with suppress(ValueError):
+            login = base64.b64decode(encoded, validate=True)
+            return b"%s %s" % (scheme, base64.b64encode(_replace(login, credentials)))
+    return _replace(header, credentials)
+
+
+def _replace(text: bytes, credentials: Sequence[Credential]) -> bytes:
+    for credential in credentials:
+        text = text.replace(credential.secret.placeholder.encode(), credential.value.encode())
+    return text

@@ -1,0 +1,122 @@
+"""The toolchains that the worker's user has installed outside /usr, which a local sandbox sees read-only.
+
+Only their own files are shown. The settings beside them, such as Cargo's credentials, are not.
+"""
+
+import logging
+import os
+import shutil
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from outlast.core import programs
+from outlast.core.errors import OutlastError
+
+logger = logging.getLogger(__name__)
+
+SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+
+
+@dataclass
+class Toolchains:
+    shown: list[Path] = field(default_factory=list)
+    """At their own paths, which their scripts have built in."""
+    path: list[Path] = field(default_factory=list)
+    programs: dict[str, Path] = field(default_factory=dict)
+    """Single files, from directories that hold much else."""
+    variables: dict[str, str] = field(default_factory=dict)
+
+    def has(self, program: str) -> bool:
+        """Whether commands in a local sandbox can run it."""
+        path = ":".join(map(str, (*self.path, *SYSTEM_PATH)))
+        return program in self.programs or shutil.which(program, path=path) is not None
+
+
+def find_toolchains() -> Toolchains:
+    found = Toolchains()
+    for add in (_add_pythons, _add_node, _add_rust):
+        add(found)
+    for name in ("uv", "uvx", "rg"):
+        if found.has(name):
+            continue
+        program = shutil.which(name) or (_ripgrep() if name == "rg" else None)
+        if program and not _is_script(Path(program)):
+            found.programs[name] = Path(program)
+    return found
+
+
+def _add_pythons(found: Toolchains) -> None:
+    pyenv = _directory("PYENV_ROOT", ".pyenv")
+    uv = _directory("UV_PYTHON_INSTALL_DIR", _directory("XDG_DATA_HOME", ".local/share") / "uv/python")
+    on_path = shutil.which("python3")
+    in_use = [Path(sys.base_prefix), *([Path(on_path)] if on_path else [])]
+    if str(pyenv / "shims") in os.get_exec_path():
+        in_use += [pyenv / "versions" / version / "bin" for version in _pyenv_versions(pyenv)]
+    for python in in_use:
+        _add_version(found, python, pyenv / "versions")
+        _add_version(found, python, uv)
+    # uv chooses among all of these by the project's needs, so they are found through PATH too.
+    if shutil.which("uv"):
+        for python in sorted(uv.glob("*/bin/python3"), reverse=True):
+            _add_version(found, python, uv)
+
+
+def _pyenv_versions(pyenv: Path) -> list[str]:
+    if chosen := os.environ.get("PYENV_VERSION"):
+        return chosen.split(":")
+    for file in (
+        *(each / ".python-version" for each in (Path.cwd(), *Path.cwd().parents)),
+        pyenv / "version",
+    ):
+        with suppress(OSError):
+            return file.read_text("utf-8-sig", "replace").split()
+    return []
+
+
+def _add_node(found: Toolchains) -> None:
+    if node := shutil.which("node"):
+        _add_version(found, Path(node), _directory("NVM_DIR", ".nvm") / "versions/node")
+
+
+def _add_version(found: Toolchains, inside: Path, versions: Path) -> None:
+    """Show the one of `versions` that holds the path `inside`, if any does."""
+    inside, versions = inside.resolve(), versions.resolve()
+    if versions not in inside.parents or not inside.exists():
+        return
+    version = versions / inside.relative_to(versions).parts[0]
+    if version / "bin" not in found.path:
+        # Without `etc`, where npm keeps its global settings, which may hold a token.
+        found.shown += [version / part for part in ("bin", "lib", "include") if (version / part).is_dir()]
+        found.path.append(version / "bin")
+
+
+def _add_rust(found: Toolchains) -> None:
+    rustup, home = shutil.which("rustup"), _directory("RUSTUP_HOME", ".rustup")
+    if rustup and (home / "settings.toml").exists() and (home / "toolchains").exists():
+        found.shown += [home / "settings.toml", home / "toolchains"]
+        found.variables["RUSTUP_HOME"] = str(home)
+        if (commands := Path(rustup).parent) == _directory("CARGO_HOME", ".cargo") / "bin":
+            found.shown.append(commands)
+            found.path.append(commands)
+
+
+@cache
+def _ripgrep() -> Path | None:
+    try:
+        return programs.find("rg")
+    except OutlastError as error:
+        logger.warning("Local sandboxes have no `rg`: %s", error)
+        return None
+
+
+def _is_script(program: Path) -> bool:
+    """Such as a pyenv shim, which would not run without the rest of the worker's home."""
+    with open(program, "rb") as file:
+        return file.read(2) == b"#!"
+
+
+def _directory(variable: str, default: str | Path) -> Path:
+    return Path(os.environ.get(variable) or Path.home() / default)
