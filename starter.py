@@ -32,6 +32,7 @@ COMMANDS: dict[str, dict[str, Command]] = {
     },
     "Steer": {
         "say": steering.say,
+        "send": steering.send,
         "pause": steering.pause,
         "resume": starting.resume,
         "cancel": steering.cancel,

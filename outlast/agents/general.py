@@ -3,6 +3,7 @@
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from outlast.agents.agent import Agent
+from outlast.agents.tools.waits import ask_user
 from outlast.core.contracts import explain
 from outlast.core.errors import OutlastError
 from outlast.sandboxes.config import Sandbox
@@ -37,6 +38,11 @@ End with a short report: what you changed and why, what you ran and what it show
 not checked. Never say that something passes unless you saw it pass. If the task was a question, answer it \
 and change nothing."""
 
+ATTENDED = {"attended": True}
+"""The `context` of a task whose starter waits at a terminal. In any other, a question could wait for ever."""
+
+_ask_if_attended = ask_user.with_options(enabled=lambda ctx: ctx.context == ATTENDED)
+
 
 class GeneralOptions(BaseModel):
     """What the command line can configure. As JSON, it serves as the name of the agent's app."""
@@ -55,4 +61,4 @@ def general_agent(options: str = "{}") -> Agent:
         sandbox = Sandbox(network=given.network, setup=given.setup, image=given.image)
     except ValidationError as error:
         raise OutlastError("bad_input", f"The general agent's options: {explain(error)}") from None
-    return Agent("general", INSTRUCTIONS, model=given.model, sandbox=sandbox)
+    return Agent("general", INSTRUCTIONS, model=given.model, sandbox=sandbox, tools=[_ask_if_attended])

@@ -37,7 +37,7 @@ class Conversation:
 
     def step(self, entry: "LogEntry", streamed: str = "") -> Iterator[Text]:
         """`streamed` is the start of the step's text, which has been shown already."""
-        changed = entry.kind == "tool" and self._workspace not in (None, entry.workspace)
+        changed = self._workspace not in (None, entry.workspace)
         self._workspace = entry.workspace
         body = [*self._decision(entry), *self._messages(entry, streamed)]
         if body or not (self._brief and entry.kind == "model"):
@@ -48,11 +48,9 @@ class Conversation:
         title, style = {
             "start": (f"task for {entry.agent}", "bold"),
             "model": (entry.agent, "bold cyan"),
-            "tool": (entry.summary, "bold"),
             "message": ("message", "bold"),
-            "resume": (entry.summary, "bold"),
             "compaction": ("the conversation was compacted", "bold"),
-        }[entry.kind]
+        }.get(entry.kind, (entry.summary, "bold"))
         failed = any(isinstance(message, ToolResult) and message.is_error for message in entry.messages)
         outcome = _OUTCOMES.get(entry.call.outcome if entry.call else "", "failed" if failed else "")
         heading = line((f"{entry.step:>4} ", "dim"), (title, style))
@@ -93,6 +91,8 @@ class Conversation:
     def _said(self, entry: "LogEntry", message: UserMessage, streamed: str) -> Iterator[Text]:
         if message.source == "person":
             yield from self._prose(f"{message.by}: {message.text}" if message.by else message.text)
+        elif message.source == "project" and self._brief:
+            yield line((f"{MARGIN}told about {message.by}", "dim"))
         elif message.source == "prompt":
             yield from self._prose(self._shortened(message.text))
         elif entry.kind == "tool" and message is entry.messages[0]:  # Of a code block, or of `verify`.

@@ -11,12 +11,13 @@ from rich.text import Text
 
 from outlast.cli import views
 from outlast.cli.conversation import OUTPUT_MARGIN, Conversation, uncoloured
-from outlast.cli.terminal import block, command, err, line, note, show, warn
+from outlast.cli.terminal import block, command, count, err, line, note, show, warn
 from outlast.core.contracts import Status
 
 if TYPE_CHECKING:
     from outlast.client import LogEntry, Output
 
+ENDED = ("completed", "failed", "cancelled")
 LIVE_LINES = 10
 LIVE_CHARACTERS = 4000
 
@@ -81,6 +82,13 @@ class Display:
                 warn(warning)
         if status.retrying and status.retrying != before.retrying:
             note(f"     retrying {views.retrying(status.retrying)}", "yellow")
+        known = {child.id: child.state in ENDED for child in before.children}
+        show(
+            err,
+            (views.child(each) for each in status.children if known.get(each.id) != (each.state in ENDED)),
+        )
+        if status.waiting_for and status.waiting_for != before.waiting_for:
+            note(f"     waits for {status.waiting_for}", "yellow")
         if status.state == "paused" != before.state:
             note(f"     paused; `{command('resume', status.id)}` goes on", "yellow")
         if status.sandbox and status.sandbox != before.sandbox and not self._redraws:
@@ -98,6 +106,8 @@ class Display:
             return Text("starting")
         doing = status.doing if status.state == "running" and status.step >= self.step else None
         facts = [f"{status.usage.tokens:,} tokens"]
+        if at_work := sum(child.state not in ENDED for child in status.children):
+            facts.append(f"{count(at_work, 'sub-agent')} at work")
         if status.sandbox:
             facts.append(f"sandbox {views.sandbox(status.sandbox)}")
         summary, rest = line((doing or status.state, "cyan")), line((f" · {' · '.join(facts)}", "dim"))

@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from outlast.client import Update
 
 QUIET_S = 0.25
-"""Questions wait for a lull this long, so that they come after the steps that led to them."""
+"""Questions wait until nothing has come for this long, so that they follow the steps that led to them."""
 REFRESH_S = 1
-WORKER_PATIENCE_S = 3
+NO_WORKER_AFTER_S = 3
 
 
 class Follower:
@@ -39,10 +39,10 @@ class Follower:
         self._on_update, self._unattended = on_update, unattended or self._say_how_to_decide
         self.display = Display()
         self._can_ask = terminal.has_a_person()
-        self._passed_on: set[str | int] = set()
-        """Approvals by their id, and waits for a message by their step."""
+        self._passed_on: set[str] = set()
+        """The ids of approvals and questions."""
         self._warned: set[str] = set()
-        self._last_news = self._last_look = time.monotonic()
+        self._last_update = self._last_refresh = time.monotonic()
 
     async def follow(self, from_step: int = 0) -> Status:
         updates, display = self._client.watch(self._task, from_step=from_step), self.display
@@ -52,9 +52,9 @@ class Follower:
         try:
             while True:
                 if not (await asyncio.wait([coming], timeout=QUIET_S))[0]:
-                    await self._in_a_lull()
+                    await self._when_quiet()
                     continue
-                update, self._last_news = coming.result(), time.monotonic()
+                update, self._last_update = coming.result(), time.monotonic()
                 if update.type == "step":
                     display.add_step(update)
                 elif update.type == "output":
@@ -70,18 +70,18 @@ class Follower:
             coming.cancel()
             display.close()
 
-    async def _in_a_lull(self) -> None:
+    async def _when_quiet(self) -> None:
         shown = self.display.status
-        if shown is None or (time.monotonic() - self._last_look < REFRESH_S and not self._asks(shown)):
+        if shown is None or (time.monotonic() - self._last_refresh < REFRESH_S and not self._asks(shown)):
             return
-        self._last_look = time.monotonic()
+        self._last_refresh = time.monotonic()
         try:
             status = await self._client.status(self._task)
             if status.step <= self.display.step or not status.agent:
                 self.display.set_status(status)
                 await self._pass_on(status)
-            if "worker" not in self._warned and time.monotonic() - self._last_news > WORKER_PATIENCE_S:
-                self._last_news = time.monotonic()
+            if "worker" not in self._warned and time.monotonic() - self._last_update > NO_WORKER_AFTER_S:
+                self._last_update = time.monotonic()
                 if status.state == "running" and await self._stack.warn_if_no_worker(self._task):
                     self._warned.add("worker")
         except Outage as outage:
@@ -90,20 +90,20 @@ class Follower:
                 terminal.warn(f"{outage} (still trying)")
 
     def _asks(self, status: Status) -> bool:
-        waits = [approval.id for approval in status.approvals]
-        return not self._passed_on.issuperset([*waits, status.step] if status.awaiting_input else waits)
+        return any(each.id not in self._passed_on for each in (*status.approvals, status.question) if each)
 
     async def _pass_on(self, status: Status) -> None:
         """One question at a time, since the answer to one may settle the rest."""
         if approval := next((each for each in status.approvals if each.id not in self._passed_on), None):
-            terminal.show(terminal.err, views.approval(terminal.err, approval))
+            terminal.show(terminal.err, views.approval(terminal.err, self._task, approval))
             if not await self._ask(lambda: questions.ask_for_decision(self._client, self._task, approval)):
                 await self._unattended(approval)
             self._passed_on.add(approval.id)
-        elif status.awaiting_input and status.step not in self._passed_on:
-            if not await self._ask(lambda: questions.ask_for_message(self._client, self._task, status.step)):
-                terminal.note(f"   ? waits for a message: {terminal.command('say', self._task, 'TEXT')}")
-            self._passed_on.add(status.step)
+        elif (question := status.question) and question.id not in self._passed_on:
+            terminal.show(terminal.err, views.question(terminal.err, self._task, question))
+            if not await self._ask(lambda: questions.ask_for_answer(self._client, self._task, question)):
+                terminal.show(terminal.err, views.how_to_answer(question))
+            self._passed_on.add(question.id)
 
     async def _say_how_to_decide(self, approval: Approval) -> None:
         terminal.show(terminal.err, views.how_to_decide(self._task, approval))

@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from outlast.cli.ids import full_id
 from outlast.cli.running import errors_as_lines
-from outlast.core.contracts import Limits
+from outlast.core.contracts import MAX_ATTEMPTS, Limits
 from outlast.core.errors import OutlastError
 
 MAX_PROMPT_BYTES = 64_000_000
@@ -56,6 +56,13 @@ Mounts = Annotated[
 Verify = Annotated[
     str | None, Option(metavar="COMMAND", help="A command that must pass before the task may complete.")
 ]
+Attempts = Annotated[
+    int,
+    Option(
+        metavar="N", min=1, max=MAX_ATTEMPTS, help="Try N ways at once; keep the first that passes verify."
+    ),
+]
+Labels = Annotated[list[str] | None, Option("--label", metavar="KEY=VALUE", help="A label. Repeatable.")]
 
 MaxTurns = Annotated[int | None, Option(metavar="N", help="Model replies.", rich_help_panel="Limits")]
 MaxTokens = Annotated[int | None, Option(metavar="N", help="Input plus output.", rich_help_panel="Limits")]
@@ -109,6 +116,17 @@ def _network(values: list[str]) -> bool | list[str]:
                 raise OutlastError("bad_input", f"Give --network either hosts or `{host}`, not both")
             return switch
     return hosts
+
+
+def labels(given: list[str] | None) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for label in given or ():
+        key, equals, value = label.partition("=")
+        if not (key and equals):
+            raise OutlastError("bad_input", f"--label takes KEY=VALUE, such as team=search, not {label!r}")
+        if found.setdefault(key, value) != value:
+            raise OutlastError("bad_input", f"--label gives {key!r} two values")
+    return found
 
 
 def limits(turns: int | None, tokens: int | None, seconds: float | None, cost: float | None) -> Limits:

@@ -1,6 +1,6 @@
 """Commands that tell about tasks."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from rich.text import Text
 from typer import Option
@@ -9,8 +9,11 @@ from outlast.cli import options, views
 from outlast.cli.conversation import Conversation
 from outlast.cli.stack import connected, listing, new_client
 from outlast.cli.terminal import line, note, out, result_json, show, table
-from outlast.core.contracts import State
+from outlast.core.contracts import Question, State
 from outlast.core.errors import Outage
+
+if TYPE_CHECKING:
+    from outlast.client import Client
 
 
 async def status(task: options.Task, as_json: options.Json = False) -> None:
@@ -33,19 +36,27 @@ async def status(task: options.Task, as_json: options.Json = False) -> None:
 async def list_tasks(
     state: Annotated[State | None, Option(help="Only tasks in this state.")] = None,
     agent: Annotated[str | None, Option(metavar="NAME", help="Only tasks with this agent at work.")] = None,
+    labels: options.Labels = None,
+    search: Annotated[
+        str, Option(metavar="WORDS", help="Only tasks with these in their prompt, id, agent or labels.")
+    ] = "",
     limit: Annotated[int, Option(metavar="N", min=0, help="The most to show, or 0 for all.")] = 100,
     as_json: options.Json = False,
 ) -> None:
     """List tasks, newest first."""
+    wanted = options.labels(labels)
     with listing() as client:
-        tasks = await client.list(state=state, agent=agent, limit=limit + 1 if limit else None)
+        tasks = await client.list(
+            state=state, agent=agent, labels=wanted, search=search, limit=limit + 1 if limit else None
+        )
     if limit and len(tasks) > limit:
         del tasks[limit:]
         note(f"These are the newest {limit:,}; --limit 0 shows all.", "dim")
     if as_json:
         result_json(tasks)
     elif not tasks:
-        note("No task matches." if state or agent else "There are no tasks yet; `outlast run` starts one.")
+        is_filtered = state or agent or labels or search
+        note("No task matches." if is_filtered else "There are no tasks yet; `outlast run` starts one.")
     else:
         rows = (
             [
@@ -79,20 +90,43 @@ async def log(
 
 
 async def approvals(
-    task: options.AnyTask = None,
-    as_json: options.Json = False,
+    task: options.AnyTask = None, labels: options.Labels = None, as_json: options.Json = False
 ) -> None:
-    """List the calls that wait for a decision, over all tasks."""
+    """List the calls that wait for a decision and the open questions, over all tasks."""
+    wanted = options.labels(labels)
     with listing() as client:
-        inbox = [asked for asked in await client.approvals() if task in (None, asked.task)]
-    if task is not None and not inbox:
-        with connected() as stack:
-            await stack.client.status(task)  # A mistyped id must not read as "nothing waits".
+        calls, questions = await client.approvals(labels=wanted), await client.questions(labels=wanted)
+    if task is not None:
+        calls = [each for each in calls if _belongs(client, each.task, task)]
+        questions = [each for each in questions if _belongs(client, each.task, task)]
+        if not (calls or questions):
+            with connected() as stack:
+                await stack.client.status(task)  # A mistyped id must not read as "nothing waits".
     if as_json:
-        result_json(inbox)
+        result_json(calls)
         return
-    if not inbox:
+    if not (calls or questions):
         note("Nothing waits for a decision.")
-    for asked in inbox:
-        heading = line((asked.task, "bold"), (f"  waiting for {views.age(asked.opened_at)}", "dim"))
-        show(out, [heading, *views.approval(out, asked), *views.how_to_decide(asked.task, asked), Text()])
+    for call in calls:
+        heading = line(
+            (call.task, "bold"), (f"  waiting for {views.age(call.opened_at)}  {call.title}", "dim")
+        )
+        show(
+            out,
+            [heading, *views.approval(out, call.task, call), *views.how_to_decide(call.task, call), Text()],
+        )
+    for each in questions:
+        kind: Literal["go_on", "question"] = "go_on" if each.is_optional else "question"
+        asked = Question(id=each.id or "", task=each.task, kind=kind, text=each.text, choices=each.choices)
+        heading = line((each.task, "bold"), (f"  {each.title}", "dim"))
+        show(out, [heading, *views.question(out, each.task, asked), *views.how_to_answer(asked), Text()])
+
+
+def _belongs(client: "Client", asker: str, task: str) -> bool:
+    """Whether `asker` is the task, or one of its sub-agents or attempts."""
+    from outlast.storage.checkpoints.task_store import TaskStore
+
+    if asker == task:
+        return True
+    request = TaskStore(client.store, asker).request()
+    return bool(request and request.parent and _belongs(client, request.parent, task))

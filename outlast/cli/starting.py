@@ -29,12 +29,20 @@ class _NewTask:
     include: list[str]
     mounts: list[str]
     verify: str | None
+    attempts: int
+    labels: dict[str, str]
     limits: Limits
 
-    async def start(self, stack: Services) -> str:
+    async def start(self, stack: Services, *, attended: bool = False) -> str:
+        """`attended` tells the general agent that a person is there to answer its questions."""
+        from outlast.agents.general import ATTENDED
         from outlast.manifests import Manifest
+        from outlast.storage.checkpoints.task_store import TaskStore
 
-        await _say_if_taken(stack, self.id)
+        if self.id and await _say_if_taken(stack, self.id):
+            # The same command is the same request, whether or not it is typed at a terminal.
+            earlier = await asyncio.to_thread(TaskStore(stack.client.store, self.id).request)
+            attended = earlier is not None and earlier.context == ATTENDED
         with upload_progress() as progress:
             task = await stack.client.start(
                 self.prompt,
@@ -45,6 +53,9 @@ class _NewTask:
                 manifest=Manifest.of_files(self.mounts, mount=True) if self.mounts else None,
                 limits=self.limits,
                 verify=self.verify,
+                attempts=self.attempts,
+                labels=self.labels,
+                context=ATTENDED if attended else None,
                 progress=progress,
                 notice=terminal.note,
             )
@@ -61,6 +72,8 @@ def start(
     include: options.Includes = None,
     mounts: options.Mounts = None,
     verify: options.Verify = None,
+    attempts: options.Attempts = 1,
+    labels: options.Labels = None,
     max_turns: options.MaxTurns = None,
     max_tokens: options.MaxTokens = None,
     max_seconds: options.MaxSeconds = None,
@@ -76,6 +89,8 @@ def start(
         include or [],
         mounts or [],
         verify,
+        attempts,
+        options.labels(labels),
         limits,
     )
 
@@ -98,6 +113,8 @@ def run(
     include: options.Includes = None,
     mounts: options.Mounts = None,
     verify: options.Verify = None,
+    attempts: options.Attempts = 1,
+    labels: options.Labels = None,
     as_json: Annotated[bool, Option("--json", help="Print the last status, not just the result.")] = False,
     model: options.ModelName = None,
     network: options.Network = None,
@@ -121,6 +138,8 @@ def run(
         include or [],
         mounts or [],
         verify,
+        attempts,
+        options.labels(labels),
         limits,
     )
     source = options.app_source(app, model, network, setup, image)
@@ -134,7 +153,7 @@ def run(
                     "give --model, --network, --setup and --image to `outlast worker`",
                 )
             async with stack.working(source, id, agent):
-                task = await new.start(stack)
+                task = await new.start(stack, attended=app is None and terminal.has_a_person())
                 terminal.note(f"Task {task}", "bold")
                 await follow(stack, task, as_json=as_json)
 
@@ -202,6 +221,8 @@ async def fork(
     say: Annotated[str | None, Option(metavar="TEXT", help="What the agent reads first.")] = None,
     agent: options.AgentName = None,
     id: options.NewId = None,
+    verify: options.Verify = None,
+    attempts: options.Attempts = 1,
     max_turns: options.MaxTurns = None,
     max_tokens: options.MaxTokens = None,
     max_seconds: options.MaxSeconds = None,
@@ -211,7 +232,9 @@ async def fork(
     limits = options.limits(max_turns, max_tokens, max_seconds, max_cost)
     with connected() as stack:
         await _say_if_taken(stack, id)
-        new = await stack.client.fork(task, step, say=say, agent=agent, id=id, limits=limits)
+        new = await stack.client.fork(
+            task, step, say=say, agent=agent, id=id, limits=limits, verify=verify, attempts=attempts
+        )
         stack.remember_app(new)
         if stack.server and stack.apps.of(new) is None and (app := stack.apps.of(task)) is not None:
             stack.apps.remember(new, app)
@@ -219,17 +242,18 @@ async def fork(
         terminal.result(new)
 
 
-async def _say_if_taken(stack: Services, task: str | None) -> None:
+async def _say_if_taken(stack: Services, task: str | None) -> bool:
     if task is None:
-        return
+        return False
     await stack.client.temporal()
     try:
         await stack.client.status(task)
     except OutlastError as error:
         if error.kind == "unknown_task":
-            return
+            return False
         raise
     terminal.note(f"Task {task} exists already, so nothing new is started.")
+    return True
 
 
 async def _see_it_begin(stack: Services, task: str, after: int = -1) -> None:

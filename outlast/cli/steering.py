@@ -48,14 +48,37 @@ async def reject(
 def say(
     task: options.Task,
     text: Annotated[str, Argument(metavar="TEXT", help="With -, it is read from stdin.")],
+    reply_to: Annotated[
+        str | None, Option(metavar="QUESTION", help="Refuse the message unless this question is still open.")
+    ] = None,
     by: options.By = None,
 ) -> Work:
-    """Send a message, which the agent reads before its next model call."""
+    """Answer the open question, or send a message that the agent reads before its next model call."""
     message = options.text_of(text)
 
     async def work() -> None:
         with connected() as stack:
-            await stack.client.say(task, message, by=options.who(by))
+            await stack.client.say(task, message, by=options.who(by), reply_to=reply_to)
+            terminal.note(f"Sent to {task}.")
+            await stack.warn_if_no_worker(task)
+
+    return work()
+
+
+def send(
+    task: options.Task,
+    name: Annotated[str, Argument(metavar="NAME", help="The name that `wait_for_event` waits for.")],
+    data: Annotated[str, Argument(metavar="[JSON]", help="With -, it is read from stdin.")] = "null",
+    id: Annotated[
+        str | None, Option("--id", metavar="ID", help="An event that is sent twice with one id counts once.")
+    ] = None,
+) -> Work:
+    """Send an event. One that comes before the agent waits for it is kept."""
+    value = _json("The event's data", options.text_of(data))
+
+    async def work() -> None:
+        with connected() as stack:
+            await stack.client.send(task, name, value, id=id)
             terminal.note(f"Sent to {task}.")
             await stack.warn_if_no_worker(task)
 
@@ -115,15 +138,18 @@ async def _see_it_end(stack: Services, task: str) -> None:
                 await provider.destroy(sandbox.name)
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def _json(what: str, text: str) -> Any:
     def refuse(constant: str) -> None:
         raise ValueError(f"{constant} is no JSON number")
 
     try:
-        value = json.loads(text, parse_constant=refuse)
+        return json.loads(text, parse_constant=refuse)
     except (ValueError, RecursionError) as error:
-        raise OutlastError("bad_input", f"--arguments is not JSON: {error}") from None
-    if not isinstance(value, dict):
+        raise OutlastError("bad_input", f"{what} is not JSON: {error}") from None
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := _json("--arguments", text), dict):
         raise OutlastError("bad_input", '--arguments takes a JSON object, such as {"target": "staging"}')
     return value
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from outlast.cli.terminal import block, command, count, line, visible
-from outlast.core.contracts import Approval, Decided, Retrying, SandboxStatus, Status, Usage
+from outlast.core.contracts import Approval, Child, Decided, Question, Retrying, SandboxStatus, Status, Usage
 
 STATE_STYLES = {
     "running": "cyan",
@@ -55,9 +55,17 @@ def retrying(retry: Retrying) -> str:
 
 
 def answer(status: Status) -> str:
-    if isinstance(status.result, str):
-        return status.result
-    return json.dumps(status.result, indent=2, ensure_ascii=False)
+    return _text_or_json(status.result)
+
+
+def _text_or_json(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+
+
+def child(each: Child) -> Text:
+    what = f": {each.error.message}" if each.error else f": {each.title}" if each.kind == "subagent" else ""
+    state = (each.state, STATE_STYLES[each.state])
+    return line(("     ↳ ", "dim"), (each.id, "bold"), f"  {each.agent}  ", state, what)
 
 
 def decision(decided: Decided) -> str:
@@ -86,13 +94,17 @@ def _is_printable(value: Any) -> bool:
     return json.dumps(value, ensure_ascii=False).isprintable()
 
 
-def approval(console: Console, asked: Approval) -> Iterator[Text]:
+def approval(console: Console, task: str, asked: Approval) -> Iterator[Text]:
+    """`task` is the one that shows the approval."""
     expiry = f", until {moment(asked.expires_at)}" if asked.expires_at else ""
     about = (f"  approval {asked.id}{expiry}", "dim")
-    yield line(("   ? ", "bold yellow"), f"{asked.agent} asks to run ", (asked.tool, "bold yellow"), about)
+    who = asked.agent if asked.task in (None, task) else f"{asked.agent}, in {asked.task},"
+    yield line(("   ? ", "bold yellow"), f"{who} asks to run ", (asked.tool, "bold yellow"), about)
     yield from arguments(console, "     ", asked.arguments)
     if asked.truncated:
         yield line(("     These arguments are cut short, since the store could not be read.", "bold red"))
+    if asked.notice:
+        yield from block(console, "   ! ", asked.notice, "bold yellow", words=True)
 
 
 def how_to_decide(task: str, asked: Approval) -> Iterator[Text]:
@@ -100,18 +112,38 @@ def how_to_decide(task: str, asked: Approval) -> Iterator[Text]:
         yield line((f"     $ {command(verb, task, asked.id)}", "dim"))
 
 
+def question(console: Console, task: str, asked: Question) -> Iterator[Text]:
+    """`task` is the one that shows the question."""
+    who = "the agent" if asked.task == task else asked.task
+    what = "asks" if asked.kind == "question" else "waits for a message"
+    yield line(("   ? ", "bold yellow"), f"{who} {what}", (f"  question {asked.id}", "dim"))
+    if asked.kind == "question":
+        yield from block(console, "     │ ", asked.text, words=True)
+    for number, choice in enumerate(asked.choices, 1):
+        yield line((f"     {number}. ", "bold yellow"), choice)
+
+
+def how_to_answer(asked: Question) -> Iterator[Text]:
+    reply_to = ("--reply-to", asked.id) if asked.id else ()
+    for text in ["TEXT"] if asked.kind == "question" else ["TEXT", ""]:
+        yield line((f"     $ {command('say', asked.task, text, options=reply_to)}", "dim"))
+
+
 def status(console: Console, now: Status) -> Iterator[Text]:
     yield line((now.id, "bold"), "  ", (now.state, STATE_STYLES[now.state]))
     facts = [
         ("agent", now.agent, ""),
         ("step", str(now.step) if now.agent else None, ""),
+        ("part of", now.root, ""),
+        ("labels", " ".join(f"{key}={value}" for key, value in now.labels.items()), ""),
         ("doing", now.doing, ""),
         ("retrying", now.retrying and retrying(now.retrying), "yellow"),
         ("usage", usage(now.usage), ""),
         ("sandbox", now.sandbox and sandbox(now.sandbox), ""),
         *(("warning", warning, "yellow") for warning in now.warnings),
         ("error", now.error and f"{now.error.kind}: {now.error.message}", "red"),
-        ("waits for", now.awaiting_input and f"a message: {command('say', now.id, 'TEXT')}", "yellow"),
+        ("waits for", now.waiting_for, "yellow"),
+        ("answer", now.answer is not None and _text_or_json(now.answer), ""),
         ("result", now.state == "completed" and answer(now), ""),
     ]
     for name, value, style in facts:
@@ -119,7 +151,12 @@ def status(console: Console, now: Status) -> Iterator[Text]:
             first, *rest = block(console, " " * 12, value, style, words=True)
             yield Text.assemble((f"  {name:<10}", "dim"), first[12:])
             yield from rest
+    yield from map(child, now.children)
     for asked in now.approvals:
         yield Text()
-        yield from approval(console, asked)
+        yield from approval(console, now.id, asked)
         yield from how_to_decide(now.id, asked)
+    if now.question:
+        yield Text()
+        yield from question(console, now.id, now.question)
+        yield from how_to_answer(now.question)

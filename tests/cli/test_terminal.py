@@ -2,10 +2,11 @@
 
 import threading
 
-from outlast import Agent
+from outlast import Agent, ask_user, tool, wait_for_event
 from outlast.testing import call, say
-from tests.cli.support import AtTerminal, outlast
+from tests.cli.support import AtTerminal, outlast, read_json, refusal
 from tests.cli.test_tasks import HOSTILE, deploy
+from tests.support.waiting import until_async
 
 
 async def test_run_streams_and_asks(deployment, task):
@@ -52,3 +53,86 @@ async def test_run_streams_and_asks(deployment, task):
     assert [result.text for result in shipped] == [f"shipped to {HOSTILE}", "shipped to c"]
     assert deployment.model.requests[-1].last_text.endswith("No, thanks")
     assert terminal.text.replace("\n", "").isprintable()
+
+
+async def test_the_general_agent_asks_only_at_a_terminal(deployment, task):
+    ask = call("ask_user", question=f"Which? {HOSTILE}", choices=["Redis", "Postgres"])
+    model = deployment.script([ask, "Done."])
+    await deployment.serve()
+
+    with AtTerminal("run", "Pick one", "--id", task) as terminal:
+        await terminal.shows("2. Postgres")
+        await terminal.shows("Your answer")
+        terminal.type("\n")
+        await terminal.shows("Your answer")
+        terminal.type("2\n")
+        assert await terminal.exit_code() == 0
+    assert model.requests[-1].last_result.endswith("Postgres")
+    assert terminal.text.replace("\n", "").isprintable()
+
+    assert (await outlast("run", "Pick one", "--id", task)).stdout == "Done.\n"
+    await outlast("run", "Pick one")
+    assert ["ask_user" in request.tools for request in model.requests] == [True, True, False, False]
+
+
+async def test_a_sub_agents_request_for_the_network_takes_one_key(deployment, task):
+    @tool(needs_approval=True)
+    def request_network(hosts: list[str]) -> str:
+        """Ask for hosts."""
+        return "Granted."
+
+    def script(request):
+        if request.results:
+            return "Done."
+        is_lead = "delegate" in request.tools
+        return (
+            call("delegate", agent="coder", task="Install") if is_lead else call("request_network", hosts=[])
+        )
+
+    deployment.script(script)
+    coder = Agent("coder", tools=[request_network], sandbox_tools=False)
+    await deployment.serve(Agent("lead", subagents=[coder], sandbox_tools=False))
+
+    with AtTerminal("run", "Ship it", "--id", task) as terminal:
+        await terminal.shows("coder, in coder-")
+        await terminal.shows("Approve? [y/n]")
+        [child] = (await deployment.client.status(task)).children
+        assert f"{child.id}  coder" in (await outlast("status", task)).stdout
+        assert [each["task"] for each in await until_async(lambda: read_json("approvals", task))] == [
+            child.id
+        ]
+        terminal.type("y")
+        assert await terminal.exit_code() == 0
+    assert f"{child.id}  coder  completed: Install" in terminal.text
+    assert [result.text for result in await deployment.results(child.id)] == ["Granted."]
+
+
+async def test_labels_events_and_questions_without_a_terminal(deployment, task):
+    model = deployment.script(
+        [call("ask_user", question="When?"), call("wait_for_event", name="ci"), "Done."]
+    )
+    await deployment.serve(Agent("waiter", tools=[ask_user, wait_for_event], sandbox_tools=False))
+    await outlast("start", "Wait", "--id", task, "--label", "team=a=b", "--label", "kind=")
+
+    question = (await deployment.until(task, lambda status: status.question)).question
+    how = f"outlast say {task} TEXT --reply-to {question.id}"
+    assert how in (await outlast("status", task)).stdout
+
+    async def is_in_the_inbox():
+        shown = (await outlast("approvals", "--label", "team=a=b")).stdout
+        return "When?" in shown and how in shown
+
+    await until_async(is_in_the_inbox)
+    assert [each["id"] for each in await read_json("list", "--label", "team=a=b")] == [task]
+    assert await read_json("list", "--label", "team=a") == []
+    assert "KEY=VALUE" in await refusal("list", "--label", "team")
+    assert "not JSON" in await refusal("send", task, "ci", "passed")
+    assert "no open question" in await refusal("say", task, "Never", "--reply-to", "old")
+
+    await outlast("send", task, "ci", "-", input='\ufeff{"passed":\r\n true}')
+    await outlast("say", task, "Now", "--reply-to", question.id)
+    assert (await deployment.client.wait(task)).state == "completed"
+    answer, event = model.requests[-1].results
+    assert answer.endswith("Now")
+    assert '"passed":true' in event.replace(" ", "")
+    assert "need a `verify`" in await refusal("start", "Try", "--attempts", 2)
