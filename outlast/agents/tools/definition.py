@@ -119,7 +119,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
     if function is None:
         return lambda function: tool(function, **options)
     signature = Signature(function)
-    named: ToolOptions = {"name": function.__name__, "description": signature.description, **options}
+    named: ToolOptions = {"name": signature.name, "description": signature.description, **options}
     return Tool(
         function,
         parameters=signature.parameters,

@@ -3,25 +3,24 @@
 import base64
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import jsonschema
 import mcp_types
+from pydantic_core import SchemaError, SchemaValidator, core_schema
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from outlast.core.conversation import Image
+from outlast.core.media import media_type_of
 from outlast.core.text import preview
+from outlast.models.schemas import compiles
 
 MAX_IMAGE_BYTES = 10 * 2**20
-_IMAGE_SIGNATURES = {
-    "image/png": rb"\x89PNG",
-    "image/jpeg": rb"\xff\xd8\xff",
-    "image/gif": rb"GIF8",
-    "image/webp": rb"(?s)RIFF....WEBP",
-}
+_LONGEST_REPEAT = 100
+"""Structured content may repeat shorter strings from the other content."""
 
 
 def validator(schema: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]] | None:
@@ -29,12 +28,13 @@ def validator(schema: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, An
     declared = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
     for dialect in (declared, jsonschema.Draft7Validator, jsonschema.Draft4Validator):
         with suppress(jsonschema.SchemaError):
-            dialect.check_schema(schema)
+            dialect.check_schema(schema, format_checker=None)  # It would refuse patterns that `re` lacks.
             break
     else:
         return None
+    own_dialect = {name: value for name, value in schema.items() if name != "$schema"}
     # With a registry of our own, a `$ref` to an address is never fetched.
-    checker = dialect(schema, registry=Registry())
+    checker = jsonschema.validators.extend(dialect, {"pattern": _pattern})(own_dialect, registry=Registry())
 
     def validate(arguments: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -43,6 +43,8 @@ def validator(schema: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, An
             raise ValueError(
                 "they cannot be checked, since the tool's schema refers outside itself"
             ) from None
+        except re.error:  # In `patternProperties`. The server checks its arguments too.
+            return arguments
         if error:
             where = ".".join(map(str, error.absolute_path)) or "arguments"
             raise ValueError(f"{preview(where)}: {preview(error.message, 500)}")
@@ -51,11 +53,29 @@ def validator(schema: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, An
     return validate
 
 
+def _pattern(checker: Any, pattern: str, value: Any, schema: Any) -> Iterator[jsonschema.ValidationError]:
+    if isinstance(value, str) and not _matches(pattern, value):
+        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _matches(pattern: str, text: str) -> bool:
+    """Patterns are JavaScript's. Pydantic's engine has the Unicode classes that `re` lacks."""
+    if compiles(pattern):
+        return bool(re.search(pattern, text))
+    try:
+        return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python(text)
+    except SchemaError:
+        return True  # Left to the server.
+
+
 def result_parts(result: mcp_types.CallToolResult) -> tuple[str, list[Image]]:
     parts = [_part(block) for block in result.content]
     texts = [part for part in parts if isinstance(part, str)]
-    if result.structured_content is not None and not _already_said(result.structured_content, texts):
-        texts.append(json.dumps(result.structured_content, ensure_ascii=False))
+    if (structured := result.structured_content) is not None and not _already_said(
+        structured, result.content
+    ):
+        shown = {string for block in result.content for string in _strings(block.model_dump(mode="json"))}
+        texts.append(json.dumps(_without(structured, shown), ensure_ascii=False))
     return "\n".join(texts), [part for part in parts if isinstance(part, Image)]
 
 
@@ -78,20 +98,39 @@ def _image(encoded: str, claimed: str | None) -> str | Image:
     """Judged by its bytes: an image that the model's server refuses would fail every later request."""
     with suppress(ValueError):
         data = base64.b64decode(encoded)
-        for media_type, signature in _IMAGE_SIGNATURES.items():
-            if re.match(signature, data) and len(data) <= MAX_IMAGE_BYTES:
-                return Image(media_type=media_type, base64=base64.b64encode(data).decode())
+        media_type = media_type_of(data) or ""
+        if media_type.startswith("image/") and len(data) <= MAX_IMAGE_BYTES:
+            return Image(media_type=media_type, base64=base64.b64encode(data).decode())
     return (
         f"[Data of type {preview(claimed or 'unknown')} is left out: "
         f"it is no PNG, JPEG, GIF or WebP image of up to {MAX_IMAGE_BYTES >> 20} MiB.]"
     )
 
 
-def _already_said(structured: Any, texts: list[str]) -> bool:
-    """Servers mostly send structured content as text too, and wrap a bare value in `result`."""
+def _already_said(structured: Any, content: list[mcp_types.ContentBlock]) -> bool:
+    """Servers mostly send structured content as ordinary content too, and wrap a bare value in one key."""
+    texts = [block.text for block in content if isinstance(block, mcp_types.TextContent)]
     values = [_parsed(text) for text in texts]
-    forms = [*texts, *values, texts, values]
-    return any(structured in (form, {"result": form}) for form in forms if texts)
+    blocks = [block.model_dump(mode="json", by_alias=True, exclude_none=True) for block in content]
+    forms = [*texts, *values, texts, values, blocks] if content else []
+    unwrapped = [*structured.values()] if isinstance(structured, dict) and len(structured) == 1 else []
+    return any(form in (structured, *unwrapped) for form in forms)
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _strings(each)
+    elif isinstance(value, str) and len(value) > _LONGEST_REPEAT:
+        yield value
+
+
+def _without(value: Any, shown: set[str]) -> Any:
+    if isinstance(value, dict):
+        return {name: _without(each, shown) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_without(each, shown) for each in value]
+    return "[shown above]" if isinstance(value, str) and value in shown else value
 
 
 def _parsed(text: str) -> Any:

@@ -15,6 +15,7 @@ from outlast.agents.tools.definition import AnyTool, Tool, ToolError, ToolOption
 from outlast.agents.tools.mcp.target import Target
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.text import preview
+from outlast.models.schemas import portable
 
 if TYPE_CHECKING:
     import mcp_types
@@ -161,7 +162,7 @@ class MCPServer:
             "needs_approval": gated if callable(gated) else self._selects(gated, listed.name),
             "idempotent": self._selects(self._idempotent, listed.name),
         }
-        parameters = {"type": "object", "properties": {}, **listed.input_schema}
+        parameters = portable(listed.input_schema)
         return Tool(call, parameters=parameters, validate=validate, **options)
 
     def _name(self, name: str) -> str:
