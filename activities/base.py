@@ -43,6 +43,7 @@ class Activities:
                 except asyncio.CancelledError:
                     if len(session.attempts) == 1:
                         await session.drop_work(keep_finished=True)
+                        await session.store_charges()
                     raise
                 except Superseded:
                     raise Outage(SUPERSEDED, "The sandbox has moved on to a later step", 0) from None

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from outlast.agents.tools.waits import delegate as delegate
     from outlast.agents.tools.waits import sleep as sleep
     from outlast.agents.tools.waits import wait_for_event as wait_for_event
+    from outlast.agents.tools.web_search import WebSearch as WebSearch
     from outlast.client import Client as Client
     from outlast.core.contracts import Limits as Limits
     from outlast.core.contracts import Status as Status
@@ -67,6 +68,7 @@ _EXPORTS = {
     "agents.tools.context": ["ToolContext"],
     "agents.tools.definition": ["Handoff", "OutcomeUnknown", "Tool", "ToolError", "tool"],
     "agents.tools.mcp.server": ["MCPServer"],
+    "agents.tools.web_search": ["WebSearch"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 

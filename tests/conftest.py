@@ -11,6 +11,8 @@ ACCOUNT_PREFIXES = (
     "OUTLAST_",
     "TEMPORAL_",
     "OPENAI_",
+    "ANTHROPIC_",
+    "GROQ_",
     "AWS_",
     "AZURE_",
     "MODAL_",

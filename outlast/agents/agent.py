@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from outlast.agents.tools.callbacks import Callback, check_callback
 from outlast.agents.tools.definition import AnyTool, Tool, Toolset
+from outlast.agents.tools.web_search import WebSearch
 from outlast.core.contracts import Limits, explain
 from outlast.core.errors import OutlastError
 from outlast.models.config import Model
@@ -93,6 +94,7 @@ class Agent:
                 check_callback(callback, f"Agent {self.name!r}: {role}", available)
 
     def _problem(self) -> str | None:
+        _ = self.limits  # Raises for a limit that is not positive.
         if not re.fullmatch(r"\w[\w .-]{0,63}", self.name):
             return "a name is 1 to 64 letters, digits, spaces, dots, _ or -"
         for option in ("handoffs", "subagents", "secrets", "mountable", "protect"):
@@ -109,8 +111,6 @@ class Agent:
             return f"two tools are named {twice.pop()!r}"
         if self.human_input not in ("never", "before_finishing", "always"):
             return "`human_input` is 'never', 'before_finishing' or 'always'"
-        if self.limits.cost and not self.model_config.prices:
-            return "`max_cost` needs `Model(prices=Prices(…))`"
         if self.code and (self.handoffs or self.subagents or not self.code.stop_word.strip()):
             return "a code conversation needs a stop word, and has no tool with which to hand off or delegate"
         if self.sandbox_config.env.keys() & set(self.secrets):
@@ -126,6 +126,10 @@ class Agent:
     @property
     def model_config(self) -> Model:
         return self.model if isinstance(self.model, Model) else Model(self.model)
+
+    @property
+    def web_search(self) -> bool:
+        return any(isinstance(item, WebSearch) for item in self.tools)
 
     @property
     def sandbox_config(self) -> Sandbox:

@@ -14,8 +14,10 @@ from outlast.agents.tools.definition import Tool
 from outlast.agents.tools.registry import Registry
 from outlast.core.error_kinds import UNKNOWN_AGENT
 from outlast.core.errors import OutlastError
+from outlast.core.settings import Settings
 from outlast.core.text import mask, preview
 from outlast.guest.secrets import spellings
+from outlast.models.prices import listing_of
 
 
 class App:
@@ -45,7 +47,7 @@ class App:
         """A cost limit covers the whole chain, so every model in it needs prices."""
         chain = [first] if first.max_cost else []
         for agent in chain:
-            if not agent.model_config.prices:
+            if not listing_of(agent.model_config, Settings.load()).has_prices:
                 raise OutlastError(
                     "bad_app", f"{first.name} has `max_cost`, so {agent.name}'s model needs prices"
                 )

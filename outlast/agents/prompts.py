@@ -18,7 +18,7 @@ OUTCOME_UNKNOWN = (
     "Interrupted, outcome unknown: this call may or may not have had its effect outside the workspace. "
     "It was not run again, and the workspace is as it was before it. Check before you repeat it."
 )
-IMAGE_REFUSED = "The model's server refused the image, so you cannot see it."
+ONLY_COMMENTARY = "Go on: call a tool, or give your final answer."
 NOT_RUN = "Not run: a person stepped in before this call."
 NO_ANSWER = "The person gave no answer. Use your own judgement."
 NO_EVENT = "Timed out: the event did not come."
@@ -53,6 +53,17 @@ def instructions(agent: Agent) -> str:
 def no_code(stop_word: str) -> str:
     return (
         f"There was no code to run. Send a `python` or `sh` block, or end with {stop_word} if you are done."
+    )
+
+
+def call_rejected(reason: str) -> str:
+    return f"The model server rejected your tool call, so nothing ran. Correct it. The reason: {reason}"
+
+
+def repeated_failure(times: int) -> str:
+    return (
+        f"You have repeated this same call, and it has failed {times} times. "
+        "Try a different approach, or say what blocks you."
     )
 
 

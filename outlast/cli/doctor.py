@@ -85,11 +85,17 @@ class _Examination:
         return ", ".join(self._loaded.agents)
 
     async def _model(self) -> str:
-        from outlast.models.endpoint import endpoint_of
+        from outlast.models.client import Models
 
-        models = [agent.model_config for agent in self._app.agents.values()]
-        found = {f"{model.name or self._settings.model} at {endpoint_of(model).server}" for model in models}
-        return f"{', '.join(sorted(found))} (no request was sent)"
+        models, agents = Models(self._settings), self._app.agents.values()
+        try:
+            for agent in agents:
+                models.check(agent.model_config, web_search=agent.web_search)
+            endpoints = [await models.probe(agent.model_config) for agent in agents]
+        finally:
+            await models.close()
+        found = {f"{endpoint.model} at {endpoint.address}" for endpoint in endpoints}
+        return f"{', '.join(sorted(found))} (it answers; no reply was asked for)"
 
     async def _store(self) -> str:
         from outlast.storage.stores import identify

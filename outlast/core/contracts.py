@@ -86,7 +86,9 @@ class Reported(BaseModel):
 
 
 class Limits(Input):
-    """What a task may use, with its handoffs and sub-agents. Each is checked between steps."""
+    """What a task may use, with its handoffs and sub-agents. Each is checked between steps,
+    and cuts short a reply that would run past it.
+    """
 
     turns: PositiveInt | None = None
     """Model replies."""
@@ -217,16 +219,28 @@ class Usage(BaseModel):
     turns: int = 0
     input_tokens: int = 0
     cached_tokens: int = 0
+    cache_write_tokens: int = 0
     output_tokens: int = 0
     seconds: float = 0
-    cost: float = 0
+    cost: float | None = 0
+    """Null once a model with unknown prices has been used."""
+    partial_cost: float = 0
+    """While `cost` is null, the cost of the models whose prices are known."""
 
     @property
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
+    def towards(self, limit: str) -> float:
+        """The amount that counts towards the field of `Limits` with this name."""
+        amount: float | None = getattr(self, limit)
+        return self.partial_cost if amount is None else amount
+
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(**{name: round(value + getattr(other, name), 9) for name, value in self})
+        sums = {name: round(self.towards(name) + other.towards(name), 9) for name, _ in self}
+        if None in (self.cost, other.cost):
+            return Usage.model_validate(sums | {"cost": None, "partial_cost": sums["cost"]})
+        return Usage.model_validate(sums)
 
 
 class Failure(BaseModel):

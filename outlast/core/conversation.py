@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from outlast.core.media import Media
+
 
 class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True)
@@ -16,6 +18,7 @@ class UserMessage(_Frozen):
     """Who wrote it: the task's starter, someone who used `say`, Outlast itself, a compaction, or the
     file in the workspace that `by` names, such as an AGENTS.md."""
     by: str | None = None
+    media: tuple[Media, ...] = ()
 
 
 class ToolCall(_Frozen):
@@ -32,10 +35,16 @@ class Reply(_Frozen):
     calls: tuple[ToolCall, ...] = ()
     cut_off: bool = False
     """The model ran out of output tokens."""
+    unfinished: Literal["commentary", "paused"] | None = None
+    """The text is no answer: the model only said what it is doing, or the server paused its own tools."""
+    rejection: str | None = None
+    """Why the server itself rejected the call that the model wrote."""
     origin: str = ""
     """The API, server and model that wrote `items`. Any other is given `text` and `calls` alone."""
     items: tuple[dict[str, Any], ...] = ()
     """The server's own output, whole: reasoning, ids and opaque fields."""
+    prefix: str = ""
+    """A hash of the instructions and tools to which Claude's thinking is bound. Empty once it is void."""
 
 
 class Image(_Frozen):
@@ -55,7 +64,27 @@ class ToolResult(_Frozen):
     @property
     def full_text(self) -> str:
         """What the model reads."""
+        if not self.notices:
+            return self.text
         return "\n".join([*(f"[{notice}]" for notice in self.notices), self.text])
 
 
 Message = Annotated[UserMessage | Reply | ToolResult, Field(discriminator="role")]
+
+
+def media_of(message: Message) -> tuple[Image | Media, ...]:
+    if message.role == "assistant":
+        return ()
+    return message.images if message.role == "tool" else message.media
+
+
+class Workarounds(_Frozen):
+    """What a task has learned to do differently for one model on one server."""
+
+    quirks: tuple[str, ...] = ()
+    """Values of `servers.Quirk`."""
+    dropped_fields: tuple[str, ...] = ()
+    plain_before: int = 0
+    """Replies before this index of the context go back as text and calls alone."""
+    hidden_media: tuple[int, ...] = ()
+    """The indexes of messages whose images and PDFs are left out."""

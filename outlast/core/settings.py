@@ -40,6 +40,8 @@ class Settings(EnvSettings):
     model: str = "gpt-6-luna"
     model_attempts: PositiveInt | None = None
     """Requests for one reply before the task fails. By default an outage is waited out."""
+    script_url: str | None = None
+    """A scripted model that gets every model request, whichever server an agent names, and no key."""
 
     reserved_hosts: str = ""
     """`host[:port],…` that no sandbox may reach: a desk or a Temporal UI that is not in this home."""

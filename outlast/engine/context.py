@@ -95,7 +95,8 @@ class StepContext:
 
     def checkpoint(self, kind: StepKind, summary: str, state: TaskState, **fields: Any) -> Checkpoint:
         """The step's checkpoint. It has the parent's files and sandbox, unless `fields` has others."""
-        parent, self.counted = self.parent, self.session.take_charges()
+        parent, self.counted = self.parent, self.session.charges.take()
+        spent = self.counted + self.session.charges.stored(parent.step).usage
         # Calls that ran side by side count each second once.
         seconds = max(0.0, (now() - max(self.started, parent.at)).total_seconds())
         inherited = {name: getattr(parent, name) for name in ("workspace", "home", "sandbox", "run")}
@@ -105,7 +106,8 @@ class StepContext:
             kind=kind,
             agent=self.state.agent,
             summary=preview(summary, 200),
-            state=state.but(usage=state.usage + self.counted + Usage(seconds=round(seconds, 3))),
+            state=state.but(usage=state.usage + spent + Usage(seconds=round(seconds, 3))),
+            spent=spent if spent.tokens else None,
             **(inherited | fields),
         )
 

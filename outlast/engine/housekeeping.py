@@ -22,12 +22,13 @@ logger = logging.getLogger(__name__)
 
 async def check_ready(runtime: Runtime) -> None:
     for agent in runtime.app.agents.values():
-        runtime.models.check(agent.model_config)
+        runtime.models.check(agent.model_config, web_search=agent.web_search)
     if runtime.settings.webhook_url:
         webhooks.signer(runtime.settings)
     providers = runtime.sandboxes.providers
     checks = [provider.check() for provider in validated_providers(providers, runtime.app.agents.values())]
-    await asyncio.gather(asyncio.to_thread(runtime.models.warm), *checks)
+    models = [agent.model_config for agent in runtime.app.agents.values()]
+    await asyncio.gather(asyncio.to_thread(runtime.models.warm, models), *checks)
 
 
 async def keep_house(client: Client, runtime: Runtime, options: Options) -> None:

@@ -7,15 +7,16 @@ commits, so a checkpoint is never written for a step that the workflow has not a
 
 import asyncio
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from outlast.core.contracts import Usage
 from outlast.core.error_kinds import SUPERSEDED
-from outlast.core.errors import Outage
+from outlast.core.errors import Error, Outage
 from outlast.core.faults import fault_point
 from outlast.core.protocol import Step, StepResult
 from outlast.engine import attempts
+from outlast.engine.charges import Charges
 from outlast.engine.context import StepContext, StepFunction, StepOutcome
 from outlast.engine.in_flight import InFlightCalls
 from outlast.engine.sandboxes.task_sandbox import TaskSandbox
@@ -57,8 +58,7 @@ class Session:
         self.sandbox = TaskSandbox(runtime.sandboxes, task)
         self.calls = InFlightCalls(self.task_store)
         self.attempts = attempts.JoinedAttempts()
-        self.charges = Usage()
-        """What has been paid for, and is in no checkpoint yet."""
+        self.charges = Charges(self.task_store)
         self.head_at = self.used_at = time.monotonic()
         self._runtime = runtime
         self._work: Work | None = None
@@ -79,6 +79,8 @@ class Session:
         look_up = may_be_committed and not has_finished
         if look_up and (committed := await asyncio.to_thread(self.task_store.checkpoint, step.after + 1)):
             return self._result_at(committed)
+        if look_up:
+            await self.charges.load(step.after)
         self.head = await self.load(step.after)
         while isinstance(outcome := await self._join(run, step, attempt), Checkpoint):
             if not self.calls.has_started(outcome.state):
@@ -116,12 +118,11 @@ class Session:
     def touch(self) -> None:
         self.used_at = time.monotonic()
 
-    def charge(self, usage: Usage) -> None:
-        self.charges += usage
-
-    def take_charges(self) -> Usage:
-        charges, self.charges = self.charges, Usage()
-        return charges
+    async def store_charges(self) -> None:
+        """For whichever worker goes on with the task. Leaving it must not fail for a store that is away."""
+        if self.head:
+            with suppress(Error):
+                await self.charges.store(self.head.checkpoint.step)
 
     async def drop_work(self, *, keep_finished: bool = False) -> None:
         """A command goes on in its sandbox, and a function call in `calls`. A later step may join them."""
@@ -135,11 +136,12 @@ class Session:
             self._work = self._work.next
         await asyncio.gather(*(work.task for work in dropped), return_exceptions=True)
         for work in dropped:
-            self.charge(work.ctx.counted)
+            self.charges.add(work.ctx.counted)
 
     async def close(self) -> None:
         """The sandbox and its command go on, for the next worker."""
         await self.drop_work()
+        await self.store_charges()
         self.calls.abandon()
         await self.sandbox.disconnect()
 

@@ -10,11 +10,14 @@ from outlast.agents import prompts
 from outlast.agents.agent import Agent
 from outlast.agents.app import App
 from outlast.core.contracts import Failure, explain
-from outlast.core.conversation import Message, Reply, ToolResult, UserMessage
+from outlast.core.conversation import Message, Reply, ToolCall, ToolResult, UserMessage
 from outlast.core.text import preview
+from outlast.models.wire import digest
 from outlast.storage.checkpoints.records import CallResult, Check, Pending, TaskState
 
 MAX_WARNINGS = 3
+WARN_AT_FAILURES = 3
+MAX_FAILING_CALLS = 8
 
 
 class Transition(NamedTuple):
@@ -26,10 +29,10 @@ def after_reply(agent: Agent, state: TaskState, reply: Reply, calls: Sequence[Pe
     state = state.but(answer=None, pending=tuple(calls))
     if calls:
         return _answer_automatically(agent, state)
-    if reply.cut_off or not reply.text.strip():
-        return _answer_automatically(
-            agent, state, prompts.CUT_OFF_REPLY if reply.cut_off else prompts.EMPTY_REPLY
-        )
+    if reply.unfinished == "paused":
+        return Transition(state.but(next="model"))
+    if note := _why_no_answer(reply):
+        return _answer_automatically(agent, state, note)
 
     text = reply.text
     if agent.code:
@@ -66,6 +69,8 @@ def after_result(app: App, state: TaskState, reply: Reply, result: CallResult) -
         state = state.but(events_read=state.events_read | dict([result.event]))
     if result.transfer:
         state, result = _accept_transfer(agent, state, result)
+    if call.source == "call":
+        state, result = _count_failure(state, reply.calls[call.index], result)
     messages = [_result_message(state, reply, call, result)]
 
     if result.is_error and call.source != "call":
@@ -136,6 +141,27 @@ def _answer_automatically(agent: Agent, state: TaskState, text: str | None = Non
         )
         return Transition(_fail(state, "auto_reply_limit", message), messages)
     return Transition(_go_on(agent, state.but(auto_replies=state.auto_replies + 1)), messages)
+
+
+def _why_no_answer(reply: Reply) -> str | None:
+    if reply.rejection:
+        return prompts.call_rejected(reply.rejection)
+    if reply.cut_off:
+        return prompts.CUT_OFF_REPLY
+    if reply.unfinished:
+        return prompts.ONLY_COMMENTARY
+    return None if reply.text.strip() else prompts.EMPTY_REPLY
+
+
+def _count_failure(state: TaskState, call: ToolCall, result: CallResult) -> tuple[TaskState, CallResult]:
+    """Tell a model that repeats a failing call. After any call that works, a new try may make sense."""
+    if not result.is_error:
+        return state.but(failing_calls={}), result
+    key, counts = digest(f"{call.name} {call.arguments}")[:12], dict(state.failing_calls)
+    counts[key] = counts.pop(key, 0) + 1
+    if counts[key] >= WARN_AT_FAILURES:
+        result = result.but(notices=(*result.notices, prompts.repeated_failure(counts[key])))
+    return state.but(failing_calls=dict(list(counts.items())[-MAX_FAILING_CALLS:])), result
 
 
 def _accept_transfer(agent: Agent, state: TaskState, result: CallResult) -> tuple[TaskState, CallResult]:

@@ -1,11 +1,12 @@
-"""One model call: what goes in and what comes out."""
+"""One model call: what goes in, what comes out, and how it can fail."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from outlast.core.conversation import Message, Reply
-from outlast.core.errors import OutlastError
+from outlast.core.contracts import Usage
+from outlast.core.conversation import Message, Reply, Workarounds
+from outlast.core.errors import Outage, OutlastError
 
 
 @dataclass(frozen=True)
@@ -22,20 +23,34 @@ class CompletionRequest:
     messages: Sequence[Message]
     tools: Sequence[ToolSpec]
     cache_key: str
+    web_search: bool = False
+    workarounds: Workarounds = field(default_factory=Workarounds)
 
 
 @dataclass(frozen=True)
 class Tokens:
+    """What a server bills for one request."""
+
     input: int = 0
-    """Cached tokens included."""
+    """Those read from the cache, and those written to it, included."""
     cached: int = 0
     output: int = 0
+    cache_write: int = 0
+    cache_write_1h: int = 0
+    """The part of `cache_write` that is kept for an hour, at a higher price."""
+    searches: int = 0
+    service_tier: str | None = None
+    reported_cost: float | None = None
 
 
 @dataclass(frozen=True)
 class Completion:
     reply: Reply
-    tokens: Tokens
+    usage: Usage
+    context_tokens: int
+    """The size of the conversation with this reply."""
+    workarounds: Workarounds
+    """The request's, and any that this call had to add."""
 
 
 class ContextOverflow(OutlastError):
@@ -43,3 +58,29 @@ class ContextOverflow(OutlastError):
 
     def __init__(self, message: str) -> None:
         super().__init__("context_overflow", message)
+
+
+class RequestRefused(OutlastError):
+    """The server refused something in the request, so a changed request may pass."""
+
+    def __init__(self, message: str, status: int, details: str, param: str | None) -> None:
+        super().__init__("request_refused", message)
+        self.status = status
+        self.details = details
+        """All that the server said, which the message shortens."""
+        self.param = param
+
+    @property
+    def may_be_about_messages(self) -> bool:
+        return self.param is None or self.param.startswith(("input", "messages", "validation"))
+
+
+class CallRejected(Exception):
+    """The server found the model's call malformed, and sent an error in place of the reply."""
+
+
+class BrokenReply(Outage):
+    """An attempt that may have been billed, so it is not repeated without end."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__("model_unavailable", message, retry_after)

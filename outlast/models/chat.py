@@ -1,49 +1,44 @@
-"""The Chat Completions API, as vLLM, Ollama, llama.cpp and others speak it."""
+"""The Chat Completions API, which most servers speak."""
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from outlast.core.conversation import Reply
+from outlast.core.conversation import Reply, UserMessage
+from outlast.core.media import PDF, Media
 from outlast.models import wire
-from outlast.models.base import CompletionRequest, Tokens
-from outlast.models.wire import Json, StreamFailed
+from outlast.models.base import Tokens
+from outlast.models.outgoing import Outgoing
+from outlast.models.servers import STREAM_ONLY_FIELDS, Quirk
+from outlast.models.wire import ClaimId, Json, ServerError
 
 PATH = "/chat/completions"
 _TEXT_FIELDS = ("content", "refusal", "reasoning", "reasoning_content")
+_STANDARD_FIELDS = {"role", "content", "tool_calls", "id", "type", "function"}
+_NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+"""Google's documented stand-in for a call that Gemini did not make."""
 
 
-def defaults(request: CompletionRequest) -> Json:
-    return {"prompt_cache_key": wire.cache_key(request.cache_key), "stream_options": {"include_usage": True}}
+def optional_fields(outgoing: Outgoing) -> Json:
+    return {
+        "prompt_cache_key": wire.cache_key(outgoing.request.cache_key),
+        "stream_options": {"include_usage": True},
+        "reasoning_effort": "none" if Quirk.TOOLS_WITHOUT_REASONING in outgoing.quirks else None,
+    }
 
 
-def fields(request: CompletionRequest, origin: str) -> Json:
-    messages: list[Json] = (
-        [{"role": "system", "content": request.instructions}] if request.instructions else []
-    )
-    # A tool message holds only text, and nothing may stand between two of them, so images follow the last.
-    images: list[Json] = []
-    is_own = False
-    for message in request.messages:
-        if images and message.role != "tool":
-            messages.append({"role": "user", "content": images})
-            images = []
-        if message.role == "tool":
-            call_id = message.call_id if is_own else wire.portable_id(message.call_id)
-            text = message.full_text if message.notices else message.text
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
-            for image in message.images:
-                images.append({"type": "text", "text": f"An image from the result of {call_id}:"})
-                images.append({"type": "image_url", "image_url": {"url": wire.data_url(image)}})
-        elif message.role == "assistant":
-            is_own = message.origin == origin and bool(message.items) and bool(message.text or message.calls)
-            messages.append(message.items[0] if is_own else _rebuilt(message))
-        else:
-            messages.append({"role": "user", "content": message.text})
-    if images:
-        messages.append({"role": "user", "content": images})
+def echoed_fields(outgoing: Outgoing) -> set[str]:
+    """The server's own additions to its replies, which go back to it."""
+    messages = [item for each in outgoing.messages if each.role == "assistant" for item in each.items]
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    return {name for part in (*messages, *calls) for name in part} - _STANDARD_FIELDS
+
+
+def fields(outgoing: Outgoing) -> Json:
+    request = outgoing.request
+    search = (outgoing.endpoint.server.chat_search or {}) if request.web_search else {}
     tools = [
         {
             "type": "function",
@@ -51,17 +46,87 @@ def fields(request: CompletionRequest, origin: str) -> Json:
         }
         for tool in request.tools
     ]
-    return {"tools": tools or None, "messages": messages}
+    messages = list(_messages(outgoing))
+    if Quirk.ALTERNATING_ROLES in outgoing.quirks:
+        messages = _alternating(messages)
+    return {**search, "tools": [*tools, *search.get("tools", ())] or None, "messages": messages}
 
 
-def _rebuilt(reply: Reply) -> Json:
+def _messages(outgoing: Outgoing) -> Iterator[Json]:
+    if instructions := outgoing.request.instructions:
+        role = "user" if Quirk.NO_SYSTEM_ROLE in outgoing.quirks else "system"
+        yield {"role": role, "content": instructions}
+    dropped = STREAM_ONLY_FIELDS | outgoing.dropped_fields
+    # A tool message holds only text, and nothing may stand between two of them, so images follow the last.
+    images: list[Json] = []
+    for message in outgoing.messages:
+        if images and message.role != "tool":
+            yield {"role": "user", "content": images}
+            images = []
+        if message.role == "tool":
+            yield {"role": "tool", "tool_call_id": message.call_id, "content": message.full_text}
+            for image in message.images:
+                images.append({"type": "text", "text": f"An image from the result of {message.call_id}:"})
+                images.append({"type": "image_url", "image_url": {"url": wire.data_url(image)}})
+        elif message.role == "assistant":
+            yield _own(message.items[0], dropped) if message.items else _rebuilt(message, outgoing.quirks)
+        else:
+            yield {"role": "user", "content": _content(message)}
+    if images:
+        yield {"role": "user", "content": images}
+
+
+def _content(message: UserMessage) -> str | list[Json]:
+    if not message.media:
+        return message.text
+    return [*map(_media_part, message.media), *_parts(message.text)]
+
+
+def _media_part(file: Media) -> Json:
+    if file.media_type == PDF:
+        return {"type": "file", "file": {"filename": file.name, "file_data": wire.data_url(file)}}
+    return {"type": "image_url", "image_url": {"url": wire.data_url(file)}}
+
+
+def _parts(content: str | list[Json]) -> list[Json]:
+    if isinstance(content, list):
+        return content
+    return [{"type": "text", "text": content}] if content else []
+
+
+def _own(message: Json, dropped: frozenset[str]) -> Json:
+    kept = {name: value for name, value in message.items() if name not in dropped}
+    if calls := kept.get("tool_calls"):
+        kept["tool_calls"] = [_own(call, dropped) for call in calls]
+    return kept
+
+
+def _rebuilt(reply: Reply, quirks: Collection[str]) -> Json:
     if not reply.calls:
-        return {"role": "assistant", "content": reply.text or wire.EMPTY_REPLY}
+        return {"content": reply.text or wire.EMPTY_REPLY, "role": "assistant"}
+    signature = {"extra_content": _NO_SIGNATURE} if Quirk.SIGNED_CALLS in quirks else {}
+    reasoning = {"reasoning_content": ""} if Quirk.REASONED_CALLS in quirks else {}
     calls = [
-        {"id": wire.portable_id(call.id), "type": "function", "function": wire.sendable(call)}
+        {**signature, "function": wire.sendable(call), "id": call.id, "type": "function"}
         for call in reply.calls
     ]
-    return {"role": "assistant", "content": reply.text or None, "tool_calls": calls}
+    return {"content": reply.text or None, **reasoning, "role": "assistant", "tool_calls": calls}
+
+
+def _alternating(messages: list[Json]) -> list[Json]:
+    """Join user messages that follow each other, and put a reply between a result and a user message."""
+    result = messages[:1]
+    for message in messages[1:]:
+        match result[-1]["role"], message["role"]:
+            case "user", "user":
+                first, second = result.pop()["content"], message["content"]
+                both_text = isinstance(first, str) and isinstance(second, str)
+                joined = first + wire.BETWEEN_TEXTS + second if both_text else _parts(first) + _parts(second)
+                message = {"role": "user", "content": joined}
+            case "tool", "user":
+                result.append({"role": "assistant", "content": wire.EMPTY_REPLY})
+        result.append(message)
+    return result
 
 
 def _merge(into: Json, delta: Json) -> None:
@@ -99,39 +164,88 @@ class _Call:
         return self.name == other.name and self.id in (None, other.id)
 
 
-class Reader:
+def _add_reasoning_detail(blocks: list[Json], fragment: Json) -> None:
+    """A block of text arrives in fragments with one index. Its signature comes last, and covers it whole."""
+    last = blocks[-1] if blocks else {}
+    is_same = all(fragment.get(name) in (None, last.get(name)) for name in ("type", "index"))
+    is_text = fragment.get("type", last.get("type")) in ("reasoning.text", "reasoning.summary")
+    starts_next = last.get("signature") and fragment.get("text")
+    if not (last and is_same and is_text) or starts_next:
+        blocks.append(fragment)
+        return
+    for name, value in fragment.items():
+        if value:
+            last[name] = (last.get(name) or "") + value if name in ("text", "summary") else value
+
+
+def _tokens(usage: Json, service_tier: str | None) -> Tokens:
+    details, sent = usage.get("prompt_tokens_details") or {}, usage.get("prompt_tokens") or 0
+    cost = usage.get("cost")
+    return Tokens(
+        input=sent,
+        cached=details.get("cached_tokens")
+        or usage.get("prompt_cache_hit_tokens")
+        or usage.get("cached_tokens")
+        or 0,
+        cache_write=details.get("cache_write_tokens") or 0,
+        # Gemini counts its thinking only in the total.
+        output=max(usage.get("completion_tokens") or 0, (usage.get("total_tokens") or 0) - sent),
+        service_tier=service_tier,
+        # With a key of the user's own, OpenRouter reports only its fee.
+        reported_cost=cost if isinstance(cost, int | float) and not usage.get("is_byok") else None,
+    )
+
+
+class Reader(wire.Reader):
     def __init__(self) -> None:
-        self.finished = False
-        self.tokens: Tokens | None = None
         self._texts: defaultdict[str, list[str]] = defaultdict(list)
+        self._reasoning_details: list[Json] = []
         self._opaque: Json = {}
         self._calls: dict[object, list[_Call]] = {}
         self._cut_off = False
 
     def feed(self, event: Json) -> str:
-        if event.get("object") == "error":
-            raise StreamFailed(event)
-        if usage := event.get("usage"):
-            self.tokens = Tokens(
-                input=usage.get("prompt_tokens") or 0,
-                cached=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
-                output=usage.get("completion_tokens") or 0,
-            )
+        if usage := event.get("usage") or (event.get("x_groq") or {}).get("usage"):
+            self.tokens = _tokens(usage, event.get("service_tier"))
+        if event.get("error") or event.get("object") == "error":
+            raise ServerError(event)
         if not event.get("choices") or (choice := event["choices"][0]).get("index"):
             return ""
-        delta = choice.get("delta") or {}
+        text = self._add_delta(choice.get("delta") or {})
+        if error := choice.get("error"):
+            raise ServerError(error)
+        if reason := choice.get("finish_reason"):
+            self._finish(reason)
+        return text
+
+    def feed_whole(self, body: Json) -> None:
+        choice = body["choices"][0]
+        for index, call in enumerate(choice["message"].get("tool_calls") or ()):
+            call["index"] = index
+        self.feed({**body, "choices": [{**choice, "delta": choice["message"]}]})
+        self.finished = True
+
+    def feed_done(self) -> None:
+        # Some servers give no finish reason. `[DONE]` alone proves nothing: gateways add it after a break.
+        self.finished |= self.tokens is not None
+
+    def _add_delta(self, delta: Json) -> str:
         delta.pop("role", None)
         if isinstance(parts := delta.get("content"), list):
+            self.written += sum(len(str(part.get("thinking", ""))) for part in parts)
             delta["content"] = "".join(part["text"] for part in parts if part.get("type") == "text")
-        text = delta.get("content")
+        text, before = delta.get("content"), self.written
         for name in _TEXT_FIELDS:
             if isinstance(delta.get(name), str):
                 self._texts[name].append(delta.pop(name))
+                self.written += len(self._texts[name][-1])
+        is_repeated = self.written > before  # OpenRouter sends its reasoning in two fields.
+        for fragment in delta.pop("reasoning_details", None) or ():
+            self.written += 0 if is_repeated else len(fragment.get("text") or fragment.get("summary") or "")
+            _add_reasoning_detail(self._reasoning_details, fragment)
         for piece in delta.pop("tool_calls", None) or ():
             self._add_to_call(piece)
-        _merge(self._opaque, delta)
-        if reason := choice.get("finish_reason"):
-            self._finish(reason)
+        _merge(self._opaque, {name: value for name, value in delta.items() if name not in STREAM_ONLY_FIELDS})
         return text if isinstance(text, str) else ""
 
     def _add_to_call(self, piece: Json) -> None:
@@ -150,13 +264,17 @@ class Reader:
         call.id, call.name = call.id or call_id, call.name or name or ""
         if arguments:
             call.arguments.append(arguments if isinstance(arguments, str) else json.dumps(arguments))
+            self.written += len(call.arguments[-1])
+        self.written += len(name or "")
         _merge(call.opaque, {**piece, "function": function})
 
     def _finish(self, reason: str) -> None:
-        if reason == "content_filter":
-            raise StreamFailed({"code": reason, "message": "A content filter stopped the reply."})
+        if reason.startswith("content_filter"):
+            raise ServerError({"code": "content_filter", "message": "A content filter stopped the reply."})
+        if "malformed_function_call" in reason.lower():
+            raise ServerError({"code": "tool_use_failed", "message": "The call was malformed."})
         if reason in ("error", "abort", "insufficient_system_resource"):
-            raise StreamFailed(f"The reply ended early: {reason}.")
+            raise ServerError(f"The reply ended early: {reason}.")
         self._cut_off = reason in ("length", "model_length")
         self.finished = True
 
@@ -171,11 +289,13 @@ class Reader:
                     whole.append(call)
         return whole
 
-    def reply(self, origin: str, claim_id: Callable[[object], str]) -> Reply:
+    def reply(self, claim_id: ClaimId) -> Reply:
         texts = wire.storable({name: "".join(parts) for name, parts in self._texts.items() if any(parts)})
         if "refusal" in texts:
-            raise StreamFailed({"code": "refusal", "message": texts["refusal"]})
+            raise ServerError({"code": "refusal", "message": texts["refusal"]})
         message = {"content": None, **self._opaque, **texts, "role": "assistant"}
+        if self._reasoning_details:
+            message["reasoning_details"] = self._reasoning_details
         calls = []
         for each in self._whole_calls():
             call_id, name, arguments = wire.storable([each.id, each.name, "".join(each.arguments)])
@@ -191,6 +311,5 @@ class Reader:
             text=texts.get("content", ""),
             calls=tuple(calls),
             cut_off=self._cut_off,
-            origin=origin,
             items=(wire.storable(message),),
         )

@@ -1,30 +1,22 @@
-"""One streamed model call, tried once. Temporal owns the retries."""
+"""Asking a model for one reply. Outages are not retried here: Temporal owns those retries."""
 
-import asyncio
-import os
-import threading
-from collections.abc import Callable
-from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+import logging
+from collections.abc import Callable, Iterable, Iterator
 
-from outlast.core.errors import Outage, OutlastError
+from outlast.core.conversation import Workarounds
+from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
-from outlast.core.text import well_formed
-from outlast.models import chat, responses, wire
-from outlast.models.base import Completion, CompletionRequest, Tokens
+from outlast.models import apis, workarounds
+from outlast.models.base import Completion, CompletionRequest, RequestRefused
+from outlast.models.budget import Budget
 from outlast.models.config import Model
 from outlast.models.endpoint import Endpoint, endpoint_of
-from outlast.models.failures import classify, shown
+from outlast.models.exchange import Exchange
+from outlast.models.outgoing import Outgoing
+from outlast.models.prices import Listing, listing_of
+from outlast.models.transport import Transport
 
-if TYPE_CHECKING:
-    from collections.abc import AsyncGenerator
-
-    import httpx2
-    import openai
-
-_CONNECT_TIMEOUT_S = 30
-_LINGER_S = 5
-"""How long to read on after a reply's end, for its usage and to keep the connection."""
+logger = logging.getLogger(__name__)
 
 
 class Models:
@@ -32,154 +24,86 @@ class Models:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._http: httpx2.AsyncClient | None = None
-        self._clients: dict[Endpoint, openai.AsyncOpenAI] = {}
-        self._warming = threading.Lock()
+        self._transport = Transport()
 
-    def check(self, model: Model) -> None:
-        """Raise if the model's key or address is missing or malformed. Sends nothing."""
-        endpoint_of(model)
+    def endpoint(self, model: Model) -> Endpoint:
+        return endpoint_of(model, self._settings)
 
-    def warm(self) -> None:
-        """Do the slow imports and load certificates. Blocks, and may run in any thread."""
-        with self._warming:
-            import httpx2
-            import openai
+    def listing(self, model: Model) -> Listing:
+        return listing_of(model, self._settings)
 
-            if self._http is None:
-                limits = httpx2.Limits(
-                    max_connections=None, max_keepalive_connections=256, keepalive_expiry=30
-                )
-                self._http = openai.DefaultAsyncHttpxClient(limits=limits)
+    def check(self, model: Model, *, web_search: bool = False) -> None:
+        """Raise if the model cannot be called as it is configured. Sends nothing."""
+        endpoint = self.endpoint(model)
+        self._transport.check(endpoint)
+        if web_search and endpoint.api == "chat" and endpoint.server.chat_search is None:
+            message = f"{endpoint.address} has no hosted search on Chat Completions; remove WebSearch()"
+            raise OutlastError("bad_agent", message)
+
+    async def probe(self, model: Model) -> Endpoint:
+        """Raise `Outage` unless something answers at the model's address."""
+        await self._transport.probe(endpoint := self.endpoint(model))
+        return endpoint
+
+    def warm(self, models: Iterable[Model]) -> None:
+        """Load the SDKs and the price list. Blocks, and may run in any thread."""
+        for model in models:
+            self._transport.load(self.endpoint(model))
+            self.listing(model)
 
     async def close(self) -> None:
-        http, self._http, self._clients = self._http, None, {}
-        if http is not None:
-            await http.aclose()
+        await self._transport.close()
 
     async def complete(
-        self, model: Model, request: CompletionRequest, on_text: Callable[[str], None]
+        self,
+        model: Model,
+        request: CompletionRequest,
+        on_text: Callable[[str], None],
+        budget: Budget | None = None,
     ) -> Completion:
-        """Raises `Outage` for what may pass, and `OutlastError`, such as `ContextOverflow`, for the rest."""
-        endpoint = endpoint_of(model)
-        name = model.name or self._settings.model
-        origin = f"{model.api} {endpoint.server} {name}"
-        api = chat if model.api == "chat" else responses
-        # The conversation comes last, so each request starts with the bytes of the one before.
-        fields = {**api.defaults(request), **model.options, "model": name, "stream": True}
-        fields |= api.fields(request, origin)
-        body = wire.encode({field: value for field, value in fields.items() if value is not None})
+        """Get a reply, working around what the server refuses.
 
-        reader = chat.Reader() if api is chat else responses.Reader(fields.get("max_output_tokens"))
-        streamed = 0
-        if self._http is None:
-            await asyncio.to_thread(self.warm)
-        async with aclosing(self._texts(endpoint, api.PATH, body, model.timeout_s, reader)) as texts:
-            async for text in texts:
-                streamed += len(text)
-                on_text(well_formed(text))
-        try:
-            reply = reader.reply(origin, wire.id_claimer(request.messages))
-        except wire.StreamFailed as failure:
-            raise classify(failure.error, endpoint) from None
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise _garbled(endpoint, error) from None
-        if reply.text and not streamed:
-            on_text(reply.text)
-
-        # Limits and compaction go by tokens, so a server that counts none must not switch them off.
-        written = len(reply.text) + sum(len(call.arguments) for call in reply.calls)
-        estimate = Tokens(input=len(body) // wire.BYTES_PER_TOKEN, output=written // wire.BYTES_PER_TOKEN)
-        return Completion(reply, reader.tokens if reader.tokens and reader.tokens.input else estimate)
-
-    async def _texts(
-        self, endpoint: Endpoint, path: str, body: bytes, timeout_s: float, reader: wire.Reader
-    ) -> "AsyncGenerator[str, None]":
-        """Send the request and feed `reader` to the end, yielding text as it comes."""
-        import httpx2
-        import openai
-
-        try:
-            async with (
-                await self._post(endpoint, path, body, timeout_s) as stream,
-                asyncio.timeout(None) as linger,
-            ):
-                _expect_stream(stream.response, endpoint)
-                # llama.cpp promises to keep the connection and then closes it under the next request.
-                hangs_up = stream.response.headers.get("server") == "llama.cpp"
-                async for event in stream:
-                    if text := reader.feed(event):
-                        yield text
-                    if reader.finished and reader.tokens and hangs_up:
-                        break  # A connection that is left unread is not used again.
-                    if reader.finished and linger.when() is None:
-                        linger.reschedule(asyncio.get_running_loop().time() + _LINGER_S)
-            cause = "the stream ended before the reply did"
-        except openai.APIStatusError as error:
-            raise classify(error.body, endpoint, error.status_code, error.response.headers) from None
-        except (openai.APITimeoutError, TimeoutError):
-            cause = "it stayed silent for too long"
-        except (openai.APIConnectionError, httpx2.HTTPError, OSError) as error:
-            reason = error.__cause__ or error
-            cause = shown(str(reason) or type(reason).__name__, endpoint)
-        except openai.APIError as error:
-            raise classify(error.body, endpoint) from None
-        except wire.StreamFailed as failure:
-            raise classify(failure.error, endpoint) from None
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise _garbled(endpoint, error) from None
-        if not reader.finished:
-            raise Outage("model_unavailable", f"No reply from {endpoint.server}: {cause}")
-
-    async def _post(
-        self, endpoint: Endpoint, path: str, body: bytes, timeout_s: float
-    ) -> "openai.AsyncStream[Any]":
-        import httpx2
-        import openai
-
-        if endpoint not in self._clients:
-            # Given no key, the SDK would take OPENAI_API_KEY. The placeholder is never sent.
-            self._clients[endpoint] = openai.AsyncOpenAI(
-                base_url=endpoint.url,
-                api_key=endpoint.key or "unused",
-                admin_api_key="",
-                max_retries=0,
-                http_client=self._http,
-            )
-        timeout = httpx2.Timeout(timeout_s, connect=min(timeout_s, _CONNECT_TIMEOUT_S))
-        # Bytes in and plain dicts out: the typed methods spend far more CPU on a long conversation.
-        return await self._clients[endpoint].post(
-            path,
-            content=body,
-            cast_to=object,
-            options={"headers": _headers(endpoint), "timeout": timeout},
-            stream=True,
-            stream_cls=openai.AsyncStream[object],
-        )
+        Raises `Outage` for what may pass, `OverBudget`, or an `OutlastError` such as `ContextOverflow`.
+        """
+        endpoint, listing = self.endpoint(model), self.listing(model)
+        await self._transport.ready(endpoint)
+        outgoing = Outgoing(request, endpoint, model.options).with_workarounds(request.workarounds)
+        body = apis.encode(outgoing)
+        fallbacks = _Fallbacks(may_change_api=model.api is None)
+        while True:
+            exchange = Exchange(outgoing, body, listing, budget or Budget(), model.timeout_s, on_text)
+            try:
+                return await exchange.run(self._transport)
+            except RequestRefused as refusal:
+                outgoing, body = fallbacks.after(refusal, outgoing, body)
+                logger.info("Trying again with a changed request: %s", refusal)
 
 
-def _headers(endpoint: Endpoint) -> "dict[str, str | openai.Omit]":
-    import openai
+class _Fallbacks:
+    """The requests to try after a refusal, none of them twice."""
 
-    headers: dict[str, str | openai.Omit] = {}
-    if not endpoint.is_default:
-        custom = [
-            line.partition(":")[0].strip() for line in os.getenv("OPENAI_CUSTOM_HEADERS", "").split("\n")
-        ]
-        headers = dict.fromkeys(filter(None, ["OpenAI-Organization", "OpenAI-Project", *custom]), openai.omit)
-    headers["Authorization"] = f"Bearer {endpoint.key}" if endpoint.key else openai.omit
-    return headers
+    def __init__(self, *, may_change_api: bool) -> None:
+        self._may_change_api = may_change_api
+        self._refused: set[bytes] = set()
+        self._unexplained: RequestRefused | None = None
+        self._guesses: Iterator[Workarounds] = iter(())
 
+    def after(self, refusal: RequestRefused, sent: Outgoing, body: bytes) -> tuple[Outgoing, bytes]:
+        """Once nothing is left to try, raises the refusal that set off the guessing."""
+        self._refused.add(body)
+        fix = workarounds.diagnose(refusal, sent, may_change_api=self._may_change_api)
+        if fix and (changed := self._first_new(sent, [fix])):
+            self._unexplained = None
+            return changed
+        if self._unexplained is None:
+            self._unexplained, self._guesses = refusal, workarounds.guesses(refusal, sent)
+        if changed := self._first_new(sent, self._guesses):
+            return changed
+        raise self._unexplained from None
 
-def _expect_stream(response: "httpx2.Response", endpoint: Endpoint) -> None:
-    content_type = response.headers.get("content-type", "").partition(";")[0]
-    if content_type in ("text/html", "application/json"):
-        raise OutlastError(
-            "request_refused",
-            f"{endpoint.server} sent {content_type} and no stream: does the address lack its /v1?",
-        )
-
-
-def _garbled(endpoint: Endpoint, error: Exception) -> Outage:
-    cause = shown(f"{type(error).__name__}: {error}", endpoint)
-    return Outage("model_unavailable", f"{endpoint.server} sent a reply that cannot be read: {cause}")
+    def _first_new(self, sent: Outgoing, candidates: Iterable[Workarounds]) -> tuple[Outgoing, bytes] | None:
+        for candidate in candidates:
+            outgoing = sent.with_workarounds(candidate)
+            if (body := apis.encode(outgoing)) not in self._refused:
+                return outgoing, body
+        return None

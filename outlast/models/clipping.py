@@ -4,15 +4,19 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from outlast.core.conversation import Message, Reply, ToolResult
+from outlast.core.conversation import Image, Message, Reply, media_of
+from outlast.core.media import PDF, Media
 from outlast.core.text import clip
 from outlast.models import summary, wire
+from outlast.models.outgoing import without_media
 
 SHORTEST = 200
 """No text is clipped below this."""
 _FRAME = 40
 _IMAGE = 4000
 """An image costs about a thousand tokens, whatever its bytes."""
+_PDF_BYTES_PER_CHARACTER = 8
+_NO_ROOM = "An image or PDF was left out here: the conversation had no room for it."
 _FAVOUR = 8
 """A tool can be called again, but what a person wrote cannot be had again, so it keeps more."""
 
@@ -24,10 +28,14 @@ def size(messages: Iterable[Message], *, image_bytes: bool = False) -> int:
         if message.role == "assistant":
             length += sum(len(call.arguments) + _FRAME for call in message.calls)
             length = max(length, len(wire.encode({"": message.items})))
-        elif message.role == "tool":
-            length += sum(len(image.base64) if image_bytes else _IMAGE for image in message.images)
+        length += sum(len(file.base64) if image_bytes else media_size(file) for file in media_of(message))
         total += length + _FRAME
     return total
+
+
+def media_size(file: Image | Media) -> int:
+    """A guess at the text that would cost as many tokens."""
+    return max(_IMAGE, len(file.base64) // _PDF_BYTES_PER_CHARACTER) if file.media_type == PDF else _IMAGE
 
 
 def fit(messages: Sequence[Message], goal: int) -> list[Message]:
@@ -41,24 +49,16 @@ def fit(messages: Sequence[Message], goal: int) -> list[Message]:
 
 
 def _clipped(message: Message, limit: int) -> Message:
-    if message.role == "tool":
-        return _clipped_result(message, max(limit, SHORTEST))
     if message.role == "assistant":
         return _clipped_reply(message, max(limit, SHORTEST))
-    if message.source == "summary":
+    is_favoured = message.role == "user" and message.source != "outlast"
+    limit = limit * _FAVOUR if is_favoured else max(limit, SHORTEST)
+    if message.role == "user" and message.source == "summary":
         replies, notes = summary.split_heading(message.text)
-        text = summary.with_heading(clip(notes, limit * _FAVOUR), replies)
-    else:
-        text = clip(message.text, max(limit, SHORTEST) if message.source == "outlast" else limit * _FAVOUR)
-    return message.model_copy(update={"text": text})
-
-
-def _clipped_result(result: ToolResult, limit: int) -> ToolResult:
-    images = tuple(image for image in result.images if len(image.base64) <= limit)
-    notices = result.notices
-    if len(images) < len(result.images):
-        notices += ("An image was left out: the conversation had no room for it.",)
-    return result.model_copy(update={"text": clip(result.text, limit), "images": images, "notices": notices})
+        return message.model_copy(update={"text": summary.with_heading(clip(notes, limit), replies)})
+    message = message.model_copy(update={"text": clip(message.text, limit)})
+    has_room = sum(len(file.base64) for file in media_of(message)) <= limit
+    return message if has_room else without_media(message, _NO_ROOM)
 
 
 def _clipped_reply(reply: Reply, limit: int) -> Reply:
@@ -68,11 +68,13 @@ def _clipped_reply(reply: Reply, limit: int) -> Reply:
             if name == "arguments":
                 return _clipped_arguments(value, limit)
             return clip(value, limit) if name in ("content", "text") else value
+        if name == "input" and len(written := json.dumps(value, ensure_ascii=False)) > limit:
+            return json.loads(_clipped_arguments(written, limit))
         if name not in ("", "content", "tool_calls", "function"):
             return value
         if isinstance(value, list):
             return [in_items(each, name) for each in value]
-        if isinstance(value, dict) and value.get("type") != "reasoning":
+        if isinstance(value, dict) and value.get("type") not in ("reasoning", "server_tool_use"):
             return {key: in_items(each, key) for key, each in value.items()}
         return value
 

@@ -6,22 +6,16 @@ from dataclasses import dataclass
 from outlast.core.conversation import Message, UserMessage
 from outlast.core.text import clip
 from outlast.models import summary, wire
-from outlast.models.base import CompletionRequest, ContextOverflow, Tokens
+from outlast.models.base import CompletionRequest, ContextOverflow
+from outlast.models.budget import Budget
 from outlast.models.client import Models
 from outlast.models.clipping import fit, size
 from outlast.models.config import Model
+from outlast.models.outgoing import without_refused_parts
 from outlast.models.summariser import Summariser
 
 _LITTLE = 1000
 """Fewer characters than this are not worth a request."""
-
-
-@dataclass(frozen=True)
-class Compacted:
-    messages: tuple[Message, ...]
-    """The new context."""
-    tokens: Tokens
-    """Spent on the summary."""
 
 
 def worth_compacting(messages: Sequence[Message]) -> bool:
@@ -31,18 +25,27 @@ def worth_compacting(messages: Sequence[Message]) -> bool:
     return split.gain >= max(_LITTLE, total // 4)
 
 
-async def compact(models: Models, model: Model, request: CompletionRequest, *, refused: bool) -> Compacted:
-    """Shorten `request.messages`. `refused` says that the server has called them too long.
+def may_be_too_long(messages: Sequence[Message]) -> bool:
+    """Could a refusal in unknown words be an overflow? Only if the conversation has grown, and can shrink."""
+    work = size((message for message in messages if message.role != "user"), image_bytes=True)
+    return worth_compacting(messages) or work >= max(4 * _LITTLE, size(messages, image_bytes=True) // 2)
+
+
+async def compact(
+    models: Models, model: Model, request: CompletionRequest, *, refused: bool, budget: Budget | None = None
+) -> tuple[Message, ...]:
+    """A shorter context. `refused` says that the server has called this one too long.
 
     With `refused` the result is always shorter, and `ContextOverflow` is raised once it cannot be.
     """
     fixed = len(request.instructions) + len(wire.encode({"": [vars(tool) for tool in request.tools]}))
-    window = model.context_window * wire.BYTES_PER_TOKEN
-    summariser = Summariser(models, model, request.cache_key, max(window, 4 * _LITTLE))
+    window = models.listing(model).context_window * wire.BYTES_PER_TOKEN
+    summariser = Summariser(models, model, request, budget, max(window, 4 * _LITTLE))
     room = max(window - fixed, window // 4)
-    before = size(request.messages, image_bytes=refused)
+    messages = without_refused_parts(request)
+    before = size(messages, image_bytes=refused)
 
-    context = await _fold(request.messages, room, summariser)
+    context = await _fold(messages, room, summariser)
     if summariser.room < room:  # The server's window has turned out smaller than the model's setting.
         room = summariser.room
         if size(context) > room // 2:
@@ -61,7 +64,8 @@ async def compact(models: Models, model: Model, request: CompletionRequest, *, r
             "The model's context cannot hold even the shortest form of this conversation: "
             "use a model with a larger one, or shorten the agent's instructions and tools."
         )
-    return Compacted(tuple(context), summariser.tokens)
+    # The replies that are kept now follow other messages, which voids Claude's thinking in them.
+    return tuple(m.model_copy(update={"prefix": ""}) if m.role == "assistant" else m for m in context)
 
 
 @dataclass(frozen=True)

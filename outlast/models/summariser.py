@@ -1,15 +1,18 @@
 """Having the model write notes on old messages, however small its real window is."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from outlast.core.conversation import Message, UserMessage
 from outlast.core.errors import OutlastError
 from outlast.core.text import clip
 from outlast.models import summary
-from outlast.models.base import CompletionRequest, ContextOverflow, Tokens
+from outlast.models.base import CompletionRequest, ContextOverflow, RequestRefused
+from outlast.models.budget import Budget
 from outlast.models.client import Models
 from outlast.models.clipping import SHORTEST
 from outlast.models.config import Model
+from outlast.models.workarounds import after_compaction
 
 _MOST_PARTS = 12
 """A longer record is thinned out, to bound the time and money that one compaction takes."""
@@ -19,15 +22,19 @@ _NOT_FOR_NOTES = {"tool_choice", "parallel_tool_calls", "max_tool_calls", "text"
 
 
 class Summariser:
-    def __init__(self, models: Models, model: Model, cache_key: str, room: int) -> None:
+    def __init__(
+        self, models: Models, model: Model, request: CompletionRequest, budget: Budget | None, room: int
+    ) -> None:
         options = {name: value for name, value in model.options.items() if name not in _NOT_FOR_NOTES}
         self._models = models
         self._model = model.model_copy(update={"options": options})
-        self._cache_key = cache_key
+        self._request = CompletionRequest(
+            summary.INSTRUCTIONS, (), (), request.cache_key, workarounds=after_compaction(request.workarounds)
+        )
+        self._budget = budget
         self._part_size = room * 3 // 4
         self.room = room
         """The most characters that the server may take. Each refusal lowers it."""
-        self.tokens = Tokens()
 
     async def notes(self, task: str, earlier: str, messages: Sequence[Message]) -> str:
         """Read the record part by part, carrying the notes along."""
@@ -42,9 +49,12 @@ class Summariser:
             part, rest = _first_part(record, space, parts_left)
             try:
                 notes = await self._ask(opening + part) or _excerpt(notes, part, self._part_size // 4)
-            except ContextOverflow:
+            except (ContextOverflow, RequestRefused) as refusal:
                 self.room = min(self.room, len(opening + part))
                 self._part_size = min(self._part_size, len(opening + part)) // 2
+                # It may be an overflow in unknown words, but not if the smallest part is refused too.
+                if isinstance(refusal, RequestRefused) and self._part_size < _SMALLEST_PART:
+                    raise
                 continue
             record, parts_left = rest, parts_left - 1
         if record:
@@ -52,15 +62,13 @@ class Summariser:
         return clip(notes, _LONGEST_NOTES)
 
     async def _ask(self, text: str) -> str:
-        request = CompletionRequest(summary.INSTRUCTIONS, [UserMessage(text=text)], (), self._cache_key)
+        request = replace(self._request, messages=[UserMessage(text=text)])
         try:
-            completion = await self._models.complete(self._model, request, lambda _: None)
+            completion = await self._models.complete(self._model, request, lambda _: None, self._budget)
         except OutlastError as error:
             if error.kind == "model_refused":
                 return ""
             raise
-        spent, more = self.tokens, completion.tokens
-        self.tokens = Tokens(spent.input + more.input, spent.cached + more.cached, spent.output + more.output)
         return completion.reply.text.strip()
 
 
@@ -70,7 +78,8 @@ def _entry(message: Message) -> str:
         return "\n".join([f"Agent: {message.text}", *calls] if message.text or not calls else calls)
     if message.role == "tool":
         return f"{'Error' if message.is_error else 'Result'}: {message.full_text}"
-    return f"{'Note' if message.source == 'outlast' else message.by or 'User'}: {message.text}"
+    files = "".join(f" [{file.name}]" for file in message.media)
+    return f"{'Note' if message.source == 'outlast' else message.by or 'User'}: {message.text}{files}"
 
 
 def _first_part(record: list[str], space: int, parts: int) -> tuple[str, list[str]]:

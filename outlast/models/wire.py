@@ -1,43 +1,63 @@
-"""What both model APIs need: calls and text in a form that servers take back."""
+"""What all three APIs need: calls and text in a form that servers take back."""
 
 import hashlib
 import json
 import re
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from outlast.core.conversation import Image, Message, Reply, ToolCall
+from outlast.core.media import Media
 from outlast.models.base import Tokens
 
 Json = dict[str, Any]
+ClaimId = Callable[[object], str]
 
 EMPTY_REPLY = "(no reply)"
 """Servers refuse an empty message, and some refuse two user messages in a row."""
+BETWEEN_TEXTS = "\n\n"
 BYTES_PER_TOKEN = 4
 
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 
 
-class StreamFailed(Exception):
-    """The server reported an error inside a stream."""
+class ServerError(Exception):
+    """An error as the server sent it. One that came under status 200 has no `status`."""
 
-    def __init__(self, error: object) -> None:
-        self.error = error
+    def __init__(
+        self, body: object, status: int | None = None, headers: Mapping[str, str] | None = None
+    ) -> None:
+        self.body, self.status, self.headers = body, status, headers or {}
 
 
-class Reader(Protocol):
+class Reader(ABC):
     """Builds a reply from the events of one stream."""
 
-    finished: bool
-    tokens: Tokens | None
+    finished = False
+    tokens: Tokens | None = None
+    """The server's latest count."""
+    context_tokens: int | None = None
+    """The size of the conversation, where that is not the sum of `tokens`."""
+    written = 0
+    """Characters of output so far, reasoning and calls included. Keep-alive events add none."""
 
+    @abstractmethod
     def feed(self, event: Json) -> str:
         """Take an event, and return the text that it adds."""
 
-    def reply(self, origin: str, claim_id: Callable[[object], str]) -> Reply: ...
+    @abstractmethod
+    def feed_whole(self, body: Json) -> None:
+        """Take the answer of a server that did not stream."""
+
+    def feed_done(self) -> None:  # noqa: B027
+        """Take the `[DONE]` with which some streams end."""
+
+    @abstractmethod
+    def reply(self, claim_id: ClaimId) -> Reply: ...
 
 
 def encode(body: Json) -> bytes:
@@ -54,11 +74,11 @@ def storable(value: Any) -> Any:
     return json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
 
 
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24]
+def digest(data: str | bytes) -> str:
+    return hashlib.sha256(data.encode(errors="replace") if isinstance(data, str) else data).hexdigest()[:24]
 
 
-def id_claimer(messages: Sequence[Message]) -> Callable[[object], str]:
+def id_claimer(messages: Sequence[Message]) -> ClaimId:
     """A function that keeps a server's call id if it is new to the conversation, and else makes one."""
     earlier = [call.id for message in messages if message.role == "assistant" for call in message.calls]
     taken = set(earlier)
@@ -68,7 +88,7 @@ def id_claimer(messages: Sequence[Message]) -> Callable[[object], str]:
         nonlocal latest
         call_id = wanted if isinstance(wanted, str) else ""
         while not call_id or call_id in taken:
-            # Chained to the last id: alike in every run, yet unlike the ids that a compaction folded away.
+            # Derived from the last id, so it is the same in every run and unlike any compacted id.
             call_id = latest = f"call_{digest(latest)}"
         taken.add(call_id)
         return call_id
@@ -100,7 +120,9 @@ def sendable(call: ToolCall) -> Json:
     }
 
 
-def portable_id(call_id: str) -> str:
+def portable_id(call_id: str, *, short: bool = False) -> str:
+    if short:
+        return digest(call_id)[:9]
     return call_id if _PORTABLE_ID.fullmatch(call_id) else f"call_{digest(call_id)}"
 
 
@@ -108,5 +130,5 @@ def cache_key(key: str) -> str:
     return key if len(key) <= 64 else digest(key)
 
 
-def data_url(image: Image) -> str:
-    return f"data:{image.media_type};base64,{image.base64}"
+def data_url(file: Image | Media) -> str:
+    return f"data:{file.media_type};base64,{file.base64}"

@@ -1,13 +1,16 @@
 """A turn in the words of each API: as one body, or as the events of a stream."""
 
+import json
 from collections.abc import Iterator
 
-from outlast.models.wire import Json
-from outlast.testing.requests import ModelRequest, signature
+from outlast.models.wire import Json, is_json_object
+from outlast.testing.requests import ModelRequest, signature, thinking_signature
 from outlast.testing.turns import Call, Turn
 
 Event = tuple[Json, bool]
 """An event, and whether it carries a chunk of text."""
+
+_STREAMED = ("text", "thinking", "signature", "input")
 
 
 class Answer:
@@ -83,7 +86,7 @@ class ResponsesAnswer(Answer):
                 "id": f"msg_{suffix}",
                 "role": "assistant",
                 "status": "completed",
-                "phase": "commentary" if self.turn.calls else "final_answer",
+                "phase": "commentary" if self.turn.calls or self.turn.is_unfinished else "final_answer",
                 "content": [{"type": "refusal", "refusal": self.turn.refusal} if self.turn.refusal else part],
             }
         for index, (call_id, call, opaque) in enumerate(self.calls()):
@@ -174,3 +177,73 @@ class ChatAnswer(Answer):
             "completion_tokens": self.output_tokens,
             "total_tokens": self.request.tokens + self.output_tokens,
         }
+
+
+class MessagesAnswer(Answer):
+    def body(self) -> Json:
+        return self._envelope() | self._ending() | {"content": [block for block, _ in self._blocks()]}
+
+    def events(self) -> Iterator[Event]:
+        opening: Json = self._envelope() | {"content": [], "stop_reason": None}
+        opening["usage"] |= {"output_tokens": 1}
+        yield {"type": "message_start", "message": opening}, False
+        yield {"type": "ping"}, False
+        for index, (block, deltas) in enumerate(self._blocks()):
+            unwritten = {name: type(block[name])() for name in _STREAMED if name in block}
+            yield {"type": "content_block_start", "index": index, "content_block": block | unwritten}, False
+            for delta in deltas:
+                yield {"type": "content_block_delta", "index": index, "delta": delta}, "text" in delta
+            yield {"type": "content_block_stop", "index": index}, False
+        usage = {"output_tokens": self.output_tokens}
+        yield {"type": "message_delta", "delta": self._ending(), "usage": usage}, False
+        yield {"type": "message_stop"}, False
+
+    def _envelope(self) -> Json:
+        fresh = self.request.tokens - self.cached_tokens
+        written = fresh if self.request.body.get("cache_control") else 0
+        return {
+            "id": f"msg_{self.request.turn}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.request.model,
+            "usage": {
+                "input_tokens": fresh - written,
+                "cache_creation_input_tokens": written,
+                "cache_read_input_tokens": self.cached_tokens,
+                "output_tokens": self.output_tokens,
+            },
+        }
+
+    def _ending(self) -> Json:
+        turn = self.turn
+        if turn.refusal:
+            details = {"type": "refusal", "explanation": turn.refusal}
+            return {"stop_reason": "refusal", "stop_details": details}
+        reasons = {"max_tokens": turn.is_cut_off, "tool_use": turn.calls, "pause_turn": turn.is_unfinished}
+        return {"stop_reason": next((reason for reason, holds in reasons.items() if holds), "end_turn")}
+
+    def _blocks(self) -> Iterator[tuple[Json, list[Json]]]:
+        """Each block, with the deltas that make it up."""
+        if thought := self.turn.reasoning:
+            signed = thinking_signature(self.request, self.request.body["messages"])
+            yield (
+                {"type": "thinking", "thinking": thought, "signature": signed},
+                [
+                    {"type": "thinking_delta", "thinking": thought},
+                    {"type": "signature_delta", "signature": signed},
+                ],
+            )
+        if self.text:
+            deltas = [{"type": "text_delta", "text": chunk} for chunk in self.turn.chunks]
+            yield {"type": "text", "text": self.text}, deltas
+        for call_id, call, _ in self.calls():
+            yield _use("tool_use", call_id, call)
+        if self.turn.is_unfinished:
+            search = Call("web_search", '{"query": "more"}')
+            yield _use("server_tool_use", f"srvtoolu_{self.request.turn}", search)
+
+
+def _use(kind: str, call_id: str, call: Call) -> tuple[Json, list[Json]]:
+    arguments = json.loads(call.arguments) if is_json_object(call.arguments) else {}
+    block = {"type": kind, "id": call_id, "name": call.name, "input": arguments}
+    return block, [{"type": "input_json_delta", "partial_json": call.arguments}]

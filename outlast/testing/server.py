@@ -4,16 +4,26 @@ import json
 import socket
 import socketserver
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
+from itertools import repeat
 from typing import Any
 
-from outlast.testing.answers import Answer
+from outlast.testing.answers import Answer, Event
 from outlast.testing.turns import HttpError, Turn
 
 Respond = Callable[[str, dict[str, str], bytes], tuple[Turn, Answer | None]]
 """From a path, headers and a body to a turn and, unless that is an error, its answer."""
+
+_ANTHROPIC_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "api_error",
+    529: "overloaded_error",
+}
 
 
 class Server(socketserver.ThreadingTCPServer):
@@ -74,6 +84,9 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             super().finish()
 
+    def do_GET(self) -> None:
+        self._send_json(200, {"object": "list", "data": []}, {})
+
     def do_POST(self) -> None:
         length = int(self.headers.get("content-length", 0))
         raw = self.rfile.read(length)
@@ -83,7 +96,7 @@ class _Handler(BaseHTTPRequestHandler):
         turn, answer = self.server.respond(self.path, headers, raw)
         self.server.wait(turn.wait)
         if turn.error:
-            self._send_error(turn.error)
+            self._send_error(turn.error, is_anthropic=self.path.endswith("/messages"))
         elif answer and answer.request.body.get("stream"):
             self._stream(answer)
         elif answer and turn.drop_after is None:
@@ -102,16 +115,21 @@ class _Handler(BaseHTTPRequestHandler):
         self._begin(status, {"Content-Type": "application/json", "Content-Length": str(len(data)), **headers})
         self.wfile.write(data)
 
-    def _send_error(self, error: HttpError) -> None:
+    def _send_error(self, error: HttpError, *, is_anthropic: bool) -> None:
         kind = "server_error" if error.status >= 500 else "invalid_request_error"
-        body = {"error": {"message": error.message, "type": kind, "param": None, "code": error.code}}
+        body: dict[str, Any]
+        if is_anthropic:
+            kind = error.code or _ANTHROPIC_ERRORS.get(error.status, kind)
+            body = {"type": "error", "error": {"type": kind, "message": error.message}}
+        else:
+            body = {"error": {"message": error.message, "type": kind, "param": None, "code": error.code}}
         self._send_json(error.status, body, dict(error.headers))
 
     def _stream(self, answer: Answer) -> None:
         turn, sent = answer.turn, 0
         self._begin(200, {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"})
         pending: list[str] = []
-        for event, is_text in answer.events():
+        for event, is_text in _without_end(answer) if turn.is_endless else answer.events():
             name = f"event: {event['type']}\n" if "type" in event else ""
             pending.append(f"{name}data: {json.dumps(event)}\n\n")
             sent += is_text
@@ -119,7 +137,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self._send_events(pending)
                 self.close_connection = True
                 return
-            if is_text and turn.pause:
+            if is_text and (turn.pause or turn.is_endless):
                 self._send_events(pending)
                 self.wfile.flush()
                 self.server.wait(turn.pause)
@@ -135,3 +153,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *args: Any) -> None:
         pass
+
+
+def _without_end(answer: Answer) -> Iterator[Event]:
+    events = list(answer.events())
+    last_text = max((index for index, (_, is_text) in enumerate(events) if is_text), default=0)
+    yield from events[:last_text]
+    yield from repeat((events[last_text][0], True))

@@ -33,6 +33,8 @@ class Turn:
     reasoning: str | None = None
     has_opaque_fields: bool = False
     is_cut_off: bool = False
+    is_unfinished: bool = False
+    is_endless: bool = False
     wait: float | threading.Event = 0
     pause: float | threading.Event = 0
     drop_after: int | None = None
@@ -56,6 +58,14 @@ class Turn:
     def cut_off(self) -> "Turn":
         """End as a model does that runs out of output tokens."""
         return replace(self, is_cut_off=True)
+
+    def unfinished(self) -> "Turn":
+        """Stop without an answer: commentary on Responses, and a paused search on Messages."""
+        return replace(self, is_unfinished=True)
+
+    def endless(self) -> "Turn":
+        """Repeat the last chunk of text until the client hangs up."""
+        return replace(self, is_endless=True)
 
     def after(self, wait: float | threading.Event) -> "Turn":
         """Answer only after so many seconds, or once the event is set."""

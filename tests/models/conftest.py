@@ -11,6 +11,11 @@ async def models():
     await models.close()
 
 
-@pytest.fixture(params=["responses", "chat"])
+@pytest.fixture(params=["responses", "chat", "messages"])
 def api(request):
+    return request.param
+
+
+@pytest.fixture(params=["responses", "chat"])
+def openai_api(request):
     return request.param

@@ -1,6 +1,7 @@
 import json
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from pydantic import TypeAdapter
@@ -26,8 +27,8 @@ def served_by(server, api, name="small", **fields):
     return Model(name, api=api, base_url=server.url, **fields)
 
 
-async def ask(models, model, messages=(PROMPT,), on_text=lambda text: None):
-    return await models.complete(model, request(messages), on_text)
+async def ask(models, model, messages=(PROMPT,), on_text=lambda text: None, budget=None, **fields):
+    return await models.complete(model, replace(request(messages), **fields), on_text, budget)
 
 
 async def step(models, model, messages, result="ok"):
@@ -53,7 +54,25 @@ def chunk(finish_reason=None, **delta):
 @contextmanager
 def canned(body, status=200, content_type="text/event-stream", name="canned"):
     """A server that always sends `body`: for the quirks of servers that the scripted model does not have."""
-    data = (body if isinstance(body, str) else json.dumps(body)).encode()
+    with answering(lambda request: (status, content_type, body), name) as server:
+        yield server
+
+
+@contextmanager
+def picky(objection, stream):
+    """A server that answers 400 with `objection(request)`, or with `stream` if it has none."""
+
+    def answer(request):
+        error = objection(request)
+        return (400, "application/json", error) if error else (200, "text/event-stream", stream)
+
+    with answering(answer) as server:
+        yield server
+
+
+@contextmanager
+def answering(answer, name="canned"):
+    """`answer` goes from a request's body to a status, a content type and a body."""
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -62,6 +81,8 @@ def canned(body, status=200, content_type="text/event-stream", name="canned"):
         def do_POST(self):
             server.clients.add(self.client_address)
             server.bodies.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+            status, content_type, body = answer(server.bodies[-1])
+            data = (body if isinstance(body, str) else json.dumps(body)).encode()
             self.send_response_only(status)
             self.send_header("Content-Type", content_type)
             self.send_header("Content-Length", str(len(data)))

@@ -7,6 +7,7 @@ import pytest
 
 from outlast.core.conversation import Image, Reply, ToolCall, ToolResult, UserMessage
 from outlast.core.errors import OutlastError
+from outlast.core.media import Media
 from outlast.core.settings import Settings
 from outlast.models.base import CompletionRequest
 from outlast.models.client import Models
@@ -28,16 +29,16 @@ async def test_text_arrives_before_the_reply_ends(models, api):
         completion = await ask(models, served_by(server, api), on_text=on_text)
     assert chunks == ["one ", "two"]
     assert completion.reply.text == "one two"
-    assert (completion.tokens.input, completion.tokens.output) == (server.requests[0].tokens, 2)
+    assert (completion.usage.input_tokens, completion.usage.output_tokens) == (server.requests[0].tokens, 2)
 
 
 async def test_calls_keep_their_order_and_cached_tokens_are_counted(models, api):
     with ScriptedModel([call("shell", command="a") + call("shell", command="b"), "Done."]) as server:
         model = served_by(server, api)
         messages = await step(models, model, [UserMessage(text="x" * 4000)])
-        tokens = (await ask(models, model, messages)).tokens
+        usage = (await ask(models, model, messages)).usage
     assert [json.loads(each.arguments)["command"] for each in messages[1].calls] == ["a", "b"]
-    assert 1000 < tokens.cached < tokens.input
+    assert 1000 < usage.cached_tokens < usage.input_tokens
 
 
 async def test_responses_are_stateless_and_items_go_back_whole(models):
@@ -67,7 +68,7 @@ async def test_each_request_starts_with_the_last_one_also_after_a_restart(models
         assert later.raw.startswith(earlier.raw.removesuffix(b"]}"))
 
 
-@pytest.mark.parametrize("next_api", ["responses", "chat"])
+@pytest.mark.parametrize("next_api", ["responses", "chat", "messages"])
 @pytest.mark.parametrize("same_server", [True, False])
 async def test_a_handoff_crosses_models_servers_and_apis(models, api, next_api, same_server):
     script = [THOUGHTFUL, raw_call("shell", "{}", id="x" * 40), "Done."]
@@ -78,7 +79,7 @@ async def test_a_handoff_crosses_models_servers_and_apis(models, api, next_api, 
         assert (await ask(models, other, messages)).reply.text == "Done."
     sent = (first if same_server else second).requests[-1].raw
     assert b"Looking." in sent
-    assert b"reasoning" not in sent
+    assert b"Thinking it over" not in sent
     assert b"signature" not in sent
 
 
@@ -207,15 +208,21 @@ async def test_a_cancelled_call_leaves_the_client_usable(models, api):
         assert (await ask(models, model)).reply.text == "Done."
 
 
-async def test_nothing_of_the_openai_account_goes_to_an_agents_own_server(models, monkeypatch):
+async def test_nothing_of_a_vendors_account_goes_to_an_agents_own_server(models, api, monkeypatch):
+    for name in ("API_KEY", "AUTH_TOKEN"):
+        monkeypatch.setenv(f"ANTHROPIC_{name}", "private")
+    monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "X-Gateway: private")
     for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
         monkeypatch.setenv(f"OPENAI_{name}", "private")
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: private\nAuthorization: Bearer private")
     monkeypatch.setenv("OWN_KEY", " own\n")
     with ScriptedModel("Hi.") as server:
-        await ask(models, served_by(server, "chat"))
-        await ask(models, served_by(server, "chat", api_key_env="OWN_KEY"))
-    assert [each.headers.get("authorization") for each in server.requests] == [None, "Bearer own"]
+        await ask(models, served_by(server, api))
+        await ask(models, served_by(server, api, api_key_env="OWN_KEY"))
+        await ask(models, served_by(server, api, headers={"authorization": "Basic x", "X-Team": "a"}))
+    keys = [each.headers.get("authorization") or each.headers.get("x-api-key") for each in server.requests]
+    assert keys == [None, "Bearer own", "Basic x"]
+    assert server.requests[2].headers["x-team"] == "a"
     assert "private" not in str([each.headers for each in server.requests])
 
 
@@ -241,6 +248,8 @@ async def test_the_origin_holds_no_credentials(models):
         (Model(), "missing_key", "OPENAI_API_KEY"),
         (Model(base_url="https://api.openai.com/v1"), "missing_key", "api_key_env"),
         (Model(base_url="http://127.0.0.1:1", api_key_env="ABSENT"), "missing_key", "ABSENT"),
+        (Model("claude-sonnet-5-6"), "missing_key", "ANTHROPIC_API_KEY"),
+        (Model(base_url="https://api.groq.com/openai/v1"), "missing_key", "GROQ_API_KEY"),
         (Model(api_key_env="PASTED"), "bad_key", "PASTED"),
         (Model(base_url="localhost:8000"), "bad_setting", "base_url"),
         (Model(base_url="http://localhost:port"), "bad_setting", "base_url"),
@@ -251,3 +260,25 @@ def test_check_names_what_is_missing(model, kind, names, monkeypatch):
     with pytest.raises(OutlastError, match=names) as raised:
         Models(Settings()).check(model)
     assert raised.value.kind == kind
+
+
+async def test_a_persons_images_and_pdfs_reach_the_model(models, api):
+    media = [Media.of("a.png", b"\x89PNG.."), Media.of("b.pdf", b"%PDF-1")]
+    with ScriptedModel("Hi.") as server:
+        await ask(models, served_by(server, api), [UserMessage(text="Look.", media=media)])
+    (sent,) = server.requests
+    assert (sent.prompt, sent.images) == ("Look.", ["data:image/png;base64,iVBORy4u"])
+    assert sent.documents == ["data:application/pdf;base64,JVBERi0x"]
+
+
+async def test_web_search_is_asked_for_in_each_apis_words(models, api):
+    with ScriptedModel("Hi.") as server:
+        await ask(models, served_by(server, api), web_search=True)
+    (sent,) = server.requests
+    assert "web_search_options" in sent.body if api == "chat" else sent.tools == ["shell", "web_search"]
+
+
+def test_a_header_cannot_break_out_of_its_line_and_is_not_shown():
+    with pytest.raises(ValueError, match="X-Key") as raised:
+        Model(headers={"X-Key": "hunter2\r\nHost: elsewhere"})
+    assert "hunter2" not in str(raised.value) + repr(Model(headers={"X-Key": "hunter2"}))

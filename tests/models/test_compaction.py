@@ -5,6 +5,7 @@ import pytest
 from outlast.core.conversation import Image, Reply, ToolCall, ToolResult, UserMessage
 from outlast.core.errors import Outage
 from outlast.models.base import ContextOverflow
+from outlast.models.budget import Budget
 from outlast.models.clipping import size
 from outlast.models.compaction import compact, worth_compacting
 from outlast.testing import ScriptedModel, call, error, refuse, say
@@ -23,7 +24,7 @@ def exchanges(count, length=1000):
 
 
 async def compacted(models, model, messages, refused=False):
-    return list((await compact(models, model, request(messages), refused=refused)).messages)
+    return list(await compact(models, model, request(messages), refused=refused))
 
 
 async def until_accepted(models, model, messages):
@@ -50,18 +51,21 @@ async def test_the_prompt_people_a_summary_and_the_latest_exchanges_are_kept(mod
         model, messages = served_by(server, api, options={"tool_choice": "required"}), [PROMPT]
         for n in range(20):
             messages = await step(models, model, [*messages, person] if n == 3 else messages, f"<{n}>" * 300)
-        result = await compact(models, model, request(messages), refused=False)
-        await ask(models, model, stored(list(result.messages)))
-    prompt, kept, summary, *latest = result.messages
+        charges = []
+        result = await compact(models, model, request(messages), refused=False, budget=Budget(charges.append))
+        await ask(models, model, stored(list(result)))
+    prompt, kept, summary, *latest = result
     assert (prompt, kept, summary.source) == (PROMPT, person, "summary")
     assert summary.text.endswith("Built it.")
-    assert latest == messages[-4:]
+    assert [each.model_dump(exclude={"prefix"}) for each in latest] == [
+        each.model_dump(exclude={"prefix"}) for each in messages[-4:]
+    ]
     asked, after = server.requests[-2:]
     assert all(f"<{n}>" in asked.prompt for n in range(18))
     assert "tool_choice" not in asked.body
-    assert result.tokens.input == asked.tokens
+    assert [usage.input_tokens for usage in charges] == [asked.tokens]
     assert after.turn == 20
-    assert size(result.messages) < size(messages) / 5
+    assert size(result) < size(messages) / 5
 
 
 async def test_a_script_keeps_its_place_through_many_compactions(models, api):
@@ -135,10 +139,11 @@ async def test_megabytes_are_clipped_and_the_model_is_told(models, api, where):
         messages = await step(models, served_by(roomy, api), [prompt], HUGE if where == "result" else "ok")
     with ScriptedModel("Done.", context_limit=20_000, port=roomy.port) as server:
         model = served_by(server, api)
-        assert size(await compacted(models, model, messages)) < model.context_window * 4
+        assert size(await compacted(models, model, messages)) < models.listing(model).context_window * 4
         await until_accepted(models, model, await compacted(models, model, messages, refused=True))
     sent = server.requests[-1].raw.decode()
-    assert all(text in sent for text in ("start x", "x end", "characters left out", "signature"))
+    assert all(text in sent for text in ("start x", "x end", "characters left out"))
+    assert ("signature" in sent) == (api != "messages")  # Claude's is bound to the text that was clipped.
     assert len(sent) > 10_000
 
 
@@ -150,7 +155,7 @@ async def test_an_image_is_dropped_only_when_refused(models):
         assert await compacted(models, model, messages) == messages
         *_, clipped = await compacted(models, model, messages, refused=True)
     assert (clipped.images, clipped.text) == ((), result.text)
-    assert "image was left out" in clipped.full_text
+    assert "image or PDF was left out" in clipped.full_text
 
 
 async def test_an_exchange_that_clipping_cannot_shrink_is_folded(models):

@@ -4,7 +4,7 @@ from email.utils import formatdate
 
 import pytest
 
-from outlast.core.errors import Outage, OutlastError
+from outlast.core.errors import Error, Outage, OutlastError
 from outlast.models.base import ContextOverflow
 from outlast.testing import ScriptedModel, error, refuse, say
 from tests.models.support import ask, canned, chunk, events, served_by
@@ -51,7 +51,7 @@ async def test_what_may_pass_is_an_outage_after_one_request(models, api, turn):
 )
 async def test_what_cannot_mend_is_named_with_the_servers_words(models, api, turn, kind):
     raised = await failure(models, turn, api)
-    assert (type(raised), raised.kind) == (OutlastError, kind)
+    assert (isinstance(raised, OutlastError), raised.kind) == (True, kind)
     assert raised.message.endswith(": why")
 
 
@@ -108,7 +108,7 @@ async def test_silence_and_a_closed_port_are_outages(models):
             {
                 "error": {
                     "code": "rate_limit_exceeded",
-                    "message": "CompletionRequest too large for gpt on TPM.",
+                    "message": "Request too large for gpt on TPM.",
                 }
             },
         ),
@@ -138,6 +138,10 @@ def incomplete(reason):
         ("responses", {"type": "error", "error": {"type": "insufficient_quota"}}, "no_quota"),
         ("responses", {"type": "error", "code": "invalid_image"}, "request_refused"),
         ("responses", incomplete("content_filter"), "model_refused"),
+        ("responses", failed("cyber_policy"), "model_refused"),
+        ("responses", {"error": {"code": "misalignment_policy_violation"}}, "model_refused"),
+        ("responses", failed("data_residency_mismatch"), "request_refused"),
+        ("messages", {"type": "error", "error": {"type": "rate_limit_error"}}, "rate_limited"),
         ("chat", chunk("content_filter"), "model_refused"),
         ("chat", chunk("error"), "model_unavailable"),
         ("chat", {"error": {"code": 400, "message": "No."}}, "request_refused"),
@@ -152,3 +156,41 @@ async def test_errors_inside_a_stream(models, api, event, kind):
 async def test_a_web_page_in_place_of_a_stream_is_not_retried(models):
     with canned("<html>", content_type="text/html") as server, pytest.raises(OutlastError, match="/v1"):
         await ask(models, served_by(server, "chat"))
+
+
+def from_gateway(code, raw):
+    return {"error": {"code": code, "message": "Provider returned error", "metadata": {"raw": raw}}}
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "kind", "cause"),
+    [
+        (200, {"error": {"code": 429, "message": "Slow down."}}, "rate_limited", "Slow down."),
+        (200, {"error": {"code": "insufficient_quota", "message": "Pay."}}, "no_quota", "Pay."),
+        (
+            400,
+            from_gateway(400, '{"error": {"message": "prompt is too long"}}'),
+            "context_overflow",
+            "prompt",
+        ),
+        (400, from_gateway(400, "Bad temperature."), "request_refused", "Bad temperature."),
+        (400, {"error": {"message": "Your credit balance is too low."}}, "no_quota", "credit"),
+        (400, [{"error": {"message": "API key not valid."}}], "bad_key", "not valid"),
+        (500, {"error": {"message": "audio input is not supported"}}, "request_refused", "audio"),
+    ],
+)
+async def test_the_body_decides_what_an_error_is(models, api, status, body, kind, cause):
+    with canned(body, status, "application/json") as server, pytest.raises(Error, match=cause) as raised:
+        await ask(models, served_by(server, api))
+    assert raised.value.kind == kind
+
+
+async def test_an_address_that_never_answered_is_called_so(models):
+    with ScriptedModel("Hi.") as server, ScriptedModel("Hi.") as unused:
+        await models.probe(served_by(server, "chat"))
+        await ask(models, served_by(server, "chat"))
+    with pytest.raises(Outage, match="No reply from"):
+        await ask(models, served_by(server, "chat"))
+    for attempt in (ask(models, served_by(unused, "chat")), models.probe(served_by(unused, "chat"))):
+        with pytest.raises(Outage, match=r"has never answered.*base_url"):
+            await attempt

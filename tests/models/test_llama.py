@@ -1,4 +1,4 @@
-"""Both APIs against a real llama-server. The model is tiny: this proves the protocol, not a task."""
+"""All three APIs against a real llama-server. The model is tiny: this proves the protocol, not a task."""
 
 import json
 import socket
@@ -14,6 +14,7 @@ from outlast.core import programs
 from outlast.core.conversation import Reply, ToolCall, ToolResult, UserMessage
 from outlast.core.errors import OutlastError
 from outlast.models.base import CompletionRequest, ContextOverflow
+from outlast.models.budget import Budget
 from outlast.models.compaction import compact
 from tests.models.support import ask, request, served_by, stored
 
@@ -76,7 +77,7 @@ def llama(server, monkeypatch):
     monkeypatch.setenv("LLAMA_KEY", KEY)
 
     def model(api, most=40, **options):
-        options |= {"temperature": 0, "max_tokens" if api == "chat" else "max_output_tokens": most}
+        options |= {"temperature": 0, "max_output_tokens" if api == "responses" else "max_tokens": most}
         return served_by(server, api, api_key_env="LLAMA_KEY", options=options)
 
     return model
@@ -90,20 +91,20 @@ async def test_text_is_streamed(models, llama, api):
     assert "Paris" in completion.reply.text
     assert len(chunks) > 1
     assert "".join(chunks) == completion.reply.text
-    assert completion.tokens.output >= len(chunks)
+    assert completion.usage.output_tokens >= len(chunks)
     assert not completion.reply.cut_off
 
 
-async def test_a_call_and_its_result_on_either_api(models, llama, api):
+async def test_a_call_and_its_result_on_any_api(models, llama, api):
     reply = (await ask(models, llama(api), EXAMPLE)).reply
     assert [(call.name, json.loads(call.arguments)) for call in reply.calls] == [
         ("shell", {"command": "whoami"})
     ]
     messages = stored([*EXAMPLE, reply, ToolResult(call_id=reply.calls[0].id, text="marmot")])
-    for next_api in ("responses", "chat"):
+    for next_api in ("responses", "chat", "messages"):
         completion = await ask(models, llama(next_api), messages)
         assert "marmot" in completion.reply.text
-        assert completion.tokens.cached > 0
+        assert completion.usage.cached_tokens > 0
 
 
 async def test_a_reply_that_runs_out_of_tokens_is_marked_and_can_be_sent_back(models, llama, api):
@@ -119,7 +120,7 @@ async def test_a_call_that_is_cut_off_can_be_sent_back(models, llama, api):
     assert reply.cut_off
     results = [ToolResult(call_id=call.id, text="The arguments are not JSON.") for call in reply.calls]
     assert results
-    assert (await ask(models, llama(api, most=2), [*EXAMPLE, reply, *results])).tokens.output
+    assert (await ask(models, llama(api, most=2), [*EXAMPLE, reply, *results])).usage.output_tokens
 
 
 async def test_overflow_is_named_and_compaction_mends_it(models, llama, api):
@@ -127,14 +128,15 @@ async def test_overflow_is_named_and_compaction_mends_it(models, llama, api):
     messages = [*EXAMPLE[:2], ToolResult(call_id="example", text="many words " * 2000), *EXAMPLE[3:]]
     with pytest.raises(ContextOverflow):
         await ask(models, model, messages)
-    compacted = await compact(models, model, request(messages), refused=True)
-    assert compacted.tokens.output > 0
-    assert (await ask(models, model, compacted.messages)).tokens.input < 512
+    charges = []
+    compacted = await compact(models, model, request(messages), refused=True, budget=Budget(charges.append))
+    assert charges[0].output_tokens > 0
+    assert (await ask(models, model, compacted)).usage.input_tokens < 512
 
 
 async def test_calls_follow_each_other_without_an_outage(models, llama, api):
     for _ in range(20):
-        assert (await ask(models, llama(api, most=1))).tokens.output
+        assert (await ask(models, llama(api, most=1))).usage.output_tokens
 
 
 async def test_a_missing_key_is_named(models, server, api):

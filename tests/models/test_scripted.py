@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import anthropic
 import openai
 import pytest
 
@@ -93,4 +94,43 @@ def test_failures_are_counted_for_each_request_and_a_broken_script_is_named(sdk)
 def test_importing_loads_no_sdk():
     code = "import sys, outlast.testing, outlast.models.compaction; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"openai", "temporalio"} & set(loaded)
+    assert not {"openai", "anthropic", "genai_prices", "temporalio"} & set(loaded)
+
+
+@pytest.fixture(scope="module")
+def claude(server):
+    with anthropic.Anthropic(base_url=server.env["ANTHROPIC_BASE_URL"], api_key="none", max_retries=0) as sdk:
+        yield sdk.messages
+
+
+def test_messages_plain_and_streamed_with_thinking_bound_to_what_came_before(claude):
+    plain = claude.create(model="m", max_tokens=9, messages=[USER])
+    with claude.stream(model="m", max_tokens=9, messages=[USER]) as stream:
+        streamed = stream.get_final_message()
+    for message in (plain, streamed):
+        thinking, text, use = message.content
+        assert (thinking.type, text.text, use.input) == ("thinking", "ab", {"name": "x"})
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": use.id, "content": "ok"}]}
+    messages = [USER, {"role": "assistant", "content": plain.content}, result]
+    assert claude.create(model="m", max_tokens=9, messages=messages).content[0].text == "Hi. ok"
+    with pytest.raises(anthropic.BadRequestError, match="signature"):
+        claude.create(model="m", max_tokens=9, messages=messages, system="New instructions.")
+
+
+USE = {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"messages": [USER, USE, USER]}, "No tool output"),
+        ({"messages": [USER, {"role": "assistant", "content": "a"}]}, "prefill"),
+        ({"messages": [{"role": "user", "content": " "}]}, "non-whitespace"),
+        ({"extra_body": {"max_tokens": None}}, "max_tokens"),
+        ({"extra_body": {"prompt_cache_key": "k"}}, "Extra inputs"),
+        ({"tools": [{"name": "f", "input_schema": {"type": "object", "anyOf": []}}]}, "anyOf"),
+    ],
+)
+def test_it_refuses_what_anthropic_refuses(claude, fields, cause):
+    with pytest.raises(anthropic.BadRequestError, match=cause):
+        claude.create(**{"model": "m", "max_tokens": 9, "messages": [USER]} | fields)

@@ -1,8 +1,11 @@
 """The ways in which real servers' streams differ."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from outlast.core.errors import Outage
+from outlast.models.transport import event_batches
 from tests.models.support import PROMPT, ask, canned, chunk, events, served_by, step
 
 
@@ -74,9 +77,9 @@ async def test_unknown_fields_on_a_message_and_a_call_go_back(models):
 
 async def test_usage_is_estimated_when_the_server_reports_none(models):
     with canned(events(chunk(content="x" * 400), chunk("stop"))) as server:
-        tokens = (await ask(models, served_by(server, "chat"))).tokens
-    assert tokens.input > 50
-    assert tokens.output == 100
+        usage = (await ask(models, served_by(server, "chat"))).usage
+    assert usage.input_tokens > 50
+    assert usage.output_tokens == 100
 
 
 @pytest.mark.parametrize(("name", "connections"), [("llama.cpp", 3), ("uvicorn", 1)])
@@ -84,12 +87,13 @@ async def test_a_connection_that_llama_cpp_is_about_to_close_is_not_reused(model
     stream = events(chunk("stop"), {"choices": [], "usage": {"prompt_tokens": 7}}) + "data: [DONE]\n\n"
     with canned(stream, name=name) as server:
         for _ in range(3):
-            assert (await ask(models, served_by(server, "chat"))).tokens.input == 7
+            assert (await ask(models, served_by(server, "chat"))).usage.input_tokens == 7
     assert len(server.clients) == connections
 
 
-def message(text):
-    return {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}
+def message(text, **fields):
+    content = [{"type": "output_text", "text": text}]
+    return {"type": "message", "role": "assistant", "content": content, **fields}
 
 
 def delta(text, index=0):
@@ -132,3 +136,72 @@ async def test_a_completed_reply_that_used_every_token_was_cut_off(models, limit
 async def test_a_stream_without_its_final_event_is_an_outage(models, api, stream):
     with canned(stream) as server, pytest.raises(Outage):
         await ask(models, served_by(server, api))
+
+
+async def test_usage_and_done_make_a_reply_without_a_finish_reason(models):
+    usage = {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 1}}
+    with canned(events(chunk(content="a"), usage) + "data: [DONE]\n\n") as server:
+        completion = await ask(models, served_by(server, "chat"))
+    assert (completion.reply.text, completion.usage.tokens) == ("a", 8)
+
+
+@pytest.mark.parametrize(
+    ("output", "text", "unfinished"),
+    [
+        ([message("Looking.", phase="commentary"), message("42", phase="final_answer")], "42", None),
+        ([message("Looking.", phase="commentary")], "Looking.", "commentary"),
+    ],
+)
+async def test_commentary_is_not_the_answer(models, output, text, unfinished):
+    with canned(events(ending(*output))) as server:
+        reply = (await ask(models, served_by(server, "responses"))).reply
+    assert (reply.text, reply.unfinished, len(reply.items)) == (text, unfinished, len(output))
+
+
+async def test_reasoning_fragments_go_back_as_one_block_and_stream_only_fields_not_at_all(models):
+    block = {"type": "reasoning.text", "format": "anthropic-claude-v1", "index": 0}
+    sealed = {"type": "reasoning.encrypted", "data": "x", "index": 0}
+    pieces = [{"text": "", "signature": ""}, {"text": "ha"}, {"text": "ha"}, {"signature": "s"}]
+    stream = events(
+        *(chunk(reasoning_details=[block | each], channel="analysis") for each in pieces),
+        chunk(reasoning_details=[sealed]),
+        chunk("stop", content="a", token_id=7),
+    )
+    with canned(stream) as server:
+        await ask(models, served_by(server, "chat"), await step(models, served_by(server, "chat"), [PROMPT]))
+    assert server.bodies[1]["messages"][2] == {
+        "role": "assistant",
+        "content": "a",
+        "reasoning_details": [block | {"text": "haha", "signature": "s"}, sealed],
+    }
+
+
+async def test_thinking_that_is_only_in_the_total_is_counted(models):
+    usage = {"prompt_tokens": 7, "completion_tokens": 1, "total_tokens": 108}
+    with canned(events(chunk("stop", content="a") | {"usage": usage})) as server:
+        assert (await ask(models, served_by(server, "chat"))).usage.output_tokens == 101
+
+
+@pytest.mark.parametrize(
+    ("api", "body"),
+    [
+        ("chat", {"choices": [{"message": {"role": "assistant", "content": "a"}}]}),
+        ("responses", {"status": "completed", "output": [message("a")]}),
+        ("messages", {"content": [{"type": "text", "text": "a"}], "stop_reason": "end_turn"}),
+    ],
+)
+async def test_a_server_that_does_not_stream_is_understood(models, api, body):
+    with canned(body, content_type="application/json") as server:
+        assert (await ask(models, served_by(server, api))).reply.text == "a"
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+async def test_events_are_framed_as_the_standard_says(line_end):
+    text = ': hello\nevent: x\ndata: {"a":\ndata: "\u2028é"}\n\ndata:[DONE]'.replace("\n", line_end)
+
+    async def byte_by_byte():
+        for byte in text.encode():
+            yield bytes([byte])
+
+    batches = event_batches(SimpleNamespace(aiter_bytes=byte_by_byte))
+    assert [data async for batch in batches for data in batch] == ['{"a":\n "\u2028é"}', "[DONE]"]

@@ -43,7 +43,7 @@ async def begin(runtime: Runtime, session: Session, start: Begin) -> tuple[Loade
         return StepContext(runtime, session, head, Step(task=start.task, after=head.checkpoint.step))
 
     if latest:
-        head = await session.load(latest.step)
+        head, _ = await asyncio.gather(session.load(latest.step), session.charges.load(latest.step))
     elif request.forked_from:
         ctx = context(await session.load(request.forked_from.step))
         head = await session.commit(ctx, await _fork(ctx, request, start))

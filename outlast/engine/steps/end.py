@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from outlast.core.contracts import Status, Usage
+from outlast.core.contracts import Status
 from outlast.core.errors import Error
 from outlast.core.faults import fault_point
 from outlast.core.protocol import Step
@@ -36,6 +36,8 @@ async def end(runtime: Runtime, step: Step, may_be_committed: bool) -> Status:
     latest = latest or await asyncio.to_thread(session.task_store.latest)
     await ensure_current()  # Or `latest` may belong to a run that has resumed the task since.
     if latest:
+        if not is_known:
+            await session.charges.load(latest.step)
         latest = await _save(runtime, session, latest, step)
         stuck = await session.sandbox.remove(
             latest, runtime.app.agents.get(latest.state.agent), for_good=True
@@ -52,14 +54,18 @@ async def end(runtime: Runtime, step: Step, may_be_committed: bool) -> Status:
 
 
 async def _save(runtime: Runtime, session: Session, latest: Checkpoint, step: Step) -> Checkpoint:
-    if not ((latest.sandbox and latest.sandbox.has_unsaved_state) or session.charges != Usage()):
+    """Also counts model requests that gave no reply, so that the last checkpoint has all usage."""
+    has_charges = bool(session.charges.total(latest.step).tokens)
+    if not (has_charges or (latest.sandbox and latest.sandbox.has_unsaved_state)):
         return latest
     ctx = StepContext(runtime, session, await session.load(latest.step), step)
     try:
         saved = await save(ctx)
+        if has_charges and not isinstance(saved, Checkpoint):
+            saved = ctx.checkpoint("usage", "counted unfinished model requests", ctx.state)
         return (await session.commit(ctx, saved)).checkpoint if isinstance(saved, Checkpoint) else latest
     except Error as error:
-        session.charge(ctx.counted)
+        session.charges.add(ctx.counted)
         if step.state == "completed":
             raise
         logger.warning("The sandbox could not be saved: %s", error)  # A cancel must not wait for that.

@@ -1,122 +1,165 @@
 """The steps that call the model: for a reply, and for a compaction."""
 
+import asyncio
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+import math
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from itertools import takewhile
 
 from outlast.agents import prompts
 from outlast.core.contracts import Usage
-from outlast.core.conversation import Reply
+from outlast.core.conversation import Reply, Workarounds, media_of
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.faults import fault_point
 from outlast.engine import transitions
 from outlast.engine.context import StepContext, StepOutcome
 from outlast.engine.steps import calls, limits
-from outlast.models import compaction
-from outlast.models.base import Completion, CompletionRequest, ContextOverflow
+from outlast.models import clipping, compaction
+from outlast.models.base import BrokenReply, CompletionRequest, ContextOverflow, RequestRefused
+from outlast.models.budget import Budget, OverBudget
+from outlast.models.workarounds import after_compaction
 from outlast.storage.checkpoints.live import LiveOutput
-from outlast.storage.checkpoints.loaded import LoadedCheckpoint
+from outlast.storage.checkpoints.records import TaskState
 
 COMPACT_AT = 0.8
 """The share of the context window at which the conversation is compacted."""
 MAX_COMPACTIONS_IN_A_ROW = 10
+MAX_BROKEN_REPLIES = 5
+"""For one step, unless the model's `attempts` sets another bound."""
 MAX_BACKOFF_S = 30
 
 
 async def call_model(ctx: StepContext) -> StepOutcome:
-    agent, model = ctx.agent, ctx.agent.model_config
-    limits.check_before_model(agent, ctx.state)
-    if _estimated_tokens(ctx.head) > COMPACT_AT * model.context_window and _can_compact(ctx):
+    models, model = ctx.runtime.models, ctx.agent.model_config
+    _check_limits(ctx)
+    if _needs_compaction(ctx):
         return ctx.unfinished(next="compact")
 
+    endpoint, request = models.endpoint(model), await _request(ctx)
     try:
-        completion, refused_images = await _complete(ctx)
-    except ContextOverflow:
-        if ctx.state.compactions >= MAX_COMPACTIONS_IN_A_ROW:
+        async with _spending(ctx) as budget:
+            with LiveOutput(ctx.head.task_store, ctx.step) as live:
+                completion = await models.complete(model, request, live.write, budget)
+    except (ContextOverflow, RequestRefused) as refusal:
+        if not _compaction_may_help(ctx, refusal):
             raise
         return ctx.unfinished(next="compact", overflowed=True)
     fault_point("model.replied", ctx.step)
 
-    reply, tokens = completion.reply, completion.tokens
-    ctx.session.charge(limits.spend(Usage(), tokens, model.prices, turns=0))
+    reply = completion.reply
     state = ctx.state.but(
         usage=ctx.state.usage + Usage(turns=1),
         reply_step=ctx.step,
-        context_tokens=tokens.input + tokens.output,
+        context_tokens=completion.context_tokens,
         compactions=0,
-        refused_images=refused_images,
     )
-    state, follow_up = transitions.after_reply(agent, state, reply, await calls.plan(ctx, reply))
-    summary = reply.text.strip() or ", ".join(call.name for call in reply.calls) or "(empty reply)"
-    return ctx.checkpoint("model", summary, state, messages=(reply, *follow_up))
+    if completion.workarounds != request.workarounds:
+        state = _remembering(state, endpoint.origin, request, completion.workarounds)
+    state, follow_up = transitions.after_reply(ctx.agent, state, reply, await calls.plan(ctx, reply))
+    return ctx.checkpoint("model", _summary(reply), state, messages=(reply, *follow_up), model=endpoint.model)
 
 
 async def compact(ctx: StepContext) -> StepOutcome:
-    model, request = ctx.agent.model_config, await _request(ctx, ctx.state.refused_images)
-    with _counting_attempts(ctx):
-        compacted = await compaction.compact(ctx.runtime.models, model, request, refused=ctx.input.overflowed)
-    ctx.session.charge(limits.spend(Usage(), compacted.tokens, model.prices, turns=0))
+    models, model = ctx.runtime.models, ctx.agent.model_config
+    _check_limits(ctx)
+    request = await _request(ctx)
+    async with _spending(ctx) as budget:
+        context = await compaction.compact(
+            models, model, request, refused=ctx.input.overflowed, budget=budget
+        )
     state = ctx.state.but(
         context_from=ctx.step,
         context_tokens=0,
         compactions=ctx.state.compactions + 1,
+        workarounds={origin: after_compaction(known) for origin, known in ctx.state.workarounds.items()},
     )
-    summary = f"compacted {len(request.messages)} messages to {len(compacted.messages)}"
-    return ctx.checkpoint("compaction", summary, state, messages=compacted.messages)
+    summary = f"compacted {len(request.messages)} messages to {len(context)}"
+    return ctx.checkpoint("compaction", summary, state, messages=context, model=models.endpoint(model).model)
 
 
-async def _complete(ctx: StepContext) -> tuple[Completion, tuple[str, ...]]:
-    """An image that the server cannot take would stop the task for good, so it is then left out."""
-    refused = ctx.state.refused_images
-    with _counting_attempts(ctx), LiveOutput(ctx.head.task_store, ctx.step) as live:
-        complete = partial(ctx.runtime.models.complete, ctx.agent.model_config, on_text=live.write)
-        try:
-            return await complete(await _request(ctx, refused)), refused
-        except OutlastError as error:
-            with_images = tuple(m.call_id for m in ctx.head.context if m.role == "tool" and m.images)
-            if error.kind != "request_refused" or set(with_images) <= set(refused):
-                raise
-            return await complete(await _request(ctx, with_images)), with_images
-
-
-async def _request(ctx: StepContext, refused_images: tuple[str, ...]) -> CompletionRequest:
-    agent, messages = ctx.agent, ctx.head.context
-    if refused_images:
-        blind = {"images": (), "notices": (prompts.IMAGE_REFUSED,)}
-        messages = tuple(
-            m.model_copy(update=blind) if m.role == "tool" and m.call_id in refused_images else m
-            for m in messages
-        )
+async def _request(ctx: StepContext) -> CompletionRequest:
+    agent = ctx.agent
+    origin = ctx.runtime.models.endpoint(agent.model_config).origin
     return CompletionRequest(
         instructions=prompts.instructions(agent),
-        messages=messages,
+        messages=ctx.head.context,
         tools=[] if agent.code else await ctx.registry.offered(ctx.tool_context()),
         cache_key=hashlib.sha256(ctx.parent.task.encode()).hexdigest()[:32],
+        web_search=agent.web_search,
+        workarounds=ctx.state.workarounds.get(origin) or Workarounds(),
     )
 
 
-def _estimated_tokens(head: LoadedCheckpoint) -> int:
-    """The server's own count at the last reply, and a guess at what came since."""
-    since_reply = takewhile(lambda message: not isinstance(message, Reply), reversed(head.context))
-    return head.checkpoint.state.context_tokens + sum(len(message.text) for message in since_reply) // 3
+def _summary(reply: Reply) -> str:
+    if reply.rejection:
+        return "(the server rejected a call)"
+    return reply.text.strip() or ", ".join(call.name for call in reply.calls) or "(empty reply)"
 
 
-def _can_compact(ctx: StepContext) -> bool:
-    return ctx.state.compactions == 0 and compaction.worth_compacting(ctx.head.context)
+def _remembering(
+    state: TaskState, origin: str, request: CompletionRequest, learned: Workarounds
+) -> TaskState:
+    """The person who sent a file must learn that the model never saw it."""
+    hidden = (request.messages[i] for i in learned.hidden_media if i not in request.workarounds.hidden_media)
+    names = [file.name for message in hidden if message.role == "user" for file in message.media]
+    warnings = [f"The model's server refused {name}, so the model has not seen it" for name in names]
+    return transitions.with_warnings(state.but(workarounds=state.workarounds | {origin: learned}), warnings)
 
 
-@contextmanager
-def _counting_attempts(ctx: StepContext) -> Iterator[None]:
+def _needs_compaction(ctx: StepContext) -> bool:
+    """By the server's own count at the last reply, and a guess at what came since."""
+    context, state = ctx.head.context, ctx.state
+    since_reply = takewhile(lambda message: message.role != "assistant", reversed(context))
+    added = sum(len(m.text) + sum(map(clipping.media_size, media_of(m))) for m in since_reply) // 3
+    window = ctx.runtime.models.listing(ctx.agent.model_config).context_window
+    is_full = state.context_tokens + added > COMPACT_AT * window
+    return is_full and state.compactions == 0 and compaction.worth_compacting(context)
+
+
+def _compaction_may_help(ctx: StepContext, refusal: ContextOverflow | RequestRefused) -> bool:
+    if isinstance(refusal, ContextOverflow):
+        return ctx.state.compactions < MAX_COMPACTIONS_IN_A_ROW
+    # It may be an overflow in words that we do not know, so it gets one try.
+    is_unexplained = refusal.status in (400, 422) and refusal.may_be_about_messages
+    return is_unexplained and ctx.state.compactions == 0 and compaction.may_be_too_long(ctx.head.context)
+
+
+def _check_limits(ctx: StepContext) -> None:
+    has_prices = ctx.runtime.models.listing(ctx.agent.model_config).has_prices
+    charged = ctx.session.charges.total(ctx.parent.step)
+    limits.check_before_model(ctx.agent, ctx.state, charged, has_prices=has_prices)
+
+
+@asynccontextmanager
+async def _spending(ctx: StepContext) -> AsyncIterator[Budget]:
+    """Gives model requests what the limits have left, charges them, and bounds their retries."""
+    charges, started = ctx.session.charges, time.monotonic()
+    left = limits.remaining(ctx.agent, ctx.state, charges.total(ctx.parent.step))
+    deadline = asyncio.get_running_loop().time() + (left.seconds or math.inf)
     try:
-        yield
+        try:
+            yield Budget(charges.add, left.tokens or math.inf, left.cost or math.inf, deadline)
+        except (OverBudget, BrokenReply):
+            charges.add(Usage(seconds=round(time.monotonic() - started, 3)))
+            raise
+    except OverBudget as cut:
+        raise limits.reached(ctx.agent, ctx.state, cut.limit) from None
     except Outage as outage:
-        attempts = ctx.agent.model_config.attempts or ctx.runtime.settings.model_attempts
-        if attempts and ctx.attempt >= attempts:
-            raise OutlastError(
-                "model_unavailable", f"{outage} (gave up after {ctx.attempt} attempts)"
-            ) from None
-        if outage.retry_after is None:
-            outage.retry_after = min(MAX_BACKOFF_S, 0.5 * 2 ** min(ctx.attempt - 1, 10))
-        raise
+        await ctx.confirmed()
+        await charges.store(ctx.parent.step, broken_replies=int(isinstance(outage, BrokenReply)))
+        raise _retry_or_give_up(ctx, outage) from None
+
+
+def _retry_or_give_up(ctx: StepContext, outage: Outage) -> Outage | OutlastError:
+    attempts = ctx.agent.model_config.attempts or ctx.runtime.settings.model_attempts
+    if attempts:
+        is_last = ctx.attempt >= attempts
+    else:
+        is_last = ctx.session.charges.stored(ctx.parent.step).broken_replies >= MAX_BROKEN_REPLIES
+    if is_last:
+        return OutlastError("model_unavailable", f"{outage} (gave up after {ctx.attempt} attempts)")
+    if outage.retry_after is None:
+        outage.retry_after = min(MAX_BACKOFF_S, 0.5 * 2 ** min(ctx.attempt - 1, 10))
+    return outage

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from functools import partial
 
-from outlast.core.contracts import Usage
 from outlast.core.error_kinds import BAD_SNAPSHOT, WORKSPACE_LIMIT
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
@@ -16,7 +15,7 @@ from outlast.sandboxes.provider import SandboxLost
 
 
 async def save(ctx: StepContext) -> StepOutcome:
-    """Commits only if something has changed, or if the session has charges that no checkpoint counts."""
+    """Commits only if something has changed."""
     processes_alive = False
     # A sandbox that is gone, or that holds a command of a dropped step, has nothing to save.
     with suppress(SandboxLost, Stale, Superseded):
@@ -31,8 +30,7 @@ async def save(ctx: StepContext) -> StepOutcome:
         if not isinstance(outcome, bool):
             return outcome
         processes_alive = outcome
-    if ctx.session.charges != Usage():
-        return ctx.checkpoint("sandbox", "counted an unfinished model request", ctx.state)
+    await ctx.session.charges.store(ctx.parent.step)
     return ctx.unfinished(processes_alive=processes_alive, unsaved=processes_alive, sandbox=None)
 
 

@@ -6,12 +6,14 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from outlast.core.contracts import Approval, Child, Decided, Failure, Limits, State, Usage
-from outlast.core.conversation import Image, Message
+from outlast.core.conversation import Image, Message, Workarounds
 from outlast.core.protocol import Next
 from outlast.storage.checkpoints.manifest import Resolved, StoredMount
 from outlast.storage.snapshots import Snapshot
 
-StepKind = Literal["start", "resume", "model", "tool", "message", "compaction", "sandbox", "attempts"]
+StepKind = Literal[
+    "start", "resume", "model", "tool", "message", "compaction", "sandbox", "attempts", "usage"
+]
 
 
 def now() -> datetime:
@@ -125,8 +127,12 @@ class TaskState(Record):
     """Its size up to the last reply, as the server counted it."""
     compactions: int = 0
     """Since the last reply."""
+    workarounds: dict[str, Workarounds] = {}
+    """By API, server and model."""
     refused_images: tuple[str, ...] = ()
-    """The calls whose images the server would not take."""
+    """Format 1's forerunner of `workarounds`. Unused: the server just refuses those images once more."""
+    failing_calls: dict[str, int] = {}
+    """How often each call, by a hash, has failed since the last one that worked."""
 
     mounts: tuple[StoredMount, ...] = ()
     answer: tuple[Any] | None = None
@@ -190,6 +196,10 @@ class Checkpoint(Record):
     state: TaskState
     sandbox: SandboxRecord | None = None
     call: CallRecord | None = None
+    model: str | None = None
+    """The one that wrote this step's reply or notes."""
+    spent: Usage | None = None
+    """On model requests since the last checkpoint, unfinished ones included."""
     run: str | None = None
     """The workflow run that last started or resumed the task."""
     at: datetime = Field(default_factory=now)
@@ -198,6 +208,13 @@ class Checkpoint(Record):
     def sandbox_generation(self) -> int:
         """Names the next new sandbox. It changes only when a step uses one, so one can start early."""
         return 1 + max(self.sandbox.step if self.sandbox else 0, self.state.resumed_at)
+
+
+class StoredCharges(Record):
+    """Model requests after a checkpoint that gave no checkpoint of their own."""
+
+    usage: Usage = Usage()
+    broken_replies: int = 0
 
 
 class CallStarted(Record):

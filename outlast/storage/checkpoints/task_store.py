@@ -16,6 +16,7 @@ from outlast.storage.checkpoints.records import (
     Live,
     Record,
     Request,
+    StoredCharges,
     StoredDecision,
     StoredMessage,
     Upgrade,
@@ -127,6 +128,12 @@ class TaskStore:
 
     def put_end(self, step: int | None, end: End) -> None:
         self.store.put(f"{self.prefix}ends/{'start' if step is None else step}", encode(end))
+
+    def charges(self, after: int) -> StoredCharges | None:
+        return self.get(StoredCharges, f"charges/{after}")
+
+    def put_charges(self, after: int, charges: StoredCharges) -> None:
+        self.store.put(f"{self.prefix}charges/{after}", encode(charges))
 
     def live(self) -> Live | None:
         return self.get(Live, "live")

@@ -1,0 +1,90 @@
+"""Prices and context windows: the model's own settings, or else those that `genai-prices` ships with."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+from outlast.core.contracts import Usage
+from outlast.core.settings import Settings
+from outlast.models.base import Tokens
+from outlast.models.config import Model, Prices
+from outlast.models.endpoint import locate
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, Provider
+
+DEFAULT_CONTEXT_WINDOW = 272_000
+
+_CLOSED_MODEL = re.compile(r"gpt-(?!oss)|o\d|claude|gemini|grok")
+"""Behind an unknown address these are still their maker's. An open model there may be free, and smaller."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What is known of one model on one server."""
+
+    context_window: int
+    own_prices: Prices | None
+    entry: "tuple[Provider, ModelInfo] | None"
+
+    @property
+    def has_prices(self) -> bool:
+        return bool(self.own_prices or self.entry)
+
+    def usage(self, tokens: Tokens) -> Usage:
+        return Usage(
+            input_tokens=tokens.input,
+            cached_tokens=tokens.cached,
+            cache_write_tokens=tokens.cache_write,
+            output_tokens=tokens.output,
+            cost=self.cost(tokens),
+        )
+
+    def cost(self, tokens: Tokens) -> float | None:
+        # Some servers count cached tokens beside the input, not within it.
+        fresh = max(tokens.input - tokens.cached - tokens.cache_write, 0)
+        if prices := self.own_prices:
+            return (
+                fresh * prices.input
+                + tokens.cached * (prices.input if prices.cached_input is None else prices.cached_input)
+                + tokens.cache_write * (prices.input if prices.cache_write is None else prices.cache_write)
+                + tokens.output * prices.output
+            ) / 1e6
+        if tokens.reported_cost is not None or self.entry is None:
+            return tokens.reported_cost
+
+        import genai_prices
+
+        provider, info = self.entry
+        counts = genai_prices.Usage(
+            input_tokens=fresh + tokens.cached + tokens.cache_write,
+            cache_read_tokens=tokens.cached,
+            cache_write_tokens=tokens.cache_write,
+            cache_write_1h_tokens=min(tokens.cache_write_1h, tokens.cache_write),
+            output_tokens=tokens.output,
+            web_searches=tokens.searches,
+        )
+        context = {"service_tier": tokens.service_tier} if tokens.service_tier else None
+        return float(info.calc_price(counts, provider, price_context=context).total_price)
+
+
+def listing_of(model: Model, settings: Settings) -> Listing:
+    """The first call loads the price list, which takes a quarter of a second."""
+    endpoint = locate(model, settings)
+    entry = _look_up(endpoint.model, endpoint.address)
+    window = model.context_window or (entry and entry[1].context_window) or DEFAULT_CONTEXT_WINDOW
+    return Listing(window, model.prices, entry)
+
+
+@cache
+def _look_up(name: str, address: str) -> "tuple[Provider, ModelInfo] | None":
+    from genai_prices.data_snapshot import get_snapshot
+
+    with suppress(LookupError):
+        return get_snapshot().find_provider_model(name, None, None, address)
+    if _CLOSED_MODEL.match(name := name.rpartition("/")[2]):
+        with suppress(LookupError):
+            return get_snapshot().find_provider_model(name, None, None, None)
+    return None
