@@ -25,6 +25,8 @@ class Sandbox(BaseModel):
     """A Docker or Modal image, or an E2B template. It must have Python 3.8 or later."""
     cpu: PositiveFloat | None = None
     memory_mb: PositiveInt = 4096
+    disk_mb: PositiveInt | None = None
+    """For `local`. By default 10 GiB more than the files that it starts with."""
     max_processes: PositiveInt = 1024
     gpu: str | None = None
     network: bool | tuple[str, ...] = False

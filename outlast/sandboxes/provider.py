@@ -51,6 +51,8 @@ class SandboxSpec:
     mounts: tuple[BucketMount, ...] = ()
     policy: Policy | None = None
     """What the sandbox may reach at first. None if it will never have a network."""
+    restored_bytes: int = 0
+    """The size of the files that it is about to get."""
 
     def __post_init__(self) -> None:
         if self.policy is None and self.config.network:

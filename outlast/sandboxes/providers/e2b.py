@@ -50,6 +50,8 @@ class E2BProvider(Provider):
     def validate(self, config: Sandbox) -> None:
         if config.gpu:
             raise OutlastError("unsupported", "E2B has no GPUs: leave out `gpu`, or use Modal")
+        if config.disk_mb:
+            raise OutlastError("unsupported", "E2B sets a sandbox's disk itself: leave out `disk_mb`")
         require_domains("E2B", Policy(config.hosts))
 
     def validate_policy(self, config: Sandbox, policy: Policy) -> None:

@@ -16,6 +16,7 @@ from outlast.core import programs
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.turnstile import Turnstile
 from outlast.guest.toolbox import PROGRAMS
+from outlast.guest.wire import DISK_LIMIT_MARK
 from outlast.sandboxes.config import Sandbox
 from outlast.sandboxes.launch import serve_command
 from outlast.sandboxes.network.control import Proxy, launch_command
@@ -42,6 +43,8 @@ _SOCKET = "guest.sock"
 _NEEDED = [_SOCKET, *bubblewrap.WRITABLE]
 _OWN_PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 _NOBODY = 65534
+_DISK_BYTES = 10 * 2**30
+_ABANDONED_AFTER_S = 3600
 _USE_DOCKER = "set OUTLAST_SANDBOX=docker"
 # Holds the guest back until the supervisor has set its limits and its network.
 _GATE = ("/bin/sh", "-c", 'echo && read -r _ && exec "$@" </dev/null >&2', "sh")
@@ -87,6 +90,11 @@ class LocalProvider(Provider):
     async def list(self) -> list[Listed]:
         return await in_thread(list_directories, self.settings.home / "sandboxes", self.deployment)
 
+    @property
+    def _abandoned_after_s(self) -> float:
+        """When a sandbox with no worker ends by itself: well after a waiting task would have released it."""
+        return max(_ABANDONED_AFTER_S, 2 * (self.settings.release_after_s + self.settings.keep_processes_s))
+
     def _directory(self, name: str) -> SandboxDirectory:
         return SandboxDirectory(self.settings.home / "sandboxes", name)
 
@@ -105,7 +113,7 @@ class LocalProvider(Provider):
         _workspace_mark(directory).touch()
         with ExitStack() as sockets:
             fds = [sockets.enter_context(listen_in(directory.path, _SOCKET)).fileno()]
-            jail = _plan_jail(view, spec.config, fds[0], user)
+            jail = _plan_jail(view, spec, fds[0], user, self._abandoned_after_s)
             if spec.policy:
                 fds.append(sockets.enter_context(Proxy(directory.path).prepare()).fileno())
                 _plan_network(jail, spec.policy, control_fd=fds[1])
@@ -151,7 +159,10 @@ def _refuse_what_cannot_be_held(config: Sandbox) -> None:
         _slirp()
 
 
-def _plan_jail(view: bubblewrap.View, config: Sandbox, listen_fd: int, user: int | None) -> "Jail":
+def _plan_jail(
+    view: bubblewrap.View, spec: SandboxSpec, listen_fd: int, user: int | None, abandoned_after_s: float
+) -> "Jail":
+    config, restored = spec.config, spec.restored_bytes
     bwrap = programs.find("bwrap").resolve()
     libraries = bwrap.parent.parent / "lib"  # conda-forge's build loads libcap from there
     guest = serve_command(
@@ -159,6 +170,7 @@ def _plan_jail(view: bubblewrap.View, config: Sandbox, listen_fd: int, user: int
         workspace=WORKSPACE,
         state_dir=bubblewrap.GUEST_STATE,
         listen_fd=listen_fd,
+        abandoned_after_s=abandoned_after_s,
         compiled=Path(view.python).resolve().name == _OWN_PYTHON,
     )
     return {
@@ -168,6 +180,9 @@ def _plan_jail(view: bubblewrap.View, config: Sandbox, listen_fd: int, user: int
         "sources": [*view.sources, str(bwrap), *([str(libraries)] if libraries.exists() else [])],
         "user": user,
         "memory_bytes": config.memory_mb * 2**20,
+        "disk_bytes": max(config.disk_mb * 2**20, restored) if config.disk_mb else _DISK_BYTES + restored,
+        "writable": list(bubblewrap.WRITABLE),
+        "disk_mark": f"state/{DISK_LIMIT_MARK}",
         "max_processes": config.max_processes,
         "proxy": None,
         "direct_route": None,

@@ -73,6 +73,8 @@ class ModalProvider(Provider):
         self._tags: dict[str, dict[str, str]] = {}
 
     def validate(self, config: Sandbox) -> None:
+        if config.disk_mb:
+            raise OutlastError("unsupported", "Modal sets a sandbox's disk itself: leave out `disk_mb`")
         require_domains("Modal", Policy(config.hosts))
 
     def validate_policy(self, config: Sandbox, policy: Policy) -> None:

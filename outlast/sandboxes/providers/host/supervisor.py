@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import TypedDict
 
+    from outlast.sandboxes.providers.host import limits as host_limits
+
     class Mount(TypedDict):
         argv: list[str]
         env: dict[str, str]
@@ -44,6 +46,10 @@ if TYPE_CHECKING:
         user: int | None
         """Whom to run as, when the worker is root."""
         memory_bytes: int
+        disk_bytes: int
+        writable: list[str]
+        """The directories that count towards `disk_bytes`."""
+        disk_mark: str
         max_processes: int
         proxy: Proxy | None
         direct_route: DirectRoute | None
@@ -226,15 +232,18 @@ class Supervisor:
 
     def watch(self, plan: Plan) -> None:
         jail = plan["jail"]
+        limits = _limits(self.processes, jail) if self.processes and jail else None
         while all(map(os.path.exists, [LIVENESS_PIPE, READY, *plan["needs"]])):
             listeners = self.proxy_fds[:2]
-            ready = self.wait(_ROUND_S, *listeners)
+            ready = self.wait(min(_ROUND_S, limits.safe_wait_s()) if limits else _ROUND_S, *listeners)
             if any(fd not in listeners for fd in ready):
                 return
             if ready and jail and jail["proxy"]:
                 self.start_proxy(jail["proxy"])
-            if self.processes and jail:
-                _hold_memory(self.processes, jail["memory_bytes"])
+            if limits and not limits.hold():
+                with open(f"{JAIL}.log", "a") as log:
+                    log.write("it went far over its disk limit\n")
+                return
 
     def end(self) -> None:
         if os.path.exists(READY):
@@ -331,35 +340,11 @@ def _open_way_to_tun() -> None:
         os.chmod(_TUN, 0o666)
 
 
-def _hold_memory(processes: str, limit: int) -> None:
-    """Kill the sandbox's largest process while all together hold too much, as a cgroup would."""
-
-    def sizes(file: str, fields: tuple[bytes, ...]) -> dict[str, int]:
-        found = {}
-        for pid in filter(str.isdigit, os.listdir(processes)):
-            try:
-                lines = _read(f"{processes}/{pid}/{file}").splitlines()
-            except OSError:
-                continue
-            found[pid] = sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(fields))
-        return found
-
-    try:
-        resident = sizes("status", (b"RssAnon:", b"RssShmem:"))
-        if sum(resident.values()) <= limit:
-            return
-        # Dearer to read, but pages that forked processes share are counted once.
-        held = resident | sizes("smaps_rollup", (b"Pss_Anon:", b"Pss_Shmem:"))
-        excess = sum(held.values()) - limit
-        for pid in sorted(held.keys() - {"1"}, key=held.__getitem__, reverse=True):
-            if excess <= 0:
-                return
-            victim = os.open(f"{processes}/{pid}", os.O_RDONLY)
-            _signal(victim, _SIGKILL)
-            os.close(victim)
-            excess -= held[pid]
-    except OSError:
-        return  # A process ended meanwhile; the next round counts again.
+def _limits(proc: str, jail: Jail) -> host_limits.Limits:
+    """Imported only now, when nobody waits for it."""
+    sys.path.append(os.path.dirname(__file__))
+    limits: host_limits.Limits = __import__("limits").Limits(proc, jail, lambda fd: _signal(fd, _SIGKILL))
+    return limits
 
 
 def main() -> None:

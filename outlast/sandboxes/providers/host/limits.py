@@ -1,0 +1,175 @@
+"""Holds a local sandbox to its memory and its disk space, without root, cgroups or quotas: by watching it.
+
+The supervisor imports this by its path, so it imports nothing of Outlast. Processes are found
+and signalled through the sandbox's own /proc, which shows no others.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+import time
+from contextlib import suppress
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from outlast.sandboxes.providers.host.supervisor import Jail
+
+GUEST = "1"
+RESERVE_BYTES = 2**30
+"""To be left free on the machine's disk, whatever the limit; on a small disk, a twentieth."""
+SLACK_BYTES = 16 * 2**20
+"""What a sandbox that is over its limit may still write, so that it can clean up."""
+RUNAWAY_BYTES = 4 * 2**30
+FASTEST_BYTES_A_SECOND = 4 * 2**30
+SHORTEST_ROUND_S = 0.02
+WRITTEN = (b"wchar:", b"write_bytes:")  # The first misses writes through a mapping, the second a tmpfs.
+
+
+class Limits:
+    def __init__(self, proc: str, jail: Jail, kill: Callable[[int], None]) -> None:
+        """`kill` takes a descriptor of a process's directory in `proc`."""
+        self._processes = Processes(proc, kill)
+        self._memory_bytes = jail["memory_bytes"]
+        self._disk = DiskLimit(self._processes, jail["writable"], jail["disk_bytes"], jail["disk_mark"])
+
+    def safe_wait_s(self) -> float:
+        return self._disk.safe_wait_s()
+
+    def hold(self) -> bool:
+        """False if the sandbox must end."""
+        hold_memory(self._processes, self._memory_bytes)
+        return self._disk.hold()
+
+
+class Processes:
+    def __init__(self, proc: str, kill: Callable[[int], None]) -> None:
+        self._proc = proc
+        self._kill = kill
+
+    def read(self, file: str, fields: tuple[bytes, ...]) -> dict[str, list[int]]:
+        """For each process, the numbers in these lines of one of its files."""
+        found = {}
+        for pid in self._ids():
+            with suppress(OSError), open(f"{self._proc}/{pid}/{file}", "rb") as lines:
+                found[pid] = [int(line.split()[1]) for line in lines if line.startswith(fields)]
+        return found
+
+    def open_files(self) -> Iterator[os.stat_result]:
+        for pid in set(self._ids()) - {GUEST}:
+            yield from (status for _, status in _listing(f"{self._proc}/{pid}/fd", follow_symlinks=True))
+
+    def kill(self, pid: str) -> None:
+        with suppress(OSError):
+            process = os.open(f"{self._proc}/{pid}", os.O_RDONLY)
+            self._kill(process)
+            os.close(process)
+
+    def _ids(self) -> list[str]:
+        with suppress(OSError):
+            return list(filter(str.isdigit, os.listdir(self._proc)))
+        return []
+
+
+def hold_memory(processes: Processes, limit: int) -> None:
+    """Kill the sandbox's largest process while all together hold too much, as a cgroup would."""
+
+    def sizes(file: str, *fields: bytes) -> dict[str, int]:
+        return {pid: sum(kilobytes) * 1024 for pid, kilobytes in processes.read(file, fields).items()}
+
+    resident = sizes("status", b"RssAnon:", b"RssShmem:")
+    if sum(resident.values()) <= limit:
+        return
+    # Slower to read, but pages that forked processes share are counted once.
+    held = resident | sizes("smaps_rollup", b"Pss_Anon:", b"Pss_Shmem:")
+    excess = sum(held.values()) - limit
+    for pid in sorted(held.keys() - {GUEST}, key=held.__getitem__, reverse=True):
+        if excess <= 0:
+            return
+        processes.kill(pid)
+        excess -= held[pid]
+
+
+class DiskLimit:
+    """Kills the processes that write the sandbox past its limit, or the machine's disk full.
+
+    Adding up the files is slow. It is done only when the disk has lost as much free space as the sandbox
+    had room left, since until then the sandbox cannot be over its limit.
+    """
+
+    def __init__(self, processes: Processes, directories: list[str], limit: int, mark: str) -> None:
+        """The file `mark` is made before a process is killed, to tell the guest why."""
+        self._processes = processes
+        self._directories = directories
+        self._limit = limit
+        self._mark = mark
+        self._disk = os.open(directories[0], os.O_PATH)
+        self._free = self._free_space()
+        self._used = self._used_at_most = 0
+        self._allowed = max(min(limit, self._free), SLACK_BYTES)
+        self._written: dict[str, int] = {}
+        self._rest_until = 0.0
+
+    def safe_wait_s(self) -> float:
+        """How long the fastest writer would need to use up the room."""
+        return max((self._allowed - self._used_at_most) / FASTEST_BYTES_A_SECOND, SHORTEST_ROUND_S)
+
+    def hold(self) -> bool:
+        """False if killing writers has not helped, so that the sandbox must end."""
+        free = self._free_space()
+        self._used_at_most += max(self._free - free, 0)
+        self._free, began = free, time.monotonic()
+        if self._used_at_most <= self._allowed or began < self._rest_until:
+            return True
+        used = self._measure()
+        written = {pid: max(counts) for pid, counts in self._processes.read("io", WRITTEN).items() if counts}
+        room = min(self._limit - used, self._free_space())
+        if room < 0 and used > self._allowed:
+            self._kill_writers(written, growth=used - self._used)
+            self._allowed = used + SLACK_BYTES
+        else:
+            self._allowed = used + room if room > 0 else min(self._allowed, used + SLACK_BYTES)
+        self._used, self._used_at_most, self._written = used, used, written
+        self._rest_until = began + 2 * (time.monotonic() - began)
+        return used < self._limit + max(self._limit, RUNAWAY_BYTES)
+
+    def _free_space(self) -> int:
+        """Beyond the reserve, so it may be negative."""
+        disk = os.statvfs(self._disk)
+        return disk.f_bavail * disk.f_frsize - min(RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 20)
+
+    def _measure(self) -> int:
+        device = os.stat(self._disk).st_dev
+        # Open files count too, since one that was deleted still takes its space.
+        files = [status for status in self._processes.open_files() if not status.st_nlink]
+        blocks = {status.st_ino: status.st_blocks for status in files if status.st_dev == device}
+        directories = list(self._directories)
+        while directories:
+            for path, status in _listing(directories.pop(), follow_symlinks=False):
+                if status.st_dev == device and status.st_ino not in blocks:
+                    blocks[status.st_ino] = status.st_blocks or 1
+                    if stat.S_ISDIR(status.st_mode):
+                        directories.append(path)
+        return sum(blocks.values()) * 512
+
+    def _kill_writers(self, written: dict[str, int], growth: int) -> None:
+        """Spare a process that wrote little of the growth, such as a server with a log."""
+        share = max(growth, SLACK_BYTES) / (2 * len(written) or 1)
+        writers = [
+            pid for pid in written.keys() - {GUEST} if written[pid] - self._written.get(pid, 0) > share
+        ]
+        if writers:
+            with suppress(OSError):  # Only ever a new file, since the sandbox could put a symlink there.
+                os.close(os.open(self._mark, os.O_CREAT | os.O_EXCL, 0o644))
+        for pid in sorted(writers, key=int):
+            self._processes.kill(pid)
+
+
+def _listing(directory: str, follow_symlinks: bool) -> Iterator[tuple[str, os.stat_result]]:
+    """Leaves out whatever vanishes meanwhile, or cannot be read."""
+    with suppress(OSError), os.scandir(directory) as entries:
+        for entry in entries:
+            with suppress(OSError):
+                yield entry.path, entry.stat(follow_symlinks=follow_symlinks)
