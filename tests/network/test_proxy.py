@@ -19,14 +19,13 @@ from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.network.proxy.server import ProxyServer, accept_forever, in_background
 from outlast.sandboxes.network.proxy.upstream import Route
 from outlast.sandboxes.network.secrets import Credential, Secret
-from tests.support.web_server import WebServer
 
 VALUE = "ghp_0123456789abcdefSECRET"
 
 
 class Rig:
     def __init__(self, directory, stack):
-        self.directory, self.stack, self.servers = directory, stack, 0
+        self.stack = stack
         self.proxy = Proxy(directory)
         self.server = ProxyServer(directory, listen=lambda address, accept: None)
         self._until_closed(self.server.serve_workers, self.proxy.prepare())
@@ -36,12 +35,6 @@ class Rig:
         listener = socket.create_server(("127.0.0.2", 0))
         self._until_closed(partial(accept_forever, accept=accept), listener)
         return listener.getsockname()
-
-    def web(self, respond=lambda request: b"hello", **options):
-        self.servers += 1
-        return self.stack.enter_context(
-            WebServer(self.directory / str(self.servers), respond=respond, **options)
-        )
 
     async def gate(self, *servers, step=1, command="c", secret_for=None, trusted=True):
         policy = Policy(
@@ -96,8 +89,8 @@ async def is_held(request):
 
 
 @pytest.mark.parametrize("tls", [False, True])
-async def test_reads_wait_for_the_step_and_writes_for_its_mark(rig, tls):
-    web = rig.web(lambda request: request.body or b"hello", tls=tls)
+async def test_reads_wait_for_the_step_and_writes_for_its_mark(rig, new_server, tls):
+    web = new_server(lambda request: request.body or b"hello", tls=tls)
     gate = await rig.gate(web)
     read = rig.send(web)
     assert await is_held(read) and web.received == []
@@ -116,8 +109,8 @@ async def test_reads_wait_for_the_step_and_writes_for_its_mark(rig, tls):
     assert await write == (200, upload)
 
 
-async def test_a_late_worker_does_not_close_the_gate_and_a_dropped_command_sends_nothing(rig):
-    web = rig.web()
+async def test_a_late_worker_does_not_close_the_gate_and_a_dropped_command_sends_nothing(rig, new_server):
+    web = new_server()
     (await rig.gate(web, step=5)).allow_writes()
     assert await rig.send(web, "PUT", "/first") == (200, b"hello")
     (await rig.gate(step=3)).allow_reads()
@@ -159,8 +152,8 @@ async def test_each_step_gates_the_bytes_of_a_tunnel_that_is_open_already(rig):
     writer.close()
 
 
-async def test_a_refusal_names_the_host_to_the_client_and_to_the_step(rig):
-    listed, other, secure = rig.web(), rig.web(), rig.web(tls=True)
+async def test_a_refusal_names_the_host_to_the_client_and_to_the_step(rig, new_server):
+    listed, other, secure = new_server(), new_server(), new_server(tls=True)
     (await rig.gate(listed)).allow_writes()
     for _ in range(2):
         status, text = await rig.send(other)
@@ -174,11 +167,11 @@ async def test_a_refusal_names_the_host_to_the_client_and_to_the_step(rig):
 
 
 @pytest.mark.parametrize("tls", [False, True])
-async def test_a_secret_goes_to_its_host_alone_and_does_not_come_back(rig, tls):
+async def test_a_secret_goes_to_its_host_alone_and_does_not_come_back(rig, new_server, tls):
     def echo(request):
         return str(request.headers).encode()
 
-    own, other = rig.web(echo, tls=tls), rig.web(echo, tls=tls)
+    own, other = new_server(echo, tls=tls), new_server(echo, tls=tls)
     (await rig.gate(own, other, secret_for=own)).allow_writes()
     placeholder = Secret("TOKEN", [own.host]).placeholder
 
@@ -202,8 +195,8 @@ def test_only_tls_and_loopback_are_fit_for_a_secret():
     assert not Route.to(Host("10.0.0.5", 80), Policy((Host("10.0.0.5"),))).is_loopback
 
 
-async def test_a_server_that_the_proxy_cannot_verify_gets_no_secret_and_is_left_to_the_client(rig):
-    plain, secret = rig.web(tls=True), rig.web(tls=True)
+async def test_a_server_that_the_proxy_cannot_verify_gets_no_secret_and_is_left_to_the_client(rig, new_server):
+    plain, secret = new_server(tls=True), new_server(tls=True)
     gate = await rig.gate(plain, secret, secret_for=secret, trusted=False)
     gate.allow_reads()
     status, text = await rig.send(secret)
@@ -215,8 +208,8 @@ async def test_a_server_that_the_proxy_cannot_verify_gets_no_secret_and_is_left_
     assert await unseen == (200, b"hello")
 
 
-async def test_a_request_cannot_name_another_host_than_the_one_that_was_checked(rig):
-    secure, plain = rig.web(tls=True), rig.web()
+async def test_a_request_cannot_name_another_host_than_the_one_that_was_checked(rig, new_server):
+    secure, plain = new_server(tls=True), new_server()
     (await rig.gate(secure, plain)).allow_writes()
     assert (await rig.send(secure, headers={"Host": "127.0.0.3"}))[0] == 400
     assert (await rig.send(secure, path=plain.url))[0] == 400
@@ -224,8 +217,8 @@ async def test_a_request_cannot_name_another_host_than_the_one_that_was_checked(
     assert (secure.received, plain.received[0].headers["Host"]) == ([], plain.host)
 
 
-async def test_one_connection_serves_several_hosts_and_outlasts_their_connections(rig):
-    first, second = rig.web(), rig.web(lambda request: None)
+async def test_one_connection_serves_several_hosts_and_outlasts_their_connections(rig, new_server):
+    first, second = new_server(), new_server(lambda request: None)
     (await rig.gate(first, second)).allow_writes()
 
     def fetch_all():
@@ -260,8 +253,8 @@ async def test_an_upgraded_connection_counts_as_a_write_and_carries_both_ways(ri
 
 
 @pytest.mark.parametrize("tls", [False, True])
-async def test_traffic_goes_on_through_the_next_proxy(rig, tmp_path, monkeypatch, tls):
-    web, heads = rig.web(tls=tls), []
+async def test_traffic_goes_on_through_the_next_proxy(rig, new_server, tmp_path, monkeypatch, tls):
+    web, heads = new_server(tls=tls), []
     (tmp_path / "next").mkdir()
     following = Rig(tmp_path / "next", rig.stack)
     (await following.gate(web, trusted=False)).allow_writes()
