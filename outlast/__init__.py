@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from outlast.agents.tools.definition import ToolError as ToolError
     from outlast.agents.tools.definition import tool as tool
     from outlast.agents.tools.mcp.server import MCPServer as MCPServer
+    from outlast.agents.tools.network import request_network as request_network
     from outlast.agents.tools.waits import ask_user as ask_user
     from outlast.agents.tools.waits import delegate as delegate
     from outlast.agents.tools.waits import sleep as sleep
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from outlast.models.config import Model as Model
     from outlast.models.config import Prices as Prices
     from outlast.sandboxes.config import Sandbox as Sandbox
+    from outlast.sandboxes.network.secrets import Secret as Secret
     from outlast.service.running import running as running
     from outlast.workflows.run_task import TaskFailed as TaskFailed
     from outlast.workflows.run_task import TaskResult as TaskResult
@@ -61,8 +63,10 @@ _EXPORTS = {
     "manifests": ["S3", "AzureBlob", "Dir", "File", "Git", "Local", "Manifest", "Mount"],
     "models.config": ["Model", "Prices"],
     "sandboxes.config": ["Sandbox"],
+    "sandboxes.network.secrets": ["Secret"],
     "service.running": ["running"],
     "agents.tools.builtin": ["apply_patch", "edit_file", "read_file", "shell", "view_image", "write_file"],
+    "agents.tools.network": ["request_network"],
     "agents.tools.waits": ["ask_user", "delegate", "sleep", "wait_for_event"],
     "workflows.run_task": ["TaskFailed", "TaskResult", "merge_workspaces", "run_task"],
     "agents.tools.context": ["ToolContext"],

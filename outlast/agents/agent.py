@@ -9,11 +9,13 @@ from pydantic import BaseModel, ValidationError
 
 from outlast.agents.tools.callbacks import Callback, check_callback
 from outlast.agents.tools.definition import AnyTool, Tool, Toolset
+from outlast.agents.tools.network import request_network
 from outlast.agents.tools.web_search import WebSearch
 from outlast.core.contracts import Limits, explain
 from outlast.core.errors import OutlastError
 from outlast.models.config import Model
 from outlast.sandboxes.config import Sandbox
+from outlast.sandboxes.network.secrets import Secret
 from outlast.sandboxes.provider import Provider
 
 if TYPE_CHECKING:
@@ -51,8 +53,8 @@ class Agent:
     """The type of the final result."""
 
     sandbox: Sandbox | str | type[Provider] | None = None
-    secrets: Sequence[str] = ()
-    """Names of worker variables that the sandbox may have."""
+    secrets: Sequence[str | Secret] = ()
+    """Worker variables for commands. A name gives them the value, and a `Secret` only a placeholder."""
     manifest: "Manifest | None" = None
     """How the workspace starts, when this agent is a task's first."""
     mountable: Sequence["str | Mount"] = ()
@@ -113,8 +115,12 @@ class Agent:
             return "`human_input` is 'never', 'before_finishing' or 'always'"
         if self.code and (self.handoffs or self.subagents or not self.code.stop_word.strip()):
             return "a code conversation needs a stop word, and has no tool with which to hand off or delegate"
-        if self.sandbox_config.env.keys() & set(self.secrets):
+        if self.sandbox_config.env.keys() & set(self.secret_names):
             return "a variable is in both `secrets` and the sandbox's `env`"
+        if any(self.secret_names.count(secret.name) > 1 for secret in self.host_secrets):
+            return "a `Secret` is in `secrets` twice; list it once, with all its hosts"
+        if any(item.needs_approval is not True for item in self._network_requests):
+            return "`request_network` always needs approval; list hosts that need none in `network`"
         return None
 
     @property
@@ -134,6 +140,32 @@ class Agent:
     @property
     def sandbox_config(self) -> Sandbox:
         return self.sandbox if isinstance(self.sandbox, Sandbox) else Sandbox(provider=self.sandbox)
+
+    @property
+    def secret_names(self) -> list[str]:
+        return [each if isinstance(each, str) else each.name for each in self.secrets]
+
+    @property
+    def plain_secrets(self) -> list[str]:
+        """The only ones whose values may enter the sandbox."""
+        return [each for each in self.secrets if isinstance(each, str)]
+
+    @property
+    def host_secrets(self) -> list[Secret]:
+        return [each for each in self.secrets if isinstance(each, Secret)]
+
+    @property
+    def may_request_network(self) -> bool:
+        return bool(self._network_requests)
+
+    @property
+    def may_use_network(self) -> bool:
+        return bool(self.sandbox_config.network) or self.may_request_network
+
+    @property
+    def _network_requests(self) -> list[AnyTool]:
+        own = [item for item in self.tools if isinstance(item, Tool)]
+        return [item for item in own if item.function is request_network.function]
 
     @property
     def uses_sandbox(self) -> bool:

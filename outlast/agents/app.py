@@ -86,7 +86,7 @@ class App:
 
     def secret_values(self) -> list[str]:
         """Every agent's secrets, in each spelling that is masked."""
-        names = {name for agent in self.agents.values() for name in agent.secrets}
+        names = {name for agent in self.agents.values() for name in agent.secret_names}
         return [spelling for name in names for spelling in spellings(os.environ.get(name, ""))]
 
     def preview(self, text: str, limit: int = 80) -> str:

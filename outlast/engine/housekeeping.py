@@ -12,6 +12,7 @@ from outlast.core.errors import Error, OutlastError
 from outlast.core.protocol import Options
 from outlast.engine import webhooks
 from outlast.engine.runtime import Runtime
+from outlast.engine.sandboxes.network import Networks
 from outlast.engine.sandboxes.sweep import sweep
 from outlast.sandboxes.provider import Provider
 from outlast.sandboxes.registry import Providers
@@ -25,8 +26,10 @@ async def check_ready(runtime: Runtime) -> None:
         runtime.models.check(agent.model_config, web_search=agent.web_search)
     if runtime.settings.webhook_url:
         webhooks.signer(runtime.settings)
-    providers = runtime.sandboxes.providers
-    checks = [provider.check() for provider in validated_providers(providers, runtime.app.agents.values())]
+    providers, agents = runtime.sandboxes.providers, runtime.app.agents.values()
+    checks = [
+        each.check() for each in validated_providers(providers, agents, runtime.networks.temporal_address)
+    ]
     models = [agent.model_config for agent in runtime.app.agents.values()]
     await asyncio.gather(asyncio.to_thread(runtime.models.warm, models), *checks)
 
@@ -46,13 +49,16 @@ async def keep_house(client: Client, runtime: Runtime, options: Options) -> None
         options.search_attributes = options.search_attributes or await rpc.has_search_attributes(client)
 
 
-def validated_providers(providers: Providers, agents: Iterable[Agent]) -> set[Provider]:
-    """The providers that the agents use, each of which has accepted its agents' sandboxes."""
+def validated_providers(
+    providers: Providers, agents: Iterable[Agent], temporal_address: str = ""
+) -> set[Provider]:
+    """The providers that the agents use, each of which has accepted its agents' sandboxes and networks."""
     used = set()
     for agent in agents:
         if agent.uses_sandbox:
             try:
-                used.add(providers.validated(agent.sandbox_config))
+                used.add(provider := providers.validated(agent.sandbox_config))
+                Networks(provider.settings, providers, temporal_address).validate(agent)
             except OutlastError as error:
                 raise OutlastError(error.kind, f"Agent {agent.name!r}: {error}") from None
     return used

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from outlast.agents.app import App
 from outlast.core.settings import Settings
 from outlast.engine.sandboxes.manager import SandboxManager
+from outlast.engine.sandboxes.network import Networks
 from outlast.engine.session import Session
 from outlast.models.client import Models
 from outlast.sandboxes.registry import Providers
@@ -21,7 +22,9 @@ SESSION_OVERHEAD_BYTES = 50_000
 
 
 class Runtime:
-    def __init__(self, settings: Settings, app: App, store: Store, deployment: str) -> None:
+    def __init__(
+        self, settings: Settings, app: App, store: Store, deployment: str, temporal_address: str
+    ) -> None:
         self.settings = settings
         self.app = app
         self.store = store
@@ -30,6 +33,7 @@ class Runtime:
         )
         self.models = Models(settings)
         providers = Providers(settings, deployment, (agent.sandbox_config for agent in app.agents.values()))
+        self.networks = Networks(settings, providers, temporal_address)
         self.sandboxes = SandboxManager(settings, deployment, providers, store, self.snapshots)
         self.on_commit: Callable[[Checkpoint, Checkpoint], None] = lambda parent, checkpoint: None
         self.sessions: dict[str, Session] = {}

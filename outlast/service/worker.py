@@ -62,7 +62,7 @@ async def serving(app: App, settings: Settings | None = None) -> AsyncIterator[N
 
     async with AsyncExitStack() as stack:
         stack.push_async_callback(observer.close)
-        runtime = Runtime(settings, app, store, deployment)
+        runtime = Runtime(settings, app, store, deployment, client.service_client.config.target_host)
         if observer.metrics:
             runtime.on_commit = observer.metrics.step
         stack.push_async_callback(runtime.close)

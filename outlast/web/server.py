@@ -12,6 +12,7 @@ import uvicorn
 
 from outlast.client import Client
 from outlast.core.errors import OutlastError
+from outlast.sandboxes.network.reserved import reserving_desk
 from outlast.web.app import create_app
 from outlast.web.settings import WebSettings
 from outlast.web.tokens import AccessTokens
@@ -55,7 +56,7 @@ async def serve(
         timeout_graceful_shutdown=SHUTDOWN_GRACE_S,
     )
     server = _Server(config)
-    with _listen(host, port) as listener:
+    with _listen(host, port) as listener, reserving_desk(client.settings.home, listener.getsockname()[1]):
         # In the fragment, which a browser sends to no server, so that no log can hold it.
         announce(f"http://{_reachable(host)}:{listener.getsockname()[1]}/#token={quote(tokens.own, safe='')}")
         serving = asyncio.create_task(server.serve([listener]))

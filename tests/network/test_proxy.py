@@ -195,7 +195,9 @@ def test_only_tls_and_loopback_are_fit_for_a_secret():
     assert not Route.to(Host("10.0.0.5", 80), Policy((Host("10.0.0.5"),))).is_loopback
 
 
-async def test_a_server_that_the_proxy_cannot_verify_gets_no_secret_and_is_left_to_the_client(rig, new_server):
+async def test_a_server_that_the_proxy_cannot_verify_gets_no_secret_and_is_left_to_the_client(
+    rig, new_server
+):
     plain, secret = new_server(tls=True), new_server(tls=True)
     gate = await rig.gate(plain, secret, secret_for=secret, trusted=False)
     gate.allow_reads()

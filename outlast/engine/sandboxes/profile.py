@@ -17,7 +17,10 @@ def provider_of(agent: Agent, settings: Settings) -> str:
 def profile_of(agent: Agent, settings: Settings) -> str:
     """Agents share a sandbox only if this is equal, so a handoff passes on no secret and no network."""
     facts = [provider_of(agent, settings), agent.sandbox_config.model_dump_json(exclude_defaults=True)]
-    return hashlib.sha256(repr([*facts, sorted(agent.secrets)]).encode()).hexdigest()[:8]
+    if agent.may_use_network:
+        facts.append(f"may request more: {agent.may_request_network}")
+    secrets = sorted([*agent.plain_secrets, *map(repr, agent.host_secrets)])
+    return hashlib.sha256(repr([*facts, secrets]).encode()).hexdigest()[:8]
 
 
 def setup_of(agent: Agent) -> str:
@@ -37,30 +40,26 @@ def generation_of(name: str) -> int:
 
 
 def secrets_of(agent: Agent) -> dict[str, str]:
-    for name in agent.secrets:
+    """The values that enter the sandbox. Raises if the worker lacks any of the agent's secrets."""
+    for name in agent.secret_names:
         if not os.environ.get(name):
             raise OutlastError("missing_secret", f"Agent {agent.name!r} needs {name}; set it for the worker")
-    return {name: os.environ[name] for name in agent.secrets}
+    return {name: os.environ[name] for name in agent.plain_secrets}
+
+
+def certificates_of(agent: Agent) -> str:
+    try:
+        return "\n".join(path.read_text("utf-8-sig") for path in agent.sandbox_config.ca_certificates)
+    except (OSError, UnicodeError) as error:
+        raise OutlastError("bad_certificate", f"A CA certificate cannot be read as PEM: {error}") from None
 
 
 def environment_of(agent: Agent, settings: Settings, mounts: Sequence[str]) -> Environment:
     config = agent.sandbox_config
-    proxy = {}
-    if config.proxy:
-        proxy = {
-            "http_proxy": config.proxy,
-            "https_proxy": config.proxy,
-            "no_proxy": "localhost,127.0.0.1,::1",
-        }
-        proxy |= {name.upper(): value for name, value in proxy.items()}
-    try:
-        certificates = "\n".join(path.read_text("utf-8-sig") for path in config.ca_certificates)
-    except (OSError, UnicodeError) as error:
-        raise OutlastError("bad_certificate", f"A CA certificate cannot be read as PEM: {error}") from None
     return Environment(
-        variables=proxy | config.env,
+        variables=config.env,
         secrets=secrets_of(agent),
-        ca_certificates=certificates,
+        ca_certificates=certificates_of(agent),
         setup=config.setup,
         mounts=tuple(mounts),
         max_files=settings.max_files,

@@ -1,0 +1,98 @@
+"""From an agent, and the hosts granted to its task, to the policy that its sandbox gets."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from outlast.agents.agent import Agent
+from outlast.core.errors import OutlastError
+from outlast.core.settings import Settings
+from outlast.engine.sandboxes.profile import certificates_of, provider_of
+from outlast.sandboxes.network.control import Proxy, proxy_variables
+from outlast.sandboxes.network.hosts import Host
+from outlast.sandboxes.network.policy import Policy
+from outlast.sandboxes.network.reserved import reserved_hosts
+from outlast.sandboxes.network.secrets import Credential
+from outlast.sandboxes.operations import Environment
+from outlast.sandboxes.provider import Provider
+from outlast.sandboxes.registry import Providers
+
+_SETUP_STEP = 0
+"""Before every command's step, so that a late worker's setup cannot open a command's gate."""
+
+
+@dataclass
+class Networks:
+    settings: Settings
+    providers: Providers
+    temporal_address: str = ""
+
+    def policy(self, agent: Agent, granted: Sequence[str] = ()) -> Policy | None:
+        """None for an agent that can never have a network. Only one that may ask gets the task's grants."""
+        if not agent.may_use_network:
+            return None
+        policy = self._own_policy(agent)
+        for host in granted if agent.may_request_network else ():
+            # It may have been granted to an agent on another provider.
+            with suppress(OutlastError):
+                wider = replace(policy, hosts=(*policy.hosts, Host.parse(host)))
+                self._provider(agent).validate_policy(agent.sandbox_config, wider)
+                policy = wider
+        return self._with_reserved(policy)
+
+    def validate(self, agent: Agent, requested: Sequence[str] = ()) -> None:
+        """Raise `OutlastError` unless the agent can have its own hosts and those `requested`."""
+        if not agent.may_use_network:
+            if agent.sandbox_config.proxy or agent.host_secrets:
+                option = "`proxy`" if agent.sandbox_config.proxy else "a `Secret` with hosts"
+                raise OutlastError("bad_sandbox", f"{option} needs a network: set the sandbox's `network`")
+            return
+        policy = self._own_policy(agent)
+        policy = replace(policy, hosts=(*policy.hosts, *map(Host.parse, requested)))
+        self._with_reserved(policy).check()
+        self._provider(agent).validate_policy(agent.sandbox_config, policy)
+
+    def has_proxy(self, agent: Agent) -> bool:
+        return self.proxy(agent, "any") is not None
+
+    def proxy(self, agent: Agent, sandbox: str) -> Proxy | None:
+        return self._provider(agent).proxy(sandbox) if agent.may_use_network else None
+
+    def environment(self, agent: Agent, sandbox: str, base: Environment) -> Environment:
+        """With what lets programs use the network with no set-up."""
+        variables = {secret.name: secret.placeholder for secret in agent.host_secrets}
+        certificates = base.ca_certificates
+        if proxy := self.proxy(agent, sandbox):
+            variables |= proxy_variables(proxy.URL)
+            certificates += "\n" + proxy.certificate()
+        elif agent.sandbox_config.proxy:
+            variables |= proxy_variables(agent.sandbox_config.proxy)
+        changes = {"variables": variables | base.variables, "ca_certificates": certificates}
+        return base.model_copy(update=changes)
+
+    async def open_for_setup(self, agent: Agent, granted: Sequence[str], sandbox: str) -> None:
+        """Setup commands run again in every sandbox, so they need no mark."""
+        proxy = self.proxy(agent, sandbox) if agent.sandbox_config.setup else None
+        if proxy and (policy := self.policy(agent, granted)) and policy.hosts:
+            gate = await proxy.open_gate(_SETUP_STEP, "setup", policy)
+            gate.allow_writes()
+            gate.close()
+
+    def _own_policy(self, agent: Agent) -> Policy:
+        config = agent.sandbox_config
+        credentials = [Credential(each, os.environ.get(each.name, "").strip()) for each in agent.host_secrets]
+        return Policy(
+            hosts=config.hosts,
+            credentials=tuple(credentials),
+            upstream_proxy=config.proxy,
+            ca_certificates=certificates_of(agent),
+        )
+
+    def _with_reserved(self, policy: Policy) -> Policy:
+        if not policy.hosts:
+            return policy
+        return replace(policy, reserved=reserved_hosts(self.settings, self.temporal_address))
+
+    def _provider(self, agent: Agent) -> Provider:
+        return self.providers.get(provider_of(agent, self.settings))
