@@ -3,9 +3,8 @@ ARG BASE=python:3.13.7-slim-trixie
 FROM ${BASE}
 
 # Local sandboxes see this image's /usr, so the tools that agents need are installed here.
-# slirp4netns is left out on purpose: a sandbox with a network could reach Temporal and approve its own calls.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends bubblewrap ca-certificates curl git procps ripgrep \
+    && apt-get install --yes --no-install-recommends bubblewrap ca-certificates curl git procps ripgrep slirp4netns \
     && rm -rf /var/lib/apt/lists/*
 
 # Outside /usr, where no sandbox sees it.

@@ -154,6 +154,8 @@ services:
       OPENAI_BASE_URL: ${OPENAI_BASE_URL:-https://api.openai.com/v1}
       OUTLAST_MODEL: ${OUTLAST_MODEL:-}
       OUTLAST_SANDBOX: local
+      # No sandbox may be given these: it could approve its own calls there.
+      OUTLAST_RESERVED_HOSTS: temporal,temporal-ui,desk
       OUTLAST_METRICS_ADDRESS: 0.0.0.0:9464
     volumes: ["${OUTLAST_APP_DIR:-./examples}:/app:ro"]
     # What bubblewrap needs to make each sandbox's namespaces. There is no Docker socket and no capability.
