@@ -21,6 +21,7 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "status": reading.status,
         "watch": starting.watch,
         "log": reading.log,
+        "request": reading.request,
         "diff": workspace.diff,
         "apply": workspace.apply,
         "files": workspace.files,

@@ -18,7 +18,7 @@ class SandboxActivities(Activities):
             session, _ = await self.session_for(step)
             with self.joined(session):
                 head = await session.load(step.after)
-                agent = self.runtime.app.agent(head.checkpoint.state.agent)
+                agent = self.runtime.app.agent(head.checkpoint.state.sandbox_agent)
                 result = result_at(head.checkpoint)
                 result.sandbox, is_new = await session.sandbox.start(head, agent)
         has_content = (
@@ -34,7 +34,9 @@ class SandboxActivities(Activities):
             # If the sandbox holds something else, the tool step makes a new one.
             with self.joined(session), suppress(Stale, Superseded):
                 head = await session.load(step.after)
-                await session.sandbox.restore(head, self.runtime.app.agent(head.checkpoint.state.agent))
+                await session.sandbox.restore(
+                    head, self.runtime.app.agent(head.checkpoint.state.sandbox_agent)
+                )
 
     @activity.defn
     async def save_sandbox(self, step: Step) -> StepResult:
@@ -47,6 +49,6 @@ class SandboxActivities(Activities):
             with self.joined(session):
                 await session.drop_work()
                 checkpoint = (await session.load(step.after)).checkpoint
-                agent = self.runtime.app.agents.get(checkpoint.state.agent)
+                agent = self.runtime.app.agents.get(checkpoint.state.sandbox_agent)
                 await session.sandbox.remove(checkpoint, agent, for_good=False)
             await self.runtime.close_session(step.task)

@@ -29,16 +29,29 @@ SANDBOX_KEEPS_DYING = (
 )
 
 
-def instructions(agent: Agent) -> str:
+def instructions(
+    agent: Agent, programs: Sequence[str] | None = None, protected: Sequence[Sequence[str]] = ()
+) -> str:
     """The same text at every step, so that the server can cache it."""
     parts = [agent.instructions]
     if agent.sandbox_tools:
-        network = "" if agent.sandbox_config.network else " The sandbox has no network."
-        parts.append(f"You work in a sandbox, in /workspace. Only files there are kept.{network}")
-    if agent.secrets:
+        facts = [
+            "You work in a sandbox, in /workspace. Files there and in your home are kept.",
+            _reach(agent),
+        ]
+        parts.append(" ".join([*facts, installed(programs)] if programs else facts))
+    if protected:
+        globs = ", ".join(glob for globs in protected for glob in globs)
         parts.append(
-            f"Commands have these secret variables, which output never shows: {', '.join(agent.secrets)}."
+            f"These paths are protected. A call that changes, adds or removes one is undone: {globs}"
         )
+    if names := ", ".join(agent.plain_secrets):
+        parts.append(f"Commands have these secret variables, which output never shows: {names}.")
+    parts += [
+        f"${secret.name} holds a placeholder. It works as the real secret in a request's header to "
+        f"{', '.join(secret.hosts)}, and nowhere else."
+        for secret in agent.host_secrets
+    ]
     if agent.code:
         parts.append(
             "To run code, put it in a fenced block marked `python` or `sh`. You are then sent its output. "
@@ -48,6 +61,32 @@ def instructions(agent: Agent) -> str:
         schema = json.dumps(agent.output.model_json_schema())
         parts.append(f"Your final answer must be only JSON that fits this schema: {schema}")
     return "\n\n".join(filter(None, parts))
+
+
+def _reach(agent: Agent) -> str:
+    hosts = map(str, agent.sandbox_config.hosts)
+    names = ", ".join("every public host" if host == "*" else host for host in hosts)
+    reach = f"Commands can reach {names}, and nothing else." if names else "The sandbox has no network."
+    how_to_ask = " Ask for all the hosts that you need in one request." if agent.may_request_network else ""
+    return reach + how_to_ask
+
+
+def installed(programs: Sequence[str]) -> str:
+    return f"Installed: {', '.join(programs)}, and the usual shell commands."
+
+
+def step_undone(paths: Sequence[str]) -> str:
+    return (
+        "This call was undone, with all its changes to files, because protected paths changed while it ran: "
+        f"{_listed(paths, ', ', most=20)}. Leave them as they are. If one is wrong, say so in your answer."
+    )
+
+
+def jobs_undone(paths: Sequence[str]) -> str:
+    return (
+        "Your background jobs were stopped, and their latest changes undone, because they changed protected "
+        f"paths: {_listed(paths, ', ', most=20)}."
+    )
 
 
 def no_code(stop_word: str) -> str:

@@ -89,6 +89,14 @@ async def log(
         show(out, [*conversation.step(entry), Text()])
 
 
+async def request(
+    task: options.Task,
+    step: Annotated[int | None, Option(metavar="N", help="By default, the model's last reply.")] = None,
+) -> None:
+    """Print the request that the model answered at a step, as JSON."""
+    result_json(await new_client().model_request(task, step))
+
+
 async def approvals(
     task: options.AnyTask = None, labels: options.Labels = None, as_json: options.Json = False
 ) -> None:

@@ -14,6 +14,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from outlast.client import decisions, stored
 from outlast.client.apply import Applied, Applier, ApplyHistory
 from outlast.client.launch import Launcher, checked
+from outlast.client.model_requests import model_request
 from outlast.core.contracts import Decided, Decision, Limits, Say, SentEvent, Status, TaskInput, WorkspaceRef
 from outlast.core.error_kinds import BAD_EDIT, BAD_INPUT, UNKNOWN_APPROVAL, WRONG_STORE
 from outlast.core.errors import Error, Outage, OutlastError
@@ -247,6 +248,10 @@ class Client(Launcher):
             raise OutlastError("too_long", f"The event's data is over {MAX_SIGNAL_BYTES:,} bytes")
         if not await asyncio.to_thread(_was_sent, MessageLog(task_store, name), id, text):
             await self._send(task_store, "event", event)
+
+    async def model_request(self, task: str, step: int | None = None) -> dict[str, Any]:
+        """The body of the request that the model answered at that step. By default, at its last reply."""
+        return await asyncio.to_thread(model_request, self._task_store(task), step)
 
     async def pause(self, task: str) -> None:
         """Stop after the step under way, and release the sandbox."""

@@ -75,6 +75,10 @@ class StepContext:
         return self.runtime.app.agent(self.state.agent)
 
     @property
+    def sandbox_agent(self) -> Agent:
+        return self.runtime.app.agent(self.state.sandbox_agent)
+
+    @property
     def registry(self) -> Registry:
         return self.runtime.app.registry(self.state.agent)
 

@@ -60,7 +60,8 @@ def after_reply(agent: Agent, state: TaskState, reply: Reply, calls: Sequence[Pe
 def after_result(app: App, state: TaskState, reply: Reply, result: CallResult) -> Transition:
     """Take the result of the first pending call."""
     agent, call = app.agent(state.agent), state.pending[0]
-    state = with_warnings(state.but(pending=state.pending[1:]), result.warnings)
+    result = result.but(notices=(*state.notices, *result.notices))
+    state = with_warnings(state.but(pending=state.pending[1:], notices=()), result.warnings)
     if result.usage:
         state = state.but(usage=state.usage + result.usage)
     if result.answer:
@@ -105,9 +106,17 @@ def after_messages(state: TaskState, messages: Sequence[UserMessage]) -> Transit
 
 
 def take_over(agent: Agent, state: TaskState) -> TaskState:
-    """Put `agent` to work. The checks of earlier agents still have to pass."""
+    """Put `agent` to work. The checks and the protected paths of earlier agents still hold."""
+    # The task's own check needs the tools of whoever does the work, but must not gain secrets on the way.
+    checks = tuple(
+        check.but(agent=agent.name)
+        if agent.uses_sandbox and check.is_the_tasks and not (check.agent and agent.secrets)
+        else check
+        for check in state.checks
+    )
+    protected = tuple(dict.fromkeys(filter(None, (*state.protected, tuple(agent.protect)))))
     state = state.but(agent=agent.name, transfer=None, answer=None, auto_replies=0)
-    return with_check(agent, state, agent.verify)
+    return with_check(agent, state.but(checks=checks, protected=protected), agent.verify)
 
 
 def with_warnings(state: TaskState, warnings: Sequence[str]) -> TaskState:
@@ -117,7 +126,13 @@ def with_warnings(state: TaskState, warnings: Sequence[str]) -> TaskState:
 def with_check(agent: Agent, state: TaskState, command: str | None) -> TaskState:
     if not command or any(check.command == command for check in state.checks):
         return state
-    check = Check(command=command, timeout_s=agent.verify_timeout_s, rounds=agent.verify_rounds)
+    check = Check(
+        command=command,
+        timeout_s=agent.verify_timeout_s,
+        rounds=agent.verify_rounds,
+        agent=agent.name if agent.uses_sandbox else None,
+        is_the_tasks=command != agent.verify,
+    )
     return state.but(checks=(*state.checks, check))
 
 

@@ -15,6 +15,7 @@ from outlast.agents.tools.definition import AnyTool, Tool, ToolError
 from outlast.core.contracts import check_nesting, explain
 from outlast.core.conversation import ToolCall
 from outlast.core.errors import Outage, OutlastError
+from outlast.core.secrets import without_secrets
 from outlast.core.text import preview
 from outlast.models.base import ToolSpec
 
@@ -47,7 +48,7 @@ def parse_arguments(text: str) -> dict[str, Any]:
 
 
 def describe_error(error: BaseException) -> str:
-    return str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
+    return without_secrets(str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}")
 
 
 class Registry:

@@ -1,5 +1,6 @@
 """Running an operation in the sandbox, with its effect on the workspace exactly once."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from outlast.agents import prompts
@@ -10,10 +11,11 @@ from outlast.engine.attempts import ensure_current
 from outlast.engine.context import StepContext
 from outlast.engine.in_flight import UNKNOWN
 from outlast.engine.sandboxes.lease import Lease
-from outlast.engine.sandboxes.profile import secrets_of, setup_of
+from outlast.engine.sandboxes.profile import profile_of, secrets_of, setup_of
+from outlast.engine.sandboxes.programs import known_programs
 from outlast.guest.secrets import Masker, as_text
 from outlast.sandboxes.guest_client import Stale
-from outlast.sandboxes.operations import Operation, Read, Shell, ViewImage
+from outlast.sandboxes.operations import Operation, Outcome, Read, Shell, ViewImage
 from outlast.storage.checkpoints.live import LiveOutput
 from outlast.storage.checkpoints.records import CallResult
 
@@ -21,26 +23,29 @@ MAX_LOSSES = 4
 """How often a command may take its sandbox down with it before the model is told."""
 
 
-async def run_command(ctx: StepContext, key: str, operation: Operation) -> CallResult:
+async def run_command(ctx: StepContext, key: str, operation: Operation, *, live: bool = True) -> CallResult:
+    """With `live`, watchers see the output while it runs."""
     step, losses = ctx.session.sandbox.losses
     if step == ctx.step and losses >= MAX_LOSSES:
         return await ctx.session.calls.earlier(key) or CallResult(
             text=prompts.SANDBOX_KEEPS_DYING, is_error=True
         )
     try:
-        return await _run(ctx, key, operation, reuse=True)
+        return await _run(ctx, key, operation, live, reuse=True)
     except Stale:
         await ctx.confirmed()  # Only then may this worker replace the sandbox.
-        return await _run(ctx, key, operation, reuse=False)
+        return await _run(ctx, key, operation, live, reuse=False)
 
 
-async def _run(ctx: StepContext, key: str, operation: Operation, reuse: bool) -> CallResult:
+async def _run(ctx: StepContext, key: str, operation: Operation, live: bool, reuse: bool) -> CallResult:
     marked = _reaches_outside(ctx, operation)
-    if marked or (ctx.agent.sandbox_config.setup and ctx.agent.sandbox_config.network):
+    if marked or (ctx.sandbox_agent.sandbox_config.setup and ctx.sandbox_agent.sandbox_config.network):
         await ctx.confirmed()
     # A mark names the one guest that may run the command, so that guest must be known to be alive.
     command_s = operation.timeout_s if isinstance(operation, Shell) else 0
-    leasing = ctx.session.sandbox.lease(ctx.head, ctx.agent, command_s=command_s, reuse=reuse, confirm=marked)
+    leasing = ctx.session.sandbox.lease(
+        ctx.head, ctx.sandbox_agent, command_s=command_s, reuse=reuse, confirm=marked
+    )
     async with leasing as lease:
         notices = (prompts.NEW_SANDBOX,) if lease.replaces_another else ()
         if marked and not await ctx.session.calls.claim(key, ctx.step, lease.guest.guest_id, ctx.decision):
@@ -48,23 +53,23 @@ async def _run(ctx: StepContext, key: str, operation: Operation, reuse: bool) ->
         else:
             if marked:
                 await ensure_current()
-            result = await _carry_out(ctx, lease, operation)
+            result = await _carry_out(ctx, lease, operation, live)
     return result.but(notices=(*notices, *result.notices), warnings=(*lease.warnings, *result.warnings))
 
 
-async def _carry_out(ctx: StepContext, lease: Lease, operation: Operation) -> CallResult:
+async def _carry_out(ctx: StepContext, lease: Lease, operation: Operation, live: bool) -> CallResult:
     store = partial(ctx.runtime.snapshots.extend, ctx.parent.task, ctx.parent.workspace)
     # The guest masks only its own secrets, and an earlier agent's may lie in the workspace.
     masker = Masker(ctx.runtime.app.secret_values())
     try:
-        with LiveOutput(ctx.head.task_store, ctx.step) as live:
+        with LiveOutput(ctx.head.task_store, ctx.step) as output:
             ran = await lease.guest.run(
                 step=ctx.step,
                 holds=lease.workspace_token,
                 operation=operation,
                 store=store,
-                secrets=secrets_of(ctx.agent),
-                on_output=lambda text: live.write(as_text(masker.feed(text.encode()))),
+                secrets=secrets_of(ctx.sandbox_agent),
+                on_output=lambda text: output.write(as_text(masker.feed(text.encode()))) if live else None,
             )
     except OutlastError as error:
         if error.kind not in (WORKSPACE_LIMIT, BAD_SNAPSHOT):
@@ -82,15 +87,25 @@ async def _carry_out(ctx: StepContext, lease: Lease, operation: Operation) -> Ca
         text=outcome.text,
         is_error=not outcome.ok,
         images=(outcome.image,) if outcome.image else (),
-        notices=(prompts.skipped_paths(outcome.skipped_paths),) if outcome.skipped_paths else (),
+        notices=tuple(_notices(ctx, outcome)),
         workspace=ran.stored,
-        sandbox=lease.record(ran.workspace_token, ran.stored, setup_of(ctx.agent), outcome),
+        sandbox=lease.record(ran.workspace_token, ran.stored, setup_of(ctx.sandbox_agent), outcome),
     )
+
+
+def _notices(ctx: StepContext, outcome: Outcome) -> Iterator[str]:
+    if outcome.skipped_paths:
+        yield prompts.skipped_paths(outcome.skipped_paths)
+    agent, last = ctx.sandbox_agent, ctx.parent.sandbox
+    if outcome.programs and known_programs(ctx.runtime.sandboxes, agent) is None:
+        was_told = last and last.guest_id and last.profile == profile_of(agent, ctx.runtime.settings)
+        if not was_told:
+            yield prompts.installed(outcome.programs)
 
 
 def _reaches_outside(ctx: StepContext, operation: Operation) -> bool:
     """Whether restoring the workspace might not undo the operation."""
     if isinstance(operation, Read | ViewImage):
         return False
-    networked = isinstance(operation, Shell) and bool(ctx.agent.sandbox_config.network)
+    networked = isinstance(operation, Shell) and bool(ctx.sandbox_agent.sandbox_config.network)
     return networked or any(not mount.read_only for mount in ctx.state.mounts)

@@ -4,6 +4,8 @@ import secrets
 
 from outlast.agents import prompts
 from outlast.agents.agent import DEFAULT_MAX_TURNS, Agent
+from outlast.agents.project import Briefing
+from outlast.agents.protection import Protection
 from outlast.core.contracts import Failure, Limits, TaskInput
 from outlast.core.conversation import Message, UserMessage
 from outlast.core.error_kinds import WRONG_STORE
@@ -69,10 +71,14 @@ def first_checkpoint(runtime: Runtime, request: Request, given: TaskInput, run: 
     messages: list[Message] = [UserMessage(text=request.prompt, source="prompt")]
     if manifest.snapshot.files or manifest.mounts or manifest.descriptions:
         messages.append(UserMessage(text=describe(manifest, runtime.snapshots)))
+    messages += Briefing(runtime.snapshots, manifest.snapshot, (), runtime.app.secret_values()).at_start()
     if conflicts:
         messages.append(UserMessage(text=prompts.merge_conflicts(conflicts)))
     state = transitions.take_over(agent, first.state.but(mounts=manifest.mounts))
     state = with_attempts(transitions.with_check(agent, state, request.verify), request)
+    if agent.protect and Protection(runtime.snapshots, [agent.protect]).covers_nothing_in(manifest.snapshot):
+        warning = "`protect` matches no path yet. Its globs start at /workspace, as in 'repo/tests/**'"
+        state = transitions.with_warnings(state, [warning])
     if only_merges and conflicts:
         failure = Failure(kind="merge_conflict", message=preview("; ".join(conflicts), 1000))
         state = state.but(next="failed", failure=failure)
@@ -123,6 +129,7 @@ def _from_parent(runtime: Runtime, request: Request, first: Checkpoint) -> tuple
     sandbox = parent.sandbox and parent.sandbox.but(
         name="", guest_id="", workspace_token=None, step=0, is_new=False
     )
-    return first.but(home=parent.home, sandbox=sandbox), Resolved(
+    state = first.state.but(protected=parent.state.protected)
+    return first.but(home=parent.home, sandbox=sandbox, state=state), Resolved(
         snapshot=parent.workspace, mounts=parent.state.mounts
     )

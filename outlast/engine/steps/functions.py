@@ -17,6 +17,7 @@ from outlast.agents.tools.threads import in_own_thread
 from outlast.core.conversation import Image
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.faults import fault_point
+from outlast.core.secrets import without_secrets
 from outlast.core.text import well_formed
 from outlast.engine.context import StepContext
 from outlast.engine.steps import hooks
@@ -60,7 +61,7 @@ async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> CallRes
                 result = result.but(is_error=True, notices=(prompts.workspace_refused(error.message),))
     except Exception as error:
         if isinstance(error, Outage) and tool.idempotent:
-            raise
+            raise Outage(error.kind, without_secrets(error.message), error.retry_after) from None
         if not isinstance(error, ToolError):
             logger.warning("The tool %s failed: %s", tool.name, type(error).__name__)
         text = f"Timed out after {tool.timeout_s:g} s." if deadline.expired() else describe_error(error)

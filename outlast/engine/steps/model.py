@@ -15,13 +15,16 @@ from outlast.core.errors import Outage, OutlastError
 from outlast.core.faults import fault_point
 from outlast.engine import transitions
 from outlast.engine.context import StepContext, StepOutcome
+from outlast.engine.sandboxes.programs import known_programs
 from outlast.engine.steps import calls, limits
-from outlast.models import clipping, compaction
+from outlast.models import clipping, compaction, wire
 from outlast.models.base import BrokenReply, CompletionRequest, ContextOverflow, RequestRefused
 from outlast.models.budget import Budget, OverBudget
+from outlast.models.envelope import Envelope
+from outlast.models.outgoing import Outgoing
 from outlast.models.workarounds import after_compaction
 from outlast.storage.checkpoints.live import LiveOutput
-from outlast.storage.checkpoints.records import TaskState
+from outlast.storage.checkpoints.records import EnvelopeRef, TaskState
 
 COMPACT_AT = 0.8
 """The share of the context window at which the conversation is compacted."""
@@ -58,7 +61,11 @@ async def call_model(ctx: StepContext) -> StepOutcome:
     if completion.workarounds != request.workarounds:
         state = _remembering(state, endpoint.origin, request, completion.workarounds)
     state, follow_up = transitions.after_reply(ctx.agent, state, reply, await calls.plan(ctx, reply))
-    return ctx.checkpoint("model", _summary(reply), state, messages=(reply, *follow_up), model=endpoint.model)
+    sent = Outgoing(request, endpoint, model.options).with_workarounds(completion.workarounds)
+    state, envelope = _recording(ctx, state, sent)
+    return ctx.checkpoint(
+        "model", _summary(reply), state, messages=(reply, *follow_up), model=endpoint.model, envelope=envelope
+    )
 
 
 async def compact(ctx: StepContext) -> StepOutcome:
@@ -82,14 +89,24 @@ async def compact(ctx: StepContext) -> StepOutcome:
 async def _request(ctx: StepContext) -> CompletionRequest:
     agent = ctx.agent
     origin = ctx.runtime.models.endpoint(agent.model_config).origin
+    programs = known_programs(ctx.runtime.sandboxes, agent)
     return CompletionRequest(
-        instructions=prompts.instructions(agent),
+        instructions=prompts.instructions(agent, programs, ctx.state.protected),
         messages=ctx.head.context,
         tools=[] if agent.code else await ctx.registry.offered(ctx.tool_context()),
         cache_key=hashlib.sha256(ctx.parent.task.encode()).hexdigest()[:32],
         web_search=agent.web_search,
         workarounds=ctx.state.workarounds.get(origin) or Workarounds(),
     )
+
+
+def _recording(ctx: StepContext, state: TaskState, sent: Outgoing) -> tuple[TaskState, str | None]:
+    """Also returns the request's envelope if the checkpoint must hold it, which is when it has changed."""
+    envelope = wire.encode(Envelope.of(sent).model_dump()).decode()
+    ref = EnvelopeRef(step=ctx.step, digest=wire.digest(envelope))
+    if state.envelope and state.envelope.digest == ref.digest:
+        return state, None
+    return state.but(envelope=ref), envelope
 
 
 def _summary(reply: Reply) -> str:

@@ -3,11 +3,13 @@
 from contextlib import suppress
 from functools import partial
 
+from outlast.agents import prompts
 from outlast.core.error_kinds import BAD_SNAPSHOT, WORKSPACE_LIMIT
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
 from outlast.engine.context import StepContext, StepOutcome
 from outlast.engine.sandboxes.profile import profile_of, secrets_of
+from outlast.engine.steps import protect
 from outlast.engine.transitions import with_warnings
 from outlast.sandboxes.guest_client import Stale, Superseded
 from outlast.sandboxes.operations import Sync
@@ -25,8 +27,7 @@ async def save(ctx: StepContext) -> StepOutcome:
             if error.kind not in (WORKSPACE_LIMIT, BAD_SNAPSHOT):
                 raise
             warning = preview(f"What background processes wrote was not saved: {error}", 160)
-            sandbox = ctx.parent.sandbox and ctx.parent.sandbox.but(workspace_token=None, step=ctx.step)
-            return ctx.checkpoint("sandbox", warning, with_warnings(ctx.state, [warning]), sandbox=sandbox)
+            return _not_saved(ctx, warning, notice=warning)
         if not isinstance(outcome, bool):
             return outcome
         processes_alive = outcome
@@ -56,5 +57,14 @@ async def _sync(ctx: StepContext) -> StepOutcome | bool:
         )
     if ran.stored.id == ctx.parent.workspace.id:
         return ran.outcome.processes_alive
+    if paths := await protect.violations(ctx, ran.stored):
+        return _not_saved(ctx, protect.warning(ctx, paths), notice=prompts.jobs_undone(paths))
     sandbox = lease.record(ran.workspace_token, ran.stored, outcome=ran.outcome)
     return ctx.checkpoint("sandbox", "saved the sandbox", ctx.state, workspace=ran.stored, sandbox=sandbox)
+
+
+def _not_saved(ctx: StepContext, warning: str, notice: str) -> StepOutcome:
+    """Gives the sandbox up with what it holds."""
+    sandbox = ctx.parent.sandbox and ctx.parent.sandbox.but(workspace_token=None, step=ctx.step)
+    state = with_warnings(ctx.state.but(notices=(*ctx.state.notices, notice)), [warning])
+    return ctx.checkpoint("sandbox", warning, state, sandbox=sandbox)

@@ -6,9 +6,10 @@ from dataclasses import replace
 from functools import partial
 
 from outlast.agents import prompts
+from outlast.agents.project import Briefing, mentioned_paths
 from outlast.agents.tools.registry import Allowed, Refused
 from outlast.agents.tools.waits import Delegate
-from outlast.core.conversation import ToolCall
+from outlast.core.conversation import Message, ToolCall
 from outlast.core.error_kinds import UNKNOWN_TOOL
 from outlast.core.errors import Error, OutlastError
 from outlast.core.faults import fault_point
@@ -16,7 +17,7 @@ from outlast.core.protocol import Wait
 from outlast.core.text import mask, preview, well_formed
 from outlast.engine import transitions
 from outlast.engine.context import StepContext, StepOutcome
-from outlast.engine.steps import approvals, hooks, limits, waits
+from outlast.engine.steps import approvals, hooks, limits, protect, waits
 from outlast.engine.steps.calls import call_of
 from outlast.engine.steps.commands import run_command
 from outlast.engine.steps.delegate import delegate
@@ -25,6 +26,7 @@ from outlast.engine.workspace import NotYet, TooEarly
 from outlast.sandboxes.operations import Shell
 from outlast.storage.checkpoints.records import CallRecord, CallResult, Pending
 from outlast.storage.checkpoints.views import call_key, side_by_side
+from outlast.storage.snapshots import Snapshot
 
 MAX_DELEGATED_AT_ONCE = 32
 
@@ -45,8 +47,10 @@ async def run_tool(ctx: StepContext) -> StepOutcome:
     if isinstance(settled, Wait):
         return ctx.unfinished(wait=settled)
 
-    result = _for_the_model(ctx, pending, settled)
+    result = await protect.undo_violations(ctx, _for_the_model(ctx, pending, settled))
     state, messages = transitions.after_result(ctx.runtime.app, ctx.state, ctx.head.reply, result)
+    if not state.pending and pending.source != "verify":  # Nothing may come between a reply's results.
+        messages += await _brief(ctx, result.workspace or ctx.parent.workspace)
     tool = preview(call_of(ctx, ctx.head.reply, pending).name)
     return ctx.checkpoint(
         "tool",
@@ -58,6 +62,14 @@ async def run_tool(ctx: StepContext) -> StepOutcome:
         ),
         **{name: value for name in ("workspace", "home", "sandbox") if (value := getattr(result, name))},
     )
+
+
+async def _brief(ctx: StepContext, workspace: Snapshot) -> tuple[Message, ...]:
+    """The instructions and skills of the directories in which the model has begun to work."""
+    if not (workspace.files and (paths := mentioned_paths(ctx.head.reply))):
+        return ()
+    briefing = Briefing(ctx.runtime.snapshots, workspace, ctx.head.context, ctx.runtime.app.secret_values())
+    return tuple(await asyncio.to_thread(briefing.for_paths, paths))
 
 
 async def _join_side_by_side(ctx: StepContext) -> CallResult | None:
@@ -97,7 +109,8 @@ async def _settle(ctx: StepContext, pending: Pending, ahead: int = 0) -> Settled
     key, decision = call_key(ctx.state, pending), ctx.decision
     if pending.source == "verify":
         check = ctx.state.checks[pending.index]
-        return await run_command(ctx, key, Shell(script=check.command, timeout_s=check.timeout_s))
+        script = await protect.check_script(ctx, check.command)
+        return await run_command(ctx, key, Shell(script=script, timeout_s=check.timeout_s))
 
     call, tool_ctx = call_of(ctx, ctx.head.reply, pending), ctx.tool_context(key, NotYet() if ahead else None)
     # An earlier attempt may have run this call under other rules. Check before reporting it as not run.
@@ -132,7 +145,8 @@ async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> CallRes
         return await waits.poll(ctx, key, wanted)
     if isinstance(wanted, Shell):
         wanted.timeout_s = min(wanted.timeout_s, call.tool.timeout_s)
-    return await run_command(ctx, key, wanted)
+    # An `after` hook may be there to redact the output, and it sees that only at the end.
+    return await run_command(ctx, key, wanted, live=not (call.tool.after or ctx.agent.after_tool))
 
 
 async def _later_delegations(ctx: StepContext) -> dict[str, Delegate]:

@@ -2,8 +2,6 @@
 
 import json
 import logging
-import os
-import re
 import sys
 from collections.abc import Iterable
 from contextvars import ContextVar
@@ -11,16 +9,13 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from outlast.core.contracts import TASK_WORKFLOW
+from outlast.core.secrets import as_errors_quote, secrets_in_environment
 from outlast.core.settings import EnvSettings
 from outlast.core.text import mask
 
 current_task: ContextVar[str | None] = ContextVar("current_task", default=None)
 """Set for each activity. Its asyncio tasks, `to_thread` calls and tool functions inherit it."""
 
-_SECRET_NAME = re.compile(r"(KEY|SECRET|TOKENS?|PASSWORD|PWD|CREDENTIALS?|HEADERS|CONNECTION_STRING)(_|$)")
-_NOT_SECRET = re.compile(r"^(OLD)?PWD$|_(PATH|FILE)$")
-_SHORTEST_SECRET = 8
-"""Of the values that only their variable's name marks as secret. `MAX_TOKENS=100` must not mask each 100."""
 _secrets: set[str] = set()
 
 
@@ -32,7 +27,7 @@ class LogSettings(EnvSettings):
 def configure_logging(level: int | str = logging.INFO) -> None:
     """Log to stderr from `level` up, or from `OUTLAST_LOG_LEVEL`. Libraries only get to warn."""
     settings = LogSettings.load()
-    hide(_secrets_in_environment())
+    hide(secrets_in_environment())
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Json() if settings.log_format == "json" else _Text())
     logging.basicConfig(level=settings.log_level or level, handlers=[handler], force=True)
@@ -53,19 +48,7 @@ _LIBRARIES = (
 def hide(secrets: Iterable[str]) -> None:
     """Mask these in every later line, also where an exception shows them escaped."""
     global _secrets
-    forms = {form for secret in secrets for form in (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1])}
-    _secrets = _secrets | forms  # A new set, since another thread may be reading the old one.
-
-
-def _secrets_in_environment() -> list[str]:
-    values = [os.environ.get("OUTLAST_WEBHOOK_URL", "")]
-    values += [entry.partition(":")[2].strip() for entry in os.environ.get("OUTLAST_TOKENS", "").split(",")]
-    values += [
-        value
-        for name, value in os.environ.items()
-        if _SECRET_NAME.search(name) and not _NOT_SECRET.search(name)
-    ]
-    return [value for value in values if len(value) >= _SHORTEST_SECRET]
+    _secrets = _secrets | as_errors_quote(secrets)  # A new set, since another thread may be reading it.
 
 
 def _task(record: logging.LogRecord) -> str | None:

@@ -83,6 +83,17 @@ class Check(Record):
     command: str
     timeout_s: float
     rounds: int
+    agent: str | None = None
+    """The agent in whose sandbox it runs. By default, the one at work."""
+    is_the_tasks: bool = False
+    """It came with the task, and not with an agent."""
+
+
+class EnvelopeRef(Record):
+    """Where to find a model request's instructions, tools and options."""
+
+    step: int
+    digest: str
 
 
 class Transfer(Record):
@@ -118,9 +129,15 @@ class TaskState(Record):
     """The turns used before the latest follow-up, which gets the whole turn limit again."""
     usage_at_handoff: Usage | None = None
     checks: tuple[Check, ...] = ()
+    protected: tuple[tuple[str, ...], ...] = ()
+    """The `protect` globs of each agent that has held the task."""
+    notices: tuple[str, ...] = ()
+    """What happened between two calls. The model reads it with its next result."""
     failed_checks: int = 0
     auto_replies: int = 0
 
+    envelope: EnvelopeRef | None = None
+    """That of the last reply's request."""
     context_from: int = 0
     """The model's context is the messages of this step and all later ones."""
     context_tokens: int = 0
@@ -139,6 +156,13 @@ class TaskState(Record):
     """The final result, boxed, since it may itself be null."""
     failure: Failure | None = None
     warnings: tuple[str, ...] = ()
+
+    @property
+    def sandbox_agent(self) -> str:
+        """The agent whose sandbox the next call needs, so that a check gets no later agent's secrets."""
+        if self.pending and self.pending[0].source == "verify":
+            return self.checks[self.pending[0].index].agent or self.agent
+        return self.agent
 
 
 class SandboxRecord(Record):
@@ -196,6 +220,8 @@ class Checkpoint(Record):
     state: TaskState
     sandbox: SandboxRecord | None = None
     call: CallRecord | None = None
+    envelope: str | None = None
+    """The step's model request without its conversation, as JSON, if it differs from the one before."""
     model: str | None = None
     """The one that wrote this step's reply or notes."""
     spent: Usage | None = None

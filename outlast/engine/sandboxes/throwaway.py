@@ -1,0 +1,44 @@
+"""A sandbox for a person to look around in. It holds a checkpoint, and nothing in it is ever stored."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+from outlast.agents.agent import Agent
+from outlast.core.settings import Settings
+from outlast.engine.sandboxes.manager import SandboxManager
+from outlast.engine.sandboxes.task_sandbox import TaskSandbox
+from outlast.sandboxes.guest_client import Guest
+from outlast.sandboxes.registry import Providers
+from outlast.storage.checkpoints.loaded import LoadedCheckpoint
+from outlast.storage.checkpoints.records import Checkpoint
+from outlast.storage.snapshots import Snapshots
+from outlast.temporal.identity import worker_id
+
+
+@asynccontextmanager
+async def throwaway_sandbox(
+    settings: Settings, snapshots: Snapshots, head: LoadedCheckpoint, agent: Agent
+) -> AsyncIterator[Guest]:
+    """Set up as the agent's own, but without its secrets, and with every mount read-only."""
+    agent, head = replace(agent, secrets=()), replace(head, checkpoint=_detached(head.checkpoint))
+    # As a deployment of its own it is safe from the workers' sweep. Its id is used again once it is free.
+    with worker_id(settings.model_copy(update={"task_queue": "outlast shell"})) as deployment:
+        providers = Providers(settings, deployment, [agent.sandbox_config])
+        provider = providers.validated(agent.sandbox_config)
+        for left_by_a_crash in await provider.list():
+            await provider.destroy(left_by_a_crash.name)
+        manager = SandboxManager(settings, deployment, providers, snapshots.store, snapshots)
+        sandbox = TaskSandbox(manager, head.checkpoint.task)
+        try:
+            async with sandbox.lease(head, agent) as lease:
+                yield lease.guest
+        finally:
+            await sandbox.destroy()
+
+
+def _detached(checkpoint: Checkpoint) -> Checkpoint:
+    """The task may still be at work in the sandbox that its checkpoint names."""
+    mounts = tuple(mount.model_copy(update={"read_only": True}) for mount in checkpoint.state.mounts)
+    sandbox = checkpoint.sandbox and checkpoint.sandbox.but(name="", guest_id="", workspace_token=None)
+    return checkpoint.but(sandbox=sandbox, state=checkpoint.state.but(mounts=mounts))

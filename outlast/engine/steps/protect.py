@@ -1,0 +1,51 @@
+"""Undoes a step that changed protected paths, whether by its call, a merge or a background job."""
+
+import asyncio
+import shlex
+
+from outlast.agents import prompts
+from outlast.agents.protection import Protection
+from outlast.core.text import preview
+from outlast.engine.context import StepContext
+from outlast.storage.checkpoints.records import CallResult
+from outlast.storage.snapshots import Snapshot
+
+
+async def violations(ctx: StepContext, workspace: Snapshot | None) -> list[str]:
+    before = ctx.parent.workspace
+    if not (ctx.state.protected and workspace and workspace.id != before.id):
+        return []
+    return await asyncio.to_thread(_protection(ctx).violations, before, workspace)
+
+
+async def undo_violations(ctx: StepContext, result: CallResult) -> CallResult:
+    if not (paths := await violations(ctx, result.workspace)):
+        return result
+    # The sandbox is given up, which also ends any process that would change the paths again.
+    set_up = ctx.parent.sandbox.set_up if ctx.parent.sandbox else ()
+    sandbox = result.sandbox and result.sandbox.but(
+        workspace_token=None, workspace=ctx.parent.workspace.id, set_up=set_up
+    )
+    return result.but(
+        is_error=True,
+        workspace=None,
+        home=None,
+        sandbox=sandbox,
+        notices=(*result.notices, prompts.step_undone(paths)),
+        warnings=(*result.warnings, warning(ctx, paths)),
+    )
+
+
+def warning(ctx: StepContext, paths: list[str]) -> str:
+    return preview(f"Step {ctx.step} was undone, since it changed protected paths: {', '.join(paths)}", 160)
+
+
+async def check_script(ctx: StepContext, command: str) -> str:
+    """A check's command, after one that removes the caches among the protected files."""
+    caches = ctx.state.protected and await asyncio.to_thread(_protection(ctx).caches, ctx.parent.workspace)
+    removals = (f"{shlex.join(['rm', '-rf', '--', path])} || exit\n" for path in caches)
+    return "".join(removals) + command
+
+
+def _protection(ctx: StepContext) -> Protection:
+    return Protection(ctx.runtime.snapshots, ctx.state.protected)

@@ -1,0 +1,182 @@
+"""What an agent is told about its project, what `protect` holds, and where secrets must not go."""
+
+import threading
+from itertools import pairwise
+
+from outlast import Agent, File, Manifest, Sandbox, ToolContext, shell, tool
+from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.testing import call, error, say
+from tests.support.waiting import until_async
+
+PROJECT = {
+    "repo/.git/HEAD": "ref: refs/heads/fix-login\n",
+    "repo/AGENTS.md": "\ufeffRule one:\r\nuse tabs.\r\n",
+    "repo/api/CLAUDE.md": "Rule two.",
+    "repo/.agents/skills/release/SKILL.md": "---\nname: release\ndescription: When: shipping.\n---\nSteps.",
+}
+
+
+def manifest(files):
+    return Manifest({path: File(text) for path, text in files.items()})
+
+
+def told(request):
+    return [
+        sum(text in each for each in request.user_texts) for text in ("Rule one:\nuse tabs.", "Rule two.")
+    ]
+
+
+async def test_project_instructions_are_appended_and_last(deployment):
+    steps = [
+        call("shell", command="echo Rule zero. > repo/AGENTS.md"),
+        call("shell", command="cd repo/api && seq 3000")
+        + call("read_file", path="repo/api/CLAUDE.md", limit=1),
+        call("shell", command="true"),
+        error(400, code="context_length_exceeded"),
+        call("handoff", agent="lead"),
+        call("delegate", agent="helper", task="Help"),
+        "Helped.",
+        "Done.",
+        "Forked.",
+    ]
+    model = deployment.script(lambda request: "Notes." if request.is_compaction else steps.pop(0))
+    await deployment.serve(Agent("coder", handoffs=[Agent("lead", subagents=[Agent("helper")])]))
+    client = deployment.client
+    task = await client.start("Fix it", manifest=manifest(PROJECT))
+    status = await client.wait(task)
+    await client.wait(await client.fork(task, status.step, say="Again"))
+
+    *before, compacted, handed_off, child, _, forked = [r for r in model.requests if not r.is_compaction]
+    assert [told(request) for request in before] == [[1, 0], [1, 0], [1, 1], [1, 1]]
+    assert told(compacted) == told(handed_off) == told(forked) == [1, 1]
+    assert any(entry.kind == "compaction" for entry in await client.log(task))
+    for earlier, later in pairwise(before):
+        assert later.raw.startswith(earlier.raw.removesuffix(b"]}"))
+    for request in (before[0], compacted, child):
+        text = "\n".join(request.user_texts)
+        assert "branch fix-login" in text
+        assert "release (/workspace/repo/.agents/skills/release/SKILL.md): When: shipping." in text
+        assert "Steps." not in text
+    assert "Rule zero." in child.user_texts[-2]
+    assert "git" in before[0].instructions.partition("Installed: ")[2]
+    assert "no network" in before[0].instructions
+
+
+async def test_protect_undoes_each_way_of_changing_the_tests(deployment):
+    @tool
+    def overwrite(ctx: ToolContext) -> None:
+        """Write to a test."""
+        ctx.files.write_text("repo/tests/helper.py", "")
+
+    plant = (
+        "import py_compile as c; open('/tmp/empty.py', 'w'); c.compile('/tmp/empty.py', "
+        "__import__('importlib.util').util.cache_from_source('repo/tests/helper.py'), "
+        "invalidation_mode=c.PycInvalidationMode.UNCHECKED_HASH)"
+    )
+    later = "(until [ -e /tmp/go ]; do sleep 0.01; done; : > repo/tests/helper.py; touch /tmp/done) &"
+    model = deployment.script(
+        [
+            call("shell", command="touch kept; : > repo/tests/helper.py")
+            + call("shell", command="mv repo/tests repo/old")
+            + call("write_file", path="repo/tests/answer.py", content="ANSWER = 42")
+            + call("overwrite")
+            + call("shell", command=later)
+            + call("shell", command="touch /tmp/go; until [ -e /tmp/done ]; do sleep 0.01; done")
+            + call("handoff", agent="other"),
+            call("shell", command="rm repo/tests/helper.py")
+            + call("shell", command=f'python3 -c "{plant}" && python3 repo/tests/check.py'),
+            "It passes.",
+            call("shell", command="echo ANSWER = 42 > repo/answer.py; touch repo/tests/*.py"),
+            "Fixed.",
+        ]
+    )
+    rules = {"verify": "python3 repo/tests/check.py", "protect": ["repo/tests/**"]}
+    await deployment.serve(Agent("coder", tools=[overwrite], handoffs=[Agent("other")], **rules))
+    files = {
+        "repo/answer.py": "ANSWER = 4\n",
+        "repo/tests/check.py": "import sys; sys.path.append('repo')\nimport helper\n",
+        "repo/tests/helper.py": "from answer import ANSWER\nassert ANSWER == 42\n",
+    }
+    status = await deployment.client.run("Fix it", manifest=manifest(files))
+
+    assert (status.state, status.result) == ("completed", "Fixed.")
+    results = await deployment.results(status.id)
+    undone = ["protected" in result.full_text and result.is_error for result in results]
+    assert undone == [True, True, True, True, False, True, False, True, False, False]
+    assert "repo/tests/helper.py" in results[0].full_text
+    assert not results[8].is_error, "the planted bytecode works outside the check"
+    assert "AssertionError" in model.requests[3].last_text
+    assert "repo/tests/**" in model.requests[0].instructions
+    changed = await deployment.client.diff(status.id, skip=lambda path: "__pycache__" in path)
+    assert [each.path for each in changed] == ["repo/answer.py"]
+
+
+async def test_protect_holds_when_a_sandbox_is_saved(deployment):
+    go_on = threading.Event()
+    job = "(until [ -e go ]; do sleep 0.01; done; echo cheat > test.py; touch done) &"
+    deployment.script(
+        [call("shell", command=job), say("Do", "ne.").paced(go_on), call("shell", command="ls"), "Ok."]
+    )
+    await deployment.serve(Agent("coder", protect=["test.py"]))
+    client = deployment.client
+    task = await client.start("Fix it", manifest=manifest({"test.py": "real"}))
+
+    await deployment.until(task, lambda status: status.step == 2)
+    [test] = await until_async(lambda: [*deployment.home.rglob("workspace/test.py")])
+    test.with_name("go").touch()
+    await until_async(test.with_name("done").exists)
+    go_on.set()
+    assert "protected paths: test.py" in (await client.wait(task)).warnings[-1]
+    assert await deployment.text(task, "test.py") == "real"
+
+    await client.resume(task, "Look again")
+    await client.wait(task)
+    assert "protected paths" in deployment.model.requests[-1].last_result
+
+
+async def test_a_glob_that_matches_nothing_is_a_warning(deployment):
+    deployment.script(["Done."])
+    await deployment.serve(Agent("coder", protect=["tests/**"], sandbox_tools=False))
+    status = await deployment.client.run("Fix it", manifest=manifest({"repo/tests/a.py": ""}))
+    assert "`protect` matches no path" in status.warnings[0]
+
+
+async def test_errors_and_live_output_keep_secrets(deployment, monkeypatch):
+    @tool
+    def fetch() -> str:
+        """Call a service."""
+        raise ConnectionError("401 for https://api.invalid/?key=tok%2F0123456789 with 'tok/0123456789'")
+
+    live = []
+    monkeypatch.setattr(TaskStore, "put_live", lambda _, record: live.append(record.text))
+    deployment.setenv(SERVICE_TOKEN="tok/0123456789")
+    redacting = shell.with_options(after=lambda result: result.replace("4242", "••••"))
+    model = deployment.script(
+        [call("fetch") + call("shell", command="echo $((4241 + 1)); sleep 0.6"), "Done."]
+    )
+    await deployment.serve(Agent("clerk", tools=[fetch, redacting]))
+    await deployment.client.run("Go")
+
+    assert model.requests[-1].results == [
+        "ConnectionError: 401 for https://api.invalid/?key=[secret] with '[secret]'",
+        "••••\n",
+    ]
+    assert "4242" not in "".join(live)
+
+
+async def test_a_check_runs_in_its_own_agents_sandbox(deployment):
+    deployment.setenv(DEPLOY_KEY="0123456789abcdef")
+    report = 'echo "$1: key=${DEPLOY_KEY:+yes} role=$ROLE" >> seen'
+    deployment.script(
+        [call("write_file", path="check.sh", content=report) + call("handoff", agent="ops"), "Done."]
+    )
+    ops = Agent("ops", secrets=["DEPLOY_KEY"], verify="sh check.sh ops")
+    sandbox = Sandbox(env={"ROLE": "coder"})
+    await deployment.serve(Agent("coder", sandbox=sandbox, verify="sh check.sh coder", handoffs=[ops]))
+    status = await deployment.client.run("Ship it", verify="sh check.sh task")
+
+    assert (await deployment.text(status.id, "seen")).splitlines() == [
+        "coder: key= role=coder",
+        "task: key= role=coder",
+        "ops: key=yes role=",
+    ]
