@@ -1,6 +1,6 @@
 """Commands that tell about tasks."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from rich.text import Text
 from typer import Option
@@ -9,7 +9,7 @@ from outlast.cli import options, views
 from outlast.cli.conversation import Conversation
 from outlast.cli.stack import connected, listing, new_client
 from outlast.cli.terminal import line, note, out, result_json, show, table
-from outlast.core.contracts import Question, State
+from outlast.core.contracts import State
 from outlast.core.errors import Outage
 
 if TYPE_CHECKING:
@@ -124,10 +124,8 @@ async def approvals(
             [heading, *views.approval(out, call.task, call), *views.how_to_decide(call.task, call), Text()],
         )
     for each in questions:
-        kind: Literal["go_on", "question"] = "go_on" if each.is_optional else "question"
-        asked = Question(id=each.id or "", task=each.task, kind=kind, text=each.text, choices=each.choices)
         heading = line((each.task, "bold"), (f"  {each.title}", "dim"))
-        show(out, [heading, *views.question(out, each.task, asked), *views.how_to_answer(asked), Text()])
+        show(out, [heading, *views.question(out, each.task, each), *views.how_to_answer(each), Text()])
 
 
 def _belongs(client: "Client", asker: str, task: str) -> bool:

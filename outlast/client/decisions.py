@@ -49,13 +49,20 @@ async def verdict(
     handle: temporalio.WorkflowHandle[Any, Any], decision: Decision, has_worker: bool
 ) -> Verdict:
     """An empty one if no worker answers in time, or an edit is still being checked."""
-    with suppress(TimeoutError, temporalio.RPCError, temporalio.WorkflowQueryFailedError):
-        async with asyncio.timeout(ANSWER_TIMEOUT_S if has_worker else ANSWER_TIMEOUT_WITHOUT_WORKER_S):
-            while True:
-                found = Verdict.model_validate(
-                    await handle.query("decision", args=[decision.approval, decision.id])
-                )
-                if found.decided or found.refusal:
-                    return found
+    timeout_s = ANSWER_TIMEOUT_S if has_worker else ANSWER_TIMEOUT_WITHOUT_WORKER_S
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            while (found := await ask(handle, decision.approval, decision.id or "", timeout_s)) == Verdict():
                 await asyncio.sleep(POLL_S)
+            return found
+    return Verdict()
+
+
+async def ask(
+    handle: temporalio.WorkflowHandle[Any, Any], approval: str, decision_id: str, timeout_s: float = 2
+) -> Verdict:
+    """What the workflow says now."""
+    with suppress(TimeoutError, temporalio.RPCError, temporalio.WorkflowQueryFailedError):
+        async with asyncio.timeout(timeout_s):
+            return Verdict.model_validate(await handle.query("decision", args=[approval, decision_id]))
     return Verdict()

@@ -4,15 +4,18 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
+from pydantic import ValidationError
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.history.v1 import WorkflowExecutionSignaledEventAttributes as Signal
 from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryReverseRequest
 from temporalio.client import Client, WorkflowExecutionDescription
 
+from outlast.client import stored
 from outlast.client.types import PendingAction
-from outlast.core.contracts import STATUS_MEMO, Decision, Say
+from outlast.core.contracts import STATUS_MEMO, Decision
 from outlast.core.text import clip
+from outlast.engine import signals
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.temporal import rpc
 
@@ -27,7 +30,7 @@ async def of_open(
     status, events = await rpc.published_status(description), await _recent_events(client, description)
     actions = [] if STATUS_MEMO in description.raw_info.memo.fields else [PendingAction(action="start")]
     actions += await asyncio.to_thread(_unread_messages, task_store)
-    actions += [action async for action in _unseen_signals(description, events)]
+    actions += [action async for action in _unseen_decisions(client, events)]
     holds = [name for event in events if (name := _signal(event).signal_name) in ("pause", "resume")]
     if holds and (holds[-1] == "pause") != (status.state == "paused"):
         actions.append(PendingAction(action="pause" if holds[-1] == "pause" else "resume"))
@@ -53,31 +56,25 @@ def _signal(event: HistoryEvent) -> Signal:
     return event.workflow_execution_signaled_event_attributes
 
 
-async def _unseen_signals(
-    description: WorkflowExecutionDescription, events: list[HistoryEvent]
-) -> AsyncIterator[PendingAction]:
+async def _unseen_decisions(client: Client, events: list[HistoryEvent]) -> AsyncIterator[PendingAction]:
     """Those that came after a worker last ran the workflow."""
     seen = max(
         (event.workflow_task_completed_event_attributes.started_event_id for event in events), default=0
     )
     for signal in (_signal(event) for event in events if event.event_id > seen):
-        # Anyone may send a signal, and the workflow drops one that is malformed.
-        with suppress(ValueError):
-            if signal.signal_name == "decide":
-                [body] = await description.data_converter.decode(signal.input.payloads)
-                decision = Decision.model_validate(body)
-                verdict = "approve" if decision.approved else "reject"
-                yield PendingAction(action="decide", by=decision.by, text=verdict, answers=decision.approval)
-            elif signal.signal_name == "say":
-                [body] = await description.data_converter.decode(signal.input.payloads)
-                say = Say.model_validate(body)
-                yield PendingAction(action="say", by=say.by, text=clip(say.text, MAX_TEXT))
+        if signal.signal_name == "decide":
+            with suppress(ValidationError):  # The workflow will drop it too.
+                sent = Decision.model_validate(await signals.decode(client, signal.input.payloads))
+                verdict = "approve" if sent.approved else "reject"
+                yield PendingAction(
+                    action="decide", id=sent.id, by=sent.by, text=verdict, answers=sent.approval
+                )
 
 
 def _unread_messages(task_store: TaskStore) -> list[PendingAction]:
-    latest = task_store.latest()
-    numbers = range(latest.state.messages_read + 1 if latest else 1, task_store.message_count() + 1)
-    messages = filter(None, map(task_store.message, numbers))
     return [
-        PendingAction(action="say", by=message.by, text=clip(message.text, MAX_TEXT)) for message in messages
+        PendingAction(
+            action="say", id=said.id, by=said.by, text=clip(said.text, MAX_TEXT), answers=said.reply_to
+        )
+        for said in stored.unread_messages(task_store)
     ]

@@ -10,15 +10,15 @@ from pathlib import Path
 
 from temporalio import client as temporalio
 
-from outlast.client import pending, stored
+from outlast.client import decisions, pending, stored
 from outlast.client import status as statuses
 from outlast.client.changes import changes_between
 from outlast.client.export import export
 from outlast.client.listing import TaskIndex, inbox, sources
 from outlast.client.types import LogEntry, OpenApproval, OpenQuestion, PendingAction, TaskSummary, Update
 from outlast.client.watch import watch
-from outlast.core.contracts import TASK_WORKFLOW, State, Status, is_task_id
-from outlast.core.error_kinds import COLLECTED
+from outlast.core.contracts import TASK_WORKFLOW, Failure, State, Status, Verdict, is_task_id
+from outlast.core.error_kinds import COLLECTED, UNKNOWN_APPROVAL
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import Settings
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -79,6 +79,19 @@ class Reader:
             return await pending.of_open(await self.temporal(), task_store, description)
         return []
 
+    async def verdict(self, task: str, approval: str, decision_id: str = "") -> Verdict:
+        """The decision that stands, or why there is none: the approval closed, or that decision was refused.
+
+        It has neither while the approval is open, and while no worker can say.
+        """
+        task_store, description = self._task_store(task), await self._describe(task)
+        if decided := await asyncio.to_thread(stored.find_decision, task_store, approval):
+            return Verdict(decided=decided)
+        if not (description and rpc.is_open(description)):
+            return Verdict(refusal=Failure(kind=UNKNOWN_APPROVAL, message="Its task has ended"))
+        root = (await rpc.published_status(description)).root or task
+        return await decisions.ask((await self.temporal()).get_workflow_handle(root), approval, decision_id)
+
     async def wait(self, task: str) -> Status:
         """Until the task has ended, however it ends."""
         status = await self.status(task)
@@ -113,12 +126,12 @@ class Reader:
 
     async def approvals(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[OpenApproval]:
         """The open approvals of all tasks, oldest first, each with the whole of its arguments."""
-        approvals = inbox.approvals(await self.index.open(labels))
+        approvals = inbox.approvals(await self.index.open(), labels)
         return await asyncio.to_thread(inbox.with_arguments, self.store, approvals)
 
     async def questions(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[OpenQuestion]:
         """What all tasks wait for a person to answer, with `say`."""
-        return inbox.questions(await self.index.open(labels))
+        return inbox.questions(await self.index.open(), labels)
 
     async def has_worker(self, task_queue: str | None = None) -> bool:
         """Whether a worker has polled lately. One that was just killed still counts."""

@@ -1,11 +1,12 @@
 """What a client reads about tasks, beside their status."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Literal
 
 from pydantic import BaseModel
 
-from outlast.core.contracts import Approval, State, Status
+from outlast.core.contracts import Approval, Question, State, Status
 from outlast.core.conversation import Message
 from outlast.storage.checkpoints.records import CallRecord, StepKind
 
@@ -25,24 +26,23 @@ class TaskSummary(BaseModel):
     parent: str | None = None
     """The task whose sub-agent or attempt this is."""
 
+    def has(self, labels: Mapping[str, str] | None) -> bool:
+        return not labels or labels.items() <= self.labels.items()
+
 
 class OpenApproval(Approval):
     task: str
     title: str = ""
     """The start of the task's prompt."""
+    root: str | None = None
+    """If the task is a sub-agent or an attempt, the task that a person started."""
 
 
-class OpenQuestion(BaseModel):
-    task: str
-    title: str
-    """The start of the task's prompt."""
+class OpenQuestion(Question):
     agent: str | None
-    id: str | None = None
-    """What `say` takes as `reply_to`."""
-    text: str = ""
-    choices: list[str] = []
-    is_optional: bool = False
-    """It is a reply of an agent with `human_input`, so an empty answer lets the task go on."""
+    title: str
+    root: str | None = None
+    """Both as for an approval."""
 
 
 class PendingAction(BaseModel):
@@ -50,6 +50,8 @@ class PendingAction(BaseModel):
 
     action: Literal["start", "say", "decide", "pause", "resume", "cancel"]
     """`start` also stands for a fork, and for resuming a task that had ended."""
+    id: str | None = None
+    """Of the message or the decision."""
     by: str | None = None
     text: str = ""
     """A message, cut short if it is long. For a decision, `approve` or `reject`."""

@@ -5,19 +5,18 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from outlast.client import listing, stored
+from outlast.client import listing
 from outlast.core.contracts import Decided, Decision, Name
-from outlast.core.errors import OutlastError
-from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.web.board import label_choices
 from outlast.web.bodies import (
     AlreadyDecided,
     Answer,
     ApprovalBody,
+    ApprovalFate,
+    DecisionBody,
     DecisionOutcome,
     Inbox,
     QuestionBody,
-    Verdict,
 )
 from outlast.web.context import MAX_AGE_S, Caller, Labels, Outlast, TaskId
 
@@ -46,35 +45,35 @@ async def inbox(
 ) -> Inbox:
     """All that waits for a person, with the oldest `limit` of each kind."""
     if task is None:
-        rows = await client.index.open(labels, max_age_s=MAX_AGE_S)
-        everything = await client.index.open(max_age_s=MAX_AGE_S)
+        rows = await client.index.open(max_age_s=MAX_AGE_S)
     else:
-        rows = everything = [listing.rows.from_status(await client.status(task))]
-    approvals, questions = listing.inbox.approvals(rows), listing.inbox.questions(rows)
+        rows = [listing.rows.from_status(await client.status(task))]
+    approvals, questions = listing.inbox.approvals(rows, labels), listing.inbox.questions(rows, labels)
     whole = await asyncio.to_thread(listing.inbox.with_arguments, client.store, approvals[:limit])
     return Inbox(
         approvals=[ApprovalBody.of(approval) for approval in whole],
         questions=[QuestionBody.of(question) for question in questions[:limit]],
         total=len(approvals) + len(questions),
-        labels=label_choices(
-            row.summary for row in everything if row.summary.approvals or row.summary.question
-        ),
+        labels=label_choices(row.summary for row in rows if row.summary.approvals or row.summary.question),
     )
 
 
 @router.post("/task/answer", status_code=204)
 async def answer(client: Outlast, task: TaskId, body: Answer, by: Caller) -> None:
-    """`say`, for a question that is open. A token that may decide may do this too."""
-    if not (await client.status(task)).awaiting_input:
-        raise OutlastError("question_closed", "That question is no longer open")
-    await client.say(task, body.text, by=by)
+    """`say`, but only to a question that is open. A token that may decide may do this too."""
+    await client.say(task, body.text, by=by, id=body.id, reply_to=body.question)
 
 
 @router.get("/task/decision")
-async def decision(client: Outlast, task: TaskId, approval: Name) -> DecisionOutcome:
+async def decision(
+    client: Outlast,
+    task: TaskId,
+    approval: Name,
+    sent: Annotated[Name, Query(description="The `id` of a decision that was answered with 202.")] = "",
+) -> ApprovalFate:
     """What became of an approval: who decided it, and how."""
-    found = await asyncio.to_thread(stored.find_decision, TaskStore(client.store, task), approval)
-    return DecisionOutcome(decision=found)
+    verdict = await client.verdict(task, approval, sent)
+    return ApprovalFate(decision=verdict.decided, refusal=verdict.refusal)
 
 
 @router.post(
@@ -88,7 +87,7 @@ async def decision(client: Outlast, task: TaskId, approval: Name) -> DecisionOut
         409: {"model": AlreadyDecided, "description": "Another decision came first."},
     },
 )
-async def decide(client: Outlast, task: TaskId, body: Verdict, by: Caller) -> Response:
+async def decide(client: Outlast, task: TaskId, body: DecisionBody, by: Caller) -> Response:
     """Approve, approve with other arguments, or reject. The first decision stands; repeating it is safe."""
     stands = await client.decide(task, Decision(**dict(body), by=by))
     answer: DecisionOutcome | AlreadyDecided = DecisionOutcome(decision=stands)
@@ -98,7 +97,7 @@ async def decide(client: Outlast, task: TaskId, body: Verdict, by: Caller) -> Re
     return Response(answer.model_dump_json(), code, media_type="application/json")
 
 
-def _is_same(stands: Decided, mine: Verdict, by: str) -> bool:
+def _is_same(stands: Decided, mine: DecisionBody, by: str) -> bool:
     same_call = not mine.approved or stands.arguments == mine.arguments
     return (stands.approved, stands.by, stands.expired) == (mine.approved, by, False) and same_call
 

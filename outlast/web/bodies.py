@@ -8,7 +8,18 @@ from pydantic import BaseModel, Field, NonNegativeInt, StrictBool, field_validat
 from pydantic_core import from_json
 
 from outlast.client import LogEntry, OpenApproval, OpenQuestion, TaskSummary
-from outlast.core.contracts import Arguments, Decided, Failure, Input, Limits, Name, State
+from outlast.core.contracts import (
+    MAX_ATTEMPTS,
+    Arguments,
+    Decided,
+    Failure,
+    Id,
+    Input,
+    Labels,
+    Limits,
+    Name,
+    State,
+)
 from outlast.core.conversation import Message, Reply, ToolResult
 from outlast.core.text import clip
 from outlast.storage.checkpoints.records import Origin
@@ -19,12 +30,18 @@ from outlast.web.roles import Role
 Markdown = list[Element | str] | None
 
 
+Attempts = Annotated[int, Field(ge=1, le=MAX_ATTEMPTS, description="The first that passes `verify` is kept.")]
+
+
 class Start(Input):
     prompt: str
     agent: Name | None = None
-    id: str | None = Field(default=None, description="An id that was used before starts nothing new.")
+    id: str | None = Field(default=None, description="The same request under the same id starts nothing new.")
     limits: Limits | None = None
     verify: str | None = Field(default=None, description="A command that must pass before it may complete.")
+    attempts: Attempts = 1
+    labels: Labels = Field(default={})
+    context: Any = Field(default=None, description="JSON that tools read as `ctx.context`.")
 
 
 class Fork(Input):
@@ -33,32 +50,34 @@ class Fork(Input):
     agent: Name | None = None
     id: str | None = Field(default=None, description="The new task's id.")
     limits: Limits | None = None
+    verify: str | None = None
+    attempts: Attempts = 1
 
 
 class Resume(Input):
     message: str | None = None
+    message_id: Id | None = None
     agent: Name | None = None
     limits: Limits | None = None
 
 
 class Text(Input):
     text: str = Field(description="Empty text lets a task that waits for input go on as it would have.")
-    id: Name | None = Field(
-        default=None, description="A message with an id is heard once, however often sent."
-    )
+    id: Id | None = Field(default=None, description="A message with an id is heard once, however often sent.")
 
 
 class Answer(Text):
-    question: Name | None = Field(description="The id of the question.")
+    question: Id = Field(description="The id of the question.")
 
 
-class Verdict(Input):
+class DecisionBody(Input):
     """A decision. Who made it is the name of the request's token."""
 
     approval: Name
     approved: StrictBool
     reason: Annotated[str, Field(max_length=4000)] | None = None
     arguments: Arguments | None = Field(default=None, description="To run in place of the model's.")
+    id: Id | None = Field(default=None, description="Lets `/api/task/decision` tell if this one was refused.")
 
     @field_validator("arguments")
     @classmethod
@@ -73,6 +92,12 @@ class Started(BaseModel):
 
 class DecisionOutcome(BaseModel):
     decision: Decided | None = Field(description="Null if no worker has taken it up yet.")
+
+
+class ApprovalFate(DecisionOutcome):
+    refusal: Failure | None = Field(
+        description="The approval closed undecided, or the edit that was asked about is bad."
+    )
 
 
 class AlreadyDecided(Failure):
@@ -141,6 +166,7 @@ class Outline(BaseModel):
     title: str = Field(description="The start of its prompt.")
     forked_from: Origin | None
     handoffs: list[Handoff] = Field(description="Its own, without those from before a fork.")
+    notices: list[str] = Field(description="Such as which of its attachments were left out.")
     limits: Limits
     result: Markdown = Field(description="A result that is text, and not too long.")
     unfinished_output: str = Field(description="Of the step that the task's end cut short.")

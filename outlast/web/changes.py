@@ -40,8 +40,9 @@ async def changes_of(
     cache, key = request.app.state.changes, (before.workspace.id, after.workspace.id, everything)
     changes: Changes | None = cache.get(key)
     if changes is None:
-        diffs = await client.diff(task, since=since, step=after.step)
-        changes = await asyncio.to_thread(_counted, diffs)
+        diffs = await client.diff(task, since=since, step=after.step, everything=everything)
+        ignored = [] if everything else await client.ignored(task, since=since, step=after.step)
+        changes = Changes(files=[*map(_counted, diffs)], total=len(diffs), left_out=len(ignored))
         if cache.getsizeof(changes) <= cache.maxsize:
             cache[key] = changes
     return changes.model_copy(update={"since": since, "step": after.step})
@@ -58,9 +59,6 @@ def whole_patch(changes: Changes) -> list[bytes]:
     return [file.patch.encode() for file in changes.files]
 
 
-def _counted(diffs: list[FileDiff]) -> Changes:
-    files = []
-    for diff in diffs:
-        hunks = "" if diff.binary else diff.patch.partition("\n@@")[2]
-        files.append(FileChange(**dict(diff), added=hunks.count("\n+"), removed=hunks.count("\n-")))
-    return Changes(files=files, total=len(files))
+def _counted(diff: FileDiff) -> FileChange:
+    added, removed = diff.line_counts
+    return FileChange(**dict(diff), added=added, removed=removed)

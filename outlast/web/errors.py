@@ -20,12 +20,13 @@ _KINDS = {
         "task_ended",
         "task_exists",
         "question_closed",
+        "id_reused",
         "patch_incomplete",
     ],
     410: ["collected"],
     413: ["too_large", "too_long", "workspace_limit"],
     415: ["bad_content_type"],
-    422: ["bad_input", "bad_id", "bad_edit", "bad_file", "bad_manifest", "manifest_clash"],
+    422: ["bad_input", "bad_id", "bad_edit", "bad_file", "bad_manifest", "git_failed", "manifest_clash"],
 }
 _CODES = {kind: code for code, kinds in _KINDS.items() for kind in kinds}
 

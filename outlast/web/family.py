@@ -40,14 +40,17 @@ class _Family:
         """The task, and the id of the one that it comes from."""
         request = TaskStore(self._store, task).request()
         relative = Relative(id=task, task=self._listed.get(task))
-        if request and request.forked_from:
-            relative.relation, relative.step = "fork", request.forked_from.step
-            return relative, request.forked_from.task
-        return relative, None
+        if request is None:
+            return relative, None
+        origin = request.forked_from
+        if request.parent:
+            relative.relation = "attempt" if origin else "sub-agent"
+        elif origin:
+            relative.relation, relative.step = "fork", origin.step
+        return relative, request.parent or (origin.task if origin else None)
 
     def _children(self, task: str) -> list[Relative]:
         uses = TaskStore(self._store, task).uses.all().values()
-        forks = [use.of for use in uses if use.kind == "fork"]
-        helpers = [summary.id for summary in reversed(self._listed.values()) if summary.parent == task]
-        found = map(self._relative, list(dict.fromkeys([*helpers, *forks]))[-MAX_CHILDREN:])
+        offspring = dict.fromkeys(use.of for use in uses if use.kind == "fork")
+        found = map(self._relative, [*offspring][-MAX_CHILDREN:])
         return [relative for relative, above in found if above == task]

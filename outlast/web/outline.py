@@ -25,6 +25,7 @@ def outline_of(task_store: TaskStore, status: Status) -> Outline:
         title=preview(request.prompt, 200) if request else "",
         forked_from=origin,
         handoffs=handoffs,
+        notices=list(request.manifest.notices) if request else [],
         limits=latest.state.limits if latest else Limits(),
         result=markdown.parse(status.result) if isinstance(status.result, str) else None,
         unfinished_output=live.text if live and live.step > status.step else "",

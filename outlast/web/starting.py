@@ -1,6 +1,7 @@
 """Starting a task, from JSON or from a form with attachments."""
 
 import asyncio
+import logging
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -13,12 +14,16 @@ from pydantic_core import from_json
 
 from outlast.core.contracts import explain
 from outlast.core.errors import OutlastError
+from outlast.manifests import Manifest
 from outlast.web.bodies import Start, Started
 from outlast.web.context import Outlast
 from outlast.web.guard import MAX_BODY_BYTES, START_PATH
+from outlast.web.modes import restore_modes
 from outlast.web.uploads import Form
 
-_JSON_FIELDS = ("limits", "labels")
+logger = logging.getLogger(__name__)
+
+_JSON_FIELDS = ("limits", "labels", "context")
 
 router = APIRouter(tags=["tasks"])
 
@@ -41,7 +46,7 @@ async def start(request: Request, client: Outlast) -> Started:
     """Start a task.
 
     In a form, each of `files` lands at `/workspace/<its name>`. Each of `tree` is named by its path, and
-    the folders that they make up are attached as by `--file`. `limits` and `labels` are JSON there.
+    the folders that they make up are attached as by `--file`. `limits`, `labels` and `context` are JSON.
     """
     content_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if content_type == "application/json":
@@ -54,7 +59,10 @@ async def start(request: Request, client: Outlast) -> Started:
         form = Form(directory, client.settings.max_files)
         await form.read(request)
         given = _from_fields(form.fields)
-        return Started(id=await client.start(**dict(given), files=list(form.attachments.values())))
+        await asyncio.to_thread(restore_modes, directory)
+        manifest = Manifest.of_files(form.attachments.values(), trusted=False)
+        # The task's outline has the notices, so they need not fill the server's log.
+        return Started(id=await client.start(**dict(given), manifest=manifest, notice=logger.debug))
 
 
 @asynccontextmanager

@@ -96,7 +96,7 @@ async def events(
 @router.post("/task/say", status_code=204)
 async def say(client: Outlast, task: TaskId, body: Text, by: Caller) -> None:
     """The agent reads it before its next model call."""
-    await client.say(task, body.text, by=by)
+    await client.say(task, body.text, by=by, id=body.id)
 
 
 @router.post("/task/pause", status_code=204)

@@ -45,14 +45,14 @@ async def test_whole_prompts_are_searched_and_ended_tasks_are_listed_until_gc(de
 async def test_a_task_that_only_the_store_has_is_listed(deployment, tmp_path):
     deployment.script(say("Done."))
     async with deployment.serving(Agent("talker", sandbox_tools=False)):
-        task = (await deployment.client.run("An old job.")).id
+        task = (await deployment.client.run("An old job.", labels={"team": "web"})).id
     await listed(deployment.client, 1)
-    deployment.configure(task_queue="another")
-    assert await deployment.client.list() == []
 
     with Temporal(tmp_path) as empty:
         deployment.setenv(**empty.env)
-        [found] = await deployment.client.list(search="old")
+        [found] = await deployment.client.list(search="old", labels={"team": "web"})
+        deployment.configure(task_queue="another")
+        assert await deployment.client.list() == []
     assert (found.id, found.state, found.agent, found.title) == (task, "completed", "talker", "An old job.")
     assert found.started_at < found.ended_at
 
@@ -65,11 +65,12 @@ async def test_an_odd_task_leaves_the_list_and_the_inbox_whole(deployment):
         task = await client.start("Ship.")
         [approval] = await deployment.approvals(task)
 
-    cut = approval.model_dump(mode="json") | {"truncated": True, "arguments": {}}
+    cut = approval.model_dump(mode="json") | {"task": None, "truncated": True, "arguments": {}}
     memos = {
         "é" * 112: {"status": {"id": "", "state": "waiting", "approvals": [cut]}},
         f"{task}-call": {"status": {"id": "", "state": "waiting", "approvals": [cut | {"call": "what"}]}},
         f"{task}-memo": {"status": [1, 2], "title": {"a": None}},
+        f"{task}-labels": {"labels": {"a": [1]}, "parent": 7},
     }
     temporal, queue = await client.temporal(), client.settings.task_queue
     for id, memo in memos.items():
@@ -78,7 +79,7 @@ async def test_an_odd_task_leaves_the_list_and_the_inbox_whole(deployment):
         )
         deployment.cleanup.push_async_callback(odd.terminate)
 
-    await listed(client, 4)
+    await listed(client, 5)
     inbox = {asked.task: asked for asked in await until_async(client.approvals)}
     assert (inbox[task].title, inbox[task].arguments["target"]) == ("Ship.", "x" * 5000)
     assert inbox["é" * 112].truncated and inbox[f"{task}-call"].truncated
@@ -93,8 +94,23 @@ async def test_callers_share_a_refresh_and_calls_keep_to_the_rate():
         calls.append(time.monotonic())
 
     shared, asked = SharedRefresh(refresh), time.monotonic()
-    await asyncio.gather(*(shared.since(asked) for _ in range(50)))
+    await asyncio.gather(*(shared.ensure() for _ in range(50)))
     assert len(calls) == 1
     for _ in range(2):
-        await shared.since(time.monotonic())
+        await shared.ensure()
     assert calls[2] - asked >= 1
+    await shared.ensure(max_age_s=60)
+    assert len(calls) == 3
+
+
+async def test_a_caller_that_allows_an_old_answer_does_not_wait_for_a_slow_refresh():
+    may_end = asyncio.Event()
+    shared = SharedRefresh(may_end.wait)
+    may_end.set()
+    await shared.ensure(max_age_s=1e-9)
+    may_end.clear()
+    fresh = asyncio.create_task(shared.ensure())
+    await shared.ensure(max_age_s=1e-9)
+    assert not fresh.done()
+    may_end.set()
+    await fresh

@@ -1,5 +1,7 @@
 """The API on real tasks."""
 
+import io
+import tarfile
 import threading
 from contextlib import aclosing
 
@@ -58,9 +60,21 @@ async def test_attachments_steps_and_downloads_under_an_awkward_id(deployment, d
     for other in (ticket.replace("step=0", "step=2"), f"{ticket}&step=2", ticket.replace("/file?", "/log?")):
         assert (await desk.stranger.get(other)).status_code == 401
 
+    async def fetched(of, **query):
+        issued = await desk.http.post("/api/task/ticket", params={"id": task, "of": of, **query})
+        url = issued.json()["url"]
+        assert (await desk.stranger.get(url.replace(f"/{of}?", "/file?"))).status_code == 401
+        return (await desk.stranger.get(url)).content
+
+    assert (await fetched("patch", step=2)).decode() == change["patch"]
+    with tarfile.open(fileobj=io.BytesIO(await fetched("archive", changed=True, since=2))) as archive:
+        assert archive.getnames() == ['d/a\udcff\n"; b.html', "link"]
+        assert archive.getmember("link").linkname == "/etc/passwd"
+        assert archive.extractfile(archive.getmembers()[0]).read() == b"<b>"
+
     assert refusal(await desk.post("fork", task, step=99)) == (404, "unknown_step")
     assert refusal(await desk.post("say", task, text="Hello")) == (409, "task_ended")
-    for route in ("", "/log", "/events", "/outline", "/diff", "/files"):
+    for route in ("", "/log", "/events", "/outline", "/diff", "/files", "/patch", "/archive", "/family"):
         assert refusal(await desk.http.get(f"/api/task{route}?id=nothing")) == (404, "unknown_task")
 
 

@@ -13,9 +13,8 @@ from outlast.client.maintenance import gc
 from outlast.storage.checkpoints.records import End, Request, now
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import say
-from tests.web.support import button
-
-pytestmark = pytest.mark.acceptance
+from tests.support.servers import Temporal
+from tests.web.support import NAMED_TOKENS, Desk, button
 
 
 def store_forgotten(store, task, prompt):
@@ -25,6 +24,7 @@ def store_forgotten(store, task, prompt):
     task_store.put_end(None, End(state="cancelled", at=long_ago))
 
 
+@pytest.mark.acceptance
 async def test_counts_search_and_filters_cover_all_tasks_and_stay_in_the_address(deployment, desk, page):
     deployment.script(say("Done."))
     client = deployment.client
@@ -66,7 +66,24 @@ async def test_counts_search_and_filters_cover_all_tasks_and_stay_in_the_address
     )
 
 
-async def test_many_tabs_make_few_visibility_calls(desk, monkeypatch):
+@pytest.mark.parametrize(
+    "count",
+    [
+        pytest.param(3, marks=pytest.mark.acceptance),
+        pytest.param(5000, marks=[pytest.mark.slow, pytest.mark.timeout(600)]),
+    ],
+)
+async def test_many_tabs_make_few_visibility_calls(deployment, tmp_path, monkeypatch, count):
+    temporal = deployment.cleanup.enter_context(
+        Temporal(tmp_path)
+    )  # Its own, to spare the other tests' lists.
+    deployment.setenv(**temporal.env)
+    deployment.configure(tokens=NAMED_TOKENS)
+    for number in range(count):
+        task = await deployment.client.start(f"{'Filler. ' * 100} number-{number}.")
+        if number % 2:
+            await (await deployment.handle(task)).terminate()
+    desk = await deployment.cleanup.enter_async_context(Desk())
     calls, fetch = [], WorkflowExecutionAsyncIterator.fetch_next_page
 
     async def counted(self):
@@ -76,4 +93,6 @@ async def test_many_tabs_make_few_visibility_calls(desk, monkeypatch):
     monkeypatch.setattr(WorkflowExecutionAsyncIterator, "fetch_next_page", counted)
     while len(calls) < 15:
         await asyncio.gather(*(desk.get(route) for route in ["board", "inbox", "attention", "tasks"] * 10))
+    assert (await desk.get("board"))["counts"] == {"running": count - count // 2, "cancelled": count // 2}
+    assert (await desk.get("board", search="number-1."))["total"] == 1
     assert all(later - earlier > 1 for earlier, later in zip(calls, calls[10:], strict=False))

@@ -86,7 +86,7 @@ async def test_a_task_that_waits_for_input_is_answered_paused_and_cancelled(depl
     await deployment.serve(Agent("helper", sandbox_tools=False, human_input="always"))
     await page.goto(desk.task_page(await deployment.client.start("Help.", id="..")))
 
-    await expect(page.locator(".now").first).to_contain_text("Retrying")
+    await expect(page.get_by_text("Retrying")).to_be_visible()
     await expect(page.locator(".question")).to_contain_text("waits for your answer")
     await page.get_by_role("textbox", name="Answer").fill("The first.")
     await button(page, "Answer").click()

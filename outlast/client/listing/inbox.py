@@ -1,47 +1,73 @@
-"""What open tasks wait for a person to decide or answer."""
+"""What open tasks wait for a person to decide or answer.
+
+A task shows its sub-agents' approvals and questions too. Each is listed once, under the task that asks.
+"""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from outlast.client import stored
 from outlast.client.listing.rows import Row
-from outlast.client.types import OpenApproval, OpenQuestion
-from outlast.core.errors import Outage, OutlastError
+from outlast.client.types import OpenApproval, OpenQuestion, TaskSummary
+from outlast.core.contracts import Child, Status
+from outlast.core.errors import Error
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.stores.base import Store
 
 logger = logging.getLogger(__name__)
 
 
-def approvals(rows: Iterable[Row]) -> list[OpenApproval]:
+def approvals(rows: Sequence[Row], labels: Mapping[str, str] | None = None) -> list[OpenApproval]:
     """Oldest first, with long arguments cut short, as Temporal has them."""
-    found = [
-        OpenApproval(**dict(approval) | {"task": row.summary.id, "title": row.summary.title})
-        for row in rows
-        if row.status
-        for approval in row.status.approvals
-    ]
-    return sorted(found, key=lambda approval: approval.opened_at.timestamp())
+    found: dict[tuple[str, str], OpenApproval] = {}
+    for shower, status in _showing(rows, labels):
+        for approval in status.approvals:
+            task = approval.task or shower.id
+            about = {
+                "task": task,
+                "title": _asker(task, shower, status).title,
+                "root": _root(task, shower, status),
+            }
+            found.setdefault((task, approval.id), OpenApproval(**dict(approval) | about))
+    return sorted(found.values(), key=lambda approval: approval.opened_at.timestamp())
+
+
+def questions(rows: Sequence[Row], labels: Mapping[str, str] | None = None) -> list[OpenQuestion]:
+    found: dict[tuple[str, str], OpenQuestion] = {}
+    for shower, status in _showing(rows, labels):
+        if question := status.question:
+            asker = _asker(question.task, shower, status)
+            about = {"title": asker.title, "agent": asker.agent, "root": _root(question.task, shower, status)}
+            found.setdefault((question.task, question.id), OpenQuestion(**dict(question) | about))
+    return list(found.values())
 
 
 def with_arguments(store: Store, approvals: Iterable[OpenApproval]) -> list[OpenApproval]:
-    """The same, with whole arguments from the store. Blocking."""
+    """With whole arguments, from the store. Blocking."""
     return [_whole(store, approval) for approval in approvals]
 
 
-def questions(rows: Iterable[Row]) -> list[OpenQuestion]:
-    return [
-        OpenQuestion(task=row.summary.id, title=row.summary.title, agent=row.summary.agent, is_optional=True)
-        for row in sorted(rows, key=lambda row: row.summary.started_at)
-        if row.summary.question
-    ]
+def _showing(rows: Sequence[Row], labels: Mapping[str, str] | None) -> Iterator[tuple[TaskSummary, Status]]:
+    """Those that wait for a person. Sub-agents come first, since they know most about themselves."""
+    waiting = (row for row in rows if row.status and (row.status.approvals or row.status.question))
+    for row in sorted(waiting, key=lambda row: (row.summary.parent is None, row.summary.started_at)):
+        if row.status and row.summary.has(labels):
+            yield row.summary, row.status
+
+
+def _asker(task: str, shower: TaskSummary, status: Status) -> TaskSummary | Child:
+    return next((child for child in status.children if child.id == task), shower)
+
+
+def _root(task: str, shower: TaskSummary, status: Status) -> str | None:
+    return status.root or (None if task == shower.id else shower.id)
 
 
 def _whole(store: Store, approval: OpenApproval) -> OpenApproval:
     """One task's fault must not empty the inbox of all. Its approval stays `truncated`, which says so."""
     try:
         whole = stored.whole(TaskStore(store, approval.task), approval)
-    except (Outage, OutlastError, LookupError, ValueError, StopIteration) as error:
+    except (Error, LookupError, ValueError, StopIteration) as error:
         logger.warning("The arguments of an approval of task %r cannot be read: %s", approval.task, error)
         return approval
     return approval.model_copy(update={"arguments": whole.arguments, "truncated": whole.truncated})

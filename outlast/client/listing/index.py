@@ -6,6 +6,7 @@ ended lately are asked for. The store adds the tasks that Temporal has forgotten
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -27,11 +28,11 @@ from outlast.storage.checkpoints.records import now
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Uses
 from outlast.storage.stores.base import Store
-from outlast.storage.stores.keys import TASKS
+from outlast.storage.stores.keys import TASKS, task_prefix
 
 logger = logging.getLogger(__name__)
 
-VISIBILITY_LAG = timedelta(minutes=1)
+VISIBILITY_LAG = timedelta(seconds=20)
 """How long after its end a workflow may first be listed as closed."""
 STORE_AGE_FACTOR = 15
 """What only the store knows changes seldom and costs more to read, so it may be this much older."""
@@ -50,15 +51,16 @@ class TaskIndex:
         self._open: dict[str, Row] = {}
         self._ended: dict[str, Row] = {}
         self._ended_until: datetime | None = None
-        self._of_other_queues: set[str] = set()
-        self._collected: set[str] = set()
+        self._all: list[TaskSummary] = []
+        self._skipped: set[str] = set()
+        """The folders of tasks that are on another queue, or that `gc` has removed."""
+        self._store_listed = self._store_wanted = -math.inf
         self._open_listing = SharedRefresh(self._list_open)
-        self._ended_listing = SharedRefresh(self._list_ended)
-        self._store_listing = SharedRefresh(self._list_store)
+        self._whole_listing = SharedRefresh(self._list_all)
 
-    async def open(self, labels: Mapping[str, str] | None = None, *, max_age_s: float = 0) -> list[Row]:
-        await self._open_listing.since(time.monotonic() - max_age_s)
-        return [row for row in self._open.values() if _has(row.summary, labels)]
+    async def open(self, *, max_age_s: float = 0) -> list[Row]:
+        await self._open_listing.ensure(max_age_s)
+        return [*self._open.values()]
 
     async def find(
         self,
@@ -70,27 +72,32 @@ class TaskIndex:
         max_age_s: float = 0,
     ) -> list[TaskSummary]:
         """Newest first. Each word of `search` must be in a task's prompt, id, agent or labels."""
-        asked = time.monotonic()
-        await self._open_listing.since(asked - max_age_s)
-        known = self._open
-        if state not in ("running", "waiting", "paused"):
-            # After the open ones, so that a task that ends in between is in one of the two.
-            await self._ended_listing.since(self._open_listing.started)
-            await self._store_listing.since(asked - max_age_s * STORE_AGE_FACTOR)
-            known = self._ended | {task: row for task, row in known.items() if not self._has_ended(row)}
+        if state in ("running", "waiting", "paused"):
+            tasks = _newest_first(await self.open(max_age_s=max_age_s))
+        else:
+            self._store_wanted = max(self._store_wanted, time.monotonic() - max_age_s * STORE_AGE_FACTOR)
+            await self._whole_listing.ensure(max_age_s)
+            tasks = self._all
         tasks = [
             task
-            for task in (row.summary for row in known.values())
-            if state in (None, task.state) and agent in (None, task.agent) and _has(task, labels)
+            for task in tasks
+            if state in (None, task.state) and agent in (None, task.agent) and task.has(labels)
         ]
-        if search.strip():
-            tasks = await asyncio.to_thread(self._prompts.matching, tasks, search)
-        return sorted(tasks, key=lambda task: task.started_at, reverse=True)
+        return await asyncio.to_thread(self._prompts.matching, tasks, search) if search.strip() else tasks
 
-    def _has_ended(self, row: Row) -> bool:
-        """Whether this very run has. An earlier run's end says nothing of a task that was resumed."""
-        ended = self._ended.get(row.summary.id)
-        return ended is not None and ended.summary.started_at >= row.summary.started_at
+    async def _list_all(self) -> None:
+        started = time.monotonic()
+        await self._open_listing.ensure()
+        opened = self._open
+        # After the open ones, so that a task that ends in between is in one of the two.
+        await self._list_ended()
+        for task, row in opened.items():
+            if task in self._ended and self._ended[task].summary.started_at < row.summary.started_at:
+                del self._ended[task]  # It has been resumed.
+        if self._store_listed < self._store_wanted:
+            await self._list_store()
+            self._store_listed = started
+        self._all = _newest_first((opened | self._ended).values())
 
     async def _list_open(self) -> None:
         found: dict[str, Row] = {}
@@ -105,23 +112,26 @@ class TaskIndex:
         async for execution in self._ours(self._source.ended(after)):
             row = self._ended.get(execution.id)
             is_news = row is None or row.summary.started_at < execution.start_time
-            if is_news and execution.id not in self._collected:
+            if is_news and task_prefix(execution.id) not in self._skipped:
                 self._ended[execution.id] = await rows.from_execution(execution)
         self._ended_until = until
 
     async def _ours(self, executions: AsyncIterator[WorkflowExecution]) -> AsyncIterator[WorkflowExecution]:
         async for execution in executions:
-            if execution.task_queue == self._task_queue:
+            if self._is_our_queue(execution.task_queue):
                 yield execution
             else:
-                self._of_other_queues.add(execution.id)
+                self._skipped.add(task_prefix(execution.id))
+
+    def _is_our_queue(self, task_queue: str) -> bool:
+        return task_queue == self._task_queue
 
     async def _list_store(self) -> None:
         try:
             folders = await asyncio.to_thread(lambda: {f"{TASKS}{f}/" for f in self._store.folders(TASKS)})
             await self._drop_collected([row for row in self._ended.values() if row.prefix not in folders])
             listed = {row.prefix for row in (*self._open.values(), *self._ended.values())}
-            await self._add_forgotten(folders - listed)
+            await self._add_forgotten(folders - listed - self._skipped)
         except (Outage, OutlastError) as error:
             logger.warning("Tasks that Temporal has forgotten may be missing from the list: %s", error)
 
@@ -129,7 +139,7 @@ class TaskIndex:
         seals = await _in_threads(lambda row: Uses(self._store, row.prefix).tombstone(), without_folder)
         for row, seal in zip(without_folder, seals, strict=True):
             if seal:
-                self._collected.add(row.summary.id)
+                self._skipped.add(row.prefix)
                 del self._ended[row.summary.id]
 
     async def _add_forgotten(self, prefixes: set[str]) -> None:
@@ -141,12 +151,17 @@ class TaskIndex:
     def _read_task(self, prefix: str) -> tuple[Row, bool] | None:
         """The task in that folder, and whether the store has a record of its end."""
         request = read_request(self._store, prefix)
-        if request is None or request.task in self._of_other_queues:
+        if request is None:
+            return None
+        if not self._is_our_queue(request.task_queue or self._task_queue):
+            self._skipped.add(prefix)
             return None
         task_store = TaskStore(self._store, request.task)
         try:
             latest = task_store.latest()
             end = task_store.end(latest.step if latest else None)
+            if not (latest or end):
+                return None  # It has not begun. A sub-agent may be waiting for its turn.
             state = end.state if end else statuses.of_closed(task_store, None).state
         except OutlastError:  # It is damaged, or `gc` is removing it.
             return None
@@ -154,8 +169,8 @@ class TaskIndex:
         return rows.from_store(request, state, agent, ended_at), end is not None
 
 
-def _has(task: TaskSummary, labels: Mapping[str, str] | None) -> bool:
-    return not labels or labels.items() <= task.labels.items()
+def _newest_first(found: Iterable[Row]) -> list[TaskSummary]:
+    return sorted((row.summary for row in found), key=lambda task: task.started_at, reverse=True)
 
 
 async def _in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:

@@ -6,6 +6,9 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 
+PATIENCE_S = 0.3
+MAX_STALE_S = 15
+
 
 class RateLimit:
     """At most `per_second` calls in any second. A burst of that many does not wait."""
@@ -25,16 +28,32 @@ class SharedRefresh:
 
     def __init__(self, refresh: Callable[[], Awaitable[None]]) -> None:
         self._refresh = refresh
-        self._lock = asyncio.Lock()
-        self.started = -math.inf
-        """When the last refresh that succeeded began, on the monotonic clock."""
+        self._running: asyncio.Task[None] | None = None
+        # Of the last refresh that succeeded.
+        self._started = self._ended = -math.inf
 
-    async def since(self, moment: float) -> None:
-        """Return once a refresh that began at `moment` or later has ended."""
-        if self.started >= moment:
-            return
-        async with self._lock:
-            if self.started < moment:
-                started = time.monotonic()
-                await self._refresh()
-                self.started = started
+    async def ensure(self, max_age_s: float = 0) -> None:
+        """With no age allowed, wait for a refresh that begins after this call.
+
+        A caller that allows some asks again and again. It gets the last result if a refresh is slow.
+        """
+        asked = time.monotonic()
+        if not max_age_s:
+            while self._started < asked:
+                await asyncio.shield(self._run())
+        elif (age := asked - self._ended) > max_age_s:
+            done, _ = await asyncio.wait([self._run()], timeout=PATIENCE_S if age < MAX_STALE_S else None)
+            for task in done:
+                task.result()
+
+    def _run(self) -> asyncio.Task[None]:
+        if self._running is None or self._running.done():
+            self._running = asyncio.create_task(self._timed())
+            # Its failure may have nobody left to raise to. The next caller meets it again.
+            self._running.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return self._running
+
+    async def _timed(self) -> None:
+        started = time.monotonic()
+        await self._refresh()
+        self._started, self._ended = started, time.monotonic()

@@ -9,7 +9,7 @@ from temporalio.client import WorkflowExecution
 
 from outlast.client import status as statuses
 from outlast.client.types import TaskSummary
-from outlast.core.contracts import TITLE_MEMO, State, Status
+from outlast.core.contracts import LABELS_MEMO, PARENT_MEMO, TITLE_MEMO, State, Status
 from outlast.core.text import preview
 from outlast.storage.checkpoints.records import Request, now
 from outlast.storage.stores.keys import task_prefix
@@ -45,23 +45,33 @@ async def from_execution(execution: WorkflowExecution) -> Row:
     try:
         summary.title = preview(str(await execution.memo_value(TITLE_MEMO, "")), TITLE_BYTES)
         status = await rpc.published_status(execution)
-        summary.agent = status.agent
+        summary.agent, summary.parent = (
+            status.agent,
+            await execution.memo_value(PARENT_MEMO, None, type_hint=str),
+        )
+        summary.labels = status.labels or await execution.memo_value(
+            LABELS_MEMO, {}, type_hint=dict[str, str]
+        )
         summary.state = status.state if is_open else (await statuses.outcome_of(execution)).state
     except Exception as error:  # A payload codec may raise anything.
         logger.debug("The memo of task %r cannot be read: %s", execution.id, error)
         return Row(summary, execution=execution if is_open else None)
     if not is_open:
         return Row(summary)
-    summary.approvals, summary.question = len(status.approvals), status.awaiting_input
+    summary.approvals, summary.question = len(status.approvals), status.question is not None
     return Row(summary, status, execution)
 
 
 def from_status(status: Status) -> Row:
     """For the inbox of one task, which must not lag behind its page as a listing may."""
     summary = TaskSummary(
-        id=status.id, state=status.state, agent=status.agent, started_at=now(), ended_at=None
+        id=status.id,
+        state=status.state,
+        agent=status.agent,
+        started_at=now(),
+        ended_at=None,
+        labels=status.labels,
     )
-    summary.approvals, summary.question = len(status.approvals), status.awaiting_input
     return Row(summary, status)
 
 
@@ -74,5 +84,7 @@ def from_store(request: Request, state: State, agent: str | None, ended_at: date
             title=preview(request.prompt, TITLE_BYTES),
             started_at=request.at,
             ended_at=ended_at,
+            labels=request.labels,
+            parent=request.parent,
         )
     )

@@ -6,7 +6,7 @@ import { TaskFeed, hasEnded } from "./feed.js";
 import { taskFrame } from "./frame.js";
 import { icon } from "./icons.js";
 import { CardList } from "./inbox.js";
-import { link, stepIn } from "./links.js";
+import { link, stepIn, taskLink } from "./links.js";
 import { LiveOutput } from "./live.js";
 import { markdown } from "./markdown.js";
 import { maySteer } from "./session.js";
@@ -16,26 +16,33 @@ import { Timeline } from "./timeline.js";
 
 const PENDING = {
   start: "Accepted. It begins when a worker takes it up.",
+  decide: "A decision is accepted. It takes effect when a worker runs.",
   pause: "Pause accepted. The task stops after the step under way.",
   resume: "Resume accepted. The task goes on when a worker takes it up.",
   cancel: "Cancel accepted. The task ends when a worker takes it up.",
 };
 const AT_REST = { paused: "Paused. Nothing runs until it is resumed.", cancelled: "Cancelled. It can be resumed from its last step." };
 
-function notices({ retrying, warnings, error, state, doing }) {
+function childAtWork({ id, agent, title, state }) {
+  return h("p.doing", icon(state), h("span", prose(agent), ": ", h("a", { href: taskLink(id) }, prose(title))));
+}
+
+function notices({ retrying, warnings, error, state, doing, waiting_for, children }) {
+  const atWork = children.filter((child) => !hasEnded(child));
   return [
     warnings.map((warning) => h("p.notice", withCode(warning))),
     retrying && h("p.notice", h("b", `Retrying ${retrying.what}, attempt ${retrying.attempt}: `), prose(retrying.why)),
     error && h("section.card.failure", { "aria-label": "Failure" }, h("h2", icon("failed"), prose(error.kind.replaceAll("_", " "))), folded("p.prose", error.message, { show: withCode })),
     !error && AT_REST[state] && h("p.at-rest", icon(state), AT_REST[state]),
-    state === "running" && !retrying && doing && h("p.doing", icon("running"), h("span", exact(doing))),
+    waiting_for && h("p.at-rest", icon("paused"), h("span", "It waits for ", prose(waiting_for), ".")),
+    atWork.map(childAtWork),
+    state === "running" && !retrying && !atWork.length && doing && h("p.doing", icon("running"), h("span", exact(doing))),
   ];
 }
 
-function pendingAction({ action, by, text, answers }) {
-  if (answers) return null; // Its card shows it.
+function pendingAction({ action, by, text }) {
   if (action !== "say") return h("p.pending", PENDING[action]);
-  return h("div.said.person.unread", h("b", prose(by ?? "A person")), folded("p.prose", text), h("p.pending", "Accepted. The agent reads it before its next model call."));
+  return h("div.said.person.unread", h("b", prose(by ?? "A person")), folded("p.prose", text || "Go on."), h("p.pending", "Accepted. The agent reads it before its next model call."));
 }
 
 function result(id, { result: value }, tree) {
@@ -71,7 +78,7 @@ function follower(course, signal, isOn) {
 export function activityPage(query, signal) {
   const [id, wanted] = [query.get("id") ?? "", stepIn(query, "step")];
   const [feed, timeline, live, cards] = [new TaskFeed(id, signal), new Timeline(id), new LiveOutput(), new CardList(id)];
-  const [now, pending, outcome] = [h("div.now"), h("div.now", { role: "status" }), h("div")];
+  const [now, pending, outcome, leftOut] = [h("div.now"), h("div.now", { role: "status" }), h("div"), h("div.now")];
   const frame = taskFrame(feed, "task");
   const course = h("div.course", h("h2.unshown", "Steps"), timeline.element, live.element, now, outcome, cards.element, pending, maySteer() && composer(feed));
   const isFollowed = follower(course, signal, wanted === null);
@@ -83,14 +90,16 @@ export function activityPage(query, signal) {
     timeline.add(entry, isFollowed());
   });
   feed.on("status", (status) => {
-    const { state, retrying, warnings, error, doing } = status;
-    refill(now, [state, retrying, warnings, error, doing], () => notices(status));
-    if (state === "completed") return;
+    const { step, usage, result, workspace, ...shown } = status;
+    refill(now, shown, () => notices(status));
+    if (status.state === "completed") return;
     refill(outcome, null, () => null);
     if (lastReply) lastReply.hidden = false;
   });
   feed.on("outline", (outline) => {
     const { status } = feed;
+    timeline.item(0)?.querySelector(".body").append(leftOut);
+    refill(leftOut, outline.notices, () => outline.notices.map((line) => h("p.notice", prose(line))));
     if (hasEnded(status)) live.showCutShort(outline.unfinished_output);
     if (status.state !== "completed" || status.result == null) return;
     refill(outcome, status.step, () => result(id, status, outline.result));
@@ -103,11 +112,11 @@ export function activityPage(query, signal) {
     timeline.hideCalls(inbox.approvals.filter(({ task }) => task === id).map(({ call }) => call));
   });
   feed.on("pending", (actions) => {
-    refill(pending, actions, () => actions.map(pendingAction));
-    cards.showPending(actions);
+    const others = cards.showPending(actions);
+    refill(pending, others, () => others.map(pendingAction));
   });
   feed.on("tick", async (signal) => {
-    await cards.settleClosed(signal);
+    await cards.settle(signal);
     cards.tidy();
   });
   course.addEventListener("answered", () => feed.acted());

@@ -1,6 +1,6 @@
 // An approval: exactly what will run, and the decision on it.
 
-import { address, get, post } from "./api.js";
+import { address, get, newId, post } from "./api.js";
 import { argumentsView } from "./calls.js";
 import { Card } from "./card.js";
 import { button, field, guarded, h } from "./dom.js";
@@ -40,17 +40,17 @@ function networkRequest({ tool, arguments: { hosts, reason, ...others } }) {
 }
 
 export class ApprovalCard extends Card {
-  #approval;
   #pairs;
   /** What was sent from this card, if anything. */
   #sent = null;
+  #awaitedId = null;
+  #refusedId;
   #reason = h("input", { maxlength: 4000, placeholder: "Reason (optional)", "aria-label": "Reason" });
   #editor = h("textarea.code", { spellcheck: "false", autocapitalize: "off", autocorrect: "off" });
   #editing = field("Arguments", this.#editor, "As JSON. They are checked again before the call runs.");
 
   constructor(approval, showsTask) {
     super();
-    this.#approval = approval;
     this.#pairs = Object.entries(approval.arguments_json);
     this.#editing.hidden = true;
     const shown = h("div.call", networkRequest(approval) || argumentsView(approval.tool, this.#pairs));
@@ -64,7 +64,7 @@ export class ApprovalCard extends Card {
         shown,
         this.#editing,
       ],
-      controls: mayDecide() ? this.#controls(shown) : h("p.muted", "Your token may not decide."),
+      controls: mayDecide() ? this.#buttons(shown) : h("p.muted", "Your token may not decide."),
     });
   }
 
@@ -74,28 +74,28 @@ export class ApprovalCard extends Card {
   }
 
   /** A decision that was sent from anywhere is in line. */
-  showPending({ by, text }) {
-    if (!this.element.classList.contains("closed")) this.#closeAsPending([prose(by ?? "Someone"), ` sent “${text}”.`]);
+  showPending({ id, by, text }) {
+    if (!this.isClosed && id !== this.#refusedId) this.#awaitWorker(id, prose(by ?? "Someone"), ` has sent “${text}”.`);
   }
 
-  /** It is no longer open. Find out why. */
-  async settle(signal) {
-    if (!this.element.classList.contains("closed")) this.close("This is no longer open.");
-    const { task: id, id: approval } = this.#approval;
-    const { decision } = await get(address("task/decision", { id, approval }), signal);
-    if (decision) return this.#show(decision);
-    const { state, approvals } = await get(address("task", { id }), signal);
-    if (["running", "waiting", "paused"].includes(state) || approvals.length) return;
-    this.close(`Its task has ended (${state}) without running this call.`);
-    this.isSettled = true;
+  /** Find out what became of it, if it has closed or a decision is in line. */
+  async settle(isOpen, signal) {
+    if (isOpen && !this.isClosed) return;
+    if (!this.isClosed) this.close("This is no longer open.");
+    const { decision, refusal } = await get(address("task/decision", { id: this.item.task, approval: this.item.id, sent: this.#awaitedId }), signal);
+    if (decision) {
+      this.#show(decision);
+    } else if (refusal && isOpen) {
+      [this.#sent, this.#refusedId] = [null, this.#awaitedId];
+      this.problem.textContent = `The decision was refused. ${refusal.message}`;
+      this.reopen();
+    } else if (refusal) {
+      this.close("This closed without a decision, and the call did not run.");
+      this.isSettled = true;
+    }
   }
 
-  close(...words) {
-    this.#editor.readOnly = true;
-    super.close(...words);
-  }
-
-  #controls(shown) {
+  #buttons(shown) {
     const act = guarded(this.problem, (event) => this.#decide(event.target === approve));
     const approve = button("Approve", act, ".primary");
     const edit = button("Edit", () => {
@@ -110,21 +110,22 @@ export class ApprovalCard extends Card {
   }
 
   async #decide(approved) {
-    const verdict = { approval: this.#approval.id, approved, reason: this.#reason.value.trim() || null };
+    const verdict = { id: newId("decision"), approval: this.item.id, approved, reason: this.#reason.value.trim() || null };
     const isEdited = approved && !this.#editing.hidden && this.#editor.value !== editable(this.#pairs);
     const body = isEdited ? withArguments(verdict, this.#editor.value) : verdict;
-    const { decision } = await post(address("task/decide", { id: this.#approval.task }), body).catch((error) => {
+    const { decision } = await post(address("task/decide", { id: this.item.task }), body).catch((error) => {
       if (error.kind !== "already_decided") throw error;
       return error;
     });
     this.#sent = { approved, isEdited };
     if (decision) this.#show(decision);
-    else this.#closeAsPending("Your decision is accepted.");
+    else this.#awaitWorker(verdict.id, "Your decision is accepted.");
     this.tellAnswered();
   }
 
-  #closeAsPending(words) {
-    this.close(h("span.pending", h("span", words, " It takes effect when a worker runs, unless another came first.")));
+  #awaitWorker(id, ...words) {
+    this.#awaitedId = id;
+    this.closeAsPending(words, " It takes effect when a worker runs, unless another came first.");
   }
 
   #show(decision) {

@@ -29,7 +29,7 @@ export function composer(feed) {
     } else if (feed.status.state === "completed" && !message.trim() && !agent?.value()) {
       throw new Error("The task has completed. Write what else it should do, or choose another agent.");
     } else {
-      await feed.act("resume", { message: message || null, limits: limits.value(), agent: agent?.value() });
+      await feed.act("resume", { message: message || null, message_id: draft.messageId(message), limits: limits.value(), agent: agent?.value() });
       for (const input of Object.values(limits.inputs)) input.value = "";
       options.open = false;
     }
@@ -42,7 +42,7 @@ export function composer(feed) {
 
   feed.on("status", (status) => {
     const isOver = hasEnded(status);
-    form.hidden = !isOver && status.awaiting_input && !text.value; // The question's card takes the answer.
+    form.hidden = status.question !== null && !text.value; // The question's card takes the answer.
     options.hidden = !isOver;
     send.textContent = isOver ? "Resume" : "Send";
     text.required = !isOver;

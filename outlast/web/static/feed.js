@@ -95,7 +95,7 @@ export class TaskFeed {
       const [before, latest] = [this.status, await this.#get("task", signal)];
       if (this.status === before) this.#tell("status", latest);
     }
-    const { state, agent, step, approvals, question, awaiting_input, children } = this.status;
+    const { state, agent, step, approvals, question, children } = this.status;
     const whileOpen = (everyMs) => (hasEnded(this.status) ? [state, step] : Math.floor(Date.now() / everyMs));
     const fetchWhen = async (name, facts, route, query) => {
       if (!this.#listeners.has(name) || this.#fetchedFor.get(name) === JSON.stringify(facts)) return;
@@ -104,12 +104,12 @@ export class TaskFeed {
     };
     await Promise.all([
       fetchWhen("outline", [state, agent, this.#next > 0, hasEnded(this.status) && step], "task/outline"),
-      fetchWhen("inbox", [approvals.map(({ id }) => id), question?.id, awaiting_input], "inbox"),
+      fetchWhen("inbox", [approvals.map(({ id }) => id), question?.id], "inbox"),
     ]);
     await Promise.all([
       fetchWhen("pending", [whileOpen(1000), state, this.#actions], "task/pending"),
       this.#next > 0 && fetchWhen("changes", [this.#workspace], "task/diff", { patches: false, limit: FILES_IN_SUMMARY }),
-      fetchWhen("family", [Math.floor(Date.now() / 10_000), state, children?.map((child) => child.state)], "task/family"),
+      fetchWhen("family", [Math.floor(Date.now() / 10_000), state, children.map((child) => child.state)], "task/family"),
     ]);
     await this.#tell("tick", signal);
   }

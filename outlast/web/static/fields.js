@@ -32,6 +32,18 @@ export function agentField(draft, signal, unchanged) {
   return { element: field("Agent", select, hint), value: () => select.value || null };
 }
 
+export function checkFields(draft) {
+  const verify = draft.bind("verify", h("input", { spellcheck: "false", autocapitalize: "off" }));
+  const attempts = draft.bind("attempts", h("input", { type: "number", min: 1, placeholder: 1 }));
+  return {
+    elements: [
+      field("Verify command", verify, "It must pass before the task may complete."),
+      field("Attempts", attempts, "They run side by side, and the first that passes is kept."),
+    ],
+    value: () => ({ verify: verify.value.trim() || undefined, attempts: attempts.valueAsNumber || undefined }),
+  };
+}
+
 export function limitFields(draft) {
   const inputs = Object.entries(LIMITS).map(([name, [, step]]) => [name, draft.bind(name, h("input", { type: "number", min: step === 1 ? 1 : 0.0001, step }))]);
   return {

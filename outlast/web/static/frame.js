@@ -30,7 +30,7 @@ export function taskFrame(feed, page) {
   let underWay;
 
   function draw() {
-    const { state, agent, labels = {} } = feed.status;
+    const { state, agent, labels } = feed.status;
     refill(facts, [state, underWay, agent, labels], () => [
       badge(state), underWay && h("span.pending", UNDER_WAY[underWay]), agent && h("span", prose(agent)), h("code", prose(id)), labelChips(labels),
     ]);

@@ -24,22 +24,30 @@ export class CardList {
 
   update({ approvals, questions }) {
     const items = [...questions.map((item) => [item, QuestionCard]), ...approvals.map((item) => [item, ApprovalCard])];
+    const wasOpen = this.#open;
     this.#open = new Set(items.map(([item]) => keyOf(item.task, item.id)));
     for (const [item, Kind] of items) {
       const key = keyOf(item.task, item.id);
-      if (this.#cards.has(key)) continue;
+      // A task that is resumed asks again what it had asked.
+      if (this.#cards.has(key) && (wasOpen.has(key) || !this.#cards.get(key).isSettled)) continue;
+      this.#cards.get(key)?.element.remove();
       this.#cards.set(key, new Kind(item, item.task !== this.#task));
       this.element.append(this.#cards.get(key).element);
     }
   }
 
+  /** Returns the actions that belong to no card. */
   showPending(actions) {
-    for (const action of actions) this.#cards.get(keyOf(this.#task, action.answers))?.showPending(action);
+    return actions.filter((action) => {
+      const card = [...this.#cards.values()].find(({ item }) => item.id === action.answers);
+      card?.showPending(action);
+      return !card;
+    });
   }
 
-  async settleClosed(signal) {
-    const closed = [...this.#cards].filter(([key, card]) => !this.#open.has(key) && !card.isSettled);
-    await Promise.all(closed.map(([, card]) => card.settle(signal)));
+  async settle(signal) {
+    const unsettled = [...this.#cards].filter(([, card]) => !card.isSettled);
+    await Promise.all(unsettled.map(([key, card]) => card.settle(this.#open.has(key), signal)));
   }
 
   /** A task's steps tell what was decided, so on its page old cards go once none is open beside them. */
@@ -69,7 +77,7 @@ export function inboxPage(query, signal) {
       !inbox.total && h("p.empty", "Nothing is waiting for you."),
       left > 0 && h("p.empty", `${number(left)} more will show as these are answered.`),
     ]);
-    await cards.settleClosed(signal);
+    await cards.settle(signal);
   }, 2000, signal, problem);
 
   return h("div.narrow", h("div.title", h("h1", "Inbox"), labels), problem, cards.element, foot);

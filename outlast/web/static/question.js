@@ -8,22 +8,30 @@ import { markdown } from "./markdown.js";
 import { mayDecide } from "./session.js";
 import { exact, prose } from "./text.js";
 
+/** By the question's kind: its heading, and the button that sends the empty answer. */
+const KINDS = {
+  question: [" asks"],
+  go_on: [" waits for your answer", "Let it go on"],
+  accept: [" waits for you to accept its answer", "Accept"],
+};
+
 export class QuestionCard extends Card {
-  #question;
   #draft;
-  #text = h("textarea", { rows: 1, placeholder: "Your answer", "aria-label": "Answer", onkeydown: submitOnCtrlEnter });
+  #text = h("textarea", { rows: 1, required: true, placeholder: "Your answer", "aria-label": "Answer", onkeydown: submitOnCtrlEnter });
   #sent = null;
 
   constructor(question, showsTask) {
     super();
-    this.#question = question;
+    const [heading, goOn] = KINDS[question.kind];
+    // On the task's own page, the reply that is held back stands right above.
+    const showsText = showsTask || question.kind === "question";
     this.#draft = new Draft("answer", question.task, question.id);
     this.#draft.bind("text", this.#text);
     this.draw(".question", "Question", question, {
       showsTask,
-      heading: [exact(question.agent ?? "The agent"), question.is_optional ? " waits for your answer" : " asks"],
-      body: question.text && markdown(question.markdown, question.text),
-      controls: mayDecide() ? this.#controls() : h("p.muted", "Your token may not answer."),
+      heading: [exact(question.agent ?? "The agent"), heading],
+      body: showsText && question.text && markdown(question.markdown, question.text),
+      controls: mayDecide() ? this.#form(question.choices, goOn) : h("p.muted", "Your token may not answer."),
     });
   }
 
@@ -32,34 +40,30 @@ export class QuestionCard extends Card {
   }
 
   showPending({ by, text }) {
-    if (!this.element.classList.contains("closed")) this.#closeAsPending([prose(by ?? "Someone"), " has answered: ", prose(text || "go on")]);
+    if (!this.isClosed) this.closeAsPending(prose(by ?? "Someone"), " has answered: ", prose(text || "go on"));
   }
 
-  async settle() {
-    const typed = this.#text.value && [" You had written: ", prose(this.#text.value)];
-    this.close(this.#sent === null ? ["This is no longer open: it was answered, or its task ended.", typed] : [h("b", "Answered"), this.#sent && [": ", prose(this.#sent)]]);
+  settle(isOpen) {
+    if (isOpen) return;
+    if (this.#sent !== null) this.close(h("b", "Answered"), this.#sent && [": ", prose(this.#sent)]);
+    else this.close("This is no longer open: it was answered, or its task ended.", this.#text.value && [" You had written: ", prose(this.#text.value)]);
     this.isSettled = true;
   }
 
-  #controls() {
-    const { choices, is_optional } = this.#question;
+  #form(choices, goOn) {
     const choose = (label, text) => button(label, guarded(this.problem, () => this.#answer(text)));
-    this.#text.required = true;
+    const onsubmit = guarded(this.problem, () => this.#answer(this.#text.value));
     return [
       choices.length > 0 && h("div.choices", choices.map((choice) => choose(prose(choice), choice))),
-      h("form.actions", { onsubmit: guarded(this.problem, () => this.#answer(this.#text.value)) }, this.#text, h("button.primary", "Answer"), is_optional && choose("Let it go on", "")),
+      h("form.actions", { onsubmit }, this.#text, h("button.primary", "Answer"), goOn && choose(goOn, "")),
     ];
   }
 
   async #answer(text) {
-    await post(address("task/answer", { id: this.#question.task }), { question: this.#question.id, text, id: this.#draft.messageId(text) });
+    await post(address("task/answer", { id: this.item.task }), { question: this.item.id, text, id: this.#draft.messageId(text) });
     this.#sent = text;
     this.#draft.clear();
-    this.#closeAsPending("Your answer is accepted. The agent has yet to read it.");
+    this.closeAsPending("Your answer is accepted. The agent has yet to read it.");
     this.tellAnswered();
-  }
-
-  #closeAsPending(words) {
-    this.close(h("span.pending", h("span", words)));
   }
 }

@@ -64,6 +64,11 @@ function fileCards(range, files, signal) {
   });
 }
 
+function howToApply(id) {
+  const word = /^\w[\w.-]*$/.test(id) ? id : `-- '${id.replaceAll("'", "'\\''")}'`;
+  return h("p.remark", "To merge the whole change into your own folder, run ", h("code", `outlast apply ${word} FOLDER`), ". A downloaded patch applies inside that folder with ", h("code", "git --work-tree=. apply -p2"), ".");
+}
+
 function fileBrowser(range, files, query, signal) {
   const cards = fileCards(range, files, signal);
   const reveal = (place) => {
@@ -86,7 +91,7 @@ function fileBrowser(range, files, query, signal) {
   if (wanted >= 0) requestAnimationFrame(() => reveal(wanted));
   return h("div.split",
     h("nav.side", { "aria-label": "Changed files" }, h("input", { type: "search", placeholder: "Filter files", "aria-label": "Filter files", oninput }), h("ul.file-list", rows)),
-    h("div.file-cards", cards),
+    h("div.file-cards", cards, howToApply(range.id)),
   );
 }
 

@@ -4,7 +4,7 @@ import { address, newId, upload } from "./api.js";
 import { Attachments } from "./attachments.js";
 import { button, field, fill, guarded, h, problemLine, submitOnCtrlEnter } from "./dom.js";
 import { Draft } from "./drafts.js";
-import { agentField, limitFields } from "./fields.js";
+import { agentField, checkFields, limitFields } from "./fields.js";
 import { size } from "./format.js";
 import { taskLink } from "./links.js";
 import { maySteer } from "./session.js";
@@ -43,8 +43,8 @@ export function startPage(_, signal) {
   const draft = new Draft("start");
   const [problem, taken, progress] = [problemLine(), h("div"), h("div.upload")];
   const prompt = draft.bind("prompt", h("textarea", { rows: 6, required: true, autofocus: true, placeholder: "What should be done?", onkeydown: submitOnCtrlEnter }));
-  const [id, verify, labels] = ["id", "verify", "labels"].map((name) => draft.bind(name, h("input", { spellcheck: "false", autocapitalize: "off" })));
-  const [attachments, agent, limits] = [new Attachments(draft, signal), agentField(draft, signal), limitFields(draft)];
+  const [id, labels] = ["id", "labels"].map((name) => draft.bind(name, h("input", { spellcheck: "false", autocapitalize: "off" })));
+  const [attachments, agent, check, limits] = [new Attachments(draft, signal), agentField(draft, signal), checkFields(draft), limitFields(draft)];
 
   // Chosen here and kept in the draft, so that sending the form again after a lost answer starts nothing twice.
   function chooseId(chosen = newId("task")) {
@@ -63,7 +63,7 @@ export function startPage(_, signal) {
   }
 
   const onsubmit = guarded(problem, async () => {
-    const fields = { prompt: prompt.value, agent: agent.value(), id: id.value.trim() || id.placeholder, verify: verify.value.trim(), limits: limits.value(), labels: labelsOf(labels.value) };
+    const fields = { prompt: prompt.value, agent: agent.value(), id: id.value.trim() || id.placeholder, ...check.value(), limits: limits.value(), labels: labelsOf(labels.value) };
     const body = new FormData();
     for (const [name, value] of Object.entries(fields)) if (value) body.set(name, typeof value === "string" ? value : JSON.stringify(value));
     attachments.addTo(body);
@@ -79,14 +79,14 @@ export function startPage(_, signal) {
     if (!signal.aborted) location.hash = taskLink(fields.id);
   });
 
-  const hasOptions = Boolean(id.value || verify.value || labels.value || limits.value());
+  const hasOptions = Boolean(id.value || check.value().verify || check.value().attempts || labels.value || limits.value());
   const form = h("form.card", { onsubmit },
     field("Prompt", prompt),
     attachments.element,
     agent.element,
     h("details.options", { open: hasOptions }, h("summary", "More options"),
       h("div",
-        field("Verify command", verify, "It must pass before the task may complete."),
+        check.elements,
         field("Labels", labels, "Such as team=web, release=4.2"),
         field("Task id", id),
         limits.element,

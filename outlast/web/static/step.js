@@ -5,7 +5,7 @@ import { decisionWords } from "./approval.js";
 import { callView, showsChange } from "./calls.js";
 import { button, dialog, field, guarded, h, lazy, problemLine } from "./dom.js";
 import { Draft } from "./drafts.js";
-import { agentField } from "./fields.js";
+import { agentField, checkFields } from "./fields.js";
 import { count, money, time } from "./format.js";
 import { icon } from "./icons.js";
 import { link, taskLink } from "./links.js";
@@ -14,7 +14,7 @@ import { changeMark, filePatch, lineCounts } from "./patch.js";
 import { maySteer } from "./session.js";
 import { exact, fileName, folded, output, prose } from "./text.js";
 
-const KINDS = { start: "Started", resume: "Resumed", message: "Message", compaction: "Compacted", sandbox: "Saved the sandbox" };
+const KINDS = { start: "Started", resume: "Resumed", message: "Message", compaction: "Compacted", sandbox: "Saved the sandbox", usage: "Counted unused replies", attempts: "Attempts" };
 const SOURCES = { person: "A person", summary: "Summary so far" };
 const OUTCOMES = { refused: "refused", rejected: "rejected", unknown: "outcome unknown" };
 const IMAGE = /^image\/(png|jpeg|gif|webp)$/;
@@ -28,6 +28,7 @@ function remark(text) {
 
 function userMessage({ source, by, text }) {
   if (source === "outlast") return remark(text);
+  if (source === "project") return lazy(["Read from the project: ", fileName(by ?? "")], () => folded("pre", text, { lines: 60 }));
   return h(`div.said.${source}`, source !== "prompt" && h("b", prose(by ?? SOURCES[source])), folded("p.prose", text));
 }
 
@@ -73,14 +74,16 @@ async function changes(id, step) {
 function fork(id, step) {
   const [draft, forkId] = [new Draft("fork", id, step), newId("task")];
   const say = draft.bind("say", h("textarea", { rows: 3 }));
+  const check = checkFields(draft);
   let agent;
   const fields = (signal) => [
     h("p.muted", "A new task starts from this step's conversation and files. This one stays as it is."),
     field("Message", say, "Optional."),
     (agent = agentField(draft, signal, "The one at work then")).element,
+    h("details.options", { open: Boolean(check.value().verify) }, h("summary", "More options"), h("div", check.elements)),
   ];
   dialog(`Fork from step ${step}`, fields, "Fork", async () => {
-    await post(address("task/fork", { id }), { step, id: forkId, say: say.value || null, agent: agent.value() });
+    await post(address("task/fork", { id }), { step, id: forkId, say: say.value || null, agent: agent.value(), ...check.value() });
     draft.clear();
     location.hash = taskLink(forkId);
   });
@@ -116,6 +119,8 @@ export function stepItem(id, entry, { before, call, opensChanges }) {
     ),
     h("div.body",
       call,
+      entry.call?.child && h("a", { href: taskLink(entry.call.child) }, "Open the sub-agent's task"),
+      entry.kind === "attempts" && h("p.remark", prose(entry.summary)),
       decision(entry),
       entry.messages.map((message) => MESSAGES[message.role](message, entry)),
       entry.clipped && button("Show the whole step", showWhole, ".more"),
