@@ -97,6 +97,8 @@ class Provider(ABC):
     """What checkpoints and the status call it."""
     Options: ClassVar[type[BaseModel]] = NoOptions
     """What `Sandbox(options=…)` may hold."""
+    has_proxy: ClassVar[bool] = False
+    """Outlast's own proxy holds its sandboxes' policies, so it needs no `set_policy`."""
     lifetime_s: float | None = None
     """The age at which the provider ends a sandbox."""
 
@@ -127,9 +129,9 @@ class Provider(ABC):
         """Change what a running sandbox may reach, for a provider that has rules of its own."""
         raise NotImplementedError
 
-    def proxy(self, name: str) -> "Proxy | None":
-        """Outlast's own proxy, if that holds the sandbox's policy instead."""
-        return None
+    def proxy(self, name: str) -> "Proxy":
+        """For a provider that `has_proxy`."""
+        raise NotImplementedError
 
     async def check(self) -> None:
         """Raise an error that says how to fix it, if no sandbox could be made."""

@@ -20,11 +20,12 @@ def kind():
     return "modal"
 
 
-async def test_by_default_a_sandbox_has_a_day_and_no_network(server, provider):
+async def test_by_default_a_sandbox_has_a_day_no_network_and_little_memory_reserved(server, provider):
     await provider.create(spec())
     definition = server.created[0].definition
     assert definition.network_access.network_access_type == api.NetworkAccess.BLOCKED
     assert definition.timeout_secs == provider.lifetime_s == 24 * 3600
+    assert (definition.resources.memory_mb, definition.resources.memory_mb_max) == (128, 4096)
 
 
 async def test_image_and_size_are_asked_for(server, provider):

@@ -73,6 +73,28 @@ async def test_a_task_moves_to_docker_and_back(new_rig):
         assert list(rig.home.glob("containers/outlast-*")) == []
 
 
+@pytest.mark.acceptance
+@pytest.mark.parametrize("fate", ["adopted", "swept"])
+async def test_a_modal_sandbox_whose_worker_died_while_creating_it(new_rig, fate):
+    async with new_rig([shell("echo ran"), say("Done.")], sandbox="modal") as rig:
+        modal = stand_in(rig, ModalServer)
+        modal.delays_answer = True
+        worker = await rig.spawn()
+        task = await rig.client.start("Go.")
+        await eventually(modal.running)
+        worker.kill()
+        await eventually(lambda: not worker.alive)
+        modal.delays_answer = False
+        if fate == "swept":
+            await (await rig.handle(task)).terminate()
+        await rig.spawn()
+        if fate == "adopted":
+            await rig.finish(task)
+            assert (await rig.results(task))[0].text == "ran\n"
+        await eventually(lambda: not modal.running())
+        assert len(modal.created) == 1
+
+
 async def test_a_task_outlives_the_lifetime_of_its_modal_sandboxes(new_rig):
     # Half the lifetime is kept free for a command, so the second one comes too late for the first sandbox.
     script = [

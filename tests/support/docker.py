@@ -20,6 +20,8 @@ bash sh basename cat chmod cmp cp cut date dd diff dirname du echo env false fin
 mkdir mkfifo mv nohup printf ps pwd readlink rm rmdir sed seq setsid sha256sum sleep sort stat tail tee test
 timeout touch tr true uname wc xargs yes
 """
+TOOLS = ["/usr/bin/git", "/usr/bin/curl", "/usr/bin/node"]
+TOOL_DATA = ["/usr/bin/npm", "/usr/share/python-wheels"]
 
 
 def engine():
@@ -31,17 +33,29 @@ def engine():
 
 
 def image(*, python=True):
+    return _built("python" if python else "bare", python)
+
+
+def image_with_tools():
+    """With git, curl, Node, and what `python3 -m venv` needs."""
+    missing = [str(path) for path in map(Path, TOOLS + TOOL_DATA) if not path.exists()]
+    if missing:
+        pytest.skip(f"this Docker test image is made from a Debian machine's {', '.join(missing)}")
+    return _built("tools", python=True, tools=True)
+
+
+def _built(tag, python, tools=False):
     """Built once for each engine."""
     if not PYTHON.exists() or not shutil.which("ldd"):
         pytest.skip(f"the Docker test image is made from a Linux machine's {PYTHON}")
-    name = "outlast-test:python" if python else "outlast-test:bare"
+    name = f"outlast-test:{tag}"
     client = engine()
     with FileLock(Path(tempfile.gettempdir(), "outlast-test-image.lock")):
         with suppress(docker.errors.ImageNotFound):
             client.images.get(name)
             return name
         with tempfile.NamedTemporaryFile() as archive:
-            _pack(archive, python)
+            _pack(archive, python, tools)
             client.api.import_image_from_file(
                 archive.name, *name.split(":"), changes=["ENV PATH=/usr/bin:/bin"]
             )
@@ -54,11 +68,13 @@ def provider_environment(tmp_path, live=False):
     yield {"OUTLAST_SANDBOX": "docker", "OUTLAST_DOCKER_IMAGE": name}, Sandbox(provider="docker", image=name)
 
 
-def _pack(archive, python):
+def _pack(archive, python, tools):
     programs = [path for name in PROGRAMS.split() if (path := shutil.which(name, path="/usr/bin:/bin"))]
     library = PYTHON.resolve().parent.parent / "lib" / PYTHON.resolve().name
     if python:
         programs.append(PYTHON)
+    if tools:
+        programs += TOOLS
     modules = library.glob("lib-dynload/*.so") if python else ()
     linked = subprocess.run(["ldd", *programs, *modules], capture_output=True, text=True).stdout
     files = {*map(str, programs), *re.findall(r"(/\S+) \(0x", linked)}
@@ -77,7 +93,21 @@ def _pack(archive, python):
             tar.add(f"/bin/{shell}")
         if python:
             tar.add(library, filter=needed)
+        if tools:
+            _add_node_and_pip(tar)
         temporary = tarfile.TarInfo("tmp")
         temporary.type, temporary.mode = tarfile.DIRTYPE, 0o1777
         tar.addfile(temporary)
     archive.flush()
+
+
+def _add_node_and_pip(tar):
+    npm = Path("/usr/bin/npm").resolve()
+    link = tarfile.TarInfo("usr/bin/npm")
+    link.type, link.linkname = tarfile.SYMTYPE, str(npm)
+    tar.addfile(link)
+    tar.dereference = False
+    # Debian's npm has its dependencies beside it, and so has its Node.
+    is_debians = npm.is_relative_to("/usr/share/nodejs")
+    tar.add("/usr/share/nodejs" if is_debians else npm.parents[1])
+    tar.add("/usr/share/python-wheels")

@@ -65,6 +65,8 @@ class E2BServer(StandIn):
     def __init__(self, cube=False):
         super().__init__()
         self.cube = cube
+        self.policies = []
+        """Each request to change a running sandbox's network."""
         self._records = {}
         self._commands = {}
 
@@ -100,6 +102,7 @@ class E2BServer(StandIn):
         app.router.add_delete("/sandboxes/{id}", self.delete)
         app.router.add_post("/sandboxes/{id}/pause", self.pause)
         app.router.add_post("/sandboxes/{id}/timeout", self.set_timeout)
+        app.router.add_put("/sandboxes/{id}/network", self.update_network)
         app.router.add_post("/process.Process/Start", self.start)
         app.router.add_post("/process.Process/Connect", self.follow)
         app.router.add_post("/process.Process/SendInput", self.send_input)
@@ -146,6 +149,10 @@ class E2BServer(StandIn):
         return web.json_response(
             found[end - 2 : end], headers={"x-next-token": str(end)} if found[end:] else {}
         )
+
+    async def update_network(self, request):
+        self.policies.append(await request.json())
+        return web.Response(status=204)
 
     async def describe(self, request):
         return web.json_response(self._shown(self._sandbox(request)[1]))

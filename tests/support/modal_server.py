@@ -62,6 +62,10 @@ class ModalServer(StandIn):
         super().__init__()
         self.images = {}
         self.secrets = {}
+        self.policies = []
+        """Each request to change a running sandbox's network."""
+        self.delays_answer = False
+        """While set, a sandbox is made but its creator does not hear of it."""
         self._definitions = {}
         self._execs = {}
 
@@ -142,6 +146,8 @@ class ModalServer(StandIn):
 
     async def SandboxCreateV2(self, request):
         sandbox_id = self._create(request, f"sb-01{secrets.token_hex(12).upper()}")
+        while self.delays_answer:
+            await asyncio.sleep(0.01)
         access = await self.TaskGetCommandRouterAccess(request)
         return {"sandbox_id": sandbox_id, "task_id": sandbox_id, "command_router_access": access}
 
@@ -181,6 +187,14 @@ class ModalServer(StandIn):
         ]
         end = int(request.page_token or 0) + 2
         return {"sandboxes": found[end - 2 : end], "next_page_token": str(end) if found[end:] else ""}
+
+    async def SandboxSetOutboundPolicyV2(self, request):
+        definition = self._definitions[request.sandbox_id].definition
+        if definition.network_access.network_access_type == api.NetworkAccess.BLOCKED:
+            raise GRPCError(Status.INVALID_ARGUMENT, "The sandbox was created with block_network")
+        if request.outbound_policy.tls_decryption != definition.outbound_policy.tls_decryption:
+            raise GRPCError(Status.INVALID_ARGUMENT, "TLS decryption is fixed at creation")
+        self.policies.append(request)
 
     async def SandboxTagsGet(self, request):
         return {"tags": self._definitions[request.sandbox_id].tags}

@@ -54,10 +54,10 @@ class Networks:
         self._provider(agent).validate_policy(agent.sandbox_config, policy)
 
     def has_proxy(self, agent: Agent) -> bool:
-        return self.proxy(agent, "any") is not None
+        return agent.may_use_network and self._provider(agent).has_proxy
 
     def proxy(self, agent: Agent, sandbox: str) -> Proxy | None:
-        return self._provider(agent).proxy(sandbox) if agent.may_use_network else None
+        return self._provider(agent).proxy(sandbox) if self.has_proxy(agent) else None
 
     def environment(self, agent: Agent, sandbox: str, base: Environment) -> Environment:
         """With what lets programs use the network with no set-up."""

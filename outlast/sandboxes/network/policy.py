@@ -72,11 +72,14 @@ class Policy:
         reached = Host(str(address), target.port)
         if is_metadata(address):
             return _METADATA
-        if self._is_reserved(reached) or any(
-            own.port in (None, target.port) and not own.address and address in lookup(own.name)
+        names = {
+            own.name
             for own in self.reserved
-            if not own.is_loopback
-        ):
+            if not own.address
+            and own.port in (None, target.port)
+            and (reached.is_private or not own.is_private)
+        }
+        if self._is_reserved(reached) or any(address in lookup(name) for name in names):
             return _RESERVED
         is_named = entry.is_private or any(each.address and each.allows(reached) for each in self.hosts)
         if is_private(address) and not is_named:

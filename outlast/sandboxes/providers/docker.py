@@ -44,6 +44,7 @@ class DockerSettings(EnvSettings):
 
 class DockerProvider(Provider):
     name = "docker"
+    has_proxy = True
 
     def validate(self, config: Sandbox) -> None:
         if config.gpu:

@@ -54,6 +54,7 @@ _starts = Turnstile(max(1, (os.cpu_count() or 1) // 2))
 
 class LocalProvider(Provider):
     name = "local"
+    has_proxy = True
 
     def validate(self, config: Sandbox) -> None:
         _refuse_what_cannot_be_held(config)
