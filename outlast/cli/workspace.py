@@ -80,6 +80,10 @@ async def diff(
 
     if not changes:
         note("No changes.", "dim")
+    elif not (as_json or sys.stdout.isatty()) and any(
+        map(_lies_in_checkout, (await client.attached(task)).values())
+    ):
+        note("A folder of a repository: pipe this to `git --work-tree=. apply -p2`, inside that folder.")
     if left_out:
         note(f"Left out {count(len(left_out), 'file')} that git ignores or owns; --all shows them.", "dim")
     if too_large := [change.path for change in changes if change.truncated]:
@@ -153,13 +157,17 @@ def _applied_lines(applied: "Applied") -> Iterator[Text]:
     for file in applied.files:
         yield line((f"{file.change:<9}", "dim"), _near(file.path))
     for branch in applied.branches:
-        state = "is now at" if branch.is_new else "has it all already, at"
+        state = "is now at" if branch.moved else "has it all already, at"
         yield line(f"The branch {branch.name} in {_near(branch.directory)} {state} {branch.commit[:12]}")
 
 
 def _near(path: Path) -> str:
     """Relative to the current directory, if it lies there."""
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def _lies_in_checkout(path: Path) -> bool:
+    return any((parent / ".git").exists() for parent in path.parents)
 
 
 def _few(paths: list[str]) -> str:

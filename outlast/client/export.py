@@ -15,7 +15,8 @@ from outlast.sandboxes.provider import WORKSPACE
 from outlast.storage.snapshots import Snapshot, Snapshots
 
 _GIT_DATA = re.compile(
-    rf"""HEAD|index|sharedindex\.\w+|packed-refs|shallow|(refs|logs|lfs)(/.*)?|info(/exclude|/sparse-checkout)?
+    rf"""HEAD|index|sharedindex\.\w+|packed-refs|shallow|(logs|lfs)(/.*)?|refs(/(?!replace).*)?
+    | info(/exclude|/sparse-checkout)?
     | objects(/({OBJECT_FILE.pattern}))?""",
     re.VERBOSE,
 )

@@ -12,7 +12,7 @@ from tempfile import mkdtemp
 
 from outlast.manifests.git.checkout import Checkout, GitDirectory
 from outlast.manifests.git.repository import LocalRepository, is_git_dir
-from outlast.manifests.paths import join, missing, parents, shown
+from outlast.manifests.paths import join, missing, parents, shown, within
 
 SECRETS_FILE = re.compile(
     r"\.env(?!.*\.(example|sample|template|dist|defaults)$)([._-].*)?|.+\.env|\.envrc|\.git-credentials",
@@ -57,13 +57,19 @@ class Selection:
         self.lfs_pointers: list[str] = []
         self.uncommitted: list[str] | None = None
         """Known if the root is a checkout of this machine's user."""
-        self._untracked: set[str] = set()
 
+        self._checkouts: dict[str, Checkout] = {}
+        """Those that get a `.git`."""
         folder = self._enclosing_checkout()
-        with_git = folder_gets_git and bool(folder and folder.tracked)
-        self._walk(self._add_checkout("", folder, with_git) if folder else None)
-        if self.uncommitted is not None:
-            self.uncommitted += sorted(self._untracked & self.chosen)
+        if folder and folder.tracked and folder_gets_git:
+            self._checkouts[""] = folder
+        self._walk(self._view("", folder) if folder else None)
+
+        if trusted and (top := self._checkouts.get("")):
+            self.uncommitted = [*top.modified(), *sorted(top.untracked & self.chosen)]
+        for directory, checkout in self._checkouts.items():
+            own = [root / path for path in self.left_out if within(path, directory)]
+            self.git_dirs[join(directory, ".git")] = checkout.for_sandbox(own)
 
     def _walk(self, view: _GitView | None) -> None:
         pending = [("", view, "" in self._included, False)]
@@ -93,10 +99,12 @@ class Selection:
     def _enter_repository(self, directory: str) -> _GitView:
         local = self.root / directory
         repository = LocalRepository.open(local / ".git", self._boundary)
-        if repository is None:
-            self.left_out.append(join(directory, ".git"))
         checkout = Checkout(local, local, repository, self._new_scratch())
-        return self._add_checkout(directory, checkout, with_git=repository is not None)
+        if repository:
+            self._checkouts[directory] = checkout
+        else:
+            self.left_out.append(join(directory, ".git"))
+        return self._view(directory, checkout)
 
     def _enclosing_checkout(self) -> Checkout | None:
         if self._boundary or os.path.lexists(self.root / ".git") or is_git_dir(self.root):
@@ -108,12 +116,8 @@ class Selection:
                 return checkout if checkout.tracked or checkout.untracked else None
         return None
 
-    def _add_checkout(self, directory: str, checkout: Checkout, with_git: bool) -> _GitView:
+    def _view(self, directory: str, checkout: Checkout) -> _GitView:
         self.lfs_pointers += (join(directory, name) for name in checkout.lfs_pointers())
-        if with_git:
-            if not directory and self._boundary is None:
-                self.uncommitted, self._untracked = checkout.modified(), checkout.untracked
-            self.git_dirs[join(directory, ".git")] = checkout.for_sandbox()
         tracked, untracked = (
             _with_parents(join(directory, name) for name in names)
             for names in (checkout.tracked, checkout.untracked)

@@ -32,7 +32,7 @@ async def test_the_branch_has_the_agents_commits_and_then_the_rest(start, repo, 
 
     [branch] = (await task.apply(branch="fix")).branches
 
-    assert (branch.directory, branch.commit, branch.is_new) == (repo, sh(repo, "git rev-parse fix"), True)
+    assert (branch.directory, branch.commit, branch.moved) == (repo, sh(repo, "git rev-parse fix"), True)
     assert log(repo) == [
         "Outlast: Fix the bug",
         "",
@@ -47,7 +47,7 @@ async def test_the_branch_has_the_agents_commits_and_then_the_rest(start, repo, 
     assert sh(repo, "git show fix:src/b.txt") == LINES.replace("line 1\n", "one\n").strip()
     assert working_state(repo) == before
     assert not (tmp_path / "ran").exists()
-    assert not (await task.apply(branch="fix")).branches[0].is_new
+    assert not (await task.apply(branch="fix")).branches[0].moved
 
 
 async def test_a_follow_up_moves_the_branch_unless_the_user_has(start, repo):
@@ -57,6 +57,9 @@ async def test_a_follow_up_moves_the_branch_unless_the_user_has(start, repo):
     assert log(repo) == ["Outlast: Fix the bug", "", "second", "Outlast: Fix the bug", "", "a.txt"]
     await task.does("git add -A; git commit -qm Both").apply(branch="fix")
     assert log(repo) == ["Agent: Both", "", "a.txt", "second"]
+
+    await task.does("git reset -q --hard HEAD~").apply(branch="fix")
+    assert sh(repo, "git log main..fix") == ""
 
     sh(repo, "git switch -q fix")
     with pytest.raises(OutlastError, match="is checked out"):
@@ -109,7 +112,7 @@ async def test_a_repository_with_no_commit_and_a_shallow_clone_of_the_agents(sta
     sh(repo, "git commit -qm second --allow-empty")
     task = start(manifest=Manifest({"repo": Git(str(repo))})).does(f"{FIX}; git commit -qam Fix")
     with pytest.raises(OutlastError, match="lacks the commit"):
-        await task.apply(new, branch="other")
+        await task.apply(new, branch="other", source="repo")
     await task.apply(repo, branch="fix")
     assert log(repo) == ["Agent: Fix", "", "a.txt"]
 
@@ -129,6 +132,14 @@ async def test_a_folders_commits_become_commits_of_the_whole(start, tmp_path):
     ]
     await task.does("git add -A; git commit -qm New", "api").apply(branch="fix")
     assert log(big)[::3] == ["Agent: New", "Agent: Fix"]
+
+
+async def test_folders_of_one_repository_share_a_branch(start, tmp_path):
+    big = repository(tmp_path / "big", {"api/a.txt": LINES, "web/a.txt": LINES})
+    task = start(big / "api", big / "web").does(f"{FIX}; cd ../web; {FIX}; git commit -qam Fix", "api")
+    await task.apply(branch="fix")
+    assert log(big) == ["Agent: Fix", "", "web/a.txt", "Outlast: Fix the bug", "", "api/a.txt"]
+    assert not (await task.apply(branch="fix")).branches[0].moved
 
 
 async def test_a_submodule_gets_a_branch_too(start, repo, tmp_path):

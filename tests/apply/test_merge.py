@@ -114,10 +114,10 @@ async def test_nothing_from_a_sandbox_lands_in_git_or_outside(start, repo, user)
     task = start(repo).does(
         r"""for git in .git .GIT 'src/.git' '.git ' git~1 "$(printf '.g\342\200\214it')"; do
             mkdir -p "$git/hooks"; echo x > "$git/hooks/pre-commit"; done
-        rm door; mkdir door; touch door/x ../beside"""
+        touch "$(printf '../beside\377')"; rm door; mkdir door; touch door/x"""
     )
     applied = await task.apply()
-    assert ({file.path.name for file in applied.files}, applied.outside) == ({"door", "x"}, ["beside"])
+    assert ({file.path.name for file in applied.files}, applied.outside) == ({"door", "x"}, ["beside\udcff"])
     assert not (repo / "door").is_symlink()
     assert (contents(repo / ".git"), contents(user)) == (before, {})
     assert sorted(os.listdir(repo)) == [".git", ".gitignore", "a.txt", "door", "kept.log", "src"]
@@ -143,6 +143,8 @@ async def test_a_named_directory_gets_the_part_that_it_matches(start, repo, tmp_
         await task.apply()
     with pytest.raises(OutlastError, match="no directory"):
         await task.apply(tmp_path / "absent")
+    with pytest.raises(OutlastError, match="few of the files of the task's work/shop"):
+        await task.apply(repo / "src")
 
     sh(tmp_path, "git clone -q -c core.autocrlf=true repo windows")
     assert await task.applied(tmp_path / "windows") == {"a.txt": "merged", "new": "added"}

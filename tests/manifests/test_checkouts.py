@@ -93,6 +93,16 @@ def test_a_checkout_comes_as_git_sees_it(attach, tmp_path, user):
     assert got.resolved.notices[0] in got.told
 
 
+@pytest.mark.parametrize(
+    "slip",
+    ["git add -f .env; git reset -q", "git add -f .env; git commit -qm x; git reset -q HEAD~; git gc -q"],
+)
+def test_a_secret_that_was_added_by_mistake_is_not_among_the_objects(attach, tmp_path, slip):
+    repo = repository(tmp_path / "repo", {".gitignore": ".env"})
+    sh(repo, f"echo {KEY} > .env; {slip}; echo 1 > staged; git add staged")
+    assert KEY not in attach(repo).sh("git fsck; git show :staged; git cat-file --batch-all-objects --batch")
+
+
 def test_any_other_directory_comes_without_env_files_and_virtual_environments(attach, bench, tmp_path):
     comes = {
         ".gitignore": "data",

@@ -30,6 +30,11 @@ class BlobChange(NamedTuple):
     new: Blob
 
 
+class Description(NamedTuple):
+    message: str
+    at: datetime
+
+
 class Commits:
     """Paths are relative to the top of the working tree."""
 
@@ -83,9 +88,9 @@ class Commits:
                 return Blob(ours.mode if base.mode == theirs.mode else theirs.mode, self._hash(text))
         return None
 
-    def commit(self, tree: str, parent: str | None, message: str, at: datetime) -> str:
-        who = f"Outlast <outlast@localhost> {at.timestamp():.0f} +0000"
-        rest = f"author {who}\ncommitter {who}\n\n{message}\n"
+    def commit(self, tree: str, parent: str | None, description: Description) -> str:
+        who = f"Outlast <outlast@localhost> {description.at.timestamp():.0f} +0000"
+        rest = f"author {who}\ncommitter {who}\n\n{description.message}\n"
         return self._commit(tree, [parent] if parent else [], rest.encode())
 
     def graft(self, tip: str, first: str | None, base: str | None, folder: str) -> str | None:

@@ -11,18 +11,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any, NamedTuple
+from typing import Any
 
+from outlast.client.apply.branch import BranchTip
+from outlast.client.apply.targets import Target
 from outlast.manifests import Local, Manifest
 from outlast.storage.checkpoints.records import Request
 from outlast.storage.checkpoints.task_store import TaskStore
-
-
-class BranchRecord(NamedTuple):
-    agents_tip: str
-    """The last of the agent's commits."""
-    commit: str
-    """Where the branch was left."""
 
 
 class ApplyHistory:
@@ -51,23 +46,23 @@ class ApplyHistory:
             found |= self.sources(TaskStore(task_store.store, origin.task))
         return found | {at: Path(path) for at, path in self._read(("sources", _identity(request))).items()}
 
-    def applied_step(self, task_store: TaskStore, step: int, at: str, local: Path) -> int:
-        """The last step up to `step` that `local` has had, from this task or from a relative of a fork."""
-        had = self._read(("steps", at, str(local)))
+    def applied_step(self, task_store: TaskStore, step: int, target: Target) -> int:
+        """The last step up to `step` that the target has had, from this task or from a relative of a fork."""
+        had = self._read(("steps", target.at, str(target.local)))
         return max((min(last, had.get(task, 0)) for task, last in _fork_chain(task_store, step)), default=0)
 
-    def remember_applied(self, task_store: TaskStore, step: int, at: str, local: Path) -> None:
-        had = self._read(key := ("steps", at, str(local)))
+    def remember_applied(self, task_store: TaskStore, step: int, target: Target) -> None:
+        had = self._read(key := ("steps", target.at, str(target.local)))
         self._write(
             key, had | {task: max(last, had.get(task, 0)) for task, last in _fork_chain(task_store, step)}
         )
 
-    def branch(self, request: Request, directory: Path, name: str) -> BranchRecord | None:
+    def branch(self, request: Request, directory: Path, name: str) -> BranchTip | None:
         found = self._read(("branch", _identity(request), str(directory), name))
-        return BranchRecord(**found) if found else None
+        return BranchTip(**found) if found else None
 
-    def remember_branch(self, request: Request, directory: Path, name: str, record: BranchRecord) -> None:
-        self._write(("branch", _identity(request), str(directory), name), record._asdict())
+    def remember_branch(self, request: Request, directory: Path, name: str, tip: BranchTip) -> None:
+        self._write(("branch", _identity(request), str(directory), name), tip._asdict())
 
     def _read(self, key: tuple[str, ...]) -> dict[str, Any]:
         file = self._file(key)

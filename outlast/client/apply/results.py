@@ -22,7 +22,7 @@ class AppliedBranch(BaseModel, frozen=True):
     directory: Path
     name: str
     commit: str
-    is_new: bool
+    moved: bool
     """False if the branch had it all already."""
 
 

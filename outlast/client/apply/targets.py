@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from outlast.client.changes import is_in_git
 from outlast.core.errors import OutlastError
-from outlast.manifests.paths import listed, parents, shown, within
+from outlast.manifests.paths import listed, shown, within
+from outlast.storage.snapshots.draft import parent_of
+from outlast.storage.snapshots.git import in_git
 from outlast.storage.snapshots.tree import Tree
 
 SAMPLE_SIZE = 200
@@ -59,30 +60,29 @@ def share_out(targets: Sequence[Target], paths: Iterable[str]) -> dict[Target | 
 
 
 def _best_match(start: Tree, changed: Sequence[str], attached: Sequence[Target], directory: Path) -> str:
-    """The part of the workspace whose first files `directory` has most of."""
-    known = {target.at for target in attached if not target.is_file}
-    above = {parent for path in changed for parent in parents(path) if start.is_directory(parent)}
-    known |= {parent for parent in above if start.is_directory(f"{parent}/.git")}
-    candidates = {"", *known, *(parent for parent in above if "/" not in parent)}
-    files = [path for path, entry in start.stack.flatten().items() if entry.kind != "dir"]
-    likeness = {at: _likeness(Target(at, directory), files) for at in candidates}
+    """The largest part of the workspace of which `directory` has most files."""
+    entries = start.stack.flatten()
+    projects = {target.at for target in attached if not target.is_file}
+    projects |= {parent_of(path) for path in entries if path.endswith("/.git")}
+    top_level = {path for path in entries if "/" not in path and start.is_directory(path)}
 
-    def rank(at: str) -> tuple[float, bool, bool, bool]:
+    ranks = {}
+    for at in {"", *projects, *top_level}:
+        inside = start.inside(at) if at else entries
+        files = [path for path, entry in inside.items() if entry.kind != "dir" and not in_git(path)]
         is_changed = any(within(path, at) for path in changed)
-        return likeness[at], at.rpartition("/")[2] == directory.name, at in known, is_changed
+        if _has_most(Target(at, directory), files) if files else is_changed or not changed:
+            ranks[at] = len(files), at.rpartition("/")[2] == directory.name, at in projects, is_changed
+    winners = sorted(at for at, rank in ranks.items() if rank == max(ranks.values()))
+    if len(winners) == 1:
+        return winners[0]
+    names = listed([at or "." for at in winners or sorted(projects or {"", *top_level})])
+    problem = "could be any of" if winners else "has few of the files of"
+    raise OutlastError(
+        "no_directory", f"{shown(directory)} {problem} the task's {names}. Choose with --from."
+    )
 
-    best = max(map(rank, candidates))
-    winners = sorted(at for at in candidates if rank(at) == best)
-    if len(winners) > 1:
-        names = listed([at or "." for at in winners])
-        message = (
-            f"{shown(directory)} could stand for any of {names} in the workspace. Choose one with --from."
-        )
-        raise OutlastError("no_directory", message)
-    return winners[0]
 
-
-def _likeness(target: Target, files: Sequence[str]) -> float:
-    own = [path for path in files if target.holds(path)]
-    sample = [path for path in own[:: len(own) // SAMPLE_SIZE + 1] if not is_in_git(path)]
-    return sum(os.path.lexists(target.place(path)) for path in sample) / max(len(sample), 1)
+def _has_most(target: Target, files: Sequence[str]) -> bool:
+    sample = files[:: len(files) // SAMPLE_SIZE + 1]
+    return 2 * sum(os.path.lexists(target.place(path)) for path in sample) >= len(sample)

@@ -5,16 +5,18 @@ that the original's configuration or hooks name is ever run, and git says the sa
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from outlast.manifests.git import config, lfs, patterns
 from outlast.manifests.git.command import NO_USER_CONFIG, GitCommand, nul_joined
-from outlast.manifests.git.repository import LocalRepository
+from outlast.manifests.git.repository import OTHER_HEADS, LocalRepository
+from outlast.manifests.paths import is_plain
 
 FOLDER_BASE = "OUTLAST_FOLDER_BASE"
 """In a folder's `.git`: the commit of the larger repository from which its first commit was cut."""
 ATTRIBUTES = "info/inherited-attributes"
+MAX_SECRET_BYTES = 2**20
 FOLDER_KEYS = (*config.FORMAT_KEYS, "core.filemode", "core.symlinks", "core.autocrlf", "core.eol")
 
 
@@ -47,6 +49,15 @@ class GitDirectory:
 
     def write(self, name: str, text: str) -> None:
         (self.path / name).write_bytes(os.fsencode(text))
+
+    def keep_only_reachable(self, git: GitCommand) -> None:
+        """Pack what its refs and its index lead to, and borrow nothing else."""
+        heads = "".join(f"{commit}\n" for commit in map(git.commit_id, OTHER_HEADS) if commit)
+        options = ("--quiet", "--all", "--indexed-objects", "--missing=allow-any", "--window=0")
+        name = git.text("pack-objects", *options, self.path / "objects/pack/pack", input=heads.encode())
+        if any(key.endswith(".promisor") for key, _ in self.settings):
+            self.write(f"objects/pack/pack-{name}.promisor", "")  # A partial clone may lack objects.
+        self.object_dirs.clear()
 
     def seal(self, *settings: tuple[str, str]) -> None:
         """Make it ready for the sandbox. Git must not run in it here after this."""
@@ -89,21 +100,37 @@ class Checkout:
         rows = (self._git.ask("status", *options, "--", ".") or "").split("\0")[:-1]
         return [os.path.relpath(self._top / row[3:], self.root) for row in rows]
 
-    def for_sandbox(self) -> GitDirectory:
+    def for_sandbox(self, left_out: Sequence[Path]) -> GitDirectory:
         result = self._copy if self.root == self._top else self._cut_out_folder()
+        git = result.git(self.root, self.root)
+        # Walking a long history is slow, so the objects are copied as they are whenever that is safe.
+        if result is not self._copy or self._has_content_of(left_out):
+            result.keep_only_reachable(git)
         # Without their filter, such as git-crypt, these would look modified and be committed in the clear.
         filters = {key.split(".")[1] for key, _ in self._original if key.startswith("filter.")} - {"lfs"}
         if filtered := [name for kind in filters if _is_word(kind) for name in self._filtered_by(kind)]:
-            git = result.git(self.root, self.root)
             git.run("update-index", "--assume-unchanged", "-z", "--stdin", input=nul_joined(filtered))
         uses_lfs = self._lfs_files or b"filter=lfs" in _read(self.root / ".gitattributes")
         result.seal(("core.attributesFile", f".git/{ATTRIBUTES}"), *(lfs.CONFIG if uses_lfs else ()))
         return result
 
+    def _has_content_of(self, files: Sequence[Path]) -> bool:
+        """Whether one of them was once staged, stashed or committed, if only by mistake."""
+        small = [
+            file
+            for file in files
+            if file.is_file() and 0 < file.stat().st_size <= MAX_SECRET_BYTES and os.access(file, os.R_OK)
+        ]
+        names = b"".join(bytes(file) + b"\n" for file in small if str(file).isprintable())
+        if not names:
+            return False
+        ids = self._git.run("-c", "core.safecrlf=false", "hash-object", "--stdin-paths", input=names)
+        return b" blob " in self._git.run("cat-file", "--batch-check", input=ids)
+
     def _filtered_by(self, kind: str) -> list[str]:
         # From the top, since older versions of git match no attribute from inside a folder.
         found = self._copy.git(self._top, self._top).names("ls-files", "-z", "--", f":(attr:filter={kind})")
-        paths = (self._top / name for name in found)
+        paths = (self._top / name for name in found if is_plain(name))
         return [str(path.relative_to(self.root)) for path in paths if path.is_relative_to(self.root)]
 
     def _cut_out_folder(self) -> GitDirectory:
@@ -127,9 +154,6 @@ class Checkout:
         git.run("update-index", "-z", "--index-info", input=nul_joined(row[2:] for row in rows))
         if sparse := [row.partition("\t")[2] for row in rows if row.startswith("S")]:
             git.run("update-index", "--skip-worktree", "-z", "--stdin", input=nul_joined(sparse))
-        needed = ("--all", "--indexed-objects", "--missing=allow-any", "--window=0")
-        git.run("pack-objects", "--quiet", *needed, folder.path / "objects/pack/pack")
-        folder.object_dirs.clear()
         return folder
 
     def _inherit_patterns(self, folder: GitDirectory) -> None:

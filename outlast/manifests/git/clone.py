@@ -21,6 +21,7 @@ CONFIG = {
     # A file whose LFS content cannot be had stays a pointer, and a notice says so.
     "lfs.skipdownloaderrors": "true",
     "clone.defaultRemoteName": "origin",
+    "init.defaultRefFormat": "files",
     "gc.auto": "0",
     "maintenance.auto": "false",
     "http.lowSpeedLimit": "1",

@@ -24,7 +24,6 @@ INHERITED = (
 NO_USER_CONFIG = {
     "GIT_CONFIG_GLOBAL": os.devnull,
     "GIT_CONFIG_NOSYSTEM": "1",
-    "HOME": os.devnull,
     "XDG_CONFIG_HOME": os.devnull,
 }
 

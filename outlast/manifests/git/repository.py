@@ -16,19 +16,16 @@ OBJECT_FILE = re.compile(
 )
 """Loose objects, packs and their directories, within `objects`."""
 
+OTHER_HEADS = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD")
 # Not among these: hooks, the configuration, and the logs and FETCH_HEAD, which quote addresses with logins.
-SHARED_STATE = ("refs/heads", "refs/tags", "refs/remotes", "shallow", "info/attributes")
+SHARED_STATE = ("refs/heads/*", "refs/tags/*", "refs/remotes/*", "shallow", "info/attributes")
 WORKTREE_STATE = (
     "HEAD",
     "index",
     "sharedindex.*",
     "info/sparse-checkout",
-    "ORIG_HEAD",
-    "MERGE_HEAD",
     "MERGE_MSG",
-    "CHERRY_PICK_HEAD",
-    "REVERT_HEAD",
-    "REBASE_HEAD",
+    *OTHER_HEADS,
     "rebase-merge",
     "rebase-apply",
 )
@@ -57,7 +54,12 @@ class LocalRepository:
         link = git_dir / "commondir"
         found = cls(git_dir, _follow(link, git_dir) if link.is_file() else git_dir, boundary)
         whole = all(_is_within(path, boundary) for path in [found.common_dir, *found.object_dirs()])
-        return found if whole else None
+        # Only git can read a reftable, and it is never run in someone else's repository.
+        return found if whole and not (boundary and found._has_reftable) else None
+
+    @property
+    def _has_reftable(self) -> bool:
+        return (self.common_dir / "reftable").is_dir()
 
     def object_dirs(self) -> list[Path]:
         """Its own, then those that it borrows from."""
@@ -92,7 +94,7 @@ class LocalRepository:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(file, copy)  # Git compares the index's time with the files'.
         refs = self._read(self.common_dir / "packed-refs")
-        if self.boundary is None and (self.common_dir / "reftable").is_dir():
+        if self._has_reftable:
             # That format has the logs in it, and the sandbox's git may be too old for it.
             git = self._git()
             refs = git.run("for-each-ref", "--format=%(objectname) %(refname)")

@@ -1,0 +1,120 @@
+"""Turns a task's work in one repository into commits: the agent's own, then what it left uncommitted."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from outlast.client.apply.branch import Branch, BranchTip, refused
+from outlast.client.apply.commits import GITLINK, Blob, Commits, Description
+from outlast.client.apply.objects import import_commit, import_lfs_content
+from outlast.client.apply.targets import Target
+from outlast.client.changes import Changes, file_at
+from outlast.manifests.git.checkout import FOLDER_BASE
+from outlast.manifests.git.command import GitCommand
+from outlast.manifests.paths import join, listed, parents, shown
+from outlast.storage.snapshots.git import repository_of
+
+
+class CommitBuilder:
+    """Adds objects to the user's repository, and moves none of its refs."""
+
+    def __init__(self, changes: Changes, target: Target, branch: Branch, scratch: Path) -> None:
+        self._changes, self._target, self._branch, self._scratch = changes, target, branch, scratch
+        self._git, self._commits = branch.git, Commits(branch.git, scratch)
+        self._folder = GitCommand(target.local).text("rev-parse", "--show-prefix").removesuffix("/")
+        """Where the target lies in the user's repository. Empty at its top."""
+        self._start = repository_of(changes.before, target.at)
+        self._end = repository_of(changes.after, target.at)
+        self._first = self._start.refs.get("HEAD") if self._start else None
+        """The commit that the sandbox began on."""
+
+    def base(self) -> str | None:
+        """The commit of the user's repository that the task began from."""
+        if self._start is None:
+            return self._git.commit_id("HEAD")
+        is_folder = self._changes.before.get(f"{self._start.directory}/{FOLDER_BASE}") is not None
+        base = (self._start.text(FOLDER_BASE) or None) if is_folder else self._first
+        if is_folder != bool(self._folder):
+            kind = "a folder of a larger repository" if is_folder else "the top of a checkout"
+            raise refused(f"The task was given {kind}, and {shown(self._target.local)} is not one")
+        if base and self._git.commit_id(base) != base:
+            raise refused(
+                f"{shown(self._git.directory)} lacks the commit {shown(base)}, where the task began"
+            )
+        return base
+
+    def build(
+        self, base: str | None, changed: Sequence[str], inner: Mapping[Path, str], rest: Description
+    ) -> BranchTip | None:
+        """`inner` has the new commits of other repositories, and `rest` describes the last commit.
+
+        None if there is nothing to put on the branch.
+        """
+        chosen = self._agents_commit()
+        tip = self._import(chosen, base) if chosen and chosen != self._first else base
+        is_checked_out = self._end is not None and chosen == self._end.refs.get("HEAD")
+        committed = self._commits.changes(base, tip) if is_checked_out else {}
+        submodules = {name for name, (old, new) in committed.items() if GITLINK in (old.mode, new.mode)}
+        changed = [path for path in changed if submodules.isdisjoint(parents(self._in_repository(path)))]
+        tree = self._final_tree(tip, changed, committed.keys() - submodules)
+        tree = self._commits.with_blobs(tree, self._moved_submodules(tree, inner))
+
+        # With no new commits of the agent's, a later apply adds to what the earlier one left.
+        earlier = self._branch.left_at
+        parent = earlier.commit if earlier and earlier.agents_commit == tip else tip
+        commit = parent if tree == self._commits.tree_of(parent) else self._commits.commit(tree, parent, rest)
+        return BranchTip(commit, tip) if commit and (commit != base or earlier) else None
+
+    def _agents_commit(self) -> str | None:
+        """The branch of that name if the agent made one, else HEAD, else the one branch that it left."""
+        if not (self._start and self._end):
+            return None
+        had, refs = set(self._start.refs.values()), self._end.refs
+        moved = {ref: refs[ref] for ref in refs if ref.startswith("refs/heads/") and refs[ref] not in had}
+        if self._branch.ref in moved or refs.get("HEAD") != self._first or not moved:
+            return moved.get(self._branch.ref, refs.get("HEAD"))
+        if len(set(moved.values())) > 1:
+            names = listed([ref.removeprefix("refs/heads/") for ref in moved])
+            raise refused(f"The agent made several branches. Give --branch one of their names: {names}")
+        return moved.popitem()[1]
+
+    def _import(self, commit: str, base: str | None) -> str | None:
+        git_dir = join(self._target.at, ".git")
+        import_commit(self._git, self._changes.after, git_dir, commit, base, self._scratch)
+        import_lfs_content(self._git, self._changes, git_dir)
+        if not self._folder:
+            return commit
+        first = self._first and self._git.commit_id(self._first)  # It is absent if the agent amended it.
+        return self._commits.graft(commit, first, base, self._folder)
+
+    def _final_tree(self, tip: str | None, changed: Sequence[str], committed: Collection[str]) -> str:
+        """The tree of `tip` with the task's files, less what the user had left uncommitted in them."""
+        commits, before, after = self._commits, self._changes.before, self._changes.after
+        paths = {self._in_repository(path): path for path in changed}
+        as_attached = {name: file_at(before, path) for name, path in paths.items() if name not in committed}
+        is_sparse = bool(self._end and self._end.text("info/sparse-checkout"))
+        for name in committed:
+            path = join(self._target.at, name.removeprefix(self._folder).lstrip("/"))
+            if after.get(path) or not is_sparse:
+                paths[name] = path
+
+        final = commits.with_files(tip, after, {name: file_at(after, path) for name, path in paths.items()})
+        by_both = commits.changes(tip, final)
+        by_user = commits.changes(tip, commits.with_files(tip, before, as_attached))
+        by_task = {
+            name: commits.merged(base=attached, ours=in_tip, theirs=by_both[name].new)
+            for name, (in_tip, attached) in by_user.items()
+            if name in by_both
+        }
+        return commits.with_blobs(final, {name: blob for name, blob in by_task.items() if blob})
+
+    def _moved_submodules(self, tree: str, inner: Mapping[Path, str]) -> dict[str, Blob]:
+        moved = {}
+        for directory, commit in inner.items():
+            if self._target.local in directory.parents:
+                name = str(directory.relative_to(self._git.directory))
+                if self._git.text("--literal-pathspecs", "ls-tree", tree, "--", name).startswith(GITLINK):
+                    moved[name] = Blob(GITLINK, commit)
+        return moved
+
+    def _in_repository(self, path: str) -> str:
+        return join(self._folder, path.removeprefix(self._target.at).lstrip("/"))
