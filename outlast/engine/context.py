@@ -104,6 +104,8 @@ class StepContext:
         # Calls that ran side by side count each second once.
         seconds = max(0.0, (now() - max(self.started, parent.at)).total_seconds())
         inherited = {name: getattr(parent, name) for name in ("workspace", "home", "sandbox", "run")}
+        if kind == "resume" or state.handoffs > parent.state.handoffs:
+            state = state.but(agent_since=now())
         return Checkpoint(
             task=self.task,
             step=self.step,

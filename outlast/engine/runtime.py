@@ -9,6 +9,7 @@ from outlast.core.settings import Settings
 from outlast.engine.sandboxes.manager import SandboxManager
 from outlast.engine.sandboxes.network import Networks
 from outlast.engine.session import Session
+from outlast.engine.telemetry.tracer import Tracer
 from outlast.models.client import Models
 from outlast.sandboxes.registry import Providers
 from outlast.storage.checkpoints.records import Checkpoint
@@ -36,6 +37,7 @@ class Runtime:
         self.networks = Networks(settings, providers, temporal_address)
         self.sandboxes = SandboxManager(settings, deployment, providers, store, self.snapshots)
         self.on_commit: Callable[[Checkpoint, Checkpoint], None] = lambda parent, checkpoint: None
+        self.tracer = Tracer()
         self.sessions: dict[str, Session] = {}
         """The least recently used first. Losing one costs only a reload."""
 

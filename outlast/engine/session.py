@@ -103,6 +103,8 @@ class Session:
         fault_point("checkpoint.written", ours.step)
         if standing is ours:
             self._runtime.on_commit(ctx.parent, ours)
+            if ours.state.handoffs > ctx.state.handoffs:
+                self._runtime.tracer.agent_ended(ctx.head)
         work = self._work if self._work and self._work.ctx is ctx else None
         if standing.at != ours.at:
             await self.drop_work()

@@ -1,9 +1,8 @@
 """Everything that tasks need, in one process: for scripts, examples and tests."""
 
 import asyncio
-import os
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING
 
 from outlast.agents.agent import Agent
@@ -27,8 +26,8 @@ async def running(
 
     Args:
         task_queue: By default, `OUTLAST_TASK_QUEUE`. Workers that share a queue must have the same agents.
-        script: Answer from this script in place of OpenAI. The queue's name then ends in `-scripted`,
-            so that no real task gets a scripted reply.
+        script: Answer from this script in place of every agent's model. The queue's name then ends in
+            `-scripted`, so that no real task gets a scripted reply.
     """
     settings = Settings.load()
     queue = task_queue or settings.task_queue
@@ -37,22 +36,10 @@ async def running(
             from outlast.testing import ScriptedModel
 
             model = stack.enter_context(ScriptedModel(script, record=False))
-            stack.enter_context(_environment(model.env))
+            settings = settings.model_copy(update={"script_url": model.url})
             queue += "-scripted"
         if not rpc.is_configured():
             await asyncio.to_thread(stack.enter_context, embedded.shared(settings.home))
         settings = settings.model_copy(update={"task_queue": queue})
         await stack.enter_async_context(serving(App(agents) if agents else App(), settings))
         yield Client(settings)
-
-
-@contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            os.environ.pop(name, None)
-        os.environ.update(before)

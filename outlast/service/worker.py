@@ -52,7 +52,7 @@ async def serving(app: App, settings: Settings | None = None) -> AsyncIterator[N
     settings = settings or Settings.load()
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(STORE_THREADS, "outlast"))
     logs.hide(app.secret_values())
-    observer = Observer()
+    observer = Observer(app.secret_values)
     client = await rpc.connect(settings, runtime=observer.temporal_runtime)
     with rpc.explained():
         await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=client.namespace))
@@ -65,6 +65,8 @@ async def serving(app: App, settings: Settings | None = None) -> AsyncIterator[N
         runtime = Runtime(settings, app, store, deployment, client.service_client.config.target_host)
         if observer.metrics:
             runtime.on_commit = observer.metrics.step
+        if observer.traces:
+            runtime.tracer = observer.traces
         stack.push_async_callback(runtime.close)
         await check_ready(runtime)
         options = Options(

@@ -13,9 +13,14 @@ from urllib.request import urlopen
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.sdk.trace import TracerProvider
+from temporalio.contrib.opentelemetry import TracingInterceptor
 
+from outlast import Agent
 from outlast.core.errors import OutlastError
+from outlast.core.settings import Settings
 from outlast.engine.telemetry.metrics import temporal_runtime
+from outlast.temporal import rpc
 from outlast.testing import call, error, say
 from tests.support.servers import free_port
 from tests.support.waiting import until_async
@@ -53,6 +58,15 @@ def collector():
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+def spans_in(collector):
+    batches = [ExportTraceServiceRequest.FromString(body).resource_spans for body in collector.bodies]
+    return [span for batch in batches for each in batch for scope in each.scope_spans for span in scope.spans]
+
+
+def attributes_of(span):
+    return {pair.key: getattr(pair.value, pair.value.WhichOneof("value")) for pair in span.attributes}
 
 
 def scrape(port):
@@ -115,14 +129,17 @@ async def test_a_task_shows_in_metrics_traces_and_logs(deployment, collector):
     worker.terminate()
     await until_async(lambda: not worker.alive, 60)
     assert worker.process.returncode == 0
-    batches = [
-        batch
-        for body in collector.bodies
-        for batch in ExportTraceServiceRequest.FromString(body).resource_spans
-    ]
-    spans = [span for batch in batches for scope in batch.scope_spans for span in scope.spans]
+    spans = spans_in(collector)
     assert {span.trace_id for span in spans} == {hashlib.sha256(task.encode()).digest()[:16]}
-    assert [span.name for span in spans if span.status.code] == ["call_model"] * 2
+    assert [span.name for span in spans if span.status.code] == ["chat gpt-6-luna", "call_model"] * 2
+    agents = {span.span_id: span.name for span in spans if span.name.startswith("invoke_agent")}
+    assert [(agents[span.parent_span_id], span.name) for span in spans if "execute_tool" in span.name] == [
+        ("invoke_agent coder", "execute_tool shell"),
+        ("invoke_agent coder", "execute_tool handoff"),
+        ("invoke_agent reviewer", "execute_tool note"),
+    ]
+    chats = [attributes_of(span) for span in spans if span.name.startswith("chat")]
+    assert sum(each.get("gen_ai.usage.input_tokens", 0) for each in chats) == status.usage.input_tokens
     assert {"begin_task", "start_sandbox", "run_tool", "end_task"} < {span.name for span in spans}
     assert b"CONFIDENTIAL" not in b"".join(collector.bodies)
 
@@ -141,6 +158,35 @@ async def test_a_task_shows_in_metrics_traces_and_logs(deployment, collector):
         "Ended: completed": 1,
     }.items():
         assert sum(part in line["message"] for line in lines) == count, part
+
+
+async def test_a_task_joins_its_callers_trace_and_shows_content_when_asked(deployment, collector):
+    deployment.script([call("handoff", agent="reviewer"), "It is open sesame."])
+    deployment.setenv(
+        OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{collector.server_port}",
+        OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT="true",
+        PHRASE="open sesame",
+    )
+    tracer = TracerProvider().get_tracer("caller")
+    caller = await rpc.connect(Settings.load(), interceptors=[TracingInterceptor(tracer)])
+    async with deployment.serving(
+        Agent("coder", handoffs=["reviewer"], secrets=["PHRASE"]), Agent("reviewer")
+    ):
+        with tracer.start_as_current_span("order") as order:
+            await caller.execute_workflow(
+                "AgentTask", {"prompt": "Work."}, id="traced", task_queue=Settings.load().task_queue
+            )
+
+    spans = spans_in(collector)
+    assert {int.from_bytes(span.trace_id) for span in spans} == {order.get_span_context().trace_id}
+    coder, reviewer = (span for span in spans if span.name.startswith("invoke_agent"))
+    assert coder.parent_span_id == reviewer.parent_span_id != b""
+    assert coder.start_time_unix_nano < reviewer.start_time_unix_nano < reviewer.end_time_unix_nano
+    first, last = (attributes_of(span) for span in spans if span.name.startswith("chat"))
+    assert json.loads(first["gen_ai.input.messages"]) == [
+        {"role": "user", "parts": [{"type": "text", "content": "Work."}]}
+    ]
+    assert "It is [secret]." in last["gen_ai.output.messages"]
 
 
 def test_text_logs_hold_no_secret_no_control_character_and_no_forged_line():

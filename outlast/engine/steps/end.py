@@ -49,6 +49,10 @@ async def end(runtime: Runtime, step: Step, may_be_committed: bool) -> Status:
     fault_point("end.before_write")
     await asyncio.to_thread(session.task_store.put_end, latest.step if latest else None, outcome)
     fault_point("end.written")
+    if latest and runtime.tracer.is_on:
+        runtime.tracer.agent_ended(
+            await session.load(latest.step), step.failure.kind if step.failure else None
+        )
     await runtime.close_session(step.task)
     return for_history(status_at(step.task, latest, outcome))
 

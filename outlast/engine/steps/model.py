@@ -17,6 +17,7 @@ from outlast.engine import transitions
 from outlast.engine.context import StepContext, StepOutcome
 from outlast.engine.sandboxes.programs import known_programs
 from outlast.engine.steps import calls, limits
+from outlast.engine.telemetry.tracer import Span
 from outlast.models import clipping, compaction, wire
 from outlast.models.base import BrokenReply, CompletionRequest, ContextOverflow, RequestRefused
 from outlast.models.budget import Budget, OverBudget
@@ -42,9 +43,10 @@ async def call_model(ctx: StepContext) -> StepOutcome:
 
     endpoint, request = models.endpoint(model), await _request(ctx)
     try:
-        async with _spending(ctx) as budget:
+        async with _spending(ctx) as (budget, span):
             with LiveOutput(ctx.head.task_store, ctx.step) as live:
                 completion = await models.complete(model, request, live.write, budget)
+            span.replied(request, completion.reply)
     except (ContextOverflow, RequestRefused) as refusal:
         if not _compaction_may_help(ctx, refusal):
             raise
@@ -72,7 +74,7 @@ async def compact(ctx: StepContext) -> StepOutcome:
     models, model = ctx.runtime.models, ctx.agent.model_config
     _check_limits(ctx)
     request = await _request(ctx)
-    async with _spending(ctx) as budget:
+    async with _spending(ctx) as (budget, _):
         context = await compaction.compact(
             models, model, request, refused=ctx.input.overflowed, budget=budget
         )
@@ -150,22 +152,28 @@ def _check_limits(ctx: StepContext) -> None:
 
 
 @asynccontextmanager
-async def _spending(ctx: StepContext) -> AsyncIterator[Budget]:
-    """Gives model requests what the limits have left, charges them, and bounds their retries."""
+async def _spending(ctx: StepContext) -> AsyncIterator[tuple[Budget, Span]]:
+    """Gives model requests what the limits have left, charges and traces them, and bounds their retries."""
     charges, started = ctx.session.charges, time.monotonic()
     left = limits.remaining(ctx.agent, ctx.state, charges.total(ctx.parent.step))
     deadline = asyncio.get_running_loop().time() + (left.seconds or math.inf)
+    endpoint = ctx.runtime.models.endpoint(ctx.agent.model_config)
+
+    def charge(usage: Usage) -> None:
+        charges.add(usage)
+        span.charged(usage)
+
     try:
-        try:
-            yield Budget(charges.add, left.tokens or math.inf, left.cost or math.inf, deadline)
-        except (OverBudget, BrokenReply):
-            charges.add(Usage(seconds=round(time.monotonic() - started, 3)))
-            raise
+        with ctx.runtime.tracer.chat(ctx.head, endpoint) as span:
+            yield Budget(charge, left.tokens or math.inf, left.cost or math.inf, deadline), span
     except OverBudget as cut:
+        charges.add(Usage(seconds=time.monotonic() - started))
         raise limits.reached(ctx.agent, ctx.state, cut.limit) from None
     except Outage as outage:
+        if is_broken := isinstance(outage, BrokenReply):  # Waiting for a server is free.
+            charges.add(Usage(seconds=time.monotonic() - started))
         await ctx.confirmed()
-        await charges.store(ctx.parent.step, broken_replies=int(isinstance(outage, BrokenReply)))
+        await charges.store(ctx.parent.step, broken_replies=int(is_broken))
         raise _retry_or_give_up(ctx, outage) from None
 
 

@@ -129,8 +129,12 @@ async def _settle(ctx: StepContext, pending: Pending, ahead: int = 0) -> Settled
     if isinstance(screened, Refused):
         refusal = CallResult(text=well_formed(screened.reason), is_error=True, outcome="refused")
         return await earlier_result(ctx, key, tool_ctx) or refusal
-    result = await _run(ctx, key, ahead, screened)
-    return result if isinstance(result, Wait) else await hooks.after(ctx, screened, tool_ctx, result)
+    with ctx.runtime.tracer.tool(ctx.head, call) as span:
+        result = await _run(ctx, key, ahead, screened)
+        if not isinstance(result, Wait):
+            result = await hooks.after(ctx, screened, tool_ctx, result)
+        span.returned(None if isinstance(result, Wait) else result)
+    return result
 
 
 async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> CallResult | Wait:

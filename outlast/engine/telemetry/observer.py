@@ -3,16 +3,23 @@
 import asyncio
 import logging
 import os
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from temporalio import activity, workflow
 from temporalio.exceptions import ApplicationError
-from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
+from temporalio.worker import (
+    ActivityInboundInterceptor,
+    ExecuteActivityInput,
+    Interceptor,
+    WorkflowInterceptorClassInput,
+)
 
 from outlast.core.contracts import Status
 from outlast.engine.telemetry.logs import current_task
 from outlast.engine.telemetry.metrics import Metrics, MetricsSettings, temporal_runtime
+from outlast.engine.telemetry.propagation import PassOnTraceContext
 
 if TYPE_CHECKING:
     from outlast.engine.telemetry.traces import Traces
@@ -23,17 +30,22 @@ logger = logging.getLogger(__name__)
 class Observer(Interceptor):
     """Goes before the other interceptors. With metrics and traces off, it only notes the task's id."""
 
-    def __init__(self) -> None:
+    def __init__(self, secrets: Callable[[], Iterable[str]]) -> None:
         address = MetricsSettings.load().metrics_address
         self.temporal_runtime = temporal_runtime(address)
         self.metrics = Metrics(self.temporal_runtime.metric_meter) if address else None
-        self.traces = _traces()
+        self.traces = _traces(secrets)
         # Each line has the task's id already, and these would add a whole dict.
         activity.logger.activity_info_on_message = False
         workflow.logger.workflow_info_on_message = False
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
         return _Observed(next, self)
+
+    def workflow_interceptor_class(
+        self, input: WorkflowInterceptorClassInput
+    ) -> type[PassOnTraceContext] | None:
+        return PassOnTraceContext if self.traces else None
 
     async def close(self) -> None:
         if self.traces:
@@ -49,7 +61,11 @@ class _Observed(ActivityInboundInterceptor):
         argument = input.args[0]
         current_task.set(argument.task)  # Each activity has a context of its own.
         try:
-            with self._traces.span(argument.task, argument) if self._traces else nullcontext():
+            with (
+                self._traces.activity(argument.task, argument, input.headers)
+                if self._traces
+                else nullcontext()
+            ):
                 result = await self.next.execute_activity(input)
         except ApplicationError as error:
             if self._metrics and not error.non_retryable:
@@ -62,7 +78,7 @@ class _Observed(ActivityInboundInterceptor):
         return result
 
 
-def _traces() -> "Traces | None":
+def _traces(secrets: Callable[[], Iterable[str]]) -> "Traces | None":
     if not (
         os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
     ):
@@ -72,4 +88,4 @@ def _traces() -> "Traces | None":
     except ImportError:
         logger.warning("An OTLP endpoint is set, but no traces are sent: install the extra `otel`")
         return None
-    return Traces()
+    return Traces(secrets)

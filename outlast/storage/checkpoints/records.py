@@ -122,6 +122,8 @@ class TaskState(Record):
     """If set, this many forks try the rest of the task, and the first to complete is adopted."""
     resumed_at: int = 0
     """The step of the last resume or fork."""
+    agent_since: datetime | None = None
+    """The time of the last resume, fork or handoff."""
 
     usage: Usage = Usage()
     limits: Limits = Limits()

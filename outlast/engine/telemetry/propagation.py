@@ -1,0 +1,36 @@
+"""Passes the trace context of whoever started a task on to its activities and child workflows."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from temporalio import worker, workflow
+from temporalio.api.common.v1 import Payload
+
+TRACE_HEADER = "_tracer-data"
+"""Where Temporal's OpenTelemetry interceptors put it, in every language."""
+
+
+class PassOnTraceContext(worker.WorkflowInboundInterceptor):
+    def init(self, outbound: worker.WorkflowOutboundInterceptor) -> None:
+        super().init(_Outbound(outbound))
+
+
+class _Outbound(worker.WorkflowOutboundInterceptor):
+    def start_activity(self, input: worker.StartActivityInput) -> workflow.ActivityHandle[Any]:
+        input.headers = _with_context(input.headers)
+        return super().start_activity(input)
+
+    async def start_child_workflow(
+        self, input: worker.StartChildWorkflowInput
+    ) -> workflow.ChildWorkflowHandle[Any, Any]:
+        input.headers = _with_context(input.headers)
+        return await super().start_child_workflow(input)
+
+    def continue_as_new(self, input: worker.ContinueAsNewInput) -> NoReturn:
+        input.headers = _with_context(input.headers)
+        super().continue_as_new(input)
+
+
+def _with_context(headers: Mapping[str, Payload]) -> Mapping[str, Payload]:
+    context = workflow.info().headers.get(TRACE_HEADER)
+    return {**headers, TRACE_HEADER: context} if context else headers
