@@ -11,6 +11,7 @@ from outlast.core.contracts import Failure, Status, WorkspaceRef
 from outlast.core.error_kinds import NEEDS_ANOTHER_WORKER
 from outlast.core.errors import OutlastError
 from outlast.core.protocol import Begin, Begun, Step, StepResult
+from outlast.core.queues import project_queue
 from outlast.engine import signals
 from outlast.engine.attempts import ensure_current
 from outlast.engine.steps import begin, end
@@ -18,7 +19,7 @@ from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import Upgrade
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.views import result_at
-from outlast.temporal import rpc
+from outlast.temporal import workers
 
 MAX_PASSES = 12
 """How often a new task is passed on among several workers before none is taken to have its agent or store."""
@@ -73,8 +74,13 @@ class LifecycleActivities(Activities):
             await asyncio.to_thread(session.task_store.end, checkpoint.step - 1) if checkpoint.step else None
         )
         upgrade = upgrade or Upgrade()
+        result, settings = self.with_findings(session, result_at(checkpoint), None), self.runtime.settings
+        queue = project_queue(settings.task_queue, checkpoint.state.project)
+        if queue != settings.project_queue:
+            result.worker = None  # It has only moved another project's task to this release.
         return Begun(
-            result=self.with_findings(session, result_at(checkpoint), None),
+            result=result,
+            task_queue=queue if checkpoint.state.project and queue != activity.info().task_queue else None,
             options=self.options,
             title=self.runtime.app.preview(request.prompt, 120),
             labels=request.labels,
@@ -88,5 +94,10 @@ class LifecycleActivities(Activities):
         )
 
     async def _others_may_serve(self) -> bool:
-        info = activity.info()
-        return info.attempt <= MAX_PASSES and await rpc.count_workers(activity.client(), info.task_queue) > 1
+        info, settings = activity.info(), self.runtime.settings
+        if not self.runtime.app.agents or info.task_queue != settings.project_queue:
+            return True  # On the shared queue, it may be the task of a project that is not being served now.
+        if info.attempt > MAX_PASSES:
+            return False
+        listed = await workers.pollers(activity.client(), info.task_queue, settings.home)
+        return any(not (each and each.worker == self.worker) for each in listed)

@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from outlast.models.config import Prices as Prices
     from outlast.sandboxes.config import Sandbox as Sandbox
     from outlast.sandboxes.network.secrets import Secret as Secret
+    from outlast.service.plugin import OutlastPlugin as OutlastPlugin
     from outlast.service.running import running as running
     from outlast.workflows.run_task import TaskFailed as TaskFailed
     from outlast.workflows.run_task import TaskResult as TaskResult
@@ -64,6 +65,7 @@ _EXPORTS = {
     "models.config": ["Model", "Prices"],
     "sandboxes.config": ["Sandbox"],
     "sandboxes.network.secrets": ["Secret"],
+    "service.plugin": ["OutlastPlugin"],
     "service.running": ["running"],
     "agents.tools.builtin": ["apply_patch", "edit_file", "read_file", "shell", "view_image", "write_file"],
     "agents.tools.network": ["request_network"],

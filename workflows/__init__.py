@@ -13,4 +13,6 @@ with workflow.unsafe.imports_passed_through():
     import outlast.core.contracts
     import outlast.core.error_kinds
     import outlast.core.markdown
-    import outlast.core.protocol  # noqa: F401
+    import outlast.core.protocol
+    import outlast.core.queues
+    import outlast.core.workers  # noqa: F401

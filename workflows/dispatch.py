@@ -11,9 +11,10 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, TimeoutType
 from temporalio.exceptions import TimeoutError as TimedOut
 
-from outlast.core.error_kinds import HELD_ELSEWHERE, WORKER_STOPPED, WRONG_WORKER
+from outlast.core.error_kinds import HELD_ELSEWHERE, WORKER_RESTARTED, WORKER_STOPPED, WRONG_WORKER
 from outlast.core.markdown import one_line
-from outlast.core.protocol import Options, RunState, Step, holder_queue
+from outlast.core.protocol import Options, RunState, Step
+from outlast.core.queues import holder_queue
 
 T = TypeVar("T")
 
@@ -65,6 +66,8 @@ async def call_holder(
             cause = error.cause
             if isinstance(cause, ApplicationError) and cause.type == HELD_ELSEWHERE:
                 state.pinned = True
+                step.tries += cause.details[0]
+            elif isinstance(cause, ApplicationError) and cause.type == WORKER_RESTARTED:
                 step.tries += cause.details[0]
             elif (holder and _holder_is_gone(cause)) or _is_stopping(cause):
                 if state.holder == holder:

@@ -116,11 +116,16 @@ class AgentTask:
             else:
                 await hand_off(state, inbox, self._publish)
             if history_is_full(state.options.max_history_events) and not is_over(state, inbox):
-                self._publish()
-                await self._drain()
-                raise_if_cancelled()
-                carried = ContinueState(state=state, inbox=inbox)
-                workflow.continue_as_new(args=[None, carried], task_timeout=WORKFLOW_TASK_TIMEOUT)
+                await self._continue_as_new()
+
+    async def _continue_as_new(self, task_queue: str | None = None) -> None:
+        self._publish()
+        await self._drain()
+        raise_if_cancelled()
+        carried = ContinueState(state=self._state, inbox=self._inbox)
+        workflow.continue_as_new(
+            args=[None, carried], task_queue=task_queue, task_timeout=WORKFLOW_TASK_TIMEOUT
+        )
 
     async def _begin(self, given: TaskInput) -> None:
         state, inbox, info = self._state, self._inbox, workflow.info()
@@ -142,6 +147,8 @@ class AgentTask:
         self._announcer = Announcer(self.status())
         self._begun = not (begun.result.failure and begun.result.failure.kind in NOT_IN_STORE)
         raise_if_cancelled()
+        if begun.task_queue and not is_over(state, inbox):
+            await self._continue_as_new(begun.task_queue)
 
     async def _end(self, ended: State, failure: Failure | None) -> Status:
         """Leaves `_ended` unset if a message came in meanwhile, which reopens a completed task."""

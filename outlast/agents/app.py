@@ -58,24 +58,32 @@ class App:
             ]
 
     @classmethod
-    def load(cls, source: str | None) -> "App":
+    def load(cls, source: str | None, directory: Path | None = None) -> "App":
         """Every module-level `Agent` of a file or module.
 
         With no source, the general agent. A source in braces gives that agent's options, as JSON.
+        A module is looked for in `directory` first, by default the current one.
         """
         if source is None or source.startswith("{"):
             return cls([general_agent(source or "{}")])
-        agents = [value for value in vars(_import(source)).values() if isinstance(value, Agent)]
+        agents = [value for value in vars(_import(source, directory)).values() if isinstance(value, Agent)]
         if not agents:
             raise OutlastError(
                 "bad_app", f'{source} has no agent; add `coder = Agent("coder")` at its top level'
             )
         return cls(agents)
 
+    @classmethod
+    def without_agents(cls) -> "App":
+        """Its worker can end cancelled tasks, and passes all else on."""
+        app = cls()
+        app.agents.clear()
+        return app
+
     def agent(self, name: str | None) -> Agent:
-        if name is None:
+        if name is None and self.agents:
             return next(iter(self.agents.values()))
-        if name not in self.agents:
+        if name is None or name not in self.agents:
             raise OutlastError(
                 UNKNOWN_AGENT, f"No agent is named {name!r}; the app has: {', '.join(self.agents)}"
             )
@@ -100,10 +108,10 @@ class App:
                     await item.close()
 
 
-def _import(source: str) -> ModuleType:
+def _import(source: str, directory: Path | None) -> ModuleType:
     path = Path(source)
     if path.suffix != ".py":
-        sys.path.insert(0, os.getcwd())
+        sys.path.insert(0, str(directory or Path.cwd()))
         try:
             return importlib.import_module(source)
         except ModuleNotFoundError as error:

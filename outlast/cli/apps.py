@@ -1,74 +1,53 @@
-"""Which app each task of this home belongs to, and which apps are being served on its task queue.
+"""Loading a project's app, and finding the project that a task belongs to."""
 
-An app is named by its file's absolute path, by its module's name, or by `GENERAL`.
-"""
-
-import fcntl
-import hashlib
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sysconfig
+import traceback
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from outlast.cli import terminal
+from outlast.core.errors import OutlastError
+from outlast.core.projects import Project, is_general
+
 if TYPE_CHECKING:
-    from outlast.core.settings import Settings
-
-GENERAL = ""
-
-
-def name_of(source: str | None) -> str:
-    return os.path.abspath(source) if source and source.endswith(".py") else source or GENERAL
+    from outlast.agents.app import App
+    from outlast.agents.reloading import ReloadingApp
+    from outlast.client import Client
 
 
-def shown(app: str) -> str:
-    return app or "the general agent"
+def load_app(project: Project) -> "App":
+    """Whatever the app raises becomes one line that says where."""
+    from outlast.agents.app import App
+
+    source = project.source or ""
+    if not (project.file or is_general(source)) and ("/" in source or source.startswith(".")):
+        raise OutlastError("bad_app", f"{source} is neither a .py file nor a module's name")
+    try:
+        with terminal.results_apart():
+            return App.load(source or None, project.directory)
+    except OutlastError:
+        raise
+    except (Exception, SystemExit) as error:
+        not_theirs = ("<", f"{Path(__file__).parents[1]}/", f"{sysconfig.get_path('stdlib')}/importlib/")
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [frame for frame in frames if not frame.filename.startswith(not_theirs)]
+        where = f" at {theirs[0].filename}:{theirs[0].lineno}" if theirs else ""
+        raise OutlastError("bad_app", f"{source} raised {type(error).__name__}{where}: {error}") from None
 
 
-class Apps:
-    def __init__(self, settings: "Settings") -> None:
-        self._home, self._queue = settings.home, settings.task_queue
-        self._served = f"served/{_digest(self._queue)}"
+def reloading(project: Project) -> "ReloadingApp":
+    from outlast.agents.reloading import ReloadingApp
 
-    def remember(self, task: str, app: str) -> None:
-        self._file("tasks", task).write_bytes(os.fsencode(app))
-
-    def of(self, task: str) -> str | None:
-        file = self._file("tasks", task)
-        return os.fsdecode(file.read_bytes()) if file.exists() else None
-
-    @contextmanager
-    def serving(self, app: str) -> Iterator[None]:
-        """The kernel drops the lock when its holder dies, so a killed worker is not counted."""
-        file = self._file(self._served, app)
-        file.write_bytes(os.fsencode(app))
-        with file.open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH)
-            yield
-
-    def served(self) -> list[str]:
-        files = self._home.glob(f"apps/{self._served}/*")
-        return [os.fsdecode(file.read_bytes()) for file in files if _is_held(file)]
-
-    def has_worker(self) -> bool:
-        from outlast.temporal.identity import has_worker
-
-        return has_worker(self._home, self._queue)
-
-    def _file(self, kind: str, key: str) -> Path:
-        directory = self._home / "apps" / kind
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return directory / _digest(key)
+    return ReloadingApp(partial(load_app, project))
 
 
-def _digest(key: str) -> str:
-    return hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
+def project_of(client: "Client", task: str) -> Project | None:
+    """From the store and the home alone. None if the task belongs to no project yet. Blocking."""
+    from outlast.client import stored
+    from outlast.storage.checkpoints.task_store import TaskStore
 
-
-def _is_held(file: Path) -> bool:
-    with file.open() as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+    home = client.settings.home
+    if name := stored.project_of(TaskStore(client.store, task)):
+        return Project.load(home, name) or Project(name=name, source=None, directory=Path.cwd())
+    return Project.noted_by_first_release(home, task)

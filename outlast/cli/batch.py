@@ -11,15 +11,16 @@ import typer
 from typer import Argument, Option
 
 from outlast.cli import options, terminal
-from outlast.cli.apps import Apps, name_of
+from outlast.cli.apps import reloading
 from outlast.cli.running import Exit
-from outlast.cli.stack import Services, connected, load_app, new_client
+from outlast.cli.stack import Services, connected, new_client
 from outlast.core.contracts import Status
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.jsonl import BadLines
+from outlast.core.projects import Project
 
 if TYPE_CHECKING:
-    from outlast.agents.app import App
+    from outlast.agents.reloading import ReloadingApp
     from outlast.client.batch import BatchTask, Result
 
 LOOK_EVERY_S = 3
@@ -48,8 +49,8 @@ async def batch(
     from outlast.client.batch import read_batch
 
     try:
-        loaded = _own_app(app)
-        tasks = read_batch(file, name=name, agents=loaded.agents if loaded else None)
+        loaded = await _own_app(app)
+        tasks = read_batch(file, name=name, agents=loaded.app.agents if loaded else None)
         if check:
             for task in tasks:
                 terminal.result_json(_as_json(task), indent=None)
@@ -62,9 +63,7 @@ async def batch(
                 terminal.result_json(results[unprinted.popleft().id], indent=None)
 
         with connected() as stack:
-            async with stack.working(app, loaded=loaded):
-                for task in tasks:
-                    stack.remember_app(task.id)
+            async with stack.working(app, await _first_unfinished(stack, tasks), loaded=loaded):
                 await follow_batch(stack, tasks, concurrency, retry_failed, print_in_order)
     except BadLines as error:
         for problem in error.problems:
@@ -164,13 +163,23 @@ def _waits_for(status: Status) -> Iterator[str]:
         yield f"{task} is retrying: {status.retrying.why}"
 
 
-def _own_app(app: str | None) -> "App | None":
+async def _own_app(app: str | None) -> "ReloadingApp | None":
     """The app that will serve the batch, unless it is another process's."""
-    from outlast.temporal import rpc
+    from outlast.temporal import embedded, rpc
 
-    if app is None and (rpc.is_configured() or Apps(new_client().settings).has_worker()):
+    if app is None and rpc.is_configured():
         return None
-    return load_app(name_of(app))
+    if app is None and embedded.running(new_client().settings.home):
+        with connected() as stack:
+            if await stack.standing_project():
+                return None
+    return reloading(Project.of_app(app))
+
+
+async def _first_unfinished(stack: Services, tasks: Sequence["BatchTask"]) -> str | None:
+    """A batch that is run again goes on in the project that began it."""
+    unfinished = {row.summary.id for row in await stack.client.index.open()}
+    return next((task.id for task in tasks if task.id in unfinished), None)
 
 
 def _as_json(task: "BatchTask") -> dict[str, object]:

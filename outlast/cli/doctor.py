@@ -1,23 +1,27 @@
-"""Trying each part that a task needs, and saying how to mend those that fail."""
+"""Trying each part that a task needs, and saying how to fix those that fail."""
 
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, aclosing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 import typer
 
 from outlast.cli import options
-from outlast.cli.apps import name_of
+from outlast.cli.apps import load_app
 from outlast.cli.running import Exit
 from outlast.cli.services import AppSource
-from outlast.cli.stack import Services, connected, load_app, new_client
+from outlast.cli.stack import Services, connected, new_client
 from outlast.cli.terminal import line, out, result_json, show
-from outlast.core.errors import Outage, OutlastError
+from outlast.core.error_kinds import UNKNOWN_AGENT, WRONG_STORE
+from outlast.core.errors import Error, OutlastError
+from outlast.core.projects import Project
+from outlast.core.queues import project_queue
 
 if TYPE_CHECKING:
+    from outlast.agents.agent import Agent
     from outlast.agents.app import App
 
 _MARKS = {"ok": ("✓", "green"), "failed": ("✗", "red"), "skipped": ("-", "dim")}
@@ -38,10 +42,10 @@ async def doctor(app: AppSource = None, as_json: options.Json = False) -> None:
     """Check the app, keys, store, sandbox, Temporal and workers."""
     findings = []
     with ExitStack() as held:
-        for part, examine in _Examination(name_of(app), held).parts().items():
+        for part, examine in _Examination(app, held).parts().items():
             try:
                 finding = Finding(part, "ok", await examine())
-            except (OutlastError, Outage) as error:
+            except Error as error:
                 finding = Finding(part, "failed", str(error))
             except _Skipped as reason:
                 finding = Finding(part, "skipped", str(reason))
@@ -54,7 +58,7 @@ async def doctor(app: AppSource = None, as_json: options.Json = False) -> None:
 
 
 class _Examination:
-    def __init__(self, source: str, held: ExitStack) -> None:
+    def __init__(self, source: str | None, held: ExitStack) -> None:
         self._source, self._held, self._client = source, held, new_client()
         self._settings = self._client.settings
         self._loaded: App | None = None
@@ -79,7 +83,7 @@ class _Examination:
     async def _load(self) -> str:
         from outlast.engine.sandboxes.profile import secrets_of
 
-        self._loaded = load_app(self._source)
+        self._loaded = load_app(Project.of_app(self._source))
         for agent in self._loaded.agents.values():
             secrets_of(agent)
         return ", ".join(self._loaded.agents)
@@ -121,15 +125,35 @@ class _Examination:
         return store.url
 
     async def _sandbox(self) -> str:
-        from outlast.engine.sandboxes.profile import provider_of
-        from outlast.sandboxes import open_provider
+        from outlast.engine.housekeeping import validated_providers
+        from outlast.engine.sandboxes.profile import profile_of
+        from outlast.sandboxes.registry import Providers
 
-        agents = [agent for agent in self._app.agents.values() if agent.uses_sandbox]
-        if not (names := sorted({provider_of(agent, self._settings) for agent in agents})):
+        if not (agents := [agent for agent in self._app.agents.values() if agent.uses_sandbox]):
             raise _Skipped("no agent uses one")
-        for name in names:
-            await open_provider(name, self._settings, "doctor").check()
-        return ", ".join(names)
+        providers = Providers(self._settings, "doctor", (agent.sandbox_config for agent in agents))
+        for provider in validated_providers(providers, agents):
+            await provider.check()
+        for agent in {profile_of(agent, self._settings): agent for agent in reversed(agents)}.values():
+            try:
+                await self._run_a_command(agent)
+            except Error as error:
+                raise OutlastError(error.kind, f"Agent {agent.name!r}: {error}") from None
+        return ", ".join(sorted(providers.opened))
+
+    async def _run_a_command(self, agent: "Agent") -> None:
+        """In the agent's own sandbox, but without its `setup`, which needs a task's files."""
+        from outlast.engine.sandboxes.profile import environment_of
+        from outlast.temporal.identity import deployment_id
+        from outlast.testing.fleet import Fleet
+
+        environment_of(agent, self._settings, ())  # Reads its certificates.
+        # The same for every run, so that each one removes what a killed one left.
+        deployment = deployment_id(str(self._settings.home), "", "doctor")
+        async with aclosing(Fleet(agent.sandbox_config, deployment)) as fleet:
+            outcome = await (await fleet.start()).run("true")
+        if not outcome.ok:
+            raise OutlastError("bad_sandbox", f"its sandbox cannot run a command: {outcome.text}")
 
     async def _temporal(self) -> str:
         stack = self._held.enter_context(connected())
@@ -139,11 +163,30 @@ class _Examination:
         return f"{kind}{client.service_client.config.target_host}, namespace {client.namespace}"
 
     async def _worker(self) -> str:
+        from outlast.storage.stores import identify
+
         if self._stack is None:
             raise _Skipped("needs Temporal")
-        queue = self._settings.task_queue
-        if await self._stack.has_worker():
-            return f"serving the task queue {queue!r}"
-        if self._stack.server:
-            raise _Skipped("none is running; `outlast run` brings its own")
-        raise OutlastError("no_worker", f"No worker serves the task queue {queue!r}; run `outlast worker`")
+        client, shared = self._stack.client, self._settings.task_queue
+        is_projects = self._stack.server and self._source
+        queue = project_queue(shared, Project.of_app(self._source).name) if is_projects else shared
+        if not (workers := await client.workers(queue)):
+            if await client.has_worker(queue):
+                message = f"No worker answers on the task queue {queue!r}, though Temporal lists one"
+                raise OutlastError("no_worker", f"{message}: it is dead, frozen, or of release 0.1")
+            if self._stack.server:
+                raise _Skipped("none is running; `outlast run` brings its own")
+            raise OutlastError(
+                "no_worker", f"No worker serves the task queue {queue!r}; run `outlast worker`"
+            )
+
+        store = await asyncio.to_thread(identify, client.store)
+        if not (ours := [worker for worker in workers if store.startswith(worker.store)]):
+            message = f"Its workers have another store, {workers[0].store_url}; check OUTLAST_STORE"
+            raise OutlastError(WRONG_STORE, message)
+        served = {agent.name for worker in ours for agent in worker.agents}
+        if self._source and self._loaded and (missing := sorted(self._loaded.agents.keys() - served)):
+            raise OutlastError(
+                UNKNOWN_AGENT, f"No worker has {', '.join(missing)}; restart them with this app"
+            )
+        return f"{len(ours)} serving {', '.join(sorted(served))} on the task queue {queue!r}"

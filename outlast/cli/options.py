@@ -32,6 +32,9 @@ AgentName = Annotated[str | None, Option("--agent", metavar="NAME", help="The ag
 NewId = Annotated[
     str | None, Option("--id", metavar="ID", help="The task's id. Given twice, it makes one task.")
 ]
+AppOfTask = Annotated[
+    str | None, Option("--app", metavar="APP", help="The app whose worker is to take the task.")
+]
 AppToServe = Annotated[
     str | None,
     Option("--app", metavar="APP", help="A file or module with agents, served while this command runs."),

@@ -7,9 +7,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from outlast.cli import options
-from outlast.cli.apps import name_of
-from outlast.cli.stack import Services, connected, load_app
+from outlast.cli.apps import reloading
+from outlast.cli.stack import Services, connected
 from outlast.cli.terminal import err, line, show
+from outlast.core.projects import Project
 
 AppSource = Annotated[
     str | None,
@@ -30,11 +31,10 @@ async def worker(
     from outlast.engine.telemetry import configure_logging
 
     configure_logging()
-    app = options.app_source(app, model, network, setup, image)
-    loaded = load_app(name_of(app))
+    project = Project.of_app(options.app_source(app, model, network, setup, image))
+    loaded = reloading(project)
     with suppress(asyncio.CancelledError), connected() as stack:
-        await stack.check_app_fits(name_of(app), loaded)
-        async with stack.serving(name_of(app), loaded):
+        async with stack.standing(project, loaded):
             _show_temporal(stack)
             await asyncio.Future()
 
@@ -52,12 +52,11 @@ async def dev(
     from outlast.engine.telemetry import configure_logging
 
     configure_logging()
-    app = options.app_source(app, model, network, setup, image)
-    loaded = load_app(name_of(app))
+    project = Project.of_app(options.app_source(app, model, network, setup, image))
+    loaded = reloading(project)
     with suppress(asyncio.CancelledError), connected() as stack:
-        await stack.check_app_fits(name_of(app), loaded)
-        async with stack.serving(name_of(app), loaded):
-            _show("Agents", ", ".join(loaded.agents))
+        async with stack.standing(project, loaded):
+            _show("Agents", ", ".join(loaded.app.agents))
             _show("Store", stack.client.store.url)
             _show_temporal(stack)
             await web.serve(stack.client, port=port, announce=lambda link: _show("Desk", link))

@@ -2,22 +2,30 @@
 
 import asyncio
 import logging
-import sysconfig
-import traceback
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import (
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    suppress,
+)
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from outlast.cli import terminal
-from outlast.cli.apps import GENERAL, Apps, name_of, shown
+from outlast.cli.apps import project_of, reloading
 from outlast.core.contracts import TASK_WORKFLOW
-from outlast.core.errors import Outage, OutlastError
+from outlast.core.error_kinds import BAD_INPUT, UNKNOWN_AGENT
+from outlast.core.errors import Error, OutlastError
+from outlast.core.projects import GENERAL, Project, is_general
+from outlast.core.queues import project_queue, shared_queue
 
 if TYPE_CHECKING:
-    from outlast.agents.app import App
+    from outlast.agents.reloading import ReloadingApp
     from outlast.client import Client
     from outlast.temporal.embedded import Server
+    from outlast.temporal.identity import Identity
 
 LOOK_FOR_WORKER_EVERY_S = 1
 
@@ -50,13 +58,13 @@ def connected() -> Iterator["Services"]:
 def listing() -> Iterator["Client"]:
     """Enough to list tasks and approvals. A stopped embedded server is not started for that."""
     from outlast.client.listing import TaskIndex, sources
-    from outlast.temporal import rpc, visibility
+    from outlast.temporal import converter, rpc, visibility
 
     client = new_client()
     settings = client.settings
     saved = None
     if not rpc.is_configured():
-        saved = visibility.saved_executions(settings.home, TASK_WORKFLOW, rpc.data_converter(settings))
+        saved = visibility.saved_executions(settings.home, TASK_WORKFLOW, converter.configured(settings))
     if saved is None:
         with connected() as stack:
             yield stack.client
@@ -65,80 +73,115 @@ def listing() -> Iterator["Client"]:
         yield client
 
 
-def load_app(app: str) -> "App":
-    from outlast.agents.app import App
-
-    if app and not app.endswith(".py") and ("/" in app or app.startswith(".")):
-        raise OutlastError("bad_app", f"{app} is neither a .py file nor a module's name")
-    try:
-        with terminal.results_apart():
-            return App.load(app or None)
-    except OutlastError:
-        raise
-    except (Exception, SystemExit) as error:
-        not_theirs = ("<", f"{Path(__file__).parents[1]}/", f"{sysconfig.get_path('stdlib')}/importlib/")
-        frames = traceback.extract_tb(error.__traceback__)
-        theirs = [frame for frame in frames if not frame.filename.startswith(not_theirs)]
-        where = f" at {theirs[0].filename}:{theirs[0].lineno}" if theirs else ""
-        raise OutlastError("bad_app", f"{app} raised {type(error).__name__}{where}: {error}") from None
-
-
 class Services:
     def __init__(self, client: "Client", server: "Server | None") -> None:
         self.client = client
         self.server = server
-        """The embedded server, unless another is configured."""
-        self.apps = Apps(client.settings)
+        """The embedded server, unless another is configured. Only there are apps kept apart as projects."""
 
-    async def has_worker(self) -> bool:
-        return self.apps.has_worker() if self.server else await self.client.has_worker()
+    def enter(self, project: Project | None, *, for_good: bool = False) -> None:
+        """From now on, this command starts and serves that project's tasks."""
+        if self.server and project:
+            settings = self.client.settings = self.client.settings.model_copy(
+                update={"project": project.name}
+            )
+            known = Project.load(settings.home, project.name)
+            # A passing command leaves the project the directory of its `outlast dev`.
+            (known if known and known.source == project.source and not for_good else project).save(
+                settings.home
+            )
 
-    async def on_queue_of(self, task: str) -> "Services":
-        """This stack, unless the task is under way on another task queue."""
-        from outlast.client import Client
+    async def open_queue(self, task: str) -> str | None:
+        """The task queue on which the task is under way."""
         from outlast.temporal import rpc
 
-        found, settings = await rpc.describe(await self.client.temporal(), task), self.client.settings
-        if not (found and rpc.is_open(found)) or found.task_queue == settings.task_queue:
-            return self
-        return Services(Client(settings.model_copy(update={"task_queue": found.task_queue})), self.server)
+        found = await rpc.describe(await self.client.temporal(), task)
+        return found.task_queue if found and rpc.is_open(found) else None
 
-    def way_back(self, task: str, app: str | None = None) -> str:
+    async def has_worker(self, task: str | None = None) -> bool:
+        """For the task, or for a new one."""
+        if task is None:
+            return await self.client.has_worker()
+        project = await asyncio.to_thread(project_of, self.client, task) if self.server else None
+        name = project.name if project else None
+        queue = await self.open_queue(task) or project_queue(self.client.settings.task_queue, name)
+        return any(
+            not (name and each and each.project) or each.project == name
+            for each in await self._pollers(queue)
+        )
+
+    def way_back(self, task: str) -> str:
         """The command that follows the task, and serves it if nothing else does."""
-        app = app or self.apps.of(task)
+        project = project_of(self.client, task) if self.server else None
+        app = project.source if project and project.source and not is_general(project.source) else None
         return terminal.command("watch", task, options=("--app", app) if app else ())
 
     async def warn_if_no_worker(self, task: str) -> bool:
-        theirs = await self.on_queue_of(task)
-        if await theirs.has_worker():
+        if await self.has_worker(task):
             return False
-        mend, queue = "start one with `outlast worker`", theirs.client.settings.task_queue
-        if theirs is not self:
-            mend = "start its app's worker, with OUTLAST_TASK_QUEUE set to that"
+        ours = self.client.settings.task_queue
+        queue = shared_queue(await self.open_queue(task) or ours)
+        project = await asyncio.to_thread(project_of, self.client, task) if self.server else None
+        needed, fix = f"the task queue {queue!r}", "start one with `outlast worker`"
+        if queue != ours:
+            fix = "start its app's worker, with OUTLAST_TASK_QUEUE set to that"
+        elif project and project.source is None:
+            needed, fix = str(project), f"run that again, or `{self.way_back(task)} --app APP`"
         elif self.server:
-            mend = f"`{self.way_back(task)}` runs it, and so does `outlast dev`"
-        terminal.warn(f"No worker serves the task queue {queue!r}, so the task waits: {mend}")
+            needed = str(project) if project else needed
+            fix = f"`{self.way_back(task)}` runs it, and so does `outlast dev`"
+        terminal.warn(f"No worker serves {needed}, so the task waits: {fix}")
         return True
 
-    def remember_app(self, task: str) -> None:
-        """For a task that a running worker takes, so that it can be gone on with after that one has left."""
-        if self.server and self.apps.of(task) is None and (served := self.apps.served()):
-            self.apps.remember(task, served[0])
+    async def standing_project(self, agent: str | None = None) -> Project | None:
+        """That of the `outlast dev` or `outlast worker` which a command that names no app would mean.
+
+        It is the one that runs for this directory or, if an agent is named, any that has that agent.
+        """
+        if not self.server:
+            return None
+        settings, here = self.client.settings, Path.cwd()
+        names = {each.project for each in await self._pollers(settings.task_queue) if each}
+        if agent and names:
+            workers = await self.client.workers(settings.task_queue)
+            names = {
+                worker.project for worker in workers if any(each.name == agent for each in worker.agents)
+            }
+        projects = [project for name in names if name and (project := Project.load(settings.home, name))]
+        nearest = max((project.nearness(here) for project in projects), default=0)
+        meant = [project for project in projects if project.nearness(here) == nearest and (nearest or agent)]
+        if len(meant) > 1:
+            apps = " and ".join(sorted(map(str, meant)))
+            raise OutlastError("ambiguous_app", f"Workers are running for {apps}; choose one with --app")
+        return meant[0] if meant else None
+
+    async def address(self, source: str | None, agent: str | None) -> None:
+        """Choose the project of a task that this command starts, and does not serve."""
+        if source and not self.server:
+            raise OutlastError(
+                BAD_INPUT, "With TEMPORAL_ADDRESS set, OUTLAST_TASK_QUEUE chooses the app, not --app"
+            )
+        project = Project.of_app(source) if source else await self.standing_project(agent)
+        if source and project and not project.can_be_loaded:
+            raise OutlastError("bad_app", f"There is no file {source}")
+        self.enter(project)
+        await self.check_agent(agent)
+
+    async def check_agent(self, agent: str | None) -> None:
+        """Refuse an agent that no live worker has, since its task would only wait."""
+        names = [each.name for each in await self.client.agents()] if agent else []
+        if names and agent not in names:
+            message = f"No agent is named {agent!r}; the workers have: {', '.join(names)}"
+            raise OutlastError(UNKNOWN_AGENT, message)
 
     @asynccontextmanager
-    async def serving(self, app: str, loaded: "App | None" = None) -> AsyncIterator[None]:
+    async def standing(self, project: Project, app: "ReloadingApp") -> AsyncIterator[None]:
+        """Serve the project's tasks and the shared queue's. On the embedded server, edits apply at once."""
         from outlast.service.worker import serving
 
-        with self.apps.serving(app):
-            async with serving(loaded or load_app(app), self.client.settings):
-                yield
-
-    async def check_app_fits(self, app: str, loaded: "App") -> None:
-        """Refuse to serve it where it would be given another app's tasks."""
-        if self.server and self.apps.has_worker():
-            self._join(app)
-        elif self.server:
-            await self._spare_other_apps(app, loaded, None)
+        self.enter(project, for_good=True)
+        async with serving(app if self.server else app.app, self.client.settings):
+            yield
 
     @asynccontextmanager
     async def working(
@@ -146,101 +189,97 @@ class Services:
         source: str | None,
         task: str | None = None,
         agent: str | None = None,
-        loaded: "App | None" = None,
+        loaded: "ReloadingApp | None" = None,
     ) -> AsyncIterator[None]:
         """See to it that there is a worker. On a configured server that is done only for a named app."""
-        app = name_of(source) if source else self.apps.of(task) if task and self.server else None
+        ours, queue = self.client.settings.task_queue, await self.open_queue(task) if task else None
         async with AsyncExitStack() as stack:
             stack.enter_context(warnings_only())
             stack.enter_context(terminal.results_apart())
-            if task and (theirs := await self.on_queue_of(task)) is not self:
+            if queue and shared_queue(queue) != ours:
                 if source:
-                    queue = theirs.client.settings.task_queue
-                    message = f"Task {task} is on the task queue {queue!r}; set OUTLAST_TASK_QUEUE to that"
-                    raise OutlastError("other_queue", message)
-            elif self.server and self.apps.has_worker():
-                standby = asyncio.create_task(self._stand_by(self._join(app), loaded))
-                stack.push_async_callback(_cancel, standby)
+                    message = f"Task {task} is on the task queue {shared_queue(queue)!r}"
+                    raise OutlastError("other_queue", f"{message}; set OUTLAST_TASK_QUEUE to that")
             elif self.server or source:
-                app = app or GENERAL
-                loaded = loaded or load_app(app)
-                await self._check_agent(app, loaded, agent, task)
-                if self.server:
-                    await self._spare_other_apps(app, loaded, task)
-                await stack.enter_async_context(self.serving(app, loaded))
-                if task:
-                    self.apps.remember(task, app)
+                project = await self._project_for(source, task, agent, is_open=queue is not None)
+                self.enter(project)
+                loaded = loaded if project.source == Project.of_app(source).source else None
+                await stack.enter_async_context(self._served(project, loaded, task, agent, queue is not None))
             yield
 
-    async def tasks_with_work(self) -> list[str]:
-        """The unfinished tasks that a worker would go on with."""
-        waiting = [*await self.client.list(state="waiting"), *await self.client.list(state="paused")]
-        running = [task.id for task in await self.client.list(state="running")]
-        return running + [task.id for task in waiting if await self._has_unread_signal(task.id)]
+    @asynccontextmanager
+    async def _served(
+        self, project: Project, app: "ReloadingApp | None", task: str | None, agent: str | None, is_open: bool
+    ) -> AsyncIterator[None]:
+        """By the worker that is running, or else by this command."""
+        open_task = task if is_open else None
 
-    async def _has_unread_signal(self, task: str) -> bool:
-        history = await (await self.client.temporal()).get_workflow_handle(task).fetch_history()
-        for event in reversed(history.events):
-            if event.HasField("workflow_task_completed_event_attributes"):
-                break
-            if event.HasField("workflow_execution_signaled_event_attributes"):
-                return True
-        return False
+        async def stand_by() -> None:
+            """Take over when the worker goes, as that of another `outlast run` does when its task ends."""
+            try:
+                while await self.has_worker(open_task):
+                    await asyncio.sleep(LOOK_FOR_WORKER_EVERY_S)
+                # A task on the shared queue has joined that worker's project since.
+                now = (project_of(self.client, open_task) if open_task else None) or project
+                self.enter(now)
+                async with self._serving(now, app if now == project else None, task, agent):
+                    await asyncio.Future()
+            except Error as error:
+                terminal.warn(f"The worker has gone, and this command cannot take its place: {error}")
 
-    async def _agent_of(self, task: str) -> str | None:
-        from outlast.storage.checkpoints.task_store import TaskStore
+        async with AsyncExitStack() as stack:
+            if self.server and await self.has_worker(open_task):
+                await self.check_agent(agent)
+                stack.push_async_callback(_cancel, asyncio.create_task(stand_by()))
+            elif project.source is not None:
+                await stack.enter_async_context(self._serving(project, app, task, agent))
+            yield
 
-        task_store = TaskStore(self.client.store, task)
-        if latest := await asyncio.to_thread(task_store.latest):
-            return latest.state.agent
-        request = await asyncio.to_thread(task_store.request)
-        return request.agent if request else None
-
-    async def _check_agent(self, app: str, loaded: "App", agent: str | None, task: str | None) -> None:
-        """Before the worker starts, since it would fail the task."""
-        name = agent or (await self._agent_of(task) if task else None)
-        if app == GENERAL and name and name not in loaded.agents:
-            raise OutlastError("unknown_agent", f"The agent {name!r} needs its app: name that with --app")
-        loaded.agent(name)
-
-    async def _spare_other_apps(self, app: str, loaded: "App", task: str | None) -> None:
-        """A worker takes every task of its queue, and would give another app's task the wrong agents."""
-        busy = await self.tasks_with_work()
-        for other in () if task in busy else busy:
-            theirs, agent = self.apps.of(other), await self._agent_of(other)
-            if theirs not in (None, app) or agent not in (None, *loaded.agents):
-                needs = f"the app of agent {agent!r}" if theirs is None else shown(theirs)
-                way_back = self.way_back(other, "APP" if theirs is None else None)
-                raise OutlastError(
-                    "other_app",
-                    f"Task {other} is unfinished and needs {needs}: "
-                    f"`{way_back}` finishes it, `{terminal.command('cancel', other)}` ends it",
-                )
-        if others := [other for other in busy if other != task]:
-            terminal.note(f"Unfinished, and going on meanwhile: {', '.join(others)}", "dim")
-
-    def _join(self, app: str | None) -> str | None:
-        """The app of the worker that is running, if it is known."""
-        served = self.apps.served()
-        if app is not None and served and app not in served:
+    async def _project_for(
+        self, source: str | None, task: str | None, agent: str | None, is_open: bool
+    ) -> Project:
+        theirs = await asyncio.to_thread(project_of, self.client, task) if task and self.server else None
+        if not source:
+            return theirs or await self.standing_project(agent) or Project.of_app(GENERAL)
+        given = Project.of_app(source)
+        if not (theirs and is_open) or theirs.name == given.name:
+            return given
+        if theirs.can_be_loaded:
+            assert task
             raise OutlastError(
                 "other_app",
-                f"The running worker serves {shown(served[0])}, not {shown(app)}: "
-                "stop it, or set another OUTLAST_TASK_QUEUE",
+                f"Task {task} is unfinished and belongs to {theirs}: "
+                f"`{self.way_back(task)}` finishes it, `{terminal.command('cancel', task)}` ends it",
             )
-        return served[0] if app is None and served else app
+        return given.model_copy(update={"name": theirs.name})  # Its app has moved.
 
-    async def _stand_by(self, app: str | None, loaded: "App | None") -> None:
-        """Take over when the worker goes, as that of another `outlast run` does once its own task ends."""
-        if app is None:
-            return
-        while self.apps.has_worker():
-            await asyncio.sleep(LOOK_FOR_WORKER_EVERY_S)
-        try:
-            async with self.serving(app, loaded):
-                await asyncio.Future()
-        except (OutlastError, Outage) as error:
-            terminal.warn(f"The worker has gone, and this command cannot take its place: {error}")
+    @asynccontextmanager
+    async def _serving(
+        self, project: Project, app: "ReloadingApp | None", task: str | None, agent: str | None
+    ) -> AsyncIterator[None]:
+        from outlast.client import stored
+        from outlast.service.worker import serving
+        from outlast.storage.checkpoints.task_store import TaskStore
+
+        if project.source is None:
+            raise OutlastError("bad_app", f"Only {project} has its agents")
+        app = app or reloading(project)
+        # An edit must not change a batch halfway, but the next command expects the code on disk.
+        app.look_only_after(partial(project.saved_at, self.client.settings.home))
+        if task and not agent:
+            agent = await asyncio.to_thread(stored.agent_of, TaskStore(self.client.store, task))
+        if is_general(project.source) and agent and agent not in app.app.agents:
+            raise OutlastError(UNKNOWN_AGENT, f"The agent {agent!r} needs its app: name that with --app")
+        app.app.agent(agent)
+        settings = self.client.settings
+        is_on_shared_queue = task is not None and await self.open_queue(task) == settings.task_queue
+        async with serving(app, settings, shared=is_on_shared_queue):
+            yield
+
+    async def _pollers(self, queue: str) -> "list[Identity | None]":
+        from outlast.temporal.workers import pollers
+
+        return await pollers(await self.client.temporal(), queue, self.client.settings.home)
 
 
 async def _cancel(task: "asyncio.Task[None]") -> None:

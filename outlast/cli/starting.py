@@ -44,7 +44,7 @@ class _NewTask:
             earlier = await asyncio.to_thread(TaskStore(stack.client.store, self.id).request)
             attended = earlier is not None and earlier.context == ATTENDED
         with upload_progress() as progress:
-            task = await stack.client.start(
+            return await stack.client.start(
                 self.prompt,
                 agent=self.agent,
                 id=self.id,
@@ -59,13 +59,12 @@ class _NewTask:
                 progress=progress,
                 notice=terminal.note,
             )
-        stack.remember_app(task)
-        return task
 
 
 def start(
     prompt: options.Prompt = None,
     prompt_file: options.PromptFile = None,
+    app: options.AppOfTask = None,
     agent: options.AgentName = None,
     id: options.NewId = None,
     files: options.Files = None,
@@ -96,6 +95,7 @@ def start(
 
     async def work() -> None:
         with connected() as stack:
+            await stack.address(app, agent)
             task = await new.start(stack)
             await _see_it_begin(stack, task)
             terminal.result(task)
@@ -202,9 +202,10 @@ async def resume(
         client, before = stack.client, await stack.client.status(task)
         if before.state == "completed" and not message:
             raise OutlastError("task_ended", f"Task {task} is completed; give it a message to go on with")
-        if watch or app or (stack.server and not await stack.has_worker()):
+        if watch or app or (stack.server and not await stack.has_worker(task)):
             async with stack.working(app, task, agent):
-                await client.resume(task, message, limits=limits, agent=agent)
+                project = client.settings.project
+                await client.resume(task, message, limits=limits, agent=agent, project=project)
                 await follow(stack, task, from_step=before.step + 1 if before.agent else 0)
         else:
             await client.resume(task, message, limits=limits, agent=agent)
@@ -219,6 +220,7 @@ async def fork(
     task: options.Task,
     step: Annotated[int, Option(metavar="N", help="The step whose conversation and files it starts with.")],
     say: Annotated[str | None, Option(metavar="TEXT", help="What the agent reads first.")] = None,
+    app: options.AppOfTask = None,
     agent: options.AgentName = None,
     id: options.NewId = None,
     verify: options.Verify = None,
@@ -232,12 +234,20 @@ async def fork(
     limits = options.limits(max_turns, max_tokens, max_seconds, max_cost)
     with connected() as stack:
         await _say_if_taken(stack, id)
+        if app:
+            await stack.address(app, agent)
+        project = stack.client.settings.project
         new = await stack.client.fork(
-            task, step, say=say, agent=agent, id=id, limits=limits, verify=verify, attempts=attempts
+            task,
+            step,
+            say=say,
+            agent=agent,
+            id=id,
+            limits=limits,
+            verify=verify,
+            attempts=attempts,
+            project=project,
         )
-        stack.remember_app(new)
-        if stack.server and stack.apps.of(new) is None and (app := stack.apps.of(task)) is not None:
-            stack.apps.remember(new, app)
         await _see_it_begin(stack, new, after=step)
         terminal.result(new)
 

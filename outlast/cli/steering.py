@@ -13,6 +13,7 @@ from outlast.cli.running import Exit, Work
 from outlast.cli.stack import Services, connected, warnings_only
 from outlast.core.contracts import Decided
 from outlast.core.errors import Outage, OutlastError
+from outlast.core.queues import project_of_queue, shared_queue
 
 CANCEL_WAIT_S = 30
 
@@ -98,11 +99,10 @@ async def cancel(task: options.Task) -> None:
     with connected() as stack:
         await stack.client.cancel(task)
         with suppress(TimeoutError):
-            theirs = await stack.on_queue_of(task)
-            if await theirs.has_worker():
+            if await stack.has_worker(task):
                 await asyncio.wait_for(stack.client.wait(task), CANCEL_WAIT_S)
-            elif stack.server:
-                await _see_it_end(theirs, task)
+            elif stack.server and (queue := await stack.open_queue(task)):
+                await _see_it_end(stack, task, queue)
         if (status := await stack.client.status(task)).ended:
             terminal.note(f"{task} is {status.state}.")
         else:
@@ -110,21 +110,18 @@ async def cancel(task: options.Task) -> None:
             await stack.warn_if_no_worker(task)
 
 
-async def _see_it_end(stack: Services, task: str) -> None:
+async def _see_it_end(stack: Services, task: str, queue: str) -> None:
     """Only a worker can end a cancelled task, but it needs neither the task's app nor its keys for that."""
-    from outlast import Agent, Model
     from outlast.agents.app import App
     from outlast.sandboxes import open_provider
     from outlast.service.worker import serving
     from outlast.storage.stores import identify
     from outlast.temporal.identity import deployment_id
 
-    if set(await stack.tasks_with_work()) - {task}:
-        return  # A worker would wake them all.
-    client, settings = stack.client, stack.client.settings
-    idle = Agent("idle", model=Model(base_url="http://unused.invalid"), sandbox_tools=False)
+    client, place = stack.client, {"task_queue": shared_queue(queue), "project": project_of_queue(queue)}
+    settings = client.settings.model_copy(update=place)
     with warnings_only():
-        async with serving(App([idle]), settings):
+        async with serving(App.without_agents(), settings, shared=False):
             await asyncio.wait_for(client.wait(task), CANCEL_WAIT_S)
 
     # A sandbox that no checkpoint names yet is left to the workers' sweep, and none may come.

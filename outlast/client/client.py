@@ -18,6 +18,8 @@ from outlast.client.model_requests import model_request
 from outlast.core.contracts import Decided, Decision, Limits, Say, SentEvent, Status, TaskInput, WorkspaceRef
 from outlast.core.error_kinds import BAD_EDIT, BAD_INPUT, UNKNOWN_APPROVAL, WRONG_STORE
 from outlast.core.errors import Error, Outage, OutlastError
+from outlast.core.projects import Project
+from outlast.core.queues import project_queue
 from outlast.core.text import preview, well_formed
 from outlast.engine import signals
 from outlast.engine.requests import request_from
@@ -93,9 +95,10 @@ class Client(Launcher):
                 resolved = resolve(tree, task_store.task, self.snapshots, self.store, progress)
             for line in resolved.notices:
                 notice(line)
-            return request_from(task_store, given, resolved, self.settings.task_queue)
+            return request_from(task_store, given, resolved, self.settings.project_queue)
 
-        await self._launch(task_store, given, request, is_new=id is None, background=background)
+        project = self.settings.project
+        await self._launch(task_store, given, request, project, is_new=id is None, background=background)
         await asyncio.to_thread(ApplyHistory(self.settings.home).remember_sources, task_store, tree)
         return task_store.task
 
@@ -147,12 +150,14 @@ class Client(Launcher):
         limits: Limits | None = None,
         verify: str | None = None,
         attempts: int = 1,
+        project: str | None = None,
     ) -> str:
         """Start a new task from a step's conversation and files. Nothing is copied."""
         origin, task_store = self._task_store(task), self._task_store(_new_id() if id is None else id)
         await asyncio.to_thread(stored.checkpoint_at, origin, step)
         first = await asyncio.to_thread(origin.request)
         assert first, "A task with a checkpoint has a request"
+        project = project or await self._project_of(origin)
         given = checked(
             TaskInput,
             prompt=preview(first.prompt, 200),
@@ -167,12 +172,16 @@ class Client(Launcher):
 
         def request() -> Request:
             origin.uses.add(Use(kind="fork", of=task_store.task))
-            plain = request_from(task_store, given, Resolved(), self.settings.task_queue)
+            plain = request_from(
+                task_store, given, Resolved(), project_queue(self.settings.task_queue, project)
+            )
             return plain.but(
                 forked_from=Origin(task=task, step=step), first_message=say and digest(_text(say))
             )
 
-        await self._launch(task_store, given, request, is_new=id is None, like=await self._describe(task))
+        await self._launch(
+            task_store, given, request, project, is_new=id is None, like=await self._describe(task)
+        )
         return task_store.task
 
     async def resume(
@@ -184,6 +193,7 @@ class Client(Launcher):
         agent: str | None = None,
         by: str | None = None,
         message_id: str | None = None,
+        project: str | None = None,
     ) -> None:
         """Let a paused task go on, or start an ended one again from its last checkpoint.
 
@@ -206,9 +216,10 @@ class Client(Launcher):
         if ended := await self._describe(task):
             await signals.store_signals(await self.temporal(), task_store, ended.run_id, closed=True)
         say = await self._message(task_store, message, by, id=message_id)
+        project = project or await self._project_of(task_store)
         try:
             await self._start_workflow(
-                request, again=True, like=ended, say=say, agent=agent, limits=limits or Limits()
+                request, project, again=True, like=ended, say=say, agent=agent, limits=limits or Limits()
             )
         except WorkflowAlreadyStartedError:
             await self.resume(task, message, limits=limits, agent=agent, by=by, message_id=message_id)
@@ -308,6 +319,13 @@ class Client(Launcher):
                 UNKNOWN_APPROVAL, f"Task {task} has no open approval {preview(decision.approval)!r}"
             )
         return decided
+
+    async def _project_of(self, task_store: TaskStore) -> str | None:
+        """A task goes on in its own project, as long as it stays in the home that has that project."""
+        theirs = await asyncio.to_thread(stored.project_of, task_store)
+        if theirs and Project.load(self.settings.home, theirs) and not rpc.is_configured():
+            return theirs
+        return self.settings.project
 
     async def _is_under_way(self, task: str) -> bool:
         """False once the task has ended. One that is about to is waited for."""

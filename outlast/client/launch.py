@@ -27,6 +27,7 @@ from outlast.core.contracts import (
 from outlast.core.error_kinds import BAD_INPUT, TASK_EXISTS
 from outlast.core.errors import OutlastError
 from outlast.core.protocol import BACKGROUND_PRIORITY, PROTOCOL_MEMO, WORKFLOW_TASK_TIMEOUT, fairness_key
+from outlast.core.queues import project_of_queue, project_queue, shared_queue
 from outlast.core.text import preview
 from outlast.core.turnstile import Turnstile
 from outlast.engine.requests import check_same_request
@@ -52,6 +53,7 @@ class Launcher(Reader):
         task_store: TaskStore,
         given: TaskInput,
         make: Callable[[], Request],
+        project: str | None,
         *,
         is_new: bool,
         like: temporalio.WorkflowExecutionDescription | None = None,
@@ -61,7 +63,7 @@ class Launcher(Reader):
         await self.temporal()
         task = task_store.task
         existing = None if is_new else await self._describe(task)
-        if existing and existing.task_queue != self.settings.task_queue:
+        if existing and self._is_foreign(existing):
             message = f"The id {task} is taken, on task queue {existing.task_queue}; choose another"
             raise OutlastError(TASK_EXISTS, message)
         if existing and not await asyncio.to_thread(task_store.request):
@@ -81,12 +83,19 @@ class Launcher(Reader):
         if request := await asyncio.to_thread(store_request):
             with suppress(WorkflowAlreadyStartedError):
                 await self._start_workflow(
-                    request, again=False, like=like, background=background, say=given.say
+                    request, project, again=False, like=like, background=background, say=given.say
                 )
+
+    def _is_foreign(self, existing: temporalio.WorkflowExecutionDescription) -> bool:
+        """Whether it is another deployment's task, or one that only another project's workers can finish."""
+        queue, ours = existing.task_queue, self.settings
+        is_elsewhere = ours.project is not None and project_of_queue(queue) not in (None, ours.project)
+        return shared_queue(queue) != ours.task_queue or (is_elsewhere and rpc.is_open(existing))
 
     async def _start_workflow(
         self,
         request: Request,
+        project: str | None,
         again: bool,
         like: temporalio.WorkflowExecutionDescription | None,
         background: bool = False,
@@ -110,7 +119,7 @@ class Launcher(Reader):
                     TASK_WORKFLOW,
                     given.model_dump(mode="json", exclude_defaults=True),
                     id=request.task,
-                    task_queue=self.settings.task_queue,
+                    task_queue=project_queue(self.settings.task_queue, project),
                     id_reuse_policy=reuse,
                     task_timeout=WORKFLOW_TASK_TIMEOUT,
                     memo={

@@ -21,18 +21,30 @@ from outlast.core.contracts import TASK_WORKFLOW, Failure, State, Status, Verdic
 from outlast.core.error_kinds import COLLECTED, UNKNOWN_APPROVAL
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import Settings
+from outlast.core.workers import AgentInfo, WorkerInfo
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Entry, FileDiff, Snapshot, Snapshots
 from outlast.storage.stores import open_store
 from outlast.storage.stores.base import Store
-from outlast.temporal import rpc
+from outlast.temporal import converter, rpc, workers
 
 
 class Reader:
-    def __init__(self, settings: Settings | None = None) -> None:
-        """Connects when it is first used. By default, the environment says to what."""
-        self.settings = settings or Settings.load()
-        self._temporal: temporalio.Client | None = None
+    def __init__(
+        self,
+        settings: Settings | None = None,
+        *,
+        temporal: temporalio.Client | None = None,
+        store: str | Store | None = None,
+        task_queue: str | None = None,
+    ) -> None:
+        """Connects when it is first used. For whatever is not given, the environment says to what."""
+        given = {"task_queue": task_queue, "store": store if isinstance(store, str | None) else store.url}
+        update = {name: value for name, value in given.items() if value}
+        self.settings = (settings or Settings.load()).model_copy(update=update)
+        self._temporal = converter.copy_with_pydantic(temporal) if temporal else None
+        if not isinstance(store, str | None):
+            self.store = store
 
     @cached_property
     def store(self) -> Store:
@@ -134,8 +146,19 @@ class Reader:
         return inbox.questions(await self.index.open(), labels)
 
     async def has_worker(self, task_queue: str | None = None) -> bool:
-        """Whether a worker has polled lately. One that was just killed still counts."""
-        return await rpc.count_workers(await self.temporal(), task_queue or self.settings.task_queue) > 0
+        """Whether a worker has polled lately. One that was just killed on another machine still counts."""
+        queue = task_queue or self.settings.project_queue
+        return bool(await workers.pollers(await self.temporal(), queue, self.settings.home))
+
+    async def workers(self, task_queue: str | None = None) -> builtins.list[WorkerInfo]:
+        """Those that answer now. One that is listed but dead delays this by a few seconds."""
+        client, queue = await self.temporal(), task_queue or self.settings.project_queue
+        return await workers.ask(client, queue, await workers.pollers(client, queue, self.settings.home))
+
+    async def agents(self) -> builtins.list[AgentInfo]:
+        """The agents that live workers serve, the default one first."""
+        served = (agent for worker in await self.workers() for agent in worker.agents)
+        return [*{agent.name: agent for agent in served}.values()]
 
     async def log(self, task: str, *, first: int = 0, last: int | None = None) -> builtins.list[LogEntry]:
         """Every step, whatever has been compacted since."""

@@ -6,6 +6,7 @@ from contextlib import suppress
 from temporalio.api.enums.v1 import TimeoutType
 from temporalio.api.failure.v1 import Failure as TemporalFailure
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionDescription, WorkflowExecutionStatus
+from temporalio.exceptions import FailureError
 
 from outlast.client import stored
 from outlast.core.contracts import TASK_WORKFLOW, Failure, Retrying, Status, WorkspaceRef
@@ -93,7 +94,9 @@ async def _retrying(client: Client, description: WorkflowExecutionDescription) -
     for pending in description.raw_description.pending_activities:
         if pending.HasField("last_failure"):
             what = pending.activity_type.name.replace("_", " ")
-            return Retrying(what=what, why=_why(pending.last_failure), attempt=pending.attempt)
+            return Retrying(
+                what=what, why=await _why(description, pending.last_failure), attempt=pending.attempt
+            )
     if (attempt := description.raw_description.pending_workflow_task.attempt) > 2:
         return Retrying(what="workflow task", why=_NO_WORKER_FITS, attempt=attempt)
     for child in description.raw_description.pending_children:
@@ -104,6 +107,8 @@ async def _retrying(client: Client, description: WorkflowExecutionDescription) -
     return None
 
 
-def _why(failure: TemporalFailure) -> str:
-    silent = failure.timeout_failure_info.timeout_type == TimeoutType.TIMEOUT_TYPE_HEARTBEAT
-    return "Its worker stopped answering" if silent else failure.message
+async def _why(description: WorkflowExecutionDescription, failure: TemporalFailure) -> str:
+    if failure.timeout_failure_info.timeout_type == TimeoutType.TIMEOUT_TYPE_HEARTBEAT:
+        return "Its worker stopped answering"
+    decoded = await description.data_converter.decode_failure(failure)  # A codec may have hidden the message.
+    return decoded.message if isinstance(decoded, FailureError) else failure.message

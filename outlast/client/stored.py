@@ -8,6 +8,7 @@ from outlast.client.types import LogEntry
 from outlast.core.contracts import Approval, Decided
 from outlast.core.conversation import Message, Reply, UserMessage
 from outlast.core.errors import OutlastError
+from outlast.core.queues import project_of_queue
 from outlast.core.text import preview
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import Checkpoint, StoredMessage
@@ -20,6 +21,21 @@ def unknown_task(task: str) -> OutlastError:
 
 def has_begun(task_store: TaskStore) -> bool:
     return task_store.latest() is not None
+
+
+def agent_of(task_store: TaskStore) -> str | None:
+    """The agent at work, or the one that the request names."""
+    if latest := task_store.latest():
+        return latest.state.agent
+    request = task_store.request()
+    return request.agent if request else None
+
+
+def project_of(task_store: TaskStore) -> str | None:
+    if latest := task_store.latest():
+        return latest.state.project
+    request = task_store.request()
+    return project_of_queue(request.task_queue or "") if request else None
 
 
 def last_step(task_store: TaskStore) -> int | None:

@@ -165,6 +165,8 @@ class Begun(Wire):
     labels: dict[str, str] = {}
     parent: str | None = None
     root: str | None = None
+    task_queue: str | None = None
+    """Its project's queue, if the task has to move there."""
     unread: bool = False
     children: list[Child] = []
 
@@ -256,8 +258,3 @@ class ContinueState(Wire):
 def fairness_key(task: str) -> str:
     """Temporal takes at most 64 bytes."""
     return task.encode()[-64:].decode(errors="ignore")
-
-
-def holder_queue(task_queue: str, worker: str) -> str:
-    """The queue that only this worker polls."""
-    return f"{task_queue}@{worker}"

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, SecretSt
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from outlast.core.errors import OutlastError
+from outlast.core.queues import project_queue
 
 
 class EnvSettings(BaseSettings):
@@ -36,6 +37,10 @@ class Settings(EnvSettings):
     """`s3://bucket/prefix` or a directory. By default, a directory in the home."""
     sandbox: str = "local" if sys.platform == "linux" else "docker"
     task_queue: str = "outlast"
+    project: str | None = Field(default=None, pattern=r"^[\w-]+$")
+    """Whose task queue to use, in place of the shared one. Commands and `running` set it by themselves."""
+    codec: str | None = None
+    """`module:name` of a Temporal payload codec, or of a data converter that has one."""
 
     model: str = "gpt-6-luna"
     model_attempts: PositiveInt | None = None
@@ -63,6 +68,10 @@ class Settings(EnvSettings):
 
     webhook_url: str | None = None
     webhook_secret: SecretStr | None = None
+
+    @property
+    def project_queue(self) -> str:
+        return project_queue(self.task_queue, self.project)
 
     @property
     def store_url(self) -> str:

@@ -49,6 +49,9 @@ async def store_signals(client: Client, task_store: TaskStore, run_id: str, *, c
             await asyncio.to_thread(store_first_message, task_store, Say.model_validate(body.get("say")), run)
 
     signals = _signals(events)
+    if signals and (status := signals[-1].status) and await decode(client, [status]) is None:
+        # Or the messages that this client cannot read would be skipped as malformed.
+        raise rpc.undecodable(task_store.task, "its status is in an unknown encoding")
     done = await asyncio.to_thread(task_store.highest, f"signals/{run}") or 0
     for position, signal in enumerate(signals[done:], done + 1):
         body, default_id = await decode(client, signal.payloads), f"{run}:{position}"

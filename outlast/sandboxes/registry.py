@@ -33,13 +33,18 @@ class Providers:
 
     def __init__(self, settings: Settings, deployment: str, configs: Iterable["Sandbox"] = ()) -> None:
         self._settings, self._deployment = settings, deployment
-        self._given: dict[str, type[Provider]] = {}
         self.opened: dict[str, Provider] = {}
+        self.take_classes(configs)
+
+    def take_classes(self, configs: Iterable["Sandbox"]) -> None:
+        """In place of any that were given before."""
+        self._given: dict[str, type[Provider]] = {}
         for kind in (config.provider for config in configs if isinstance(config.provider, type)):
             # Checkpoints hold only the name, so it must lead back to one class.
             if kind.name in _BUILT_IN or self._given.setdefault(kind.name, kind) is not kind:
                 message = f"Two sandbox providers are named {kind.name!r}; give {kind.__name__} another name"
                 raise OutlastError("bad_provider", message)
+            self.opened.pop(kind.name, None)
 
     def get(self, name: str) -> Provider:
         if name not in self.opened:

@@ -3,54 +3,81 @@
 import fcntl
 import hashlib
 import itertools
+import os
+import re
+import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from outlast.core.settings import Settings
 
 
 def deployment_id(store_id: str, namespace: str, task_queue: str) -> str:
-    """Workers that share all three share their tasks and sandboxes, and leave all others alone."""
+    """Workers that share all three share their sandboxes, and leave all others alone."""
     return _digest(store_id, namespace, task_queue)
 
 
-@contextmanager
-def worker_id(settings: Settings) -> Iterator[str]:
-    """The first id of this home that no live worker has.
+@dataclass(frozen=True)
+class Identity:
+    """What a worker calls itself to Temporal, which lists it among a queue's pollers."""
 
-    A restarted worker gets its predecessor's, and with it the tasks whose sandboxes are in this home.
+    process: str
+    worker: str
+    start: str
+    """Random, to tell the worker from its predecessor."""
+    store: str
+    project: str | None
+
+    def __str__(self) -> str:
+        return f"{self.process} outlast:{self.worker}.{self.start}:{self.store}:{self.project or ''}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        found = re.fullmatch(r"(?s)(.*) outlast:(\w+)\.(\w+):(\w+):([\w-]*)", text)
+        return cls(found[1], found[2], found[3], found[4], found[5] or None) if found else None
+
+
+@contextmanager
+def claim_identity(settings: Settings, server: str, store: str, process: str) -> Iterator[Identity]:
+    """With the first worker id of this home that no live worker has.
+
+    A restarted worker gets its predecessor's id, and with it the tasks whose sandboxes are in this home.
+    The kernel drops the lock when its holder dies, so having it proves that the predecessor is gone.
     """
-    directory = settings.home / "workers"
-    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    host = socket.gethostname()
+    (settings.home / "workers").mkdir(mode=0o700, parents=True, exist_ok=True)
     for slot in itertools.count():
-        name = _worker_name(settings.home, settings.task_queue, slot)
-        with (directory / f"{name}.lock").open("w") as lock:
+        worker = _digest(host, str(settings.home), server, settings.project_queue, str(slot))
+        with _lock_file(settings.home, worker).open("a") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 continue
-            yield name
+            identity = Identity(process, worker, secrets.token_hex(3), store, settings.project)
+            lock.truncate(0)
+            print(identity, end="", file=lock, flush=True)
+            yield identity
             return
 
 
-def has_worker(home: Path, task_queue: str) -> bool:
-    """Whether a worker of this home serves the queue now. Temporal goes on listing one for a minute."""
-    for slot in itertools.count():
-        try:
-            with (home / "workers" / f"{_worker_name(home, task_queue, slot)}.lock").open() as lock:
+def is_known_dead(identity: Identity, home: Path) -> bool:
+    """Temporal lists a dead worker for minutes. If it was of this home, its lock says so at once."""
+    try:
+        with _lock_file(home, identity.worker).open() as lock:
+            if lock.read() == str(identity):
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            break
-    return False
+    except OSError:  # The lock is held, or is in another home.
+        return False
+    return True
 
 
-def _worker_name(home: Path, task_queue: str, slot: int) -> str:
-    return _digest(socket.gethostname(), str(home), task_queue, str(slot))
+def _lock_file(home: Path, worker: str) -> Path:
+    return home / "workers" / f"{worker}.lock"
 
 
 def _digest(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:12]
+    return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()[:12]

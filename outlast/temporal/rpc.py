@@ -1,19 +1,14 @@
 """Reaching Temporal, and reading a task from it without waking its workflow."""
 
 import asyncio
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
-from temporalio.api.enums.v1 import IndexedValueType, TaskQueueType
+from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
-from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionDescription, WorkflowExecutionStatus
-from temporalio.contrib.pydantic import pydantic_data_converter
-from temporalio.converter import DataConverter
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -21,20 +16,14 @@ from outlast.core.contracts import AGENT_ATTRIBUTE, STATE_ATTRIBUTE, STATUS_MEMO
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import Settings
 from outlast.core.text import preview
-from outlast.temporal import embedded
+from outlast.temporal import converter, embedded
 
 RPC_TIMEOUT = timedelta(seconds=10)
-LONG_POLL_S = 70
-"""A live worker polls Temporal at least this often."""
 
 
 def is_configured() -> bool:
     """Whether Temporal's own variables or configuration file name a server."""
     return bool(ClientConfig.load_client_connect_config().get("target_host"))
-
-
-def data_converter(settings: Settings) -> DataConverter:
-    return pydantic_data_converter
 
 
 async def connect(settings: Settings, **options: Any) -> Client:
@@ -47,8 +36,9 @@ async def connect(settings: Settings, **options: Any) -> Client:
                 "no_server", "No Temporal server is running; run `outlast dev`, or set TEMPORAL_ADDRESS"
             )
         config["target_host"] = server.address
+    data_converter = converter.configured(settings)
     try:
-        connecting = Client.connect(**config, data_converter=data_converter(settings), **options)
+        connecting = Client.connect(**config, data_converter=data_converter, **options)
         return await asyncio.wait_for(connecting, RPC_TIMEOUT.total_seconds())
     except (RuntimeError, TimeoutError, ValueError) as error:
         refused = "Connection refused" in str(error)
@@ -98,25 +88,23 @@ def is_open(execution: WorkflowExecution | None) -> bool:
 
 async def published_status(execution: WorkflowExecution) -> Status:
     """What the workflow last wrote to its memo. Its step and usage are as of then."""
-    memo = await execution.memo_value(STATUS_MEMO, None)
+    try:
+        memo = await execution.memo_value(STATUS_MEMO, None)
+    except Exception as error:  # A payload codec may raise anything.
+        raise undecodable(execution.id, error) from None
     return Status.model_validate(memo) if memo else Status(id=execution.id, state="running")
+
+
+def undecodable(task: str, cause: object) -> OutlastError:
+    message = (
+        f"Task {task} cannot be decoded ({preview(str(cause))}); set OUTLAST_CODEC to its workers' codec"
+    )
+    return OutlastError("bad_codec", message)
 
 
 async def open_status(client: Client, task: str) -> Status | None:
     description = await describe(client, task)
     return await published_status(description) if description and is_open(description) else None
-
-
-async def count_workers(client: Client, task_queue: str) -> int:
-    """Those that have polled lately. One that was just killed still counts."""
-    request = DescribeTaskQueueRequest(
-        namespace=client.namespace,
-        task_queue=TaskQueue(name=task_queue),
-        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
-    )
-    with explained():
-        pollers = (await client.workflow_service.describe_task_queue(request, retry=True)).pollers
-    return sum(time.time() - poller.last_access_time.seconds < LONG_POLL_S for poller in pollers)
 
 
 async def has_search_attributes(client: Client) -> bool:

@@ -9,6 +9,7 @@ from temporalio.envconfig import ClientConfig
 
 from outlast.client import Client
 from outlast.client.listing import inbox
+from outlast.core.workers import AgentInfo
 from outlast.temporal import embedded, rpc
 from outlast.web.bodies import About, Attention, Session, Workers
 from outlast.web.context import MAX_AGE_S, Caller, KnownTokens, Outlast
@@ -55,9 +56,9 @@ async def workers(client: Outlast) -> Workers:
 
 
 @router.get("/api/agents")
-async def agents(client: Outlast) -> list[dict[str, str]]:
+async def agents(client: Outlast) -> list[AgentInfo]:
     """The agents that workers serve now, the default one first."""
-    return []
+    return await client.agents()
 
 
 @router.get("/api/attention")

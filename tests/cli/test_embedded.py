@@ -58,9 +58,7 @@ async def test_leave_a_run_and_come_back(script, app, home, tmp_path):
     assert "+one" in (await outlast("diff", "t")).stdout
     [approval] = await read_json("approvals")
     assert shlex.join(way_back) in (await outlast("approve", "t", approval["id"])).stderr
-    with embedded.shared(home):
-        for other in (("run", "With the general agent"), ("worker",)):
-            assert f"Task t is unfinished and needs {app}" in await refusal(*other)
+    assert f"Task t is unfinished and belongs to {app}" in await refusal("watch", "t", "--app", "other.py")
 
     assert (await outlast("watch", "t")).stdout == "Shipped.\n"
     await outlast("files", "t", tmp_path / "out")
@@ -91,12 +89,9 @@ async def test_a_task_is_never_served_by_the_wrong_app(script, app, home):
     with embedded.shared(home):  # Spares each command the server's start.
         assert "No worker" in (await outlast("start", "Greet", "--id", "t", "--agent", "coder")).stderr
         assert "'coder' needs its app: name that with --app" in await refusal("watch", "t")
-        await until_async(lambda: read_json("list"))
-        assert "`outlast watch t --app APP` finishes it" in await refusal("run", "Something else")
         assert "t is cancelled" in (await outlast("cancel", "t")).stderr
 
         assert (await outlast("resume", "t", "--app", app)).stdout == "Hello.\n"
-        assert "exists already" in (await outlast("fork", "t", "--step", 0, "--id", "t")).stderr
         assert (await read_json("status", "t"))["agent"] == "coder"
 
 
@@ -121,8 +116,6 @@ async def test_run_uses_a_running_dev_and_takes_over_from_it(script, app, home):
         await dev.shows("\n")
         with urllib.request.urlopen(re.search(r"Temporal UI +(\S+)", dev.text)[1]) as page:
             assert page.status == 200
-        assert f"The running worker serves {app}" in await refusal("run", "Hello", "--app", "other.py")
-        assert f"The running worker serves {app}" in await refusal("dev", "--port", 0)
 
         with AtTerminal("run", "Ship it") as run:
             await run.shows("Approve? [y/n]")

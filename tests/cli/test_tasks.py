@@ -56,7 +56,7 @@ async def test_run_puts_the_result_on_stdout_and_progress_on_stderr(deployment, 
     assert listed["id"] == task
     assert (await outlast("list")).stdout.splitlines()[1].split()[:3] == [task, "completed", "general"]
 
-    assert "could not begin: No agent is named 'x'" in await refusal("start", "Hello", "--agent", "x")
+    assert "No agent is named 'x'" in await refusal("start", "Hello", "--agent", "x")
     assert "give it a message" in await refusal("resume", task)
     assert "0 problems" in (await outlast("check")).stderr
     assert task in (await read_json("gc", "--older-than", "0s", "--dry-run"))["tasks"]

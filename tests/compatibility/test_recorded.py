@@ -12,7 +12,7 @@ from temporalio.workflow import NondeterminismError
 
 from outlast import Limits
 from outlast.client import maintenance
-from outlast.service.worker import WORKFLOW_RUNNER, WORKFLOWS
+from outlast.service.plugin import WORKFLOWS
 from tests.compatibility.app import AGENTS, SCRIPT
 from tests.compatibility.record import RECORDED
 from tests.support.servers import Temporal
@@ -25,9 +25,7 @@ def recording(request):
 
 
 async def replay(recording):
-    replayer = Replayer(
-        workflows=WORKFLOWS, workflow_runner=WORKFLOW_RUNNER, data_converter=pydantic_data_converter
-    )
+    replayer = Replayer(workflows=WORKFLOWS, data_converter=pydantic_data_converter)
     for workflow_id, history in recording["histories"]:
         await replayer.replay_workflow(WorkflowHistory.from_json(workflow_id, history))
 

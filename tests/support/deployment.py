@@ -18,7 +18,8 @@ from outlast import Client
 from outlast.agents.app import App
 from outlast.core.settings import Settings
 from outlast.engine.signals import is_from_older_release
-from outlast.service.worker import WORKFLOWS, serving
+from outlast.service.plugin import WORKFLOWS
+from outlast.service.worker import serving
 from outlast.testing import ScriptedModel
 from tests.support.sandboxes import destroy_sandboxes, live_sandboxes
 from tests.support.waiting import until, until_async

@@ -24,6 +24,7 @@ from outlast.client.listing.sources import Source
 from outlast.client.types import TaskSummary
 from outlast.core.contracts import State
 from outlast.core.errors import Outage, OutlastError
+from outlast.core.queues import shared_queue
 from outlast.storage.checkpoints.records import now
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Uses
@@ -124,7 +125,7 @@ class TaskIndex:
                 self._skipped.add(task_prefix(execution.id))
 
     def _is_our_queue(self, task_queue: str) -> bool:
-        return task_queue == self._task_queue
+        return shared_queue(task_queue) == self._task_queue
 
     async def _list_store(self) -> None:
         try:

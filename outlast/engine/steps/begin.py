@@ -7,6 +7,7 @@ from outlast.agents import prompts
 from outlast.agents.agent import Agent
 from outlast.core.contracts import Usage
 from outlast.core.conversation import UserMessage
+from outlast.core.projects import Project
 from outlast.core.protocol import Begin, Step
 from outlast.engine import signals, transitions
 from outlast.engine.attempts import ensure_current
@@ -105,8 +106,18 @@ async def _resume(ctx: StepContext, request: Request, start: Begin) -> Checkpoin
 def _upgraded(ctx: StepContext, run: str) -> Checkpoint:
     """The sandbox of an older release speaks another protocol, so the task gets a new one."""
     sandbox = ctx.parent.sandbox and ctx.parent.sandbox.but(workspace_token=None)
-    state = ctx.state.but(resumed_at=ctx.step)
+    state = ctx.state.but(resumed_at=ctx.step, project=_project_after_upgrade(ctx))
     return ctx.checkpoint("resume", "moved to a newer release", state, sandbox=sandbox, run=run)
+
+
+def _project_after_upgrade(ctx: StepContext) -> str | None:
+    """Any project's worker may move an older release's task, but must not keep one of another app."""
+    settings = ctx.runtime.settings
+    if settings.project and (noted := Project.noted_by_first_release(settings.home, ctx.task)) and noted.file:
+        if not Project.load(settings.home, noted.name):
+            noted.save(settings.home)
+        return noted.name
+    return settings.project if ctx.state.agent in ctx.runtime.app.agents else None
 
 
 async def _go_on(
@@ -130,6 +141,7 @@ async def _go_on(
     state = transitions.with_check(agent, state, verify).but(
         failure=None, failed_checks=0, auto_replies=0, compactions=0, resumed_at=ctx.step, **changes
     )
+    state = state.but(project=ctx.runtime.settings.project)
     sandbox = ctx.parent.sandbox and ctx.parent.sandbox.but(workspace_token=None)
     if sandbox and ctx.parent.task != ctx.task:
         sandbox = sandbox.but(name="")  # It is the origin's, which may still be at work in it.

@@ -58,6 +58,7 @@ def first_checkpoint(runtime: Runtime, request: Request, given: TaskInput, run: 
             agent=agent.name,
             next="model",
             nonce=secrets.token_hex(8),
+            project=runtime.settings.project,
             limits=limits_for(agent, request, given),
         ),
         run=run,

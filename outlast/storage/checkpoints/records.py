@@ -124,6 +124,8 @@ class TaskState(Record):
     """The step of the last resume or fork."""
     agent_since: datetime | None = None
     """The time of the last resume, fork or handoff."""
+    project: str | None = None
+    """On the embedded server, the project whose workers run the task."""
 
     usage: Usage = Usage()
     limits: Limits = Limits()

@@ -1,0 +1,24 @@
+"""The names of a deployment's task queues.
+
+`outlast` is shared, `outlast::agents-1f3a…` is one project's, and `outlast@5c2e…` is one worker's own.
+"""
+
+_PROJECT_MARK = "::"
+
+
+def project_queue(shared: str, project: str | None) -> str:
+    return f"{shared}{_PROJECT_MARK}{project}" if project else shared
+
+
+def shared_queue(queue: str) -> str:
+    """Of a project's queue, or of the shared queue itself."""
+    return queue.partition(_PROJECT_MARK)[0]
+
+
+def project_of_queue(queue: str) -> str | None:
+    return queue.partition(_PROJECT_MARK)[2] or None
+
+
+def holder_queue(queue: str, worker: str) -> str:
+    """The queue that only this worker polls."""
+    return f"{shared_queue(queue)}@{worker}"

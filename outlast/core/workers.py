@@ -1,0 +1,22 @@
+"""What a live worker says about itself."""
+
+from pydantic import BaseModel
+
+WORKER_INFO_WORKFLOW = "OutlastWorkerInfo"
+
+
+class AgentInfo(BaseModel):
+    name: str
+    description: str = ""
+
+
+class WorkerInfo(BaseModel):
+    id: str
+    process: str
+    """Its process id and host, or the identity that its Temporal client was given."""
+    store: str
+    """The start of its store's id."""
+    store_url: str
+    project: str | None = None
+    agents: list[AgentInfo]
+    """The first takes the tasks that name none."""

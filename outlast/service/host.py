@@ -1,0 +1,150 @@
+"""All that Outlast adds to one Temporal worker: its state, activities and background work."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any
+
+from temporalio import activity
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import Client
+
+from outlast.activities import all_activities
+from outlast.activities.interceptor import ActivityInterceptor
+from outlast.agents.app import App
+from outlast.agents.reloading import ReloadingApp
+from outlast.core.error_kinds import WRONG_STORE
+from outlast.core.errors import Error, OutlastError
+from outlast.core.protocol import Options, Step
+from outlast.core.settings import Settings
+from outlast.core.workers import AgentInfo, WorkerInfo
+from outlast.engine.housekeeping import check_ready, keep_house
+from outlast.engine.runtime import Runtime
+from outlast.engine.telemetry import logs
+from outlast.engine.telemetry.observer import Observer
+from outlast.service.interceptors import Around, OnlyFor
+from outlast.service.reloader import Reloader
+from outlast.service.takeover import AttemptLog, take_over
+from outlast.service.upgrade import upgrade_runs
+from outlast.storage.stores.base import Store
+from outlast.temporal import rpc, workers
+from outlast.temporal.identity import claim_identity, deployment_id
+
+logger = logging.getLogger("outlast.worker")
+
+STORE_THREADS = 64
+
+
+class Host:
+    def __init__(
+        self,
+        client: Client,
+        app: App | ReloadingApp,
+        settings: Settings,
+        store: Store,
+        store_id: str,
+        observer: Observer,
+        process: str,
+    ) -> None:
+        self.client, self.settings = client, settings
+        self.options = Options(
+            store=store_id[:8],
+            release_after_s=settings.release_after_s,
+            keep_processes_s=settings.keep_processes_s,
+            heartbeat_timeout_s=settings.heartbeat_timeout_s,
+            max_history_events=settings.max_history_events,
+            webhooks=settings.webhook_url is not None,
+        )
+        deployment = deployment_id(store_id, client.namespace, settings.task_queue)
+        address = client.service_client.config.target_host
+        self.runtime = Runtime(settings, app if isinstance(app, App) else app.app, store, deployment, address)
+        if observer.metrics:
+            self.runtime.on_commit = observer.metrics.step
+        if observer.traces:
+            self.runtime.tracer = observer.traces
+        self._reloader = Reloader(self.runtime, app) if isinstance(app, ReloadingApp) else None
+
+        self._held = AsyncExitStack()
+        server = f"{address}/{client.namespace}"
+        self.identity = self._held.enter_context(
+            claim_identity(settings, server, self.options.store, process)
+        )
+        self._attempts = AttemptLog(settings.home / "workers" / f"{self.identity.worker}.attempts")
+        self._held.callback(self._attempts.close)
+
+        self.activities = all_activities(self.runtime, self.identity.worker, self.options)
+        self.interceptor = OnlyFor(
+            self.activities,
+            [Around(self._note_attempt), observer, ActivityInterceptor(self.runtime), Around(self._reload)],
+        )
+
+    @asynccontextmanager
+    async def ready(self) -> AsyncIterator[None]:
+        """Checks that the worker can work, before it polls. Afterwards, frees all that it holds."""
+        async with self._held as held:
+            held.push_async_callback(self.runtime.close)
+            if self._reloader:
+                held.push_async_callback(self._reloader.close)
+            asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(STORE_THREADS, "outlast"))
+            logs.hide(self.runtime.app.secret_values())
+            with rpc.explained():
+                request = DescribeNamespaceRequest(namespace=self.client.namespace)
+                self._namespace = (
+                    await self.client.workflow_service.describe_namespace(request)
+                ).namespace_info
+            await self._refuse_another_store()
+            await check_ready(self.runtime)
+            self.options.search_attributes = await rpc.register_search_attributes(self.client)
+            yield
+
+    async def work_beside_steps(self, queues: list[str]) -> None:
+        """Runs for as long as the worker polls these queues."""
+        await asyncio.gather(
+            take_over(self.client, self._namespace.id, self.identity, self._attempts.inherited),
+            keep_house(self.client, self.runtime, self.options),
+            *(upgrade_runs(self.client, self.runtime.store, queue) for queue in queues),
+        )
+
+    @activity.defn
+    async def describe_worker(self) -> WorkerInfo:
+        if self._reloader:
+            with suppress(Error):
+                await self._reloader.refresh()
+        agents = self.runtime.app.agents.values()
+        return WorkerInfo(
+            id=self.identity.worker,
+            process=self.identity.process,
+            store=self.identity.store,
+            store_url=self.runtime.store.url,
+            project=self.identity.project,
+            agents=[AgentInfo(name=agent.name, description=agent.description) for agent in agents],
+        )
+
+    async def _refuse_another_store(self) -> None:
+        """Only a worker that answers counts, since Temporal goes on listing dead ones."""
+        queue, ours = self.settings.project_queue, self.identity
+        listed = await workers.pollers(self.client, queue, self.settings.home)
+        suspects = [
+            each for each in listed if each and each.store != ours.store and each.worker != ours.worker
+        ]
+        for theirs in await workers.ask(self.client, queue, suspects):
+            if theirs.store != ours.store:
+                raise OutlastError(
+                    WRONG_STORE,
+                    f"Worker {theirs.process} serves the task queue {queue!r} with another store "
+                    f"({theirs.store_url}, id {theirs.store}) than this one ({self.runtime.store.url}, id "
+                    f"{ours.store}); give both one OUTLAST_STORE, or this one another OUTLAST_TASK_QUEUE",
+                )
+
+    async def _note_attempt(self, argument: object, run: Callable[[], Awaitable[Any]]) -> Any:
+        with self._attempts.noting(activity.info(), is_step=isinstance(argument, Step)):
+            return await run()
+
+    async def _reload(self, argument: object, run: Callable[[], Awaitable[Any]]) -> Any:
+        # A task can be cancelled while its app does not load.
+        is_ending = isinstance(argument, Step) and argument.state != "running"
+        if self._reloader and not is_ending:
+            await self._reloader.refresh()
+        return await run()

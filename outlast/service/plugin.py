@@ -1,0 +1,210 @@
+"""The Temporal plugin that adds Outlast to a worker. Outlast's own workers are made with it too."""
+
+import asyncio
+import dataclasses
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from datetime import timedelta
+from typing import Any
+
+from temporalio.converter import DataConverter, DefaultPayloadConverter
+from temporalio.plugin import SimplePlugin
+from temporalio.worker import PollerBehaviorSimpleMaximum, Worker, WorkerConfig, WorkflowRunner
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+
+from outlast.agents.agent import Agent
+from outlast.agents.app import App
+from outlast.agents.reloading import ReloadingApp
+from outlast.core.errors import Error
+from outlast.core.queues import holder_queue, project_of_queue, shared_queue
+from outlast.core.settings import Settings
+from outlast.engine.telemetry.observer import Observer
+from outlast.service.host import Host
+from outlast.storage.stores import identify, open_store
+from outlast.storage.stores.base import Store
+from outlast.temporal import converter, workers
+from outlast.workflows.handoff import AgentHandoff
+from outlast.workflows.task import AgentTask
+from outlast.workflows.webhook import AgentWebhook
+from outlast.workflows.worker_info import WorkerInfoWorkflow
+
+logger = logging.getLogger("outlast.worker")
+
+WORKFLOWS = [AgentTask, AgentHandoff, AgentWebhook]
+
+CAPACITY: dict[str, Any] = {
+    "max_concurrent_activities": 1000,
+    # Few, since each open poll of a frozen or unplugged worker can swallow one attempt at a step.
+    "activity_task_poller_behavior": PollerBehaviorSimpleMaximum(2),
+}
+"""For the workers that run nothing but Outlast's steps."""
+STICKY_TIMEOUT = timedelta(seconds=2)
+SHUTDOWN_GRACE = timedelta(seconds=25)
+"""For function calls that may not be repeated. All else is handed over at once."""
+LISTED_WITHIN_S = 5
+
+
+class OutlastPlugin(SimplePlugin):
+    """Give it to `Client.connect`, and the client's workers serve these agents beside your own workflows."""
+
+    def __init__(
+        self,
+        *agents: Agent,
+        task_queue: str | None = None,
+        store: str | Store | None = None,
+        settings: Settings | None = None,
+        app: App | ReloadingApp | None = None,
+    ) -> None:
+        """Blocks for one request to the store.
+
+        Args:
+            task_queue: Leave alone the workers of every other task queue.
+            store: By default, `OUTLAST_STORE`.
+            app: In place of `agents`.
+        """
+        super().__init__(
+            "outlast",
+            data_converter=_for_pydantic,
+            workflows=WORKFLOWS,
+            workflow_runner=_passing_outlast_through,
+        )
+        self._app, self._task_queue = app or App(agents), task_queue
+        self._settings = settings or Settings.load()
+        self._store = (
+            open_store(store or self._settings.store_url) if isinstance(store, str | None) else store
+        )
+        self._store_id = identify(self._store)
+        self.observer = Observer(lambda: _current(self._app).secret_values())
+        self.also_serves_shared_queue = False
+        """For a worker on a project's queue."""
+        self.is_serving = asyncio.Event()
+        self.side_workers: list[Worker] = []
+        self._hosts: dict[str, Host] = {}
+
+    def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        queue, client = config["task_queue"], config["client"]
+        if self._task_queue not in (None, queue):
+            return config
+        converter.require_pydantic(client.data_converter)
+        update = {"task_queue": shared_queue(queue), "project": project_of_queue(queue)}
+        settings, process = (
+            self._settings.model_copy(update=update),
+            config.get("identity") or client.identity,
+        )
+        host = Host(client, self._app, settings, self._store, self._store_id, self.observer, process)
+        self._hosts[str(host.identity)] = host
+        return _with_activities(super().configure_worker(config), host)
+
+    async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        config = worker.config(active_config=True)
+        if not (host := self._hosts.pop(config.get("identity") or "", None)):
+            await next(worker)
+            return
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self.observer.close)
+            try:
+                await stack.enter_async_context(host.ready())
+                beside = self._workers_beside(config, host)
+            except BaseException:
+                # The worker will never run, and `async with Worker(…)` would wait for its shutdown for ever.
+                worker._shutdown_complete_event.set()
+                raise
+            self.side_workers += beside
+            queues = [worker.task_queue, *(each.task_queue for each in beside[1:])]
+            stack.callback(asyncio.create_task(self._accompany(host, queues)).cancel)
+            await _run_together([worker, *beside], [next(worker), *(each.run() for each in beside)])
+
+    def _workers_beside(self, config: WorkerConfig, host: Host) -> list[Worker]:
+        """First the one on this worker's own queue, for the steps of the tasks that it holds."""
+        client, shared = converter.without_plugins(host.client), host.settings.task_queue
+        inherited: dict[str, Any] = {name: value for name, value in config.items() if name in _INHERITED}
+        own = Worker(
+            client,
+            task_queue=holder_queue(shared, host.identity.worker),
+            activities=[*host.activities, host.describe_worker],
+            workflows=[WorkerInfoWorkflow],
+            max_cached_workflows=0,
+            workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
+            **CAPACITY,
+            **inherited,
+        )
+        if not (self.also_serves_shared_queue and host.settings.project):
+            return [own]
+        return [
+            own,
+            Worker(
+                client,
+                task_queue=shared,
+                activities=host.activities,
+                workflows=WORKFLOWS,
+                **CAPACITY,
+                **inherited,
+            ),
+        ]
+
+    async def _accompany(self, host: Host, queues: list[str]) -> None:
+        logger.info("Serving %s on task queue %s", ", ".join(host.runtime.app.agents), " and ".join(queues))
+        # So that a client which asks right afterwards finds this worker.
+        with suppress(TimeoutError, Error):
+            async with asyncio.timeout(LISTED_WITHIN_S):
+                for queue in queues:
+                    while host.identity not in await workers.pollers(host.client, queue, host.settings.home):
+                        await asyncio.sleep(0.01)
+        self.is_serving.set()
+        await host.work_beside_steps(queues)
+
+
+_INHERITED = (
+    "identity",
+    "interceptors",
+    "workflow_runner",
+    "max_heartbeat_throttle_interval",
+    "sticky_queue_schedule_to_start_timeout",
+    "graceful_shutdown_timeout",
+)
+
+
+def _current(app: App | ReloadingApp) -> App:
+    return app if isinstance(app, App) else app.app
+
+
+def _with_activities(config: WorkerConfig, host: Host) -> WorkerConfig:
+    """Of the user's own timing, only what a step relies on is changed."""
+    throttle = timedelta(seconds=host.options.heartbeat_timeout_s / 6)
+    config["identity"] = str(host.identity)
+    config["activities"] = [*config["activities"], *host.activities]
+    config["interceptors"] = [*config["interceptors"], host.interceptor]
+    config["max_heartbeat_throttle_interval"] = min(config["max_heartbeat_throttle_interval"], throttle)
+    config["graceful_shutdown_timeout"] = max(config["graceful_shutdown_timeout"], SHUTDOWN_GRACE)
+    sticky = config["sticky_queue_schedule_to_start_timeout"]
+    config["sticky_queue_schedule_to_start_timeout"] = min(sticky, STICKY_TIMEOUT)
+    return config
+
+
+async def _run_together(workers: list[Worker], runs: list[Awaitable[None]]) -> None:
+    """When one ends, by a shutdown or a fatal error, so do the others."""
+    tasks = [asyncio.ensure_future(run) for run in runs]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await asyncio.gather(*(worker.shutdown() for worker in workers))
+        await asyncio.gather(*tasks)
+
+
+def _for_pydantic(theirs: DataConverter | None) -> DataConverter:
+    """A payload converter of the user's own is left as it is."""
+    theirs = theirs or DataConverter.default
+    return (
+        converter.with_pydantic(theirs)
+        if theirs.payload_converter_class is DefaultPayloadConverter
+        else theirs
+    )
+
+
+def _passing_outlast_through(runner: WorkflowRunner | None) -> WorkflowRunner:
+    """Our workflow modules hold no state, so importing them again for each task would only cost time."""
+    runner = runner or SandboxedWorkflowRunner()
+    if not isinstance(runner, SandboxedWorkflowRunner):
+        return runner
+    return dataclasses.replace(runner, restrictions=runner.restrictions.with_passthrough_modules("outlast"))

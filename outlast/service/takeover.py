@@ -1,0 +1,169 @@
+"""Lets a restarted worker go on at once with what its killed predecessor was doing.
+
+Temporal learns of a dead worker only by timeouts. The successor knows better, since it holds the dead one's
+lock. So each worker notes its activities' attempts in the home, and the next one fails those attempts.
+Nothing depends on this: whatever it misses times out as usual.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+from temporalio import activity
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import WorkflowTaskFailedCause
+from temporalio.api.workflowservice.v1 import (
+    GetWorkflowExecutionHistoryReverseRequest,
+    ResetStickyTaskQueueRequest,
+    RespondWorkflowTaskFailedRequest,
+)
+from temporalio.client import Client
+from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
+
+from outlast.core.error_kinds import WORKER_RESTARTED
+from outlast.temporal.identity import Identity
+
+logger = logging.getLogger(__name__)
+
+KEEP_FINISHED_S = 5
+"""A finished attempt stays noted this long, while its result and the workflow's next task are under way."""
+RUNS_AT_ONCE = 16
+_DIED = "Its worker died"
+
+
+class Attempt(BaseModel, frozen=True, ser_json_bytes="base64", val_json_bytes="base64"):
+    workflow: str
+    run: str
+    token: bytes
+    number: int
+    is_step: bool
+
+
+class AttemptLog:
+    """A line for each attempt. One unsynced write each, since only the process is to be outlived."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("a+b", buffering=0)
+        self._file.seek(0)
+        self.inherited = list(_parse(self._file.read()))
+        self._finished_at: dict[bytes, float] = {}
+        self._pruned_at = time.monotonic()
+
+    @contextmanager
+    def noting(self, info: activity.Info, is_step: bool) -> Iterator[None]:
+        attempt = Attempt(
+            workflow=info.workflow_id or "",
+            run=info.workflow_run_id or "",
+            token=info.task_token,
+            number=info.attempt,
+            is_step=is_step,
+        )
+        line = attempt.model_dump_json().encode() + b"\n"
+        self._finished_at[line] = math.inf
+        with suppress(OSError):  # A full disk must not fail the step.
+            self._write(line)
+        try:
+            yield
+        finally:
+            self._finished_at[line] = time.monotonic()
+
+    def close(self) -> None:
+        """After an orderly shutdown, which has handed every attempt over."""
+        with self._file:
+            self._file.truncate(0)
+
+    def _write(self, line: bytes) -> None:
+        if self._pruned_at < (cutoff := time.monotonic() - KEEP_FINISHED_S):
+            self._finished_at = {line: at for line, at in self._finished_at.items() if at > cutoff}
+            self._pruned_at, line = time.monotonic(), b"".join(self._finished_at)
+            self._file.truncate(0)
+        self._file.write(line)
+
+
+def _parse(lines: bytes) -> Iterator[Attempt]:
+    for line in lines.splitlines():
+        with suppress(ValidationError):  # Cut short by a power failure or a full disk.
+            yield Attempt.model_validate_json(line)
+
+
+async def take_over(client: Client, namespace_id: str, ours: Identity, attempts: list[Attempt]) -> None:
+    """Fail the predecessor's attempts. Temporal refuses the token of any that has ended or moved on."""
+    runs: dict[tuple[str, str], list[Attempt]] = defaultdict(list)
+    for attempt in attempts:
+        runs[attempt.workflow, attempt.run].append(attempt)
+    turns = asyncio.Semaphore(RUNS_AT_ONCE)
+
+    async def release(run: WorkflowExecution, attempts: list[Attempt]) -> None:
+        async with turns:
+            with suppress(RPCError):
+                # Or its next workflow task would wait for the dead worker, which has the workflow cached.
+                reset = ResetStickyTaskQueueRequest(namespace=client.namespace, execution=run)
+                await client.workflow_service.reset_sticky_task_queue(reset)
+                await _fail_workflow_task(client, namespace_id, run, ours)
+            for attempt in reversed(attempts):
+                with suppress(RPCError):
+                    await client.get_async_activity_handle(task_token=attempt.token).fail(_failure(attempt))
+
+    await asyncio.gather(
+        *(release(WorkflowExecution(workflow_id=id, run_id=run), each) for (id, run), each in runs.items())
+    )
+
+
+def _failure(attempt: Attempt) -> ApplicationError:
+    """The workflow schedules a step again at once, where Temporal's own retry may take a second."""
+    return ApplicationError(
+        _DIED,
+        attempt.number,
+        type=WORKER_RESTARTED,
+        non_retryable=attempt.is_step,
+        next_retry_delay=timedelta(milliseconds=1),
+    )
+
+
+async def _fail_workflow_task(
+    client: Client, namespace_id: str, run: WorkflowExecution, ours: Identity
+) -> None:
+    request = GetWorkflowExecutionHistoryReverseRequest(
+        namespace=client.namespace, execution=run, maximum_page_size=1
+    )
+    last = (await client.workflow_service.get_workflow_execution_history_reverse(request)).history.events[0]
+    started = last.workflow_task_started_event_attributes
+    theirs = Identity.parse(started.identity)
+    if theirs and theirs.worker == ours.worker and theirs != ours:
+        # The SDK never shows a workflow task's token, so it is put together as the server does it. A server
+        # that does it otherwise refuses this one.
+        fields: dict[int, str | int] = {
+            1: namespace_id,
+            2: run.workflow_id,
+            3: run.run_id,
+            4: started.scheduled_event_id,
+        }
+        failed = RespondWorkflowTaskFailedRequest(
+            namespace=client.namespace,
+            task_token=_protobuf({**fields, 5: 1, 10: last.event_id, 11: last.version}),
+            cause=WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_WORKFLOW_WORKER_UNHANDLED_FAILURE,
+            identity=str(ours),
+        )
+        failed.failure.message = _DIED
+        await client.workflow_service.respond_workflow_task_failed(failed)
+
+
+def _protobuf(fields: dict[int, str | int]) -> bytes:
+    return b"".join(
+        _varint(number << 3) + _varint(value)
+        if isinstance(value, int)
+        else _varint(number << 3 | 2) + _varint(len(value.encode())) + value.encode()
+        for number, value in fields.items()
+    )
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
