@@ -13,13 +13,14 @@ from outlast.agents.tools.network import request_network
 from outlast.agents.tools.web_search import WebSearch
 from outlast.core.contracts import Limits, explain
 from outlast.core.errors import OutlastError
+from outlast.manifests.cloneable import grants
 from outlast.models.config import Model
 from outlast.sandboxes.config import Sandbox
 from outlast.sandboxes.network.secrets import Secret
 from outlast.sandboxes.provider import Provider
 
 if TYPE_CHECKING:
-    from outlast.manifests import Manifest, Mount
+    from outlast.manifests import Git, Manifest, Mount
 
 DEFAULT_MAX_TURNS = 200
 
@@ -59,6 +60,8 @@ class Agent:
     """How the workspace starts, when this agent is a task's first."""
     mountable: Sequence["str | Mount"] = ()
     """`s3://` prefixes that a task's manifest may mount: read-only, unless given as a writable `Mount`."""
+    cloneable: Sequence["str | Git"] = ()
+    """Repositories that a task's `git` may name. An address that ends in `/*` covers a whole folder."""
 
     guardrails: Sequence[Callback] = ()
     before_tool: Callback | None = None
@@ -99,12 +102,13 @@ class Agent:
         _ = self.limits  # Raises for a limit that is not positive.
         if not re.fullmatch(r"\w[\w .-]{0,63}", self.name):
             return "a name is 1 to 64 letters, digits, spaces, dots, _ or -"
-        for option in ("handoffs", "subagents", "secrets", "mountable", "protect"):
+        for option in ("handoffs", "subagents", "secrets", "mountable", "cloneable", "protect"):
             if isinstance(getattr(self, option), str):
                 return f"`{option}` takes a list"
         for glob in self.protect:
             if not isinstance(glob, str) or not re.fullmatch(r"[^\s#].*", glob) or ".." in glob.split("/"):
                 return f"{glob!r} in `protect` is no glob; give one such as 'repo/tests/**'"
+        grants(self.cloneable)
         for item in self.tools:
             if not isinstance(item, Tool) and not hasattr(item, "tools"):
                 return f"{getattr(item, '__name__', item)!r} is not a tool; put @tool on it"

@@ -15,7 +15,17 @@ from outlast.client import decisions, stored
 from outlast.client.apply import Applied, Applier, ApplyHistory
 from outlast.client.launch import Launcher, checked
 from outlast.client.model_requests import model_request
-from outlast.core.contracts import Decided, Decision, Limits, Say, SentEvent, Status, TaskInput, WorkspaceRef
+from outlast.core.contracts import (
+    Decided,
+    Decision,
+    GitSource,
+    Limits,
+    Say,
+    SentEvent,
+    Status,
+    TaskInput,
+    WorkspaceRef,
+)
 from outlast.core.error_kinds import BAD_EDIT, BAD_INPUT, UNKNOWN_APPROVAL, WRONG_STORE
 from outlast.core.errors import Error, Outage, OutlastError
 from outlast.core.projects import Project
@@ -56,6 +66,7 @@ class Client(Launcher):
         files: Sequence[str | PathLike[str]] = (),
         include: Sequence[str | PathLike[str]] = (),
         manifest: Manifest | None = None,
+        git: GitSource | Mapping[str, str] | None = None,
         workspace: Workspace | Sequence[Workspace] | None = None,
         limits: Limits | None = None,
         verify: str | None = None,
@@ -79,6 +90,7 @@ class Client(Launcher):
             TaskInput,
             prompt=_text(prompt),
             agent=agent,
+            git=git,
             workspace=workspace,
             limits=limits or Limits(),
             verify=verify,

@@ -132,6 +132,14 @@ class WorkspaceRef(Input):
     step: NonNegativeInt | None = None
 
 
+class GitSource(Input):
+    """A repository for the worker to clone. The agent must list it as `cloneable`."""
+
+    url: Annotated[str, Field(min_length=1, max_length=2000)]
+    ref: Name | None = None
+    """A branch, a tag or a commit."""
+
+
 class TaskInput(Input):
     """The input of the workflow `AgentTask`."""
 
@@ -139,6 +147,7 @@ class TaskInput(Input):
     agent: Name | None = None
     files: dict[str, str] = {}
     """Text files for the workspace, by path."""
+    git: GitSource | None = None
     limits: Limits = Limits()
     verify: str | None = None
     """A command that must pass before the task may complete."""

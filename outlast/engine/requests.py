@@ -11,7 +11,7 @@ from outlast.storage.checkpoints.records import Request
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshots
 
-_COPIED = ("prompt", "agent", "limits", "verify", "context", "labels", "attempts")
+_COPIED = ("prompt", "agent", "git", "limits", "verify", "context", "labels", "attempts")
 
 
 def request_from(task_store: TaskStore, given: TaskInput, manifest: Resolved, task_queue: str) -> Request:

@@ -23,7 +23,16 @@ from outlast.storage.checkpoints.manifest import Resolved, StoredMount
 from outlast.storage.snapshots import Change, Snapshot, Snapshots
 from outlast.storage.stores.base import Store
 
-__all__ = ["Progress", "Resolved", "StoredMount", "bucket_mounts", "combine", "describe", "resolve"]
+__all__ = [
+    "Progress",
+    "Resolved",
+    "StoredMount",
+    "bucket_mounts",
+    "combine",
+    "describe",
+    "overlay",
+    "resolve",
+]
 
 Progress = Callable[[int, int | None], None]
 """Told the bytes done and the bytes in all, which are None while sources are still being found."""
@@ -82,16 +91,21 @@ def combine(
     for mount in tasks.mounts:
         check_allowed(mount, task, store, mountable)
         check_apart_from_store(mount, task, store)
-    mounts = tuple(dict.fromkeys(agents.mounts + tasks.mounts))
+    return overlay(task, snapshots, agents, tasks)
+
+
+def overlay(task: str, snapshots: Snapshots, under: Resolved, over: Resolved) -> Resolved:
+    """Both workspaces in one. They may share directories and nothing else."""
+    mounts = tuple(dict.fromkeys(under.mounts + over.mounts))
     if mounts:
-        for resolved in (agents, tasks):
+        for resolved in (under, over):
             entries = snapshots.entries(resolved.snapshot)
             _check_room(mounts, {path: entry.kind for path, entry in entries.items()})
     return Resolved(
-        snapshot=snapshots.overlay(task, agents.snapshot, tasks.snapshot),
-        descriptions=agents.descriptions | tasks.descriptions,
+        snapshot=snapshots.overlay(task, under.snapshot, over.snapshot),
+        descriptions=under.descriptions | over.descriptions,
         mounts=mounts,
-        notices=agents.notices + tasks.notices,
+        notices=under.notices + over.notices,
     )
 
 

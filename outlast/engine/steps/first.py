@@ -17,7 +17,8 @@ from outlast.engine.requests import check_same_request, request_from
 from outlast.engine.runtime import Runtime
 from outlast.engine.sandboxes.profile import secrets_of
 from outlast.manifests import File, Manifest
-from outlast.manifests.resolve import combine, describe, resolve
+from outlast.manifests.cloneable import allowed_clone
+from outlast.manifests.resolve import combine, describe, overlay, resolve
 from outlast.storage.checkpoints.manifest import Resolved
 from outlast.storage.checkpoints.records import Checkpoint, Request, TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -80,6 +81,9 @@ def first_checkpoint(runtime: Runtime, request: Request, given: TaskInput, run: 
     if agent.protect and Protection(runtime.snapshots, [agent.protect]).covers_nothing_in(manifest.snapshot):
         warning = "`protect` matches no path yet. Its globs start at /workspace, as in 'repo/tests/**'"
         state = transitions.with_warnings(state, [warning])
+    # The starter was told of its own attachments.
+    notices = [preview(line, 160) for line in manifest.notices if line not in request.manifest.notices]
+    state = transitions.with_warnings(state, notices)
     if only_merges and conflicts:
         failure = Failure(kind="merge_conflict", message=preview("; ".join(conflicts), 1000))
         state = state.but(next="failed", failure=failure)
@@ -119,6 +123,9 @@ def _own_files(runtime: Runtime, request: Request, agent: Agent) -> tuple[Resolv
         own = Resolved(snapshot=merged)
     elif agent.manifest:
         own = resolve(agent.manifest, task, snapshots, store)
+    if request.git:
+        cloned = resolve(allowed_clone(request.git, agent.cloneable), task, snapshots, store)
+        own = overlay(task, snapshots, own, cloned)
     return combine(task, snapshots, store, own, request.manifest, agent.mountable), conflicts
 
 

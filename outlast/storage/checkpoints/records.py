@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from outlast.core.contracts import Approval, Child, Decided, Failure, Limits, State, Usage
+from outlast.core.contracts import Approval, Child, Decided, Failure, GitSource, Limits, State, Usage
 from outlast.core.conversation import Image, Message, Workarounds
 from outlast.core.protocol import Next
 from outlast.storage.checkpoints.manifest import Resolved, StoredMount
@@ -46,6 +46,7 @@ class Request(Record):
     limits: Limits = Limits()
     verify: str | None = None
     manifest: Resolved = Resolved()
+    git: GitSource | None = None
     forked_from: Origin | None = None
     """The steps up to this one are that task's, and are read from there."""
     workspaces: tuple[Origin, ...] = ()
