@@ -37,7 +37,9 @@ def _matches(given: str) -> list[str]:
     if exact.request() or exact.uses.tombstone():
         return [given]
     matches = list(islice(_ids_starting_with(client.store, given), MAX_MATCHES))
-    return [given] if matches and asyncio.run(_is_known_to_temporal(client, given)) else matches
+    if not matches:
+        return []
+    return [given] if asyncio.run(_is_known_to_temporal(client, given)) else matches
 
 
 def _ids_starting_with(store: "Store", start: str) -> Iterator[str]:

@@ -42,7 +42,9 @@ def warning(ctx: StepContext, paths: list[str]) -> str:
 
 async def check_script(ctx: StepContext, command: str) -> str:
     """A check's command, after one that removes the caches among the protected files."""
-    caches = ctx.state.protected and await asyncio.to_thread(_protection(ctx).caches, ctx.parent.workspace)
+    if not ctx.state.protected:
+        return command
+    caches = await asyncio.to_thread(_protection(ctx).caches, ctx.parent.workspace)
     removals = (f"{shlex.join(['rm', '-rf', '--', path])} || exit\n" for path in caches)
     return "".join(removals) + command
 
