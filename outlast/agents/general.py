@@ -3,6 +3,7 @@
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from outlast.agents.agent import Agent
+from outlast.agents.tools.network import request_network
 from outlast.agents.tools.waits import ask_user
 from outlast.core.contracts import explain
 from outlast.core.errors import OutlastError
@@ -61,4 +62,6 @@ def general_agent(options: str = "{}") -> Agent:
         sandbox = Sandbox(network=given.network, setup=given.setup, image=given.image)
     except ValidationError as error:
         raise OutlastError("bad_input", f"The general agent's options: {explain(error)}") from None
-    return Agent("general", INSTRUCTIONS, model=given.model, sandbox=sandbox, tools=[_ask_if_attended])
+    return Agent(
+        "general", INSTRUCTIONS, model=given.model, sandbox=sandbox, tools=[_ask_if_attended, request_network]
+    )

@@ -35,7 +35,7 @@ class Runtime:
         self.models = Models(settings)
         providers = Providers(settings, deployment, (agent.sandbox_config for agent in app.agents.values()))
         self.networks = Networks(settings, providers, temporal_address)
-        self.sandboxes = SandboxManager(settings, deployment, providers, store, self.snapshots)
+        self.sandboxes = SandboxManager(settings, deployment, providers, store, self.snapshots, self.networks)
         self.on_commit: Callable[[Checkpoint, Checkpoint], None] = lambda parent, checkpoint: None
         self.tracer = Tracer()
         self.sessions: dict[str, Session] = {}

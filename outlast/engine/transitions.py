@@ -68,6 +68,8 @@ def after_result(app: App, state: TaskState, reply: Reply, result: CallResult) -
         state = state.but(answers=(*state.answers, result.answer))
     if result.event:
         state = state.but(events_read=state.events_read | dict([result.event]))
+    if result.granted_hosts:
+        state = state.but(granted_hosts=(*dict.fromkeys(state.granted_hosts + result.granted_hosts),))
     if result.transfer:
         state, result = _accept_transfer(agent, state, result)
     if call.source == "call":

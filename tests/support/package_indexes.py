@@ -26,7 +26,9 @@ FOR_FLASKS_TESTS = (
 
 def downloaded(*requirements, source=False):
     """A directory of wheels, for this Python and the system's, or else of source archives."""
-    system = subprocess.check_output([PYTHON, "-c", "import sys; print('%d.%d' % sys.version_info[:2])"], text=True)
+    system = subprocess.check_output(
+        [PYTHON, "-c", "import sys; print('%d.%d' % sys.version_info[:2])"], text=True
+    )
     versions = sorted({system.strip(), "{}.{}".format(*sys.version_info)})
     name = hashlib.sha256(repr((requirements, source, versions)).encode()).hexdigest()[:12]
     cache = user_cache_path("outlast") / "tests" / f"packages-{name}"
@@ -46,7 +48,9 @@ def downloaded(*requirements, source=False):
 def unpack_flask(target):
     [archive] = downloaded(f"flask=={FLASK}", source=True).iterdir()
     target.mkdir()
-    subprocess.run(["tar", "--no-same-owner", "--strip-components=1", "-xzf", archive, "-C", target], check=True)
+    subprocess.run(
+        ["tar", "--no-same-owner", "--strip-components=1", "-xzf", archive, "-C", target], check=True
+    )
 
 
 def publish_wheels(server, wheels):
@@ -60,7 +64,9 @@ def publish_wheels(server, wheels):
 
 def publish_npm_package(server, name, files):
     manifest = {"name": name, "version": "1.0.0"}
-    archive = tar_of({f"package/{path}": text for path, text in {"package.json": json.dumps(manifest), **files}.items()})
+    archive = tar_of(
+        {f"package/{path}": text for path, text in {"package.json": json.dumps(manifest), **files}.items()}
+    )
     (server.root / f"{name}-1.0.0.tgz").write_bytes(archive)
     integrity = "sha512-" + base64.b64encode(hashlib.sha512(archive).digest()).decode()
     release = manifest | {"dist": {"tarball": f"{server.url}/{name}-1.0.0.tgz", "integrity": integrity}}

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+from outlast.engine.sandboxes.network import KeptGate
 from outlast.sandboxes.guest_client import Guest
+from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.operations import Outcome
 from outlast.storage.checkpoints.records import Checkpoint, SandboxRecord
 from outlast.storage.snapshots import Snapshot
@@ -23,6 +25,15 @@ class SandboxHandle:
     """An operation was started, and may still be running."""
     warnings: tuple[str, ...] = ()
     """From removing the sandbox that this one replaces."""
+    gate: KeptGate | None = None
+    """Of the last command, until its step is committed."""
+    policy: tuple[str, Policy] | None = None
+    """A guest, and the policy that this worker last gave the provider for it."""
+
+    def close_gate(self, *, committed: bool = False) -> None:
+        if self.gate:
+            self.gate.close(committed=committed)
+            self.gate = None
 
 
 @dataclass

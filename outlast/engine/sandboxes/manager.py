@@ -9,6 +9,7 @@ from outlast.core.errors import Error
 from outlast.core.faults import fault_point
 from outlast.core.settings import Settings
 from outlast.core.text import preview
+from outlast.engine.sandboxes.network import Networks
 from outlast.engine.sandboxes.profile import profile_of, provider_of, sandbox_name
 from outlast.manifests.resolve import bucket_mounts
 from outlast.sandboxes.guest_client import Guest
@@ -28,6 +29,7 @@ class SandboxManager:
     providers: Providers
     store: Store
     snapshots: Snapshots
+    networks: Networks
 
     def next_name(self, parent: Checkpoint, agent: Agent) -> str:
         """A retry finds the sandbox that an earlier attempt made under this name."""
@@ -37,7 +39,8 @@ class SandboxManager:
     async def create(self, parent: Checkpoint, agent: Agent) -> None:
         stored = parent.state.mounts
         mounts = await asyncio.to_thread(bucket_mounts, stored, self.store) if stored else ()
-        spec = SandboxSpec(self.next_name(parent, agent), parent.task, agent.sandbox_config, mounts)
+        policy = self.networks.policy(agent, parent.state.granted_hosts)
+        spec = SandboxSpec(self.next_name(parent, agent), parent.task, agent.sandbox_config, mounts, policy)
         await self.providers.get(provider_of(agent, self.settings)).create(spec)
         fault_point("sandbox.created", parent.step + 1)
 

@@ -1,5 +1,6 @@
 """From an agent, and the hosts granted to its task, to the policy that its sandbox gets."""
 
+import asyncio
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ from outlast.agents.agent import Agent
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
 from outlast.engine.sandboxes.profile import certificates_of, provider_of
-from outlast.sandboxes.network.control import Proxy, proxy_variables
+from outlast.sandboxes.network.control import Gate, Proxy, proxy_variables
 from outlast.sandboxes.network.hosts import Host
 from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.network.reserved import reserved_hosts
@@ -20,6 +21,22 @@ from outlast.sandboxes.registry import Providers
 
 _SETUP_STEP = 0
 """Before every command's step, so that a late worker's setup cannot open a command's gate."""
+
+
+@dataclass
+class KeptGate:
+    """A command's gate, and the task that opens it. They outlast the command, as its processes may."""
+
+    gate: Gate
+    keeper: "asyncio.Task[bool]"
+
+    def close(self, *, committed: bool) -> None:
+        """A committed command never runs again, so nothing that it left running has to wait for a mark."""
+        if committed:
+            self.gate.allow_writes()
+        self.gate.close()
+        if not self.keeper.cancel() and not self.keeper.cancelled():
+            self.keeper.exception()  # The step has raised it, or had finished and no longer cares.
 
 
 @dataclass

@@ -108,6 +108,8 @@ class TaskSandbox:
         """After a commit: another worker's checkpoint may stand, or ours may have given the sandbox up."""
         kept = standing.sandbox
         if kept and kept.guest_id == ours.guest_id and kept.workspace_token:
+            if self.handle:
+                self.handle.close_gate(committed=True)
             return
         await self.disconnect()
         self.handle = None
@@ -117,6 +119,8 @@ class TaskSandbox:
         await self._manager.try_to_remove(ours.provider, ours.name)
 
     async def disconnect(self) -> None:
+        if self.handle:
+            self.handle.close_gate()
         if self.handle and self.handle.guest:
             guest, self.handle.guest = self.handle.guest, None
             await guest.close()
@@ -235,12 +239,14 @@ class TaskSandbox:
     ) -> None:
         assert handle.guest
         parent, workspace, snapshots = head.checkpoint, head.checkpoint.workspace, self._manager.snapshots
+        networks = self._manager.networks
         held: Snapshot | None = None
         if over and parent.sandbox:
             # Function tools have written files since the sandbox's last step.
             held = (await asyncio.to_thread(head.task_store.at, parent.sandbox.step)).workspace
         else:
             await ensure_current()  # Loading runs the setup commands.
+            await networks.open_for_setup(agent, parent.state.granted_hosts, handle.name)
 
         def undo(by_setup: Iterable[Change]) -> Iterable[Change]:
             return snapshots.changes(workspace, since=snapshots.extend(parent.task, workspace, by_setup))
@@ -251,7 +257,9 @@ class TaskSandbox:
             workspace_token=token,
             over=over,
             changes=lambda: snapshots.changes(workspace, since=held),
-            environment=environment_of(agent, self._manager.settings, mounts),
+            environment=networks.environment(
+                agent, handle.name, environment_of(agent, self._manager.settings, mounts)
+            ),
             undo_setup=undo if parent.sandbox and setup_of(agent) in parent.sandbox.set_up else None,
         )
         fault_point("sandbox.restored", parent.step + 1)

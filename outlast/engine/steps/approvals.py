@@ -15,7 +15,7 @@ from outlast.core.contracts import Approval, Decided
 from outlast.core.conversation import ToolCall
 from outlast.core.text import clip, mask
 from outlast.engine.context import StepContext
-from outlast.engine.steps.calls import call_of
+from outlast.engine.steps.calls import call_of, screen
 from outlast.storage.checkpoints.records import CallResult, now
 from outlast.storage.checkpoints.task_store import TaskStore, digest
 from outlast.storage.checkpoints.views import call_key
@@ -33,7 +33,7 @@ async def ask_for(ctx: StepContext, first: Allowed) -> list[Approval]:
         return approvals
     for pending in [pending for pending in ctx.state.pending[1:] if pending.gated][: MAX_ASKED_AT_ONCE - 1]:
         key = call_key(ctx.state, pending)
-        screened = await ctx.registry.screen(call_of(ctx, ctx.head.reply, pending), ctx.tool_context(key))
+        screened = await screen(ctx, call_of(ctx, ctx.head.reply, pending), ctx.tool_context(key))
         if isinstance(screened, Allowed) and screened.gated:
             approvals.append(_approval(ctx, key, screened))
     return approvals
@@ -45,7 +45,7 @@ async def vet_edit(ctx: StepContext, key: str, arguments: dict[str, Any]) -> str
     if pending is None:
         return "The call is no longer pending."
     call = edit(call_of(ctx, ctx.head.reply, pending), arguments)
-    screened = await ctx.registry.screen(call, ctx.tool_context(key))
+    screened = await screen(ctx, call, ctx.tool_context(key))
     if isinstance(screened, Refused):
         return clip(mask(screened.reason, ctx.runtime.app.secret_values()), 1000)
     return None

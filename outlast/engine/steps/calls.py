@@ -4,10 +4,12 @@ import json
 from contextlib import suppress
 
 from outlast.agents.code_blocks import code_blocks
-from outlast.agents.tools.registry import Allowed, parse_arguments
+from outlast.agents.tools.context import ToolContext
+from outlast.agents.tools.registry import Allowed, Refused, parse_arguments
 from outlast.core.conversation import Reply, ToolCall
 from outlast.core.errors import Error
 from outlast.engine.context import StepContext
+from outlast.engine.steps.network import screen_request
 from outlast.storage.checkpoints.records import Pending
 
 
@@ -28,7 +30,7 @@ async def plan(ctx: StepContext, reply: Reply) -> list[Pending]:
         draft = draft.but(summary=ctx.runtime.app.preview(draft.summary))
         screened = None
         with suppress(Error):  # The reply is paid for. The call's own step screens it again, and is retried.
-            screened = await ctx.registry.screen(call_of(ctx, reply, draft), ctx.tool_context())
+            screened = await screen(ctx, call_of(ctx, reply, draft), ctx.tool_context())
         if isinstance(screened, Allowed):
             parallel = screened.tool.parallel and not screened.tool.in_sandbox and not screened.gated
             draft = draft.but(
@@ -36,6 +38,10 @@ async def plan(ctx: StepContext, reply: Reply) -> list[Pending]:
             )
         planned.append(draft)
     return planned
+
+
+async def screen(ctx: StepContext, call: ToolCall, tool_ctx: ToolContext) -> Allowed | Refused:
+    return screen_request(ctx, await ctx.registry.screen(call, tool_ctx))
 
 
 def call_of(ctx: StepContext, reply: Reply, pending: Pending) -> ToolCall:

@@ -13,6 +13,7 @@ from outlast.engine.in_flight import UNKNOWN
 from outlast.engine.sandboxes.lease import Lease
 from outlast.engine.sandboxes.profile import profile_of, secrets_of, setup_of
 from outlast.engine.sandboxes.programs import known_programs
+from outlast.engine.steps.network import CommandNetwork
 from outlast.guest.secrets import Masker, as_text
 from outlast.sandboxes.guest_client import Stale
 from outlast.sandboxes.operations import Operation, Outcome, Read, Shell, ViewImage
@@ -38,8 +39,9 @@ async def run_command(ctx: StepContext, key: str, operation: Operation, *, live:
 
 
 async def _run(ctx: StepContext, key: str, operation: Operation, live: bool, reuse: bool) -> CallResult:
-    marked = _reaches_outside(ctx, operation)
-    if marked or (ctx.sandbox_agent.sandbox_config.setup and ctx.sandbox_agent.sandbox_config.network):
+    network = CommandNetwork(ctx, key, operation)
+    marked = network.may_write_unseen or _may_write_to_a_mount(ctx, operation)
+    if marked or (ctx.sandbox_agent.sandbox_config.setup and network.has_hosts):
         await ctx.confirmed()
     # A mark names the one guest that may run the command, so that guest must be known to be alive.
     command_s = operation.timeout_s if isinstance(operation, Shell) else 0
@@ -48,12 +50,14 @@ async def _run(ctx: StepContext, key: str, operation: Operation, live: bool, reu
     )
     async with leasing as lease:
         notices = (prompts.NEW_SANDBOX,) if lease.replaces_another else ()
-        if marked and not await ctx.session.calls.claim(key, ctx.step, lease.guest.guest_id, ctx.decision):
-            result = UNKNOWN.but(sandbox=lease.record(lease.workspace_token, ctx.parent.workspace))
-        else:
+        result = None
+        if not marked or await ctx.session.calls.claim(key, ctx.step, lease.guest.guest_id, ctx.decision):
             if marked:
                 await ensure_current()
-            result = await _carry_out(ctx, lease, operation, live)
+            result = await network.run(lease, partial(_carry_out, ctx, lease, operation, live), marked=marked)
+        if result is None:
+            token = None if lease.spoiled else lease.workspace_token
+            result = UNKNOWN.but(sandbox=lease.record(token, ctx.parent.workspace))
     return result.but(notices=(*notices, *result.notices), warnings=(*lease.warnings, *result.warnings))
 
 
@@ -103,9 +107,7 @@ def _notices(ctx: StepContext, outcome: Outcome) -> Iterator[str]:
             yield prompts.installed(outcome.programs)
 
 
-def _reaches_outside(ctx: StepContext, operation: Operation) -> bool:
-    """Whether restoring the workspace might not undo the operation."""
-    if isinstance(operation, Read | ViewImage):
-        return False
-    networked = isinstance(operation, Shell) and bool(ctx.sandbox_agent.sandbox_config.network)
-    return networked or any(not mount.read_only for mount in ctx.state.mounts)
+def _may_write_to_a_mount(ctx: StepContext, operation: Operation) -> bool:
+    """Restoring the workspace would not undo that."""
+    only_reads = isinstance(operation, Read | ViewImage)
+    return not only_reads and any(not mount.read_only for mount in ctx.state.mounts)

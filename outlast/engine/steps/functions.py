@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from outlast.agents import prompts
+from outlast.agents.tools import network
 from outlast.agents.tools.callbacks import invoke
 from outlast.agents.tools.context import ToolContext
 from outlast.agents.tools.definition import Handoff, OutcomeUnknown, ToolError
@@ -89,6 +90,8 @@ async def _wait_for_turn(turn: "asyncio.Future[Snapshot]", deadline: asyncio.Tim
 
 
 def _result_of(value: Any) -> CallResult:
+    if isinstance(value, network.Grant):
+        return CallResult(text=network.granted(value), granted_hosts=value.hosts)
     if isinstance(value, Handoff):
         transfer = Transfer(agent=value.agent, note=well_formed(value.note))
         return CallResult(text=f"Handing off to {value.agent}.", transfer=transfer)

@@ -18,7 +18,7 @@ from outlast.core.text import mask, preview, well_formed
 from outlast.engine import transitions
 from outlast.engine.context import StepContext, StepOutcome
 from outlast.engine.steps import approvals, hooks, limits, protect, waits
-from outlast.engine.steps.calls import call_of
+from outlast.engine.steps.calls import call_of, screen
 from outlast.engine.steps.commands import run_command
 from outlast.engine.steps.delegate import delegate
 from outlast.engine.steps.functions import earlier_result, run_function
@@ -121,7 +121,7 @@ async def _settle(ctx: StepContext, pending: Pending, ahead: int = 0) -> Settled
         call = approvals.edit(call, decision.arguments)
 
     await _require_tool(ctx, pending, call)
-    screened = await ctx.registry.screen(call, tool_ctx)
+    screened = await screen(ctx, call, tool_ctx)
     if isinstance(screened, Allowed) and approvals.must_ask(ctx, screened):
         return await earlier_result(ctx, key, tool_ctx) or screened
     if isinstance(screened, Allowed):
@@ -158,7 +158,7 @@ async def _later_delegations(ctx: StepContext) -> dict[str, Delegate]:
     calls = {}
     for pending in ctx.state.pending[1:MAX_DELEGATED_AT_ONCE]:
         key = call_key(ctx.state, pending)
-        screened = await ctx.registry.screen(call_of(ctx, ctx.head.reply, pending), ctx.tool_context(key))
+        screened = await screen(ctx, call_of(ctx, ctx.head.reply, pending), ctx.tool_context(key))
         if isinstance(screened, Refused):
             continue
         wanted = screened.tool.function(**screened.arguments) if screened.tool.waits else None

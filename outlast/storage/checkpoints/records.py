@@ -157,6 +157,8 @@ class TaskState(Record):
     """How often each call, by a hash, has failed since the last one that worked."""
 
     mounts: tuple[StoredMount, ...] = ()
+    granted_hosts: tuple[str, ...] = ()
+    """What people have approved through `request_network`."""
     answer: tuple[Any] | None = None
     """The final result, boxed, since it may itself be null."""
     failure: Failure | None = None
@@ -269,6 +271,7 @@ class CallResult(Record):
     home: Snapshot | None = None
     sandbox: SandboxRecord | None = None
     transfer: Transfer | None = None
+    granted_hosts: tuple[str, ...] = ()
     decision: Decided | None = None
     warnings: tuple[str, ...] = ()
     child: str | None = None
