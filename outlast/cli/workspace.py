@@ -131,8 +131,9 @@ async def apply(
     if not (applied.files or applied.branches):
         again = f" since step {applied.since}; --since 0 applies it all again" if applied.since else ""
         note(f"Nothing new to apply{again}.", "dim")
-    if applied.outside:
-        warn(f"Not applied, as it lies elsewhere: {_few(applied.outside)}. `outlast files` has it.")
+    for paths, reason in ((applied.outside, "it lies elsewhere"), (applied.ignored, "git ignores it")):
+        if paths:
+            warn(f"Not applied, as {reason}: {_few(paths)}. `outlast files` has it.")
 
 
 async def summarise(client: "Client", task: str) -> None:

@@ -83,6 +83,7 @@ async def test_a_branch_that_the_agent_left_is_found(start, repo):
     assert log(repo, "two") == ["Agent: two", "", "two"]
 
 
+@pytest.mark.acceptance
 @pytest.mark.parametrize(
     "checkout",
     [

@@ -123,6 +123,12 @@ async def test_nothing_from_a_sandbox_lands_in_git_or_outside(start, repo, user)
     assert sorted(os.listdir(repo)) == [".git", ".gitignore", "a.txt", "door", "kept.log", "src"]
 
 
+async def test_a_change_to_an_included_file_is_named_and_not_applied(start, repo):
+    manifest = Manifest.of_files([write_tree(repo, {".env": "mine"})]).including(["repo/.env"])
+    applied = await start(manifest=manifest).does("echo theirs > .env; touch new.log").apply()
+    assert (applied.files, applied.ignored, (repo / ".env").read_text()) == ([], ["repo/.env"], "mine")
+
+
 async def test_several_attachments_go_back_to_where_they_came_from(start, repo, tmp_path):
     notes = write_tree(tmp_path / "far/notes", {"a.txt": "1\n", "b.txt": "1\n"})
     single = write_tree(tmp_path / "away", {"todo.md": "1\n"}) / "todo.md"
@@ -143,7 +149,7 @@ async def test_a_named_directory_gets_the_part_that_it_matches(start, repo, tmp_
         await task.apply()
     with pytest.raises(OutlastError, match="no directory"):
         await task.apply(tmp_path / "absent")
-    with pytest.raises(OutlastError, match="few of the files of the task's work/shop"):
+    with pytest.raises(OutlastError, match="few of the task's files"):
         await task.apply(repo / "src")
 
     sh(tmp_path, "git clone -q -c core.autocrlf=true repo windows")
@@ -170,6 +176,8 @@ async def test_diff_leaves_out_ignored_files_and_applies_in_any_folder(start, tm
     for directory in (api, tmp_path / "plain"):
         sh(directory, f"git --work-tree=. apply -p2 < {tmp_path}/patch")
         assert (directory / "a.txt").read_text().startswith("line 2\n")
+    assert await task.does("touch new", inside="api").applied(tmp_path / "big") == {"new": "added"}
+    assert (api / "new").exists()
 
 
 async def test_files_takes_paths_and_writes_a_git_directory_that_runs_nothing(start, repo, tmp_path):

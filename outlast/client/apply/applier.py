@@ -69,6 +69,7 @@ class Applier:
             since=max(bases.values()),
             files=[AppliedFile(path=edit.path, change=edit.change) for edit in edits],
             outside=share_out(self._targets, self._changes.work).get(None, []),
+            ignored=self._attached_but_ignored(),
         )
 
     def branch(self, name: str) -> Applied:
@@ -115,6 +116,10 @@ class Applier:
         changes = {path: TaskChange(bases[path], file_at(end, path)) for path in own}
         new = {path: change for path, change in changes.items() if not same_file(end, *change)}
         return DirectoryMerge(end, target, new, own_directories(self._task_store.store))
+
+    def _attached_but_ignored(self) -> list[str]:
+        paths = (path for path in self._changes.ignored if not in_git(path) and "__pycache__" not in path)
+        return [path for path in paths if file_at(self._changes.before, path)]
 
     def _changed_repositories(self) -> list[Target]:
         """The directories with changes, and the repositories in them that have changes of their own."""

@@ -34,6 +34,8 @@ class Applied(BaseModel, frozen=True):
     branches: list[AppliedBranch] = []
     outside: list[str] = []
     """Changed paths of the workspace that belong to none of the directories. `files` has them."""
+    ignored: list[str] = []
+    """Files that were attached and changed, but that git ignores. `files` has these too."""
 
 
 class ApplyConflict(OutlastError):

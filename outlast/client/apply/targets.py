@@ -47,7 +47,14 @@ def find_targets(
         return [Target(at, directory)]
     if same := [target for target in attached if target.local == directory]:
         return same
-    return [Target(_best_match(start, changed, attached, directory), directory)]
+    matches = _best_matches(start, changed, attached, directory)
+    if len(matches) == 1:
+        return [Target(matches[0], directory)]
+    if not matches and (inside := [target for target in attached if directory in target.local.parents]):
+        return inside
+    names = listed([at or "." for at in matches])
+    problem = f"could be any of the task's {names}" if matches else "has few of the task's files"
+    raise OutlastError("no_directory", f"{shown(directory)} {problem}. Name the folder to apply with --from.")
 
 
 def share_out(targets: Sequence[Target], paths: Iterable[str]) -> dict[Target | None, list[str]]:
@@ -59,8 +66,10 @@ def share_out(targets: Sequence[Target], paths: Iterable[str]) -> dict[Target | 
     return shares
 
 
-def _best_match(start: Tree, changed: Sequence[str], attached: Sequence[Target], directory: Path) -> str:
-    """The largest part of the workspace of which `directory` has most files."""
+def _best_matches(
+    start: Tree, changed: Sequence[str], attached: Sequence[Target], directory: Path
+) -> list[str]:
+    """The largest parts of the workspace of which `directory` has most files."""
     entries = start.stack.flatten()
     projects = {target.at for target in attached if not target.is_file}
     projects |= {parent_of(path) for path in entries if path.endswith("/.git")}
@@ -73,14 +82,7 @@ def _best_match(start: Tree, changed: Sequence[str], attached: Sequence[Target],
         is_changed = any(within(path, at) for path in changed)
         if _has_most(Target(at, directory), files) if files else is_changed or not changed:
             ranks[at] = len(files), at.rpartition("/")[2] == directory.name, at in projects, is_changed
-    winners = sorted(at for at, rank in ranks.items() if rank == max(ranks.values()))
-    if len(winners) == 1:
-        return winners[0]
-    names = listed([at or "." for at in winners or sorted(projects or {"", *top_level})])
-    problem = "could be any of" if winners else "has few of the files of"
-    raise OutlastError(
-        "no_directory", f"{shown(directory)} {problem} the task's {names}. Choose with --from."
-    )
+    return sorted(at for at, rank in ranks.items() if rank == max(ranks.values()))
 
 
 def _has_most(target: Target, files: Sequence[str]) -> bool:
