@@ -6,6 +6,7 @@ from temporalio import activity
 
 from outlast.activities.base import Activities
 from outlast.core.protocol import Step, StepResult
+from outlast.engine.sandboxes.overlays import overlays_at
 from outlast.engine.steps import save
 from outlast.sandboxes.guest_client import Stale, Superseded
 from outlast.storage.checkpoints.views import result_at
@@ -21,9 +22,8 @@ class SandboxActivities(Activities):
                 agent = self.runtime.app.agent(head.checkpoint.state.sandbox_agent)
                 result = result_at(head.checkpoint)
                 result.sandbox, is_new = await session.sandbox.start(head, agent)
-        has_content = (
-            head.checkpoint.workspace.files or head.checkpoint.home.files or agent.sandbox_config.setup
-        )
+        overlays = overlays_at(head.checkpoint, agent, in_new_sandbox=True)
+        has_content = head.checkpoint.workspace.files or overlays or agent.sandbox_config.setup
         result.needs_restore, result.worker = is_new and bool(has_content), self.worker
         return result
 

@@ -10,10 +10,7 @@ EMPTY_REPLY = "Your reply was empty. Call a tool, or give your final answer."
 CUT_OFF_REPLY = (
     "Your reply was cut off at the output limit. Go on in smaller steps, or answer again more briefly."
 )
-NEW_SANDBOX = (
-    "This is a new sandbox. /workspace is as it was after the last step, but all earlier processes, "
-    "and all files outside /workspace, are gone."
-)
+NEW_SANDBOX = "This is a new sandbox, so all earlier processes are gone."
 OUTCOME_UNKNOWN = (
     "Interrupted, outcome unknown: this call may or may not have had its effect outside the workspace. "
     "It was not run again, and the workspace is as it was before it. Check before you repeat it."
@@ -139,6 +136,11 @@ def edited(decision: Decided) -> str:
     why = f" Reason: {decision.reason}" if decision.reason else ""
     arguments = json.dumps(decision.arguments, ensure_ascii=False)
     return f"The person who approved this call edited its arguments to {arguments}.{why}"
+
+
+def new_sandbox(keeps_home: bool, keeps_temporary_files: bool) -> str:
+    kept = ["/workspace", *["your home (less ~/.cache)"] * keeps_home, *["/tmp"] * keeps_temporary_files]
+    return f"{NEW_SANDBOX} Of the files that you made, only these are kept: {', '.join(kept)}."
 
 
 def workspace_refused(problem: str) -> str:

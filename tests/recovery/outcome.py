@@ -36,7 +36,7 @@ async def outcome_of(rig, task):
                 tools |= {given["label"]: name for name, given in calls.values() if "label" in given}
             elif message.role == "tool":
                 line["error"] = message.is_error
-                line["notices"] = [notice for notice in message.notices if notice != NEW_SANDBOX]
+                line["notices"] = [notice for notice in message.notices if NEW_SANDBOX not in notice]
                 if message.text == OUTCOME_UNKNOWN:
                     unknown[len(conversation)] = calls[message.call_id][1].get("label")
             conversation.append(line)

@@ -156,7 +156,7 @@ class Rig(Deployment):
 
     async def new_sandboxes(self, task):
         """For each tool result, whether the model was told that the sandbox is a new one."""
-        return [NEW_SANDBOX in result.notices for result in await self.results(task)]
+        return [NEW_SANDBOX in "".join(result.notices) for result in await self.results(task)]
 
     async def events(self, task, kind):
         """The attributes of one kind of event, such as `activity_task_started`, with each one's time."""

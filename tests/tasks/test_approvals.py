@@ -216,7 +216,11 @@ async def test_a_predicate_gates_some_calls_and_a_broken_one_gates_all(deploymen
 async def test_a_wait_releases_the_sandbox_and_a_gated_shell_starts_none(deployment):
     deployment.configure(release_after_s=0.2)
     deployment.script(
-        [call("shell", command="echo a > kept; touch /tmp/lost"), call("shell", command="ls . /tmp"), "Done."]
+        [
+            call("shell", command="echo a > kept; touch /dev/shm/lost"),
+            call("shell", command="ls . /dev/shm"),
+            "Done.",
+        ]
     )
     await deployment.serve(Agent("coder", tools=[shell.with_options(needs_approval=True)]))
     client = deployment.client

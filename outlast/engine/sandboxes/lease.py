@@ -1,12 +1,19 @@
 """What a worker knows of a task's sandbox, and one step's use of it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
+from typing import NamedTuple
 
+from outlast.agents.agent import Agent
+from outlast.engine.sandboxes.manager import SandboxManager
 from outlast.engine.sandboxes.network import KeptGate
-from outlast.sandboxes.guest_client import Guest
+from outlast.engine.sandboxes.overlays import home_key, homes_at, overlays_at
+from outlast.engine.sandboxes.profile import profile_of, secrets_of, setup_of
+from outlast.sandboxes.guest_client import HOME, Guest
 from outlast.sandboxes.network.policy import Policy
-from outlast.sandboxes.operations import Outcome
+from outlast.sandboxes.operations import Operation, Outcome
 from outlast.storage.checkpoints.records import Checkpoint, SandboxRecord
 from outlast.storage.snapshots import Snapshot
 
@@ -36,13 +43,22 @@ class SandboxHandle:
             self.gate = None
 
 
+class SandboxState(NamedTuple):
+    """The fields of a checkpoint that a step in a sandbox sets."""
+
+    workspace: Snapshot
+    home: Snapshot
+    sandbox: SandboxRecord
+
+
 @dataclass
 class Lease:
     guest: Guest
     workspace_token: str
     """The guest's proof that it holds the workspace of the step before."""
     handle: SandboxHandle
-    _profile: str
+    _manager: SandboxManager
+    _agent: Agent
     _parent: Checkpoint
     spoiled: bool = False
     """The guest is not to be spoken to again."""
@@ -63,26 +79,57 @@ class Lease:
     def warnings(self) -> tuple[str, ...]:
         return self.handle.warnings if self.replaces_another else ()
 
-    def record(
+    async def run(
         self,
-        workspace_token: str | None,
-        workspace: Snapshot,
-        set_up: str = "",
-        outcome: Outcome | None = None,
-    ) -> SandboxRecord:
-        """For the checkpoint of this step, whose workspace the guest holds as `workspace_token`."""
-        earlier = self._parent.sandbox.set_up if self._parent.sandbox else ()
-        return SandboxRecord(
-            set_up=(*earlier, set_up) if set_up and set_up not in earlier else earlier,
+        operation: Operation,
+        on_output: Callable[[str], None] = lambda _: None,
+        overlays: Sequence[str] = (HOME,),
+    ) -> tuple[Outcome, SandboxState]:
+        """Run the operation, or join it, and store the workspace and those overlays."""
+        extend, held = partial(self._manager.snapshots.extend, self._parent.task), self._held_overlays()
+        ran = await self.guest.run(
+            step=self.step,
+            holds=self.workspace_token,
+            operation=operation,
+            store=partial(extend, self._parent.workspace),
+            overlays={name: partial(extend, held.get(name, Snapshot())) for name in overlays},
+            secrets=secrets_of(self._agent),
+            on_output=on_output,
+        )
+        workspace, home, sandbox = self._state(ran.stored, held | ran.overlays)
+        sandbox = sandbox.but(
+            workspace_token=ran.workspace_token,
+            set_up=tuple(dict.fromkeys(filter(None, (*sandbox.set_up, setup_of(self._agent))))),
+            processes_alive=ran.outcome.processes_alive,
+            temporary_files=ran.outcome.temporary_files,
+        )
+        return ran.outcome, SandboxState(workspace, home, sandbox)
+
+    def unchanged(self) -> SandboxState:
+        """For a step that ran nothing, or whose changes are refused."""
+        return self._state(self._parent.workspace, self._held_overlays())
+
+    def _held_overlays(self) -> dict[str, Snapshot]:
+        return overlays_at(self._parent, self._agent, in_new_sandbox=self.is_new)
+
+    def _state(self, workspace: Snapshot, overlays: dict[str, Snapshot]) -> SandboxState:
+        last, key = self._parent.sandbox, home_key(self._agent)
+        same = None if self.is_new else last
+        record = SandboxRecord(
             provider=self.handle.provider,
             name=self.handle.name,
             started_at=self.handle.started_at,
-            profile=self._profile,
+            profile=profile_of(self._agent, self._manager.settings),
             guest_id=self.guest.guest_id,
-            workspace_token=workspace_token,
+            workspace_token=None if self.spoiled else self.workspace_token,
             step=self.step,
             workspace=workspace.id,
             is_new=self.is_new,
-            processes_alive=outcome is not None and outcome.processes_alive,
-            temporary_files=outcome is not None and outcome.temporary_files,
+            set_up=last.set_up if last else (),
+            processes_alive=bool(same and same.processes_alive),
+            temporary_files=bool(same and same.temporary_files),
+            temporary={name: files for name, files in overlays.items() if name != HOME and files.layer},
+            home_key=key,
+            other_homes={k: home for k, home in homes_at(self._parent).items() if k != key and home.layer},
         )
+        return SandboxState(workspace, overlays.get(HOME, Snapshot()), record)

@@ -1,6 +1,7 @@
 """Makes and removes a deployment's sandboxes. Each task's own is in `task_sandbox.py`."""
 
 import asyncio
+import hashlib
 import logging
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from outlast.core.faults import fault_point
 from outlast.core.settings import Settings
 from outlast.core.text import preview
 from outlast.engine.sandboxes.network import Networks
+from outlast.engine.sandboxes.overlays import overlays_at
 from outlast.engine.sandboxes.profile import profile_of, provider_of, sandbox_name
 from outlast.manifests.resolve import bucket_mounts
 from outlast.sandboxes.guest_client import Guest
@@ -17,6 +19,7 @@ from outlast.sandboxes.provider import SandboxSpec
 from outlast.sandboxes.registry import Providers
 from outlast.storage.checkpoints.records import Checkpoint
 from outlast.storage.snapshots import Snapshots
+from outlast.storage.stores import identify
 from outlast.storage.stores.base import Store
 
 logger = logging.getLogger(__name__)
@@ -30,6 +33,14 @@ class SandboxManager:
     store: Store
     snapshots: Snapshots
     networks: Networks
+    _placeholder_tag: str = ""
+
+    async def placeholder_tag(self) -> str:
+        """Marks the placeholders of secrets in this store's files, whichever task or queue restores them."""
+        if not self._placeholder_tag:
+            store_id = await asyncio.to_thread(identify, self.store)
+            self._placeholder_tag = hashlib.sha256(store_id.encode()).hexdigest()[:8]
+        return self._placeholder_tag
 
     def next_name(self, parent: Checkpoint, agent: Agent) -> str:
         """A retry finds the sandbox that an earlier attempt made under this name."""
@@ -40,7 +51,15 @@ class SandboxManager:
         stored = parent.state.mounts
         mounts = await asyncio.to_thread(bucket_mounts, stored, self.store) if stored else ()
         policy = self.networks.policy(agent, parent.state.granted_hosts)
-        spec = SandboxSpec(self.next_name(parent, agent), parent.task, agent.sandbox_config, mounts, policy)
+        files = [parent.workspace, *overlays_at(parent, agent, in_new_sandbox=True).values()]
+        spec = SandboxSpec(
+            self.next_name(parent, agent),
+            parent.task,
+            agent.sandbox_config,
+            mounts,
+            policy,
+            restored_bytes=sum(snapshot.bytes for snapshot in files),
+        )
         await self.providers.get(provider_of(agent, self.settings)).create(spec)
         fault_point("sandbox.created", parent.step + 1)
 

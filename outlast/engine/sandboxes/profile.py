@@ -54,11 +54,14 @@ def certificates_of(agent: Agent) -> str:
         raise OutlastError("bad_certificate", f"A CA certificate cannot be read as PEM: {error}") from None
 
 
-def environment_of(agent: Agent, settings: Settings, mounts: Sequence[str]) -> Environment:
+def environment_of(
+    agent: Agent, settings: Settings, mounts: Sequence[str], placeholder_tag: str = ""
+) -> Environment:
     config = agent.sandbox_config
     return Environment(
         variables=config.env,
         secrets=secrets_of(agent),
+        placeholder_tag=placeholder_tag,
         ca_certificates=certificates_of(agent),
         setup=config.setup,
         mounts=tuple(mounts),

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
+from functools import partial
 
 from outlast.agents.agent import Agent
 from outlast.core.contracts import SandboxStatus
@@ -12,6 +13,7 @@ from outlast.core.faults import fault_point
 from outlast.engine.attempts import ensure_current
 from outlast.engine.sandboxes.lease import Lease, SandboxHandle
 from outlast.engine.sandboxes.manager import SandboxManager
+from outlast.engine.sandboxes.overlays import overlays_at
 from outlast.engine.sandboxes.profile import environment_of, profile_of, provider_of, setup_of
 from outlast.sandboxes.provider import SandboxLost
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
@@ -150,7 +152,7 @@ class TaskSandbox:
             else None
         )
         # The workspace may have changed since it started, or it may have run a reply that was never stored.
-        if early and not (reuse and early.restored in (None, _restored_token(parent))):
+        if early and not (reuse and early.restored in (None, _restored_token(parent, agent))):
             await ensure_current()
             await self.destroy()
         return await self._fill(await self._make(parent, agent), head, agent, resumed=False)
@@ -222,7 +224,7 @@ class TaskSandbox:
         assert handle.guest
         parent, last = head.checkpoint, head.checkpoint.sandbox
         over = last.workspace_token if resumed and last else None
-        token = f"{over}+{parent.workspace.id}" if over else _restored_token(parent)
+        token = f"{over}+{parent.workspace.id}" if over else _restored_token(parent, agent)
         if over and last and last.workspace == parent.workspace.id:
             token = over
         elif handle.restored != token:
@@ -232,7 +234,7 @@ class TaskSandbox:
                 await self.disconnect()
                 raise
             handle.restored = token
-        return Lease(handle.guest, token, handle, profile_of(agent, self._manager.settings), parent)
+        return Lease(handle.guest, token, handle, self._manager, agent, parent)
 
     async def _load(
         self, handle: SandboxHandle, head: LoadedCheckpoint, agent: Agent, token: str, over: str | None
@@ -252,14 +254,17 @@ class TaskSandbox:
             return snapshots.changes(workspace, since=snapshots.extend(parent.task, workspace, by_setup))
 
         mounts = [mount.path for mount in parent.state.mounts]
+        tag = await self._manager.placeholder_tag() if agent.plain_secrets else ""
+        overlays = overlays_at(parent, agent, in_new_sandbox=True)
         await handle.guest.load(
             step=parent.step + 1,
             workspace_token=token,
             over=over,
             changes=lambda: snapshots.changes(workspace, since=held),
             environment=networks.environment(
-                agent, handle.name, environment_of(agent, self._manager.settings, mounts)
+                agent, handle.name, environment_of(agent, self._manager.settings, mounts, tag)
             ),
+            overlays={name: partial(snapshots.changes, files) for name, files in overlays.items()},
             undo_setup=undo if parent.sandbox and setup_of(agent) in parent.sandbox.set_up else None,
         )
         fault_point("sandbox.restored", parent.step + 1)
@@ -285,5 +290,6 @@ class TaskSandbox:
         return guest.guest_id == sandbox.guest_id
 
 
-def _restored_token(parent: Checkpoint) -> str:
-    return f"restored+{parent.workspace.id}"
+def _restored_token(parent: Checkpoint, agent: Agent) -> str:
+    overlays = overlays_at(parent, agent, in_new_sandbox=True)
+    return "+".join(["restored", parent.workspace.id, *(f"{k}={v.id}" for k, v in sorted(overlays.items()))])

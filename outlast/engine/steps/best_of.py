@@ -1,6 +1,7 @@
 """Best of N: forks try the rest of the task side by side, and the first to pass its checks is adopted."""
 
 import asyncio
+from functools import partial
 
 from outlast.core.contracts import Child, Failure, Usage
 from outlast.core.protocol import ChildStart, Wait
@@ -10,6 +11,7 @@ from outlast.engine.steps import children, limits
 from outlast.storage.checkpoints.loaded import load
 from outlast.storage.checkpoints.records import Checkpoint, Origin, Request
 from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.snapshots import Snapshot
 
 _OWN = ("limits", "messages_read", "answers", "events_read", "handoffs", "usage_at_handoff", "turns_before")
 """What the task keeps of its own state when it adopts an attempt's."""
@@ -57,6 +59,8 @@ async def _adopt(ctx: StepContext, winner: Child) -> Checkpoint:
         reply_step=ctx.step,
         resumed_at=ctx.step,
     )
+    sandbox = latest.sandbox and latest.sandbox.but(name="", workspace_token=None, step=parent.step)
+    adopt = partial(snapshots.adopt, ctx.task, Snapshot())
     return ctx.checkpoint(
         "attempts",
         f"kept {winner.id}",
@@ -64,5 +68,5 @@ async def _adopt(ctx: StepContext, winner: Child) -> Checkpoint:
         messages=head.context if compacted else head.context[len(ctx.head.context) :],
         workspace=await asyncio.to_thread(snapshots.adopt, ctx.task, parent.workspace, latest.workspace),
         home=await asyncio.to_thread(snapshots.adopt, ctx.task, parent.home, latest.home),
-        sandbox=latest.sandbox and latest.sandbox.but(name="", workspace_token=None, step=parent.step),
+        sandbox=sandbox and await asyncio.to_thread(sandbox.with_snapshots, adopt),
     )

@@ -11,7 +11,8 @@ from outlast.engine.attempts import ensure_current
 from outlast.engine.context import StepContext
 from outlast.engine.in_flight import UNKNOWN
 from outlast.engine.sandboxes.lease import Lease
-from outlast.engine.sandboxes.profile import profile_of, secrets_of, setup_of
+from outlast.engine.sandboxes.overlays import keeps_home, keeps_temporary_files
+from outlast.engine.sandboxes.profile import profile_of
 from outlast.engine.sandboxes.programs import known_programs
 from outlast.engine.steps.network import CommandNetwork
 from outlast.guest.secrets import Masker, as_text
@@ -49,31 +50,24 @@ async def _run(ctx: StepContext, key: str, operation: Operation, live: bool, reu
         ctx.head, ctx.sandbox_agent, command_s=command_s, reuse=reuse, confirm=marked
     )
     async with leasing as lease:
-        notices = (prompts.NEW_SANDBOX,) if lease.replaces_another else ()
+        notices = (_new_sandbox_notice(ctx),) if lease.replaces_another else ()
         result = None
         if not marked or await ctx.session.calls.claim(key, ctx.step, lease.guest.guest_id, ctx.decision):
             if marked:
                 await ensure_current()
             result = await network.run(lease, partial(_carry_out, ctx, lease, operation, live), marked=marked)
         if result is None:
-            token = None if lease.spoiled else lease.workspace_token
-            result = UNKNOWN.but(sandbox=lease.record(token, ctx.parent.workspace))
+            result = UNKNOWN.but(**lease.unchanged()._asdict())
     return result.but(notices=(*notices, *result.notices), warnings=(*lease.warnings, *result.warnings))
 
 
 async def _carry_out(ctx: StepContext, lease: Lease, operation: Operation, live: bool) -> CallResult:
-    store = partial(ctx.runtime.snapshots.extend, ctx.parent.task, ctx.parent.workspace)
-    # The guest masks only its own secrets, and an earlier agent's may lie in the workspace.
+    # The guest masks only its own secrets, and an earlier agent's may lie in a binary file.
     masker = Masker(ctx.runtime.app.secret_values())
     try:
         with LiveOutput(ctx.head.task_store, ctx.step) as output:
-            ran = await lease.guest.run(
-                step=ctx.step,
-                holds=lease.workspace_token,
-                operation=operation,
-                store=store,
-                secrets=secrets_of(ctx.sandbox_agent),
-                on_output=lambda text: output.write(as_text(masker.feed(text.encode()))) if live else None,
+            outcome, after = await lease.run(
+                operation, lambda text: output.write(as_text(masker.feed(text.encode()))) if live else None
             )
     except OutlastError as error:
         if error.kind not in (WORKSPACE_LIMIT, BAD_SNAPSHOT):
@@ -83,18 +77,21 @@ async def _carry_out(ctx: StepContext, lease: Lease, operation: Operation, live:
         return CallResult(
             text=prompts.workspace_refused(error.message),
             is_error=True,
-            sandbox=lease.record(None, ctx.parent.workspace),
             warnings=(preview(f"Step {ctx.step} was undone: {error}", 160),),
+            **lease.unchanged()._asdict(),
         )
-    outcome = ran.outcome
     return CallResult(
         text=outcome.text,
         is_error=not outcome.ok,
         images=(outcome.image,) if outcome.image else (),
         notices=tuple(_notices(ctx, outcome)),
-        workspace=ran.stored,
-        sandbox=lease.record(ran.workspace_token, ran.stored, setup_of(ctx.sandbox_agent), outcome),
+        **after._asdict(),
     )
+
+
+def _new_sandbox_notice(ctx: StepContext) -> str:
+    parent, agent = ctx.parent, ctx.sandbox_agent
+    return prompts.new_sandbox(keeps_home(parent, agent), keeps_temporary_files(parent, agent))
 
 
 def _notices(ctx: StepContext, outcome: Outcome) -> Iterator[str]:

@@ -7,6 +7,7 @@ from outlast.agents import prompts
 from outlast.agents.protection import Protection
 from outlast.core.text import preview
 from outlast.engine.context import StepContext
+from outlast.engine.sandboxes.overlays import homes_at
 from outlast.storage.checkpoints.records import CallResult
 from outlast.storage.snapshots import Snapshot
 
@@ -29,7 +30,7 @@ async def undo_violations(ctx: StepContext, result: CallResult) -> CallResult:
     return result.but(
         is_error=True,
         workspace=None,
-        home=None,
+        home=sandbox and homes_at(ctx.parent).get(sandbox.home_key or "", Snapshot()),
         sandbox=sandbox,
         notices=(*result.notices, prompts.step_undone(paths)),
         warnings=(*result.warnings, warning(ctx, paths)),

@@ -1,5 +1,6 @@
 """What is stored of a task. Every release must read all that an earlier one wrote."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, Literal, Self
 
@@ -194,6 +195,23 @@ class SandboxRecord(Record):
     """The setups whose changes to the workspace are in a checkpoint, so that later sandboxes undo them."""
     processes_alive: bool = False
     temporary_files: bool = False
+    """Whether the temporary directories may differ from `temporary`."""
+    temporary: dict[str, Snapshot] = {}
+    """The temporary directories as they were last saved, by path."""
+    home_key: str | None = None
+    """Names the secrets of the agent whose home the checkpoint has. None in format 1, which kept no home."""
+    other_homes: dict[str, Snapshot] = {}
+    """Those of earlier agents with other secrets, by their keys."""
+
+    @property
+    def snapshots(self) -> list[Snapshot]:
+        return [*self.temporary.values(), *self.other_homes.values()]
+
+    def with_snapshots(self, convert: Callable[[Snapshot], Snapshot]) -> Self:
+        return self.but(
+            temporary={path: convert(snapshot) for path, snapshot in self.temporary.items()},
+            other_homes={key: convert(snapshot) for key, snapshot in self.other_homes.items()},
+        )
 
     @property
     def has_unsaved_state(self) -> bool:
