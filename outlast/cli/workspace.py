@@ -80,9 +80,7 @@ async def diff(
 
     if not changes:
         note("No changes.", "dim")
-    elif not (as_json or sys.stdout.isatty()) and any(
-        map(_lies_in_checkout, (await client.attached(task)).values())
-    ):
+    elif not (as_json or sys.stdout.isatty()) and await _was_given_a_folder(client, task):
         note("A folder of a repository: pipe this to `git --work-tree=. apply -p2`, inside that folder.")
     if left_out:
         note(f"Left out {count(len(left_out), 'file')} that git ignores or owns; --all shows them.", "dim")
@@ -167,8 +165,10 @@ def _near(path: Path) -> str:
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
-def _lies_in_checkout(path: Path) -> bool:
-    return any((parent / ".git").exists() for parent in path.parents)
+async def _was_given_a_folder(client: "Client", task: str) -> bool:
+    """In a folder of a checkout, plain `git apply` skips the patch's paths and says nothing."""
+    attached = await client.attached(task)
+    return any((parent / ".git").exists() for path in attached.values() for parent in path.parents)
 
 
 def _few(paths: list[str]) -> str:

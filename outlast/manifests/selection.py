@@ -28,6 +28,9 @@ class _GitView:
     tracked: set[str]
     untracked: set[str]
 
+    def has(self, path: str) -> bool:
+        return path in self.tracked or path in self.untracked
+
 
 class Selection:
     """Paths are relative to `root`."""
@@ -78,10 +81,8 @@ class Selection:
             children = self._list(directory)
             if ".git" in children:
                 del children[".git"]
-                view = self._enter_repository(directory)
-            elif (
-                "HEAD" in children and not (view and directory in view.tracked) and self._add_bare(directory)
-            ):
+                view = self._enter_repository(directory, children, view)
+            elif "HEAD" in children and self._add_bare(directory, view):
                 continue
             for name, child in children.items():
                 path, is_dir = join(directory, name), child.is_dir(follow_symlinks=False)
@@ -96,14 +97,16 @@ class Selection:
                 if is_dir:
                     pending.append((path, view, named, stays))
 
-    def _enter_repository(self, directory: str) -> _GitView:
+    def _enter_repository(self, directory: str, names: Iterable[str], outer: _GitView | None) -> _GitView:
         local = self.root / directory
         repository = LocalRepository.open(local / ".git", self._boundary)
+        if repository is None:
+            self.left_out.append(join(directory, ".git"))
+            if outer and any(outer.has(join(directory, name)) for name in names):
+                return outer  # To git this is an ordinary folder.
         checkout = Checkout(local, local, repository, self._new_scratch())
         if repository:
             self._checkouts[directory] = checkout
-        else:
-            self.left_out.append(join(directory, ".git"))
         return self._view(directory, checkout)
 
     def _enclosing_checkout(self) -> Checkout | None:
@@ -124,8 +127,11 @@ class Selection:
         )
         return _GitView(tracked, untracked)
 
-    def _add_bare(self, directory: str) -> bool:
+    def _add_bare(self, directory: str, view: _GitView | None) -> bool:
+        """False unless it is a bare repository. One that is tracked is a test's data, and comes as it is."""
         local = self.root / directory
+        if view and directory in view.tracked:
+            return False
         if not (is_git_dir(local) and (repository := LocalRepository.open(local, self._boundary))):
             return False
         self.git_dirs[directory] = GitDirectory.copy_of(repository, self._new_scratch(), repository.config())

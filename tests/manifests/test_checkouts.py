@@ -224,11 +224,14 @@ def test_git_says_the_same_in_the_sandbox(attach, tmp_path, kind):
     got.sh("git fsck; echo 1 > more; git add -A; git commit -qm more")
 
 
-def test_a_worktree_whose_repository_is_gone_still_leaves_out_ignored_files(attach, tmp_path):
+def test_a_git_directory_that_leads_nowhere_lets_no_ignored_file_in(attach, tmp_path):
     files = {".git": "gitdir: /nowhere", ".gitignore": "key", "key": KEY, "a": ""}
     got = attach(write_tree(tmp_path / "repo", files))
     assert got.everything.keys() == {".gitignore", "a"}
     assert "repo/.git" in got.resolved.notices[0]
+
+    outer = repository(tmp_path / "outer", {".gitignore": "key", "lib/a": ""})
+    assert attach(write_tree(outer, {"lib/.git/junk": "", "lib/key": KEY})).files == {".gitignore", "lib/a"}
 
 
 def test_a_folder_of_a_larger_repository_gets_a_repository_of_its_own(attach, bench, tmp_path):
