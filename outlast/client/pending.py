@@ -29,7 +29,7 @@ async def of_open(
 ) -> list[PendingAction]:
     status, events = await rpc.published_status(description), await _recent_events(client, description)
     actions = [] if STATUS_MEMO in description.raw_info.memo.fields else [PendingAction(action="start")]
-    actions += await asyncio.to_thread(_unread_messages, task_store)
+    actions += await asyncio.to_thread(unread_messages, task_store)
     actions += [action async for action in _unseen_decisions(client, events)]
     holds = [name for event in events if (name := _signal(event).signal_name) in ("pause", "resume")]
     if holds and (holds[-1] == "pause") != (status.state == "paused"):
@@ -71,7 +71,7 @@ async def _unseen_decisions(client: Client, events: list[HistoryEvent]) -> Async
                 )
 
 
-def _unread_messages(task_store: TaskStore) -> list[PendingAction]:
+def unread_messages(task_store: TaskStore) -> list[PendingAction]:
     return [
         PendingAction(
             action="say", id=said.id, by=said.by, text=clip(said.text, MAX_TEXT), answers=said.reply_to

@@ -89,7 +89,7 @@ class Reader:
         task_store, description = self._task_store(task), await self._describe(task)
         if description and rpc.is_open(description):
             return await pending.of_open(await self.temporal(), task_store, description)
-        return []
+        return await asyncio.to_thread(pending.unread_messages, task_store)
 
     async def verdict(self, task: str, approval: str, decision_id: str = "") -> Verdict:
         """The decision that stands, or why there is none: the approval closed, or that decision was refused.

@@ -2,28 +2,25 @@
 
 import asyncio
 import logging
-import tempfile
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Request
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from outlast.core.contracts import explain
 from outlast.core.errors import OutlastError
 from outlast.manifests import Manifest
 from outlast.web.bodies import Start, Started
+from outlast.web.checkouts import not_worth_sending, restore_modes
 from outlast.web.context import Outlast
 from outlast.web.guard import MAX_BODY_BYTES, START_PATH
-from outlast.web.modes import restore_modes
-from outlast.web.uploads import Form
+from outlast.web.uploads import content_type, uploaded
 
 logger = logging.getLogger(__name__)
 
 _JSON_FIELDS = ("limits", "labels", "context")
+_PATHS = TypeAdapter(list[str])
 
 router = APIRouter(tags=["tasks"])
 
@@ -45,33 +42,34 @@ def _request_body() -> dict[str, Any]:
 async def start(request: Request, client: Outlast) -> Started:
     """Start a task.
 
-    In a form, each of `files` lands at `/workspace/<its name>`. Each of `tree` is named by its path, and
+    In a form, each of `files` lands at `/workspace/<its name>`. Each of `tree` is named by its
+    percent-encoded path, and
     the folders that they make up are attached as by `--file`. `limits`, `labels` and `context` are JSON.
     """
-    content_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if content_type == "application/json":
+    if content_type(request) == "application/json":
         return Started(id=await client.start(**dict(await _from_json(request))))
-    if content_type != "multipart/form-data":
-        raise OutlastError(
-            "bad_content_type", "Send application/json, or multipart/form-data to attach files"
-        )
-    async with _temporary_directory() as directory:
-        form = Form(directory, client.settings.max_files)
-        await form.read(request)
+    async with uploaded(request, client.settings.max_files) as form:
         given = _from_fields(form.fields)
-        await asyncio.to_thread(restore_modes, directory)
+        for attachment in form.attachments.values():
+            await asyncio.to_thread(restore_modes, attachment)
         manifest = Manifest.of_files(form.attachments.values(), trusted=False)
         # The task's outline has the notices, so they need not fill the server's log.
         return Started(id=await client.start(**dict(given), manifest=manifest, notice=logger.debug))
 
 
-@asynccontextmanager
-async def _temporary_directory() -> AsyncIterator[Path]:
-    directory = tempfile.TemporaryDirectory(prefix="outlast-upload-")
-    try:
-        yield Path(directory.name)
-    finally:
-        await asyncio.to_thread(directory.cleanup)
+@router.post("/api/tasks/left-out")
+async def left_out(request: Request, client: Outlast) -> list[str]:
+    """Which files of a folder need not be uploaded, such as all of an ignored `node_modules`.
+
+    It takes a form. `paths` is a JSON list of paths within the folder, and `tree` has the folder's
+    `.gitignore` and `pyvenv.cfg` files and the `HEAD`, `config`, `index` and `info/exclude` of its `.git`.
+    """
+    async with uploaded(request, client.settings.max_files) as form:
+        try:
+            [folder], paths = form.attachments.values(), _PATHS.validate_json(form.fields.get("paths", ""))
+        except ValueError:
+            raise OutlastError("bad_input", "Send one folder in `tree`, and a JSON list in `paths`") from None
+        return await asyncio.to_thread(not_worth_sending, folder, paths)
 
 
 async def _from_json(request: Request) -> Start:

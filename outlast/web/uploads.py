@@ -1,8 +1,12 @@
 """A multipart form, written to a directory as it arrives: a project's files cannot all be open at once."""
 
 import asyncio
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import BinaryIO
+from urllib.parse import unquote
 
 from fastapi import Request
 from python_multipart import MultipartParser
@@ -18,6 +22,26 @@ MAX_ATTACHMENTS = 200
 MAX_FIELDS = 20
 MAX_PATH_BYTES = 3000
 """Leaves room for the temporary directory within the longest path that Linux takes."""
+
+
+def content_type(request: Request) -> str:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+@asynccontextmanager
+async def uploaded(request: Request, max_files: int) -> AsyncIterator["Form"]:
+    """The request's form. Its files are removed afterwards."""
+    if content_type(request) != "multipart/form-data":
+        raise OutlastError(
+            "bad_content_type", "Send application/json, or multipart/form-data to attach files"
+        )
+    directory = tempfile.TemporaryDirectory(prefix="outlast-upload-")
+    try:
+        form = Form(Path(directory.name), max_files)
+        await form.read(request)
+        yield form
+    finally:
+        await asyncio.to_thread(directory.cleanup)
 
 
 class Form:
@@ -78,7 +102,7 @@ class Form:
                 "bad_input", f"{shown(field)}: send files, and only files, in `files` and `tree`"
             )
         if name is not None:
-            self._part = self._create(_checked_path(name, is_tree=field == "tree"))
+            self._part = self._create(_tree_path(name) if field == "tree" else _file_name(name))
         elif len(self._fields) < MAX_FIELDS:
             self._part = self._fields[field] = bytearray()
         else:
@@ -116,18 +140,24 @@ class Form:
             ) from None
 
 
-def _checked_path(name: str, is_tree: bool) -> str:
-    path = name.replace("%22", '"')  # How browsers and curl send a quote.
-    has_control = any(c < " " or c in "\\\x7f" for c in path.replace("%0A", "\n").replace("%0D", "\r"))
-    if (
-        has_control
-        or not is_plain(path)
-        or len(path.encode()) > MAX_PATH_BYTES
-        or ("/" in path and not is_tree)
-    ):
+def _file_name(given: str) -> str:
+    name = given.replace("%22", '"')  # How browsers and curl send a quote.
+    spelt_out = name.replace("%0A", "\n").replace("%0D", "\r")
+    if not is_plain(name) or any(c < " " or c in "/\\\x7f" for c in spelt_out):
         raise OutlastError(
             "bad_file",
-            f"An attachment cannot be named {shown(path)}; a name has up to {MAX_NAME_BYTES} bytes and no "
-            "control characters, and only `tree` takes a path, which is relative and has no `..`",
+            f"An attachment cannot be named {shown(name)}; give a name of up to {MAX_NAME_BYTES} bytes, "
+            "without slashes or control characters",
+        )
+    return name
+
+
+def _tree_path(given: str) -> str:
+    path = unquote(given)
+    if not is_plain(path) or len(path.encode()) > MAX_PATH_BYTES:
+        raise OutlastError(
+            "bad_file",
+            f"An attachment cannot have the path {shown(path)}; give a relative one without `..`, "
+            f"of up to {MAX_PATH_BYTES:,} bytes",
         )
     return path

@@ -160,6 +160,7 @@ async def test_hostile_file_names_are_refused(desk):
     for names, kind in [
         (["a/../../b"], "bad_file"),
         (["/a/b"], "bad_file"),
+        (["a%2F..%2F..%2Fb"], "bad_file"),
         (["a", "a/b"], "manifest_clash"),
         (["a/b", "a"], "manifest_clash"),
     ]:

@@ -1,6 +1,7 @@
 """The API on real tasks."""
 
 import io
+import subprocess
 import tarfile
 import threading
 from contextlib import aclosing
@@ -11,7 +12,7 @@ import pytest
 from outlast import Agent
 from outlast.testing import call, say
 from tests.support.waiting import until_async
-from tests.web.support import LEAD, Desk, refusal, shipper
+from tests.web.support import LEAD, Desk, refusal, shipper, write_tree
 
 
 async def test_attachments_steps_and_downloads_under_an_awkward_id(deployment, desk):
@@ -76,6 +77,24 @@ async def test_attachments_steps_and_downloads_under_an_awkward_id(deployment, d
     assert refusal(await desk.post("say", task, text="Hello")) == (409, "task_ended")
     for route in ("", "/log", "/events", "/outline", "/diff", "/files", "/patch", "/archive", "/family"):
         assert refusal(await desk.http.get(f"/api/task{route}?id=nothing")) == (404, "unknown_task")
+
+
+async def test_an_uploaded_repository_reaches_nothing_else_on_the_server(deployment, desk, tmp_path):
+    for name in ("theirs", "ours"):
+        write_tree(tmp_path / name, {"a.txt": name})
+        subprocess.run("git init -q && git add -A", shell=True, cwd=tmp_path / name, check=True)
+    with (tmp_path / "theirs/.git/config").open("a") as config:
+        config.write(f"[core]\nfsmonitor = touch {tmp_path}/ran\n")
+    found = [path for path in (tmp_path / "theirs").rglob("*") if path.is_file()]
+    files = [("tree", (str(path.relative_to(tmp_path)), path.read_bytes())) for path in found]
+
+    asked = await desk.http.post("/api/tasks/left-out", data={"paths": '["a.txt", "../x"]'}, files=files)
+    assert asked.json() == []
+    files.append(("tree", ("link/.git", f"gitdir: {tmp_path}/ours/.git")))
+    task = (await desk.http.post("/api/tasks", data={"prompt": "Go."}, files=files)).json()["id"]
+    assert "link/.git" in (await desk.get("task/outline", task))["notices"][0]
+    assert not (tmp_path / "ran").exists()
+    await (await deployment.handle(task)).terminate()
 
 
 async def test_the_first_decision_stands_under_the_name_of_its_token(deployment, desk):

@@ -71,11 +71,19 @@ async def test_like_approvals_are_told_apart_and_a_lost_decision_names_the_winne
     await expect(card).to_contain_text("line 2999")
     await button(card, "Show less").click()
 
+    other = page.locator(".approval", has_text="Ship the blog.")
+    await button(other, "Edit").click()
+    await other.get_by_label("Arguments").fill('{"build": "none"}')
+    await button(other, "Approve edit").click()
+    await expect(other.get_by_role("status")).to_contain_text("when a worker runs")
+
     await client.reject(shop, approval.id, by="lead", reason="not today")
     await button(card, "Approve").click()
     await expect(card.get_by_role("button", name="Approve")).to_have_count(0)
     async with deployment.serving(agent):
         await expect(card.get_by_role("status")).to_contain_text("did not count. Rejected by lead")
+        await expect(other.get_by_role("alert")).to_contain_text("The decision was refused")
+        await expect(button(other, "Approve edit")).to_be_visible()
         await client.wait(shop)
     assert shipped == []
 

@@ -17,10 +17,14 @@ PROJECT = {
     ".venv/pyvenv.cfg": "",
     "build/out.o": "",
     "run": "echo ran\n",
+    "build/tracked.txt": "tracked, though ignored",
+    'odd/100%22 "a\\b"\r': "odd",
     "one/é util.py": "one",
     "two/é util.py": "two",
     **{f"many/{number}.txt": str(number) for number in range(250)},
 }
+COMMIT = """git init -q && git add -A . :!.venv && git add -f build/tracked.txt &&
+git -c user.name=A -c user.email=a@example.com commit -qm One"""
 
 
 def checkout(root):
@@ -28,10 +32,7 @@ def checkout(root):
     (root / "run").chmod(0o755)
     (root / "start").symlink_to("run")
     (root / "first").symlink_to("one")
-    commit = (
-        "git init -q && git add -A . :!.venv && git -c user.name=A -c user.email=a@example.com commit -qm One"
-    )
-    subprocess.run(commit, shell=True, cwd=root, check=True)
+    subprocess.run(COMMIT, shell=True, cwd=root, check=True)
     return root
 
 
@@ -57,14 +58,17 @@ async def test_a_folder_is_picked_or_dropped_and_attached_as_by_file(deployment,
     await expect(page.get_by_label("Agent").locator("option")).to_contain_text(["Only talks", "Changes code"])
     await page.get_by_label("Agent").select_option("coder")
     await page.get_by_label("Choose a folder").set_input_files(project)
-    await drop(page, notes / "many", project / "one/é util.py", project / "two/é util.py")
+    await expect(page.locator(".attached")).to_contain_text("without .env, .venv/, build/out.o")
+    await drop(page, notes, project / "one/é util.py")
+    await expect(page.locator(".attached li")).to_have_count(3)
+    await page.get_by_label("Choose files").set_input_files(project / "two/é util.py")
     await expect(page.get_by_role("alert")).to_contain_text("Two attachments are named “é util.py”")
     await button(page, "Remove é util.py").first.click()
 
     await page.go_back()
     await page.go_forward()
     await expect(page.get_by_label("Prompt")).to_have_value("Look around.")
-    await expect(page.locator(".attached code")).to_have_text(["shop", "many", "é util.py"])
+    await expect(page.locator(".attached code")).to_have_text(["shop", "notes", "é util.py"])
     await expect(page.get_by_label("Agent")).to_have_value("coder")
 
     async def once_progress_shows(route):
@@ -74,12 +78,10 @@ async def test_a_folder_is_picked_or_dropped_and_attached_as_by_file(deployment,
     await page.route("**/api/tasks?*", once_progress_shows)
     await button(page, "Start task").click()
     await expect(page.locator(".step .output")).to_have_text("ran\nOne")
-    await expect(page.locator("[data-step='0'] .notice")).to_contain_text(".env")
+    await expect(page.locator("[data-step='0'] .notice")).to_contain_text("Left out: notes/.env")
 
     [task] = await deployment.client.list()
-    by_file = await deployment.client.run(
-        "Again.", files=[project, notes / "many", project / "two/é util.py"]
-    )
+    by_file = await deployment.client.run("Again.", files=[project, notes, project / "two/é util.py"])
     trees = [await deployment.client.entries(id, step=0) for id in (task.id, by_file.id)]
     got, wanted = (
         {
@@ -96,7 +98,9 @@ async def test_a_folder_is_picked_or_dropped_and_attached_as_by_file(deployment,
     await expect(page.get_by_role("dialog").locator("option")).to_contain_text(["at work", "talker", "coder"])
 
 
-async def test_a_form_sent_again_after_a_lost_answer_starts_nothing_by_mistake(deployment, desk, page):
+async def test_a_form_sent_again_after_a_lost_answer_starts_nothing_by_mistake(
+    deployment, desk, page, tmp_path
+):
     deployment.script(say("Done."))
     await deployment.serve(Agent("coder"))
 
@@ -111,6 +115,16 @@ async def test_a_form_sent_again_after_a_lost_answer_starts_nothing_by_mistake(d
         await page.route("**/api/tasks?*", lose_the_answer, times=1)
         await button(page, "Start task").click()
         await expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+
+    await page.get_by_role("link", name="New task").click()
+    await page.get_by_label("Prompt").fill("Read it.")
+    await page.get_by_label("Choose files").set_input_files(write_tree(tmp_path, {"a.txt": "one"}) / "a.txt")
+    await expect(page.locator(".attached")).to_contain_text("3 B")
+    (tmp_path / "a.txt").unlink()
+    await button(page, "Start task").click()
+    await expect(page.get_by_role("alert")).to_contain_text("a.txt has changed since it was attached")
+    await button(page, "Remove a.txt").click()
+    await page.get_by_label("Prompt").clear()
 
     await send_and_lose("The same.")
     await button(page, "Start task").click()

@@ -39,7 +39,8 @@ async def test_actions_are_pending_and_then_done_and_live_output_stays(deploymen
     await button(page, "Cancel task").click()
     for _ in ("as sent", "after a reload"):
         await expect(page.get_by_text("Cancelled. It can be resumed")).to_be_visible()
-        await expect(page.locator(".task-head .pending")).to_have_count(0)
+        await expect(page.locator(".unread")).to_contain_text("ended before the agent read this")
+        await expect(page.locator(".pending")).to_have_count(0)
         await expect(live).to_contain_text("tick")
         await page.reload()
 

@@ -40,9 +40,10 @@ function notices({ retrying, warnings, error, state, doing, waiting_for, childre
   ];
 }
 
-function pendingAction({ action, by, text }) {
+function pendingAction({ action, by, text }, status) {
   if (action !== "say") return h("p.pending", PENDING[action]);
-  return h("div.said.person.unread", h("b", prose(by ?? "A person")), folded("p.prose", text || "Go on."), h("p.pending", "Accepted. The agent reads it before its next model call."));
+  const fate = hasEnded(status) ? h("p.remark", "The task ended before the agent read this. It will if the task is resumed.") : h("p.pending", "Accepted. The agent reads it before its next model call.");
+  return h("div.said.person.unread", h("b", prose(by ?? "A person")), folded("p.prose", text || "Go on."), fate);
 }
 
 function result(id, { result: value }, tree) {
@@ -113,7 +114,7 @@ export function activityPage(query, signal) {
   });
   feed.on("pending", (actions) => {
     const others = cards.showPending(actions);
-    refill(pending, others, () => others.map(pendingAction));
+    refill(pending, [others, hasEnded(feed.status)], () => others.map((action) => pendingAction(action, feed.status)));
   });
   feed.on("tick", async (signal) => {
     await cards.settle(signal);

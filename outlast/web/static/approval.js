@@ -80,13 +80,13 @@ export class ApprovalCard extends Card {
 
   /** Find out what became of it, if it has closed or a decision is in line. */
   async settle(isOpen, signal) {
-    if (isOpen && !this.isClosed) return;
+    if (isOpen && !this.#awaitedId) return this.reopen(); // A listing may miss a task for a moment.
     if (!this.isClosed) this.close("This is no longer open.");
     const { decision, refusal } = await get(address("task/decision", { id: this.item.task, approval: this.item.id, sent: this.#awaitedId }), signal);
     if (decision) {
       this.#show(decision);
     } else if (refusal && isOpen) {
-      [this.#sent, this.#refusedId] = [null, this.#awaitedId];
+      [this.#sent, this.#awaitedId, this.#refusedId] = [null, null, this.#awaitedId];
       this.problem.textContent = `The decision was refused. ${refusal.message}`;
       this.reopen();
     } else if (refusal) {
@@ -124,7 +124,7 @@ export class ApprovalCard extends Card {
   }
 
   #awaitWorker(id, ...words) {
-    this.#awaitedId = id;
+    this.#awaitedId = id ?? "unnamed";
     this.closeAsPending(words, " It takes effect when a worker runs, unless another came first.");
   }
 

@@ -1,44 +1,37 @@
 // Files and folders for a new task, picked or dropped.
 
 import { button, fill, guarded, h, problemLine } from "./dom.js";
+import { addFiles, dropped, firstUnreadable, picked, sift } from "./folders.js";
 import { count, size } from "./format.js";
 import { icon } from "./icons.js";
 import { about } from "./session.js";
-import { fileName } from "./text.js";
+import { fileName, prose } from "./text.js";
 
-/** Each is `{name, isFolder, files: [[path, File]], leftOut}`. Kept here, they outlast the page that shows them. */
+const NAMES_SHOWN = 4;
+
+/** Kept here, they outlast the page that shows them. */
 let attached = [];
+let redraw;
 
 const bytesOf = (files) => files.reduce((sum, [, file]) => sum + file.size, 0);
-const promised = (start) => new Promise(start);
 
-/** The server leaves out all that `--file` does. A virtual environment is large, and need not even be sent. */
-function folder(name, all) {
-  const marker = "/pyvenv.cfg";
-  const leftOut = all.filter(([path]) => path.endsWith(marker) && path !== name + marker).map(([path]) => path.slice(0, 1 - marker.length));
-  return { name, isFolder: true, files: all.filter(([path]) => !leftOut.some((prefix) => path.startsWith(prefix))), leftOut };
+function add(more) {
+  attached = [...attached, ...more];
+  for (const item of more) {
+    // If this fails, the whole folder is sent, and the server leaves out the same files.
+    item.sifting = sift(item).catch(() => {}).then(() => {
+      item.sifting = null;
+      redraw();
+    });
+  }
+  redraw();
 }
 
-const single = (file) => ({ name: file.name, isFolder: false, files: [[file.name, file]], leftOut: [] });
-
-async function filesBelow(entry) {
-  if (entry.isFile) return [[entry.fullPath.slice(1), await promised(entry.file.bind(entry))]];
-  const [reader, found] = [entry.createReader(), []];
-  // A reader gives a hundred entries at a time.
-  for (let batch; (batch = await promised(reader.readEntries.bind(reader))).length; ) found.push(await Promise.all(batch.map(filesBelow)));
-  return found.flat(2);
-}
-
-function dropped({ items }) {
-  // All is taken from the event at once, since it is emptied as soon as its handler yields.
-  const given = [...items].filter(({ kind }) => kind === "file").map((item) => [item.webkitGetAsEntry(), item.getAsFile()]);
-  return Promise.all(given.map(async ([entry, file]) => (entry?.isDirectory ? folder(entry.name, await filesBelow(entry)) : single(file))));
-}
-
-function picked({ files, webkitdirectory }) {
-  if (!webkitdirectory) return [...files].map(single);
-  const all = [...files].map((file) => [file.webkitRelativePath, file]);
-  return all.length ? [folder(all[0][0].split("/")[0], all)] : [];
+function facts({ isFolder, files, leftOut, sifting }) {
+  if (sifting) return "reading…";
+  const others = leftOut.length > NAMES_SHOWN ? ` and ${leftOut.length - NAMES_SHOWN} more` : "";
+  const without = leftOut.length > 0 && `without ${leftOut.slice(0, NAMES_SHOWN).join(", ")}${others}`;
+  return [isFolder && count(files.length, "file"), size(bytesOf(files)), without].filter(Boolean).join(" · ");
 }
 
 function objection() {
@@ -46,7 +39,7 @@ function objection() {
   const empty = attached.find(({ files }) => !files.length);
   if (twice) return `Two attachments are named “${twice.name}”. Remove one, or attach the folder that holds both.`;
   if (empty) return `The folder “${empty.name}” has no files to attach.`;
-  if (bytesOf(attached.flatMap(({ files }) => files)) > about.max_upload_bytes) return `The attachments are over the limit of ${size(about.max_upload_bytes)}.`;
+  if (bytesOf(attached.flatMap(({ files, sifting }) => (sifting ? [] : files))) > about.max_upload_bytes) return `The attachments are over the limit of ${size(about.max_upload_bytes)}.`;
   return "";
 }
 
@@ -57,9 +50,10 @@ export class Attachments {
 
   constructor(draft, signal) {
     this.#draft = draft;
+    redraw = () => this.#draw();
     const picker = (label, attributes) => {
       const onchange = ({ target }) => {
-        this.#add(picked(target));
+        add(picked(target));
         target.value = "";
       };
       return h("label.button", h("input.unshown", { type: "file", ...attributes, onchange }), label);
@@ -81,10 +75,16 @@ export class Attachments {
     if (lost.length) this.#problem.textContent = `The page was loaded anew, so attach these again: ${lost.join(", ")}.`;
   }
 
-  addTo(form) {
+  async addTo(form) {
+    await Promise.all(attached.map(({ sifting }) => sifting));
     if (objection()) throw new Error(objection());
-    for (const { isFolder, files } of attached) {
-      for (const [path, file] of files) form.append(isFolder ? "tree" : "files", file, path);
+    for (const item of attached) addFiles(form, item);
+  }
+
+  async checkUnchanged() {
+    for (const item of attached) {
+      const path = await firstUnreadable(item);
+      if (path) throw new Error(`${path} has changed since it was attached. Remove “${item.name}”, and attach it again.`);
     }
   }
 
@@ -94,22 +94,16 @@ export class Attachments {
 
   /** Anywhere on the page, since a browser would leave it to show a file that missed the zone. */
   #acceptDrops(zone, signal) {
-    const add = guarded(this.#problem, async (event) => this.#add(await dropped(event.dataTransfer)));
     const listen = (name, handler) =>
       addEventListener(name, (event) => {
         if (!event.dataTransfer.types.includes("Files")) return;
         event.preventDefault();
         zone.classList.toggle("over", name === "dragover");
-        handler?.({ dataTransfer: event.dataTransfer, currentTarget: zone, preventDefault() {} });
+        handler?.(event);
       }, { signal });
     listen("dragover");
     listen("dragleave");
-    listen("drop", add);
-  }
-
-  #add(more) {
-    attached = [...attached, ...more];
-    this.#draw();
+    listen("drop", guarded(this.#problem, async ({ dataTransfer }) => add(await dropped(dataTransfer))));
   }
 
   #draw() {
@@ -122,8 +116,7 @@ export class Attachments {
         this.element.querySelector("input").focus();
       }, ".quiet");
       remove.ariaLabel = `Remove ${item.name}`;
-      const facts = [item.isFolder && count(item.files.length, "file"), size(bytesOf(item.files)), item.leftOut.length > 0 && `without ${item.leftOut.join(", ")}`];
-      return h("li", icon(item.isFolder ? "folder" : "file"), h("span", fileName(item.name), " ", h("small", facts.filter(Boolean).join(" · "))), remove);
+      return h("li", icon(item.isFolder ? "folder" : "file"), h("span", fileName(item.name), " ", h("small", prose(facts(item)))), remove);
     }));
   }
 }

@@ -56,7 +56,7 @@ export function guarded(problem, work) {
     if (busy) return;
     const target = event?.currentTarget;
     busy = true;
-    target?.setAttribute("aria-busy", "true");
+    target?.setAttribute?.("aria-busy", "true");
     problem.textContent = "";
     try {
       await work(event);
@@ -64,7 +64,7 @@ export function guarded(problem, work) {
       if (error.name !== "AbortError") problem.textContent = error.message;
     } finally {
       busy = false;
-      target?.removeAttribute("aria-busy");
+      target?.removeAttribute?.("aria-busy");
     }
   };
 }

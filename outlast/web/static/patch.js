@@ -73,7 +73,9 @@ export function diffLines(lines, first = 40) {
 export const linesOf = (text) => text.replace(/\n$/, "").split("\n");
 
 export function replacement(old, fresh) {
-  const [before, after] = [old, fresh].map((text) => (text ? linesOf(text) : []));
+  // A last line break is shown, as an empty line, only where the edit adds or removes it.
+  const showsBreak = old && fresh && old.endsWith("\n") !== fresh.endsWith("\n");
+  const [before, after] = [old, fresh].map((text) => (showsBreak ? text.split("\n") : text ? linesOf(text) : []));
   const [start, end] = shared(before, after);
   const marked = (mark, lines) => lines.map((line) => mark + line);
   return diffLines([

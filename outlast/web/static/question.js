@@ -12,7 +12,7 @@ import { exact, prose } from "./text.js";
 const KINDS = {
   question: [" asks"],
   go_on: [" waits for your answer", "Let it go on"],
-  accept: [" waits for you to accept its answer", "Accept"],
+  accept: [" has replied, and waits for your answer", "Accept"],
 };
 
 export class QuestionCard extends Card {

@@ -66,12 +66,13 @@ export function startPage(_, signal) {
     const fields = { prompt: prompt.value, agent: agent.value(), id: id.value.trim() || id.placeholder, ...check.value(), limits: limits.value(), labels: labelsOf(labels.value) };
     const body = new FormData();
     for (const [name, value] of Object.entries(fields)) if (value) body.set(name, typeof value === "string" ? value : JSON.stringify(value));
-    attachments.addTo(body);
+    await attachments.addTo(body);
     fill(taken);
     try {
       await send(body, progress);
     } catch (error) {
       if (error.kind === "task_exists") return showTaken(fields.id);
+      if (!error.kind && error.name !== "AbortError") await attachments.checkUnchanged();
       throw error;
     }
     draft.clear();

@@ -92,7 +92,7 @@ function fork(id, step) {
 function heading({ kind, agent, summary, call }, hasCall) {
   if (kind === "model") return prose(agent);
   if (kind === "tool") return h("code", exact(hasCall ? call.tool : summary));
-  return KINDS[kind] ?? kind;
+  return kind === "resume" && summary.startsWith("forked") ? "Forked" : (KINDS[kind] ?? kind);
 }
 
 /**
