@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from outlast.core.errors import Error as Error
     from outlast.core.errors import Outage as Outage
     from outlast.core.errors import OutlastError as OutlastError
+    from outlast.core.media import Media as Media
     from outlast.manifests import S3 as S3
     from outlast.manifests import AzureBlob as AzureBlob
     from outlast.manifests import Dir as Dir
@@ -61,6 +62,7 @@ _EXPORTS = {
     "core.contracts": ["Limits", "Status"],
     "core.conversation": ["Image"],
     "core.errors": ["Error", "Outage", "OutlastError"],
+    "core.media": ["Media"],
     "manifests": ["S3", "AzureBlob", "Dir", "File", "Git", "Local", "Manifest", "Mount"],
     "models.config": ["Model", "Prices"],
     "sandboxes.config": ["Sandbox"],

@@ -17,6 +17,7 @@ OUTCOME_UNKNOWN = (
 )
 ONLY_COMMENTARY = "Go on: call a tool, or give your final answer."
 NOT_RUN = "Not run: a person stepped in before this call."
+ANSWER_FOLLOWS = "The answer is in the next message."
 NO_ANSWER = "The person gave no answer. Use your own judgement."
 NO_EVENT = "Timed out: the event did not come."
 WAIT_INTERRUPTED = "The wait ended early, because a person has sent you a message."

@@ -43,6 +43,8 @@ class Conversation:
         if body or not (self._brief and entry.kind == "model"):
             yield self._heading(entry, changed)
             yield from body
+        if entry.usage and not self._brief:
+            yield line((MARGIN + ", ".join(filter(None, [entry.model, views.spending(entry.usage)])), "dim"))
 
     def _heading(self, entry: "LogEntry", changed: bool) -> Text:
         title, style = {
@@ -75,6 +77,8 @@ class Conversation:
         for message in entry.messages:
             if isinstance(message, Reply):
                 yield from self._prose(message.text.removeprefix(streamed))
+                if message.rejection:
+                    yield from self._prose(f"The server rejected a call: {message.rejection}", "yellow")
                 if message.cut_off:
                     yield line((f"{MARGIN}The reply was cut off at the model's limit.", "yellow"))
                 for call in () if self._brief else message.calls:
@@ -87,6 +91,8 @@ class Conversation:
                     yield line((f"{OUTPUT_MARGIN}({count(len(message.images), 'image')})", "dim"))
             else:
                 yield from self._said(entry, message, streamed)
+                for file in message.media:
+                    yield line((f"{MARGIN}with {file.name}", "dim"))
 
     def _said(self, entry: "LogEntry", message: UserMessage, streamed: str) -> Iterator[Text]:
         if message.source == "person":

@@ -46,6 +46,10 @@ Files = Annotated[
     list[str] | None,
     Option("--file", metavar="PATH", help="Copy a file or directory to /workspace/<its name>. Repeatable."),
 ]
+MediaFiles = Annotated[
+    list[str] | None,
+    Option("--media", metavar="PATH", help="Show the model an image or a PDF with the text. Repeatable."),
+]
 Includes = Annotated[
     list[str] | None,
     Option(

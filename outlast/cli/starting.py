@@ -27,6 +27,7 @@ class _NewTask:
     id: str | None
     files: list[str]
     include: list[str]
+    media: list[str]
     mounts: list[str]
     verify: str | None
     attempts: int
@@ -50,6 +51,7 @@ class _NewTask:
                 id=self.id,
                 files=self.files,
                 include=self.include,
+                media=self.media,
                 manifest=Manifest.of_files(self.mounts, mount=True) if self.mounts else None,
                 limits=self.limits,
                 verify=self.verify,
@@ -69,6 +71,7 @@ def start(
     id: options.NewId = None,
     files: options.Files = None,
     include: options.Includes = None,
+    media: options.MediaFiles = None,
     mounts: options.Mounts = None,
     verify: options.Verify = None,
     attempts: options.Attempts = 1,
@@ -86,6 +89,7 @@ def start(
         id,
         files or [],
         include or [],
+        media or [],
         mounts or [],
         verify,
         attempts,
@@ -111,6 +115,7 @@ def run(
     id: options.NewId = None,
     files: options.Files = None,
     include: options.Includes = None,
+    media: options.MediaFiles = None,
     mounts: options.Mounts = None,
     verify: options.Verify = None,
     attempts: options.Attempts = 1,
@@ -136,6 +141,7 @@ def run(
         id,
         files or [],
         include or [],
+        media or [],
         mounts or [],
         verify,
         attempts,
@@ -185,6 +191,7 @@ async def watch(
 async def resume(
     task: options.Task,
     message: Annotated[str | None, Argument(metavar="MESSAGE", help="What the agent reads first.")] = None,
+    media: options.MediaFiles = None,
     agent: options.AgentName = None,
     app: options.AppToServe = None,
     watch: Annotated[bool, Option("--watch", help="Follow the task, as `run` does.")] = False,
@@ -200,15 +207,17 @@ async def resume(
     limits = options.limits(max_turns, max_tokens, max_seconds, max_cost)
     with connected() as stack:
         client, before = stack.client, await stack.client.status(task)
-        if before.state == "completed" and not message:
+        if before.state == "completed" and not (message or media):
             raise OutlastError("task_ended", f"Task {task} is completed; give it a message to go on with")
         if watch or app or (stack.server and not await stack.has_worker(task)):
             async with stack.working(app, task, agent):
                 project = client.settings.project
-                await client.resume(task, message, limits=limits, agent=agent, project=project)
+                await client.resume(
+                    task, message, media=media or [], limits=limits, agent=agent, project=project
+                )
                 await follow(stack, task, from_step=before.step + 1 if before.agent else 0)
         else:
-            await client.resume(task, message, limits=limits, agent=agent)
+            await client.resume(task, message, media=media or [], limits=limits, agent=agent)
             if before.ended:
                 await _see_it_begin(stack, task, after=before.step if before.agent else -1)
             else:
@@ -220,6 +229,7 @@ async def fork(
     task: options.Task,
     step: Annotated[int, Option(metavar="N", help="The step whose conversation and files it starts with.")],
     say: Annotated[str | None, Option(metavar="TEXT", help="What the agent reads first.")] = None,
+    media: options.MediaFiles = None,
     app: options.AppOfTask = None,
     agent: options.AgentName = None,
     id: options.NewId = None,

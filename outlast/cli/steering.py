@@ -49,6 +49,7 @@ async def reject(
 def say(
     task: options.Task,
     text: Annotated[str, Argument(metavar="TEXT", help="With -, it is read from stdin.")],
+    media: options.MediaFiles = None,
     reply_to: Annotated[
         str | None, Option(metavar="QUESTION", help="Refuse the message unless this question is still open.")
     ] = None,
@@ -59,7 +60,7 @@ def say(
 
     async def work() -> None:
         with connected() as stack:
-            await stack.client.say(task, message, by=options.who(by), reply_to=reply_to)
+            await stack.client.say(task, message, media=media or [], by=options.who(by), reply_to=reply_to)
             terminal.note(f"Sent to {task}.")
             await stack.warn_if_no_worker(task)
 

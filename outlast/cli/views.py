@@ -37,13 +37,13 @@ def moment(at: datetime) -> str:
 
 
 def usage(used: Usage) -> str:
+    return f"{count(used.turns, 'turn')}, {spending(used)}, {duration(used.seconds)} of work"
+
+
+def spending(used: Usage) -> str:
     cached = f" ({used.cached_tokens:,} cached)" if used.cached_tokens else ""
-    parts = [
-        count(used.turns, "turn"),
-        count(used.tokens, "token") + cached,
-        f"{duration(used.seconds)} of work",
-    ]
-    return ", ".join([*parts, f"cost {used.cost:,.4f}"] if used.cost else parts)
+    cost = f", cost {used.cost:,.{4 if used.cost >= 0.001 else 6}f}" if used.cost else ""
+    return count(used.tokens, "token") + cached + cost
 
 
 def sandbox(box: SandboxStatus) -> str:

@@ -28,6 +28,7 @@ from outlast.core.contracts import (
 )
 from outlast.core.error_kinds import BAD_EDIT, BAD_INPUT, UNKNOWN_APPROVAL, WRONG_STORE
 from outlast.core.errors import Error, Outage, OutlastError
+from outlast.core.media import MediaSource, read_media
 from outlast.core.projects import Project
 from outlast.core.queues import project_queue
 from outlast.core.text import preview, well_formed
@@ -36,8 +37,8 @@ from outlast.engine.requests import request_from
 from outlast.manifests import Manifest
 from outlast.manifests.resolve import Resolved, resolve
 from outlast.storage.checkpoints.message_log import MessageLog
-from outlast.storage.checkpoints.records import Origin, Request
-from outlast.storage.checkpoints.task_store import TaskStore, digest
+from outlast.storage.checkpoints.records import Origin, Request, StoredMessage
+from outlast.storage.checkpoints.task_store import TaskStore, content_digest
 from outlast.storage.checkpoints.uses import Use
 from outlast.temporal import rpc
 
@@ -65,6 +66,7 @@ class Client(Launcher):
         id: str | None = None,
         files: Sequence[str | PathLike[str]] = (),
         include: Sequence[str | PathLike[str]] = (),
+        media: Sequence[MediaSource] = (),
         manifest: Manifest | None = None,
         git: GitSource | Mapping[str, str] | None = None,
         workspace: Workspace | Sequence[Workspace] | None = None,
@@ -81,6 +83,7 @@ class Client(Launcher):
 
         `files` and `manifest` go straight to the store. `progress` is told the bytes done and in all.
         `notice` is told which files were left out, and `include` names those that should come anyway.
+        `media` are images and PDFs that the model sees with the prompt.
         With `background`, Temporal serves other tasks first.
         """
         if not (prompt.strip() or workspace):
@@ -98,6 +101,7 @@ class Client(Launcher):
             context=context,
             labels=labels or {},
         )
+        shown = await asyncio.to_thread(read_media, media) if media else ()
         tree = Manifest.of_files(files) | manifest if manifest else Manifest.of_files(files)
         tree = tree.including(include)
 
@@ -107,7 +111,10 @@ class Client(Launcher):
                 resolved = resolve(tree, task_store.task, self.snapshots, self.store, progress)
             for line in resolved.notices:
                 notice(line)
-            return request_from(task_store, given, resolved, self.settings.project_queue)
+            plain = request_from(task_store, given, resolved, self.settings.project_queue)
+            return plain.but(
+                media=task_store.add_text(StoredMessage(text="", media=shown)) if shown else None
+            )
 
         project = self.settings.project
         await self._launch(task_store, given, request, project, is_new=id is None, background=background)
@@ -156,6 +163,7 @@ class Client(Launcher):
         step: int,
         *,
         say: str | None = None,
+        media: Sequence[MediaSource] = (),
         by: str | None = None,
         agent: str | None = None,
         id: str | None = None,
@@ -169,6 +177,7 @@ class Client(Launcher):
         await asyncio.to_thread(stored.checkpoint_at, origin, step)
         first = await asyncio.to_thread(origin.request)
         assert first, "A task with a checkpoint has a request"
+        content = await _content(say, media)
         project = project or await self._project_of(origin)
         given = checked(
             TaskInput,
@@ -179,7 +188,7 @@ class Client(Launcher):
             attempts=attempts,
             context=first.context,
             labels=first.labels,
-            say=await self._message(task_store, say, by),
+            say=await self._message(task_store, content, by),
         )
 
         def request() -> Request:
@@ -188,7 +197,7 @@ class Client(Launcher):
                 task_store, given, Resolved(), project_queue(self.settings.task_queue, project)
             )
             return plain.but(
-                forked_from=Origin(task=task, step=step), first_message=say and digest(_text(say))
+                forked_from=Origin(task=task, step=step), first_message=content and content_digest(content)
             )
 
         await self._launch(
@@ -201,6 +210,7 @@ class Client(Launcher):
         task: str,
         message: str | None = None,
         *,
+        media: Sequence[MediaSource] = (),
         limits: Limits | None = None,
         agent: str | None = None,
         by: str | None = None,
@@ -217,8 +227,8 @@ class Client(Launcher):
                 raise OutlastError(
                     "still_running", f"Task {task} has not ended, so its limits and agent stand"
                 )
-            if message:
-                await self.say(task, message, by=by, id=message_id)
+            if message or media:
+                await self.say(task, message or "", media=media, by=by, id=message_id)
             await self._signal(task, "resume")
             return
         if not (request := await asyncio.to_thread(task_store.request)):
@@ -227,20 +237,23 @@ class Client(Launcher):
         await asyncio.to_thread(task_store.uses.add, Use(kind="start"))
         if ended := await self._describe(task):
             await signals.store_signals(await self.temporal(), task_store, ended.run_id, closed=True)
-        say = await self._message(task_store, message, by, id=message_id)
+        say = await self._message(task_store, await _content(message, media), by, id=message_id)
         project = project or await self._project_of(task_store)
         try:
             await self._start_workflow(
                 request, project, again=True, like=ended, say=say, agent=agent, limits=limits or Limits()
             )
         except WorkflowAlreadyStartedError:
-            await self.resume(task, message, limits=limits, agent=agent, by=by, message_id=message_id)
+            await self.resume(
+                task, message, media=media, limits=limits, agent=agent, by=by, message_id=message_id
+            )
 
     async def say(
         self,
         task: str,
         text: str,
         *,
+        media: Sequence[MediaSource] = (),
         by: str | None = None,
         id: str | None = None,
         reply_to: str | None = None,
@@ -250,10 +263,10 @@ class Client(Launcher):
         A message that is sent again with the same `id` is read once. With `reply_to`, it is refused if
         that question is no longer open.
         """
-        task_store = self._task_store(task)
-        say = await self._message(task_store, text, by, id=id, reply_to=reply_to)
-        assert say
-        if await asyncio.to_thread(_was_sent, MessageLog(task_store), id, _text(text)):
+        task_store, content = self._task_store(task), await _content(text, media)
+        say = await self._message(task_store, content, by, id=id, reply_to=reply_to)
+        assert say and content
+        if await asyncio.to_thread(_was_sent, MessageLog(task_store), id, content):
             return
         if reply_to and (description := await self._describe(task)) and rpc.is_open(description):
             question = (await rpc.published_status(description)).question
@@ -266,10 +279,10 @@ class Client(Launcher):
     async def send(self, task: str, name: str, data: Any = None, *, id: str | None = None) -> None:
         """Send an event to the tool `wait_for_event`. One that comes early is kept."""
         task_store, event = self._task_store(task), checked(SentEvent, name=name, data=data, id=id)
-        text = signals.stored_event(event, "").text
-        if len(text.encode()) > MAX_SIGNAL_BYTES:
+        content = signals.stored_event(event, "")
+        if len(content.text.encode()) > MAX_SIGNAL_BYTES:
             raise OutlastError("too_long", f"The event's data is over {MAX_SIGNAL_BYTES:,} bytes")
-        if not await asyncio.to_thread(_was_sent, MessageLog(task_store, name), id, text):
+        if not await asyncio.to_thread(_was_sent, MessageLog(task_store, name), id, content):
             await self._send(task_store, "event", event)
 
     async def model_request(self, task: str, step: int | None = None) -> dict[str, Any]:
@@ -352,22 +365,23 @@ class Client(Launcher):
         raise Outage("still_ending", f"Task {task} is still ending, which needs a worker; try again then")
 
     async def _message(
-        self, task_store: TaskStore, text: str | None, by: str | None, **ids: str | None
+        self, task_store: TaskStore, content: StoredMessage | None, by: str | None, **ids: str | None
     ) -> Say | None:
-        """A long text goes to the store, so that workflow history stays small."""
-        if text is None:
+        """A long text, or one with media, goes to the store, so that workflow history stays small."""
+        if content is None:
             return None
-        say = checked(Say, text=_text(text), by=by, **ids)
-        if len(say.text) <= MAX_INLINE_MESSAGE:
+        say = checked(Say, text=content.text, by=by, **ids)
+        if len(say.text) <= MAX_INLINE_MESSAGE and not content.media:
             return say
         description = await self._describe(task_store.task)
         if description and not await asyncio.to_thread(task_store.request):
             # No worker has begun the task yet, or this store is not the task's.
-            if (await rpc.published_status(description)).agent or len(say.text.encode()) > MAX_SIGNAL_BYTES:
+            fits_a_signal = len(say.text.encode()) <= MAX_SIGNAL_BYTES and not content.media
+            if (await rpc.published_status(description)).agent or not fits_a_signal:
                 message = f"{self.store.url} lacks task {task_store.task}; check OUTLAST_STORE"
                 raise OutlastError(WRONG_STORE, message)
             return say
-        name = await asyncio.to_thread(task_store.add_text, say.text)
+        name = await asyncio.to_thread(task_store.add_text, content)
         return say.model_copy(update={"text": preview(say.text, 200), "stored": name})
 
     async def _send(self, task_store: TaskStore, name: str, body: Say | SentEvent) -> None:
@@ -401,10 +415,19 @@ class Client(Launcher):
         raise OutlastError("task_ended", f"Task {task} has ended ({state}); `outlast resume` starts it again")
 
 
-def _was_sent(log: MessageLog, message_id: str | None, text: str) -> bool:
+async def _content(text: str | None, media: Sequence[MediaSource]) -> StoredMessage | None:
+    if not media:
+        return None if text is None else StoredMessage(text=_text(text))
+    files = await asyncio.to_thread(read_media, media)
+    # Empty text would only let the task go on.
+    words = _text(text) if text and text.strip() else ", ".join(file.name for file in files)
+    return StoredMessage(text=words, media=files)
+
+
+def _was_sent(log: MessageLog, message_id: str | None, content: StoredMessage) -> bool:
     """Blocking. An id stands for its whole message."""
     number = log.number_of(message_id) if message_id else None
-    if number and (earlier := log.get(number)) and earlier.text != text:
+    if number and (earlier := log.get(number)) and content_digest(earlier) != content_digest(content):
         raise OutlastError("id_reused", f"The id {preview(message_id or '')!r} was sent with other content")
     return number is not None
 

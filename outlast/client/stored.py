@@ -69,7 +69,9 @@ def log(task_store: TaskStore, first: int, last: int | None) -> Iterator[LogEntr
 
 def log_entry(checkpoint: Checkpoint) -> LogEntry:
     messages: list[Message] = [
-        message.model_copy(update={"items": (), "origin": ""}) if isinstance(message, Reply) else message
+        message.model_copy(update={"items": (), "origin": "", "prefix": ""})
+        if isinstance(message, Reply)
+        else message
         for message in checkpoint.messages
         if checkpoint.kind != "compaction"
         or (isinstance(message, UserMessage) and message.source == "summary")
@@ -82,6 +84,8 @@ def log_entry(checkpoint: Checkpoint) -> LogEntry:
         at=checkpoint.at,
         messages=messages,
         call=checkpoint.call,
+        model=checkpoint.model,
+        usage=checkpoint.spent,
         workspace=checkpoint.workspace.id,
     )
 

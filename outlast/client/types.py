@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from outlast.core.contracts import Approval, Question, State, Status
+from outlast.core.contracts import Approval, Question, State, Status, Usage
 from outlast.core.conversation import Message
 from outlast.storage.checkpoints.records import CallRecord, StepKind
 
@@ -71,6 +71,9 @@ class LogEntry(BaseModel):
     messages: list[Message]
     """What the step added to the conversation. For a compaction, its summary."""
     call: CallRecord | None = None
+    model: str | None = None
+    usage: Usage | None = None
+    """The tokens and cost of the model requests since the step before, unfinished ones included."""
     workspace: str
     """Differs from the step before if files changed."""
 

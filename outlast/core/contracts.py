@@ -13,6 +13,7 @@ from pydantic import (
     PositiveInt,
     StrictBool,
     ValidationError,
+    model_validator,
 )
 from pydantic_core import to_json
 
@@ -235,6 +236,12 @@ class Usage(BaseModel):
     """Null once a model with unknown prices has been used."""
     partial_cost: float = 0
     """While `cost` is null, the cost of the models whose prices are known."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tokens_are_not_free(cls, fields: Any) -> Any:
+        """Stored records leave nulls out."""
+        return {"cost": None} | fields if isinstance(fields, dict) and fields.get("input_tokens") else fields
 
     @property
     def tokens(self) -> int:

@@ -33,6 +33,7 @@ def check_same_request(
 ) -> None:
     """Raises `task_exists` if the two differ, or differ in one of the input fields named by `only`."""
     same = {name: getattr(stored, name) == getattr(again, name) for name in _COPIED}
+    same["media"] = stored.media == again.media
     same["origin"] = stored.forked_from == again.forked_from
     same["say"] = only is not None or stored.first_message == again.first_message
     same["workspace"] = len(stored.workspaces) == len(given.workspaces) and all(

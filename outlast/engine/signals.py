@@ -86,8 +86,10 @@ def note_stored(task_store: TaskStore, run: str, signals: int) -> None:
 
 
 def stored_message(task_store: TaskStore, say: Say, default_id: str | None) -> StoredMessage:
-    text = (task_store.text(say.stored) if say.stored else None) or well_formed(say.text)
-    return StoredMessage(text=text, by=say.by, id=say.id or default_id, reply_to=say.reply_to)
+    content = (task_store.text(say.stored) if say.stored else None) or StoredMessage(
+        text=well_formed(say.text)
+    )
+    return content.but(by=say.by, id=say.id or default_id, reply_to=say.reply_to)
 
 
 async def decision_time(client: Client, task: str, run_id: str, decision: Decision) -> datetime | None:

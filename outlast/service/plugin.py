@@ -20,6 +20,7 @@ from outlast.core.errors import Error
 from outlast.core.queues import holder_queue, project_of_queue, shared_queue
 from outlast.core.settings import Settings
 from outlast.engine.telemetry.observer import Observer
+from outlast.engine.telemetry.propagation import PassOnTraceContext
 from outlast.service.host import Host
 from outlast.storage.stores import identify, open_store
 from outlast.storage.stores.base import Store
@@ -174,7 +175,7 @@ def _with_activities(config: WorkerConfig, host: Host) -> WorkerConfig:
     throttle = timedelta(seconds=host.options.heartbeat_timeout_s / 6)
     config["identity"] = str(host.identity)
     config["activities"] = [*config["activities"], *host.activities]
-    config["interceptors"] = [*config["interceptors"], host.interceptor]
+    config["interceptors"] = [*config["interceptors"], host.interceptor, PassOnTraceContext()]
     config["max_heartbeat_throttle_interval"] = min(config["max_heartbeat_throttle_interval"], throttle)
     config["graceful_shutdown_timeout"] = max(config["graceful_shutdown_timeout"], SHUTDOWN_GRACE)
     sticky = config["sticky_queue_schedule_to_start_timeout"]

@@ -22,6 +22,7 @@ from outlast.core.settings import Settings
 from outlast.engine.telemetry.metrics import temporal_runtime
 from outlast.temporal import rpc
 from outlast.testing import call, error, say
+from outlast.workflows.updates import INBOX_SIGNAL
 from tests.support.servers import free_port
 from tests.support.waiting import until_async
 
@@ -96,7 +97,7 @@ async def test_a_task_shows_in_metrics_traces_and_logs(deployment, collector):
     task = await client.start("CONFIDENTIAL prompt")
     [approval] = await deployment.approvals(task)
     [child] = (await (await deployment.handle(task)).describe()).raw_description.pending_children
-    await (await deployment.handle(child.workflow_id)).signal("handoff_mail", "nonsense")
+    await (await deployment.handle(child.workflow_id)).signal(INBOX_SIGNAL, "nonsense")
     await (await deployment.handle(task)).signal("decide", "nonsense")
     await client.approve(task, approval.id)
     status = await client.wait(task)
@@ -154,7 +155,7 @@ async def test_a_task_shows_in_metrics_traces_and_logs(deployment, collector):
     for part, count in {
         "Retrying": 2,
         "Ignored a decision": 1,
-        "handoff_mail": 1,
+        INBOX_SIGNAL: 1,
         "Ended: completed": 1,
     }.items():
         assert sum(part in line["message"] for line in lines) == count, part

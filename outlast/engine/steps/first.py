@@ -70,7 +70,7 @@ def first_checkpoint(runtime: Runtime, request: Request, given: TaskInput, run: 
     else:
         manifest, conflicts = _own_files(runtime, request, agent)
 
-    messages: list[Message] = [UserMessage(text=request.prompt, source="prompt")]
+    messages: list[Message] = [_prompt(runtime, request)]
     if manifest.snapshot.files or manifest.mounts or manifest.descriptions:
         messages.append(UserMessage(text=describe(manifest, runtime.snapshots)))
     messages += Briefing(runtime.snapshots, manifest.snapshot, (), runtime.app.secret_values()).at_start()
@@ -92,6 +92,11 @@ def first_checkpoint(runtime: Runtime, request: Request, given: TaskInput, run: 
     elif conflicts:
         state = transitions.with_warnings(state, [preview(f"Merge conflict: {'; '.join(conflicts)}", 160)])
     return first.but(messages=tuple(messages), workspace=manifest.snapshot, state=state)
+
+
+def _prompt(runtime: Runtime, request: Request) -> UserMessage:
+    stored = TaskStore(runtime.store, request.task).text(request.media) if request.media else None
+    return UserMessage(text=request.prompt, media=stored.media if stored else (), source="prompt")
 
 
 def with_attempts(state: TaskState, request: Request) -> TaskState:

@@ -29,7 +29,11 @@ async def unread(ctx: StepContext) -> dict[int, StoredMessage]:
 
 async def read_messages(ctx: StepContext) -> StepOutcome:
     stored, question = await unread(ctx), held_back(ctx.parent)
-    messages = [UserMessage(text=s.text, source="person", by=s.by) for s in stored.values() if s.text.strip()]
+    messages = [
+        UserMessage(text=s.text, media=s.media, source="person", by=s.by)
+        for s in stored.values()
+        if s.text.strip()
+    ]
     # Empty text releases only what its sender saw. A message of format 1 has no id, and names nothing.
     goes_on = question and any(each.reply_to == question.id or not each.id for each in stored.values())
     if not (messages or goes_on):

@@ -36,6 +36,8 @@ async def poll(ctx: StepContext, key: str, wanted: AskUser | Sleep | WaitForEven
 async def _ask(ctx: StepContext, key: str, wanted: AskUser) -> CallResult | Wait:
     asked = question_id(ctx.task, key)
     for number, message in (await unread(ctx)).items():
+        if message.reply_to == asked and message.media:  # A result cannot hold a PDF, so it stays a message.
+            return CallResult(text=prompts.ANSWER_FOLLOWS)
         if message.reply_to == asked:
             return CallResult(text=message.text if message.text.strip() else prompts.NO_ANSWER, answer=number)
     secrets = ctx.runtime.app.secret_values()

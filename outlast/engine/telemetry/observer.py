@@ -13,13 +13,11 @@ from temporalio.worker import (
     ActivityInboundInterceptor,
     ExecuteActivityInput,
     Interceptor,
-    WorkflowInterceptorClassInput,
 )
 
 from outlast.core.contracts import Status
 from outlast.engine.telemetry.logs import current_task
 from outlast.engine.telemetry.metrics import Metrics, MetricsSettings, temporal_runtime
-from outlast.engine.telemetry.propagation import PassOnTraceContext
 
 if TYPE_CHECKING:
     from outlast.engine.telemetry.traces import Traces
@@ -41,11 +39,6 @@ class Observer(Interceptor):
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
         return _Observed(next, self)
-
-    def workflow_interceptor_class(
-        self, input: WorkflowInterceptorClassInput
-    ) -> type[PassOnTraceContext] | None:
-        return PassOnTraceContext if self.traces else None
 
     async def close(self) -> None:
         if self.traces:

@@ -10,7 +10,16 @@ TRACE_HEADER = "_tracer-data"
 """Where Temporal's OpenTelemetry interceptors put it, in every language."""
 
 
-class PassOnTraceContext(worker.WorkflowInboundInterceptor):
+class PassOnTraceContext(worker.Interceptor):
+    """A tracing interceptor of the user's own on the same worker has the last word."""
+
+    def workflow_interceptor_class(
+        self, input: worker.WorkflowInterceptorClassInput
+    ) -> type[worker.WorkflowInboundInterceptor]:
+        return _Inbound
+
+
+class _Inbound(worker.WorkflowInboundInterceptor):
     def init(self, outbound: worker.WorkflowOutboundInterceptor) -> None:
         super().init(_Outbound(outbound))
 
@@ -33,4 +42,4 @@ class _Outbound(worker.WorkflowOutboundInterceptor):
 
 def _with_context(headers: Mapping[str, Payload]) -> Mapping[str, Payload]:
     context = workflow.info().headers.get(TRACE_HEADER)
-    return {**headers, TRACE_HEADER: context} if context else headers
+    return {TRACE_HEADER: context, **headers} if context else headers

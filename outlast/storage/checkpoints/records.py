@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from outlast.core.contracts import Approval, Child, Decided, Failure, GitSource, Limits, State, Usage
 from outlast.core.conversation import Image, Message, Workarounds
+from outlast.core.media import Media
 from outlast.core.protocol import Next
 from outlast.storage.checkpoints.manifest import Resolved, StoredMount
 from outlast.storage.snapshots import Snapshot
@@ -43,6 +44,8 @@ class Request(Record):
 
     task: str
     prompt: str
+    media: str | None = None
+    """The name of the stored text that holds the prompt's images and PDFs."""
     agent: str | None = None
     limits: Limits = Limits()
     verify: str | None = None
@@ -307,6 +310,7 @@ class StoredMessage(Record):
     """A person's message, or an event with its data as JSON."""
 
     text: str
+    media: tuple[Media, ...] = ()
     by: str | None = None
     id: str | None = None
     reply_to: str | None = None

@@ -112,14 +112,13 @@ class TaskStore:
     def add_upgrade(self, run: str, upgrade: Upgrade) -> None:
         self.add(f"upgrades/{run}", upgrade)
 
-    def text(self, name: str) -> str | None:
-        message = self.get(StoredMessage, f"texts/{name}")
-        return message.text if message else None
+    def text(self, name: str) -> StoredMessage | None:
+        return self.get(StoredMessage, f"texts/{name}")
 
-    def add_text(self, text: str) -> str:
-        """Store a message that is too long for a signal, and return its hash."""
-        name = digest(text)
-        self.add(f"texts/{name}", StoredMessage(text=text))
+    def add_text(self, message: StoredMessage) -> str:
+        """Store a message that is too large for a signal, and return its hash."""
+        name = content_digest(message)
+        self.add(f"texts/{name}", message)
         return name
 
     def end(self, step: int | None) -> End | None:
@@ -174,3 +173,7 @@ def numbered(folder: str, number: int) -> str:
 def digest(text: str) -> str:
     """Any text as a part of a key."""
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def content_digest(message: StoredMessage) -> str:
+    return digest("\0".join([message.text, *(file.model_dump_json() for file in message.media)]))
