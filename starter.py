@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from outlast.cli import batch, demo, doctor, reading, services, starting, steering, upkeep, workspace
+from outlast.cli import batch, demo, doctor, reading, services, shell, starting, steering, upkeep, workspace
 from outlast.cli.running import Command, as_command
 
 COMMANDS: dict[str, dict[str, Command]] = {
@@ -22,6 +22,7 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "watch": starting.watch,
         "log": reading.log,
         "request": reading.request,
+        "shell": shell.shell,
         "diff": workspace.diff,
         "apply": workspace.apply,
         "files": workspace.files,

@@ -4,16 +4,19 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
+from temporalio.envconfig import ClientConfig
+
 from outlast.agents.agent import Agent
 from outlast.core.settings import Settings
 from outlast.engine.sandboxes.manager import SandboxManager
+from outlast.engine.sandboxes.network import Networks
 from outlast.engine.sandboxes.task_sandbox import TaskSandbox
 from outlast.sandboxes.guest_client import Guest
 from outlast.sandboxes.registry import Providers
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
 from outlast.storage.checkpoints.records import Checkpoint
 from outlast.storage.snapshots import Snapshots
-from outlast.temporal.identity import worker_id
+from outlast.temporal.identity import claim_identity
 
 
 @asynccontextmanager
@@ -23,15 +26,24 @@ async def throwaway_sandbox(
     """Set up as the agent's own, but without its secrets, and with every mount read-only."""
     agent, head = replace(agent, secrets=()), replace(head, checkpoint=_detached(head.checkpoint))
     # As a deployment of its own it is safe from the workers' sweep. Its id is used again once it is free.
-    with worker_id(settings.model_copy(update={"task_queue": "outlast shell"})) as deployment:
+    with claim_identity(settings, server="none", store="", process="outlast shell") as identity:
+        deployment = identity.worker
         providers = Providers(settings, deployment, [agent.sandbox_config])
         provider = providers.validated(agent.sandbox_config)
         for left_by_a_crash in await provider.list():
             await provider.destroy(left_by_a_crash.name)
-        manager = SandboxManager(settings, deployment, providers, snapshots.store, snapshots)
+        temporal_address = ClientConfig.load_client_connect_config().get("target_host") or ""
+        networks = Networks(settings, providers, temporal_address)
+        networks.validate(agent)
+        manager = SandboxManager(settings, deployment, providers, snapshots.store, snapshots, networks)
         sandbox = TaskSandbox(manager, head.checkpoint.task)
         try:
             async with sandbox.lease(head, agent) as lease:
+                proxy = networks.proxy(agent, lease.handle.name)
+                if proxy and (policy := networks.policy(agent, head.checkpoint.state.granted_hosts)):
+                    gate = await proxy.open_gate(lease.step, "shell", policy)
+                    gate.allow_writes()  # Nothing here is ever run again, so a write needs no mark.
+                    gate.close()
                 yield lease.guest
         finally:
             await sandbox.destroy()
