@@ -130,9 +130,9 @@ async def test_the_home_survives_a_crash_a_follow_up_a_fork_and_gc_and_reaches_a
     after_crash = (await deployment.results(task))[1]
     assert after_crash.text.startswith("installed\n") and "/tmp" not in after_crash.notices[0]
     await client.resume(task, "Look.")
-    assert (await client.wait(task)).result.startswith("installed\n")
+    assert "\ninstalled\n" in (await client.wait(task)).result
     fork = await client.fork(task, 2, say="Look.")
-    assert (await client.wait(fork)).result.startswith("installed\n")
+    assert "\ninstalled\n" in (await client.wait(fork)).result
     assert not await client.entries(fork)
 
     await gc(client, timedelta(days=1), dry_run=False)
