@@ -40,7 +40,11 @@ class SandboxActivities(Activities):
 
     @activity.defn
     async def save_sandbox(self, step: Step) -> StepResult:
-        return await self.advance(step, save.save)
+        result = await self.advance(step, save.save)
+        session = self.runtime.sessions.get(step.task)
+        if handle := session and session.sandbox.handle:
+            result.release_pauses = self.runtime.sandboxes.providers.get(handle.provider).pauses
+        return result
 
     @activity.defn
     async def release_sandbox(self, step: Step) -> None:

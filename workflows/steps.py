@@ -82,7 +82,7 @@ class Steps:
 
     async def release_sandbox(self) -> None:
         state = self._state
-        if state.last.processes_alive:
+        if state.last.processes_alive and not state.last.release_pauses:
             state.asked = [each.model_copy(update={"notice": PROCESSES_STOPPED}) for each in state.asked]
         self._announce("sandbox: release")
         with suppress(ActivityError):  # The workers' sweep removes what is left.

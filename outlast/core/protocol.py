@@ -102,6 +102,8 @@ class StepResult(Wire):
     worker: str | None = None
     sandbox: SandboxStatus | None = None
     needs_restore: bool = False
+    release_pauses: bool = False
+    """From a save: a release would pause the sandbox, and end no process."""
     leaves_sandbox: bool = False
     """The agent that now takes over cannot use the sandbox."""
     must_finish: bool = False

@@ -156,3 +156,8 @@ class Provider(ABC):
     async def release(self, name: str) -> None:
         """Give the sandbox up for a wait. A provider that can pause it does so instead."""
         await self.destroy(name)
+
+    @property
+    def pauses(self) -> bool:
+        """Whether processes outlive a release."""
+        return type(self).release is not Provider.release

@@ -61,6 +61,8 @@ class Box:
         self.workspace_token = "0" * 32
         self.changes: list[Change] = []
         """What the last command changed."""
+        self.overlays: dict[str, list[Change]] = {}
+        """The same for the overlays that it was asked for. A new start restores these."""
         self._guest: Guest | None = None
 
     async def start(self, changes: Iterable[Change] = ()) -> None:
@@ -73,6 +75,7 @@ class Box:
             step=self.step,
             workspace_token=self.workspace_token,
             changes=lambda: changes,
+            overlays={name: changed.copy for name, changed in self.overlays.items()},
             environment=environment,
         )
 
@@ -94,6 +97,7 @@ class Box:
         timeout_s: float = 60,
         language: Literal["shell", "python"] = "shell",
         on_output: Callable[[str], None] = lambda text: None,
+        overlays: Sequence[str] = (),
     ) -> Outcome:
         guest = await self.guest()
         script = f"exec python3 -c {shlex.quote(script)}" if language == "python" else script
@@ -103,9 +107,11 @@ class Box:
             holds=self.workspace_token,
             operation=operation,
             store=_keep,
+            overlays=dict.fromkeys(overlays, _keep),
             on_output=on_output,
         )
         self.step, self.workspace_token, self.changes = self.step + 1, ran.workspace_token, ran.stored
+        self.overlays = ran.overlays
         return ran.outcome
 
     async def output(self, script: str, **options: Any) -> str:

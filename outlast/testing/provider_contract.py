@@ -11,6 +11,7 @@ import pytest
 import pytest_asyncio
 
 from outlast.sandboxes.config import Sandbox
+from outlast.sandboxes.guest_client import HOME, TEMPORARY
 from outlast.sandboxes.provider import SandboxLost
 from outlast.storage.snapshots.changes import Change
 from outlast.testing.fleet import Fleet
@@ -83,6 +84,18 @@ class ProviderContract:
 
         await box.start(checkpoint)
         assert await box.output("cat link; ls; test ! -e /tmp/outside") == "kept\nd\nlink"
+
+    async def test_the_home_and_the_temporary_files_are_restored_from_one_instant(self, fleet: Fleet) -> None:
+        box = await fleet.start()
+        files = "~/count /tmp/count"
+        writer = f"(while :; do for file in count {files}; do echo >> $file; done; done) >/dev/null 2>&1 &"
+        script = f"head -c 2000000 /dev/zero > big; {writer} until [ -e /tmp/count ]; do sleep 0.01; done"
+        assert (await box.run(script, overlays=(HOME, *TEMPORARY))).processes_alive
+        await fleet.provider.destroy(box.name)
+
+        await box.start(box.changes)
+        first, *_, last = map(int, (await box.output(f"stat -c %s count {files}")).split())
+        assert first - last in (0, 1)
 
     async def test_racing_workers_make_one_sandbox_that_only_their_deployment_lists(
         self, fleet: Fleet

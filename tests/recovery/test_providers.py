@@ -12,7 +12,7 @@ from tests.support.modal_server import ModalServer
 PROCESS = [
     shell("echo one >> log; sleep 600 >/dev/null 2>&1 & echo $! > /tmp/pid"),
     call("deploy", label="gated"),
-    shell("cat log; test -e /tmp/pid && kill -0 $(cat /tmp/pid) && echo alive; true"),
+    shell("cat log; grep -qs sleep /proc/$(cat /tmp/pid)/comm && echo alive; true"),
     say("Done."),
 ]
 
@@ -121,12 +121,19 @@ async def test_a_task_outlives_the_lifetime_of_its_modal_sandboxes(new_rig):
 @pytest.mark.parametrize("stuck", [False, True])
 async def test_e2b_pauses_for_an_approval_and_a_stuck_sandbox_is_left_behind(new_rig, stuck):
     async with new_rig(
-        PROCESS, sandbox="e2b", e2b_lifetime_s=5, release_after_s=0, heartbeat_timeout_s=None
+        PROCESS,
+        sandbox="e2b",
+        e2b_lifetime_s=5,
+        release_after_s=0,
+        keep_processes_s=0,
+        heartbeat_timeout_s=None,
     ) as rig:
         e2b = stand_in(rig, E2BServer)
         await rig.spawn()
         task = await rig.client.start("Go.")
-        sandbox = (await rig.until(task, has_let_go)).sandbox
+        waiting = await rig.until(task, has_let_go)
+        assert waiting.approvals[0].notice is None  # No process was stopped.
+        sandbox = waiting.sandbox
         paused = sandbox.name
         # The wait takes up more of the lifetime than a running sandbox could spare.
         await eventually(lambda: (now() - sandbox.started_at).total_seconds() > 2.5)
