@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from html import escape
 
-WIDTH, LEFT, TOP, ROW, LONGEST = 720, 170, 48, 46, 470
+WIDTH, LEFT, TOP, ROW, LONGEST = 720, 190, 48, 46, 450
 NOTES = {
     "Outlast": "isolated sandbox; conversation and files kept at every step",
     "Temporal's plugin": "no isolation in this run; conversation kept",
     "DBOS": "no sandbox; conversation kept",
     "LangGraph": "no sandbox; conversation kept",
-    "Two empty activities": "no model and no command: Temporal's own cost",
+    "LangGraph, not waiting": "no sandbox; goes on before the step is saved",
 }
 
 

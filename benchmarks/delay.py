@@ -8,12 +8,12 @@ from tests.support.servers import HOST
 
 
 @asynccontextmanager
-async def delayed(port: int, round_trip_s: float) -> AsyncIterator[str]:
-    """The URL at which `port` answers `round_trip_s` later. Bandwidth is not limited."""
+async def delayed(port: int, round_trip_s: float) -> AsyncIterator[int]:
+    """The port at which `port` answers `round_trip_s` later. Bandwidth is not limited."""
     connections: set[asyncio.StreamWriter] = set()
 
-    async def copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter, delay_s: float) -> None:
-        later = asyncio.get_running_loop().call_later
+    async def copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+        later, delay_s = asyncio.get_running_loop().call_later, round_trip_s / 2
         with suppress(ConnectionError):
             while data := await source.read(2**20):
                 later(delay_s, sink.write, data)
@@ -22,11 +22,11 @@ async def delayed(port: int, round_trip_s: float) -> AsyncIterator[str]:
     async def connect(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         connections.add(writer)
         answers, requests = await asyncio.open_connection(HOST, port)
-        await asyncio.gather(copy(reader, requests, round_trip_s), copy(answers, writer, 0))
+        await asyncio.gather(copy(reader, requests), copy(answers, writer))
 
     server = await asyncio.start_server(connect, HOST, 0)
     try:
-        yield f"http://{HOST}:{server.sockets[0].getsockname()[1]}"
+        yield server.sockets[0].getsockname()[1]
     finally:
         server.close()
         for connection in connections:

@@ -7,6 +7,9 @@ import os
 import sys
 import time
 import uuid
+from functools import reduce
+from itertools import pairwise
+from operator import add
 from pathlib import Path
 
 from pydantic import BaseModel, Field
@@ -22,6 +25,8 @@ class Job(BaseModel):
     commands: list[str] = [EDIT_AND_PRINT]
     """Taken in turn. `{n}` is the number of the pair, from 1."""
     think_s: float = 0
+    delegates: list["Job"] = []
+    """Given to sub-agents in a reply before the pairs."""
     then_deploy: bool = False
     """End with a call that needs approval."""
 
@@ -41,17 +46,21 @@ class Arrivals:
         lines = self._notes.read_text().split("\n")[:-1]
         return [float(line.split()[1]) for line in lines if line.startswith(job.id)]
 
-    def count(self) -> int:
-        return self._notes.read_text().count("\n")
+    def gaps(self, job: Job) -> list[float]:
+        """The time from each of the job's requests to the next."""
+        return [later - earlier for earlier, later in pairwise(self.of(job))]
 
 
 def reply(job: Job, request: ModelRequest) -> Turn:
-    if request.turn < job.pairs:
-        command = job.commands[request.turn % len(job.commands)].replace("{n}", str(request.turn + 1))
+    turn = request.turn - bool(job.delegates)
+    if turn < 0:
+        return reduce(add, (call("delegate", agent="coder", task=part.prompt) for part in job.delegates))
+    if turn < job.pairs:
+        command = job.commands[turn % len(job.commands)].replace("{n}", str(turn + 1))
         if "exec_command" in request.tools:  # The plugin's shell tool, spared its default login shell.
             return call("exec_command", cmd=command, login=False)
         return call("shell", command=command)
-    if request.turn == job.pairs and job.then_deploy:
+    if turn == job.pairs and job.then_deploy:
         return call("deploy")
     return say(request.last_result.strip().rpartition("\n")[2][-200:] or "Done.")
 

@@ -1,8 +1,10 @@
 """The peers' packages. Each is installed once, into an environment of its own in the user's cache."""
 
 import hashlib
+import re
 import subprocess
 import sys
+from importlib.metadata import distributions
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -11,7 +13,7 @@ REQUIREMENTS = {
     # The plugin fails with later releases of openai.
     "plugin": "temporalio-openai-agents==1.1.0 openai-agents==0.22.3 openai==3.59.0 temporalio==1.38.0",
     "dbos": "dbos==3.9.* openai==3.76.1",
-    "langgraph": "langgraph==1.3.* langgraph-checkpoint-sqlite openai==3.76.1",
+    "langgraph": "langgraph==1.3.* langgraph-checkpoint-postgres psycopg[binary] openai==3.76.1",
 }
 NO_TELEMETRY = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
@@ -32,3 +34,10 @@ def python_of(peer: str) -> Path:
         subprocess.run([*pip, *REQUIREMENTS[peer].split()], check=True)
         installed.touch()
     return python
+
+
+def versions(peer: str) -> dict[str, str]:
+    """Of the packages that were asked for by name, less the model's SDK."""
+    names = {re.split(r"[=\[]", requirement)[0] for requirement in REQUIREMENTS[peer].split()} - {"openai"}
+    [packages] = python_of(peer).parents[1].glob("lib/*/site-packages")
+    return {found.name: found.version for found in distributions(path=[str(packages)]) if found.name in names}

@@ -51,6 +51,11 @@ class Process:
             self.running.communicate()
 
     @property
+    def has_failed(self) -> bool:
+        """It ended by itself, and not by `kill`."""
+        return bool(self.running and (self.running.poll() or 0) > 0)
+
+    @property
     def cpu_s(self) -> float:
         assert self.running
         return sum(self.running.cpu_times()[:2])

@@ -4,11 +4,13 @@ import os
 import platform
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Literal
 
 import psutil
 from pydantic import BaseModel, Field, TypeAdapter
 
 ROOT = Path(__file__).parents[1]
+Size = Literal["quick", "usual", "long"]
 
 
 class Target(BaseModel):
@@ -36,6 +38,8 @@ class Result(BaseModel):
     table: list[list[str]]
     """The first row is the heading."""
     targets: list[Target] = []
+    headline: str = ""
+    versions: dict[str, str] = {}
     bars: dict[str, float] = {}
     """For the chart."""
     machine: str = Field(default_factory=_machine)
@@ -47,17 +51,17 @@ class Result(BaseModel):
 _FILE = TypeAdapter(dict[str, Result])
 
 
-def path(quick: bool = False) -> Path:
-    return ROOT / "build" / "bench" / ("quick.json" if quick else "results.json")
+def path(run: Size = "usual") -> Path:
+    return ROOT / "build" / "bench" / ("quick.json" if run == "quick" else "results.json")
 
 
-def load(quick: bool = False) -> dict[str, Result]:
-    return _FILE.validate_json(path(quick).read_bytes()) if path(quick).exists() else {}
+def load(run: Size = "usual") -> dict[str, Result]:
+    return _FILE.validate_json(path(run).read_bytes()) if path(run).exists() else {}
 
 
-def save(name: str, result: Result, quick: bool) -> None:
-    path(quick).parent.mkdir(parents=True, exist_ok=True)
-    path(quick).write_bytes(_FILE.dump_json(load(quick) | {name: result}, indent=1))
+def save(name: str, result: Result, run: Size) -> None:
+    path(run).parent.mkdir(parents=True, exist_ok=True)
+    path(run).write_bytes(_FILE.dump_json(load(run) | {name: result}, indent=1))
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -1,4 +1,4 @@
-"""What every contender shares: one Temporal server, one MinIO and one scripted model, all on loopback."""
+"""What every contender shares: Temporal, MinIO, PostgreSQL and the scripted model, all on loopback."""
 
 import os
 import shutil
@@ -6,21 +6,38 @@ import sys
 import tempfile
 import uuid
 from contextlib import AsyncExitStack
+from functools import cached_property
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
+from benchmarks.delay import delayed
 from benchmarks.model import Arrivals
+from benchmarks.postgres import Postgres
 from benchmarks.processes import Process
+from benchmarks.results import Size
 from tests.support.servers import HOST, Minio, Temporal, free_port
 
 T = TypeVar("T")
 
 
+class Distance(NamedTuple):
+    """What is added to a round trip."""
+
+    database_ms: int
+    """To Temporal or PostgreSQL."""
+    store_ms: int
+
+
+NEAR, FAR = Distance(0, 0), Distance(20, 50)
+
+
 class Rig:
     """Each row gets a new one, so that none inherits another's load."""
 
-    def __init__(self, quick: bool) -> None:
-        self.quick = quick
+    def __init__(self, size: Size) -> None:
+        self.size = size
+        self.versions: dict[str, str] = {}
+        """Of the peers that have taken part."""
         self.cleanup = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -40,8 +57,19 @@ class Rig:
     async def __aexit__(self, *_: object) -> None:
         await self.cleanup.aclose()
 
-    def scale(self, full: T, quick: T) -> T:
-        return quick if self.quick else full
+    def scale(self, usual: T, *, quick: T, long: T | None = None) -> T:
+        return {"quick": quick, "usual": usual, "long": long or usual}[self.size]
+
+    @cached_property
+    def postgres(self) -> Postgres:
+        self.versions["PostgreSQL"] = Postgres.version
+        return self.cleanup.enter_context(Postgres(self.directory / "postgres"))
+
+    async def away(self, port: int, round_trip_ms: int) -> int:
+        """The port at which a server seems that far away."""
+        if not round_trip_ms:
+            return port
+        return await self.cleanup.enter_async_context(delayed(port, round_trip_ms / 1000))
 
     def new_directory(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.directory))

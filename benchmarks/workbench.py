@@ -33,7 +33,7 @@ class Workbench:
         limits = Environment(max_files=self._settings.max_files, max_bytes=self._settings.max_workspace_bytes)
         changes = partial(self.snapshots.changes, snapshot)
         await self._guest.load(
-            step=self._step, stamp=self._workspace_token, changes=changes, environment=limits
+            step=self._step, workspace_token=self._workspace_token, changes=changes, environment=limits
         )
         self.snapshot = snapshot
 
@@ -47,7 +47,7 @@ class Workbench:
             on_output=lambda text: None,
         )
         assert ran.outcome.ok, ran.outcome.text
-        self._step, self._workspace_token, self.snapshot = self._step + 1, ran.stamp, ran.stored
+        self._step, self._workspace_token, self.snapshot = self._step + 1, ran.workspace_token, ran.stored
 
 
 @asynccontextmanager

@@ -1,6 +1,7 @@
 """One module for each benchmark. Each has `async def run(rig) -> Result`."""
 
 ROWS = (
+    "wait",
     "pairs",
     "crash",
     "start",
@@ -9,7 +10,11 @@ ROWS = (
     "transfer",
     "large_file",
     "sharing",
+    "subagents",
+    "proxy",
     "crowd",
     "waiting",
     "long_task",
+    "commands",
+    "demo",
 )

@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.contenders import Floor, Outlast, Plugin
 from benchmarks.model import Job
 from benchmarks.processes import timed
-from benchmarks.results import Result, duration, target
+from benchmarks.results import Result, duration, target, times
 from benchmarks.rig import Rig
 
 MISHAPS = [
@@ -23,14 +23,18 @@ def mishaps(event: Any) -> int:
 
 
 async def run(rig: Rig) -> Result:
-    tasks, pairs = rig.scale((200, 10), (20, 3))
-    table, targets = [["", "All done after", "Steps a second", "Timeouts and retries"]], []
+    tasks, pairs = rig.scale((200, 5), quick=(4, 1), long=(200, 10))
+    table, seconds, counts = (
+        [[f"{tasks} tasks of {pairs} pairs", "All done after", "Steps a second", "Timeouts and retries"]],
+        {},
+        {},
+    )
     for kind in (Outlast, Plugin, Floor):
         contender, jobs = await kind.warmed_up(rig), [Job(pairs=pairs, think_s=1) for _ in range(tasks)]
-        seconds = await timed(asyncio.gather(*map(contender.run, jobs)))
+        seconds[kind] = took = await timed(asyncio.gather(*map(contender.run, jobs)))
         contender.worker.kill()
-        count = sum([mishaps(event) for job in jobs for event in await contender.history(job)])
-        table.append([kind.name, duration(seconds), f"{tasks * (2 * pairs + 1) / seconds:.0f}", str(count)])
-        if kind is Outlast:
-            targets.append(target(f"{tasks} tasks at once", "no timeouts or retries", str(count), not count))
-    return Result(table=table, targets=targets)
+        counts[kind] = sum([mishaps(event) for job in jobs for event in await contender.history(job)])
+        table.append([kind.name, duration(took), f"{tasks * (2 * pairs + 1) / took:.0f}", str(counts[kind])])
+    lead, goal = seconds[Plugin] / seconds[Outlast], "2x the plugin; no timeouts or retries"
+    measured, met = f"{times(lead)}; {counts[Outlast]}", lead >= 2 and not counts[Outlast]
+    return Result(table=table, targets=[target(f"{tasks} tasks at once", goal, measured, met)])

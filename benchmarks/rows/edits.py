@@ -1,7 +1,6 @@
 """Small changes in Django's tree, and in one ten times larger. Outlast's time is that of a whole pair."""
 
 import asyncio
-from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
@@ -12,6 +11,7 @@ from benchmarks.results import Result, duration, size, target, times
 from benchmarks.rig import Rig
 from outlast.manifests import Local, Manifest
 from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.snapshots.embedded import object_key
 from tests.support.django_source import django_source
 
 # A different module each time.
@@ -32,13 +32,13 @@ async def by_outlast(
     """The median pair for each kind of change."""
     job = Job(pairs=steps * len(CHANGES), commands=in_order(steps))
     await outlast.run(job, manifest=Manifest({str(copy): Local(tree) for copy in range(copies)}))
-    pairs = [later - earlier for earlier, later in pairwise(rig.arrivals.of(job))]
+    pairs = rig.arrivals.gaps(job)
     return [median(pairs[first : first + steps]) for first in range(0, len(pairs), steps)], job
 
 
-async def by_git(rig: Rig, tree: Path, copies: int, steps: int) -> list[float]:
+async def by_git(rig: Rig, tree: Path, steps: int) -> list[float]:
     work = rig.new_directory()
-    await shell(f"for n in $(seq 0 {copies - 1}); do cp -a {tree} $n; done; git init -q; {COMMIT}", work)
+    await shell(f"cp -a {tree} 0; git init -q; {COMMIT}", work)
     await shell("sleep 1; git status --short", work)  # Or git would doubt every file of the last second.
     seconds = [await timed(shell(f"{command}; {COMMIT}", work)) for command in in_order(steps)]
     return [median(seconds[first : first + steps]) for first in range(0, len(seconds), steps)]
@@ -55,20 +55,20 @@ def written_by_edits(outlast: Outlast, job: Job, steps: int) -> list[list[int]]:
     written, known = [], snapshots.objects(task_store.at(0).workspace)
     for step in range(2, 2 * steps + 1, 2):
         needed = snapshots.objects(task_store.at(step).workspace)
-        written.append([sizes[key] for key in (task_store.step_key(step), *needed - known)])
+        written.append([sizes[key] for key in {task_store.step_key(step), *map(object_key, needed - known)}])
         known |= needed
     return written
 
 
 async def run(rig: Rig) -> Result:
-    tree, (steps, copies) = rig.directory / "django", rig.scale((100, 10), (20, 2))
+    tree, (steps, copies) = rig.directory / "django", rig.scale((32, 10), quick=(3, 2), long=(100, 10))
     await shell(f"cp -a {django_source().root} {tree}", rig.directory)
     await shell("find django -name '*.py' -size +0 -printf '0/%p\\n' | sort > modules", tree)
     outlast = await Outlast.warmed_up(rig)
     ours, job = await by_outlast(rig, outlast, tree, 1, steps)
     written = await asyncio.to_thread(written_by_edits, outlast, job, steps)
-    ours_larger, _ = await by_outlast(rig, outlast, tree, copies, 10)
-    git, git_larger = await by_git(rig, tree, 1, 10), await by_git(rig, tree, copies, 3)
+    ours_larger, _ = await by_outlast(rig, outlast, tree, copies, min(steps, 10))
+    git = await by_git(rig, tree, min(steps, 5))
 
     totals, writes = sorted(map(sum, written)), max(map(len, written))
     over = sum(total > 32_000 for total in totals)
@@ -76,10 +76,11 @@ async def run(rig: Rig) -> Result:
         f"median {size(median(totals))}; {over} of {steps} over, up to {size(totals[-1])}; {writes} writes"
     )
     growth = ours_larger[0] / ours[0]
-    columns = zip(CHANGES, ours, git, ours_larger, git_larger, strict=True)
+    others = max(ours_larger[1:]) / ours_larger[0]
+    columns = zip(CHANGES, ours, git, ours_larger, strict=True)
     return Result(
         table=[
-            ["Change", "Outlast", "git", f"Outlast, tree x{copies}", f"git, tree x{copies}"],
+            ["Change", "Outlast", "git", f"Outlast, tree x{copies}"],
             *([change, *map(duration, seconds)] for change, *seconds in columns),
         ],
         targets=[
@@ -88,5 +89,8 @@ async def run(rig: Rig) -> Result:
             ),
             target("What that edit stores", "at most 32 KB and 3 writes", stored, not over and writes <= 3),
             target(f"The same in a tree x{copies}", "at most twice the time", times(growth), growth <= 2),
+            target(
+                "A new directory or a temporary file there", "at most 2x an edit", times(others), others <= 2
+            ),
         ],
     )

@@ -1,4 +1,4 @@
-"""A file of 1 GB of random bytes: written, appended to, edited in place, and restored."""
+"""A large file of random bytes: written, appended to, edited in place, and restored."""
 
 import asyncio
 from contextlib import suppress
@@ -12,11 +12,12 @@ from benchmarks.processes import sampling, until
 from benchmarks.results import Result, duration, size, target
 from benchmarks.rig import Rig
 from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.snapshots.embedded import object_key
 
 CHANGES = {
     "Write it": "head -c {size} /dev/urandom > large",
     "Append a line": "echo more >> large",
-    "Edit in place": "printf edit | dd of=large bs=1 seek=100000000 conv=notrunc",
+    "Edit in place": "printf edit | dd of=large bs=1 seek=10000000 conv=notrunc",
 }
 
 
@@ -36,11 +37,13 @@ def added_by_steps(outlast: Outlast, job: Job) -> list[int]:
     task_store, snapshots = TaskStore(outlast.client.store, job.id), outlast.client.snapshots
     sizes = {stored.key: stored.size for stored in task_store.store.list("")}
     needed = [snapshots.objects(task_store.at(2 * pair).workspace) for pair in range(len(CHANGES) + 1)]
-    return [sum(sizes[key] for key in needed[pair + 1] - needed[pair]) for pair in range(len(CHANGES))]
+    return [
+        sum(sizes[object_key(key)] for key in needed[pair + 1] - needed[pair]) for pair in range(len(CHANGES))
+    ]
 
 
 async def run(rig: Rig) -> Result:
-    length, outlast = rig.scale(10**9, 2 * 10**8), await Outlast.warmed_up(rig)
+    length, outlast = rig.scale(5 * 10**8, quick=2 * 10**7, long=10**9), await Outlast.warmed_up(rig)
     commands = [command.replace("{size}", str(length)) for command in CHANGES.values()]
     job = Job(pairs=len(commands) + 1, commands=[*commands, "stat -c %s large"])
     async with (

@@ -1,4 +1,4 @@
-"""One task of 10,000 pairs, whose conversation is compacted about every 200."""
+"""One task of many pairs, whose conversation is compacted about every 200."""
 
 import asyncio
 from bisect import bisect
@@ -29,7 +29,7 @@ def stored_by_quarter(outlast: Outlast, job: Job, ends: list[float]) -> list[int
 
 async def run(rig: Rig) -> Result:
     outlast = await Outlast.warmed_up(rig)
-    job, began = Job(pairs=rig.scale(10_000, 400), commands=[EDIT_AND_PRINT]), monotonic()
+    job, began = Job(pairs=rig.scale(800, quick=40, long=10_000), commands=[EDIT_AND_PRINT]), monotonic()
     async with sampling(lambda: outlast.worker.memory, 1) as samples:
         await outlast.run(job)
 
@@ -37,7 +37,8 @@ async def run(rig: Rig) -> Result:
     ends = at[:: job.pairs // QUARTERS]
     stored = await asyncio.to_thread(stored_by_quarter, outlast, job, ends)
     memory = [max(samples[int(start - began) : int(end - began) + 1]) for start, end in pairwise(ends)]
-    slowing = (at[-1] - at[-101]) / (at[200] - at[100])
+    window = min(100, job.pairs // QUARTERS)
+    slowing = (at[-1] - at[-1 - window]) / (at[2 * window] - at[window])
     swelling, growth = memory[-1] / memory[0], stored[-1] / stored[0]
     quarters = zip(pairwise(ends), memory, stored, strict=True)
     return Result(
@@ -50,7 +51,10 @@ async def run(rig: Rig) -> Result:
         ],
         targets=[
             target(
-                f"{job.pairs:,} pairs", "last 100 at most 1.5x the second", times(slowing), slowing <= 1.5
+                f"{job.pairs:,} pairs",
+                f"last {window} at most 1.5x the second",
+                times(slowing),
+                slowing <= 1.5,
             ),
             target("Its memory, last quarter to first", "flat", times(swelling), swelling <= 1.1),
             target("What it stores, last quarter to first", "linear growth", times(growth), growth <= 1.1),

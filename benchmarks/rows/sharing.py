@@ -10,7 +10,7 @@ from tests.support.django_source import django_source
 
 
 async def run(rig: Rig) -> Result:
-    tasks, outlast = rig.scale(100, 5), await Outlast.warmed_up(rig)
+    tasks, outlast = rig.scale(8, quick=2, long=100), await Outlast.warmed_up(rig)
     table, content = [["Tasks", "Shared content", "The tasks' own folders"]], []
     for count in range(1, tasks + 1):
         await outlast.run(Job(pairs=0), files=[django_source().root])

@@ -1,41 +1,38 @@
-"""From starting a task to the result of its first command, on a running worker; and `outlast --help`."""
+"""From starting a task to the result of its first command, on a running worker."""
 
-import subprocess
-import sys
 import time
+from pathlib import Path
 from statistics import median
 
-from benchmarks.contenders import Outlast, Plugin
+from benchmarks.contenders import Outlast
 from benchmarks.model import Job
-from benchmarks.processes import timed
-from benchmarks.results import ROOT, Result, duration, target, times
+from benchmarks.results import Result, duration, target
 from benchmarks.rig import Rig
+from tests.support.django_source import django_source
 
-SDKS = ("temporalio", "openai", "modal", "boto3")
+THINK_S = 1.0
 
 
-def imports_of_help() -> set[str]:
-    command = [sys.executable, "-X", "importtime", "starter.py", "--help"]
-    log = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stderr
-    return {line.rpartition("|")[2].strip() for line in log.splitlines()}
+async def first_result(rig: Rig, outlast: Outlast, files: list[Path], think_s: float) -> tuple[float, float]:
+    """How long `start` takes, which stores the files, and how long the first result then takes."""
+    job, called = Job(pairs=1, think_s=think_s), time.monotonic()
+    await outlast.client.start(job.prompt, id=job.id, files=files)
+    started = time.monotonic()
+    await outlast.client.wait(job.id)
+    return started - called, rig.arrivals.of(job)[1] - started
 
 
 async def run(rig: Rig) -> Result:
-    table, targets = [["", "Start to the first command's result", "An ordinary pair", "Ratio"]], []
-    for kind in (Outlast, Plugin):
-        contender, firsts = await kind.warmed_up(rig), []
-        pair = await timed(contender.run(Job(pairs=50))) / 50
-        for _ in range(rig.scale(15, 5)):
-            job, began = Job(pairs=1), time.monotonic()
-            await contender.run(job)
-            firsts.append(rig.arrivals.of(job)[1] - began)
-        first = median(firsts)
-        table.append([kind.name, duration(first), duration(pair), times(first / pair)])
-        if kind is Outlast:
-            targets.append(
-                target("Start to first command", "under 3 pairs", times(first / pair), first < 3 * pair)
-            )
-
-    loaded = sorted(imports_of_help() & set(SDKS))
-    targets.append(target("`outlast --help`", "imports no SDK", ", ".join(loaded) or "none", not loaded))
-    return Result(table=table, targets=targets)
+    outlast, table = (
+        await Outlast.warmed_up(rig),
+        [["Workspace", "The model", "`start`", "Then, to the first result"]],
+    )
+    for name, files, think_s in [("Empty", [], 0.0), ("Django", [django_source().root], THINK_S)]:
+        rounds = [await first_result(rig, outlast, files, think_s) for _ in range(rig.scale(3, quick=1))]
+        starting, first = map(median, zip(*rounds, strict=True))
+        table.append([name, duration(think_s), duration(starting), duration(first)])
+    added, work = first - THINK_S, "Start to the first command's result, in Django"
+    return Result(
+        table=table,
+        targets=[target(work, "the model's time and 100 ms", f"+{duration(added)}", added <= 0.1)],
+    )

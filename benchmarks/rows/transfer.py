@@ -16,6 +16,7 @@ from outlast.storage.stores import Store
 from tests.support.django_source import django_source
 
 FIRST, RESTORE, LATER = "First snapshot", "Cold restore", "Restore after 1,000 edits"
+GOALS = {FIRST: 1.5, RESTORE: 2}
 
 
 async def pack(tree: Path, archive: Path, store: Store) -> None:
@@ -36,7 +37,11 @@ def edited(snapshots: Snapshots, snapshot: Snapshot, tree: Path) -> Snapshot:
 
 
 async def run(rig: Rig) -> Result:
-    tree, archive, rounds = django_source().root, rig.directory / "tree.tar.zst", rig.scale(5, 1)
+    tree, archive, rounds = (
+        django_source().root,
+        rig.directory / "tree.tar.zst",
+        rig.scale(3, quick=1, long=5),
+    )
     ours: dict[str, list[float]] = defaultdict(list)
     tar: dict[str, list[float]] = defaultdict(list)
     traffic: dict[str, tuple[int, int]] = {}
@@ -67,10 +72,15 @@ async def run(rig: Rig) -> Result:
     for work, (requests, moved) in traffic.items():
         floor = duration(median(tar[work])) if tar[work] else ""
         table.append([work, duration(median(ours[work])), str(requests), size(moved), floor])
-        if work != LATER:
-            ratio, goal = median(ours[work]) / median(tar[work]), "at most 2x tar; under 50 requests"
+        if work in GOALS:
+            ratio, goal = (
+                median(ours[work]) / median(tar[work]),
+                f"at most {GOALS[work]}x tar; under 50 requests",
+            )
             measured = f"{times(ratio)}; {requests} requests"
-            targets.append(target(f"{work} of Django", goal, measured, ratio <= 2 and requests < 50))
+            targets.append(
+                target(f"{work} of Django", goal, measured, ratio <= GOALS[work] and requests < 50)
+            )
     ageing = median(ours[LATER]) / median(ours[RESTORE])
     targets.append(target(LATER, "at most 1.5x a fresh restore", times(ageing), ageing <= 1.5))
     return Result(table=table, targets=targets)

@@ -1,4 +1,4 @@
-"""1,000 tasks that each run a command and then wait for approval."""
+"""Many tasks that each run a command and then wait for approval."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -14,7 +14,7 @@ from tests.support.sandboxes import live_sandboxes
 T = TypeVar("T")
 
 AT_ONCE = 10
-QUIET_S = 20
+QUIET_S = 10
 
 
 async def for_each(jobs: list[Job], action: Callable[[Job], Awaitable[T]]) -> list[T]:
@@ -29,7 +29,7 @@ async def for_each(jobs: list[Job], action: Callable[[Job], Awaitable[T]]) -> li
 
 async def run(rig: Rig) -> Result:
     outlast = await Outlast.warmed_up(rig)
-    jobs = [Job(pairs=1, then_deploy=True) for _ in range(rig.scale(1000, 20))]
+    jobs = [Job(pairs=1, then_deploy=True) for _ in range(rig.scale(100, quick=4, long=1000))]
     client, worker, temporal = outlast.client, outlast.worker, await outlast.temporal()
 
     async def start(job: Job) -> None:
@@ -47,7 +47,7 @@ async def run(rig: Rig) -> Result:
     for half in (jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :]):
         await for_each(half, start)
         memory.append(worker.memory)
-    await asyncio.sleep(outlast.settings.release_after_s + 5)
+    await asyncio.sleep(outlast.settings.release_after_s + 3)
     sandboxes = len(live_sandboxes(outlast.directory))
 
     before, cpu_s = sum(await for_each(jobs, events)), worker.cpu_s

@@ -1,9 +1,11 @@
-"""An agent loop as a DBOS workflow, on SQLite."""
+"""An agent loop as a DBOS workflow, on PostgreSQL."""
+
+import os
 
 import plain
 from dbos import DBOS, SetWorkflowID
 
-DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{plain.STATE}/dbos.sqlite"})
+DBOS(config={"name": "bench", "system_database_url": os.environ["DATABASE_URL"]})
 
 call_model = DBOS.step()(plain.call_model)
 run_tool = DBOS.step()(plain.run_tool)

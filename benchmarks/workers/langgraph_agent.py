@@ -1,10 +1,11 @@
-"""An agent loop as a LangGraph graph, with its SQLite checkpointer."""
+"""An agent loop as a LangGraph graph, with its PostgreSQL checkpointer."""
 
 import operator
+import os
 from typing import Annotated, TypedDict
 
 import plain
-from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.graph import END, START, StateGraph
 
 
@@ -25,9 +26,10 @@ def run(task: str, prompt: str) -> plain.Item:
     config = {"configurable": {"thread_id": task}, "recursion_limit": 100_000}
     begun = graph.get_state(config).values
     start = None if begun else {"task": task, "items": [{"role": "user", "content": prompt}]}
-    return graph.invoke(start, config)["items"][-1]
+    return graph.invoke(start, config, durability=os.environ["DURABILITY"])["items"][-1]
 
 
-with SqliteSaver.from_conn_string(str(plain.STATE / "langgraph.sqlite")) as saver:
+with PostgresSaver.from_conn_string(os.environ["DATABASE_URL"]) as saver:
+    saver.setup()
     graph = builder.compile(checkpointer=saver)
     plain.serve(run)

@@ -1,6 +1,8 @@
 """Outlast's agent, with every default but the limit on turns."""
 
-from outlast import Agent, tool
+import os
+
+from outlast import Agent, Sandbox, tool
 
 
 @tool(needs_approval=True)
@@ -9,4 +11,5 @@ def deploy() -> str:
     return "shipped"
 
 
-coder = Agent("coder", tools=[deploy], max_turns=100_000)
+hosts = os.environ["ALLOWED_HOSTS"].split()
+coder = Agent("coder", tools=[deploy], sandbox=Sandbox(network=hosts or False), max_turns=100_000)

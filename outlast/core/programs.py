@@ -19,6 +19,7 @@ PACKAGES = {
     "docker-compose": ("docker-compose", "5.5.1"),
     "llama-server": ("llama.cpp", "9222"),
     "minio": ("minio-server", "2025.01.20.14.49.07"),
+    "postgres": ("postgresql", "18.6"),
     "rclone": ("rclone", "1.73.3"),
     "rg": ("ripgrep", "15.2.0"),
     "weed": ("seaweedfs", "4.18"),
@@ -30,9 +31,12 @@ OLDEST = {"bwrap": (0, 8)}
 """An older one on PATH lacks options that Outlast uses, so the pinned one is taken instead."""
 
 
-def find(name: str) -> Path:
-    """The program's path. Blocks while it is installed, which happens once for each user."""
-    on_path = shutil.which(name)
+def find(name: str, *, pinned: bool = False) -> Path:
+    """The program's path. Blocks while it is installed, which happens once for each user.
+
+    With `pinned`, PATH is not searched.
+    """
+    on_path = None if pinned else shutil.which(name)
     if on_path and not (name in OLDEST and _is_older(on_path, OLDEST[name])):
         return Path(on_path).absolute()
     if name not in PACKAGES:

@@ -1,6 +1,6 @@
 """What a task costs as a whole, and while it waits."""
 
-from benchmarks.rows.start import SDKS, imports_of_help
+from benchmarks.rows.commands import SDKS, imports_of_help
 from outlast import Agent, tool
 from outlast.storage.snapshots.objects import SHARED
 from outlast.testing import call

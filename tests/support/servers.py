@@ -36,7 +36,7 @@ def free_port():
     raise RuntimeError(f"No free port in {PORTS}")
 
 
-class _Server:
+class Server:
     def __init__(self, directory):
         self.directory = Path(directory).absolute()
         self.directory.mkdir(parents=True, exist_ok=True)
@@ -74,7 +74,7 @@ class _Server:
             self.process.wait()
 
 
-class Minio(_Server):
+class Minio(Server):
     ACCESS_KEY = "testkey"
     SECRET_KEY = "testsecret"
 
@@ -131,7 +131,7 @@ class Minio(_Server):
             connection.close()
 
 
-class Temporal(_Server):
+class Temporal(Server):
     """The dev server, with the flags of the embedded one."""
 
     def __init__(self, directory, extra_args=()):

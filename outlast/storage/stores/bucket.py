@@ -104,7 +104,7 @@ class Bucket(ABC):
         client = self.session.client("s3", endpoint_url=endpoint, region_name=self.region, config=CONFIG)
         client.meta.events.register("before-sign.s3.PutObject", _send_small_body_at_once)
         client.meta.events.register("before-sign.s3.DeleteObjects", _use_md5)
-        client.meta.events.register("needs-retry.s3", _retry_delay)
+        client.meta.events.register("needs-retry.s3", _retry_delay)  # type: ignore[arg-type]
         return client
 
 
