@@ -118,7 +118,7 @@ class Reader:
 
     def watch(self, task: str, *, from_step: int = 0) -> AsyncIterator[Update]:
         """The task's steps, live output and changes of status, until it ends."""
-        return watch(self._task_store(task), lambda: self.status(task), from_step)
+        return watch(self._task_store(task), lambda: self.status(task), self.temporal, from_step)
 
     async def list(
         self,

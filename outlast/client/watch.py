@@ -5,19 +5,28 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 
+from temporalio.client import Client as Temporal
+from temporalio.client import WorkflowExecutionDescription
+from temporalio.service import RPCError
+
 from outlast.client import stored
 from outlast.client.types import Output, StatusChange, Update
 from outlast.core.contracts import Status
 from outlast.core.errors import Outage
 from outlast.storage.checkpoints.records import Live
 from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.temporal import rpc
 
 STATUS_EVERY_S = 0.5
+LONGEST_WAIT_S = 300
 _PAGE = 64
 
 
 async def watch(
-    task_store: TaskStore, status_of: Callable[[], Awaitable[Status]], step: int
+    task_store: TaskStore,
+    status_of: Callable[[], Awaitable[Status]],
+    temporal: Callable[[], Awaitable[Temporal]],
+    step: int,
 ) -> AsyncIterator[Update]:
     """Every step from `step` on, once and in order. The last update is the status of the ended task."""
     poll_s = 0.25 if task_store.store.url.startswith("s3://") else 0.05
@@ -25,8 +34,11 @@ async def watch(
     shown: Status | None = None
     live: Live | None = None
     while True:
-        with suppress(Outage):  # Watching rides out what the task rides out.
+        with suppress(Outage):  # A task survives an outage, so its watcher does too.
+            waiting: WorkflowExecutionDescription | None = None
             if time.monotonic() - checked >= STATUS_EVERY_S:
+                if status.state != "running":  # Before the status, so that no change falls between the two.
+                    waiting = await rpc.describe(await temporal(), task_store.task)
                 status, checked = await status_of(), time.monotonic()
             # A status is shown after the steps that led to it. Step 0 also stands for "not begun".
             while step < status.step:
@@ -57,7 +69,19 @@ async def watch(
                 if output := _news(latest, live):
                     yield output
                 live = latest
-        await asyncio.sleep(poll_s if status.state == "running" else STATUS_EVERY_S)
+            if waiting and status.state != "running":
+                await _next_event(await temporal(), waiting)
+        await asyncio.sleep(poll_s)
+
+
+async def _next_event(temporal: Temporal, since: WorkflowExecutionDescription) -> None:
+    """A waiting task changes only with its history. A long poll of that asks nothing of the store."""
+    handle = temporal.get_workflow_handle(since.id, run_id=since.run_id)
+    with suppress(TimeoutError, RPCError):
+        async with asyncio.timeout(LONGEST_WAIT_S):
+            async for event in handle.fetch_history_events(wait_new_event=True):
+                if event.event_id > since.history_length:
+                    return
 
 
 def _gist(status: Status) -> object:
