@@ -84,6 +84,16 @@ def test_an_edit_follows_a_rename_by_either_side(merge):
     }
 
 
+def test_a_rename_is_found_among_many_new_files(merge):
+    others = [file(f"other{n}.py", text(f"n{n:03}") + b"more\n" * 9) for n in range(200)]
+    merged, files = merge(
+        [file("old.py", text())],
+        [file("old.py", text(n1="ours"))],
+        [gone("old.py"), *others, file("z.txt", text(n9="moved"))],
+    )
+    assert (merged.conflicts, files["z.txt"]) == ((), text(n1="ours", n9="moved"))
+
+
 def test_an_edit_does_not_follow_the_rename_of_a_similar_file(merge):
     merged, files = merge(
         [file("a", text(n1="a")), file("b", text(n1="b"))],

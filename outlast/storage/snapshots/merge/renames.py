@@ -33,10 +33,10 @@ class Renames:
         return found
 
     def _best(self, path: str, entry: Entry, among: Mapping[str, Entry]) -> str | None:
-        def nearness(other: str) -> tuple[bool, bool, int]:
+        def nearness(other: str) -> tuple[bool, int, int]:
             same_name = posixpath.basename(other) == posixpath.basename(path)
             shared_end = posixpath.commonprefix([path[::-1], other[::-1]])
-            return same_name, among[other].size == entry.size, len(shared_end)
+            return same_name, -abs(among[other].size - entry.size), len(shared_end)
 
         least, most = entry.size * MIN_SIMILARITY, entry.size / MIN_SIMILARITY
         possible = (other for other, found in among.items() if 0 < least <= found.size <= most)
