@@ -13,7 +13,8 @@ import openai
 Item = dict[str, Any]
 
 STATE = Path(os.environ["STATE"])
-SHELL = {"type": "function", "name": "shell", "parameters": {"properties": {"command": {"type": "string"}}}}
+SCHEMA = {"type": "object", "properties": {"command": {"type": "string"}}}
+SHELL = {"type": "function", "name": "shell", "parameters": SCHEMA}
 
 _client = openai.OpenAI(max_retries=0)
 
