@@ -13,7 +13,7 @@ from outlast.core.protocol import Options
 from outlast.engine import webhooks
 from outlast.engine.runtime import Runtime
 from outlast.engine.sandboxes.network import Networks
-from outlast.engine.sandboxes.sweep import sweep
+from outlast.engine.sandboxes.sweep import Sweeper
 from outlast.sandboxes.provider import Provider
 from outlast.sandboxes.registry import Providers
 from outlast.temporal import rpc
@@ -35,12 +35,12 @@ async def check_ready(runtime: Runtime) -> None:
 
 
 async def keep_house(client: Client, runtime: Runtime, options: Options) -> None:
-    every_s, status_of = runtime.settings.sweep_every_s, partial(rpc.open_status, client)
+    every_s, sweeper = runtime.settings.sweep_every_s, Sweeper(runtime, partial(rpc.open_status, client))
     while True:
         await runtime.evict_sessions()
         for provider in list(runtime.sandboxes.providers.opened):
             try:
-                await sweep(runtime, provider, status_of, busy_within_s=every_s / 2)
+                await sweeper.sweep(provider)
             except Error as error:
                 logger.warning("Sandboxes on %s could not be swept: %s", provider, error)
             except Exception:

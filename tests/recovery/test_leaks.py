@@ -3,12 +3,11 @@
 from datetime import timedelta
 
 from outlast import Sandbox
+from outlast.agents.app import App
 from outlast.core.settings import Settings
-from outlast.engine.sandboxes.manager import SandboxManager
-from outlast.engine.sandboxes.sweep import sweep
+from outlast.engine.runtime import Runtime
+from outlast.engine.sandboxes.sweep import Sweeper
 from outlast.sandboxes.provider import SandboxSpec
-from outlast.sandboxes.registry import Providers
-from outlast.storage.snapshots import Snapshots
 from outlast.storage.stores import open_store
 from outlast.testing import call, say
 from tests.recovery.rig import HELD, eventually, shell, side_by_side
@@ -111,16 +110,15 @@ async def test_the_sweep_spares_live_tasks_and_other_deployments(new_rig):
 
 
 async def test_the_sweep_removes_what_a_worker_left_that_died_checking_its_provider(home, monkeypatch):
-    store = open_store(str(home / "store"))
-    pool = SandboxManager(Settings(), "ours", Providers(Settings(), "ours"), store, Snapshots(store))
-    provider = pool.providers.get("local")
+    runtime = Runtime(Settings(), App(), open_store(str(home / "store")), "ours")
+    provider, sweeper = runtime.sandboxes.providers.get("local"), Sweeper(runtime, status_of=None)
     await provider.create(SandboxSpec("check", task="", config=Sandbox()))
     try:
-        await sweep(pool, "local", store, status_of=None, busy_within_s=0)
+        await sweeper.sweep("local")
         assert [sandbox.name for sandbox in await provider.list()] == ["check"]
 
         monkeypatch.setattr("outlast.engine.sandboxes.sweep.LONGEST_CHECK", timedelta())
-        await sweep(pool, "local", store, status_of=None, busy_within_s=0)
+        await sweeper.sweep("local")
         assert await provider.list() == []
     finally:
         await provider.destroy("check")

@@ -4,65 +4,78 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from outlast.core.contracts import Status
-from outlast.core.errors import Outage, OutlastError
+from outlast.core.errors import Error
 from outlast.engine.runtime import Runtime
 from outlast.engine.sandboxes.profile import generation_of
-from outlast.engine.session import Session
-from outlast.sandboxes.provider import Listed
+from outlast.sandboxes.provider import Listed, Provider
 from outlast.storage.checkpoints.records import now
 from outlast.storage.checkpoints.task_store import TaskStore
-from outlast.storage.stores.base import Store
 
 logger = logging.getLogger(__name__)
 
 LONGEST_CHECK = timedelta(minutes=5)
 """A sandbox of no task is a starting worker's check of its provider, and after this long a dead one's."""
+RUNNING_AGAIN_AFTER = timedelta(minutes=2)
+PAUSED_AGAIN_AFTER = timedelta(hours=1)
+"""A sandbox that is in use is looked at again after a tenth of its age, but no later than these."""
 
 OpenStatus = Callable[[str], Awaitable[Status | None]]
 """A task's status while its workflow is open, and None otherwise."""
 
 
-async def sweep(runtime: Runtime, name: str, status_of: OpenStatus, busy_within_s: float) -> None:
-    provider, store = runtime.sandboxes.providers.get(name), runtime.store
-    for sandbox in await provider.list():
-        if _was_just_used(runtime.sessions.get(sandbox.task), sandbox, busy_within_s):
-            continue
-        if not sandbox.task and now() - sandbox.created_at < LONGEST_CHECK:
-            continue
-        try:
-            # Listed before the task is looked at, so a sandbox made since is never judged by old news.
-            status = await status_of(sandbox.task) if sandbox.task else None
-            if status is None or await asyncio.to_thread(_was_replaced, store, sandbox):
-                logger.info("Removing the orphaned sandbox %s", sandbox.name)
-                await provider.destroy(sandbox.name)
-            elif _missed_its_release(status, sandbox):
+class Sweeper:
+    """Every worker has one. A sandbox that its task's status names costs no request to the store."""
+
+    def __init__(self, runtime: Runtime, status_of: OpenStatus) -> None:
+        self._runtime, self._status_of = runtime, status_of
+        self._looked_at: dict[str, dict[str, datetime]] = {}
+        """By provider and sandbox: when it was last looked at."""
+
+    async def sweep(self, name: str) -> None:
+        provider, known = self._runtime.sandboxes.providers.get(name), self._looked_at.get(name, {})
+        # Listed before any task is looked at, so a sandbox made since is never judged by old news.
+        listed = await provider.list()
+        self._looked_at[name] = looked_at = {s.name: known[s.name] for s in listed if s.name in known}
+        for sandbox in listed:
+            if self._is_due(sandbox, looked_at.get(sandbox.name)):
+                try:
+                    await self._look_at(provider, sandbox)
+                    looked_at[sandbox.name] = now()
+                except Error as error:
+                    logger.warning("Sandbox %s on %s is stuck: %s", sandbox.name, name, error)
+
+    def _is_due(self, sandbox: Listed, looked_at: datetime | None) -> bool:
+        age = now() - sandbox.created_at
+        if not sandbox.task:
+            return age >= LONGEST_CHECK
+        longest = PAUSED_AGAIN_AFTER if sandbox.paused else RUNNING_AGAIN_AFTER
+        if looked_at and now() - looked_at < min(age / 10, longest):
+            return False
+        session = self._runtime.sessions.get(sandbox.task)
+        if session and session.sandbox.handle and session.sandbox.handle.name == sandbox.name:
+            return time.monotonic() - session.used_at >= self._runtime.settings.sweep_every_s / 2
+        return True
+
+    async def _look_at(self, provider: Provider, sandbox: Listed) -> None:
+        status = await self._status_of(sandbox.task) if sandbox.task else None
+        if status and status.sandbox and status.sandbox.name == sandbox.name:
+            # Its worker may have been away when the task began to wait.
+            if status.sandbox.state == "released" and status.state != "running" and not sandbox.paused:
                 await provider.release(sandbox.name)
-        except (Outage, OutlastError) as error:
-            logger.warning("Sandbox %s on %s is stuck: %s", sandbox.name, name, error)
+        elif status is None or await asyncio.to_thread(self._was_replaced, sandbox):
+            logger.info("Removing the orphaned sandbox %s", sandbox.name)
+            await provider.destroy(sandbox.name)
 
-
-def _was_just_used(session: Session | None, sandbox: Listed, within_s: float) -> bool:
-    is_its = session and session.sandbox.handle and session.sandbox.handle.name == sandbox.name
-    return bool(is_its and session and time.monotonic() - session.used_at < within_s)
-
-
-def _was_replaced(store: Store, sandbox: Listed) -> bool:
-    """A step only ever uses the sandbox that the last checkpoint names, or the next generation's."""
-    latest = TaskStore(store, sandbox.task).latest()
-    if latest is None or generation_of(sandbox.name) >= latest.sandbox_generation:
-        return False
-    return (
-        latest.sandbox is None
-        or latest.sandbox.name != sandbox.name
-        or latest.sandbox.workspace_token is None
-    )
-
-
-def _missed_its_release(status: Status, sandbox: Listed) -> bool:
-    """Its worker was away when the task began to wait."""
-    handle = status.sandbox
-    released = handle is not None and handle.name == sandbox.name and handle.state == "released"
-    return released and status.state != "running" and not sandbox.paused
+    def _was_replaced(self, sandbox: Listed) -> bool:
+        """A step only ever uses the sandbox that the last checkpoint names, or the next generation's."""
+        latest = TaskStore(self._runtime.store, sandbox.task).latest()
+        if latest is None or generation_of(sandbox.name) >= latest.sandbox_generation:
+            return False
+        return (
+            latest.sandbox is None
+            or latest.sandbox.name != sandbox.name
+            or latest.sandbox.workspace_token is None
+        )
