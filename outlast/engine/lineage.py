@@ -8,18 +8,21 @@ from outlast.core.errors import OutlastError
 from outlast.core.text import preview
 from outlast.storage.checkpoints.records import Origin
 from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.checkpoints.uses import Use
 from outlast.storage.snapshots import Snapshot, Snapshots
 from outlast.storage.stores.base import Store
 
 
-def pin(store: Store, references: Sequence[WorkspaceRef]) -> tuple[Origin, ...]:
-    """Each with its step, so that a task that goes on changes nothing here."""
+def pin(store: Store, task: str, references: Sequence[WorkspaceRef]) -> tuple[Origin, ...]:
+    """Each with its step, so that a task that goes on changes nothing here, and safe from `gc`."""
     origins = []
     for reference in references:
-        latest = TaskStore(store, reference.task).latest()
+        source = TaskStore(store, reference.task)
+        latest = source.latest()
         if latest is None or (reference.step or 0) > latest.step:
             step = "" if reference.step is None else f" with a step {reference.step}"
             raise OutlastError(BAD_INPUT, f"workspace: there is no task {preview(reference.task)!r}{step}")
+        source.uses.add(Use(kind="copy", of=task))
         origins.append(
             Origin(task=reference.task, step=latest.step if reference.step is None else reference.step)
         )

@@ -18,7 +18,7 @@ def request_from(task_store: TaskStore, given: TaskInput, manifest: Resolved, ta
     return Request(
         task=task_store.task,
         manifest=manifest,
-        workspaces=lineage.pin(task_store.store, given.workspaces),
+        workspaces=lineage.pin(task_store.store, task_store.task, given.workspaces),
         task_queue=task_queue,
         **{name: getattr(given, name) for name in _COPIED},
     )

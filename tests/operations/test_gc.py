@@ -193,7 +193,7 @@ def test_of_a_use_and_a_seal_at_once_exactly_one_wins(on_both_stores, deployment
         user = threading.Thread(target=use)
         user.start()
         start.wait()
-        won += ["seal"] * uses.seal("task", {})
+        won += ["seal"] * bool(uses.seal("task", {}))
         user.join()
         assert len(won) == 1
 

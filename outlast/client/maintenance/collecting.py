@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -13,6 +14,7 @@ from temporalio.service import RPCError
 from outlast.client import Client
 from outlast.client.maintenance.folders import ATTACHMENTS, STEPS, THREADS, keys_below, task_prefixes
 from outlast.core.errors import OutlastError
+from outlast.storage.checkpoints.children import is_unmerged
 from outlast.storage.checkpoints.codec import decode
 from outlast.storage.checkpoints.records import End, Request, now
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -49,11 +51,14 @@ class _Folder:
     end: End | None = None
     written_at: datetime | None = None
     """Of an upload's newest object."""
-    forks: dict[str, datetime] = field(default_factory=dict)
+    dependants: set[str] = field(default_factory=set)
+    """The folders of the tasks that read this one's files. They must go first."""
+    merged_by: str | None = None
+    """The folder of a parent that has yet to merge this child, and would if it were resumed."""
 
 
 async def gc(client: Client, older_than: timedelta, dry_run: bool) -> GcReport:
-    """Remove the tasks that ended more than `older_than` ago and that no remaining fork is built on."""
+    """Remove the tasks that ended more than `older_than` ago and that no remaining task needs."""
     if older_than < timedelta(0):
         raise OutlastError("bad_input", "The age of the tasks to remove cannot be negative")
     store, server, slots = client.store, await client.temporal(), asyncio.Semaphore(THREADS)
@@ -69,7 +74,10 @@ async def gc(client: Client, older_than: timedelta, dry_run: bool) -> GcReport:
                     raise
                 logger.warning("Left %s alone: %s", prefix, error)
                 return None
-            return folder if folder.sealed or await _is_due(server, folder, older_than) else None
+            if not folder.sealed and not await _is_due(server, folder, older_than):
+                return None
+            folder.dependants = await asyncio.to_thread(_dependants, store, folder.uses.values())
+            return folder
 
     prefixes = await asyncio.to_thread(task_prefixes, store)
     due = [folder for folder in await asyncio.gather(*map(judge, prefixes)) if folder]
@@ -83,11 +91,14 @@ def _read(store: Store, prefix: str) -> _Folder:
     seal = next((use for use in folder.uses.values() if use.kind == "seal"), None) or uses.tombstone()
     if seal:
         folder.task, folder.sealed = seal.of, True
-    elif request := store.get(prefix + "request"):
-        task_store = TaskStore(store, decode(Request, prefix + "request", request).task)
+    elif data := store.get(prefix + "request"):
+        request = decode(Request, prefix + "request", data)
+        task_store = TaskStore(store, request.task)
         latest = task_store.latest()
         folder.task, folder.end = task_store.task, task_store.end(latest.step if latest else None)
-        folder.forks = {task_prefix(use.of): use.at for use in folder.uses.values() if use.kind == "fork"}
+        parent = TaskStore(store, request.parent).latest() if request.parent else None
+        if parent and is_unmerged(parent, request.task):
+            folder.merged_by = task_prefix(parent.task)
     elif not any(store.list(prefix + STEPS, limit=1)):  # With steps, it is a damaged task and no upload.
         folder.written_at = max((found.modified for found in store.list(prefix)), default=None)
     return folder
@@ -125,30 +136,59 @@ async def _knows(server: Temporal, task: str, run: str) -> bool:
     return True
 
 
+def _dependants(store: Store, uses: Iterable[Use]) -> set[str]:
+    """A fork or a child reads its origin for as long as it exists, and a copy until its first checkpoint."""
+    found = set()
+    for use in uses:
+        if use.kind in ("fork", "copy"):
+            other = TaskStore(store, use.of)
+            is_abandoned = now() - use.at > ABANDONED_AFTER and not any(store.list(other.prefix, limit=1))
+            has_copied = use.kind == "copy" and other.highest("steps") is not None
+            if not (is_abandoned or has_copied or other.uses.tombstone()):
+                found.add(other.prefix)
+    return found
+
+
+def _unneeded(folders: dict[str, _Folder]) -> dict[str, _Folder]:
+    """Those that only others of them need."""
+    while True:
+        free = {
+            prefix: folder
+            for prefix, folder in folders.items()
+            if folder.dependants <= folders.keys() and (not folder.merged_by or folder.merged_by in folders)
+        }
+        if len(free) == len(folders):
+            return free
+        folders = free
+
+
 def _remove(store: Store, due: list[_Folder], dry_run: bool) -> GcReport:
     removed: dict[str, str] = {}
     objects = size = 0
 
-    def is_free(folder: _Folder) -> bool:
-        return all(fork in removed or _is_gone(store, fork, at) for fork, at in folder.forks.items())
+    def seal(folder: _Folder) -> Use | None:
+        return Uses(store, folder.prefix).seal(folder.task, folder.uses)
 
     def remove(folder: _Folder) -> list[StoredObject] | None:
         found = list(store.list(folder.prefix))
         if not dry_run:
-            if not Uses(store, folder.prefix).seal(folder.task, folder.uses):
+            if not (sealed := seal(folder)):
                 return None
+            Uses(store, folder.prefix).add_tombstone(sealed)
             _delete(store, folder.prefix, list(store.list(folder.prefix)))
         return found
 
-    # In rounds, forks before their origins.
+    folders = _unneeded({folder.prefix: folder for folder in due})
+    if not dry_run:  # A parent is sealed before its unmerged children go, or a resume could miss them.
+        parents = {folder.merged_by for folder in folders.values()}
+        folders = _unneeded({p: folder for p, folder in folders.items() if p not in parents or seal(folder)})
     with ThreadPoolExecutor(THREADS) as pool:
-        while free := [folder for folder, yes in zip(due, pool.map(is_free, due), strict=True) if yes]:
+        while free := [folder for folder in folders.values() if folder.dependants <= removed.keys()]:
             for folder, found in zip(free, pool.map(remove, free), strict=True):
+                del folders[folder.prefix]
                 if found is not None:
                     removed[folder.prefix] = folder.task
                     objects, size = objects + len(found), size + sum(item.size for item in found)
-            tried = {folder.prefix for folder in free}
-            due = [folder for folder in due if folder.prefix not in tried]
 
     shared = collect(store, dry_run=dry_run, without=removed if dry_run else ())
     return GcReport(
@@ -156,12 +196,6 @@ def _remove(store: Store, due: list[_Folder], dry_run: bool) -> GcReport:
         objects=objects + len(shared),
         bytes=size + sum(item.size for item in shared),
     )
-
-
-def _is_gone(store: Store, fork: str, forked_at: datetime) -> bool:
-    if Uses(store, fork).tombstone():
-        return True
-    return now() - forked_at > ABANDONED_AFTER and not any(store.list(fork, limit=1))
 
 
 def _delete(store: Store, prefix: str, found: list[StoredObject]) -> None:

@@ -8,6 +8,7 @@ from outlast.core.protocol import ChildStart, Wait
 from outlast.core.text import preview
 from outlast.engine.context import StepContext, StepOutcome
 from outlast.engine.steps import children, limits
+from outlast.storage.checkpoints.children import attempt_key, child_id
 from outlast.storage.checkpoints.loaded import load
 from outlast.storage.checkpoints.records import Checkpoint, Origin, Request
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -35,7 +36,7 @@ def _prepare(ctx: StepContext) -> list[ChildStart]:
     count, starts = ctx.state.attempts, []
     share = children.share_of(limits.remaining(ctx.agent, ctx.state, Usage()), count)
     for number in range(1, count + 1):
-        task = children.child_id(ctx.parent, "attempt", children.attempt_key(number))
+        task = child_id(ctx.parent, "attempt", attempt_key(number))
         title = f"Attempt {number} of {count}: {ctx.runtime.app.preview(ctx.head.request.prompt, 100)}"
         origin = Origin(task=ctx.task, step=ctx.parent.step)
         children.add_request(ctx, Request(task=task, prompt=title, forked_from=origin))

@@ -1,7 +1,5 @@
 """What sub-agents and attempts share: each is a task of its own, on a share of its parent's limits."""
 
-import hashlib
-import re
 from collections.abc import Sequence
 
 from outlast.core.contracts import Child, Limits, Status, Usage
@@ -10,23 +8,15 @@ from outlast.core.errors import OutlastError
 from outlast.core.protocol import ChildStart
 from outlast.engine.context import StepContext
 from outlast.engine.steps import limits
+from outlast.storage.checkpoints.children import is_unmerged
 from outlast.storage.checkpoints.records import Checkpoint, End, Request
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use
-from outlast.storage.checkpoints.views import call_key, status_at
+from outlast.storage.checkpoints.views import status_at
 from outlast.storage.stores.base import Store
 
 MIN_RESERVE = 0.1
 """The share of what a parent had left that it keeps for itself when its children run out."""
-
-
-def child_id(parent: Checkpoint, agent: str, key: str) -> str:
-    """The same on every attempt, and when the parent is resumed."""
-    return f"{re.sub(r'[^A-Za-z0-9]+', '-', agent)[:24]}-{_digest(parent, key)}"
-
-
-def attempt_key(number: int) -> str:
-    return f"attempt {number}"
 
 
 def add_request(ctx: StepContext, request: Request) -> None:
@@ -98,13 +88,5 @@ def restart_starved(ctx: StepContext, children: Sequence[Child]) -> list[ChildSt
 
 def usage_of_unmerged(store: Store, parent: Checkpoint, children: Sequence[Child]) -> Usage:
     """Blocking. What the children used that no checkpoint of the parent counts yet."""
-    state = parent.state
-    keys = [call_key(state, pending) for pending in state.pending]
-    keys += [attempt_key(number) for number in range(1, state.attempts + 1)]
-    unmerged = {_digest(parent, key) for key in keys} if children else set()
-    cut_off = [child for child in children if child.id.rpartition("-")[2] in unmerged]
+    cut_off = [child for child in children if is_unmerged(parent, child.id)]
     return sum((ended_status(store, child)[0].usage for child in cut_off), Usage())
-
-
-def _digest(parent: Checkpoint, key: str) -> str:
-    return hashlib.sha256(f"{parent.state.nonce}/{parent.task}/{key}".encode()).hexdigest()[:12]

@@ -13,6 +13,7 @@ from outlast.core.protocol import ChildStart, Wait
 from outlast.core.text import clip, preview
 from outlast.engine.context import StepContext
 from outlast.engine.steps import children, limits
+from outlast.storage.checkpoints.children import child_id
 from outlast.storage.checkpoints.records import CallResult, Origin, Request
 from outlast.storage.checkpoints.task_store import TaskStore
 
@@ -31,7 +32,7 @@ async def delegate(ctx: StepContext, key: str, call: Delegate, later: LaterCalls
         return CallResult(text=prompts.too_deep(MAX_DEPTH), is_error=True)
 
     batch = [child.id for child in ctx.input.children]
-    if (own := children.child_id(ctx.parent, call.agent, key)) not in batch:
+    if (own := child_id(ctx.parent, call.agent, key)) not in batch:
         calls = {key: call} | {
             k: c for k, c in (await later()).items() if c.agent in ctx.agent.subagent_names
         }
@@ -47,7 +48,7 @@ def _prepare(ctx: StepContext, calls: dict[str, Delegate]) -> list[ChildStart]:
     share = children.share_of(limits.remaining(ctx.agent, ctx.state, Usage()), len(calls) + 1)
     starts = []
     for key, call in calls.items():
-        agent, task = ctx.runtime.app.agent(call.agent), children.child_id(ctx.parent, call.agent, key)
+        agent, task = ctx.runtime.app.agent(call.agent), child_id(ctx.parent, call.agent, key)
         origin = Origin(task=ctx.task, step=ctx.parent.step)
         children.add_request(
             ctx, Request(task=task, prompt=call.task, agent=agent.name, workspaces=(origin,))

@@ -1,7 +1,7 @@
 """How a task's users and the collector agree on whether it may be deleted. Blocking.
 
-Whoever starts, resumes or forks a task first takes the next number in its list of uses. The collector reads
-the list, judges the task, and takes the next number with a seal. The first write for a number stands, so
+Whoever starts, resumes, forks or copies a task first takes the next number in its list of uses. The collector
+reads the list, judges the task, and takes the next number with a seal. The first write for a number wins, so
 either the use is seen and the task is spared, or the user is refused before it has relied on anything.
 """
 
@@ -22,10 +22,11 @@ _COUNTDOWN = 9_999_999_999
 
 
 class Use(Record):
-    kind: Literal["start", "run", "fork", "seal"]
-    """A client is about to start a workflow; a worker begins one; a fork is made; the task is given up."""
+    kind: Literal["start", "run", "fork", "copy", "seal"]
+    """A client is about to start a workflow; a worker begins one; a fork, a sub-agent or an attempt is made;
+    another task is about to take this one's files; the task is given up."""
     of: str = ""
-    """The id of the run, of the fork, or of the sealed task."""
+    """The id of the run, of the other task, or of the sealed task."""
     at: datetime = Field(default_factory=now)
 
 
@@ -49,15 +50,17 @@ class Uses:
         keys = [found.key for found in self._store.list(self._folder)]
         return {_number(key): use for key in reversed(keys) if (use := self._get(key))}
 
-    def seal(self, task: str, seen: dict[int, Use]) -> bool:
-        """Give the task up for good, unless it has been used since `all` returned `seen`."""
+    def seal(self, task: str, seen: dict[int, Use]) -> Use | None:
+        """Refuse every later use, unless there has been one since `all` returned `seen`. Returns the seal."""
         last = max(seen, default=-1)
         key = self._key(last if seen and seen[last].kind == "seal" else last + 1)
         self._store.create(key, encode(Use(kind="seal", of=task)))
         standing = self._get(key)
-        if standing and standing.kind == "seal":
-            self._store.create(self._tombstone, encode(standing))
-        return self.tombstone() is not None
+        return standing if standing and standing.kind == "seal" else self.tombstone()
+
+    def add_tombstone(self, seal: Use) -> None:
+        """Says that nothing needs the task's folder any more."""
+        self._store.create(self._tombstone, encode(seal))
 
     def tombstone(self) -> Use | None:
         """The copy of the seal that outlasts the task's folder. It is stored before anything is deleted."""

@@ -1,0 +1,28 @@
+"""The ids of a task's sub-agents and attempts, which follow from the checkpoint that starts them."""
+
+import re
+
+from outlast.storage.checkpoints.records import Checkpoint
+from outlast.storage.checkpoints.task_store import digest
+from outlast.storage.checkpoints.views import call_key
+
+
+def child_id(parent: Checkpoint, agent: str, key: str) -> str:
+    """The same on every attempt, and when the parent is resumed."""
+    return f"{re.sub(r'[^A-Za-z0-9]+', '-', agent)[:24]}-{_suffix(parent, key)}"
+
+
+def attempt_key(number: int) -> str:
+    return f"attempt {number}"
+
+
+def is_unmerged(parent: Checkpoint, child: str) -> bool:
+    """Whether the parent, at that checkpoint, has yet to take in what the child did."""
+    state = parent.state
+    keys = [call_key(state, pending) for pending in state.pending]
+    keys += [attempt_key(number) for number in range(1, state.attempts + 1)]
+    return any(child.endswith(f"-{_suffix(parent, key)}") for key in keys)
+
+
+def _suffix(parent: Checkpoint, key: str) -> str:
+    return digest(f"{parent.state.nonce}/{parent.task}/{key}")[:12]
