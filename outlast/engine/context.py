@@ -18,6 +18,7 @@ from outlast.engine.workspace import StoredWorkspace
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
 from outlast.storage.checkpoints.records import Checkpoint, StepKind, TaskState, now
 from outlast.storage.checkpoints.views import result_at
+from outlast.storage.snapshots import Snapshot
 
 if TYPE_CHECKING:
     from outlast.engine.runtime import Runtime
@@ -106,7 +107,7 @@ class StepContext:
         inherited = {name: getattr(parent, name) for name in ("workspace", "home", "sandbox", "run")}
         if kind == "resume" or state.handoffs > parent.state.handoffs:
             state = state.but(agent_since=now())
-        return Checkpoint(
+        checkpoint = Checkpoint(
             task=self.task,
             step=self.step,
             kind=kind,
@@ -116,7 +117,21 @@ class StepContext:
             spent=spent if spent.tokens else None,
             **(inherited | fields),
         )
+        return self._with_layers(checkpoint)
 
     def unfinished(self, **found: Any) -> StepResult:
         """For a step that commits nothing."""
         return result_at(self.parent).model_copy(update=found)
+
+    def _with_layers(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The checkpoint takes in the small layers of its snapshots, which are stored nowhere else."""
+        key, layers = self.head.task_store.step_key(checkpoint.step), dict[str, str]()
+
+        def embed(snapshot: Snapshot) -> Snapshot:
+            snapshot, added = self.runtime.snapshots.embed(snapshot, key)
+            layers.update(added)
+            return snapshot
+
+        workspace, home = embed(checkpoint.workspace), embed(checkpoint.home)
+        sandbox = checkpoint.sandbox and checkpoint.sandbox.with_snapshots(embed)
+        return checkpoint.but(workspace=workspace, home=home, sandbox=sandbox, layers=layers or None)

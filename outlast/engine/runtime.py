@@ -30,7 +30,7 @@ class Runtime:
         self.app = app
         self.store = store
         self.snapshots = Snapshots(
-            store, max_files=settings.max_files, max_bytes=settings.max_workspace_bytes
+            store, max_files=settings.max_files, max_bytes=settings.max_workspace_bytes, embeds=True
         )
         self.models = Models(settings)
         providers = Providers(settings, deployment, (agent.sandbox_config for agent in app.agents.values()))

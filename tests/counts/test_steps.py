@@ -43,14 +43,12 @@ def requests(meter):
     return {kind: count for kind, count in meter.items() if count and not kind.startswith("bytes")}
 
 
-@pytest.mark.parametrize(("command", "writes"), [(EDIT, 3), ("echo {n}", 2)], ids=["edits", "only reads"])
-async def test_a_pair_reads_nothing_from_the_store_and_writes_little(
-    deployment, s3_url, meter, command, writes
-):
+@pytest.mark.parametrize("command", [EDIT, "echo {n}"], ids=["edits", "only reads"])
+async def test_a_pair_reads_nothing_from_the_store_and_writes_little(deployment, s3_url, meter, command):
     deployment.configure(store=s3_url)
     used = pairs_of(deployment, command, meter.copy)
     await run(deployment)
-    assert requests(used) == {"put": writes * PAIRS}
+    assert requests(used) == {"put": 2 * PAIRS}
     assert used["bytes_written"] < 3000 * PAIRS
 
 
@@ -80,7 +78,7 @@ async def test_a_pair_is_two_activities_and_no_other_action(deployment):
 async def test_among_several_workers_a_task_stays_with_one(deployment, meter):
     used = pairs_of(deployment, EDIT, meter.copy)
     [history] = await deployment.histories(await run(deployment, workers=3))
-    assert requests(used) == {"put": 3 * PAIRS}  # Any other worker would have to read the conversation.
+    assert requests(used) == {"put": 2 * PAIRS}  # Any other worker would have to read the conversation.
     assert sum(event.HasField("activity_task_failed_event_attributes") for event in history.events) <= 1
 
 

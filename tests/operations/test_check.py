@@ -1,11 +1,13 @@
 """`check` passes a sound store, and names each object that is not."""
 
+import os
 from collections import Counter
 
 import pytest
 
 from outlast.client.maintenance import check
 from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.snapshots import Snapshot, Snapshots
 from outlast.storage.stores.keys import task_prefix
 
 
@@ -58,6 +60,20 @@ async def test_whatever_a_task_needs_is_missed(client, tasks):
     store.delete([found.key for found in store.list(task_store.prefix)])
     orphaned = f"The object {task_store.prefix}request is missing; {task_prefix(fork)} needs it"
     assert orphaned in (await check(client)).problems
+
+
+async def test_a_layer_that_no_record_leads_to_needs_nothing(client, tasks):
+    """A step that started early may write one, on top of a checkpoint that is then dropped."""
+    task_store, snapshots = TaskStore(client.store, tasks[0]), Snapshots(client.store, embeds=True)
+    dropped = snapshots.write_files(tasks[0], Snapshot(), {"a": b"1"})
+    dropped, _ = snapshots.embed(dropped, task_store.step_key(1))
+    orphan = snapshots.write_files(tasks[0], dropped, {"b": os.urandom(100_000)})
+    assert (await check(client)).problems == []
+
+    latest = task_store.latest()
+    task_store.add_checkpoint(latest.but(step=latest.step + 1, home=orphan))
+    [problem] = (await check(client)).problems
+    assert f"{dropped.layer} is missing" in problem
 
 
 async def test_a_store_in_use_has_no_problems(on_both_stores, deployment, client, big):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import filterfalse
 
 from pydantic import BaseModel, ValidationError
 
@@ -22,13 +23,14 @@ from outlast.storage.checkpoints.records import (
     Origin,
     Record,
     Request,
+    StoredCharges,
     StoredDecision,
     StoredMessage,
     Upgrade,
 )
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use, Uses
-from outlast.storage.snapshots import Snapshot, layers
+from outlast.storage.snapshots import Snapshot, embedded, layers
 from outlast.storage.snapshots.objects import SHARED, unpack
 from outlast.storage.stores import ROOT_KEY, identify
 from outlast.storage.stores.base import Store
@@ -47,6 +49,7 @@ _RECORDS: dict[str, type[Record]] = {
     "signals": MessageId,
     "decisions": StoredDecision,
     "upgrades": Upgrade,
+    "charges": StoredCharges,
 }
 _CALL_RECORDS: dict[str, type[Record]] = {"mark": CallStarted, "returned": CallResult}
 
@@ -71,6 +74,8 @@ class _Read:
     found: bool = True
     problem: str | None = None
     needs: set[str] = field(default_factory=set)
+    layers: dict[str, set[str]] = field(default_factory=dict)
+    """The layers in it, each with what it needs. That counts only if a record leads to the layer."""
     request: Request | None = None
     step: int | None = None
 
@@ -81,6 +86,9 @@ class _Check:
         self._pool = ThreadPoolExecutor(THREADS)
         self._found: set[str] = set()
         self._needed_by: defaultdict[str, set[str]] = defaultdict(set)
+        self._unfollowed: set[str] = set()
+        """The keys that have gained a user since their own needs were last looked at."""
+        self._layers: dict[str, set[str]] = {}
         self._problems: dict[str, str] = {}
         self._origins: dict[str, Origin | None] = {}
         """Of each task whose request could be read."""
@@ -111,13 +119,13 @@ class _Check:
         request = next((read.request for read in reads if read.request), None)
         steps = [read.step for read in reads if read.step is not None]
         if steps:
-            self._needed_by[prefix + "request"].add(prefix)
+            self._need([prefix + "request"], {prefix})
         if request:
             task_store, origin = TaskStore(self._store, request.task), request.forked_from
-            for step in range(origin.step + 1 if origin else 0, max(steps, default=-1) + 1):
-                self._needed_by[task_store.step_key(step)].add(prefix)
-            if origin:
-                self._needed_by[task_prefix(origin.task) + "request"].add(prefix)
+            own_steps = range(origin.step + 1 if origin else 0, max(steps, default=-1) + 1)
+            self._need(map(task_store.step_key, own_steps), {prefix})
+            if built_on := origin.task if origin else request.parent:
+                self._need([task_prefix(built_on) + "request"], {prefix})
             self._origins[request.task] = origin
         return bool(request or steps)
 
@@ -129,17 +137,36 @@ class _Check:
                 # A step that the origin inherited is checked with the origin.
                 if not earlier or origin.step > earlier.step:
                     key = TaskStore(self._store, origin.task).step_key(origin.step)
-                    self._needed_by[key].add(task_prefix(fork))
+                    self._need([key], {task_prefix(fork)})
 
         missing: set[str] = set()
-        while unread := self._needed_by.keys() - self._found - missing:
-            for read in self._pool.map(self._read, unread):
-                self._note(read, self._needed_by[read.key])
+        while self._unfollowed:
+            keys, self._unfollowed = self._unfollowed, set()
+            for read in self._pool.map(
+                self._read, set(map(embedded.object_key, keys)) - self._found - missing
+            ):
+                self._note(read, self._needed_by.get(read.key, set()))
                 if not read.found:
                     missing.add(read.key)
-        for key in missing:
-            if users := sorted(user for user in self._needed_by[key] if not self._is_collected(user)):
-                self._problems[key] = f"The object {key} is missing; {users[0]} needs it"
+            for key in keys:
+                self._need(self._layers.get(key, ()), self._needed_by[key])
+
+        for key, users in self._needed_by.items():
+            holder = embedded.object_key(key)
+            lacks_layer = holder != key and key not in self._layers and holder not in self._problems
+            if holder in missing or lacks_layer:
+                self._report_missing(holder if holder in missing else key, users)
+
+    def _need(self, keys: Iterable[str], users: set[str]) -> None:
+        for key in keys:
+            if not users <= self._needed_by[key]:
+                self._needed_by[key] |= users
+                self._unfollowed.add(key)
+
+    def _report_missing(self, key: str, users: set[str]) -> None:
+        """Unless `gc` has removed all who needed it since they were read."""
+        if user := next(filterfalse(self._is_collected, sorted(users)), None):
+            self._problems[key] = f"The object {key} is missing; {user} needs it"
 
     def _read_all(self, keys: Iterable[str], *users: str) -> list[_Read]:
         reads = list(self._pool.map(self._read, keys))
@@ -152,8 +179,8 @@ class _Check:
             self._found.add(read.key)
         if read.problem:
             self._problems[read.key] = read.problem
-        for key in read.needs:
-            self._needed_by[key] |= users
+        self._layers |= read.layers
+        self._need(read.needs, users)
 
     def _read(self, key: str) -> _Read:
         data = self._store.get(key)
@@ -174,17 +201,23 @@ class _Check:
         part, _, name = key.split("/", 2)[-1].partition("/")
         kind = _CALL_RECORDS.get(name.rpartition(".")[2]) if part == "calls" else _RECORDS.get(part)
         if part == "layers":
-            layer, _ = layers.decode(key, unpack(self._store, key, data))
-            pieces = (piece for entry in layer.index.values() if entry for piece in entry.pieces)
-            read.needs = {*layer.below, *(piece.key for piece in pieces)}
+            read.layers = {key: self._needs_of_layer(key, data)}
         elif kind:
             record = decode(kind, key, data)
-            if (snapshot := _snapshot_of(record)) and snapshot.layer:
-                read.needs = {snapshot.layer}
+            for layer in (
+                snapshot.layer for snapshot in _snapshots_of(record) if snapshot and snapshot.layer
+            ):
+                if embedded.is_unplaced(layer):
+                    read.needs |= self._needs_of_layer(layer, embedded.decode_text(embedded.text_of(layer)))
+                else:
+                    read.needs.add(layer)
             if isinstance(record, Request):
                 read.request = record
             elif isinstance(record, Checkpoint):
                 read.step = record.step
+                for name, text in (record.layers or {}).items():
+                    layer = f"{key}/{name}"
+                    read.layers[layer] = self._needs_of_layer(layer, embedded.decode_text(text))
                 if TaskStore(self._store, record.task).step_key(record.step) != key:
                     read.step, read.problem = None, f"The object {key} holds another step's checkpoint"
             elif isinstance(record, End) and name.isdecimal():
@@ -193,8 +226,15 @@ class _Check:
             unpack(self._store, key, data)
         return read
 
+    def _needs_of_layer(self, key: str, stored: bytes) -> set[str]:
+        layer, _ = layers.decode(key, unpack(self._store, key, stored))
+        pieces = (piece for entry in layer.index.values() if entry for piece in entry.pieces)
+        return {*layer.below, *(piece.key for piece in pieces)} - {key}
 
-def _snapshot_of(record: Record) -> Snapshot | None:
+
+def _snapshots_of(record: Record) -> list[Snapshot | None]:
     if isinstance(record, Request):
-        return record.manifest.snapshot
-    return record.workspace if isinstance(record, Checkpoint | CallResult) else None
+        return [record.manifest.snapshot]
+    if isinstance(record, Checkpoint | CallResult):
+        return [record.workspace, record.home, *(record.sandbox.snapshots if record.sandbox else ())]
+    return []

@@ -234,6 +234,13 @@ class CallRecord(Record):
     """The sub-agent's task."""
 
 
+class PendingFrom(Record):
+    """The last `count` of the calls that were pending at an earlier step."""
+
+    step: int
+    count: int
+
+
 class Checkpoint(Record):
     task: str
     step: int
@@ -245,7 +252,11 @@ class Checkpoint(Record):
     """What the step adds to the conversation. For a compaction, the whole new context."""
     workspace: Snapshot = Snapshot()
     home: Snapshot = Snapshot()
+    layers: dict[str, str] | None = None
+    """The small layers that this step added to its snapshots, by their hash. See `snapshots/embedded.py`."""
     state: TaskState
+    pending_from: PendingFrom | None = None
+    """Only as stored, in place of a long `state.pending`. `TaskStore` puts the list back."""
     sandbox: SandboxRecord | None = None
     call: CallRecord | None = None
     envelope: str | None = None

@@ -14,6 +14,8 @@ from outlast.storage.checkpoints.records import (
     Checkpoint,
     End,
     Live,
+    Pending,
+    PendingFrom,
     Record,
     Request,
     StoredCharges,
@@ -28,6 +30,7 @@ from outlast.storage.stores.keys import task_prefix
 _COUNTDOWN = 9_999_999_999
 """Numbered keys count down, so that one short listing finds the newest."""
 _READERS = 16
+_LONG_PENDING = 8
 
 
 class TaskStore:
@@ -36,6 +39,8 @@ class TaskStore:
         self.task = task
         self.prefix = task_prefix(task)
         self.uses = Uses(store, self.prefix)
+        self._long_pending: tuple[int, tuple[Pending, ...]] = (-1, ())
+        """The last step seen that stores a long list of pending calls whole, and that list."""
 
     def request(self) -> Request | None:
         return self.get(Request, "request")
@@ -48,7 +53,8 @@ class TaskStore:
 
     def checkpoint(self, step: int) -> Checkpoint | None:
         """One of the task's own checkpoints, if it has been written."""
-        return self.get(Checkpoint, numbered("steps", step))
+        stored = self.get(Checkpoint, numbered("steps", step))
+        return stored and self._expanded(stored)
 
     def at(self, step: int) -> Checkpoint:
         """A checkpoint that must exist, which may be one of the task that this one was forked from."""
@@ -85,7 +91,10 @@ class TaskStore:
 
     def add_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
         """Returns the one that stands, which is the first that was written for its step."""
-        return self.add(numbered("steps", checkpoint.step), checkpoint)
+        ours = self._shortened(checkpoint)
+        standing = self.add(numbered("steps", checkpoint.step), ours)
+        expanded = self._expanded(standing)
+        return checkpoint if standing is ours else expanded
 
     def call_started(self, call: str) -> CallStarted | None:
         return self.get(CallStarted, f"calls/{call}.mark")
@@ -145,6 +154,23 @@ class TaskStore:
         request = self.request()
         origin = request.forked_from if request else None
         return (TaskStore(self.store, origin.task), origin.step) if origin else None
+
+    def _shortened(self, checkpoint: Checkpoint) -> Checkpoint:
+        """If each step of a reply stored the calls that remain, their size would grow with the square."""
+        (step, earlier), pending = self._long_pending, checkpoint.state.pending
+        if len(pending) < _LONG_PENDING or step >= checkpoint.step or earlier[-len(pending) :] != pending:
+            return checkpoint
+        source = PendingFrom(step=step, count=len(pending))
+        return checkpoint.but(state=checkpoint.state.but(pending=()), pending_from=source)
+
+    def _expanded(self, stored: Checkpoint) -> Checkpoint:
+        if source := stored.pending_from:
+            step, earlier = self._long_pending
+            earlier = earlier if step == source.step else self.at(source.step).state.pending
+            return stored.but(state=stored.state.but(pending=earlier[-source.count :]), pending_from=None)
+        if len(stored.state.pending) >= _LONG_PENDING:
+            self._long_pending = stored.step, stored.state.pending
+        return stored
 
     def get(self, kind: type[R], name: str) -> R | None:
         data = self.store.get(self.prefix + name)
