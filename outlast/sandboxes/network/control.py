@@ -8,7 +8,6 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-import outlast
 from outlast.core.errors import OutlastError
 from outlast.sandboxes.network import protocol
 from outlast.sandboxes.network.policy import Policy
@@ -30,7 +29,7 @@ def launch_command(*arguments: str) -> tuple[list[str], dict[str, str]]:
     """The command line and the variables of a proxy process. It runs in the sandbox's directory."""
     inherited = tuple(prefix.upper() for prefix in _INHERITED)
     variables = {name: value for name, value in os.environ.items() if name.upper().startswith(inherited)}
-    import_path = [str(Path(outlast.__file__).parents[1]), *map(os.path.abspath, sys.path)]
+    import_path = [str(Path(__file__).parents[3]), *map(os.path.abspath, sys.path)]
     variables["PYTHONPATH"] = os.pathsep.join(import_path)
     return [sys.executable, "-S", "-P", "-m", "outlast.sandboxes.network.proxy", *arguments], variables
 
