@@ -19,7 +19,7 @@ from outlast.sandboxes.operations import Environment
 from outlast.sandboxes.provider import Provider
 from outlast.sandboxes.registry import Providers
 
-_SETUP_STEP = 0
+_NO_STEP = 0
 """Before every command's step, so that a late worker's setup cannot open a command's gate."""
 
 
@@ -88,11 +88,11 @@ class Networks:
         changes = {"variables": variables | base.variables, "ca_certificates": certificates}
         return base.model_copy(update=changes)
 
-    async def open_for_setup(self, agent: Agent, granted: Sequence[str], sandbox: str) -> None:
-        """Setup commands run again in every sandbox, so they need no mark."""
-        proxy = self.proxy(agent, sandbox) if agent.sandbox_config.setup else None
+    async def open_without_marks(self, agent: Agent, granted: Sequence[str], sandbox: str) -> None:
+        """For what is no step: setup commands, which run again in every sandbox, and a person's shell."""
+        proxy = self.proxy(agent, sandbox)
         if proxy and (policy := self.policy(agent, granted)) and policy.hosts:
-            gate = await proxy.open_gate(_SETUP_STEP, "setup", policy)
+            gate = await proxy.open_gate(_NO_STEP, "no step", policy)
             gate.allow_writes()
             gate.close()
 

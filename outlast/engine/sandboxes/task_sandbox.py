@@ -248,7 +248,8 @@ class TaskSandbox:
             held = (await asyncio.to_thread(head.task_store.at, parent.sandbox.step)).workspace
         else:
             await ensure_current()  # Loading runs the setup commands.
-            await networks.open_for_setup(agent, parent.state.granted_hosts, handle.name)
+            if agent.sandbox_config.setup:
+                await networks.open_without_marks(agent, parent.state.granted_hosts, handle.name)
 
         def undo(by_setup: Iterable[Change]) -> Iterable[Change]:
             return snapshots.changes(workspace, since=snapshots.extend(parent.task, workspace, by_setup))
