@@ -195,6 +195,19 @@ def test_only_tls_and_loopback_are_fit_for_a_secret():
     assert not Route.to(Host("10.0.0.5", 80), Policy((Host("10.0.0.5"),))).is_loopback
 
 
+def test_the_next_proxy_is_the_agents_or_else_the_workers_and_never_for_a_private_host(monkeypatch):
+    def next_proxy(target, own=None):
+        host = Host.parse(target)
+        found = Route.to(host, Policy((host,), upstream_proxy=own)).next_proxy
+        return found and found.netloc
+
+    monkeypatch.setenv("https_proxy", "workers:3128")
+    monkeypatch.setenv("no_proxy", "203.0.113.2")
+    assert next_proxy("203.0.113.1:443", "http://agents:3128") == "agents:3128"
+    assert next_proxy("203.0.113.1:443") == "workers:3128"
+    assert next_proxy("203.0.113.2:443") is next_proxy("10.0.0.5:443", "http://agents:3128") is None
+
+
 async def test_a_server_that_the_proxy_cannot_verify_gets_no_secret_and_is_left_to_the_client(
     rig, new_server
 ):

@@ -58,16 +58,15 @@ async def test_a_missing_secret_fails_before_the_model_is_called(deployment):
     assert (status.error.kind, deployment.model.requests) == ("missing_secret", [])
 
 
-async def test_variables_proxy_certificates_and_setup_reach_each_new_sandbox(deployment, tmp_path):
+async def test_variables_certificates_and_setup_reach_each_new_sandbox(deployment, tmp_path):
     certificate = tmp_path / "ca.pem"
     certificate.write_text("-----BEGIN CERTIFICATE-----\nT3Vycw==\n-----END CERTIFICATE-----\n")
     sandbox = Sandbox(
         env={"MODE": "ci"},
-        proxy="http://proxy.test:3128",
         ca_certificates=[certificate],
         setup=["echo set up > /tmp/s"],
     )
-    look = call("shell", command='echo $MODE $HTTPS_PROXY; cat /tmp/s; grep T3Vycw "$SSL_CERT_FILE"')
+    look = call("shell", command='echo $MODE; cat /tmp/s; grep T3Vycw "$SSL_CERT_FILE"')
     deployment.configure(release_after_s=0)
     deployment.script([look, "Ready?", look, "Done."])
     await deployment.serve(Agent("coder", sandbox=sandbox, human_input="before_finishing"))
@@ -78,7 +77,7 @@ async def test_variables_proxy_certificates_and_setup_reach_each_new_sandbox(dep
     await until_async(lambda: len(deployment.model.requests) == 4)
 
     for result in await deployment.results(task):
-        assert result.text.startswith("ci http://proxy.test:3128\nset up\nT3Vycw==")
+        assert result.text.startswith("ci\nset up\nT3Vycw==")
 
 
 async def test_a_failing_setup_ends_the_task_and_leaves_no_sandbox(deployment):

@@ -39,11 +39,8 @@ async def throwaway_sandbox(
         sandbox = TaskSandbox(manager, head.checkpoint.task)
         try:
             async with sandbox.lease(head, agent) as lease:
-                proxy = networks.proxy(agent, lease.handle.name)
-                if proxy and (policy := networks.policy(agent, head.checkpoint.state.granted_hosts)):
-                    gate = await proxy.open_gate(lease.step, "shell", policy)
-                    gate.allow_writes()  # Nothing here is ever run again, so a write needs no mark.
-                    gate.close()
+                granted = head.checkpoint.state.granted_hosts
+                await networks.open_without_marks(agent, granted, lease.handle.name)
                 yield lease.guest
         finally:
             await sandbox.destroy()

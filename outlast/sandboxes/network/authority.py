@@ -50,10 +50,12 @@ def server_context(directory: Path, host: Host) -> ssl.SSLContext:
     issuer_key = serialization.load_pem_private_key((directory / AUTHORITY_KEY).read_bytes(), None)
     assert isinstance(issuer_key, ec.EllipticCurvePrivateKey)
     key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.IPAddress(host.address) if host.address else x509.DNSName(host.name)
+    # Through a proxy, npm checks the certificate of an address against the name `localhost`.
+    address, name = host.address, x509.DNSName("localhost" if host.address else host.name)
+    names = [name, x509.IPAddress(address)] if address else [name]
     certificate = (
         _certificate_for(_SUBJECT, key, issuer_key)
-        .add_extension(x509.SubjectAlternativeName([name]), critical=False)
+        .add_extension(x509.SubjectAlternativeName(names), critical=False)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         .sign(issuer_key, hashes.SHA256())
     )

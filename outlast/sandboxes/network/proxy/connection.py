@@ -97,7 +97,7 @@ class Connection:
             if _HTTP_REQUEST.match(opening):
                 # A next proxy takes plain HTTP as requests, and not through the tunnel that it has opened.
                 return self._inspect(_Origin(target, tls=False), route, None if route.next_proxy else server)
-            if opening.startswith(_TLS_HANDSHAKE) and (web_only or has_secret or b"http/1.1" in opening):
+            if opening.startswith(_TLS_HANDSHAKE) and (web_only or has_secret or self._is_https(opening)):
                 verified = _verified(route, server)
                 # With a secret the request fails and says why, since the client could not add the value.
                 if verified or has_secret:
@@ -118,6 +118,11 @@ class Connection:
         if not (opening := client.recv(_PEEK_BYTES, socket.MSG_PEEK)):
             raise ConnectionAbortedError
         return opening
+
+    def _is_https(self, hello: bytes) -> bool:
+        """Node names no protocol in its TLS hello. Tools that tunnel other protocols ask in HTTP/1.0."""
+        is_http_library = self._client.http.their_http_version == b"1.1"
+        return b"http/1.1" in hello or (is_http_library and b"\x02h2" not in hello)
 
     def _inspect(self, origin: _Origin, route: Route, server: socket.socket | None) -> None:
         self._origin = origin

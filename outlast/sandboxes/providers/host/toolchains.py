@@ -96,7 +96,8 @@ def _add_version(found: Toolchains, inside: Path, versions: Path) -> None:
 def _add_rust(found: Toolchains) -> None:
     rustup, home = shutil.which("rustup"), _directory("RUSTUP_HOME", ".rustup")
     if rustup and (home / "settings.toml").exists() and (home / "toolchains").exists():
-        found.shown += [home / "settings.toml", home / "toolchains"]
+        parts = ("settings.toml", "toolchains", "update-hashes")
+        found.shown += [home / part for part in parts if (home / part).exists()]
         found.variables["RUSTUP_HOME"] = str(home)
         if (commands := Path(rustup).parent) == _directory("CARGO_HOME", ".cargo") / "bin":
             found.shown.append(commands)
