@@ -114,7 +114,7 @@ async def test_a_small_layer_is_stored_once_in_the_checkpoint_of_its_step(deploy
             *(call("shell", command=command) for command in commands),
             "Done.",
             call("shell", command="cat ? ~/? | wc -c"),
-            lambda request: request.last_result.strip(),
+            lambda request: request.last_result.split()[-1],
         ]
     )
     await deployment.serve(Agent("coder"))
