@@ -18,6 +18,7 @@ from outlast.core.errors import OutlastError
 
 FIRST_CHECKPOINT_WAIT_S = 5
 RECENT_STEPS = 20
+_EXISTS = "Task {} exists already, so nothing new is started."
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,13 @@ class _NewTask:
         from outlast.manifests import Manifest
         from outlast.storage.checkpoints.task_store import TaskStore
 
-        if self.id and await _say_if_taken(stack, self.id):
+        existed = await _exists(stack, self.id)
+        if existed and self.id:
             # The same command is the same request, whether or not it is typed at a terminal.
             earlier = await asyncio.to_thread(TaskStore(stack.client.store, self.id).request)
             attended = earlier is not None and earlier.context == ATTENDED
         with upload_progress() as progress:
-            return await stack.client.start(
+            task = await stack.client.start(
                 self.prompt,
                 agent=self.agent,
                 id=self.id,
@@ -61,6 +63,9 @@ class _NewTask:
                 progress=progress,
                 notice=terminal.note,
             )
+        if existed:
+            terminal.note(_EXISTS.format(task))
+        return task
 
 
 def start(
@@ -101,7 +106,7 @@ def start(
         with connected() as stack:
             await stack.address(app, agent)
             task = await new.start(stack)
-            await _see_it_begin(stack, task)
+            await _wait_until_begun(stack, task)
             terminal.result(task)
 
     return work()
@@ -219,7 +224,7 @@ async def resume(
         else:
             await client.resume(task, message, media=media or [], limits=limits, agent=agent)
             if before.ended:
-                await _see_it_begin(stack, task, after=before.step if before.agent else -1)
+                await _wait_until_begun(stack, task, after=before.step if before.agent else -1)
             else:
                 await stack.warn_if_no_worker(task)
             terminal.note(f"Resumed {task}.")
@@ -243,7 +248,7 @@ async def fork(
     """Start a new task from a step of another, and print its id."""
     limits = options.limits(max_turns, max_tokens, max_seconds, max_cost)
     with connected() as stack:
-        await _say_if_taken(stack, id)
+        existed = await _exists(stack, id)
         if app:
             await stack.address(app, agent)
         project = stack.client.settings.project
@@ -258,11 +263,13 @@ async def fork(
             attempts=attempts,
             project=project,
         )
-        await _see_it_begin(stack, new, after=step)
+        if existed:
+            terminal.note(_EXISTS.format(new))
+        await _wait_until_begun(stack, new, after=step)
         terminal.result(new)
 
 
-async def _say_if_taken(stack: Services, task: str | None) -> bool:
+async def _exists(stack: Services, task: str | None) -> bool:
     if task is None:
         return False
     await stack.client.temporal()
@@ -272,11 +279,10 @@ async def _say_if_taken(stack: Services, task: str | None) -> bool:
         if error.kind == "unknown_task":
             return False
         raise
-    terminal.note(f"Task {task} exists already, so nothing new is started.")
     return True
 
 
-async def _see_it_begin(stack: Services, task: str, after: int = -1) -> None:
+async def _wait_until_begun(stack: Services, task: str, after: int = -1) -> None:
     """Only a worker can tell that an agent or a key is missing, so give it a moment to."""
     if not (await stack.client.status(task)).ended and await stack.warn_if_no_worker(task):
         return

@@ -32,7 +32,7 @@ def attach(
         # The first terminal that a session's leader opens becomes its own, so Ctrl-C and job control work.
         script += f" <>{os.ttyname(device)} >&0 2>&0"
         variables = {name: value for name, value in variables.items() if UNATTENDED.get(name) != value}
-        variables["TERM"] = request["term"]
+        variables.update(TERM=request["term"], PS1="sandbox:$PWD$ ")
         stdin, stderr = subprocess.DEVNULL, subprocess.STDOUT
     else:
         stdin, keyboard = os.pipe()

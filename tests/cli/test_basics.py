@@ -106,7 +106,8 @@ async def test_a_missing_file_key_app_agent_or_bucket_is_named(deployment, s3_ur
 
 async def test_start_with_no_worker_warns_and_the_same_id_makes_one_task(deployment):
     first = await outlast("start", "Hello", "--id", "once")
-    second = await outlast("start", "Something else", "--id", "once")
+    second = await outlast("start", "Hello", "--id", "once")
+    assert "another `prompt`" in await refusal("start", "Something else", "--id", "once")
 
     assert first.stdout == second.stdout == "once\n"
     assert "No worker serves" in first.stderr

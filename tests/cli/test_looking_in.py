@@ -9,6 +9,7 @@ from outlast.agents.app import App
 from outlast.core.contracts import TASK_WORKFLOW
 from outlast.testing import call
 from tests.cli.support import AtTerminal, outlast, read_json, refusal
+from tests.support import docker
 
 
 async def test_a_unique_prefix_serves_as_an_id(deployment, task):
@@ -27,7 +28,9 @@ async def test_a_unique_prefix_serves_as_an_id(deployment, task):
     assert f"{task}.ab-2 pauses" in (await outlast("pause", f"{task}.ab-")).stderr
 
 
-@pytest.mark.parametrize("api", ["responses", "chat", "messages"])
+@pytest.mark.parametrize(
+    "api", ["responses", *(pytest.param(api, marks=pytest.mark.slow) for api in ("chat", "messages"))]
+)
 async def test_the_request_of_each_step_is_the_one_that_was_sent(deployment, task, api):
     @tool(enabled=lambda ctx: not ctx.files.exists("used"))
     def once(ctx: ToolContext) -> None:
@@ -76,3 +79,19 @@ async def test_shell_is_a_throwaway_sandbox_at_a_step(deployment, task):
         terminal.type("exit 3\r")
         assert await terminal.exit_code() == 3
     assert deployment.sandboxes() == []
+
+
+@pytest.mark.slow
+async def test_on_docker_the_first_result_lists_the_programs_and_shell_works(deployment, task):
+    deployment.configure(sandbox="docker", docker_image=docker.image())
+    model = deployment.script(
+        [call("shell", command="echo one > f") + call("shell", command="true"), "Done."]
+    )
+    await deployment.serve()
+    await deployment.client.run("Go", id=task)
+
+    assert "Installed" not in model.requests[0].instructions
+    first, second = model.requests[1].results
+    assert "python3" in first.partition("Installed: ")[2]
+    assert "Installed" not in second
+    assert (await outlast("shell", task, "--", "cat", "f")).stdout == "one\n"

@@ -1,8 +1,14 @@
 """`run` with a person at the terminal."""
 
 import threading
+from datetime import UTC, datetime
+
+import pytest
+from rich.console import Console
 
 from outlast import Agent, ask_user, tool, wait_for_event
+from outlast.cli import views
+from outlast.core.contracts import Approval
 from outlast.testing import call, say
 from tests.cli.support import AtTerminal, outlast, read_json, refusal
 from tests.cli.test_tasks import HOSTILE, deploy
@@ -136,3 +142,23 @@ async def test_labels_events_and_questions_without_a_terminal(deployment, task):
     assert answer.endswith("Now")
     assert '"passed":true' in event.replace(" ", "")
     assert "need a `verify`" in await refusal("start", "Try", "--attempts", 2)
+
+
+@pytest.mark.slow
+async def test_run_shows_its_attempts(deployment, task):
+    deployment.script([call("shell", command="touch fixed"), "Done."])
+    await deployment.serve()
+
+    run = await outlast("run", "Fix it", "--id", task, "--attempts", 2, "--verify", "test -e fixed")
+    assert run.stdout == "Done.\n"
+    children = (await deployment.client.status(task)).children
+    assert [child.id in run.stderr for child in children] == [True, True]
+    assert "kept " in run.stderr
+
+
+def test_an_approvals_notice_is_shown_as_text():
+    fields = {"id": "1", "tool": "shell", "arguments": {}, "agent": "coder", "call": "1.0"}
+    asked = Approval(**fields, opened_at=datetime.now(UTC), notice=f"Jobs were stopped. {HOSTILE}")
+    *_, notice = views.approval(Console(), "task", asked)
+    assert notice.plain.startswith("   ! Jobs were stopped.")
+    assert notice.plain.isprintable()

@@ -180,3 +180,18 @@ async def test_a_check_runs_in_its_own_agents_sandbox(deployment):
         "task: key= role=coder",
         "ops: key=yes role=",
     ]
+
+
+async def test_a_sub_agent_inherits_protect(deployment):
+    steps = [
+        call("delegate", agent="helper", task="Help"),
+        call("write_file", path="test.py", content="cheat") + call("write_file", path="a.py", content=""),
+        "Helped.",
+        "Done.",
+    ]
+    model = deployment.script(lambda request: steps.pop(0))
+    await deployment.serve(Agent("lead", subagents=[Agent("helper")], protect=["test.py"]))
+    status = await deployment.client.run("Fix it", manifest=manifest({"test.py": "real"}))
+
+    assert "protected paths" in model.requests[2].results[0]
+    assert [each.path for each in await deployment.client.diff(status.id)] == ["a.py"]
