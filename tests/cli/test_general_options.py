@@ -17,6 +17,7 @@ def test_they_reach_the_agent():
 
 
 async def test_they_are_refused_where_they_could_have_no_effect(deployment):
+    deployment.script([])  # The worker checks its key first.
     assert "--model is for the general agent" in await refusal("worker", "app.py", "--model", "small")
     assert "--setup is for the general agent" in await refusal("run", "Go", "--app", "a.py", "--setup", "ls")
     assert "`outlast worker`" in await refusal("run", "Go", "--network", "a.example")
