@@ -97,6 +97,10 @@ async def test_attempts_go_once_one_is_adopted(deployment, coder):
     await client.resume(status.id, "No worker is there to hear this.")
     assert await collect(client) == sorted(child.id for child in status.children) != []
     await assert_whole(client, status.id)
+    async with deployment.serving(coder):
+        await client.wait(status.id)
+    reply = [entry.step for entry in await client.log(status.id) if entry.kind == "model"][-1]
+    assert await client.model_request(status.id, reply)
 
 
 async def test_a_task_keeps_its_source_only_until_it_has_taken_the_files(deployment, coder):

@@ -110,7 +110,7 @@ async def test_the_sweep_spares_live_tasks_and_other_deployments(new_rig):
 
 
 async def test_the_sweep_removes_what_a_worker_left_that_died_checking_its_provider(home, monkeypatch):
-    runtime = Runtime(Settings(), App(), open_store(str(home / "store")), "ours")
+    runtime = Runtime(Settings(), App(), open_store(str(home / "store")), "ours", "127.0.0.1:1")
     provider, sweeper = runtime.sandboxes.providers.get("local"), Sweeper(runtime, status_of=None)
     await provider.create(SandboxSpec("check", task="", config=Sandbox()))
     try:

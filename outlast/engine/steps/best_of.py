@@ -57,6 +57,7 @@ async def _adopt(ctx: StepContext, winner: Child) -> Checkpoint:
         **{name: getattr(ctx.state, name) for name in _OWN},
         usage=ctx.state.usage + spent,
         context_from=ctx.step if compacted else ctx.state.context_from,
+        envelope=ctx.state.envelope,  # The attempt's names one of its own steps.
         reply_step=ctx.step,
         resumed_at=ctx.step,
     )
