@@ -6,7 +6,13 @@ from functools import partial
 from typing import Any
 
 from temporalio import activity
-from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
+from temporalio.worker import (
+    ActivityInboundInterceptor,
+    ExecuteActivityInput,
+    Interceptor,
+    WorkflowInboundInterceptor,
+    WorkflowInterceptorClassInput,
+)
 
 Wrapper = Callable[[object, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 """Takes an activity's argument, and the function that runs the activity."""
@@ -24,6 +30,12 @@ class OnlyFor(Interceptor):
             for interceptor in reversed(self._interceptors):
                 next = interceptor.intercept_activity(next)
         return next
+
+    def workflow_interceptor_class(
+        self, input: WorkflowInterceptorClassInput
+    ) -> type[WorkflowInboundInterceptor] | None:
+        classes = (interceptor.workflow_interceptor_class(input) for interceptor in self._interceptors)
+        return next(filter(None, classes), None)
 
 
 @dataclass

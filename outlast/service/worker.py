@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
+from temporalio import activity, workflow
 from temporalio.worker import Worker
 
 from outlast.agents.app import App
@@ -25,6 +26,9 @@ async def serving(
     A project's worker also takes tasks from the shared queue, unless `shared` is false.
     """
     settings = settings or Settings.load()
+    # Each line of the log has the task's id already, and these would add a whole dict.
+    activity.logger.activity_info_on_message = False
+    workflow.logger.workflow_info_on_message = False
     plugin = await asyncio.to_thread(partial(OutlastPlugin, app=app, settings=settings))
     plugin.also_serves_shared_queue = shared
     client = await rpc.connect(settings, runtime=plugin.observer.temporal_runtime)

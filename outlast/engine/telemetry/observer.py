@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
-from temporalio import activity, workflow
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import (
     ActivityInboundInterceptor,
@@ -33,9 +32,6 @@ class Observer(Interceptor):
         self.temporal_runtime = temporal_runtime(address)
         self.metrics = Metrics(self.temporal_runtime.metric_meter) if address else None
         self.traces = _traces(secrets)
-        # Each line has the task's id already, and these would add a whole dict.
-        activity.logger.activity_info_on_message = False
-        workflow.logger.workflow_info_on_message = False
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
         return _Observed(next, self)

@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 from temporalio import worker, workflow
 from temporalio.api.common.v1 import Payload
 
+from outlast.core.contracts import TASK_WORKFLOW
+
 TRACE_HEADER = "_tracer-data"
 """Where Temporal's OpenTelemetry interceptors put it, in every language."""
 
@@ -21,7 +23,8 @@ class PassOnTraceContext(worker.Interceptor):
 
 class _Inbound(worker.WorkflowInboundInterceptor):
     def init(self, outbound: worker.WorkflowOutboundInterceptor) -> None:
-        super().init(_Outbound(outbound))
+        is_ours = outbound.info().workflow_type in (TASK_WORKFLOW, "AgentHandoff", "AgentWebhook")
+        super().init(_Outbound(outbound) if is_ours else outbound)
 
 
 class _Outbound(worker.WorkflowOutboundInterceptor):

@@ -1,0 +1,72 @@
+"""After `kill -9`, a worker with the same home goes on without waiting for any of Temporal's timeouts."""
+
+import asyncio
+import uuid
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+from temporalio.api.enums.v1 import EventType
+
+from outlast.service import takeover
+from outlast.testing import call
+from tests.support.waiting import until_async
+
+APP = "from outlast import Agent; agent = Agent('a', human_input='before_finishing')"
+NEVER = timedelta(hours=1)
+
+
+async def start(deployment):
+    temporal, queue = await deployment.client.temporal(), deployment.client.settings.task_queue
+    body, task = {"prompt": "Go"}, uuid.uuid4().hex
+    await temporal.start_workflow("AgentTask", body, id=task, task_queue=queue, task_timeout=NEVER)
+    return task
+
+
+@pytest.mark.acceptance
+async def test_in_a_command_and_in_a_workflow_task(deployment):
+    command = "echo once >> runs; echo started; sleep 2; cat runs"
+    deployment.script([call("shell", command=command), lambda request: request.last_result, "Heard."])
+    deployment.configure(heartbeat_timeout_s=NEVER.total_seconds(), release_after_s=NEVER.total_seconds())
+    app = deployment.write_app(APP)
+    worker = await deployment.spawn(app)
+    task = await start(deployment)
+    async for update in deployment.client.watch(task):
+        if update.type == "output":
+            break
+    worker.kill()
+
+    worker = await deployment.spawn(app, OUTLAST_CODEC="tests.workers.codec:fatal")
+    status = await deployment.until(task, lambda status: status.awaiting_input)
+    assert "started\nonce" in status.answer and status.answer.count("once") == 1
+    await deployment.client.say(task, "fatal")
+    await until_async(lambda: not worker.alive)
+
+    await deployment.spawn(app)
+    await deployment.until(task, lambda status: status.answer == "Heard.")
+    [history] = await deployment.histories(task)
+    events = [event.event_type for event in history.events]
+    assert events.count(EventType.EVENT_TYPE_WORKFLOW_TASK_FAILED) == 1
+    assert EventType.EVENT_TYPE_WORKFLOW_TASK_TIMED_OUT not in events
+
+
+async def test_the_log_keeps_what_is_under_way_and_stays_small(tmp_path, monkeypatch):
+    def noting(token):
+        info = SimpleNamespace(workflow_id="Task/1 é\n", workflow_run_id="r", task_token=token, attempt=1)
+        return log.noting(info, is_step=True)
+
+    monkeypatch.setattr(takeover, "KEEP_FINISHED_S", 0)
+    log = takeover.AttemptLog(tmp_path / "attempts")
+    with noting(b"\xff\n"):
+        for number in range(100):
+            with noting(bytes([number])):
+                await asyncio.sleep(0)
+        with (tmp_path / "attempts").open("ab") as file:
+            file.write(b'{"cut short')
+
+        successor = takeover.AttemptLog(tmp_path / "attempts")
+        assert [attempt.token for attempt in successor.inherited] == [b"\xff\n", bytes([99])]
+
+    log.close()
+    successor.close()
+    assert (tmp_path / "attempts").read_bytes() == b""
