@@ -98,8 +98,8 @@ async def test_a_modal_sandbox_whose_worker_died_while_creating_it(new_rig, fate
 async def test_a_task_outlives_the_lifetime_of_its_modal_sandboxes(new_rig):
     # Half the lifetime is kept free for a command, so the second one comes too late for the first sandbox.
     script = [
-        shell("echo one >> log; sleep 4.1"),
-        shell("echo two >> log"),
+        shell("echo one >> log; echo two > /tmp/next; sleep 4.1"),
+        shell("cat /tmp/next >> log"),
         call("deploy", label="gated"),
         shell("cat log"),
         say("Done."),

@@ -68,6 +68,15 @@ class TaskSandbox:
         async with self._using(lease):
             yield lease
 
+    async def is_too_old(self, parent: Checkpoint, agent: Agent, command_s: float) -> bool:
+        """Whether the sandbox is alive, but its provider might end it before such a command is over."""
+        last = parent.sandbox
+        if not last or self._fits(last, parent, agent, command_s):
+            return False
+        async with self._opening:  # Waking a paused sandbox begins a new lifetime.
+            is_alive = await self._resume(parent, agent, command_s=None) is not None
+        return is_alive and not self._fits(last, parent, agent, command_s)
+
     @asynccontextmanager
     async def lease_if_alive(self, head: LoadedCheckpoint, agent: Agent) -> AsyncIterator[Lease | None]:
         async with self._opening:

@@ -25,6 +25,10 @@ MAX_LOSSES = 4
 """How often a command may take its sandbox down with it before the model is told."""
 
 
+class SaveFirst(Exception):
+    """The sandbox has to be replaced for its age, and holds more than the last checkpoint."""
+
+
 async def run_command(ctx: StepContext, key: str, operation: Operation, *, live: bool = True) -> CallResult:
     """With `live`, watchers see the output while it runs."""
     step, losses = ctx.session.sandbox.losses
@@ -32,6 +36,11 @@ async def run_command(ctx: StepContext, key: str, operation: Operation, *, live:
         return await ctx.session.calls.earlier(key) or CallResult(
             text=prompts.SANDBOX_KEEPS_DYING, is_error=True
         )
+    is_unsaved = ctx.parent.sandbox and ctx.parent.sandbox.has_unsaved_state
+    if is_unsaved and await ctx.session.sandbox.is_too_old(
+        ctx.parent, ctx.sandbox_agent, _duration_s(operation)
+    ):
+        raise SaveFirst
     try:
         return await _run(ctx, key, operation, live, reuse=True)
     except Stale:
@@ -45,9 +54,8 @@ async def _run(ctx: StepContext, key: str, operation: Operation, live: bool, reu
     if marked or (ctx.sandbox_agent.sandbox_config.setup and network.has_hosts):
         await ctx.confirmed()
     # A mark names the one guest that may run the command, so that guest must be known to be alive.
-    command_s = operation.timeout_s if isinstance(operation, Shell) else 0
     leasing = ctx.session.sandbox.lease(
-        ctx.head, ctx.sandbox_agent, command_s=command_s, reuse=reuse, confirm=marked
+        ctx.head, ctx.sandbox_agent, command_s=_duration_s(operation), reuse=reuse, confirm=marked
     )
     async with leasing as lease:
         notices = (_new_sandbox_notice(ctx),) if lease.replaces_another else ()
@@ -87,6 +95,10 @@ async def _carry_out(ctx: StepContext, lease: Lease, operation: Operation, live:
         notices=tuple(_notices(ctx, outcome)),
         **after._asdict(),
     )
+
+
+def _duration_s(operation: Operation) -> float:
+    return operation.timeout_s if isinstance(operation, Shell) else 0
 
 
 def _new_sandbox_notice(ctx: StepContext) -> str:

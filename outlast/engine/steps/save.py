@@ -38,6 +38,15 @@ async def save(ctx: StepContext) -> StepOutcome:
     return ctx.unfinished(processes_alive=processes_alive, unsaved=processes_alive, sandbox=None)
 
 
+async def retire(ctx: StepContext) -> Checkpoint:
+    """Save the sandbox and give it up, in place of a call. That call then runs in a new one."""
+    await ctx.confirmed()
+    saved = await save(ctx)
+    if not isinstance(saved, Checkpoint):
+        saved = ctx.checkpoint("sandbox", "saved the sandbox", ctx.state)
+    return saved.but(sandbox=saved.sandbox and saved.sandbox.but(workspace_token=None, step=ctx.step))
+
+
 async def _sync_what_fits(ctx: StepContext) -> tuple[SandboxState | None, list[str]]:
     """Temporary files that no snapshot can hold are left out, with a warning."""
     try:

@@ -19,9 +19,10 @@ from outlast.engine import transitions
 from outlast.engine.context import StepContext, StepOutcome
 from outlast.engine.steps import approvals, hooks, limits, protect, waits
 from outlast.engine.steps.calls import call_of, screen
-from outlast.engine.steps.commands import run_command
+from outlast.engine.steps.commands import SaveFirst, run_command
 from outlast.engine.steps.delegate import delegate
 from outlast.engine.steps.functions import earlier_result, run_function
+from outlast.engine.steps.save import retire
 from outlast.engine.workspace import NotYet, TooEarly
 from outlast.sandboxes.operations import Shell
 from outlast.storage.checkpoints.records import CallRecord, CallResult, Pending
@@ -41,7 +42,10 @@ async def run_tool(ctx: StepContext) -> StepOutcome:
     if ctx.decision:
         await approvals.store_decision(ctx, ctx.decision)
 
-    settled = (await _join_side_by_side(ctx) if pending.parallel else None) or await _settle(ctx, pending)
+    try:
+        settled = (await _join_side_by_side(ctx) if pending.parallel else None) or await _settle(ctx, pending)
+    except SaveFirst:
+        return await retire(ctx)
     if isinstance(settled, Allowed):
         return ctx.unfinished(asks=await approvals.ask_for(ctx, settled))
     if isinstance(settled, Wait):
