@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from outlast import Image, MCPServer, OutlastError, ToolError
-from outlast.agents.tools.mcp.content import result_parts, validator
+from outlast.agents.tools.mcp.content import MAX_TEXT_CHARACTERS, result_parts, validator
 from outlast.core.errors import Outage
+from outlast.core.text import clip
 from tests.mcp_tools.conftest import HEADERS, over, spec
 from tests.support.waiting import until_async
 
@@ -68,7 +69,9 @@ async def test_rules_come_from_the_app_and_errors_hold_no_key(host, caplog):
         await tools["refuse"](text="bad key open-sesame")
     assert type(refusal.value) is ToolError
     large = "x" * 2_000_000
-    assert await tools["answer"](content=[{"type": "text", "text": large}]) == large
+    assert await tools["answer"](content=[{"type": "text", "text": large}]) == clip(
+        large, MAX_TEXT_CHARACTERS
+    )
     host.offer("other")
     assert [*await by_name(server)] == ["other"]
 

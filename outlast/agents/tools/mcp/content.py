@@ -15,10 +15,12 @@ from referencing.exceptions import Unresolvable
 
 from outlast.core.conversation import Image
 from outlast.core.media import media_type_of
-from outlast.core.text import preview
+from outlast.core.text import clip, preview
 from outlast.models.schemas import compiles
 
 MAX_IMAGE_BYTES = 10 * 2**20
+MAX_TEXT_CHARACTERS = 100_000
+"""A server may return any amount, and every later request pays for it."""
 _LONGEST_REPEAT = 100
 """Structured content may repeat shorter strings from the other content."""
 
@@ -76,7 +78,7 @@ def result_parts(result: mcp_types.CallToolResult) -> tuple[str, list[Image]]:
     ):
         shown = {string for block in result.content for string in _strings(block.model_dump(mode="json"))}
         texts.append(json.dumps(_without(structured, shown), ensure_ascii=False))
-    return "\n".join(texts), [part for part in parts if isinstance(part, Image)]
+    return clip("\n".join(texts), MAX_TEXT_CHARACTERS), [part for part in parts if isinstance(part, Image)]
 
 
 def _part(block: mcp_types.ContentBlock) -> str | Image:
