@@ -10,7 +10,7 @@ RUN apt-get update \
 # Outside /usr, where no sandbox sees it.
 COPY . /src
 RUN python3 -m venv /opt/outlast \
-    && /opt/outlast/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src[otel]" \
+    && /opt/outlast/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src[anthropic,otel]" \
     && rm -rf /src \
     && useradd --create-home --uid 10001 outlast
 

@@ -150,7 +150,8 @@ services:
     env_file: [{path: worker.env, required: false}]
     environment:
       <<: *connections
-      OPENAI_API_KEY: ${OPENAI_API_KEY:?set it in .env}
+      OPENAI_API_KEY: ${OPENAI_API_KEY:-}
+      ANTHROPIC_API_KEY: ${ANTHROPIC_API_KEY:-}
       OPENAI_BASE_URL: ${OPENAI_BASE_URL:-https://api.openai.com/v1}
       OUTLAST_MODEL: ${OUTLAST_MODEL:-}
       OUTLAST_SANDBOX: local

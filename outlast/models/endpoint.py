@@ -75,7 +75,8 @@ def _vendor(model: Model, name: str) -> str:
     """Whose variables apply. A gateway in OPENAI_BASE_URL also serves Claude, unless Anthropic's is set."""
     if model.api:
         return "ANTHROPIC" if model.api == "messages" else "OPENAI"
-    has_gateway = os.environ.get("OPENAI_BASE_URL") and not os.environ.get("ANTHROPIC_BASE_URL")
+    gateway = os.environ.get("OPENAI_BASE_URL", "").rstrip("/").removeprefix(_DEFAULT_URLS["OPENAI"])
+    has_gateway = gateway and not os.environ.get("ANTHROPIC_BASE_URL")
     return "ANTHROPIC" if name.startswith("claude") and not has_gateway else "OPENAI"
 
 

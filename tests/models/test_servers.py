@@ -230,6 +230,7 @@ async def test_a_call_that_the_server_rejects_is_a_reply_that_was_paid_for(model
 async def test_claude_needs_only_its_key_and_is_cached(models, monkeypatch):
     model = Model("claude-sonnet-5-6")
     monkeypatch.setenv("ANTHROPIC_API_KEY", "sk-ant")
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://api.openai.com/v1/")  # Only resolved, and no gateway.
     assert models.endpoint(model).origin == "messages https://api.anthropic.com claude-sonnet-5-6"
     with ScriptedModel(THOUGHTFUL) as server:
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
