@@ -3,12 +3,14 @@
 import select
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import h11
 
 CHUNK_BYTES = 2**18
+_TLS_RECORD_BYTES = 2**14
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 Wait = tuple[socket.socket, int]
@@ -33,7 +35,7 @@ class Peer:
 
     def receive(self) -> object:
         while (event := self.http.next_event()) is h11.NEED_DATA:
-            self.http.receive_data(self.socket.recv(CHUNK_BYTES))
+            self.http.receive_data(self._read())
         return event
 
     def send(self, event: h11.Event) -> None:
@@ -48,14 +50,29 @@ class Peer:
 
     def has_hung_up(self) -> bool:
         """For an idle server, which has nothing to say but that."""
+        with self._not_blocking():
+            try:
+                self.socket.recv(1)
+            except OSError as error:
+                return not isinstance(error, _WOULD_BLOCK)
+        return True
+
+    def _read(self) -> bytes:
+        """TLS gives one record at a time. Taking all that have come makes a download much cheaper."""
+        parts = [self.socket.recv(CHUNK_BYTES)]
+        if len(parts[0]) == _TLS_RECORD_BYTES:
+            with self._not_blocking(), suppress(*_WOULD_BLOCK):
+                while parts[-1] and len(parts) < CHUNK_BYTES // _TLS_RECORD_BYTES:
+                    parts.append(self.socket.recv(CHUNK_BYTES))
+        return b"".join(parts)
+
+    @contextmanager
+    def _not_blocking(self) -> Iterator[None]:
         self.socket.setblocking(False)
         try:
-            self.socket.recv(1)
-        except OSError as error:
-            return not isinstance(error, _WOULD_BLOCK)
+            yield
         finally:
             self.socket.setblocking(True)
-        return True
 
 
 class _Flow:
