@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from outlast.sandboxes.guest_client import Stale
 from outlast.sandboxes.network.control import Proxy
 from outlast.sandboxes.network.hosts import Host
 from outlast.sandboxes.network.policy import Policy
@@ -117,13 +118,16 @@ async def test_a_late_worker_does_not_close_the_gate_and_a_dropped_command_sends
     await rig.gate(step=5, command="never confirmed")
     assert await rig.send(web, "PUT", "/second") == (200, b"hello")
 
+    (await rig.gate(web, step=6, command="refused by the guest")).withdraw()
+    assert await rig.send(web, "PUT", "/third") == (200, b"hello")
+
     await rig.gate(web, step=7, command="dropped")
-    dropped = rig.send(web, "PUT", "/dropped")
-    assert await is_held(dropped)
-    (await rig.gate(web, step=7, command="wanted")).allow_writes()
-    assert (await dropped)[0] == 502
-    assert await rig.send(web, "PUT", "/wanted") == (200, b"hello")
-    assert web.requests == ["PUT /first", "PUT /second", "PUT /wanted"]
+    _, dropped = await asyncio.open_connection(*rig.address)
+    dropped.write(f"GET {web.url}/dropped HTTP/1.1\r\nHost: {web.host}\r\n\r\n".encode())
+    with pytest.raises(Stale):
+        await rig.gate(web, step=7, command="wanted")
+    dropped.close()
+    assert web.requests == ["PUT /first", "PUT /second", "PUT /third"]
 
 
 async def test_each_step_gates_the_bytes_of_a_tunnel_that_is_open_already(rig):

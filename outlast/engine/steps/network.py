@@ -15,6 +15,7 @@ from outlast.engine.attempts import ensure_current
 from outlast.engine.context import StepContext
 from outlast.engine.sandboxes.lease import Lease
 from outlast.engine.sandboxes.network import KeptGate
+from outlast.sandboxes.guest_client import Stale
 from outlast.sandboxes.network.control import Gate, Proxy
 from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.operations import Operation, Shell
@@ -89,6 +90,9 @@ class CommandNetwork:
             await asyncio.wait([running, keeper], return_when=asyncio.FIRST_COMPLETED)
             if running.done() or await keeper:
                 return await running
+        except Stale:
+            gate.withdraw()
+            raise
         finally:
             running.cancel()
             await asyncio.wait([running])

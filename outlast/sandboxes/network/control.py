@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from outlast.core.errors import OutlastError
+from outlast.sandboxes.guest_client import Stale
 from outlast.sandboxes.network import protocol
 from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.provider import SandboxLost
@@ -68,7 +69,10 @@ class Proxy:
             raise self._lost() from None
 
     async def open_gate(self, step: int, command: str, policy: Policy) -> "Gate":
-        """Hold the sandbox's traffic for a command that is about to start, or join that command's gate."""
+        """Hold the sandbox's traffic for a command that is about to start, or join that command's gate.
+
+        Raises `Stale` if the sandbox has begun a command that was never confirmed.
+        """
         try:
             control = connect_in(self._directory, protocol.CONTROL_SOCKET)
         except OSError:
@@ -78,8 +82,11 @@ class Proxy:
             opening = {"step": step, "command": command, "policy": policy.to_json()}
             writer.write(json.dumps(opening).encode() + b"\n")
             with suppress(OSError):  # A timeout is one too.
-                if await asyncio.wait_for(reader.readline(), _OPEN_TIMEOUT_S) == protocol.HOLDING:
+                answer = await asyncio.wait_for(reader.readline(), _OPEN_TIMEOUT_S)
+                if answer == protocol.HOLDING:
                     return Gate(reader, writer)
+                if answer == protocol.OCCUPIED:
+                    raise Stale("The sandbox has begun another command")
             raise self._lost()
         except BaseException:
             writer.close()
@@ -104,6 +111,10 @@ class Gate:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
+
+    def withdraw(self) -> None:
+        """For a command that never started."""
+        self._writer.write(protocol.WITHDRAW)
 
     def allow_reads(self) -> None:
         self._writer.write(protocol.ALLOW_READS)

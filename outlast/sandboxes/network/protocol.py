@@ -2,7 +2,8 @@
 
 A worker opens one connection to the control socket for each command:
 
-    worker: {"step": …, "command": …, "policy": …}      proxy: HOLDING
+    worker: {"step": …, "command": …, "policy": …}      proxy: HOLDING, or else OCCUPIED
+    worker: WITHDRAW, if the guest refuses the command
     worker: ALLOW_READS, once the step is confirmed
     proxy:  WRITE_WAITS, if a request may write         worker: ALLOW_WRITES, once the call's mark is stored
     worker: ALLOW_WRITES, once the step is committed
@@ -18,6 +19,8 @@ REFUSALS = "refused"
 """One line for each refused host. It is a file so that it outlasts a worker, and needs no gate."""
 
 HOLDING = b"holding\n"
+OCCUPIED = b"occupied\n"
+WITHDRAW = b"withdraw\n"
 ALLOW_READS = b"allow reads\n"
 WRITE_WAITS = b"write waits\n"
 ALLOW_WRITES = b"allow writes\n"

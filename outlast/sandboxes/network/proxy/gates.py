@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 
 from outlast.sandboxes.network.policy import Policy
 
-
-class CommandDropped(ConnectionError):
-    """The command that sent this was never confirmed, and another has taken its place."""
+_CONFIRMATION_LAG_S = 1
+"""How long a confirmation that a worker has sent may take to be read."""
 
 
 @dataclass(eq=False)
@@ -19,7 +18,6 @@ class StepGate:
     untold: list[Callable[[], None]] = field(default_factory=list)
     """Each tells a worker that a write is held, and is called once."""
     may_write: bool = False
-    dropped: bool = False
 
 
 class Gates:
@@ -28,20 +26,21 @@ class Gates:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._confirmed = StepGate(-1, "", Policy())
-        self._early: StepGate | None = None
-        """The gate of a later step that has started, and may yet be dropped."""
+        self._unconfirmed: StepGate | None = None
 
-    def open(self, step: int, command: str, policy: Policy) -> StepGate:
+    def open(self, step: int, command: str, policy: Policy) -> StepGate | None:
+        """None if a command that was never confirmed may be running, whose traffic must stay held."""
         with self._changed:
-            known = [gate for gate in (self._confirmed, self._early) if gate]
-            gate = next((gate for gate in known if (gate.step, gate.command) == (step, command)), None)
-            if gate is None:
-                gate = StepGate(step, command, policy)
-                # A late worker's gate, for a step that has been passed, holds nothing.
-                if step > self._confirmed.step:
-                    self._replace_early(gate)
-            gate.policy = policy
-            self._changed.notify_all()
+            for gate in (self._confirmed, self._unconfirmed):
+                if gate and (gate.step, gate.command) == (step, command):
+                    gate.policy = policy
+                    return gate
+            gate = StepGate(step, command, policy)
+            if step <= self._confirmed.step:
+                return gate  # A late worker's, which holds nothing.
+            if not self._changed.wait_for(lambda: not self._unconfirmed, _CONFIRMATION_LAG_S):
+                return None
+            self._unconfirmed = gate
             return gate
 
     def on_held_write(self, gate: StepGate, tell_worker: Callable[[], None]) -> None:
@@ -54,30 +53,22 @@ class Gates:
             gate.may_write |= may_write
             if gate.step >= self._confirmed.step:
                 self._confirmed = gate
-                if self._early and self._early.step <= gate.step:
-                    self._replace_early(None)
+            self.withdraw(gate)
+
+    def withdraw(self, gate: StepGate) -> None:
+        with self._changed:
+            if self._unconfirmed is gate:
+                self._unconfirmed = None
             self._changed.notify_all()
 
     def wait_to_read(self) -> Policy:
         with self._changed:
-            return self._governing().policy
+            self._changed.wait_for(lambda: not self._unconfirmed)
+            return self._confirmed.policy
 
     def wait_to_write(self) -> None:
         with self._changed:
-            while not (gate := self._governing()).may_write:
-                while gate.untold:
-                    gate.untold.pop()()
+            while self._unconfirmed or not self._confirmed.may_write:
+                while self._confirmed.untold and not self._unconfirmed:
+                    self._confirmed.untold.pop()()
                 self._changed.wait()
-
-    def _governing(self) -> StepGate:
-        while early := self._early:
-            self._changed.wait()
-            if early.dropped:
-                raise CommandDropped
-        return self._confirmed
-
-    def _replace_early(self, gate: StepGate | None) -> None:
-        # The gate of an earlier step is not dropped when a later one opens, but only followed.
-        if (early := self._early) and early is not self._confirmed and (not gate or gate.step <= early.step):
-            early.dropped = True
-        self._early = gate

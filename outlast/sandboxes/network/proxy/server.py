@@ -60,10 +60,15 @@ class ProxyServer:
             policy = Policy.from_json(opening["policy"])
             self._forward_loopback(policy)
             gate = self._gates.open(opening["step"], opening["command"], policy)
-            worker.sendall(protocol.HOLDING)
+            worker.sendall(protocol.HOLDING if gate else protocol.OCCUPIED)
+            if not gate:
+                return
             self._gates.on_held_write(gate, tell_worker)
             for line in lines:
-                self._gates.confirm(gate, may_write=line == protocol.ALLOW_WRITES)
+                if line == protocol.WITHDRAW:
+                    self._gates.withdraw(gate)
+                else:
+                    self._gates.confirm(gate, may_write=line == protocol.ALLOW_WRITES)
 
     def _forward_loopback(self, policy: Policy) -> None:
         """Programs skip the proxy for their own loopback, so a listed port there is opened in the sandbox."""
