@@ -1,4 +1,4 @@
-"""Serves the worker's requests, and keeps the journal that makes an operation happen once."""
+"""Serves the worker's requests. It remembers the last operation, so that a retry joins it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from .wire import Item, Message
 
 SKIPPED_PATHS_LISTED = 20
-PATIENCE_S = 2
+LOCK_TIMEOUT_S = 2
 """How long a request waits for another connection's transfer, whose worker may be frozen."""
 
 
@@ -57,7 +57,7 @@ class Daemon:
         self._disk = Disk(environment, self._secrets, self._shell.children)
         self._workspace_token: str | None = None
         self._first_token: str | None = None
-        self._journal: LastOperation | None = None
+        self._last: LastOperation | None = None
         self._unfinished_load: tuple[str | None, str] | None = None
         self._highest_step = -1
         self._step_lock = threading.Lock()
@@ -110,17 +110,15 @@ class Daemon:
 
     def _load(self, connection: Connection, request: Message) -> Message:
         workspace_token, over = request["workspace_token"], request["over"]
-        with self._turn(request["step"]):
-            if self._holds(workspace_token) or (
-                self._journal and self._journal.began_from == workspace_token
-            ):
+        with self._exclusive(request["step"]):
+            if self._holds(workspace_token) or (self._last and self._last.began_from == workspace_token):
                 return {"type": "done"}
             if over is None:
-                if self._workspace_token or self._journal:
+                if self._workspace_token or self._last:
                     raise Refusal("stale", "The sandbox holds another checkpoint.")
             elif not self._holds(over) and self._unfinished_load != (over, workspace_token):
                 raise Refusal("stale", "The sandbox does not hold the checkpoint to load over.")
-            self._workspace_token, self._journal = None, None
+            self._workspace_token, self._last = None, None
             self._unfinished_load = (over, workspace_token)
             self._configure(request["environment"])
             with self._receiving(connection) as items:
@@ -170,37 +168,37 @@ class Daemon:
 
     def _run(self, connection: Connection, request: Message) -> Message:
         step, holds, operation = request["step"], request["holds"], request["operation"]
-        with self._turn(step):
-            journal = self._journal
-            if not (journal and journal.is_for(step, holds, operation)):
+        with self._exclusive(step):
+            last = self._last
+            if not (last and last.is_for(step, holds, operation)):
                 if not self._holds(holds):
                     raise Refusal("stale", "The sandbox holds another checkpoint.")
                 self._take_secrets(request["secrets"])  # They may have been rotated.
-                journal = LastOperation(step, holds, operation)
-                threading.Thread(target=self._perform, args=(journal, operation), daemon=True).start()
-                self._journal = journal
+                last = LastOperation(step, holds, operation)
+                threading.Thread(target=self._perform, args=(last, operation), daemon=True).start()
+                self._last = last
                 if operation["op"] != "sync":  # A sync changes nothing, so the old token stays good.
                     self._workspace_token = None
-        for text in journal.live.follow():
+        for text in last.live.follow():
             connection.send(wire.frame({"type": "output", "text": text}))
-        with self._turn(step), self._transfer(connection):
-            if self._journal is not journal:
+        with self._exclusive(step), self._transfer(connection):
+            if self._last is not last:
                 raise Refusal("superseded", "Another worker has finished this step.")
             change_sets = self._disk.send_changes(request["overlays"], connection.send)
             workspace_token = os.urandom(16).hex()
-            journal.change_sets[workspace_token] = change_sets
+            last.change_sets[workspace_token] = change_sets
             outcome = {
-                **journal.outcome,
+                **last.outcome,
                 "skipped_paths": self._skipped_paths(change_sets),
-                "programs": self._programs(journal),
+                "programs": self._programs(last),
                 "processes_alive": bool(self._shell.children.alive()),
                 "temporary_files": self._disk.has_unsaved_temporary_files(saved=request["overlays"]),
             }
         return {"type": "done", "workspace_token": workspace_token, "outcome": outcome}
 
-    def _programs(self, journal: LastOperation) -> list[str]:
+    def _programs(self, last: LastOperation) -> list[str]:
         """Looked up only for the sandbox's first operation, whose result tells the model."""
-        is_first = journal.began_from == self._first_token
+        is_first = last.began_from == self._first_token
         return [name for name in PROGRAMS if self._environment.find(name)] if is_first else []
 
     def _skipped_paths(self, change_sets: list[ChangeSet]) -> list[str]:
@@ -213,44 +211,45 @@ class Daemon:
         listed = lines[:SKIPPED_PATHS_LISTED] + [f"and {more:,} more"] * (more > 0)
         return [self._secrets.masker().mask(line) for line in listed]
 
-    def _perform(self, journal: LastOperation, operation: Message) -> None:
+    def _perform(self, last: LastOperation, operation: Message) -> None:
         try:
             if operation["op"] == "shell":
-                journal.outcome = self._shell.run(f"step-{journal.step}", operation, journal.live)
+                last.outcome = self._shell.run(f"step-{last.step}", operation, last.live)
             elif operation["op"] == "sync":
-                journal.outcome = {"text": "", "ok": True}
+                last.outcome = {"text": "", "ok": True}
             else:
                 from .files import perform
 
-                journal.outcome = perform(operation, self._environment, self._secrets)
+                last.outcome = perform(operation, self._environment, self._secrets)
         except Exception as error:
             reason = str(error) or type(error).__name__
-            journal.outcome = {"text": self._secrets.masker().mask(f"Error: {reason}")[:2000], "ok": False}
+            last.outcome = {"text": self._secrets.masker().mask(f"Error: {reason}")[:2000], "ok": False}
         finally:
-            journal.live.finish()
+            last.live.finish()
 
     def _holds(self, workspace_token: str) -> bool:
         """A worker that presents the token of some changes has stored them, so they are committed."""
-        if self._journal and workspace_token in self._journal.change_sets:
-            for change_set in self._journal.change_sets[workspace_token]:
+        if self._last and workspace_token in self._last.change_sets:
+            for change_set in self._last.change_sets[workspace_token]:
                 change_set.commit()
-            self._workspace_token, self._journal = workspace_token, None
+            self._workspace_token, self._last = workspace_token, None
         return self._workspace_token == workspace_token
 
     @contextmanager
-    def _turn(self, step: int) -> Iterator[None]:
-        self._admit(step)
-        while not self._lock.acquire(timeout=PATIENCE_S):
-            self._admit(step)
+    def _exclusive(self, step: int) -> Iterator[None]:
+        """One request at a time changes or reads the files. A stalled transfer is broken off for the next."""
+        self._refuse_if_superseded(step)
+        while not self._lock.acquire(timeout=LOCK_TIMEOUT_S):
+            self._refuse_if_superseded(step)
             if stuck := self._transferring:
                 stuck.hang_up()
         try:
-            self._admit(step)
+            self._refuse_if_superseded(step)
             yield
         finally:
             self._lock.release()
 
-    def _admit(self, step: int) -> None:
+    def _refuse_if_superseded(self, step: int) -> None:
         with self._step_lock:
             if step < self._highest_step:
                 raise Refusal("superseded", f"The sandbox has gone on to step {self._highest_step}.")
@@ -258,6 +257,7 @@ class Daemon:
 
     @contextmanager
     def _transfer(self, connection: Connection) -> Iterator[None]:
+        """Marks the connection as one that `_exclusive` may hang up on."""
         self._transferring = connection
         try:
             yield

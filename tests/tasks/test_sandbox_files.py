@@ -8,6 +8,7 @@ from datetime import timedelta
 import pytest
 
 from outlast import Agent, Sandbox, shell
+from outlast.engine.steps import end
 from outlast.maintenance import check, gc
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import call, say
@@ -139,6 +140,24 @@ async def test_the_home_survives_a_crash_a_follow_up_a_fork_and_gc_and_reaches_a
     assert not (await check(client)).problems
 
 
+async def test_check_finds_what_the_home_and_the_temporary_files_lack(deployment):
+    deployment.script([run("for f in ~/tool /tmp/data; do head -c 200000 /dev/urandom > $f; done"), "Done."])
+    await deployment.serve(Agent("coder"))
+    client = deployment.client
+    status = await client.run("Work.")
+    latest = TaskStore(client.store, status.id).latest()
+    needed = [
+        client.snapshots.entry(latest.home, "tool"),
+        client.snapshots.entry(latest.sandbox.temporary["tmp"], "data"),
+    ]
+    keys = [entry.pieces[0].key for entry in needed]
+
+    client.store.delete(keys)
+
+    problems = str((await check(client)).problems)
+    assert all(key in problems for key in keys)
+
+
 async def test_a_secret_reaches_neither_the_store_nor_an_agent_with_other_secrets(deployment):
     token = "made-up-token-1234"
     deployment.setenv(GH_TOKEN=token, OTHER="another-value")
@@ -183,6 +202,19 @@ async def test_temporary_files_past_the_limit_cost_nothing_else(deployment):
     [warning] = (await deployment.client.wait(task)).warnings
     assert "/tmp holds more than 20 files" in warning
     assert list(await deployment.client.entries(task)) == ["late"]
+
+
+async def test_a_cancel_does_not_wait_for_a_large_save(deployment, monkeypatch):
+    monkeypatch.setattr(end, "SAVE_AT_CANCEL_S", 0.2)
+    deployment.script([run("truncate -s 40G /tmp/sparse"), run("true gated")])
+    await deployment.serve(Agent("coder", tools=[ASKS]))
+    task = await deployment.client.start("Work.")
+    await deployment.approvals(task)
+
+    await deployment.client.cancel(task)
+
+    status = await deployment.client.wait(task)
+    assert (status.state, status.step, deployment.sandboxes()) == ("cancelled", 3, [])
 
 
 async def test_a_runaway_writer_is_stopped_and_the_task_goes_on(deployment):

@@ -19,6 +19,9 @@ from outlast.storage.checkpoints.views import call_key, for_history, side_by_sid
 
 logger = logging.getLogger(__name__)
 
+SAVE_AT_CANCEL_S = 10
+"""A cancel does not wait for, say, the gigabytes that a runaway command left in /tmp."""
+
 
 async def end(runtime: Runtime, step: Step, may_be_committed: bool) -> Status:
     session = runtime.session(step.task)
@@ -64,15 +67,16 @@ async def _save(runtime: Runtime, session: Session, latest: Checkpoint, step: St
         return latest
     ctx = StepContext(runtime, session, await session.load(latest.step), step)
     try:
-        saved = await save(ctx)
+        async with asyncio.timeout(SAVE_AT_CANCEL_S if step.state == "cancelled" else None):
+            saved = await save(ctx)
         if has_charges and not isinstance(saved, Checkpoint):
             saved = ctx.checkpoint("usage", "counted unfinished model requests", ctx.state)
         return (await session.commit(ctx, saved)).checkpoint if isinstance(saved, Checkpoint) else latest
-    except Error as error:
+    except (Error, TimeoutError) as error:
         session.charges.add(ctx.counted)
         if step.state == "completed":
             raise
-        logger.warning("The sandbox could not be saved: %s", error)  # A cancel must not wait for that.
+        logger.warning("The sandbox could not be saved: %r", error)  # A cancel must not wait for that.
         return latest
 
 
