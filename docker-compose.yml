@@ -1,5 +1,5 @@
 # Outlast on one machine. Fill in .env (see .env.example), then: docker compose up --build --wait
-# docs/operations.md says what each service does and what the workers are granted.
+# docs/guides/operations.md says what each service does and what the workers are granted.
 name: outlast
 
 x-store-key: &store-key

@@ -1,4 +1,4 @@
-"""A pytest plugin for testing your own agents; see docs/testing.md. It needs pytest-asyncio."""
+"""A pytest plugin for testing your own agents; see docs/guides/testing.md. It needs pytest-asyncio."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack

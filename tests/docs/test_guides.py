@@ -27,7 +27,7 @@ def run_pytest(directory, **variables):
 
 @pytest.mark.acceptance
 def test_testing_your_agents(tmp_path, home):
-    save(tmp_path, blocks("README.md", "python")[0], *blocks("docs/testing.md", "python"))
+    save(tmp_path, blocks("README.md", "python")[0], *blocks("docs/guides/testing.md", "python"))
 
     output = run_pytest(tmp_path, OUTLAST_STORE="not://a-store", TEMPORAL_NAMESPACE="not-there")
 
@@ -40,7 +40,7 @@ def test_testing_your_agents(tmp_path, home):
 def test_writing_a_provider(tmp_path):
     image = docker.image()
     (tmp_path / "podman").symlink_to(shutil.which("docker"))
-    sources = blocks("docs/writing-a-provider.md", "python")
+    sources = blocks("docs/guides/writing-a-provider.md", "python")
     save(tmp_path, *(source.replace("python:3.13", image) for source in sources))
 
     output = run_pytest(tmp_path, PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}")

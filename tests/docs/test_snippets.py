@@ -67,7 +67,7 @@ async def test_the_client_example(deployment, tmp_path, repo):
     deployment.script([FIX, "Fixed."])
     await deployment.serve()
 
-    output = await run(sys.executable, "-c", blocks("docs/client.md", "python")[0], cwd=tmp_path)
+    output = await run(sys.executable, "-c", blocks("docs/reference/client.md", "python")[0], cwd=tmp_path)
 
     assert "2 edit_file: repo/answer.py" in output and output.endswith("Fixed.\n")
     assert (tmp_path / "fixed/repo/answer.py").read_text() == "ANSWER = 42\n"
@@ -87,7 +87,7 @@ async def test_each_way_to_approve(deployment, tmp_path, way):
     program, language = (sys.executable, "python") if way == "Python" else ("bash", "sh")
 
     async with Desk() as desk:
-        snippet = blocks("docs/approvals.md", language, way)[0]
+        snippet = blocks("docs/guides/approvals.md", language, way)[0]
         await run(
             program,
             "-c",
@@ -103,7 +103,9 @@ async def test_each_way_to_approve(deployment, tmp_path, way):
 
 
 @pytest.mark.parametrize(
-    "source", [*blocks("docs/agents.md", "python"), *blocks("docs/tools.md", "python")], ids=lambda _: ""
+    "source",
+    [*blocks("docs/guides/agents.md", "python"), *blocks("docs/guides/tools.md", "python")],
+    ids=lambda _: "",
 )
 def test_the_example_apps_load(source, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.path", list(sys.path))

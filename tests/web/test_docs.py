@@ -10,7 +10,7 @@ import pytest
 from outlast.testing import call
 from tests.support.deployment import ROOT
 
-MANUAL = (ROOT / "docs/web-desk.md").read_text()
+MANUAL = (ROOT / "docs/guides/web-desk.md").read_text()
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not on PATH")

@@ -131,7 +131,7 @@ async def test_a_codec_hides_all_that_history_holds(deployment, temporal):
 @pytest.mark.acceptance
 async def test_the_guides_program(deployment, tmp_path):
     deployment.script(lambda request: request.prompt.upper())
-    (tmp_path / "main.py").write_text(blocks("docs/your-worker.md", "python")[0])
+    (tmp_path / "main.py").write_text(blocks("docs/guides/your-worker.md", "python")[0])
 
     output = await run(sys.executable, "main.py", cwd=tmp_path)
 

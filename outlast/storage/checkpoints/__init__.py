@@ -1,1 +1,1 @@
-"""Checkpoints: a task's records in the store. docs/storage-format.md describes them."""
+"""Checkpoints: a task's records in the store. docs/reference/storage-format.md describes them."""
