@@ -236,7 +236,7 @@ def _mend(failure: StartFailed) -> str:
         return "put bubblewrap 0.8 or later on PATH"
     with suppress(OSError):
         if Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns").read_text().strip() == "1":
-            return "run `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0` (see docs/guides/sandboxes.md)"
+            return "run `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`"
     return (
         "allow user namespaces (sysctl user.max_user_namespaces and kernel.unprivileged_userns_clone; in a "
         "container, --security-opt with seccomp=unconfined, apparmor=unconfined and systempaths=unconfined)"

@@ -1,4 +1,4 @@
-"""Immutable, incremental copies of a workspace. The format is described in docs/reference/storage-format.md."""
+"""Immutable, incremental copies of a workspace. See docs/reference/storage-format.md."""
 
 from outlast.storage.snapshots.changes import Change
 from outlast.storage.snapshots.contracts import Conflict, Entry, FileDiff, Merged, Snapshot
