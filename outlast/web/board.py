@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Depends, Query
 
 from outlast.client import TaskSummary
 from outlast.core.contracts import State
@@ -15,45 +16,42 @@ MAX_SUGGESTIONS = 200
 
 router = APIRouter(prefix="/api", tags=["tasks"])
 
-Search = Annotated[
-    str, Query(max_length=1000, description="Words that must all be in the prompt, id, agent or labels.")
-]
-Limit = Annotated[int, Query(ge=1, le=10_000)]
-Offset = Annotated[int, Query(ge=0)]
+
+@dataclass
+class Selection:
+    labels: Labels
+    state: State | None = None
+    agent: str | None = None
+    search: Annotated[
+        str, Query(max_length=1000, description="Words that must all be in the prompt, id, agent or labels.")
+    ] = ""
+    offset: Annotated[int, Query(ge=0)] = 0
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 100
+
+    def page_of(self, tasks: list[TaskSummary]) -> list[TaskSummary]:
+        return tasks[self.offset : self.offset + self.limit]
+
+
+Selected = Annotated[Selection, Depends()]
 
 
 @router.get("/tasks")
-async def list_tasks(
-    client: Outlast,
-    labels: Labels,
-    state: State | None = None,
-    agent: str | None = None,
-    search: Search = "",
-    offset: Offset = 0,
-    limit: Limit = 100,
-) -> list[TaskSummary]:
+async def list_tasks(client: Outlast, by: Selected) -> list[TaskSummary]:
     """The tasks that `gc` has not removed, newest first. A change may take a moment to show."""
-    tasks = await client.index.find(state=state, agent=agent, labels=labels, search=search)
-    return tasks[offset : offset + limit]
+    return by.page_of(
+        await client.index.find(state=by.state, agent=by.agent, labels=by.labels, search=by.search)
+    )
 
 
 @router.get("/board")
-async def board(
-    client: Outlast,
-    labels: Labels,
-    state: State | None = None,
-    agent: str | None = None,
-    search: Search = "",
-    offset: Offset = 0,
-    limit: Limit = 100,
-) -> Board:
+async def board(client: Outlast, by: Selected) -> Board:
     """The same tasks with counts, for those who ask again and again. Tasks that wait come first."""
-    everything = await client.index.find(max_age_s=MAX_AGE_S)
-    found = await client.index.find(agent=agent, labels=labels, search=search, max_age_s=MAX_AGE_S)
+    found = await client.index.find(agent=by.agent, labels=by.labels, search=by.search, max_age_s=MAX_AGE_S)
     # A task that has waited for a week must not fall off the first page.
-    shown = sorted((task for task in found if state in (None, task.state)), key=_urgency)
+    shown = sorted((task for task in found if by.state in (None, task.state)), key=_urgency)
+    everything = client.index.last_listed
     return Board(
-        tasks=shown[offset : offset + limit],
+        tasks=by.page_of(shown),
         total=len(shown),
         counts=Counter(task.state for task in found),
         agents=sorted({task.agent for task in everything if task.agent}),

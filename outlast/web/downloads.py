@@ -14,7 +14,7 @@ from outlast.client import stored
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.web.archive import archive
 from outlast.web.bodies import Ticket
-from outlast.web.changes import Everything, Since, changes_of, whole_patch
+from outlast.web.changes import Everything, RequestedChanges, Since, changes_of, whole_patch
 from outlast.web.context import AtStep, Caller, KnownTokens, Outlast, TaskId
 from outlast.web.files import exact_path, quoted, readable
 
@@ -38,16 +38,8 @@ async def download(
 
 
 @router.get("/patch", **_DOWNLOAD)
-async def patch(
-    request: Request,
-    client: Outlast,
-    task: TaskId,
-    step: AtStep = None,
-    since: Since = None,
-    everything: Everything = False,
-) -> StreamingResponse:
+async def patch(task: TaskId, changes: RequestedChanges) -> StreamingResponse:
     """What `outlast diff` prints, for `git apply`."""
-    changes = await changes_of(request, client, task, step, since, everything)
     return await _download(f"{task}.patch", whole_patch(changes))
 
 

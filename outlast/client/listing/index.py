@@ -52,7 +52,8 @@ class TaskIndex:
         self._open: dict[str, Row] = {}
         self._ended: dict[str, Row] = {}
         self._ended_until: datetime | None = None
-        self._all: list[TaskSummary] = []
+        self.last_listed: list[TaskSummary] = []
+        """All tasks, as of the last `find` that needed the ended ones."""
         self._skipped: set[str] = set()
         """The folders of tasks that are on another queue, or that `gc` has removed."""
         self._store_listed = self._store_wanted = -math.inf
@@ -78,7 +79,7 @@ class TaskIndex:
         else:
             self._store_wanted = max(self._store_wanted, time.monotonic() - max_age_s * STORE_AGE_FACTOR)
             await self._whole_listing.ensure(max_age_s)
-            tasks = self._all
+            tasks = self.last_listed
         tasks = [
             task
             for task in tasks
@@ -98,7 +99,7 @@ class TaskIndex:
         if self._store_listed < self._store_wanted:
             await self._list_store()
             self._store_listed = started
-        self._all = _newest_first((opened | self._ended).values())
+        self.last_listed = _newest_first((opened | self._ended).values())
 
     async def _list_open(self) -> None:
         found: dict[str, Row] = {}
