@@ -20,7 +20,7 @@ from outlast.core.contracts import (
     Name,
     State,
 )
-from outlast.core.conversation import Message, Reply, ToolResult
+from outlast.core.conversation import Message, Reply, ToolResult, UserMessage
 from outlast.core.text import clip
 from outlast.storage.checkpoints.records import Origin
 from outlast.storage.snapshots import FileDiff
@@ -258,4 +258,6 @@ def _clipped(message: Message, limit: int) -> Message:
         )
     if isinstance(message, ToolResult):
         changes["images"] = ()
+    if isinstance(message, UserMessage):
+        changes["media"] = tuple(file.model_copy(update={"base64": ""}) for file in message.media)
     return message.model_copy(update=changes)

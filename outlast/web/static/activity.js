@@ -21,7 +21,10 @@ const PENDING = {
   resume: "Resume accepted. The task goes on when a worker takes it up.",
   cancel: "Cancel accepted. The task ends when a worker takes it up.",
 };
-const AT_REST = { paused: "Paused. Nothing runs until it is resumed.", cancelled: "Cancelled. It can be resumed from its last step." };
+const AT_REST = {
+  paused: "Paused. Nothing runs until it is resumed.",
+  cancelled: "Cancelled. It can be resumed from its last step.",
+};
 
 function childAtWork({ id, agent, title, state }) {
   return h("p.doing", icon(state), h("span", prose(agent), ": ", h("a", { href: taskLink(id) }, prose(title))));
@@ -32,23 +35,42 @@ function notices({ retrying, warnings, error, state, doing, waiting_for, childre
   return [
     warnings.map((warning) => h("p.notice", withCode(warning))),
     retrying && h("p.notice", h("b", `Retrying ${retrying.what}, attempt ${retrying.attempt}: `), prose(retrying.why)),
-    error && h("section.card.failure", { "aria-label": "Failure" }, h("h2", icon("failed"), prose(error.kind.replaceAll("_", " "))), folded("p.prose", error.message, { show: withCode })),
+    error &&
+      h(
+        "section.card.failure",
+        { "aria-label": "Failure" },
+        h("h2", icon("failed"), prose(error.kind.replaceAll("_", " "))),
+        folded("p.prose", error.message, { show: withCode }),
+      ),
     !error && AT_REST[state] && h("p.at-rest", icon(state), AT_REST[state]),
     waiting_for && h("p.at-rest", icon("paused"), h("span", "It waits for ", prose(waiting_for), ".")),
     atWork.map(childAtWork),
-    state === "running" && !retrying && !atWork.length && doing && h("p.doing", icon("running"), h("span", exact(doing))),
+    state === "running" &&
+      !retrying &&
+      !atWork.length &&
+      doing &&
+      h("p.doing", icon("running"), h("span", exact(doing))),
   ];
 }
 
 function pendingAction({ action, by, text }, status) {
   if (action !== "say") return h("p.pending", PENDING[action]);
-  const fate = hasEnded(status) ? h("p.remark", "The task ended before the agent read this. It will if the task is resumed.") : h("p.pending", "Accepted. The agent reads it before its next model call.");
+  const fate = hasEnded(status)
+    ? h("p.remark", "The task ended before the agent read this. It will if the task is resumed.")
+    : h("p.pending", "Accepted. The agent reads it before its next model call.");
   return h("div.said.person.unread", h("b", prose(by ?? "A person")), folded("p.prose", text || "Go on."), fate);
 }
 
 function result(id, { result: value }, tree) {
-  const body = typeof value === "string" ? markdown(tree, value, 60) : folded("pre", JSON.stringify(value, null, 2), { lines: 40 });
-  const actions = h("div.actions", h("a.button", { href: link("review", { id }) }, "Review and download"), h("a.button", { href: link("files", { id }) }, "Browse files"));
+  const body =
+    typeof value === "string"
+      ? markdown(tree, value, 60)
+      : folded("pre", JSON.stringify(value, null, 2), { lines: 40 });
+  const actions = h(
+    "div.actions",
+    h("a.button", { href: link("review", { id }) }, "Review and download"),
+    h("a.button", { href: link("files", { id }) }, "Browse files"),
+  );
   return h("section.card.result", { "aria-label": "Result" }, h("h2", icon("completed"), "Result"), body, actions);
 }
 
@@ -61,15 +83,23 @@ function follower(course, signal, isOn) {
     // A result or a card that is taller than the window is read from its start.
     const start = course.querySelector(".failure, .asks:not(.closed), .result");
     course.scrollIntoView({ block: "end" });
-    if (start && start.getBoundingClientRect().top < parseFloat(getComputedStyle(document.documentElement).scrollPaddingTop)) start.scrollIntoView();
+    if (
+      start &&
+      start.getBoundingClientRect().top < parseFloat(getComputedStyle(document.documentElement).scrollPaddingTop)
+    )
+      start.scrollIntoView();
     lastY = scrollY;
   });
   observer.observe(course);
   signal.addEventListener("abort", () => observer.disconnect());
-  addEventListener("scroll", () => {
-    if (scrollY !== lastY) isOn = Math.abs(gap()) < 60;
-    lastY = scrollY;
-  }, { signal });
+  addEventListener(
+    "scroll",
+    () => {
+      if (scrollY !== lastY) isOn = Math.abs(gap()) < 60;
+      lastY = scrollY;
+    },
+    { signal },
+  );
   // What a reader unfolds must stay where it is.
   course.addEventListener("click", ({ target }) => target.closest("summary, .more") && (isOn = false));
   course.addEventListener("submit", () => (isOn = true));
@@ -78,10 +108,25 @@ function follower(course, signal, isOn) {
 
 export function activityPage(query, signal) {
   const [id, wanted] = [query.get("id") ?? "", stepIn(query, "step")];
-  const [feed, timeline, live, cards] = [new TaskFeed(id, signal), new Timeline(id), new LiveOutput(), new CardList(id)];
+  const [feed, timeline, live, cards] = [
+    new TaskFeed(id, signal),
+    new Timeline(id),
+    new LiveOutput(),
+    new CardList(id),
+  ];
   const [now, pending, outcome, leftOut] = [h("div.now"), h("div.now", { role: "status" }), h("div"), h("div.now")];
   const frame = taskFrame(feed, "task");
-  const course = h("div.course", h("h2.unshown", "Steps"), timeline.element, live.element, now, outcome, cards.element, pending, maySteer() && composer(feed));
+  const course = h(
+    "div.course",
+    h("h2.unshown", "Steps"),
+    timeline.element,
+    live.element,
+    now,
+    outcome,
+    cards.element,
+    pending,
+    maySteer() && composer(feed),
+  );
   const isFollowed = follower(course, signal, wanted === null);
   let lastReply;
 

@@ -23,16 +23,20 @@ function refusal(status, text) {
 }
 
 export async function request(url, { headers, ...options } = {}) {
-  const response = await fetch(url, { ...options, headers: { ...headers, Authorization: AUTHORIZATION } }).catch((error) => {
-    throw error.name === "AbortError" ? error : unreachable();
-  });
+  const response = await fetch(url, { ...options, headers: { ...headers, Authorization: AUTHORIZATION } }).catch(
+    (error) => {
+      throw error.name === "AbortError" ? error : unreachable();
+    },
+  );
   if (!response.ok) throw refusal(response.status, await response.text());
   return response;
 }
 
 /** Where the browser can, an integer too large for a number keeps its digits through `JSON.stringify`. */
 export const parse = (text) =>
-  JSON.parse(text, (_, value, context) => (context && Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(context.source) : value));
+  JSON.parse(text, (_, value, context) =>
+    context && Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(context.source) : value,
+  );
 
 export const get = async (url, signal) => parse(await (await request(url, { signal })).text());
 
@@ -53,7 +57,8 @@ export function upload(url, form, onProgress, signal) {
     xhr.open("POST", url);
     xhr.setRequestHeader("Authorization", AUTHORIZATION);
     xhr.upload.onprogress = ({ loaded, total }) => onProgress(loaded, total);
-    xhr.onload = () => (xhr.status === 201 ? resolve(JSON.parse(xhr.responseText)) : reject(refusal(xhr.status, xhr.responseText)));
+    xhr.onload = () =>
+      xhr.status === 201 ? resolve(JSON.parse(xhr.responseText)) : reject(refusal(xhr.status, xhr.responseText));
     xhr.onerror = () => reject(unreachable());
     xhr.onabort = () => reject(signal.reason);
     signal.addEventListener("abort", () => xhr.abort());
@@ -82,4 +87,5 @@ export async function* events(url, signal) {
   }
 }
 
-export const newId = (prefix) => `${prefix}-${[...crypto.getRandomValues(new Uint8Array(6))].map((byte) => byte.toString(16).padStart(2, "0")).join("")}`;
+export const newId = (prefix) =>
+  `${prefix}-${[...crypto.getRandomValues(new Uint8Array(6))].map((byte) => byte.toString(16).padStart(2, "0")).join("")}`;

@@ -31,12 +31,28 @@ export function decisionWords({ approved, arguments: edit, by, reason, expired, 
 }
 
 function heading({ agent, tool }) {
-  return [exact(agent), tool === "request_network" ? " asks for network access" : [" asks to run ", h("code", exact(tool))]];
+  return [
+    exact(agent),
+    tool === "request_network" ? " asks for network access" : [" asks to run ", h("code", exact(tool))],
+  ];
 }
 
 function networkRequest({ tool, arguments: { hosts, reason, ...others } }) {
-  const fits = tool === "request_network" && typeof reason === "string" && Array.isArray(hosts) && hosts.every((host) => typeof host === "string");
-  return fits && !Object.keys(others).length && [h("ul.hosts", hosts.map((host) => h("li", h("code", exact(host))))), h("p.prose", prose(reason))];
+  const fits =
+    tool === "request_network" &&
+    typeof reason === "string" &&
+    Array.isArray(hosts) &&
+    hosts.every((host) => typeof host === "string");
+  return (
+    fits &&
+    !Object.keys(others).length && [
+      h(
+        "ul.hosts",
+        hosts.map((host) => h("li", h("code", exact(host)))),
+      ),
+      h("p.prose", prose(reason)),
+    ]
+  );
 }
 
 export class ApprovalCard extends Card {
@@ -59,7 +75,11 @@ export class ApprovalCard extends Card {
       heading: heading(approval),
       facts: [time(approval.opened_at), approval.expires_at && h("span", "expires ", time(approval.expires_at))],
       body: [
-        approval.truncated && h("p.problem", "The store did not give the whole arguments, so these are cut short. Reload before you approve."),
+        approval.truncated &&
+          h(
+            "p.problem",
+            "The store did not give the whole arguments, so these are cut short. Reload before you approve.",
+          ),
         approval.notice && h("p.notice", prose(approval.notice)),
         shown,
         this.#editing,
@@ -70,7 +90,9 @@ export class ApprovalCard extends Card {
 
   /** Whether taking the card away would lose nothing that its reader typed or has yet to learn. */
   get holdsNothing() {
-    return this.#sent ? this.isSettled && !this.element.classList.contains("lost") : this.#editing.hidden && !this.#reason.value;
+    return this.#sent
+      ? this.isSettled && !this.element.classList.contains("lost")
+      : this.#editing.hidden && !this.#reason.value;
   }
 
   /** A decision that was sent from anywhere is in line. */
@@ -82,7 +104,10 @@ export class ApprovalCard extends Card {
   async settle(isOpen, signal) {
     if (isOpen && !this.#awaitedId) return this.reopen(); // A listing may miss a task for a moment.
     if (!this.isClosed) this.close("This is no longer open.");
-    const { decision, refusal } = await get(address("task/decision", { id: this.item.task, approval: this.item.id, sent: this.#awaitedId }), signal);
+    const { decision, refusal } = await get(
+      address("task/decision", { id: this.item.task, approval: this.item.id, sent: this.#awaitedId }),
+      signal,
+    );
     if (decision) {
       this.#show(decision);
     } else if (refusal && isOpen) {
@@ -110,7 +135,12 @@ export class ApprovalCard extends Card {
   }
 
   async #decide(approved) {
-    const verdict = { id: newId("decision"), approval: this.item.id, approved, reason: this.#reason.value.trim() || null };
+    const verdict = {
+      id: newId("decision"),
+      approval: this.item.id,
+      approved,
+      reason: this.#reason.value.trim() || null,
+    };
     const isEdited = approved && !this.#editing.hidden && this.#editor.value !== editable(this.#pairs);
     const body = isEdited ? withArguments(verdict, this.#editor.value) : verdict;
     const { decision } = await post(address("task/decide", { id: this.item.task }), body).catch((error) => {
@@ -130,7 +160,11 @@ export class ApprovalCard extends Card {
 
   #show(decision) {
     const sent = this.#sent;
-    const isLost = Boolean(sent) && (decision.by !== about.name || decision.approved !== sent.approved || (sent.approved && Boolean(decision.arguments) !== sent.isEdited));
+    const isLost =
+      Boolean(sent) &&
+      (decision.by !== about.name ||
+        decision.approved !== sent.approved ||
+        (sent.approved && Boolean(decision.arguments) !== sent.isEdited));
     this.element.classList.toggle("lost", isLost);
     this.close(isLost && "Your decision did not count. ", decisionWords(decision));
     this.isSettled = true;

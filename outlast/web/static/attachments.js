@@ -19,10 +19,12 @@ function add(more) {
   attached = [...attached, ...more];
   for (const item of more) {
     // If this fails, the whole folder is sent, and the server leaves out the same files.
-    item.sifting = sift(item).catch(() => {}).then(() => {
-      item.sifting = null;
-      redraw();
-    });
+    item.sifting = sift(item)
+      .catch(() => {})
+      .then(() => {
+        item.sifting = null;
+        redraw();
+      });
   }
   redraw();
 }
@@ -39,7 +41,8 @@ function objection() {
   const empty = attached.find(({ files }) => !files.length);
   if (twice) return `Two attachments are named “${twice.name}”. Remove one, or attach the folder that holds both.`;
   if (empty) return `The folder “${empty.name}” has no files to attach.`;
-  if (bytesOf(attached.flatMap(({ files, sifting }) => (sifting ? [] : files))) > about.max_upload_bytes) return `The attachments are over the limit of ${size(about.max_upload_bytes)}.`;
+  if (bytesOf(attached.flatMap(({ files, sifting }) => (sifting ? [] : files))) > about.max_upload_bytes)
+    return `The attachments are over the limit of ${size(about.max_upload_bytes)}.`;
   return "";
 }
 
@@ -58,15 +61,22 @@ export class Attachments {
       };
       return h("label.button", h("input.unshown", { type: "file", ...attributes, onchange }), label);
     };
-    const zone = h("div.drop",
+    const zone = h(
+      "div.drop",
       h("p", "Drop files or a folder here"),
-      h("div.actions",
+      h(
+        "div.actions",
         picker([icon("folder"), "Choose a folder"], { webkitdirectory: true }),
         picker([icon("file"), "Choose files"], { multiple: true }),
       ),
     );
     this.#acceptDrops(zone, signal);
-    this.element = h("fieldset", h("legend", "Attachments"), zone, this.#list, this.#problem,
+    this.element = h(
+      "fieldset",
+      h("legend", "Attachments"),
+      zone,
+      this.#list,
+      this.#problem,
       h("small", `They land in /workspace, without what git ignores. Up to ${size(about.max_upload_bytes)} in all.`),
     );
     // A page cannot keep hold of files through a reload, and the task must not start without them unnoticed.
@@ -84,7 +94,8 @@ export class Attachments {
   async checkUnchanged() {
     for (const item of attached) {
       const path = await firstUnreadable(item);
-      if (path) throw new Error(`${path} has changed since it was attached. Remove “${item.name}”, and attach it again.`);
+      if (path)
+        throw new Error(`${path} has changed since it was attached. Remove “${item.name}”, and attach it again.`);
     }
   }
 
@@ -95,28 +106,50 @@ export class Attachments {
   /** Anywhere on the page, since a browser would leave it to show a file that missed the zone. */
   #acceptDrops(zone, signal) {
     const listen = (name, handler) =>
-      addEventListener(name, (event) => {
-        if (!event.dataTransfer.types.includes("Files")) return;
-        event.preventDefault();
-        zone.classList.toggle("over", name === "dragover");
-        handler?.(event);
-      }, { signal });
+      addEventListener(
+        name,
+        (event) => {
+          if (!event.dataTransfer.types.includes("Files")) return;
+          event.preventDefault();
+          zone.classList.toggle("over", name === "dragover");
+          handler?.(event);
+        },
+        { signal },
+      );
     listen("dragover");
     listen("dragleave");
-    listen("drop", guarded(this.#problem, async ({ dataTransfer }) => add(await dropped(dataTransfer))));
+    listen(
+      "drop",
+      guarded(this.#problem, async ({ dataTransfer }) => add(await dropped(dataTransfer))),
+    );
   }
 
   #draw() {
-    this.#draft.set("attached", attached.map(({ name }) => name));
+    this.#draft.set(
+      "attached",
+      attached.map(({ name }) => name),
+    );
     this.#problem.textContent = objection();
-    fill(this.#list, attached.map((item) => {
-      const remove = button("Remove", () => {
-        attached = attached.filter((other) => other !== item);
-        this.#draw();
-        this.element.querySelector("input").focus();
-      }, ".quiet");
-      remove.ariaLabel = `Remove ${item.name}`;
-      return h("li", icon(item.isFolder ? "folder" : "file"), h("span", fileName(item.name), " ", h("small", prose(facts(item)))), remove);
-    }));
+    fill(
+      this.#list,
+      attached.map((item) => {
+        const remove = button(
+          "Remove",
+          () => {
+            attached = attached.filter((other) => other !== item);
+            this.#draw();
+            this.element.querySelector("input").focus();
+          },
+          ".quiet",
+        );
+        remove.ariaLabel = `Remove ${item.name}`;
+        return h(
+          "li",
+          icon(item.isFolder ? "folder" : "file"),
+          h("span", fileName(item.name), " ", h("small", prose(facts(item)))),
+          remove,
+        );
+      }),
+    );
   }
 }

@@ -15,9 +15,23 @@ const VIEWS = new Map([
   ["edit_file", [["path", "old", "new"], (path, old, fresh) => [caption("Edit", path), replacement(old, fresh)]]],
   ["write_file", [["path", "content"], (path, content) => [caption("Write", path), replacement("", content)]]],
   ["read_file", [["path"], (path) => caption("Read", path)]],
+  [
+    "delegate",
+    [
+      ["agent", "task"],
+      (agent, task) => [caption("Delegate to", agent), folded("p.prose", task, { show: exact, lines: 4 })],
+    ],
+  ],
+  [
+    "handoff",
+    [
+      ["agent", "note"],
+      (agent, note) => [caption("Hand off to", agent), folded("p.prose", note, { show: exact, lines: 4 })],
+    ],
+  ],
 ]);
 
-const caption = (verb, path) => h("p.caption", h("b", verb), " ", fileName(path));
+const caption = (verb, name) => h("p.caption", h("b", verb), " ", fileName(name));
 
 export const showsChange = (tool) => ["apply_patch", "edit_file", "write_file"].includes(tool);
 
@@ -25,13 +39,16 @@ export const showsChange = (tool) => ["apply_patch", "edit_file", "write_file"].
 function argumentList(pairs) {
   const rows = pairs.map(([name, json]) => {
     const isText = json.startsWith('"') && json !== '""';
-    return [h("dt", exact(name), !isText && h("small", "JSON")), h("dd", folded("pre", isText ? JSON.parse(json) : json, { show: exact }))];
+    return [
+      h("dt", exact(name), !isText && h("small", "JSON")),
+      h("dd", folded("pre", isText ? JSON.parse(json) : json, { show: exact })),
+    ];
   });
   return pairs.length > 0 && h("dl.arguments", rows);
 }
 
 /** The view of a tool that has one, if these arguments fit it. */
-export function toolView(tool, pairs) {
+function toolView(tool, pairs) {
   const [names, view] = VIEWS.get(tool) ?? [];
   const texts = names?.map((wanted) => pairs.find(([name, json]) => name === wanted && json.startsWith('"')));
   if (!texts?.every(Boolean)) return null;
@@ -39,12 +56,15 @@ export function toolView(tool, pairs) {
   return [view(...texts.map(([, json]) => JSON.parse(json))), argumentList(others)];
 }
 
-export const argumentsView = (tool, pairs) => toolView(tool, pairs) ?? (argumentList(pairs) || h("p.muted", "No arguments."));
+export const argumentsView = (tool, pairs) =>
+  toolView(tool, pairs) ?? (argumentList(pairs) || h("p.muted", "No arguments."));
 
 function pairsOf(text) {
   try {
     const parsed = parse(text);
-    return parsed?.constructor === Object ? Object.entries(parsed).map(([name, value]) => [name, JSON.stringify(value, null, 2)]) : null;
+    return parsed?.constructor === Object
+      ? Object.entries(parsed).map(([name, value]) => [name, JSON.stringify(value, null, 2)])
+      : null;
   } catch {
     return null;
   }
@@ -53,6 +73,9 @@ function pairsOf(text) {
 /** A call as the model wrote it. Its arguments may be anything: a patch comes as bare text, and JSON may be broken. */
 export function callView({ name, arguments: text }) {
   const pairs = pairsOf(text) ?? (name === "apply_patch" ? [["patch", JSON.stringify(text)]] : null);
-  const general = () => [h("p.caption.tool-name", h("b", exact(name))), pairs ? argumentList(pairs) : folded("pre", text, { show: exact })];
+  const general = () => [
+    h("p.caption.tool-name", h("b", exact(name))),
+    pairs ? argumentList(pairs) : folded("pre", text, { show: exact }),
+  ];
   return h("div.call", (pairs && toolView(name, pairs)) ?? general());
 }

@@ -16,11 +16,21 @@ export class Card {
   /** `item` has the `task` and its `title`, which are left out on that task's own page. */
   draw(selector, label, item, { heading, facts, body, controls, showsTask }) {
     const task = showsTask && h("a.of-task", { href: taskLink(item.task) }, prose(item.title || item.task));
-    const root = showsTask && item.root && h("span", "part of ", h("a", { href: taskLink(item.root) }, prose(item.root)));
+    const root =
+      showsTask && item.root && h("span", "part of ", h("a", { href: taskLink(item.root) }, prose(item.root)));
     this.item = item;
-    this.element = h(`article.card.asks${selector}`, { "aria-label": label },
-      h("header", task, h("h2", heading), h("span.facts", showsTask && item.title && h("code", prose(item.task)), root, facts)),
-      body, this.problem, fill(this.#footer, fill(this.#controls, controls), this.#outcome),
+    this.element = h(
+      `article.card.asks${selector}`,
+      { "aria-label": label },
+      h(
+        "header",
+        task,
+        h("h2", heading),
+        h("span.facts", showsTask && item.title && h("code", prose(item.task)), root, facts),
+      ),
+      body,
+      this.problem,
+      fill(this.#footer, fill(this.#controls, controls), this.#outcome),
     );
   }
 

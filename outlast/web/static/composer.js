@@ -7,7 +7,8 @@ import { agentField, limitFields } from "./fields.js";
 
 const LIMIT_REACHED = { turn_limit: "turns", token_limit: "tokens", time_limit: "seconds", cost_limit: "cost" };
 
-const used = (usage, name) => (name === "tokens" ? usage.input_tokens + usage.output_tokens : usage[name]);
+const used = (usage, name) =>
+  name === "tokens" ? usage.input_tokens + usage.output_tokens : (usage[name] ?? usage.partial_cost);
 
 export function composer(feed) {
   const [draft, problem] = [new Draft("message", feed.id), problemLine()];
@@ -20,7 +21,12 @@ export function composer(feed) {
     if (!agentPlace.hasChildNodes()) fill(agentPlace, agent.element);
   }
 
-  const options = h("details.options", { ontoggle: showAgents }, h("summary", "Limits and agent"), h("div", limits.element, agentPlace));
+  const options = h(
+    "details.options",
+    { ontoggle: showAgents },
+    h("summary", "Limits and agent"),
+    h("div", limits.element, agentPlace),
+  );
 
   const onsubmit = guarded(problem, async () => {
     const message = text.value;
@@ -29,7 +35,12 @@ export function composer(feed) {
     } else if (feed.status.state === "completed" && !message.trim() && !agent?.value()) {
       throw new Error("The task has completed. Write what else it should do, or choose another agent.");
     } else {
-      await feed.act("resume", { message: message || null, message_id: draft.messageId(message), limits: limits.value(), agent: agent?.value() });
+      await feed.act("resume", {
+        message: message || null,
+        message_id: draft.messageId(message),
+        limits: limits.value(),
+        agent: agent?.value(),
+      });
       for (const input of Object.values(limits.inputs)) input.value = "";
       options.open = false;
     }
@@ -46,7 +57,11 @@ export function composer(feed) {
     options.hidden = !isOver;
     send.textContent = isOver ? "Resume" : "Send";
     text.required = !isOver;
-    text.placeholder = !isOver ? "Tell the agent something" : status.state === "completed" ? "Ask for more" : "Add a message, or resume without one";
+    text.placeholder = !isOver
+      ? "Tell the agent something"
+      : status.state === "completed"
+        ? "Ask for more"
+        : "Add a message, or resume without one";
   });
 
   feed.on("outline", (outline) => {

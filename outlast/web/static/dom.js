@@ -43,7 +43,12 @@ let fieldCount = 0;
 export function field(label, control, hint) {
   control.id = `field-${(fieldCount += 1)}`;
   if (hint) control.setAttribute("aria-describedby", `${control.id}-hint`);
-  return h("div.field", h("label", { for: control.id }, label), control, hint && h("small", { id: `${control.id}-hint` }, hint));
+  return h(
+    "div.field",
+    h("label", { for: control.id }, label),
+    control,
+    hint && h("small", { id: `${control.id}-hint` }, hint),
+  );
 }
 
 export const problemLine = () => h("p.problem", { role: "alert" });
@@ -89,8 +94,16 @@ export function dialog(title, fields, label, submit) {
     closing.abort();
     box.remove();
   };
-  const actions = h("div.actions", h("button.primary", label), button("Back", () => box.close()));
-  const box = h("dialog", { "aria-label": title, onclose }, h("form", { onsubmit }, h("h2", title), fields(closing.signal), problem, actions));
+  const actions = h(
+    "div.actions",
+    h("button.primary", label),
+    button("Back", () => box.close()),
+  );
+  const box = h(
+    "dialog",
+    { "aria-label": title, onclose },
+    h("form", { onsubmit }, h("h2", title), fields(closing.signal), problem, actions),
+  );
   document.querySelector("main").append(box);
   box.showModal();
 }

@@ -74,7 +74,10 @@ export class TaskFeed {
       if (!(await this.#get("task/log", signal, { first: this.#next, limit: 1, clip: 100 })).length) return;
     }
     this.#mayHaveResumed = false;
-    for await (const [name, data] of events(address("task/events", { id: this.id, first: this.#next, ...STEP_QUERY }), signal)) {
+    for await (const [name, data] of events(
+      address("task/events", { id: this.id, first: this.#next, ...STEP_QUERY }),
+      signal,
+    )) {
       this.problems[0].textContent = "";
       if (name === "failure") throw new Error(data.message);
       this.#tell(name, name === "status" ? data.status : data);
@@ -108,8 +111,13 @@ export class TaskFeed {
     ]);
     await Promise.all([
       fetchWhen("pending", [whileOpen(1000), state, this.#actions], "task/pending"),
-      this.#next > 0 && fetchWhen("changes", [this.#workspace], "task/diff", { patches: false, limit: FILES_IN_SUMMARY }),
-      fetchWhen("family", [Math.floor(Date.now() / 10_000), state, children.map((child) => child.state)], "task/family"),
+      this.#next > 0 &&
+        fetchWhen("changes", [this.#workspace], "task/diff", { patches: false, limit: FILES_IN_SUMMARY }),
+      fetchWhen(
+        "family",
+        [Math.floor(Date.now() / 10_000), state, children.map((child) => child.state)],
+        "task/family",
+      ),
     ]);
     await this.#tell("tick", signal);
   }

@@ -8,7 +8,7 @@ const LIMITS = {
   turns: ["Model replies", 1],
   tokens: ["Tokens", 1],
   seconds: ["Seconds at work", "any"],
-  cost: ["Cost in dollars", "any"],
+  cost: ["Cost", "any"],
 };
 
 /** The agents that workers serve. With `unchanged`, that is the first choice, and stands for no agent. */
@@ -20,15 +20,25 @@ export function agentField(draft, signal, unchanged) {
     draft.set("agent", select.value);
     describe();
   });
-  poll(async (signal) => {
-    agents = await get(address("agents"), signal);
-    if (!agents.length) return void fill(hint, "No worker is running, so there are no agents to choose from.");
-    const options = agents.map(({ name, description }) => h("option", { value: name }, description ? `${name} – ${description.slice(0, 80)}` : name));
-    fill(select, unchanged && select.firstChild, options);
-    select.selectedIndex = Math.max(0, [...select.options].findIndex(({ value }) => value === draft.get("agent")));
-    describe();
-    return true;
-  }, 4000, signal, null);
+  poll(
+    async (signal) => {
+      agents = await get(address("agents"), signal);
+      if (!agents.length) return void fill(hint, "No worker is running, so there are no agents to choose from.");
+      const options = agents.map(({ name, description }) =>
+        h("option", { value: name }, description ? `${name} – ${description.slice(0, 80)}` : name),
+      );
+      fill(select, unchanged && select.firstChild, options);
+      select.selectedIndex = Math.max(
+        0,
+        [...select.options].findIndex(({ value }) => value === draft.get("agent")),
+      );
+      describe();
+      return true;
+    },
+    4000,
+    signal,
+    null,
+  );
   return { element: field("Agent", select, hint), value: () => select.value || null };
 }
 
@@ -45,9 +55,16 @@ export function checkFields(draft) {
 }
 
 export function limitFields(draft) {
-  const inputs = Object.entries(LIMITS).map(([name, [, step]]) => [name, draft.bind(name, h("input", { type: "number", min: step === 1 ? 1 : 0.0001, step }))]);
+  const inputs = Object.entries(LIMITS).map(([name, [, step]]) => [
+    name,
+    draft.bind(name, h("input", { type: "number", min: step === 1 ? 1 : 0.0001, step })),
+  ]);
   return {
-    element: h("fieldset.limits", h("legend", "Limits"), inputs.map(([name, input]) => field(LIMITS[name][0], input))),
+    element: h(
+      "fieldset.limits",
+      h("legend", "Limits"),
+      inputs.map(([name, input]) => field(LIMITS[name][0], input)),
+    ),
     inputs: Object.fromEntries(inputs),
     value() {
       const given = inputs.filter(([, input]) => input.value).map(([name, input]) => [name, input.valueAsNumber]);

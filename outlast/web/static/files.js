@@ -17,7 +17,9 @@ const MAX_SHOWN_LINES = 20_000;
 const IMAGE = /\.(png|jpe?g|gif|webp)$/i;
 
 function dataAddress(blob) {
-  return new Promise((resolve) => Object.assign(new FileReader(), { onload: ({ target }) => resolve(target.result) }).readAsDataURL(blob));
+  return new Promise((resolve) =>
+    Object.assign(new FileReader(), { onload: ({ target }) => resolve(target.result) }).readAsDataURL(blob),
+  );
 }
 
 /** Paths travel percent-encoded as the server gave them, since they need not be UTF-8. */
@@ -29,7 +31,10 @@ async function contentOf(at, file) {
   if (!text || text.includes("\0")) return h("p.empty", text ? "A binary file." : "An empty file.");
   const lines = linesOf(text);
   if (lines.length > MAX_SHOWN_LINES) return h("p.empty", "Too large to show here.");
-  return h("div.patch.source", lines.map((line, place) => h("div", { "data-after": place + 1 }, h("code", prose(line)))));
+  return h(
+    "div.patch.source",
+    lines.map((line, place) => h("div", { "data-after": place + 1 }, h("code", prose(line)))),
+  );
 }
 
 class Browser {
@@ -50,10 +55,16 @@ class Browser {
   async #folder(path, quoted) {
     const [list, foot, problem] = [h("ul.file-list"), h("div"), problemLine()];
     const load = async () => {
-      const { files, total } = await get(`${address("task/files", { ...this.#at, offset: list.children.length, limit: PAGE })}&folder=${quoted}`);
+      const { files, total } = await get(
+        `${address("task/files", { ...this.#at, offset: list.children.length, limit: PAGE })}&folder=${quoted}`,
+      );
       list.append(...files.map((file) => h("li", this.#row(file))));
       const left = total - list.children.length;
-      fill(foot, left > 0 && button(`Show more (${number(left)} left)`, guarded(problem, load), ".more"), !total && h("p.remark", "Empty."));
+      fill(
+        foot,
+        left > 0 && button(`Show more (${number(left)} left)`, guarded(problem, load), ".more"),
+        !total && h("p.remark", "Empty."),
+      );
       if (left > 0 && this.#leadsToWanted(path) && !files.some((file) => this.#leadsToWanted(file.path))) await load();
     };
     await load();
@@ -66,8 +77,10 @@ class Browser {
 
   #row(file) {
     const name = fileName(file.path.split("/").pop());
-    if (file.kind === "dir") return lazy([icon("folder"), name], () => this.#folder(file.path, file.quoted), this.#leadsToWanted(file.path));
-    if (file.kind !== "file") return h("span", icon("external"), name, h("small", file.target ? ["→ ", exact(file.target)] : file.kind));
+    if (file.kind === "dir")
+      return lazy([icon("folder"), name], () => this.#folder(file.path, file.quoted), this.#leadsToWanted(file.path));
+    if (file.kind !== "file")
+      return h("span", icon("external"), name, h("small", file.target ? ["→ ", exact(file.target)] : file.kind));
     const onclick = (event) => {
       event.preventDefault();
       this.#view(file, row);
@@ -79,7 +92,10 @@ class Browser {
 
   #view(file, row) {
     const [body, problem] = [h("div"), problemLine()];
-    const save = button([icon("download"), "Download"], guarded(problem, () => download("file", this.#at, file.quoted)));
+    const save = button(
+      [icon("download"), "Download"],
+      guarded(problem, () => download("file", this.#at, file.quoted)),
+    );
     this.#tree.querySelector("[aria-current]")?.removeAttribute("aria-current");
     row.ariaCurrent = "true";
     replaceAddress(row.href);
@@ -99,20 +115,37 @@ function stepForm(id, step) {
 }
 
 /** The same file, at another step. */
-const withStep = (id, step) => link("files", { id, step, path: new URLSearchParams(location.hash.split("?")[1]).get("path") });
+const withStep = (id, step) =>
+  link("files", { id, step, path: new URLSearchParams(location.hash.split("?")[1]).get("path") });
 
 export function filesPage(query, signal) {
   const id = query.get("id") ?? "";
   const [feed, browser, toolbar, problem] = [new TaskFeed(id, signal), new Browser(), h("div.toolbar"), problemLine()];
   let step;
   const frame = taskFrame(feed, "files");
-  const newer = newerNotice(feed, () => step, (latest) => withStep(id, latest));
+  const newer = newerNotice(
+    feed,
+    () => step,
+    (latest) => withStep(id, latest),
+  );
 
-  retry(async () => {
-    step = await browser.open({ id, step: stepIn(query, "step") }, query.get("path"));
-    const save = button([icon("download"), "Workspace"], guarded(problem, () => download("archive", { id, step })));
-    fill(toolbar, h("p.facts.summary", h("b", `Files as of step ${step}`)), stepForm(id, step), h("div.actions", { role: "group", "aria-label": "Download" }, save));
-  }, signal, problem);
+  retry(
+    async () => {
+      step = await browser.open({ id, step: stepIn(query, "step") }, query.get("path"));
+      const save = button(
+        [icon("download"), "Workspace"],
+        guarded(problem, () => download("archive", { id, step })),
+      );
+      fill(
+        toolbar,
+        h("p.facts.summary", h("b", `Files as of step ${step}`)),
+        stepForm(id, step),
+        h("div.actions", { role: "group", "aria-label": "Download" }, save),
+      );
+    },
+    signal,
+    problem,
+  );
 
   feed.start();
   return [frame, toolbar, problem, newer, browser.element];

@@ -14,14 +14,21 @@ async function filesBelow(entry) {
   if (entry.isFile) return [[entry.fullPath.slice(1), await promised(entry.file.bind(entry))]];
   const [reader, found] = [entry.createReader(), []];
   // A reader gives a hundred entries at a time.
-  for (let batch; (batch = await promised(reader.readEntries.bind(reader))).length; ) found.push(await Promise.all(batch.map(filesBelow)));
+  for (let batch; (batch = await promised(reader.readEntries.bind(reader))).length;)
+    found.push(await Promise.all(batch.map(filesBelow)));
   return found.flat(2);
 }
 
 export function dropped({ items }) {
   // All is taken from the event at once, since it is emptied as soon as its handler yields.
-  const given = [...items].filter(({ kind }) => kind === "file").map((item) => [item.webkitGetAsEntry(), item.getAsFile()]);
-  return Promise.all(given.map(async ([entry, file]) => (entry?.isDirectory ? folder(entry.name, await filesBelow(entry)) : single(file))));
+  const given = [...items]
+    .filter(({ kind }) => kind === "file")
+    .map((item) => [item.webkitGetAsEntry(), item.getAsFile()]);
+  return Promise.all(
+    given.map(async ([entry, file]) =>
+      entry?.isDirectory ? folder(entry.name, await filesBelow(entry)) : single(file),
+    ),
+  );
 }
 
 export function picked({ files, webkitdirectory }) {
@@ -32,7 +39,8 @@ export function picked({ files, webkitdirectory }) {
 }
 
 export function addFiles(form, { isFolder, files }) {
-  for (const [path, file] of files) form.append(isFolder ? "tree" : "files", file, isFolder ? encodeURIComponent(path) : path);
+  for (const [path, file] of files)
+    form.append(isFolder ? "tree" : "files", file, isFolder ? encodeURIComponent(path) : path);
 }
 
 /** `a/b/c` gives `a/`, `a/b/` and `a/b/c`. */
@@ -45,9 +53,13 @@ export async function sift(attachment) {
   if (!attachment.isFolder || !rules.length) return;
   for (let from = 0; from < attachment.files.length; from += PATHS_A_REQUEST) {
     const body = new FormData();
-    body.set("paths", JSON.stringify(attachment.files.slice(from, from + PATHS_A_REQUEST).map(([path]) => within(path))));
+    body.set(
+      "paths",
+      JSON.stringify(attachment.files.slice(from, from + PATHS_A_REQUEST).map(([path]) => within(path))),
+    );
     addFiles(body, { isFolder: true, files: rules });
-    for (const path of await (await request(address("tasks/left-out"), { method: "POST", body })).json()) unwanted.add(path);
+    for (const path of await (await request(address("tasks/left-out"), { method: "POST", body })).json())
+      unwanted.add(path);
   }
   attachment.files = attachment.files.filter(([path]) => !unwanted.has(within(path)));
   const kept = new Set(attachment.files.flatMap(([path]) => ancestry(within(path))));
@@ -57,7 +69,16 @@ export async function sift(attachment) {
 /** A browser refuses to send a file that has changed since it was chosen, and blames the network. */
 export async function firstUnreadable({ files }) {
   for (const [path, file] of files) {
-    if (await file.slice(0, 1).arrayBuffer().then(() => false, () => true)) return path;
+    if (
+      await file
+        .slice(0, 1)
+        .arrayBuffer()
+        .then(
+          () => false,
+          () => true,
+        )
+    )
+      return path;
   }
   return null;
 }

@@ -2,13 +2,19 @@
 
 import { h } from "./dom.js";
 
-const UNITS = [[86400, "d"], [3600, "h"], [60, "min"], [1, "s"]];
+const UNITS = [
+  [86400, "d"],
+  [3600, "h"],
+  [60, "min"],
+  [1, "s"],
+];
 
 export const number = (value) => value.toLocaleString("en");
 
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 
-export const money = (cost) => `$${cost.toFixed(cost >= 1 ? 2 : 4)}`;
+/** With no symbol, since a model's prices may be in any currency. */
+export const money = (cost) => cost.toFixed(cost >= 1 ? 2 : 4);
 
 export function size(bytes) {
   const power = Math.min(4, Math.floor(Math.log2(bytes || 1) / 10));
@@ -33,4 +39,5 @@ function clock(date) {
   return date.toLocaleString([], { ...day, hour: "numeric", minute: "2-digit" });
 }
 
-export const time = (at, show = clock) => h("time", { datetime: at, title: new Date(at).toLocaleString() }, show(new Date(at)));
+export const time = (at, show = clock) =>
+  h("time", { datetime: at, title: new Date(at).toLocaleString() }, show(new Date(at)));

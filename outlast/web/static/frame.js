@@ -15,24 +15,39 @@ const UNDER_WAY = { pause: "Pausing…", resume: "Resuming…", cancel: "Cancell
 function controls(feed, underWay, problem) {
   const { state } = feed.status;
   const act = (verb) => guarded(problem, () => feed.act(verb));
-  const warning = () => h("p", "A running command is stopped. The last step stays, and the task can be resumed from it.");
+  const warning = () =>
+    h("p", "A running command is stopped. The last step stays, and the task can be resumed from it.");
   const cancel = () => dialog("Cancel this task?", warning, "Cancel task", () => feed.act("cancel"));
   const isHeld = underWay ? underWay === "pause" : state === "paused";
-  return maySteer() && !hasEnded({ state }) && underWay !== "cancel" && [
-    isHeld ? button("Resume", act("resume")) : button("Pause", act("pause")),
-    button("Cancel", cancel, ".danger"),
-  ];
+  return (
+    maySteer() &&
+    !hasEnded({ state }) &&
+    underWay !== "cancel" && [
+      isHeld ? button("Resume", act("resume")) : button("Pause", act("pause")),
+      button("Cancel", cancel, ".danger"),
+    ]
+  );
 }
 
 export function taskFrame(feed, page) {
   const { id } = feed;
-  const [title, facts, actions, changed, problem] = [h("h1", prose(id)), h("p.facts", { "aria-live": "polite" }), h("div.actions"), h("span.tally"), problemLine()];
+  const [title, facts, actions, changed, problem] = [
+    h("h1", prose(id)),
+    h("p.facts", { "aria-live": "polite" }),
+    h("div.actions"),
+    h("span.tally"),
+    problemLine(),
+  ];
   let underWay;
 
   function draw() {
     const { state, agent, labels } = feed.status;
     refill(facts, [state, underWay, agent, labels], () => [
-      badge(state), underWay && h("span.pending", UNDER_WAY[underWay]), agent && h("span", prose(agent)), h("code", prose(id)), labelChips(labels),
+      badge(state),
+      underWay && h("span.pending", UNDER_WAY[underWay]),
+      agent && h("span", prose(agent)),
+      h("code", prose(id)),
+      labelChips(labels),
     ]);
     refill(actions, [state, underWay], () => controls(feed, underWay, problem));
   }
@@ -50,9 +65,31 @@ export function taskFrame(feed, page) {
   });
   feed.on("changes", ({ total }) => fill(changed, total > 0 && number(total)));
 
-  const tabs = Object.entries(TABS).map(([name, label]) => h("a", { href: link(name, { id }), "aria-current": name === page && "page" }, label, name === "review" && [" ", changed]));
-  const temporal = about.temporal_ui && h("a.elsewhere", { href: `${about.temporal_ui}/${encodeURIComponent(id)}`, target: "_blank", rel: "noreferrer", "aria-label": "Open in Temporal" }, h("span", "Open in Temporal"), icon("external"));
-  return [h("header.task-head", title, actions, facts, h("nav.tabs", { "aria-label": "Task" }, tabs, temporal), problem), feed.problems];
+  const tabs = Object.entries(TABS).map(([name, label]) =>
+    h(
+      "a",
+      { href: link(name, { id }), "aria-current": name === page && "page" },
+      label,
+      name === "review" && [" ", changed],
+    ),
+  );
+  const temporal =
+    about.temporal_ui &&
+    h(
+      "a.elsewhere",
+      {
+        href: `${about.temporal_ui}/${encodeURIComponent(id)}`,
+        target: "_blank",
+        rel: "noreferrer",
+        "aria-label": "Open in Temporal",
+      },
+      h("span", "Open in Temporal"),
+      icon("external"),
+    );
+  return [
+    h("header.task-head", title, actions, facts, h("nav.tabs", { "aria-label": "Task" }, tabs, temporal), problem),
+    feed.problems,
+  ];
 }
 
 /** For a page that shows the files of one step: says so when later steps have changed them. */

@@ -66,19 +66,27 @@ export function inboxPage(query, signal) {
   const onchange = ({ target }) => (location.hash = link("inbox", { label: target.value || null }));
   const labels = h("select", { "aria-label": "Label", hidden: true, onchange });
 
-  poll(async (signal) => {
-    const inbox = await get(address("inbox", { label }), signal);
-    const left = inbox.total - inbox.approvals.length - inbox.questions.length;
-    const choices = [...new Set([...inbox.labels, label].filter(Boolean))];
-    cards.update(inbox);
-    refill(labels, choices, () => [h("option", { value: "" }, "Any label"), choices.map((value) => h("option", { value, selected: value === label }, value))]);
-    labels.hidden = !choices.length;
-    refill(foot, [inbox.total, left], () => [
-      !inbox.total && h("p.empty", "Nothing is waiting for you."),
-      left > 0 && h("p.empty", `${number(left)} more will show as these are answered.`),
-    ]);
-    await cards.settle(signal);
-  }, 2000, signal, problem);
+  poll(
+    async (signal) => {
+      const inbox = await get(address("inbox", { label }), signal);
+      const left = inbox.total - inbox.approvals.length - inbox.questions.length;
+      const choices = [...new Set([...inbox.labels, label].filter(Boolean))];
+      cards.update(inbox);
+      refill(labels, choices, () => [
+        h("option", { value: "" }, "Any label"),
+        choices.map((value) => h("option", { value, selected: value === label }, value)),
+      ]);
+      labels.hidden = !choices.length;
+      refill(foot, [inbox.total, left], () => [
+        !inbox.total && h("p.empty", "Nothing is waiting for you."),
+        left > 0 && h("p.empty", `${number(left)} more will show as these are answered.`),
+      ]);
+      await cards.settle(signal);
+    },
+    2000,
+    signal,
+    problem,
+  );
 
   return h("div.narrow", h("div.title", h("h1", "Inbox"), labels), problem, cards.element, foot);
 }

@@ -6,7 +6,13 @@ import { asInTerminal, prose } from "./text.js";
 const MAX_CHARACTERS = 64_000;
 
 export class LiveOutput {
-  #block = h("pre.live", { "aria-label": "Live output", role: "log", "aria-live": "off", tabindex: 0, onscroll: () => this.#draw() });
+  #block = h("pre.live", {
+    "aria-label": "Live output",
+    role: "log",
+    "aria-live": "off",
+    tabindex: 0,
+    onscroll: () => this.#draw(),
+  });
   #note = h("p.remark", { hidden: true }, "The task ended during this step, so its output is in no checkpoint.");
   #text = "";
   #drawn = "";

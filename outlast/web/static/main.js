@@ -13,7 +13,14 @@ import { reviewPage } from "./review.js";
 import { about, goToSignIn, maySteer, signOut } from "./session.js";
 import { startPage } from "./start.js";
 
-const PAGES = { "/": boardPage, "/inbox": inboxPage, "/new": startPage, "/task": activityPage, "/review": reviewPage, "/files": filesPage };
+const PAGES = {
+  "/": boardPage,
+  "/inbox": inboxPage,
+  "/new": startPage,
+  "/task": activityPage,
+  "/review": reviewPage,
+  "/files": filesPage,
+};
 const ROLES = { read: "may read", decide: "may decide" };
 
 const element = (id) => document.getElementById(id);
@@ -28,7 +35,8 @@ function route() {
   leaving.abort();
   leaving = new AbortController();
   fill(main, PAGES[page](new URLSearchParams(query), leaving.signal));
-  for (const link of document.querySelectorAll(".top [data-page]")) link.ariaCurrent = link.dataset.page === page ? "page" : null;
+  for (const link of document.querySelectorAll(".top [data-page]"))
+    link.ariaCurrent = link.dataset.page === page ? "page" : null;
   scrollTo(0, 0);
   (main.querySelector("[autofocus]") ?? main).focus({ preventScroll: true });
 }

@@ -12,10 +12,12 @@ function draw(node) {
   const { tag, attributes } = node;
   if (tag === "pre") return folded("pre", node.children.join(""), { lines: 30 });
   const children = node.children.map(draw);
-  if (tag === "a") return h("a", { href: attributes.href, title: attributes.href, target: "_blank", rel: "noreferrer" }, children);
+  if (tag === "a")
+    return h("a", { href: attributes.href, title: attributes.href, target: "_blank", rel: "noreferrer" }, children);
   if (tag === "ol") return h("ol", { start: attributes.start }, children);
   if (tag === "th" || tag === "td") return h(tag, { "data-align": attributes.align }, children);
-  if (tag === "table") return h("div.scrolls", { tabindex: 0, role: "group", "aria-label": "Table" }, h("table", children));
+  if (tag === "table")
+    return h("div.scrolls", { tabindex: 0, role: "group", "aria-label": "Table" }, h("table", children));
   return PLAIN.has(tag) ? h(tag, children) : h(HEADINGS[tag] ?? "span", { title: attributes.title }, children);
 }
 

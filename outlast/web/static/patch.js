@@ -2,7 +2,7 @@
 
 import { button, h } from "./dom.js";
 import { count, number } from "./format.js";
-import { exact } from "./text.js";
+import { exact, fileName } from "./text.js";
 
 const KINDS = { "+": "added", "-": "removed", "@": "hunk", "*": "heading", "\\": "hunk" };
 const HUNK = /^@@ -(\d+)(?:,\d+)? \+(\d+)/;
@@ -44,13 +44,19 @@ function paired(rows) {
 
 function content({ text, twin }) {
   if (text.length > MAX_LINE) {
-    const rest = button(`… ${count(text.length - MAX_LINE, "more character")}`, () => rest.replaceWith(h("span", exact(text.slice(MAX_LINE)))), ".more");
+    const rest = button(
+      `… ${count(text.length - MAX_LINE, "more character")}`,
+      () => rest.replaceWith(h("span", exact(text.slice(MAX_LINE)))),
+      ".more",
+    );
     return [exact(text.slice(0, MAX_LINE)), rest];
   }
   if (!twin) return exact(text);
   const [own, other] = [text, twin].map((line) => line.slice(1).match(/\w+|[^]/gu) ?? []);
   const [start, end] = shared(own, other);
-  const parts = [own.slice(0, start), own.slice(start, own.length - end), own.slice(own.length - end)].map((words) => words.join(""));
+  const parts = [own.slice(0, start), own.slice(start, own.length - end), own.slice(own.length - end)].map((words) =>
+    words.join(""),
+  );
   if (!parts[1] || !(parts[0] + parts[2]).trim()) return exact(text);
   return [text[0], exact(parts[0]), h("mark", exact(parts[1])), exact(parts[2])];
 }
@@ -62,7 +68,13 @@ export function diffLines(lines, first = 40) {
   const more = button("", () => draw(PAGE), ".more");
   function draw(many) {
     const from = block.children.length;
-    block.append(...rows.slice(from, from + many).map((row) => h(`div.${row.kind}`, { "data-before": row.before, "data-after": row.after }, h("code", content(row)))));
+    block.append(
+      ...rows
+        .slice(from, from + many)
+        .map((row) =>
+          h(`div.${row.kind}`, { "data-before": row.before, "data-after": row.after }, h("code", content(row))),
+        ),
+    );
     more.textContent = `Show more: ${count(rows.length - block.children.length, "line")} not shown`;
     more.hidden = block.children.length === rows.length;
   }
@@ -92,10 +104,33 @@ export function filePatch({ patch, binary, truncated }, first) {
   const [, oldMode, newMode] = /^old mode 100(\d+)\nnew mode 100(\d+)$/m.exec(patch) ?? [];
   const mode = oldMode && h("p.remark", `The mode changed from ${oldMode} to ${newMode}.`);
   if (start >= 0) return [mode, diffLines(linesOf(patch.slice(start)), first)];
-  return mode || h("p.remark", truncated ? "Too large to show. Download it from Files." : binary ? "A binary file." : "An empty file.");
+  return (
+    mode ||
+    h(
+      "p.remark",
+      truncated ? "Too large to show. Download it from Files." : binary ? "A binary file." : "An empty file.",
+    )
+  );
 }
 
 export const lineCounts = ({ added, removed }) =>
-  h("span.line-counts", added > 0 && h("span.added", `+${number(added)}`), removed > 0 && h("span.removed", `−${number(removed)}`));
+  h(
+    "span.line-counts",
+    added > 0 && h("span.added", `+${number(added)}`),
+    removed > 0 && h("span.removed", `−${number(removed)}`),
+  );
 
-export const changeMark = (change) => h(`abbr.change.${change}`, { title: change }, { added: "A", removed: "D", modified: "M" }[change]);
+const changeMark = (change) =>
+  h(`abbr.change.${change}`, { title: change }, { added: "A", removed: "D", modified: "M" }[change]);
+
+/** One line about a changed file. Where room is short, its folder gives way before its name. */
+export function changeLine(file) {
+  const nameAt = file.path.lastIndexOf("/") + 1;
+  const path = h(
+    "span.path",
+    { title: file.path },
+    fileName(file.path.slice(0, nameAt)),
+    fileName(file.path.slice(nameAt)),
+  );
+  return [changeMark(file.change), path, lineCounts(file)];
+}

@@ -17,7 +17,13 @@ const KINDS = {
 
 export class QuestionCard extends Card {
   #draft;
-  #text = h("textarea", { rows: 1, required: true, placeholder: "Your answer", "aria-label": "Answer", onkeydown: submitOnCtrlEnter });
+  #text = h("textarea", {
+    rows: 1,
+    required: true,
+    placeholder: "Your answer",
+    "aria-label": "Answer",
+    onkeydown: submitOnCtrlEnter,
+  });
   #sent = null;
 
   constructor(question, showsTask) {
@@ -46,21 +52,37 @@ export class QuestionCard extends Card {
   settle(isOpen) {
     if (isOpen) return;
     if (this.#sent !== null) this.close(h("b", "Answered"), this.#sent && [": ", prose(this.#sent)]);
-    else this.close("This is no longer open: it was answered, or its task ended.", this.#text.value && [" You had written: ", prose(this.#text.value)]);
+    else
+      this.close(
+        "This is no longer open: it was answered, or its task ended.",
+        this.#text.value && [" You had written: ", prose(this.#text.value)],
+      );
     this.isSettled = true;
   }
 
   #form(choices, goOn) {
-    const choose = (label, text) => button(label, guarded(this.problem, () => this.#answer(text)));
+    const choose = (label, text) =>
+      button(
+        label,
+        guarded(this.problem, () => this.#answer(text)),
+      );
     const onsubmit = guarded(this.problem, () => this.#answer(this.#text.value));
     return [
-      choices.length > 0 && h("div.choices", choices.map((choice) => choose(prose(choice), choice))),
+      choices.length > 0 &&
+        h(
+          "div.choices",
+          choices.map((choice) => choose(prose(choice), choice)),
+        ),
       h("form.actions", { onsubmit }, this.#text, h("button.primary", "Answer"), goOn && choose(goOn, "")),
     ];
   }
 
   async #answer(text) {
-    await post(address("task/answer", { id: this.item.task }), { question: this.item.id, text, id: this.#draft.messageId(text) });
+    await post(address("task/answer", { id: this.item.task }), {
+      question: this.item.id,
+      text,
+      id: this.#draft.messageId(text),
+    });
     this.#sent = text;
     this.#draft.clear();
     this.closeAsPending("Your answer is accepted. The agent has yet to read it.");

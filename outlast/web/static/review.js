@@ -7,9 +7,8 @@ import { count } from "./format.js";
 import { newerNotice, taskFrame } from "./frame.js";
 import { icon } from "./icons.js";
 import { link, replaceAddress, stepIn } from "./links.js";
-import { changeMark, filePatch, lineCounts } from "./patch.js";
+import { changeLine, filePatch, lineCounts } from "./patch.js";
 import { retry } from "./poll.js";
-import { fileName } from "./text.js";
 
 const ALL_FILES = 100_000;
 const LINES_UNFOLDED = 400;
@@ -21,13 +20,24 @@ function rangeForm({ id, since, step, all }, isWhole) {
     event.preventDefault();
     location.hash = link("review", { id, since: from.value, step: to.value, all });
   };
-  return h("form.actions.range", { onsubmit }, "From step", from, "to", to, h("button", "Show"), !isWhole && h("a", { href: link("review", { id, all }) }, "Whole task"));
+  return h(
+    "form.actions.range",
+    { onsubmit },
+    "From step",
+    from,
+    "to",
+    to,
+    h("button", "Show"),
+    !isWhole && h("a", { href: link("review", { id, all }) }, "Whole task"),
+  );
 }
 
 function downloads(range, files, problem) {
   const offer = (label, work) => button([icon("download"), label], guarded(problem, work));
   const tooLarge = files.find((file) => file.truncated);
-  return h("div.actions", { role: "group", "aria-label": "Download" },
+  return h(
+    "div.actions",
+    { role: "group", "aria-label": "Download" },
     files.length > 0 && [
       offer("Patch", () => {
         if (tooLarge) throw new Error(`${tooLarge.path} is too large for a patch. Download the changed files instead.`);
@@ -42,16 +52,23 @@ function downloads(range, files, problem) {
 /** A card for each file. Its patch is fetched when it comes near the window, so no number of files is too many. */
 function fileCards(range, files, signal) {
   const places = new Map();
-  const observer = new IntersectionObserver((seen) => {
-    for (const { target } of seen.filter(({ isIntersecting }) => isIntersecting)) {
-      const problem = target.appendChild(problemLine());
-      observer.unobserve(target);
-      retry(async (signal) => {
-        const page = await get(address("task/diff", { ...range, offset: places.get(target), limit: 1 }), signal);
-        fill(target, filePatch(page.files[0], LINES_UNFOLDED)).style.minHeight = "";
-      }, signal, problem);
-    }
-  }, { rootMargin: "1000px" });
+  const observer = new IntersectionObserver(
+    (seen) => {
+      for (const { target } of seen.filter(({ isIntersecting }) => isIntersecting)) {
+        const problem = target.appendChild(problemLine());
+        observer.unobserve(target);
+        retry(
+          async (signal) => {
+            const page = await get(address("task/diff", { ...range, offset: places.get(target), limit: 1 }), signal);
+            fill(target, filePatch(page.files[0], LINES_UNFOLDED)).style.minHeight = "";
+          },
+          signal,
+          problem,
+        );
+      }
+    },
+    { rootMargin: "1000px" },
+  );
   signal.addEventListener("abort", () => observer.disconnect());
 
   return files.map((file, place) => {
@@ -59,14 +76,27 @@ function fileCards(range, files, signal) {
     body.style.minHeight = `${Math.min(file.added + file.removed + 2, LINES_UNFOLDED) * 1.3}rem`;
     places.set(body, place);
     observer.observe(body);
-    const view = file.change !== "removed" && h("a", { href: link("files", { id: range.id, step: range.step, path: file.path }), "aria-label": `View ${file.path}` }, "View");
-    return h("section.file-card", h("details", { open: true }, h("summary", changeMark(file.change), fileName(file.path), lineCounts(file)), body), view);
+    const view =
+      file.change !== "removed" &&
+      h(
+        "a",
+        { href: link("files", { id: range.id, step: range.step, path: file.path }), "aria-label": `View ${file.path}` },
+        "View",
+      );
+    return h("section.file-card", h("details", { open: true }, h("summary", changeLine(file)), body), view);
   });
 }
 
 function howToApply(id) {
   const word = /^\w[\w.-]*$/.test(id) ? id : `-- '${id.replaceAll("'", "'\\''")}'`;
-  return h("p.remark", "To merge the whole change into your own folder, run ", h("code", `outlast apply ${word} FOLDER`), ". A downloaded patch applies inside that folder with ", h("code", "git --work-tree=. apply -p2"), ".");
+  return h(
+    "p.remark",
+    "To merge the whole change into your own folder, run ",
+    h("code", `outlast apply ${word} FOLDER`),
+    ". A downloaded patch applies inside that folder with ",
+    h("code", "git --work-tree=. apply -p2"),
+    ".",
+  );
 }
 
 function fileBrowser(range, files, query, signal) {
@@ -83,14 +113,23 @@ function fileBrowser(range, files, query, signal) {
       replaceAddress(href);
       reveal(place);
     };
-    return h("li", h("a", { href, onclick }, changeMark(file.change), fileName(file.path), lineCounts(file)));
+    return h("li", h("a", { href, onclick }, changeLine(file)));
   });
   const oninput = ({ target }) =>
-    files.forEach(({ path }, place) => (rows[place].hidden = cards[place].hidden = !path.toLowerCase().includes(target.value.toLowerCase())));
+    files.forEach(
+      ({ path }, place) =>
+        (rows[place].hidden = cards[place].hidden = !path.toLowerCase().includes(target.value.toLowerCase())),
+    );
   const wanted = files.findIndex(({ path }) => path === query.get("path"));
   if (wanted >= 0) requestAnimationFrame(() => reveal(wanted));
-  return h("div.split",
-    h("nav.side", { "aria-label": "Changed files" }, h("input", { type: "search", placeholder: "Filter files", "aria-label": "Filter files", oninput }), h("ul.file-list", rows)),
+  return h(
+    "div.split",
+    h(
+      "nav.side",
+      { "aria-label": "Changed files" },
+      h("input", { type: "search", placeholder: "Filter files", "aria-label": "Filter files", oninput }),
+      h("ul.file-list", rows),
+    ),
     h("div.file-cards", cards, howToApply(range.id)),
   );
 }
@@ -98,7 +137,8 @@ function fileBrowser(range, files, query, signal) {
 function summary({ id, all }, query, { files, total, left_out }) {
   const sum = (name) => files.reduce((sum, file) => sum + file[name], 0);
   const toggle = (text) => h("a", { href: link("review", { ...Object.fromEntries(query), id, all: !all }) }, text);
-  return h("p.facts.summary",
+  return h(
+    "p.facts.summary",
     h("b", `${count(total, "file")} changed`),
     lineCounts({ added: sum("added"), removed: sum("removed") }),
     all ? toggle("Hide ignored files") : left_out > 0 && toggle(`Show ${count(left_out, "ignored file")}`),
@@ -106,21 +146,44 @@ function summary({ id, all }, query, { files, total, left_out }) {
 }
 
 export function reviewPage(query, signal) {
-  const asked = { id: query.get("id") ?? "", since: stepIn(query, "since"), step: stepIn(query, "step"), all: query.get("all") === "true" };
+  const asked = {
+    id: query.get("id") ?? "",
+    since: stepIn(query, "since"),
+    step: stepIn(query, "step"),
+    all: query.get("all") === "true",
+  };
   const isWhole = asked.since === null && asked.step === null;
   const [feed, problem, downloadProblem] = [new TaskFeed(asked.id, signal), problemLine(), problemLine()];
   const [toolbar, content] = [h("div.toolbar"), h("div")];
   let range;
   const frame = taskFrame(feed, "review");
-  const newer = newerNotice(feed, () => range?.step, (step) => link("review", { ...asked, since: range?.since, step }));
+  const newer = newerNotice(
+    feed,
+    () => range?.step,
+    (step) => link("review", { ...asked, since: range?.since, step }),
+  );
 
-  retry(async (signal) => {
-    const changes = await get(address("task/diff", { ...asked, patches: false, limit: ALL_FILES }), signal);
-    // Named by its steps from here on, so that the patches and the downloads are of the very same change.
-    range = { ...asked, since: changes.since, step: changes.step };
-    fill(toolbar, summary(range, query, changes), rangeForm(range, isWhole), downloads(range, changes.files, downloadProblem));
-    fill(content, changes.total ? fileBrowser(range, changes.files, query, feed.signal) : h("p.empty", "No files changed in these steps."));
-  }, signal, problem);
+  retry(
+    async (signal) => {
+      const changes = await get(address("task/diff", { ...asked, patches: false, limit: ALL_FILES }), signal);
+      // Named by its steps from here on, so that the patches and the downloads are of the very same change.
+      range = { ...asked, since: changes.since, step: changes.step };
+      fill(
+        toolbar,
+        summary(range, query, changes),
+        rangeForm(range, isWhole),
+        downloads(range, changes.files, downloadProblem),
+      );
+      fill(
+        content,
+        changes.total
+          ? fileBrowser(range, changes.files, query, feed.signal)
+          : h("p.empty", "No files changed in these steps."),
+      );
+    },
+    signal,
+    problem,
+  );
 
   feed.start();
   return [frame, toolbar, problem, downloadProblem, newer, content];

@@ -4,8 +4,8 @@ import { guarded, h, problemLine, refill } from "./dom.js";
 import { count, duration, money, number } from "./format.js";
 import { icon } from "./icons.js";
 import { link, taskLink } from "./links.js";
-import { changeMark, lineCounts } from "./patch.js";
-import { fileName, prose } from "./text.js";
+import { changeLine } from "./patch.js";
+import { prose } from "./text.js";
 
 /** A panel that is drawn from one of the feed's values, and hidden while `render` makes nothing of it. */
 function panel(feed, name, event, pick, render) {
@@ -19,36 +19,62 @@ function panel(feed, name, event, pick, render) {
 }
 
 function changes(id, { files, total }) {
-  return total > 0 && [
-    h("ul.file-list", files.map((file) => h("li", h("a", { href: link("review", { id, path: file.path }) }, changeMark(file.change), fileName(file.path), lineCounts(file))))),
-    h("a.button", { href: link("review", { id }) }, `Review ${count(total, "file")}`),
-  ];
+  return (
+    total > 0 && [
+      h(
+        "ul.file-list",
+        files.map((file) => h("li", h("a", { href: link("review", { id, path: file.path }) }, changeLine(file)))),
+      ),
+      h("a.button", { href: link("review", { id }) }, `Review ${count(total, "file")}`),
+    ]
+  );
 }
 
 function relative(current, { id, relation, step, task, children }) {
   const name = prose(task?.title || id);
-  const facts = [relation === "fork" ? `fork at step ${step}` : relation, task?.agent, task?.state].filter(Boolean).join(" · ");
-  return h("li",
-    h("div.relative", task && icon(task.state), h("div", id === current ? h("b", { "aria-current": "true" }, name) : h("a", { href: taskLink(id), title: id }, name), h("small", prose(facts)))),
-    children.length > 0 && h("ul", children.map((child) => relative(current, child))),
+  const facts = [relation === "fork" ? `fork at step ${step}` : relation, task?.agent, task?.state]
+    .filter(Boolean)
+    .join(" · ");
+  return h(
+    "li",
+    h(
+      "div.relative",
+      task && icon(task.state),
+      h(
+        "div",
+        id === current ? h("b", { "aria-current": "true" }, name) : h("a", { href: taskLink(id), title: id }, name),
+        h("small", prose(facts)),
+      ),
+    ),
+    children.length > 0 &&
+      h(
+        "ul",
+        children.map((child) => relative(current, child)),
+      ),
   );
 }
 
 function handoffs(id, outline) {
-  const row = ({ step, giver, taker }) => [h("dt", prose(giver), " → ", prose(taker)), h("dd", h("a", { href: taskLink(id, { step }) }, `step ${step}`))];
+  const row = ({ step, giver, taker }) => [
+    h("dt", prose(giver), " → ", prose(taker)),
+    h("dd", h("a", { href: taskLink(id, { step }) }, `step ${step}`)),
+  ];
   return outline.handoffs.length > 0 && h("dl.figures", outline.handoffs.map(row));
 }
 
 function usage({ turns, input_tokens, cached_tokens, output_tokens, seconds, cost }) {
   const rows = {
-    Cost: cost === null ? "no price known" : money(cost),
+    Cost: cost === null ? "unknown" : money(cost),
     "Model replies": number(turns),
     "Input tokens": number(input_tokens),
     "of them cached": cached_tokens > 0 && number(cached_tokens),
     "Output tokens": number(output_tokens),
     "Time at work": duration(seconds),
   };
-  return h("dl.figures", Object.entries(rows).map(([name, value]) => value && [h("dt", name), h("dd", value)]));
+  return h(
+    "dl.figures",
+    Object.entries(rows).map(([name, value]) => value && [h("dt", name), h("dd", value)]),
+  );
 }
 
 function jump(id) {
@@ -59,11 +85,36 @@ function jump(id) {
 
 export function sidebar(feed) {
   const { id } = feed;
-  return h("aside",
-    panel(feed, "Changed files", "changes", ({ files, total }) => [files, total], (value) => changes(id, value)),
-    panel(feed, "Related tasks", "family", (root) => root, (root) => root.children.length > 0 && h("ul.family", relative(id, root))),
-    panel(feed, "Handoffs", "outline", (outline) => outline.handoffs, (outline) => handoffs(id, outline)),
-    panel(feed, "Usage", "status", (status) => status.usage, (status) => usage(status.usage)),
+  return h(
+    "aside",
+    panel(
+      feed,
+      "Changed files",
+      "changes",
+      ({ files, total }) => [files, total],
+      (value) => changes(id, value),
+    ),
+    panel(
+      feed,
+      "Related tasks",
+      "family",
+      (root) => root,
+      (root) => root.children.length > 0 && h("ul.family", relative(id, root)),
+    ),
+    panel(
+      feed,
+      "Handoffs",
+      "outline",
+      (outline) => outline.handoffs,
+      (outline) => handoffs(id, outline),
+    ),
+    panel(
+      feed,
+      "Usage",
+      "status",
+      (status) => status.usage,
+      (status) => usage(status.usage),
+    ),
     jump(id),
   );
 }

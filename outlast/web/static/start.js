@@ -10,17 +10,24 @@ import { taskLink } from "./links.js";
 import { maySteer } from "./session.js";
 
 function labelsOf(text) {
-  const pairs = text.split(",").filter((label) => label.trim()).map((label) => {
-    const [, key, value] = /^([^=]+)=(.*)$/.exec(label.trim()) ?? [];
-    if (!key) throw new Error(`The label “${label.trim()}” is not of the form key=value.`);
-    return [key.trim(), value.trim()];
-  });
+  const pairs = text
+    .split(",")
+    .filter((label) => label.trim())
+    .map((label) => {
+      const [, key, value] = /^([^=]+)=(.*)$/.exec(label.trim()) ?? [];
+      if (!key) throw new Error(`The label “${label.trim()}” is not of the form key=value.`);
+      return [key.trim(), value.trim()];
+    });
   return pairs.length ? Object.fromEntries(pairs) : null;
 }
 
 /** Shows an upload, with a way to stop it. */
 async function send(form, place) {
-  const [bar, words, stop] = [h("progress", { "aria-label": "Upload" }), h("span.muted", "Sending…"), new AbortController()];
+  const [bar, words, stop] = [
+    h("progress", { "aria-label": "Upload" }),
+    h("span.muted", "Sending…"),
+    new AbortController(),
+  ];
   const stopButton = button("Stop", () => stop.abort(), ".quiet");
   function onProgress(sent, total) {
     const isSent = sent === total;
@@ -42,9 +49,25 @@ export function startPage(_, signal) {
   if (!maySteer()) return h("p.empty", "Your token may not start tasks.");
   const draft = new Draft("start");
   const [problem, taken, progress] = [problemLine(), h("div"), h("div.upload")];
-  const prompt = draft.bind("prompt", h("textarea", { rows: 6, required: true, autofocus: true, placeholder: "What should be done?", onkeydown: submitOnCtrlEnter }));
-  const [id, labels] = ["id", "labels"].map((name) => draft.bind(name, h("input", { spellcheck: "false", autocapitalize: "off" })));
-  const [attachments, agent, check, limits] = [new Attachments(draft, signal), agentField(draft, signal), checkFields(draft), limitFields(draft)];
+  const prompt = draft.bind(
+    "prompt",
+    h("textarea", {
+      rows: 6,
+      required: true,
+      autofocus: true,
+      placeholder: "What should be done?",
+      onkeydown: submitOnCtrlEnter,
+    }),
+  );
+  const [id, labels] = ["id", "labels"].map((name) =>
+    draft.bind(name, h("input", { spellcheck: "false", autocapitalize: "off" })),
+  );
+  const [attachments, agent, check, limits] = [
+    new Attachments(draft, signal),
+    agentField(draft, signal),
+    checkFields(draft),
+    limitFields(draft),
+  ];
 
   // Chosen here and kept in the draft, so that sending the form again after a lost answer starts nothing twice.
   function chooseId(chosen = newId("task")) {
@@ -58,14 +81,32 @@ export function startPage(_, signal) {
       chooseId();
       form.requestSubmit();
     });
-    const words = id.value.trim() ? "A task with this id exists already, and differs from this form." : "An earlier send of this form did start a task, and the form has changed since.";
-    fill(taken, h("div.notice", { role: "alert" }, h("p", words, " Nothing new was started."), h("div.actions", h("a.button", { href: taskLink(existing) }, "Open that task"), startAnother)));
+    const words = id.value.trim()
+      ? "A task with this id exists already, and differs from this form."
+      : "An earlier send of this form did start a task, and the form has changed since.";
+    fill(
+      taken,
+      h(
+        "div.notice",
+        { role: "alert" },
+        h("p", words, " Nothing new was started."),
+        h("div.actions", h("a.button", { href: taskLink(existing) }, "Open that task"), startAnother),
+      ),
+    );
   }
 
   const onsubmit = guarded(problem, async () => {
-    const fields = { prompt: prompt.value, agent: agent.value(), id: id.value.trim() || id.placeholder, ...check.value(), limits: limits.value(), labels: labelsOf(labels.value) };
+    const fields = {
+      prompt: prompt.value,
+      agent: agent.value(),
+      id: id.value.trim() || id.placeholder,
+      ...check.value(),
+      limits: limits.value(),
+      labels: labelsOf(labels.value),
+    };
     const body = new FormData();
-    for (const [name, value] of Object.entries(fields)) if (value) body.set(name, typeof value === "string" ? value : JSON.stringify(value));
+    for (const [name, value] of Object.entries(fields))
+      if (value) body.set(name, typeof value === "string" ? value : JSON.stringify(value));
     await attachments.addTo(body);
     fill(taken);
     try {
@@ -80,20 +121,29 @@ export function startPage(_, signal) {
     if (!signal.aborted) location.hash = taskLink(fields.id);
   });
 
-  const hasOptions = Boolean(id.value || check.value().verify || check.value().attempts || labels.value || limits.value());
-  const form = h("form.card", { onsubmit },
+  const hasOptions = Boolean(
+    id.value || check.value().verify || check.value().attempts || labels.value || limits.value(),
+  );
+  const form = h(
+    "form.card",
+    { onsubmit },
     field("Prompt", prompt),
     attachments.element,
     agent.element,
-    h("details.options", { open: hasOptions }, h("summary", "More options"),
-      h("div",
+    h(
+      "details.options",
+      { open: hasOptions },
+      h("summary", "More options"),
+      h(
+        "div",
         check.elements,
         field("Labels", labels, "Such as team=web, release=4.2"),
         field("Task id", id),
         limits.element,
       ),
     ),
-    problem, taken,
+    problem,
+    taken,
     h("div.actions", h("button.primary", "Start task"), progress),
   );
   return h("div.narrow", h("div.title", h("h1", "New task")), form);

@@ -28,21 +28,35 @@ export const exact = (text) => marked(text, UNSEEN);
 export const prose = (text) => marked(text, DISRUPTIVE);
 
 /** One of Outlast's own messages, which put commands between backticks. */
-export const withCode = (text) => text.split(/`([^`]+)`/).map((part, place) => (place % 2 ? h("code", prose(part)) : prose(part)));
+export const withCode = (text) =>
+  text.split(/`([^`]+)`/).map((part, place) => (place % 2 ? h("code", prose(part)) : prose(part)));
 
 export const fileName = (path) => h("code", exact(path.replaceAll("\n", "\\n")));
 
 /** Output without its colours, and with only the last drawing of a line that was redrawn, as a progress bar is. */
 export const asInTerminal = (text) =>
-  text.replace(ESCAPES, "").split("\n").map((line) => line.split("\r").findLast(Boolean) ?? "").join("\n");
+  text
+    .replace(ESCAPES, "")
+    .split("\n")
+    .map((line) => line.split("\r").findLast(Boolean) ?? "")
+    .join("\n");
 
 /** The same JSON, with every unseen character as an escape. */
 export const escapeUnseen = (json) =>
-  json.replace(UNSEEN, (character) => character.split("").map((unit) => `\\u${hex(unit.charCodeAt(0))}`).join(""));
+  json.replace(UNSEEN, (character) =>
+    character
+      .split("")
+      .map((unit) => `\\u${hex(unit.charCodeAt(0))}`)
+      .join(""),
+  );
 
 /** How much of a text fits in about so many lines. All of it, if folding would hide only a little. */
 function foldAt(text, lines) {
-  const upTo = (lines) => text.slice(0, lines * CHARACTERS_A_LINE).split("\n", lines).join("\n").length;
+  const upTo = (lines) =>
+    text
+      .slice(0, lines * CHARACTERS_A_LINE)
+      .split("\n", lines)
+      .join("\n").length;
   return upTo(lines + 4) === text.length ? text.length : upTo(lines);
 }
 
@@ -72,9 +86,13 @@ export function output(selector, raw, lines = 10) {
   const all = asInTerminal(raw).trimEnd().split("\n");
   const whole = () => folded(selector, all.join("\n"), { lines: 1000 });
   if (all.length <= lines + 4) return folded(selector, all.join("\n"), { lines: lines + 4 });
-  const earlier = button(`Show ${count(all.length - lines, "earlier line")}`, () => {
-    fill(box, whole()).focus({ preventScroll: true });
-  }, ".more");
+  const earlier = button(
+    `Show ${count(all.length - lines, "earlier line")}`,
+    () => {
+      fill(box, whole()).focus({ preventScroll: true });
+    },
+    ".more",
+  );
   const box = h("div.folded", { tabindex: -1 }, earlier, folded(selector, all.slice(-lines).join("\n"), { lines }));
   return box;
 }

@@ -18,8 +18,16 @@ export class Timeline {
   #id;
   #list = h("ol.steps", { "aria-label": "Steps" });
   #problem = problemLine();
-  #earlier = button("", guarded(this.#problem, () => this.#showEarlier()), ".more");
-  #later = button("", guarded(this.#problem, () => this.#showLater()), ".more");
+  #earlier = button(
+    "",
+    guarded(this.#problem, () => this.#showEarlier()),
+    ".more",
+  );
+  #later = button(
+    "",
+    guarded(this.#problem, () => this.#showLater()),
+    ".more",
+  );
   element = h("div.timeline", this.#earlier, this.#list, this.#later, this.#problem);
 
   constructor(id) {
@@ -56,7 +64,8 @@ export class Timeline {
   }
 
   #draw(entry, before, opensChanges) {
-    const call = entry.kind === "tool" && this.#list.querySelector(`.model [data-call="${CSS.escape(entry.call?.key)}"]`);
+    const call =
+      entry.kind === "tool" && this.#list.querySelector(`.model [data-call="${CSS.escape(entry.call?.key)}"]`);
     if (call) call.hidden = false;
     return stepItem(this.#id, entry, { before, call, opensChanges });
   }
@@ -75,7 +84,8 @@ export class Timeline {
 
   async #showLater(opensLastChange = false) {
     const pairs = await this.#read(this.#next, this.#next + PAGE);
-    const changed = opensLastChange && pairs.findLast(([entry, before]) => before && before.workspace !== entry.workspace);
+    const changed =
+      opensLastChange && pairs.findLast(([entry, before]) => before && before.workspace !== entry.workspace);
     for (const pair of pairs) {
       if (pair[0].step !== this.#next) continue;
       this.#before = pair[1];
