@@ -3,7 +3,7 @@
 import pytest
 from playwright.async_api import expect
 
-from outlast import Agent, ask_user
+from outlast import Agent, ask_user, request_network
 from outlast.testing import call, say
 from tests.support.waiting import until_async
 from tests.web.support import JUDGE, button, refusal, shipper
@@ -68,6 +68,21 @@ async def test_what_sub_agents_ask_is_listed_once_and_the_tree_is_walked_both_wa
     await expect(page.locator(".step .output")).to_contain_text("Green")
     await family.get_by_role("link", name="Lead the release.").click()
     await expect(page.locator("h1")).to_have_text("Lead the release.")
+
+
+async def test_a_request_for_network_access_is_decided_in_the_inbox(deployment, desk, page):
+    deployment.script(
+        [call("request_network", hosts=["example.com", "*.example.com"], reason="For a package."), "Done."]
+    )
+    await deployment.serve(Agent("coder", tools=[request_network]))
+    task = await deployment.client.start("Install it.")
+    await page.get_by_role("link", name="Inbox").click()
+    card = page.locator(".approval", has_text="coder asks for network access")
+    await expect(card.get_by_role("listitem")).to_have_text(["example.com", "*.example.com"])
+    await card.get_by_label("Reason").fill("Use the mirror")
+    await button(card, "Reject").click()
+    await deployment.client.wait(task)
+    assert "Use the mirror" in (await deployment.results(task))[0].text
 
 
 async def test_attempts_are_started_from_the_form_and_stay_readable(deployment, desk, page):

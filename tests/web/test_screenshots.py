@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from playwright.async_api import expect
 
-from outlast import Agent, Limits, tool
+from outlast import Agent, Limits, Model, Prices, ask_user, request_network, tool
 from outlast.testing import call, say
 from tests.web.support import write_tree
 
@@ -51,17 +51,35 @@ def deploy(service: str, environment: str) -> str:
     return "Deployed."
 
 
-def model(request):
-    fix = [
-        say("A discount larger than the basket makes `total()` negative. I will clamp it, and add a test.")
-        + call("apply_patch", patch=PATCH),
-        call("shell", command="cd shop && python3 -B test_prices.py && echo '1 passed'"),
-    ]
-    ship = [
+FIX = [
+    say("A discount larger than the basket makes `total()` negative. I will clamp it, and add a test.")
+    + call("apply_patch", patch=PATCH),
+    call("shell", command="cd shop && python3 -B test_prices.py && echo '1 passed'"),
+]
+SHIP = "Fix the negative totals at checkout, and ship it"
+SCRIPTS = {
+    SHIP: [
+        *FIX,
         call("handoff", agent="releaser", note="Totals now stop at zero."),
         call("deploy", service="checkout", environment="production"),
-    ]
-    turns = [*fix, *ship] if "ship it" in request.prompt else [*fix, say(ANSWER)]
+    ],
+    "Prepare the release": [
+        call("delegate", agent="coder", task="Name the release")
+        + call("delegate", agent="coder", task="Update the dependencies")
+        + call("delegate", agent="coder", task="Run the slow tests")
+    ],
+    "Name the release": [
+        call("ask_user", question="Is this a **major** release?", choices=["Yes, 5.0", "No, 4.3"])
+    ],
+    "Update the dependencies": [
+        call("request_network", hosts=["example.com", "*.example.com"], reason="To fetch them.")
+    ],
+    "Run the slow tests": [call("shell", command="seq -f 'test %g passed' 40; sleep 600")],
+}
+
+
+def model(request):
+    turns = SCRIPTS.get(request.prompt, [*FIX, say(ANSWER)])
     return turns[min(request.turn, len(turns) - 1)]
 
 
@@ -69,27 +87,38 @@ def model(request):
 async def test_every_page_fits_its_screen_and_names_its_controls(deployment, desk, page, tmp_path):
     folder = Path(os.environ.get("OUTLAST_TEST_SCREENSHOTS", tmp_path))
     deployment.script(model)
-    coder = Agent("coder", description="Changes code, and tests it", handoffs=["releaser"])
-    await deployment.serve(coder, Agent("releaser", description="Ships services", tools=[deploy]))
-    client, files = deployment.client, [write_tree(tmp_path / "shop", SHOP)]
-    waits = await client.start(
-        "Fix the negative totals at checkout, and ship it", id="fix-totals", files=files
+    priced = Model("scripted", prices=Prices(input=2, output=10))
+    coder = Agent(
+        "coder",
+        description="Changes code, and tests it",
+        model=priced,
+        handoffs=["releaser"],
+        tools=[ask_user, request_network],
     )
+    await deployment.serve(
+        coder, Agent("releaser", model=priced, tools=[deploy]), Agent("lead", subagents=["coder"])
+    )
+    client, files = deployment.client, [write_tree(tmp_path / "shop", SHOP)]
+    waits = await client.start(SHIP, id="fix-totals", files=files, labels={"team": "checkout"})
+    team = await client.start("Prepare the release", agent="lead")
     done = await client.run("Fix the negative totals at checkout\nand add a test", files=files)
     failed = await client.run(
         "A long one " + "x" * 300, id="long/" + "x" * 150, files=files, limits=Limits(turns=1)
     )
-    await client.wait(await client.fork(done.id, 2, say="Two lines\nof advice."))
-    await deployment.approvals(waits)
+    fork = await client.fork(done.id, 2, say="Two lines\nof advice.")
+    children = (await deployment.until(team, lambda status: status.approvals and status.question)).children
+    await client.say(children[2].id, "Skip the\nflaky ones.", by="ops")
 
     pages = {
-        "task": (desk.task_page(waits), [".patch", ".approval", ".file-list"]),
-        "result": (desk.task_page(done.id), [".result table", ".family"]),
+        "task": (desk.task_page(waits), [".patch", ".approval", ".file-list", ".cost"]),
+        "result": (desk.task_page(fork), [".result table", ".family", ".said.person"]),
         "failure": (desk.task_page(failed.id), [".failure", ".limits"]),
+        "team": (desk.task_page(team), [".question", ".hosts", ".family"]),
+        "live": (desk.task_page(children[2].id), [".live", ".unread"]),
         "review": (desk.page("review", id=done.id), [".patch"]),
         "files": (desk.page("files", id=done.id, path="shop/shop/prices.py"), [".source"]),
         "board": (desk.page(""), [".badge.waiting", ".badge.failed"]),
-        "inbox": (desk.page("inbox"), [".approval"]),
+        "inbox": (desk.page("inbox"), [".approval", ".question", ".hosts"]),
         "new": (desk.page("new"), ["form"]),
     }
     for name, (url, parts) in pages.items():
@@ -105,6 +134,8 @@ async def test_every_page_fits_its_screen_and_names_its_controls(deployment, des
                 await page.screenshot(path=folder / f"{name}-{width}-{scheme}.png", full_page=True)
         for role in ("button", "link", "textbox", "searchbox", "spinbutton", "combobox"):
             assert await page.get_by_role(role, name="", exact=True).count() == 0
+    await client.cancel(team)
+    await client.wait(team)
 
 
 LAYOUT_FAULTS = """() => {
