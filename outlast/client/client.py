@@ -332,9 +332,12 @@ class Client(Launcher):
         sent, decided = False, None
         if root and rpc.is_open(root):
             handle = client.get_workflow_handle(root.id)
-            if sent := await decisions.is_listed(root, decision.approval):
+            has_worker = await self.has_worker(root.task_queue)
+            # A run that replaces an older release's lists its approvals only once it has begun.
+            is_beginning = has_worker and not (await rpc.published_status(root)).agent
+            if sent := is_beginning or await decisions.is_listed(root, decision.approval):
                 await decisions.send(handle, decision)
-            verdict = await decisions.verdict(handle, decision, await self.has_worker(root.task_queue))
+            verdict = await decisions.verdict(handle, decision, has_worker)
             if verdict.refusal and verdict.refusal.kind == BAD_EDIT:
                 raise OutlastError(BAD_EDIT, verdict.refusal.message)
             decided, sent = verdict.decided, sent and not verdict.refusal

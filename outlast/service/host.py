@@ -27,7 +27,7 @@ from outlast.engine.telemetry.observer import Observer
 from outlast.service.interceptors import Around, OnlyFor
 from outlast.service.reloader import Reloader
 from outlast.service.takeover import AttemptLog, take_over
-from outlast.service.upgrade import upgrade_runs
+from outlast.service.upgrade import refuse_first_release, upgrade_runs
 from outlast.storage.stores.base import Store
 from outlast.temporal import rpc, workers
 from outlast.temporal.identity import claim_identity, deployment_id
@@ -95,6 +95,7 @@ class Host:
                     await self.client.workflow_service.describe_namespace(request)
                 ).namespace_info
             await self._refuse_another_store()
+            await refuse_first_release(self.client, self.settings.task_queue, self.settings.home)
             await check_ready(self.runtime)
             self.options.search_attributes = await rpc.register_search_attributes(self.client)
             yield

@@ -5,11 +5,13 @@ What only the old history knew (approvals, decisions, messages not yet stored) i
 """
 
 import asyncio
+import json
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -21,19 +23,41 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 
 from outlast.core.contracts import TASK_WORKFLOW, Approval, Decided, Decision, Say
-from outlast.core.errors import Error
+from outlast.core.error_kinds import WRONG_STORE
+from outlast.core.errors import Error, OutlastError
 from outlast.core.protocol import PROTOCOL_MEMO
 from outlast.engine import signals
 from outlast.storage.checkpoints.records import Upgrade
 from outlast.storage.checkpoints.task_store import TaskStore, numbered
 from outlast.storage.checkpoints.views import call_key
 from outlast.storage.stores.base import Store
-from outlast.temporal import rpc
+from outlast.temporal import rpc, workers
+from outlast.temporal.identity import Identity
 
 logger = logging.getLogger(__name__)
 
 RETRY_S = 10
+RUNS_AT_ONCE = 8
 REASON = "Moved to a newer release of Outlast"
+
+
+async def refuse_first_release(client: Client, task_queue: str, home: Path) -> None:
+    """A worker of release 0.1.0 does not pass on what it cannot run, so none may share the queue."""
+    if None not in await workers.pollers(client, task_queue, home):
+        return
+    # Temporal goes on listing dead workers. A live one refuses this workflow, and names those that it has.
+    with rpc.explained():
+        probe = await workers.start_question(client, task_queue)
+        async for event in probe.fetch_history_events(wait_new_event=True):
+            failed = event.workflow_task_failed_event_attributes
+            if TASK_WORKFLOW in failed.failure.message and not Identity.parse(failed.identity):
+                raise OutlastError(
+                    "older_worker",
+                    f"Worker {failed.identity} of release 0.1.0 serves the task queue {task_queue!r}; "
+                    "stop it first. Its tasks then go on under this one",
+                )
+            if failed.identity:
+                return
 
 
 async def upgrade_runs(client: Client, store: Store, task_queue: str) -> None:
@@ -43,21 +67,30 @@ async def upgrade_runs(client: Client, store: Store, task_queue: str) -> None:
 
 
 async def _upgrade_all(client: Client, store: Store, task_queue: str) -> bool:
-    done = True
+    turns = asyncio.Semaphore(RUNS_AT_ONCE)
+
+    async def is_moved(task: str) -> bool:
+        try:
+            async with turns:
+                await upgrade(client, TaskStore(store, task))
+        except Exception as error:  # One task must not hold up the others.
+            unexpected = not isinstance(error, Error)
+            logger.warning(
+                "Task %r cannot be moved to this release yet: %s", task, error, exc_info=unexpected
+            )
+            return False
+        return True
+
+    queue = json.dumps(task_queue, ensure_ascii=False)
+    runs = client.list_workflows(
+        f"WorkflowType='{TASK_WORKFLOW}' AND ExecutionStatus='Running' AND TaskQueue={queue}"
+    )
     try:
-        async for run in client.list_workflows(
-            f"WorkflowType='{TASK_WORKFLOW}' AND ExecutionStatus='Running'"
-        ):
-            if run.task_queue == task_queue and PROTOCOL_MEMO not in run.raw_info.memo.fields:
-                try:
-                    await upgrade(client, TaskStore(store, run.id))
-                except Error as error:
-                    logger.warning("Task %r could not be moved to this release yet: %s", run.id, error)
-                    done = False
+        tasks = [run.id async for run in runs if PROTOCOL_MEMO not in run.raw_info.memo.fields]
     except RPCError as error:
         logger.warning("Tasks of an older release could not be looked for: %s", error.message)
         return False
-    return done
+    return all(await asyncio.gather(*map(is_moved, tasks)))
 
 
 async def upgrade(client: Client, task_store: TaskStore) -> None:
@@ -68,6 +101,9 @@ async def upgrade(client: Client, task_store: TaskStore) -> None:
     if not signals.is_from_older_release(events):
         return
     old = await _read(client, events)
+    # A reset forgets a request to cancel. The task takes no step before that has been made again.
+    is_cancelled = described.raw_description.workflow_extended_info.cancel_requested
+    old.paused |= is_cancelled
     if old.messages_before is not None:  # Or else it has not begun, and its input says all.
         run = events[0].workflow_execution_started_event_attributes.original_execution_run_id
         await asyncio.to_thread(_store, task_store, run, old)
@@ -83,7 +119,7 @@ async def upgrade(client: Client, task_store: TaskStore) -> None:
     )
     with rpc.explained():
         await client.workflow_service.reset_workflow_execution(request, retry=True)
-        if described.raw_description.workflow_extended_info.cancel_requested:
+        if is_cancelled:
             await client.get_workflow_handle(task_store.task).cancel()
     for child in described.raw_description.pending_children:
         if child.workflow_type_name == "AgentHandoff":
@@ -149,12 +185,14 @@ async def _read(client: Client, events: Sequence[HistoryEvent]) -> _OldRun:
                 old.decisions[body["approval"]] = Decided.model_validate(body)
             elif not signal.signal_name:
                 old.note_asked(body.get("asks", []))
-                old.messages_before = body["said"] if "options" in body else old.messages_before
+                old.messages_before = body.get("said", old.messages_before)
     return old
 
 
 def _store(task_store: TaskStore, run: str, old: _OldRun) -> None:
     """Messages get the numbers that the older release gave them, so those that it stored stay as they are."""
+    if task_store.request() is None:
+        raise OutlastError(WRONG_STORE, f"It is not in this worker's store, {task_store.store.url}")
     for number, say in enumerate(old.messages, (old.messages_before or 0) + 1):
         task_store.add(numbered("said", number), signals.stored_message(task_store, say, None))
     signals.note_stored(task_store, run, old.signals)

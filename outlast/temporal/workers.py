@@ -6,11 +6,12 @@ import uuid
 from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
-from temporalio.client import Client, WorkflowFailureError
+from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
 
 from outlast.core.queues import holder_queue
 from outlast.core.workers import WORKER_INFO_WORKFLOW, WorkerInfo
@@ -47,18 +48,20 @@ async def ask(client: Client, queue: str, workers: Iterable[Identity | None]) ->
     return [answer for answer in answers if answer]
 
 
+async def start_question(client: Client, queue: str) -> WorkflowHandle[Any, WorkerInfo]:
+    return await client.start_workflow(
+        WORKER_INFO_WORKFLOW,
+        id=f"outlast-worker-info-{uuid.uuid4().hex}",
+        task_queue=queue,
+        result_type=WorkerInfo,
+        execution_timeout=ANSWER_TIMEOUT,
+        rpc_timeout=rpc.RPC_TIMEOUT,
+    )
+
+
 async def _ask(client: Client, own_queue: str) -> WorkerInfo | None:
     with rpc.explained():
-        handle = await client.start_workflow(
-            WORKER_INFO_WORKFLOW,
-            id=f"outlast-worker-info-{uuid.uuid4().hex}",
-            task_queue=own_queue,
-            result_type=WorkerInfo,
-            execution_timeout=ANSWER_TIMEOUT,
-            rpc_timeout=rpc.RPC_TIMEOUT,
-        )
         try:
-            info: WorkerInfo = await handle.result()
+            return await (await start_question(client, own_queue)).result()
         except WorkflowFailureError:
             return None
-    return info

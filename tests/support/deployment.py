@@ -39,10 +39,10 @@ async def replay(histories, converter):
 class WorkerProcess:
     """`python worker.py APP`, for tests that kill or freeze it."""
 
-    def __init__(self, app, env, log):
+    def __init__(self, app, env, log, root=ROOT):
         self.log, self.home = log, Path(env["OUTLAST_HOME"])
         with log.open("wb") as output:
-            command = [sys.executable, ROOT / "worker.py", *([app] if app else [])]
+            command = [sys.executable, root / "worker.py", *([app] if app else [])]
             self.process = subprocess.Popen(
                 command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )
