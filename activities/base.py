@@ -42,8 +42,7 @@ class Activities:
                     result = await session.advance(run, step, number, may_be_committed=not follows_on)
                 except asyncio.CancelledError:
                     if len(session.attempts) == 1:
-                        await session.drop_work(keep_finished=True)
-                        await session.store_charges()
+                        await session.leave()
                     raise
                 except Superseded:
                     raise Outage(SUPERSEDED, "The sandbox has moved on to a later step", 0) from None

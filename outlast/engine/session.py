@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from outlast.core.contracts import Usage
 from outlast.core.error_kinds import SUPERSEDED
 from outlast.core.errors import Error, Outage
 from outlast.core.faults import fault_point
@@ -126,11 +127,20 @@ class Session:
             with suppress(Error):
                 await self.charges.store(self.head.checkpoint.step)
 
-    async def drop_work(self, *, keep_finished: bool = False) -> None:
+    async def leave(self) -> None:
+        """The step's last activity is cancelled. Finished work is kept, for a retry to commit."""
+        self._may_start_early = False
+        if self._work and self._work.checkpoint:
+            # That may be written already. Stored beside its parent, its charges count only if it never is.
+            self.charges.add(self._work.ctx.counted)
+            self._work.ctx.counted = Usage()
+        else:
+            await self.drop_work()
+        await self.store_charges()
+
+    async def drop_work(self) -> None:
         """A command goes on in its sandbox, and a function call in `calls`. A later step may join them."""
         self._may_start_early = False
-        if keep_finished and self._work and self._work.checkpoint:
-            return
         dropped: list[Work] = []
         while self._work:
             dropped.append(self._work)

@@ -4,7 +4,8 @@ import threading
 
 import pytest
 
-from outlast import Agent, Limits, Model, Prices
+from outlast import Agent, Limits, Model, Outage, Prices
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import call, error, say
 from tests.support.waiting import until_async
 
@@ -95,3 +96,40 @@ async def test_a_reply_that_a_cancel_cuts_off_is_counted(deployment):
 
     usage = (await client.wait(task)).usage
     assert (usage.input_tokens, usage.output_tokens, usage.turns) == (sent_tokens(deployment), 100, 0)
+
+
+@pytest.fixture
+def slow_commit(monkeypatch):
+    """Holds up the first write of a checkpoint of one kind, before or after it has reached the store."""
+    write, go_on = TaskStore.add_checkpoint, threading.Event()
+
+    def hold(kind, *, is_written):
+        is_held = threading.Event()
+
+        def add_checkpoint(task_store, checkpoint):
+            if checkpoint.kind != kind or is_held.is_set():
+                return write(task_store, checkpoint)
+            if is_written:
+                write(task_store, checkpoint)
+            is_held.set()
+            go_on.wait()
+            raise Outage("store_unavailable", "The store did not answer")
+
+        monkeypatch.setattr(TaskStore, "add_checkpoint", add_checkpoint)
+        return is_held
+
+    yield hold
+    go_on.set()
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+async def test_a_cancel_during_its_commit_counts_a_reply_once(deployment, slow_commit, is_written):
+    deployment.script("Done.")
+    is_held = slow_commit("model", is_written=is_written)
+    await deployment.serve(writer())
+    task = await deployment.client.start("Write.")
+    await until_async(is_held.is_set)
+
+    await deployment.client.cancel(task)
+
+    assert (await deployment.client.wait(task)).usage.input_tokens == sent_tokens(deployment)
