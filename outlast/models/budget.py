@@ -16,6 +16,12 @@ class Budget:
     deadline: float = math.inf
     """By the event loop's clock."""
 
+    def check(self) -> None:
+        """Before each request, since one step may make several."""
+        for limit, left in (("tokens", self.tokens), ("cost", self.cost)):
+            if left <= 0:
+                raise OverBudget(limit)
+
     def charge(self, usage: Usage) -> None:
         self.tokens -= usage.tokens
         self.cost -= usage.cost or 0
@@ -23,7 +29,7 @@ class Budget:
 
 
 class OverBudget(Exception):
-    """A reply was cut short by the limit named `limit`."""
+    """The limit named `limit` has cut a reply short, or leaves nothing for another."""
 
     def __init__(self, limit: str) -> None:
         super().__init__(limit)

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 
+from cachetools import LRUCache
+
 from outlast.core.conversation import Workarounds
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
@@ -18,6 +20,8 @@ from outlast.models.transport import Transport
 
 logger = logging.getLogger(__name__)
 
+MAX_NOTES_KEPT = 512
+
 
 class Models:
     """A worker's connections to model servers. Use it on one event loop."""
@@ -25,6 +29,8 @@ class Models:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._transport = Transport()
+        self.notes: LRUCache[str, str] = LRUCache(MAX_NOTES_KEPT)
+        """On the parts of recent compactions, so that one that is retried pays for no part again."""
 
     def endpoint(self, model: Model) -> Endpoint:
         return endpoint_of(model, self._settings)
@@ -70,8 +76,10 @@ class Models:
         outgoing = Outgoing(request, endpoint, model.options).with_workarounds(request.workarounds)
         body = apis.encode(outgoing)
         fallbacks = _Fallbacks(may_change_api=model.api is None)
+        budget = budget or Budget()
         while True:
-            exchange = Exchange(outgoing, body, listing, budget or Budget(), model.timeout_s, on_text)
+            budget.check()
+            exchange = Exchange(outgoing, body, listing, budget, model.timeout_s, on_text)
             try:
                 return await exchange.run(self._transport)
             except RequestRefused as refusal:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from outlast.core.conversation import Message, UserMessage
 from outlast.core.errors import OutlastError
 from outlast.core.text import clip
-from outlast.models import summary
+from outlast.models import summary, wire
 from outlast.models.base import CompletionRequest, ContextOverflow, RequestRefused
 from outlast.models.budget import Budget
 from outlast.models.client import Models
@@ -48,7 +48,7 @@ class Summariser:
             space = self._part_size - len(opening)
             part, rest = _first_part(record, space, parts_left)
             try:
-                notes = await self._ask(opening + part) or _excerpt(notes, part, self._part_size // 4)
+                notes = await self._notes_on(opening + part) or _excerpt(notes, part, self._part_size // 4)
             except (ContextOverflow, RequestRefused) as refusal:
                 self.room = min(self.room, len(opening + part))
                 self._part_size = min(self._part_size, len(opening + part)) // 2
@@ -60,6 +60,13 @@ class Summariser:
         if record:
             notes = _excerpt(notes, "\n\n".join(record), _SMALLEST_PART)
         return clip(notes, _LONGEST_NOTES)
+
+    async def _notes_on(self, text: str) -> str:
+        """A rate limit may let only one part through at a time, so a retry must not begin again."""
+        key, known = wire.digest(f"{self._request.cache_key} {text}"), self._models.notes
+        if key not in known:
+            known[key] = clip(await self._ask(text), _LONGEST_NOTES)
+        return known[key]
 
     async def _ask(self, text: str) -> str:
         request = replace(self._request, messages=[UserMessage(text=text)])

@@ -1,11 +1,12 @@
 import json
+from contextlib import suppress
 
 import pytest
 
 from outlast.core.conversation import Image, Reply, ToolCall, ToolResult, UserMessage
 from outlast.core.errors import Outage
 from outlast.models.base import ContextOverflow
-from outlast.models.budget import Budget
+from outlast.models.budget import Budget, OverBudget
 from outlast.models.clipping import size
 from outlast.models.compaction import compact, worth_compacting
 from outlast.testing import ScriptedModel, call, error, refuse, say
@@ -116,6 +117,30 @@ async def test_without_a_summary_an_excerpt_stands_in(models, summary):
 async def test_an_outage_is_left_to_the_retry(models):
     with ScriptedModel("Hi.", summary=error(503)) as server, pytest.raises(Outage):
         await compacted(models, served_by(server, "chat"), [PROMPT, *exchanges(40)])
+
+
+async def test_a_retry_pays_for_no_part_again(models):
+    messages, charges = [PROMPT, *exchanges(40)], []
+
+    def every_other(asked):
+        return f"Notes {len(charges)}." if server.request_count % 2 else error(429)
+
+    async def attempt():
+        with suppress(Outage):
+            return await compact(models, model, request(messages), refused=False, budget=budget)
+
+    with ScriptedModel("Hi.", summary=every_other) as server:
+        model, budget = served_by(server, "chat", context_window=4000), Budget(charges.append)
+        results = [await attempt() for _ in range(4)]
+    assert results[:3] == [None] * 3 and results[3][1].text.endswith("Notes 3.")
+    assert len(charges) == 4
+
+
+async def test_a_limit_stops_a_compaction_between_its_parts(models):
+    with ScriptedModel("Hi.") as server, pytest.raises(OverBudget, match="tokens"):
+        model, messages = served_by(server, "chat", context_window=4000), [PROMPT, *exchanges(40)]
+        await compact(models, model, request(messages), refused=False, budget=Budget(tokens=1000))
+    assert server.request_count == 1
 
 
 @pytest.mark.parametrize("refused", [False, True])
