@@ -2,15 +2,15 @@
 
 import pytest
 
-from outlast import Agent, MCPServer
+from outlast import Agent, MCPServer, tool
 from outlast.testing import call, say
 from tests.mcp_tools.conftest import over, spec
 from tests.mcp_tools.test_server import PNG, text
 from tests.support.waiting import until_async
 
 
-def agent(server):
-    return Agent("clerk", tools=[server], sandbox_tools=False)
+def agent(*tools):
+    return Agent("clerk", tools=tools, sandbox_tools=False)
 
 
 @over("stdio", "http")
@@ -82,7 +82,23 @@ async def test_a_server_that_cannot_start_fails_the_task_by_name(deployment):
     assert (status.state, status.error.kind) == ("failed", "mcp_not_started")
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
+async def test_a_worker_with_servers_still_passes_on_a_function_that_it_lacks(host, deployment):
+    host.offer("echo")
+    deployment.script([call("ship"), lambda request: request.last_result])
+    ship = tool(lambda: "shipped", name="ship", needs_approval=True)
+    task = await deployment.client.start("Go.")
+    async with deployment.serving(agent(host.client(), ship)):
+        [approval] = await deployment.approvals(task)
+    async with deployment.serving(agent(host.client())):
+        await deployment.client.approve(task, approval.id)
+        await deployment.until(task, lambda status: status.retrying and "no tool" in status.retrying.why)
+    await deployment.serve(agent(host.client(), ship))
+
+    assert (await deployment.client.wait(task)).result == "shipped"
+
+
+@pytest.mark.acceptance
 async def test_the_list_changes_while_a_task_waits_and_its_worker_dies(host, deployment):
     host.offer("db.drop", "send", "hang")
     app = deployment.write_app(f"""

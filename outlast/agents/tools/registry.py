@@ -86,8 +86,12 @@ class Registry:
     def has_toolsets(self) -> bool:
         return bool(self._toolsets)
 
+    def is_own(self, name: str) -> bool:
+        """As against one that a server lists."""
+        return name in self._tools
+
     async def has(self, name: str) -> bool:
-        return name in self._tools or name in await self._all()
+        return self.is_own(name) or name in await self._all()
 
     async def offered(self, ctx: ToolContext) -> list[ToolSpec]:
         tools = (await self._all()).values()

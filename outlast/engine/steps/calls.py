@@ -32,9 +32,13 @@ async def plan(ctx: StepContext, reply: Reply) -> list[Pending]:
         with suppress(Error):  # The reply is paid for. The call's own step screens it again, and is retried.
             screened = await screen(ctx, call_of(ctx, reply, draft), ctx.tool_context())
         if isinstance(screened, Allowed):
-            parallel = screened.tool.parallel and not screened.tool.in_sandbox and not screened.gated
+            tool = screened.tool
             draft = draft.but(
-                in_sandbox=screened.tool.in_sandbox, gated=screened.gated, parallel=parallel, known=True
+                in_sandbox=tool.in_sandbox,
+                gated=screened.gated,
+                parallel=tool.parallel and not tool.in_sandbox and not screened.gated,
+                known=True,
+                from_server=not ctx.registry.is_own(tool.name),
             )
         planned.append(draft)
     return planned

@@ -176,12 +176,8 @@ async def _later_delegations(ctx: StepContext) -> dict[str, Delegate]:
 async def _require_tool(ctx: StepContext, pending: Pending, call: ToolCall) -> None:
     """A tool that was there for the reply and is missing here means that this worker has another app."""
     was_there = pending.known or pending.gated or pending.parallel
-    # A server's tools may come and go by themselves, so there only an approved call is worth a wait.
-    if (
-        was_there
-        and (ctx.decision or not ctx.registry.has_toolsets)
-        and not await ctx.registry.has(call.name)
-    ):
+    may_be_withdrawn = pending.from_server and ctx.registry.has_toolsets
+    if was_there and not may_be_withdrawn and not await ctx.registry.has(call.name):
         raise OutlastError(UNKNOWN_TOOL, f"Agent {ctx.agent.name!r} has no tool {preview(call.name)!r}")
 
 

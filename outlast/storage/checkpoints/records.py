@@ -82,6 +82,8 @@ class Pending(Record):
     gated: bool = False
     known: bool = False
     """The worker that got the reply had the tool, so a worker without it must pass the step on."""
+    from_server: bool = False
+    """The tool was on a server's list, so it may be gone by now for every worker."""
 
 
 class Check(Record):
