@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from outlast.client.changes import is_in_git
@@ -13,6 +12,7 @@ from outlast.manifests.git.repository import OBJECT_FILE
 from outlast.manifests.paths import parents, shown, within
 from outlast.sandboxes.provider import WORKSPACE
 from outlast.storage.snapshots import Snapshot, Snapshots
+from outlast.storage.snapshots.tree import Tree
 
 _GIT_DATA = re.compile(
     rf"""HEAD|index|sharedindex\.\w+|packed-refs|shallow|(logs|lfs)(/.*)?|refs(/(?!replace).*)?
@@ -39,21 +39,31 @@ def export(
             return False
         if not is_in_git(path):
             return True
-        if path.rpartition("/")[2] == ".git" and not is_in_git(path.removesuffix(".git")):
-            # A repository that is there already is the user's.
-            if tree.is_directory(path) and not os.path.lexists(dest / path):
-                new_repositories.add(path)
-            return path in new_repositories
-        work_tree, _, inside = f"/{path}".partition("/.git/")
-        entry = tree.get(path)
-        is_data = entry is not None and entry.kind != "symlink" and bool(_GIT_DATA.fullmatch(inside))
-        return is_data and f"{work_tree}/.git"[1:] in new_repositories
+        git_dir = git_dir_of(tree, path)
+        if git_dir == path and not os.path.lexists(dest / path):  # One that is there already is the user's.
+            new_repositories.add(path)
+        return git_dir in new_repositories
 
     snapshots.export(snapshot, dest, overwrite=overwrite, only=is_written)
     for git_dir in new_repositories:
-        with suppress(OutlastError):  # Git works without a configuration that it could not have read.
-            settings = config.portable(config.parse(tree.read(f"{git_dir}/config")))
-            (dest / git_dir / "config").write_bytes(os.fsencode(config.render(settings)))
+        (dest / git_dir / "config").write_bytes(portable_config(tree, git_dir))
+
+
+def git_dir_of(tree: Tree, path: str) -> str | None:
+    """The `.git` directory that the path is, or whose data it is. Nothing else of a `.git` is handed out."""
+    work_tree, found, inside = f"/{path}/".partition("/.git/")
+    entry = tree.get(path)
+    if not found or is_in_git(work_tree) or entry is None or entry.kind == "symlink":
+        return None
+    is_data = _GIT_DATA.fullmatch(inside.removesuffix("/")) if inside else entry.kind == "dir"
+    return f"{work_tree}/.git"[1:] if is_data else None
+
+
+def portable_config(tree: Tree, git_dir: str) -> bytes:
+    try:
+        return os.fsencode(config.render(config.portable(config.parse(tree.read(f"{git_dir}/config")))))
+    except OutlastError:  # Git works without a configuration that it could not have read.
+        return b""
 
 
 def _in_workspace(path: str) -> str:

@@ -51,12 +51,12 @@ async def changes_of(
 RequestedChanges = Annotated[Changes, Depends(changes_of)]
 
 
-def whole_patch(changes: Changes) -> list[bytes]:
+def whole_patch(changes: Changes) -> bytes:
     """A download has no way to warn, so a patch that would lack a file is refused."""
     if too_large := next((file.path for file in changes.files if file.truncated), None):
         message = f"{too_large!r} is too large for a patch; download the changed files instead"
         raise OutlastError("patch_incomplete", message)
-    return [file.patch.encode() for file in changes.files]
+    return "".join(file.patch for file in changes.files).encode()
 
 
 def _counted(diff: FileDiff) -> FileChange:

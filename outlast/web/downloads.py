@@ -3,7 +3,6 @@
 import asyncio
 import re
 from collections.abc import Iterable
-from functools import partial
 from itertools import chain, islice
 from typing import Annotated, Any, Literal
 
@@ -11,6 +10,7 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 
 from outlast.client import stored
+from outlast.client.changes import is_in_git
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.web.archive import archive
 from outlast.web.bodies import Ticket
@@ -40,7 +40,7 @@ async def download(
 @router.get("/patch", **_DOWNLOAD)
 async def patch(task: TaskId, changes: RequestedChanges) -> StreamingResponse:
     """What `outlast diff` prints, for `git apply`."""
-    return await _download(f"{task}.patch", whole_patch(changes))
+    return await _download(f"{task}.patch", [whole_patch(changes)])
 
 
 @router.get("/archive", **_DOWNLOAD)
@@ -53,16 +53,16 @@ async def download_archive(
     since: Since = None,
     everything: Everything = False,
 ) -> StreamingResponse:
-    """The workspace as a `.tar.gz`, with modes and symlinks."""
+    """The workspace as a `.tar.gz`, with modes and symlinks. A `.git` has no hooks or commands."""
     checkpoint = await asyncio.to_thread(stored.checkpoint_at, TaskStore(client.store, task), step)
-    entries = await asyncio.to_thread(client.snapshots.entries, checkpoint.workspace)
-    if changed:
-        since = 0 if since is None and step is None else since
-        changes = await changes_of(request, client, task, checkpoint.step, since, everything)
-        paths = {file.path for file in changes.files if file.change != "removed"}
-        entries = {path: entry for path, entry in entries.items() if readable(path) in paths}
-    name = f"{task}-{'changes' if changed else 'workspace'}.tar.gz"
-    return await _download(name, archive(entries, partial(client.snapshots.read, checkpoint.workspace)))
+    tree = await asyncio.to_thread(client.snapshots.tree, checkpoint.workspace)
+    if not changed:
+        return await _download(f"{task}-workspace.tar.gz", archive(tree))
+    since = 0 if since is None and step is None else since
+    changes = await changes_of(request, client, task, checkpoint.step, since, everything)
+    # It is unpacked over a checkout, which a part of another `.git` would damage.
+    paths = {file.path for file in changes.files if file.change != "removed" and not is_in_git(file.path)}
+    return await _download(f"{task}-changes.tar.gz", archive(tree, lambda path: readable(path) in paths))
 
 
 @router.post("/ticket")
