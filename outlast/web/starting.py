@@ -43,8 +43,8 @@ async def start(request: Request, client: Outlast) -> Started:
     """Start a task.
 
     In a form, each of `files` lands at `/workspace/<its name>`. Each of `tree` is named by its
-    percent-encoded path, and
-    the folders that they make up are attached as by `--file`. `limits`, `labels` and `context` are JSON.
+    percent-encoded path, and the folders that they make up are attached as by `--file`.
+    `limits`, `labels` and `context` are JSON.
     """
     if content_type(request) == "application/json":
         return Started(id=await client.start(**dict(await _from_json(request))))

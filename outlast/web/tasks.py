@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Header, Query
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from outlast.client import LogEntry, PendingAction
-from outlast.core.contracts import Failure, Status
+from outlast.core.contracts import Failure, SentEvent, Status
 from outlast.core.errors import Outage, OutlastError
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.web.bodies import Fork, Outline, Relative, Resume, Started, StepBody, Text
@@ -97,6 +97,12 @@ async def events(
 async def say(client: Outlast, task: TaskId, body: Text, by: Caller) -> None:
     """The agent reads it before its next model call."""
     await client.say(task, body.text, by=by, id=body.id)
+
+
+@router.post("/task/send", status_code=204)
+async def send(client: Outlast, task: TaskId, body: SentEvent) -> None:
+    """An event for the tool `wait_for_event`. One that comes early is kept."""
+    await client.send(task, body.name, body.data, id=body.id)
 
 
 @router.post("/task/pause", status_code=204)

@@ -9,7 +9,7 @@ from contextlib import aclosing
 import httpx
 import pytest
 
-from outlast import Agent
+from outlast import Agent, wait_for_event
 from outlast.testing import call, say
 from tests.support.waiting import until_async
 from tests.web.support import LEAD, Desk, refusal, shipper, write_tree
@@ -77,6 +77,28 @@ async def test_attachments_steps_and_downloads_under_an_awkward_id(deployment, d
     assert refusal(await desk.post("say", task, text="Hello")) == (409, "task_ended")
     for route in ("", "/log", "/events", "/outline", "/diff", "/files", "/patch", "/archive", "/family"):
         assert refusal(await desk.http.get(f"/api/task{route}?id=nothing")) == (404, "unknown_task")
+
+
+async def test_a_downloaded_repository_runs_nothing_that_the_sandbox_wrote(deployment, desk, tmp_path):
+    ran = f"touch {tmp_path}/ran"
+    command = f"""git init -q shop && cd shop && echo one > a.txt && git add -A &&
+    git -c user.name=A -c user.email=a@example.com commit -qm One && git config core.fsmonitor '{ran}' &&
+    mkdir -p .git/hooks ../other && echo '{ran}' > .git/hooks/post-checkout && chmod +x .git/hooks/* &&
+    echo 'gitdir: ../shop/.git' > ../other/.git"""
+    deployment.script([call("shell", command=command), "Done."])
+    await deployment.serve()
+    task = (await deployment.client.run("Commit.")).id
+
+    async def fetched(**query):
+        response = await desk.http.get("/api/task/archive", params={"id": task, **query})
+        return response.content
+
+    subprocess.run(["tar", "xz"], input=await fetched(), cwd=tmp_path, check=True)
+    used = "git status --short && git checkout -qb two && git log --format=%s"
+    assert subprocess.check_output(used, shell=True, cwd=tmp_path / "shop") == b"One\n"
+    assert not (tmp_path / "ran").exists() and not (tmp_path / "other/.git").exists()
+    with tarfile.open(fileobj=io.BytesIO(await fetched(changed=True, all=True))) as archive:
+        assert archive.getnames() == ["shop/a.txt"]
 
 
 async def test_an_uploaded_repository_reaches_nothing_else_on_the_server(deployment, desk, tmp_path):
@@ -151,6 +173,16 @@ async def test_steering_is_signed_with_the_name_of_the_token(deployment, desk):
     last = 2
     assert await heard(fork) == [("ops", "Three")]
     assert (await desk.get("task/outline", fork))["forked_from"] == {"task": task, "step": 1}
+
+
+async def test_an_event_is_sent_once_under_its_id(deployment, desk):
+    deployment.script([call("wait_for_event", name="ci"), lambda request: request.last_result])
+    task = await deployment.client.start("Wait for the build.")
+    for _ in range(2):
+        assert (await desk.post("send", task, name="ci", data=[7], id="run-1")).status_code == 204
+    assert refusal(await desk.post("send", task, name="ci", data=[8], id="run-1")) == (409, "id_reused")
+    await deployment.serve(Agent("waiter", sandbox_tools=False, tools=[wait_for_event]))
+    assert (await deployment.client.wait(task)).result == "[7]"
 
 
 async def test_a_stream_goes_on_after_the_server_stops_under_it(deployment, desk, caplog):

@@ -14,6 +14,7 @@ from outlast.storage.checkpoints.records import End, Request, now
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import say
 from tests.support.servers import Temporal
+from tests.support.waiting import until_async
 from tests.web.support import NAMED_TOKENS, Desk, button
 
 
@@ -74,9 +75,8 @@ async def test_counts_search_and_filters_cover_all_tasks_and_stay_in_the_address
     ],
 )
 async def test_many_tabs_make_few_visibility_calls(deployment, tmp_path, monkeypatch, count):
-    temporal = deployment.cleanup.enter_context(
-        Temporal(tmp_path)
-    )  # Its own, to spare the other tests' lists.
+    # Its own, to spare the other tests' lists.
+    temporal = deployment.cleanup.enter_context(Temporal(tmp_path))
     deployment.setenv(**temporal.env)
     deployment.configure(tokens=NAMED_TOKENS)
     for number in range(count):
@@ -93,6 +93,10 @@ async def test_many_tabs_make_few_visibility_calls(deployment, tmp_path, monkeyp
     monkeypatch.setattr(WorkflowExecutionAsyncIterator, "fetch_next_page", counted)
     while len(calls) < 15:
         await asyncio.gather(*(desk.get(route) for route in ["board", "inbox", "attention", "tasks"] * 10))
-    assert (await desk.get("board"))["counts"] == {"running": count - count // 2, "cancelled": count // 2}
+
+    async def all_are_counted():
+        return (await desk.get("board"))["counts"] == {"running": count - count // 2, "cancelled": count // 2}
+
+    await until_async(all_are_counted)
     assert (await desk.get("board", search="number-1."))["total"] == 1
     assert all(later - earlier > 1 for earlier, later in zip(calls, calls[10:], strict=False))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.async_api import expect
 
-from outlast import Agent, Image, OutcomeUnknown, tool
+from outlast import Agent, Image, Limits, OutcomeUnknown, ask_user, tool
 from outlast.client.maintenance import gc
 from outlast.core.conversation import Reply
 from outlast.storage.checkpoints.records import Checkpoint, Request, TaskState
@@ -23,6 +23,7 @@ REPLY = f"""# Plan
 """
 
 
+@pytest.mark.acceptance
 async def test_start_follow_download_resume_and_fork(deployment, desk, page):
     go_on, name = threading.Event(), f"{MARKUP} é.html"
     deployment.cleanup.callback(go_on.set)
@@ -84,6 +85,31 @@ async def test_start_follow_download_resume_and_fork(deployment, desk, page):
 
 
 @pytest.mark.acceptance
+async def test_the_page_keeps_what_needs_a_person_in_view(deployment, desk, page):
+    filler = [call("shell", command="seq 12")] * 3
+    ask = call("ask_user", question="Which colour?", choices=["Red", "Green"])
+    deployment.script([*filler, ask, *filler, call("deploy", target="prod"), *filler, "Done."])
+    await deployment.serve(Agent("coder", tools=[ask_user, *shipper()[0].tools]))
+    task = await deployment.client.start("Paint.", limits=Limits(turns=8))
+    await page.goto(desk.task_page(task))
+
+    await expect(button(page, "Answer")).to_be_in_viewport()
+    await expect(page.get_by_text("Which colour?").filter(visible=True)).to_have_count(1)
+    for label, following in [("Green", "Approve"), ("Approve", "Resume")]:
+        await button(page, label).click()
+        await expect(button(page, following)).to_be_in_viewport()
+    await expect(page.get_by_label("Model replies")).to_have_value("16")
+    await button(page, "Resume").click()
+    await expect(page.get_by_label("Result")).to_be_in_viewport()
+
+    await page.keyboard.press("Home")
+    await expect(page.locator(".said.prompt")).to_be_in_viewport()
+    await deployment.client.resume(task, "More.")
+    await expect(page.get_by_label("Failure")).to_be_visible()  # The script has run out.
+    await expect(page.locator(".said.prompt")).to_be_in_viewport()
+
+
+@pytest.mark.acceptance
 async def test_images_warnings_a_decision_with_no_worker_and_a_collected_task(deployment, desk, page):
     @tool
     def plot() -> Image:
@@ -126,7 +152,9 @@ async def test_images_warnings_a_decision_with_no_worker_and_a_collected_task(de
     await expect(page.locator("main > .problem").first).to_contain_text("outlast gc")
 
 
-@pytest.mark.parametrize("last", [400, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "last", [pytest.param(400, marks=pytest.mark.acceptance), pytest.param(10_000, marks=pytest.mark.slow)]
+)
 async def test_a_long_task_with_a_large_result_is_shown_in_parts(deployment, desk, page, last):
     task_store, answer = TaskStore(deployment.client.store, "long"), "word " * 1_000_000
     task_store.add_request(Request(task="long", prompt="Go on and on."))

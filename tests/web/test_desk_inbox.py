@@ -1,11 +1,15 @@
 """Approvals and questions, in Chromium."""
 
+import threading
+
 import pytest
 from playwright.async_api import expect
 
 from outlast import Agent
 from outlast.testing import call, say
 from tests.web.support import button, shipper
+
+pytestmark = pytest.mark.acceptance
 
 
 async def test_the_inbox_shows_and_runs_exactly_what_was_asked(deployment, desk, page):
@@ -50,7 +54,6 @@ async def test_the_inbox_shows_and_runs_exactly_what_was_asked(deployment, desk,
     await expect(page.locator(".decision").last).to_contain_text("Rejected by owner")
 
 
-@pytest.mark.acceptance
 async def test_like_approvals_are_told_apart_and_a_lost_decision_names_the_winner(deployment, desk, page):
     agent, shipped = shipper()
     target, client = "\n".join(f"line {number}" for number in range(3000)), deployment.client
@@ -88,13 +91,16 @@ async def test_like_approvals_are_told_apart_and_a_lost_decision_names_the_winne
     assert shipped == []
 
 
-@pytest.mark.acceptance
 async def test_a_task_that_waits_for_input_is_answered_paused_and_cancelled(deployment, desk, page):
-    deployment.script([say("x").dropped().times(3, then=say("Which one?")), "Anything else?", "Bye."])
+    go_on = threading.Event()
+    deployment.cleanup.callback(go_on.set)
+    flaky = say("x").dropped().times(2, then=say("Which one?").after(go_on))
+    deployment.script([flaky, "Anything else?", "Bye."])
     await deployment.serve(Agent("helper", sandbox_tools=False, human_input="always"))
     await page.goto(desk.task_page(await deployment.client.start("Help.", id="..")))
 
     await expect(page.get_by_text("Retrying")).to_be_visible()
+    go_on.set()
     await expect(page.locator(".question")).to_contain_text("waits for your answer")
     await page.get_by_role("textbox", name="Answer").fill("The first.")
     await button(page, "Answer").click()

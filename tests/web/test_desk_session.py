@@ -6,6 +6,8 @@ from playwright.async_api import expect
 from outlast.testing import call
 from tests.web.support import JUDGE, LEAD, OPS, READER, Desk, button, shipper
 
+pytestmark = pytest.mark.acceptance
+
 
 async def test_signing_in_leaves_no_token_behind(desk, page):
     assert page.url == f"{desk.url}/"
@@ -31,7 +33,6 @@ async def test_signing_in_leaves_no_token_behind(desk, page):
         await expect(page.locator("#name")).to_have_text("lead")
 
 
-@pytest.mark.acceptance
 async def test_a_stale_link_is_harmless_and_a_failed_request_is_tried_again(desk, page):
     await page.goto(f"{desk.url}/#token=withdrawn-0123456789abcdefgh")
     await expect(page.get_by_text("still signed in")).to_be_visible()
@@ -46,7 +47,6 @@ async def test_a_stale_link_is_harmless_and_a_failed_request_is_tried_again(desk
         await expect(page.get_by_role("alert")).to_have_count(0)
 
 
-@pytest.mark.acceptance
 async def test_every_tab_shows_the_name_and_the_role_that_it_acts_under(deployment, desk, page):
     agent, shipped = shipper()
     deployment.script([call("deploy", target="prod"), "Done."])

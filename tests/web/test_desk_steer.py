@@ -60,6 +60,7 @@ async def test_with_no_worker_every_action_shows_that_it_waits(deployment, desk,
     await page.reload()
     await expect(page.get_by_label("Message")).to_have_value("First line\nSecond line")
     await button(page, "Send").click()
+    await expect(page.locator(".unread")).to_be_visible()
     await button(page, "Pause").click()
     await expect(page.get_by_text("Pause accepted")).to_be_visible()
     await page.reload()
@@ -78,6 +79,7 @@ async def test_with_no_worker_every_action_shows_that_it_waits(deployment, desk,
     await button(page, "Resume").click()
     await button(page, "Cancel").click()
     await button(page, "Cancel task").click()
+    await expect(page.get_by_text("Cancel accepted")).to_be_visible()
     await page.reload()
     await expect(page.get_by_text("Cancel accepted")).to_be_visible()
 

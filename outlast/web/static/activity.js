@@ -39,7 +39,7 @@ function notices({ retrying, warnings, error, state, doing, waiting_for, childre
       h(
         "section.card.failure",
         { "aria-label": "Failure" },
-        h("h2", icon("failed"), prose(error.kind.replaceAll("_", " "))),
+        h("h2", icon("failed"), h("span", prose(error.kind.replaceAll("_", " ")))),
         folded("p.prose", error.message, { show: withCode }),
       ),
     !error && AT_REST[state] && h("p.at-rest", icon(state), AT_REST[state]),
@@ -77,9 +77,9 @@ function result(id, { result: value }, tree) {
 /** Keeps the end of `course` in view as it grows, for as long as the reader stays there. */
 function follower(course, signal, isOn) {
   const gap = () => course.getBoundingClientRect().bottom - innerHeight;
-  let lastY = 0;
-  const observer = new ResizeObserver(() => {
-    if (!isOn || gap() <= 0) return;
+  const measure = () => ({ y: scrollY, height: course.offsetHeight });
+  let last = measure();
+  function showEnd() {
     // A result or a card that is taller than the window is read from its start.
     const start = course.querySelector(".failure, .asks:not(.closed), .result");
     course.scrollIntoView({ block: "end" });
@@ -88,21 +88,25 @@ function follower(course, signal, isOn) {
       start.getBoundingClientRect().top < parseFloat(getComputedStyle(document.documentElement).scrollPaddingTop)
     )
       start.scrollIntoView();
-    lastY = scrollY;
+  }
+  const observer = new ResizeObserver(() => {
+    if (isOn && gap() > 0) showEnd();
+    last = measure();
   });
   observer.observe(course);
   signal.addEventListener("abort", () => observer.disconnect());
   addEventListener(
     "scroll",
     () => {
-      if (scrollY !== lastY) isOn = Math.abs(gap()) < 60;
-      lastY = scrollY;
+      // The browser scrolls too, when a part of the page shrinks. Only a reader's scrolling counts.
+      if (scrollY !== last.y && course.offsetHeight === last.height) isOn = Math.abs(gap()) < 60;
+      last.y = scrollY;
     },
     { signal },
   );
   // What a reader unfolds must stay where it is.
   course.addEventListener("click", ({ target }) => target.closest("summary, .more") && (isOn = false));
-  course.addEventListener("submit", () => (isOn = true));
+  for (const name of ["submit", "answered"]) course.addEventListener(name, () => (isOn = true));
   return () => isOn;
 }
 
@@ -155,7 +159,11 @@ export function activityPage(query, signal) {
   });
   feed.on("inbox", (inbox) => {
     cards.update(inbox);
-    timeline.hideCalls(inbox.approvals.filter(({ task }) => task === id).map(({ call }) => call));
+    const own = (items) => items.filter(({ task }) => task === id);
+    timeline.hideCalls(
+      own(inbox.approvals).map(({ call }) => call),
+      own(inbox.questions).some(({ kind }) => kind === "question"),
+    );
   });
   feed.on("pending", (actions) => {
     const others = cards.showPending(actions);

@@ -5,6 +5,8 @@ import { h } from "./dom.js";
 import { diffLines, linesOf, replacement } from "./patch.js";
 import { exact, fileName, folded } from "./text.js";
 
+const SHORT_JSON = 80;
+
 const command = (text) => folded("pre.command", text, { show: exact });
 const patch = (text) => diffLines(linesOf(text.replace(/^\*\*\* Begin Patch\n([^]*)\*\*\* End Patch\n?$/, "$1")));
 
@@ -15,6 +17,7 @@ const VIEWS = new Map([
   ["edit_file", [["path", "old", "new"], (path, old, fresh) => [caption("Edit", path), replacement(old, fresh)]]],
   ["write_file", [["path", "content"], (path, content) => [caption("Write", path), replacement("", content)]]],
   ["read_file", [["path"], (path) => caption("Read", path)]],
+  ["ask_user", [["question"], (question) => folded("p.prose", question, { show: exact })]],
   [
     "delegate",
     [
@@ -59,12 +62,15 @@ function toolView(tool, pairs) {
 export const argumentsView = (tool, pairs) =>
   toolView(tool, pairs) ?? (argumentList(pairs) || h("p.muted", "No arguments."));
 
+function asJson(value) {
+  const line = JSON.stringify(value);
+  return line.length <= SHORT_JSON ? line : JSON.stringify(value, null, 2);
+}
+
 function pairsOf(text) {
   try {
     const parsed = parse(text);
-    return parsed?.constructor === Object
-      ? Object.entries(parsed).map(([name, value]) => [name, JSON.stringify(value, null, 2)])
-      : null;
+    return parsed?.constructor === Object ? Object.entries(parsed).map(([name, value]) => [name, asJson(value)]) : null;
   } catch {
     return null;
   }
@@ -77,5 +83,5 @@ export function callView({ name, arguments: text }) {
     h("p.caption.tool-name", h("b", exact(name))),
     pairs ? argumentList(pairs) : folded("pre", text, { show: exact }),
   ];
-  return h("div.call", (pairs && toolView(name, pairs)) ?? general());
+  return h("div.call", { "data-tool": name }, (pairs && toolView(name, pairs)) ?? general());
 }

@@ -9,6 +9,7 @@ import { icon } from "./icons.js";
 import { link, replaceAddress, stepIn } from "./links.js";
 import { changeLine, filePatch, lineCounts } from "./patch.js";
 import { retry } from "./poll.js";
+import { fileName } from "./text.js";
 
 const ALL_FILES = 100_000;
 const LINES_UNFOLDED = 400;
@@ -87,14 +88,18 @@ function fileCards(range, files, signal) {
   });
 }
 
-function howToApply(id) {
+function howToApply(id, files) {
   const word = /^\w[\w.-]*$/.test(id) ? id : `-- '${id.replaceAll("'", "'\\''")}'`;
+  const [top, ...others] = new Set(files.map(({ path }) => path.slice(0, path.indexOf("/") + 1)));
+  const isOneFolder = top && !others.length;
   return h(
     "p.remark",
     "To merge the whole change into your own folder, run ",
     h("code", `outlast apply ${word} FOLDER`),
-    ". A downloaded patch applies inside that folder with ",
-    h("code", "git --work-tree=. apply -p2"),
+    ". A downloaded patch applies in the folder that stands for ",
+    fileName(`/workspace/${isOneFolder ? top : ""}`),
+    " with ",
+    h("code", `git --work-tree=. apply${isOneFolder ? " -p2" : ""} FILE`),
     ".",
   );
 }
@@ -130,7 +135,7 @@ function fileBrowser(range, files, query, signal) {
       h("input", { type: "search", placeholder: "Filter files", "aria-label": "Filter files", oninput }),
       h("ul.file-list", rows),
     ),
-    h("div.file-cards", cards, howToApply(range.id)),
+    h("div.file-cards", cards, howToApply(range.id, files)),
   );
 }
 

@@ -30,8 +30,10 @@ function changes(id, { files, total }) {
   );
 }
 
-function relative(current, { id, relation, step, task, children }) {
-  const name = prose(task?.title || id);
+/** `current` is the status of this page's task, which is newer than any listing. */
+function relative(current, { id, relation, step, task: listed, children }) {
+  const name = prose(listed?.title || id);
+  const task = id === current.id ? current : listed;
   const facts = [relation === "fork" ? `fork at step ${step}` : relation, task?.agent, task?.state]
     .filter(Boolean)
     .join(" · ");
@@ -42,7 +44,7 @@ function relative(current, { id, relation, step, task, children }) {
       task && icon(task.state),
       h(
         "div",
-        id === current ? h("b", { "aria-current": "true" }, name) : h("a", { href: taskLink(id), title: id }, name),
+        id === current.id ? h("b", { "aria-current": "true" }, name) : h("a", { href: taskLink(id), title: id }, name),
         h("small", prose(facts)),
       ),
     ),
@@ -62,9 +64,9 @@ function handoffs(id, outline) {
   return outline.handoffs.length > 0 && h("dl.figures", outline.handoffs.map(row));
 }
 
-function usage({ turns, input_tokens, cached_tokens, output_tokens, seconds, cost }) {
+function usage({ turns, input_tokens, cached_tokens, output_tokens, seconds, cost, partial_cost }) {
   const rows = {
-    Cost: cost === null ? "unknown" : money(cost),
+    Cost: cost !== null ? money(cost) : partial_cost ? `at least ${money(partial_cost)}` : "unknown",
     "Model replies": number(turns),
     "Input tokens": number(input_tokens),
     "of them cached": cached_tokens > 0 && number(cached_tokens),
@@ -98,8 +100,8 @@ export function sidebar(feed) {
       feed,
       "Related tasks",
       "family",
-      (root) => root,
-      (root) => root.children.length > 0 && h("ul.family", relative(id, root)),
+      (root) => [root, feed.status.state],
+      (root) => root.children.length > 0 && h("ul.family", relative(feed.status, root)),
     ),
     panel(
       feed,

@@ -27,6 +27,7 @@ const SOURCES = { person: "A person", summary: "Summary so far" };
 const OUTCOMES = { refused: "refused", rejected: "rejected", unknown: "outcome unknown" };
 const IMAGE = /^image\/(png|jpeg|gif|webp)$/;
 const FILES_SHOWN = 10;
+const RESULT_LINES = 6;
 
 /** What Outlast told the model. Its first line says what it is about. */
 function remark(text) {
@@ -62,10 +63,11 @@ function reply({ text, calls, cut_off, rejection }, entry) {
   ];
 }
 
-function toolResult({ notices, text, is_error, images }) {
+function toolResult({ notices, text, is_error, images }, { call }) {
+  const selector = is_error ? "pre.output.error" : "pre.output";
   return [
     notices.map((notice) => h("p.notice", prose(notice))),
-    text && output(is_error ? "pre.output.error" : "pre.output", text),
+    text && (call?.tool === "shell" ? output(selector, text) : folded(selector, text, { lines: RESULT_LINES })),
     images.map((image) => picture(image, "An image that the tool returned")),
   ];
 }

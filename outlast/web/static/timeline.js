@@ -58,9 +58,11 @@ export class Timeline {
     return this.#list.querySelector(`[data-step="${step}"]`);
   }
 
-  /** Those that an approval's card shows already. */
-  hideCalls(keys) {
-    for (const call of this.#list.querySelectorAll("[data-call]")) call.hidden = keys.includes(call.dataset.call);
+  /** Those that the card of an approval or of a question shows already. */
+  hideCalls(keys, isAsking) {
+    const asking = isAsking && this.#list.querySelector('.model [data-tool="ask_user"]');
+    for (const call of this.#list.querySelectorAll("[data-call]"))
+      call.hidden = call === asking || keys.includes(call.dataset.call);
   }
 
   #draw(entry, before, opensChanges) {
