@@ -62,7 +62,7 @@ class LifecycleActivities(Activities):
         session = self.runtime.session(start.task)
         with self.joined(session):
             if not start.input.stored:  # `Client.resume` does this itself.
-                await signals.store_from_earlier_run(activity.client(), session.task_store)
+                await signals.store_from_earlier_runs(activity.client(), session.task_store, start.run)
             (head, upgrade), messages = await asyncio.gather(
                 begin.begin(self.runtime, session, start),
                 asyncio.to_thread(MessageLog(session.task_store).count),

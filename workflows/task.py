@@ -1,9 +1,10 @@
-"""The workflow of a task, and its one address for decisions, messages, events and status."""
+"""The workflow of a task: how a run begins, works and ends."""
 
 import asyncio
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
+from pydantic_core import to_json
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError, ChildWorkflowError, FailureError
 
@@ -15,18 +16,14 @@ from outlast.core.contracts import (
     TASK_WORKFLOW,
     TITLE_MEMO,
     Child,
-    Decided,
     Failure,
-    Say,
-    SentEvent,
     State,
     Status,
     TaskInput,
-    Verdict,
     explain,
     is_task_id,
 )
-from outlast.core.error_kinds import BAD_ID, BAD_INPUT, NOT_IN_STORE, UNKNOWN_APPROVAL
+from outlast.core.error_kinds import BAD_ID, BAD_INPUT, NOT_IN_STORE
 from outlast.core.protocol import (
     PROTOCOL_MEMO,
     PROTOCOL_PATCH,
@@ -40,45 +37,31 @@ from outlast.core.protocol import (
     Step,
     StepResult,
 )
-from outlast.workflows.approvals import Approvals
-from outlast.workflows.children import take_report
 from outlast.workflows.dispatch import call, call_holder, raise_if_cancelled, uninterrupted
+from outlast.workflows.handlers import TaskHandlers
 from outlast.workflows.handoff import hand_off
 from outlast.workflows.loop import Loop
 from outlast.workflows.outcome import failure_of, outcome_of
-from outlast.workflows.publisher import StatusPublisher
-from outlast.workflows.signals import SignalStore
-from outlast.workflows.state import all_asked, history_is_full, is_over, status_of
-from outlast.workflows.updates import (
-    CHILD_REPORT_SIGNAL,
-    HANDOFF_REPORT_SIGNAL,
-    INBOX_SIGNAL,
-    Updates,
-    forward,
-)
+from outlast.workflows.state import history_is_full, is_over
+from outlast.workflows.updates import CHILD_REPORT_SIGNAL, Updates
 from outlast.workflows.versions import require_this_protocol
 from outlast.workflows.webhook import Announcer
 
 END_ATTEMPTS = 25
 MAX_REPORTED_APPROVALS = 32
+MAX_INPUT_BYTES = 2_090_000
+"""Just under Temporal's 2 MiB for a payload, since the first activity carries the input and a little more."""
 
 
 @workflow.defn(name=TASK_WORKFLOW)
-class AgentTask:
+class AgentTask(TaskHandlers):
     @workflow.init
     def __init__(self, body: Any = None, carried: Any = None) -> None:
         """`body` is a `TaskInput`. `run` parses it, where a bad one can fail the task with its cause."""
         require_this_protocol()
-        self._begun = isinstance(carried, dict) and "state" in carried
-        start = ContinueState.model_validate(carried) if self._begun else _not_begun()
-        self._state, self._inbox = start.state, start.inbox
-        self._ended: Status | None = None
-        self._pause_was_signalled = False
+        begun = isinstance(carried, dict) and "state" in carried
+        super().__init__(ContinueState.model_validate(carried) if begun else _not_begun(), begun)
         self._reports: Updates | None = None
-        self._approvals = Approvals(self._state, self._inbox, self._publish)
-        self._signals = SignalStore(self._state, self._inbox, lambda: self._ended is not None)
-        self._publisher = StatusPublisher()
-        self._announcer = Announcer(self.status())
 
     @workflow.run
     async def run(self, body: Any = None, carried: Any = None) -> Status:
@@ -184,104 +167,12 @@ class AgentTask:
     async def _drain(self) -> None:
         await workflow.wait_condition(lambda: workflow.all_handlers_finished() and self._announcer.idle)
 
-    def _publish(self) -> None:
-        status, options = self.status(), self._state.options
-        self._publisher.publish(status, options.search_attributes)
-        if not self._state.root:
-            self._approvals.watch_expiry()
-            if options.webhooks:
-                self._announcer.announce(status, self._inbox)
-
     def _report(self) -> ChildReport:
         status = self.status()
         child = Child(id=status.id, agent="", title="", state="running" if status.ended else status.state)
         return ChildReport(
             child=child, approvals=status.approvals[:MAX_REPORTED_APPROVALS], question=status.question
         )
-
-    async def _until_begun(self) -> bool:
-        await workflow.wait_condition(lambda: self._begun or self._ended is not None)
-        return self._begun
-
-    async def _receive(self, kind: type[BaseModel], body: Any) -> None:
-        try:
-            kind.model_validate(body)
-        except ValidationError as error:
-            workflow.logger.warning("Ignored a signal: %s", explain(error))
-            return
-        self._inbox.received += 1  # At once, so that the next model call waits for it.
-        if await self._until_begun():
-            await self._signals.store()
-
-    @workflow.query
-    def status(self) -> Status:
-        return self._ended or status_of(self._state, self._inbox)
-
-    @workflow.query
-    def decision(self, approval: str, decision_id: str) -> Verdict:
-        return self._approvals.verdict(approval, decision_id) if self._begun else Verdict()
-
-    @workflow.signal
-    async def decide(self, body: Any = None, *_: Any) -> None:
-        await self._until_begun()
-        if self._state.root:
-            await forward(self._state.root, "decide", body)
-            return
-        try:
-            await self._approvals.decide_patiently(self._approvals.parse(body))
-        except ApplicationError as error:
-            workflow.logger.warning("Ignored a decision. %s", error.message)
-
-    @workflow.update
-    async def submit_decision(self, body: Any = None, *_: Any) -> Decided:
-        await self._until_begun()
-        return await self._approvals.decide(self._approvals.parse(body))
-
-    @submit_decision.validator
-    def _check_decision(self, body: Any = None, *_: Any) -> None:
-        if root := self._state.root:
-            raise ApplicationError(f"Task {root} takes this task's decisions", type=UNKNOWN_APPROVAL)
-        decision = self._approvals.parse(body)
-        if self._begun:
-            self._approvals.check_known(decision)
-
-    @workflow.signal
-    async def say(self, body: Any = None, *_: Any) -> None:
-        await self._receive(Say, body)
-
-    @workflow.signal
-    async def event(self, body: Any = None, *_: Any) -> None:
-        await self._receive(SentEvent, body)
-
-    @workflow.signal
-    def pause(self, *_: Any) -> None:
-        self._inbox.paused = self._pause_was_signalled = True
-
-    @workflow.signal
-    def resume(self, *_: Any) -> None:
-        self._inbox.paused, self._pause_was_signalled = False, True
-
-    @workflow.signal(name=HANDOFF_REPORT_SIGNAL)
-    def _take_handoff_report(self, state: RunState) -> None:
-        self._state.become(state)
-        self._publish()
-
-    @workflow.signal(name=CHILD_REPORT_SIGNAL)
-    def _take_child_report(self, report: ChildReport) -> None:
-        take_report(self._state, report)
-        self._publish()
-
-    @workflow.signal(name=INBOX_SIGNAL)
-    def _take_inbox(self, sent: Inbox) -> None:
-        inbox, needed = self._inbox, {approval.id for approval in all_asked(self._state)}
-        inbox.decisions = {
-            key: each for key, each in (sent.decisions | inbox.decisions).items() if key in needed
-        }
-        inbox.paused = sent.paused
-        if sent.stored:
-            inbox.received += 1
-            inbox.stored += 1
-        self._publish()
 
 
 def _not_begun() -> ContinueState:
@@ -294,10 +185,14 @@ def _parse_input(body: Any) -> TaskInput:
     if not is_task_id(workflow.info().workflow_id):
         raise ApplicationError(f"A task's id is 1 to {MAX_ID_BYTES} bytes of printable text", type=BAD_ID)
     try:
-        return TaskInput.model_validate(body)
+        given = TaskInput.model_validate(body)
     except ValidationError as error:
         message = f'The input must be like {{"prompt": "…"}}: {explain(error)}'
         raise ApplicationError(message, type=BAD_INPUT) from None
+    if len(to_json(given)) > MAX_INPUT_BYTES:
+        message = f"The input is over {MAX_INPUT_BYTES:,} bytes; `Client.start` takes more"
+        raise ApplicationError(message, type=BAD_INPUT)
+    return given
 
 
 def _how_it_ended(error: BaseException) -> tuple[State, Failure | None]:

@@ -1,12 +1,19 @@
 """Sending a decision, and learning which one stands."""
 
 import asyncio
+import secrets
 from contextlib import suppress
 from typing import Any
 
 from temporalio import client as temporalio
 
-from outlast.core.contracts import Decision, Verdict
+from outlast.client import stored
+from outlast.client.inputs import checked
+from outlast.client.reader import Reader
+from outlast.core.contracts import Decided, Decision, Failure, Verdict
+from outlast.core.error_kinds import BAD_EDIT, UNKNOWN_APPROVAL
+from outlast.core.errors import OutlastError
+from outlast.core.text import preview
 from outlast.temporal import rpc
 
 ANSWER_TIMEOUT_S = 6
@@ -14,27 +21,93 @@ ANSWER_TIMEOUT_WITHOUT_WORKER_S = 1
 POLL_S = 0.05
 
 
-async def is_listed(description: temporalio.WorkflowExecutionDescription | None, approval: str) -> bool:
+class Decider(Reader):
+    async def approve(
+        self,
+        task: str,
+        approval: str,
+        *,
+        by: str | None = None,
+        reason: str | None = None,
+        arguments: dict[str, Any] | None = None,
+    ) -> Decided | None:
+        """See `decide`."""
+        decision = checked(
+            Decision, approval=approval, approved=True, by=by, reason=reason, arguments=arguments
+        )
+        return await self.decide(task, decision)
+
+    async def reject(
+        self, task: str, approval: str, *, by: str | None = None, reason: str | None = None
+    ) -> Decided | None:
+        """See `decide`."""
+        return await self.decide(
+            task, checked(Decision, approval=approval, approved=False, by=by, reason=reason)
+        )
+
+    async def decide(self, task: str, decision: Decision) -> Decided | None:
+        """Returns the decision that stands, which is an earlier one if there was one.
+
+        Returns None if no worker has answered yet. The decision then waits in Temporal, in order.
+        """
+        task_store, client = self._task_store(task), await self.temporal()
+        decision = decision.model_copy(update={"id": decision.id or secrets.token_hex(8)})
+        description = await self._describe(task)
+        root = await _root_of(client, description, decision.approval) if description else None
+        sent, decided = False, None
+        if root and rpc.is_open(root):
+            handle = client.get_workflow_handle(root.id)
+            has_worker = await self.has_worker(root.task_queue)
+            # A run that replaces an older release's lists its approvals only once it has begun.
+            is_beginning = has_worker and not (await rpc.published_status(root)).agent
+            if sent := is_beginning or await _is_listed(root, decision.approval):
+                await _send(handle, decision)
+            verdict = await _verdict(handle, decision, has_worker)
+            if verdict.refusal and verdict.refusal.kind == BAD_EDIT:
+                raise OutlastError(BAD_EDIT, verdict.refusal.message)
+            decided, sent = verdict.decided, sent and not verdict.refusal
+        decided = decided or await asyncio.to_thread(stored.find_decision, task_store, decision.approval)
+        if decided is None and not (sent and rpc.is_open(await self._describe(task))):
+            raise OutlastError(
+                UNKNOWN_APPROVAL, f"Task {task} has no open approval {preview(decision.approval)!r}"
+            )
+        return decided
+
+    async def verdict(self, task: str, approval: str, decision_id: str = "") -> Verdict:
+        """The decision that stands, or why there is none: the approval closed, or that decision was refused.
+
+        It has neither while the approval is open, and while no worker can say.
+        """
+        task_store, description = self._task_store(task), await self._describe(task)
+        if decided := await asyncio.to_thread(stored.find_decision, task_store, approval):
+            return Verdict(decided=decided)
+        if not (description and rpc.is_open(description)):
+            return Verdict(refusal=Failure(kind=UNKNOWN_APPROVAL, message="Its task has ended"))
+        root = (await rpc.published_status(description)).root or task
+        return await _ask((await self.temporal()).get_workflow_handle(root), approval, decision_id)
+
+
+async def _is_listed(description: temporalio.WorkflowExecutionDescription | None, approval: str) -> bool:
     if not (description and rpc.is_open(description)):
         return False
     return any(listed.id == approval for listed in (await rpc.published_status(description)).approvals)
 
 
-async def root_of(
+async def _root_of(
     client: temporalio.Client, description: temporalio.WorkflowExecutionDescription, approval: str
 ) -> temporalio.WorkflowExecutionDescription | None:
     """The task that takes this one's decisions. A sub-agent's approval takes a moment to get there."""
     root = (await rpc.published_status(description)).root
     if not (root and rpc.is_open(description)):
         return description
-    for _ in range(round(ANSWER_TIMEOUT_S / POLL_S) if await is_listed(description, approval) else 0):
-        if await is_listed(await rpc.describe(client, root), approval):
+    for _ in range(round(ANSWER_TIMEOUT_S / POLL_S) if await _is_listed(description, approval) else 0):
+        if await _is_listed(await rpc.describe(client, root), approval):
             break
         await asyncio.sleep(POLL_S)
     return await rpc.describe(client, root)
 
 
-async def send(handle: temporalio.WorkflowHandle[Any, Any], decision: Decision) -> None:
+async def _send(handle: temporalio.WorkflowHandle[Any, Any], decision: Decision) -> None:
     """As a signal, which needs no worker."""
     body = decision.model_dump(mode="json", exclude_none=True)
     with rpc.explained():
@@ -45,20 +118,20 @@ async def send(handle: temporalio.WorkflowHandle[Any, Any], decision: Decision) 
                 raise
 
 
-async def verdict(
+async def _verdict(
     handle: temporalio.WorkflowHandle[Any, Any], decision: Decision, has_worker: bool
 ) -> Verdict:
     """An empty one if no worker answers in time, or an edit is still being checked."""
     timeout_s = ANSWER_TIMEOUT_S if has_worker else ANSWER_TIMEOUT_WITHOUT_WORKER_S
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):
-            while (found := await ask(handle, decision.approval, decision.id or "", timeout_s)) == Verdict():
+            while (found := await _ask(handle, decision.approval, decision.id or "", timeout_s)) == Verdict():
                 await asyncio.sleep(POLL_S)
             return found
     return Verdict()
 
 
-async def ask(
+async def _ask(
     handle: temporalio.WorkflowHandle[Any, Any], approval: str, decision_id: str, timeout_s: float = 2
 ) -> Verdict:
     """What the workflow says now."""

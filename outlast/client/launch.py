@@ -1,17 +1,21 @@
-"""Storing a task's request, and starting its workflow."""
+"""Starting and forking tasks: storing the request, and starting the workflow."""
 
 import asyncio
-from collections.abc import Callable
+import logging
+import secrets
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from os import PathLike
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
 from temporalio import client as temporalio
 from temporalio.common import Priority, TypedSearchAttributes, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from outlast.client import stored
-from outlast.client.reader import Reader
+from outlast.client.apply import ApplyHistory
+from outlast.client.inputs import checked, checked_text, message_content
+from outlast.client.steering import Steering
 from outlast.core import markdown
 from outlast.core.contracts import (
     AGENT_ATTRIBUTE,
@@ -21,22 +25,31 @@ from outlast.core.contracts import (
     STATUS_MEMO,
     TASK_WORKFLOW,
     TITLE_MEMO,
+    GitSource,
+    Limits,
     TaskInput,
-    explain,
+    WorkspaceRef,
 )
 from outlast.core.error_kinds import BAD_INPUT, TASK_EXISTS
 from outlast.core.errors import OutlastError
+from outlast.core.media import MediaSource, read_media
+from outlast.core.projects import Project
 from outlast.core.protocol import BACKGROUND_PRIORITY, PROTOCOL_MEMO, WORKFLOW_TASK_TIMEOUT, fairness_key
 from outlast.core.queues import project_of_queue, project_queue, shared_queue
 from outlast.core.text import preview
 from outlast.core.turnstile import Turnstile
-from outlast.engine.requests import check_same_request
-from outlast.storage.checkpoints.records import Request
-from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.engine.requests import check_same_request, request_from
+from outlast.manifests import Manifest
+from outlast.manifests.resolve import Resolved, resolve
+from outlast.storage.checkpoints.records import Origin, Request, StoredMessage
+from outlast.storage.checkpoints.task_store import TaskStore, content_digest
 from outlast.storage.checkpoints.uses import Use
 from outlast.temporal import rpc
 
-M = TypeVar("M", bound=BaseModel)
+logger = logging.getLogger(__name__)
+
+Progress = Callable[[int, int | None], None]
+Workspace = WorkspaceRef | Mapping[str, Any]
 
 _OUR_MEMO = (STATUS_MEMO, TITLE_MEMO, LABELS_MEMO, PARENT_MEMO, PROTOCOL_MEMO)
 _OUR_ATTRIBUTES = (AGENT_ATTRIBUTE, STATE_ATTRIBUTE, "BuildIds", "BinaryChecksums")
@@ -45,8 +58,124 @@ _OUR_ATTRIBUTES = (AGENT_ATTRIBUTE, STATE_ATTRIBUTE, "BuildIds", "BinaryChecksum
 _starts = Turnstile(2)
 
 
-class Launcher(Reader):
-    """The part of `Client` that `start`, `fork` and `resume` share."""
+class Launcher(Steering):
+    async def start(
+        self,
+        prompt: str,
+        *,
+        agent: str | None = None,
+        id: str | None = None,
+        files: Sequence[str | PathLike[str]] = (),
+        include: Sequence[str | PathLike[str]] = (),
+        media: Sequence[MediaSource] = (),
+        manifest: Manifest | None = None,
+        git: GitSource | Mapping[str, str] | None = None,
+        workspace: Workspace | Sequence[Workspace] | None = None,
+        limits: Limits | None = None,
+        verify: str | None = None,
+        attempts: int = 1,
+        context: Any = None,
+        labels: Mapping[str, str] | None = None,
+        background: bool = False,
+        progress: Progress | None = None,
+        notice: Callable[[str], None] = logger.warning,
+    ) -> str:
+        """Start a task, and return its id. The same request under the same id starts nothing new.
+
+        `files` and `manifest` go straight to the store. `progress` is told the bytes done and in all.
+        `notice` is told which files were left out, and `include` names those that should come anyway.
+        `media` are images and PDFs that the model sees with the prompt.
+        With `background`, Temporal serves other tasks first.
+        """
+        if not (prompt.strip() or workspace):
+            raise OutlastError(BAD_INPUT, "The prompt is empty")
+        task_store = self._task_store(_new_id() if id is None else id)
+        given = checked(
+            TaskInput,
+            prompt=checked_text(prompt),
+            agent=agent,
+            git=git,
+            workspace=workspace,
+            limits=limits or Limits(),
+            verify=verify,
+            attempts=attempts,
+            context=context,
+            labels=labels or {},
+        )
+        shown = await asyncio.to_thread(read_media, media) if media else ()
+        tree = Manifest.of_files(files) | manifest if manifest else Manifest.of_files(files)
+        tree = tree.including(include)
+
+        def request() -> Request:
+            resolved = Resolved()
+            if files or manifest:
+                resolved = resolve(tree, task_store.task, self.snapshots, self.store, progress)
+            for line in resolved.notices:
+                notice(line)
+            plain = request_from(task_store, given, resolved, self.settings.project_queue)
+            return plain.but(
+                media=task_store.add_text(StoredMessage(text="", media=shown)) if shown else None
+            )
+
+        project = self.settings.project
+        await self._launch(task_store, given, request, project, is_new=id is None, background=background)
+        await asyncio.to_thread(ApplyHistory(self.settings.home).remember_sources, task_store, tree)
+        return task_store.task
+
+    async def fork(
+        self,
+        task: str,
+        step: int,
+        *,
+        say: str | None = None,
+        media: Sequence[MediaSource] = (),
+        by: str | None = None,
+        agent: str | None = None,
+        id: str | None = None,
+        limits: Limits | None = None,
+        verify: str | None = None,
+        attempts: int = 1,
+        project: str | None = None,
+    ) -> str:
+        """Start a new task from a step's conversation and files. Nothing is copied."""
+        origin, task_store = self._task_store(task), self._task_store(_new_id() if id is None else id)
+        await asyncio.to_thread(stored.checkpoint_at, origin, step)
+        first = await asyncio.to_thread(origin.request)
+        assert first, "A task with a checkpoint has a request"
+        content = await message_content(say, media)
+        project = project or await self._project_of(origin)
+        given = checked(
+            TaskInput,
+            prompt=preview(first.prompt, 200),
+            agent=agent,
+            limits=limits or Limits(),
+            verify=verify,
+            attempts=attempts,
+            context=first.context,
+            labels=first.labels,
+            say=await self._message(task_store, content, by),
+        )
+
+        def request() -> Request:
+            origin.uses.add(Use(kind="fork", of=task_store.task))
+            plain = request_from(
+                task_store, given, Resolved(), project_queue(self.settings.task_queue, project)
+            )
+            return plain.but(
+                forked_from=Origin(task=task, step=step), first_message=content and content_digest(content)
+            )
+
+        await self._launch(
+            task_store, given, request, project, is_new=id is None, like=await self._describe(task)
+        )
+        return task_store.task
+
+    async def _project_of(self, task_store: TaskStore) -> str | None:
+        """A task goes on in its own project, as long as it stays in the home that has that project."""
+        theirs = await asyncio.to_thread(stored.project_of, task_store)
+        if theirs and Project.load(self.settings.home, theirs) and not rpc.is_configured():
+            return theirs
+        return self.settings.project
 
     async def _launch(
         self,
@@ -82,9 +211,11 @@ class Launcher(Reader):
 
         if request := await asyncio.to_thread(store_request):
             with suppress(WorkflowAlreadyStartedError):
-                await self._start_workflow(
+                run_id = await self._start_workflow(
                     request, project, again=False, like=like, background=background, say=given.say
                 )
+                if given.say:
+                    await self._store_at_once(task_store, run_id)
 
     def _is_foreign(self, existing: temporalio.WorkflowExecutionDescription) -> bool:
         """Whether it is another deployment's task, or one that only another project's workers can finish."""
@@ -100,8 +231,8 @@ class Launcher(Reader):
         like: temporalio.WorkflowExecutionDescription | None,
         background: bool = False,
         **fields: Any,
-    ) -> None:
-        """`like` is the run whose own memo and search attributes the new one keeps."""
+    ) -> str:
+        """Returns the run's id. `like` is the run whose own memo and search attributes it keeps."""
         title = preview(request.prompt, 120)
         given = checked(TaskInput, prompt=title, stored=True, **fields)
         reuse = WorkflowIDReusePolicy.ALLOW_DUPLICATE if again else WorkflowIDReusePolicy.REJECT_DUPLICATE
@@ -115,7 +246,7 @@ class Launcher(Reader):
         ]
         async with _starts.turn():
             with rpc.explained():
-                await (await self.temporal()).start_workflow(
+                handle = await (await self.temporal()).start_workflow(
                     TASK_WORKFLOW,
                     given.model_dump(mode="json", exclude_defaults=True),
                     id=request.task,
@@ -134,10 +265,9 @@ class Launcher(Reader):
                     ),
                     rpc_timeout=rpc.RPC_TIMEOUT,
                 )
+        assert handle.result_run_id
+        return handle.result_run_id
 
 
-def checked(kind: type[M], **fields: Any) -> M:
-    try:
-        return kind(**fields)
-    except ValidationError as error:
-        raise OutlastError(BAD_INPUT, explain(error)) from None
+def _new_id() -> str:
+    return f"task-{secrets.token_hex(6)}"

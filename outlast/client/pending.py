@@ -13,7 +13,7 @@ from temporalio.client import Client, WorkflowExecutionDescription
 
 from outlast.client import stored
 from outlast.client.types import PendingAction
-from outlast.core.contracts import STATUS_MEMO, Decision
+from outlast.core.contracts import STATUS_MEMO, Decision, Question
 from outlast.core.text import clip
 from outlast.engine import signals
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -29,7 +29,7 @@ async def of_open(
 ) -> list[PendingAction]:
     status, events = await rpc.published_status(description), await _recent_events(client, description)
     actions = [] if STATUS_MEMO in description.raw_info.memo.fields else [PendingAction(action="start")]
-    actions += await asyncio.to_thread(unread_messages, task_store)
+    actions += await asyncio.to_thread(unread_messages, task_store, status.question)
     actions += [action async for action in _unseen_decisions(client, events)]
     holds = [name for event in events if (name := _signal(event).signal_name) in ("pause", "resume")]
     if holds and (holds[-1] == "pause") != (status.state == "paused"):
@@ -71,10 +71,12 @@ async def _unseen_decisions(client: Client, events: list[HistoryEvent]) -> Async
                 )
 
 
-def unread_messages(task_store: TaskStore) -> list[PendingAction]:
+def unread_messages(task_store: TaskStore, question: Question | None = None) -> list[PendingAction]:
+    """Empty text takes effect only as the answer to the open question."""
     return [
         PendingAction(
             action="say", id=said.id, by=said.by, text=clip(said.text, MAX_TEXT), answers=said.reply_to
         )
         for said in stored.unread_messages(task_store)
+        if said.text.strip() or (question and said.reply_to == question.id)
     ]

@@ -1,4 +1,4 @@
-"""The half of `Client` that only reads."""
+"""The part of `Client` that only reads."""
 
 import asyncio
 import builtins
@@ -7,18 +7,20 @@ from contextlib import suppress
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from temporalio import client as temporalio
 
-from outlast.client import decisions, pending, stored
+from outlast.client import pending, stored
 from outlast.client import status as statuses
 from outlast.client.changes import changes_between
 from outlast.client.export import export
 from outlast.client.listing import TaskIndex, inbox, sources
+from outlast.client.model_requests import model_request
 from outlast.client.types import LogEntry, OpenApproval, OpenQuestion, PendingAction, TaskSummary, Update
 from outlast.client.watch import watch
-from outlast.core.contracts import TASK_WORKFLOW, Failure, State, Status, Verdict, is_task_id
-from outlast.core.error_kinds import COLLECTED, UNKNOWN_APPROVAL
+from outlast.core.contracts import TASK_WORKFLOW, State, Status, is_task_id
+from outlast.core.error_kinds import COLLECTED
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import Settings
 from outlast.core.workers import AgentInfo, WorkerInfo
@@ -91,19 +93,6 @@ class Reader:
             return await pending.of_open(await self.temporal(), task_store, description)
         return await asyncio.to_thread(pending.unread_messages, task_store)
 
-    async def verdict(self, task: str, approval: str, decision_id: str = "") -> Verdict:
-        """The decision that stands, or why there is none: the approval closed, or that decision was refused.
-
-        It has neither while the approval is open, and while no worker can say.
-        """
-        task_store, description = self._task_store(task), await self._describe(task)
-        if decided := await asyncio.to_thread(stored.find_decision, task_store, approval):
-            return Verdict(decided=decided)
-        if not (description and rpc.is_open(description)):
-            return Verdict(refusal=Failure(kind=UNKNOWN_APPROVAL, message="Its task has ended"))
-        root = (await rpc.published_status(description)).root or task
-        return await decisions.ask((await self.temporal()).get_workflow_handle(root), approval, decision_id)
-
     async def wait(self, task: str) -> Status:
         """Until the task has ended, however it ends."""
         status = await self.status(task)
@@ -163,6 +152,10 @@ class Reader:
     async def log(self, task: str, *, first: int = 0, last: int | None = None) -> builtins.list[LogEntry]:
         """Every step, whatever has been compacted since."""
         return await asyncio.to_thread(lambda: [*stored.log(self._task_store(task), first, last)])
+
+    async def model_request(self, task: str, step: int | None = None) -> dict[str, Any]:
+        """The body of the request that the model answered at that step. By default, at its last reply."""
+        return await asyncio.to_thread(model_request, self._task_store(task), step)
 
     async def files(
         self,

@@ -15,7 +15,7 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 TASK_WORKFLOW = "AgentTask"
 AGENT_ATTRIBUTE = "OutlastAgent"
@@ -44,8 +44,18 @@ def check_nesting(arguments: dict[str, Any]) -> dict[str, Any]:
     raise ValueError(f"nested more than {MAX_NESTING} levels deep")
 
 
+def plain_json(value: Any) -> Any:
+    """`value` as its receiver will get it. NaN and infinity are refused, since they would arrive as null."""
+    check_nesting({"value": value})
+    try:
+        return from_json(to_json(value), allow_inf_nan=False)
+    except (PydanticSerializationError, ValueError) as error:
+        raise ValueError(f"not JSON ({error})") from None
+
+
 def check_edit(arguments: dict[str, Any]) -> dict[str, Any]:
-    if len(to_json(check_nesting(arguments))) > MAX_EDIT_BYTES:
+    arguments = dict(plain_json(arguments))
+    if len(to_json(arguments)) > MAX_EDIT_BYTES:
         raise ValueError(
             f"over the limit of {MAX_EDIT_BYTES:,} bytes; reject the call and say what to change"
         )
@@ -53,7 +63,8 @@ def check_edit(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_context(context: Any) -> Any:
-    if len(to_json(check_nesting({"context": context}))) > MAX_CONTEXT_BYTES:
+    context = plain_json(context)
+    if len(to_json(context)) > MAX_CONTEXT_BYTES:
         raise ValueError(f"over the limit of {MAX_CONTEXT_BYTES:,} bytes; attach it as a file")
     return context
 

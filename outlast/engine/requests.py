@@ -6,10 +6,14 @@ from outlast.core.contracts import TaskInput
 from outlast.core.error_kinds import TASK_EXISTS
 from outlast.core.errors import OutlastError
 from outlast.engine import lineage
-from outlast.storage.checkpoints.manifest import Resolved
+from outlast.manifests import File, Manifest
+from outlast.manifests.resolve import resolve
+from outlast.storage.checkpoints.manifest import Resolved, StoredMount
 from outlast.storage.checkpoints.records import Request
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshots
+from outlast.storage.stores.base import Store
+from outlast.storage.stores.keys import task_prefix
 
 _COPIED = ("prompt", "agent", "git", "limits", "verify", "context", "labels", "attempts")
 
@@ -22,6 +26,15 @@ def request_from(task_store: TaskStore, given: TaskInput, manifest: Resolved, ta
         task_queue=task_queue,
         **{name: getattr(given, name) for name in _COPIED},
     )
+
+
+def request_from_input(
+    task_store: TaskStore, snapshots: Snapshots, given: TaskInput, task_queue: str
+) -> Request:
+    """For a task that was started through Temporal, whose input holds its files."""
+    files = Manifest({path: File(text) for path, text in given.files.items()})
+    manifest = resolve(files, task_store.task, snapshots, task_store.store) if given.files else Resolved()
+    return request_from(task_store, given, manifest, task_queue)
 
 
 def check_same_request(
@@ -40,15 +53,27 @@ def check_same_request(
         asked.task == origin.task and asked.step in (None, origin.step)
         for asked, origin in zip(given.workspaces, stored.workspaces, strict=True)
     )
-    same["files"] = _same_files(snapshots, stored.manifest, again.manifest)
+    same["files"] = _same_files(snapshots, stored.task, stored.manifest, again.manifest)
     if others := [name for name, is_same in same.items() if not is_same and (only is None or name in only)]:
         raise OutlastError(
             TASK_EXISTS, f"Task {stored.task} exists, with another `{others[0]}`; choose a new id"
         )
 
 
-def _same_files(snapshots: Snapshots, stored: Resolved, again: Resolved) -> bool:
+def _same_files(snapshots: Snapshots, task: str, stored: Resolved, again: Resolved) -> bool:
     """By content. Times differ with every upload, and so do git's own files."""
-    if [mount.path for mount in stored.mounts] != [mount.path for mount in again.mounts]:
+    first, second = (
+        [_mounted(snapshots.store, task, mount) for mount in each.mounts] for each in (stored, again)
+    )
+    if first != second or stored.descriptions != again.descriptions:
         return False
     return not snapshots.diff(stored.snapshot, again.snapshot, skip=lambda path: ".git" in path.split("/"))
+
+
+def _mounted(store: Store, task: str, mount: StoredMount) -> object:
+    """Each upload of a mounted attachment has a new URL, so its files' names and sizes stand for it."""
+    _, attachments, upload = mount.url.partition(f"{task_prefix(task)}attachments/")
+    if not attachments:
+        return mount
+    folder = attachments + upload
+    return mount.path, [(found.key.removeprefix(folder), found.size) for found in store.list(folder)]

@@ -15,10 +15,10 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 from temporalio.api.common.v1 import Payload
 from temporalio.api.history.v1 import HistoryEvent
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
-from outlast.core.contracts import STATUS_MEMO, Decision, Question, Say, SentEvent, Status
+from outlast.core.contracts import STATUS_MEMO, Decision, Question, Say, SentEvent, Status, TaskInput
 from outlast.core.faults import fault_point
 from outlast.core.text import well_formed
 from outlast.storage.checkpoints.message_log import MessageLog
@@ -28,6 +28,12 @@ from outlast.temporal import rpc
 
 WITH_A_CHILD = 0
 """Stands for the number of a message that answered a child's question, and is stored with that child."""
+MAX_EARLIER_RUNS = 4
+
+_MAY_HAVE_UNSTORED = set(WorkflowExecutionStatus) - {
+    WorkflowExecutionStatus.COMPLETED,
+    WorkflowExecutionStatus.CONTINUED_AS_NEW,
+}
 
 
 class _Signal(NamedTuple):
@@ -37,16 +43,15 @@ class _Signal(NamedTuple):
     """What the task showed when Temporal took the signal."""
 
 
-async def store_signals(client: Client, task_store: TaskStore, run_id: str, *, closed: bool = False) -> None:
-    """With `closed`, also the message in the run's input, which its first step may not have stored."""
+async def store_signals(client: Client, task_store: TaskStore, run_id: str) -> None:
+    """First the message in the run's input, which its first step may not have stored yet."""
     events = await history(client, task_store.task, run_id)
     if is_from_older_release(events):
         return  # That release numbered its messages itself.
-    started = events[0].workflow_execution_started_event_attributes
-    run = started.original_execution_run_id
-    if closed and isinstance(body := await decode(client, started.input.payloads), dict):
-        with suppress(ValidationError):
-            await asyncio.to_thread(store_first_message, task_store, Say.model_validate(body.get("say")), run)
+    run = events[0].workflow_execution_started_event_attributes.original_execution_run_id
+    given = await input_of(client, events)
+    if given and given.say and not await asyncio.to_thread(task_store.upgrade, run):
+        await asyncio.to_thread(store_first_message, task_store, given.say, run)
 
     signals = _signals(events)
     if signals and (status := signals[-1].status) and await decode(client, [status]) is None:
@@ -67,13 +72,16 @@ async def store_signals(client: Client, task_store: TaskStore, run_id: str, *, c
         await asyncio.to_thread(note_stored, task_store, run, len(signals))
 
 
-async def store_from_earlier_run(client: Client, task_store: TaskStore) -> None:
-    """For an id that is started again through Temporal. Its last run may have been terminated."""
+async def store_from_earlier_runs(client: Client, task_store: TaskStore, own_run_id: str) -> None:
+    """For an id that is started again through Temporal. Its last runs may have been terminated."""
     if await asyncio.to_thread(task_store.request):
-        query = f"WorkflowId={json.dumps(task_store.task, ensure_ascii=False)} AND ExecutionStatus!='Running'"
-        with suppress(RPCError):  # Visibility may be away, or lag.
-            async for execution in client.list_workflows(query, limit=1):
-                await store_signals(client, task_store, execution.run_id, closed=True)
+        # Not only closed ones: visibility lags, and may still list the last one as running.
+        query = f"WorkflowId={json.dumps(task_store.task, ensure_ascii=False)}"
+        with suppress(RPCError):  # Visibility may be away.
+            runs = [run async for run in client.list_workflows(query, limit=MAX_EARLIER_RUNS + 1)]
+            for run in sorted(runs, key=lambda run: run.start_time):
+                if run.run_id != own_run_id and run.status in _MAY_HAVE_UNSTORED:
+                    await store_signals(client, task_store, run.run_id)
 
 
 def store_first_message(task_store: TaskStore, say: Say, run: str) -> None:
@@ -108,6 +116,15 @@ async def history(client: Client, task: str, run_id: str) -> Sequence[HistoryEve
         return (await handle.fetch_history(rpc_timeout=rpc.RPC_TIMEOUT)).events
 
 
+async def input_of(client: Client, events: Sequence[HistoryEvent]) -> TaskInput | None:
+    """None if it is malformed, or if the run continues another."""
+    body = await decode(client, events[0].workflow_execution_started_event_attributes.input.payloads)
+    try:
+        return TaskInput.model_validate(body)
+    except ValidationError:
+        return None
+
+
 def is_from_older_release(events: Sequence[HistoryEvent]) -> bool:
     """This release's workflow records a marker in its first workflow task."""
     for event, following in zip(events, [*events[1:], HistoryEvent()], strict=True):
@@ -125,12 +142,17 @@ async def decode(client: Client, payloads: Sequence[Payload]) -> Any:
 
 
 def _signals(events: Sequence[HistoryEvent]) -> list[_Signal]:
-    signals, status = [], events[0].workflow_execution_started_event_attributes.memo.fields.get(STATUS_MEMO)
+    shown = [(0, events[0].workflow_execution_started_event_attributes.memo.fields.get(STATUS_MEMO))]
+    signals = []
     for event in events:
+        at = event.event_time.ToNanoseconds()
         upserted = event.workflow_properties_modified_event_attributes.upserted_memo.fields
-        status = upserted.get(STATUS_MEMO) or status
+        if status := upserted.get(STATUS_MEMO):
+            shown.append((at, status))
         signal = event.workflow_execution_signaled_event_attributes
         if signal.signal_name in ("say", "event"):
+            # By time, not by place: a signal that comes during a workflow task is listed after that task.
+            status = next(status for since, status in reversed(shown) if since <= at)
             signals.append(_Signal(signal.signal_name, signal.input.payloads, status))
     return signals
 

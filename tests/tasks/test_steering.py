@@ -97,11 +97,9 @@ async def test_a_refused_request_fails_once_and_resume_repeats_nothing(deploymen
     async with deployment.serving(Agent("coder")):
         failed = await client.run("Work.")
 
-    assert (failed.state, failed.error.kind, len(deployment.model.requests)) == (
-        "failed",
-        "request_refused",
-        2,
-    )
+    assert (failed.state, failed.error.kind) == ("failed", "request_refused")
+    # The refused request is tried once more, without the earlier reply's opaque items.
+    assert [request.turn for request in deployment.model.requests] == [0, 1, 1]
     assert "Bad day." in failed.error.message
     assert await deployment.text(failed.id, "f") == "once\n"
     with pytest.raises(OutlastError, match="outlast resume"):

@@ -104,7 +104,8 @@ def _what_changed(ctx: StepContext, call: Allowed) -> str:
         if name not in call.given and isinstance(schema, dict) and "default" in schema
     }
     also = f" It now also runs with {json.dumps(defaults, ensure_ascii=False)}." if defaults else ""
-    return ctx.runtime.app.preview(f"The tool has changed since this call was approved.{also}", 1000)
+    edited = " The edit of its arguments is not kept." if ctx.decision and ctx.decision.arguments else ""
+    return ctx.runtime.app.preview(f"The tool has changed since this call was approved.{edited}{also}", 1000)
 
 
 def _shortened(arguments: dict[str, Any], secret_values: list[str]) -> dict[str, Any]:

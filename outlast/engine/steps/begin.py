@@ -94,10 +94,11 @@ async def _resume(ctx: StepContext, request: Request, start: Begin) -> Checkpoin
     if state.next == "done" and not waiting and named in (None, state.agent):
         return None
     agent = ready_agent(ctx.runtime, named or state.agent)
+    follows_up = state.answer and (waiting or agent.name != state.agent)
     raised = {
         "limits": state.limits.updated(given.limits),
         "usage_at_handoff": state.usage if state.usage_at_handoff or agent.name != state.agent else None,
-        "turns_before": state.usage.turns if state.next == "done" else state.turns_before,
+        "turns_before": state.usage.turns if follows_up else state.turns_before,
     }
     interrupts = any(message.interrupts for message in waiting)
     return await _go_on(ctx, agent, interrupts, start.run, "resumed", raised)

@@ -13,10 +13,9 @@ from outlast.core.errors import OutlastError
 from outlast.core.faults import fault_point
 from outlast.core.text import preview
 from outlast.engine import lineage, transitions
-from outlast.engine.requests import check_same_request, request_from
+from outlast.engine.requests import check_same_request, request_from_input
 from outlast.engine.runtime import Runtime
 from outlast.engine.sandboxes.profile import secrets_of
-from outlast.manifests import File, Manifest
 from outlast.manifests.cloneable import allowed_clone
 from outlast.manifests.resolve import combine, describe, overlay, resolve
 from outlast.storage.checkpoints.manifest import Resolved
@@ -32,9 +31,7 @@ def stored_request(
         raise OutlastError(WRONG_STORE, message)
     if given.stored and stored:
         return stored
-    task, files = task_store.task, Manifest({path: File(text) for path, text in given.files.items()})
-    manifest = resolve(files, task, runtime.snapshots, runtime.store) if given.files else Resolved()
-    request = request_from(task_store, given, manifest, runtime.settings.task_queue)
+    request = request_from_input(task_store, runtime.snapshots, given, runtime.settings.task_queue)
     if stored is None:
         stored = task_store.add_request(request)
         fault_point("request.stored")

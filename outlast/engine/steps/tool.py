@@ -121,13 +121,17 @@ async def _settle(ctx: StepContext, pending: Pending, ahead: int = 0) -> Settled
     if decision and not decision.approved:
         rejection = CallResult(text=prompts.rejected(decision), is_error=True, outcome="rejected")
         return await earlier_result(ctx, key, tool_ctx) or rejection
+    asked = call
     if decision and decision.arguments is not None:
         call = approvals.edit(call, decision.arguments)
 
     await _require_tool(ctx, pending, call)
     screened = await screen(ctx, call, tool_ctx)
     if isinstance(screened, Allowed) and approvals.must_ask(ctx, screened):
-        return await earlier_result(ctx, key, tool_ctx) or screened
+        # A new approval runs the model's own arguments, so it must not show an earlier one's edit.
+        screened = screened if call is asked else await screen(ctx, asked, tool_ctx)
+        if isinstance(screened, Allowed):
+            return await earlier_result(ctx, key, tool_ctx) or screened
     if isinstance(screened, Allowed):
         screened = await hooks.before(ctx, screened, tool_ctx)
     if isinstance(screened, Refused):

@@ -1,0 +1,132 @@
+"""Letting a paused task go on, and starting an ended one again."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+
+from temporalio import client as temporalio
+from temporalio.exceptions import WorkflowAlreadyStartedError
+
+from outlast.client import stored
+from outlast.client.inputs import message_content
+from outlast.client.launch import Launcher
+from outlast.client.steering import was_sent
+from outlast.core.contracts import STATUS_MEMO, Limits, Say
+from outlast.core.error_kinds import BAD_INPUT, TASK_ENDED
+from outlast.core.errors import Outage, OutlastError
+from outlast.core.media import MediaSource
+from outlast.core.protocol import PROTOCOL_MEMO
+from outlast.engine import signals
+from outlast.engine.requests import request_from_input
+from outlast.storage.checkpoints.message_log import MessageLog
+from outlast.storage.checkpoints.records import Request
+from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.checkpoints.uses import Use
+from outlast.temporal import rpc
+
+ENDING_TIMEOUT_S = 30
+ENDING_POLL_S = 0.1
+
+
+class Resumer(Launcher):
+    async def resume(
+        self,
+        task: str,
+        message: str | None = None,
+        *,
+        media: Sequence[MediaSource] = (),
+        limits: Limits | None = None,
+        agent: str | None = None,
+        by: str | None = None,
+        message_id: str | None = None,
+        project: str | None = None,
+    ) -> None:
+        """Let a paused task go on, or start an ended one again from its last checkpoint.
+
+        With a message, calls that had not run when the task ended are not run: the model hears it first.
+        A completed task goes on only with a message or another agent.
+        """
+        task_store, limits = self._task_store(task), limits or Limits()
+        content = await message_content(message, media)
+        if content:
+            await was_sent(MessageLog(task_store), message_id, content)
+        # The task may end or start between two requests. With an id, the message can be sent both ways.
+        say = await self._message(task_store, content, by, id=message_id or secrets.token_hex(8))
+        while True:
+            if await self._is_under_way(task):
+                if agent or limits != Limits():
+                    raise OutlastError(
+                        "still_running", f"Task {task} has not ended, so its limits and agent stand"
+                    )
+                if await self._unpause(task_store, say if message or media else None):
+                    return None
+            else:
+                with suppress(WorkflowAlreadyStartedError):
+                    return await self._start_again(task_store, say, agent, limits, project)
+
+    async def _is_under_way(self, task: str) -> bool:
+        """False once the task has ended. One that is about to is waited for."""
+        for _ in range(round(ENDING_TIMEOUT_S / ENDING_POLL_S)):
+            description = await self._describe(task)
+            if not (description and rpc.is_open(description)):
+                return False
+            cancelled = description.raw_description.workflow_extended_info.cancel_requested
+            if not (cancelled or (await rpc.published_status(description)).ended):
+                return True
+            if not {PROTOCOL_MEMO, STATUS_MEMO} & set(description.raw_info.memo.fields):
+                await self._terminate_unbegun(description)
+            await asyncio.sleep(ENDING_POLL_S)
+        raise Outage("still_ending", f"Task {task} is still ending, which needs a worker; try again then")
+
+    async def _terminate_unbegun(self, run: temporalio.WorkflowExecutionDescription) -> None:
+        """A cancelled run that no worker has seen has nothing to clean up, so it needs no worker to end."""
+        handle = (await self.temporal()).get_workflow_handle(run.id, run_id=run.run_id)
+        with suppress(temporalio.RPCError):
+            await handle.terminate(reason="Cancelled before it began", rpc_timeout=rpc.RPC_TIMEOUT)
+
+    async def _unpause(self, task_store: TaskStore, say: Say | None) -> bool:
+        """False if the task has ended meanwhile."""
+        try:
+            if say:
+                await self._send(task_store, "say", say)
+            await self._signal(task_store.task, "resume")
+        except OutlastError as error:
+            if error.kind != TASK_ENDED:
+                raise
+            return False
+        return True
+
+    async def _start_again(
+        self, task_store: TaskStore, say: Say | None, agent: str | None, limits: Limits, project: str | None
+    ) -> None:
+        ended = await self._describe(task_store.task)
+        request = await asyncio.to_thread(task_store.request) or await self._first_request(task_store, ended)
+        await asyncio.to_thread(task_store.uses.add, Use(kind="start"))
+        if ended:
+            await signals.store_signals(await self.temporal(), task_store, ended.run_id)
+        project = project or await self._project_of(task_store)
+        run_id = await self._start_workflow(
+            request, project, again=True, like=ended, say=say, agent=agent, limits=limits
+        )
+        if say:
+            await self._store_at_once(task_store, run_id)
+
+    async def _first_request(
+        self, task_store: TaskStore, ended: temporalio.WorkflowExecutionDescription | None
+    ) -> Request:
+        """Only history has the request of a task that a service started, until a worker has begun it."""
+        await asyncio.to_thread(task_store.uses.refuse_if_collected)
+        if not ended:
+            raise stored.unknown_task(task_store.task)
+        client = await self.temporal()
+        given = await signals.input_of(client, await signals.history(client, ended.id, ended.run_id))
+        if (await rpc.published_status(ended)).agent or (given and given.stored):
+            raise stored.wrong_store(task_store)
+        if not given:
+            raise OutlastError(BAD_INPUT, f"Task {ended.id} was started with bad input; start it again")
+        return await asyncio.to_thread(
+            lambda: task_store.add_request(
+                request_from_input(task_store, self.snapshots, given, ended.task_queue)
+            )
+        )

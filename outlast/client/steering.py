@@ -1,0 +1,145 @@
+"""Messages, events, pausing and cancelling: what is sent to a task that has not ended."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from temporalio import client as temporalio
+
+from outlast.client import stored
+from outlast.client.inputs import checked, message_content
+from outlast.client.reader import Reader
+from outlast.core.contracts import Say, SentEvent, plain_json
+from outlast.core.error_kinds import BAD_INPUT, TASK_ENDED, WRONG_STORE
+from outlast.core.errors import Error, OutlastError
+from outlast.core.media import MediaSource
+from outlast.core.text import preview
+from outlast.engine import signals
+from outlast.storage.checkpoints.message_log import MessageLog
+from outlast.storage.checkpoints.records import StoredMessage
+from outlast.storage.checkpoints.task_store import TaskStore, content_digest
+from outlast.temporal import rpc
+
+logger = logging.getLogger(__name__)
+
+MAX_INLINE_MESSAGE = 1000
+MAX_SIGNAL_BYTES = 500_000
+
+
+class Steering(Reader):
+    async def say(
+        self,
+        task: str,
+        text: str,
+        *,
+        media: Sequence[MediaSource] = (),
+        by: str | None = None,
+        id: str | None = None,
+        reply_to: str | None = None,
+    ) -> None:
+        """The agent reads it before its next model call. If a question is open, this answers it.
+
+        A message that is sent again with the same `id` is read once. With `reply_to`, it is refused if
+        that question is no longer open.
+        """
+        task_store, content = self._task_store(task), await message_content(text, media)
+        say = await self._message(task_store, content, by, id=id, reply_to=reply_to)
+        assert say and content
+        if await was_sent(MessageLog(task_store), id, content):
+            return
+        if reply_to and (description := await self._describe(task)) and rpc.is_open(description):
+            question = (await rpc.published_status(description)).question
+            if not question or question.id != reply_to:
+                raise OutlastError(
+                    "question_closed", f"Task {task} has no open question {preview(reply_to)!r}"
+                )
+        if await self._send(task_store, "say", say):
+            await was_sent(MessageLog(task_store), id, content)  # Another sender may have taken the id.
+
+    async def send(self, task: str, name: str, data: Any = None, *, id: str | None = None) -> None:
+        """Send an event to the tool `wait_for_event`. One that comes early is kept."""
+        try:
+            data = plain_json(data)
+        except ValueError as error:
+            raise OutlastError(BAD_INPUT, f"data: {error}") from None
+        task_store, event = self._task_store(task), checked(SentEvent, name=name, data=data, id=id)
+        log, content = MessageLog(task_store, name), signals.stored_event(event, "")
+        if len(content.text.encode()) > MAX_SIGNAL_BYTES:
+            raise OutlastError("too_long", f"The event's data is over {MAX_SIGNAL_BYTES:,} bytes")
+        if not await was_sent(log, id, content) and await self._send(task_store, "event", event):
+            await was_sent(log, id, content)
+
+    async def pause(self, task: str) -> None:
+        """Stop after the step under way, and release the sandbox."""
+        await self._signal(task, "pause")
+
+    async def cancel(self, task: str) -> None:
+        """End the task, and any command that it is running. Its last checkpoint stays."""
+        await self._tell(task, lambda handle: handle.cancel(rpc_timeout=rpc.RPC_TIMEOUT))
+
+    async def _message(
+        self, task_store: TaskStore, content: StoredMessage | None, by: str | None, **ids: str | None
+    ) -> Say | None:
+        """A long text, or one with media, goes to the store, so that workflow history stays small."""
+        if content is None:
+            return None
+        say = checked(Say, text=content.text, by=by, **ids)
+        if len(say.text) <= MAX_INLINE_MESSAGE and not content.media:
+            return say
+        description = await self._describe(task_store.task)
+        if description and not await asyncio.to_thread(task_store.request):
+            if (await rpc.published_status(description)).agent:
+                raise stored.wrong_store(task_store)
+            if content.media or len(say.text.encode()) > MAX_SIGNAL_BYTES:
+                message = f"{stored.wrong_store(task_store)}, or wait until a worker has begun the task"
+                raise OutlastError(WRONG_STORE, message)
+            return say
+        name = await asyncio.to_thread(task_store.add_text, content)
+        return say.model_copy(update={"text": preview(say.text, 200), "stored": name})
+
+    async def _send(self, task_store: TaskStore, name: str, body: Say | SentEvent) -> bool:
+        """Temporal gives the order. Returns whether the store has it already."""
+        run_id = await self._signal(task_store.task, name, body.model_dump(mode="json", exclude_none=True))
+        return await self._store_at_once(task_store, run_id)
+
+    async def _store_at_once(self, task_store: TaskStore, run_id: str) -> bool:
+        """So that what the run was sent outlasts it, even with no worker."""
+        try:
+            if await asyncio.to_thread(task_store.request):
+                await signals.store_signals(await self.temporal(), task_store, run_id)
+                return True
+        except Error as error:
+            logger.debug("A worker will store the message, which Temporal has: %s", error)
+        return False
+
+    async def _signal(self, task: str, name: str, *body: object) -> str:
+        return await self._tell(
+            task, lambda handle: handle.signal(name, args=body, rpc_timeout=rpc.RPC_TIMEOUT)
+        )
+
+    async def _tell(
+        self, task: str, send: Callable[[temporalio.WorkflowHandle[Any, Any]], Awaitable[None]]
+    ) -> str:
+        """Returns the id of the run that was open."""
+        self._task_store(task)
+        if (description := await self._describe(task)) and rpc.is_open(description):
+            with rpc.explained():
+                try:
+                    await send((await self.temporal()).get_workflow_handle(task))
+                    return description.run_id
+                except temporalio.RPCError as error:
+                    if not rpc.is_gone(error):
+                        raise
+        state = (await self.status(task)).state
+        raise OutlastError(TASK_ENDED, f"Task {task} has ended ({state}); `outlast resume` starts it again")
+
+
+async def was_sent(log: MessageLog, message_id: str | None, content: StoredMessage) -> bool:
+    """An id stands for its whole message, so one that was sent with other content is an error."""
+    if not message_id or (number := await asyncio.to_thread(log.number_of, message_id)) is None:
+        return False
+    earlier = await asyncio.to_thread(log.get, number)
+    if earlier and content_digest(earlier) != content_digest(content):
+        raise OutlastError("id_reused", f"The id {preview(message_id)!r} was sent with other content")
+    return True
