@@ -212,7 +212,7 @@ async def resume(
     limits = options.limits(max_turns, max_tokens, max_seconds, max_cost)
     with connected() as stack:
         client, before = stack.client, await stack.client.status(task)
-        if before.state == "completed" and not (message or media):
+        if before.state == "completed" and not (message or media) and agent in (None, before.agent):
             raise OutlastError("task_ended", f"Task {task} is completed; give it a message to go on with")
         if watch or app or (stack.server and not await stack.has_worker(task)):
             async with stack.working(app, task, agent):
@@ -256,6 +256,7 @@ async def fork(
             task,
             step,
             say=say,
+            media=media or [],
             agent=agent,
             id=id,
             limits=limits,

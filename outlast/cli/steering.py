@@ -53,6 +53,10 @@ def say(
     reply_to: Annotated[
         str | None, Option(metavar="QUESTION", help="Refuse the message unless this question is still open.")
     ] = None,
+    id: Annotated[
+        str | None,
+        Option("--id", metavar="ID", help="A message that is sent twice with one id is read once."),
+    ] = None,
     by: options.By = None,
 ) -> Work:
     """Answer the open question, or send a message that the agent reads before its next model call."""
@@ -60,7 +64,9 @@ def say(
 
     async def work() -> None:
         with connected() as stack:
-            await stack.client.say(task, message, media=media or [], by=options.who(by), reply_to=reply_to)
+            await stack.client.say(
+                task, message, media=media or [], by=options.who(by), id=id, reply_to=reply_to
+            )
             terminal.note(f"Sent to {task}.")
             await stack.warn_if_no_worker(task)
 

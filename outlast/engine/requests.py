@@ -48,7 +48,7 @@ def check_same_request(
     same = {name: getattr(stored, name) == getattr(again, name) for name in _COPIED}
     same["media"] = stored.media == again.media
     same["origin"] = stored.forked_from == again.forked_from
-    same["say"] = only is not None or stored.first_message == again.first_message
+    same["say"] = stored.first_message == again.first_message
     same["workspace"] = len(stored.workspaces) == len(given.workspaces) and all(
         asked.task == origin.task and asked.step in (None, origin.step)
         for asked, origin in zip(given.workspaces, stored.workspaces, strict=True)

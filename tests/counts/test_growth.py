@@ -5,7 +5,9 @@ import functools
 import operator
 from datetime import timedelta
 
-from outlast import Agent, tool
+import pytest
+
+from outlast import Agent, OutlastError, tool
 from outlast.client import watch
 from outlast.client.maintenance import check, gc
 from outlast.engine.sandboxes import sweep
@@ -38,6 +40,25 @@ async def test_watching_a_waiting_task_asks_nothing_of_the_store(deployment, met
     assert (meter.requests, len(polls)) == (0, 1)
     await deployment.client.approve(task, approval.id)
     assert (await watching)[-1].status.result == "Done."
+
+
+async def test_an_unknown_approval_costs_the_same_however_long_the_task(deployment, meter):
+    async def requests_for(steps):
+        task, state = (
+            TaskStore(deployment.client.store, f"long-{steps}"),
+            TaskState(agent="a", next="done", nonce=""),
+        )
+        task.add_request(Request(task=task.task, prompt="Work."))
+        for step in range(steps):
+            task.add_checkpoint(
+                Checkpoint(task=task.task, step=step, kind="tool", agent="a", summary="", state=state)
+            )
+        meter.clear()
+        with pytest.raises(OutlastError, match="no open approval"):
+            await deployment.client.approve(task.task, "0" * 16)
+        return meter.requests
+
+    assert await requests_for(50) == await requests_for(1) == 2
 
 
 async def test_sweeping_a_sandbox_in_use_asks_nothing_of_the_store_and_ever_less_of_temporal(

@@ -4,30 +4,17 @@ import asyncio
 import uuid
 
 import pytest
-from temporalio.client import Client as TemporalClient
-from temporalio.client import WorkflowFailureError
 
 from outlast import Agent, OutlastError, tool
 from outlast.testing import call
 from tests.support.servers import Temporal
 from tests.support.waiting import until_async
+from tests.tasks.support import failure_of, start
 
 
 @tool(needs_approval=True)
 def deploy(target: str) -> str:
     return "shipped"
-
-
-async def start(deployment, *args, id=None):
-    plain = await TemporalClient.connect(deployment.temporal.address)
-    queue = deployment.client.settings.task_queue
-    return await plain.start_workflow("AgentTask", args=args, id=id or uuid.uuid4().hex, task_queue=queue)
-
-
-async def failure_of(handle):
-    with pytest.raises(WorkflowFailureError) as failure:
-        await handle.result()
-    return failure.value.cause
 
 
 async def test_plain_json_starts_queries_and_approves(deployment):

@@ -15,13 +15,6 @@ from outlast.testing import call, error, say
 from tests.support.waiting import until_async
 
 
-@pytest.fixture
-def gate(deployment):
-    gate = threading.Event()
-    yield gate
-    gate.set()
-
-
 @tool(needs_approval=True)
 def deploy() -> str:
     return "shipped"

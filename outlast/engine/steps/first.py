@@ -22,6 +22,8 @@ from outlast.storage.checkpoints.manifest import Resolved
 from outlast.storage.checkpoints.records import Checkpoint, Request, TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
 
+_MAY_CHANGE_AT_RESUME = {"agent", "limits", "say"}
+
 
 def stored_request(
     runtime: Runtime, task_store: TaskStore, stored: Request | None, given: TaskInput
@@ -35,10 +37,10 @@ def stored_request(
     if stored is None:
         stored = task_store.add_request(request)
         fault_point("request.stored")
-    # Starting an id again resumes its task, perhaps with the prompt alone, or other limits or another agent.
-    check_same_request(
-        runtime.snapshots, stored, request, given, only=given.model_fields_set - {"agent", "limits"}
-    )
+    # Starting an id again resumes its task. That takes the whole request, or else the prompt alone.
+    fields = TaskInput.model_fields.keys() - _MAY_CHANGE_AT_RESUME
+    is_prompt_alone = given.model_dump(include=fields, exclude_defaults=True).keys() == {"prompt"}
+    check_same_request(runtime.snapshots, stored, request, given, {"prompt"} if is_prompt_alone else fields)
     return stored
 
 
