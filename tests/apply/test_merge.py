@@ -58,6 +58,9 @@ async def test_every_kind_of_change_arrives_and_the_users_own_stay(start, repo):
         ("sed -i 1d a.txt", "sed -i '1s/$/!/' a.txt", "a.txt", "the changes overlap"),
         ("rm a.txt", "echo more >> a.txt", "a.txt", "the task removed it"),
         ("echo more >> a.txt", "rm a.txt", "a.txt", "you removed"),
+        ("echo more >> a.txt", "rm a.txt; mv src/b.txt b.txt", "a.txt", "you removed"),
+        ("echo more >> a.txt", "mv a.txt ignored.log", "a.txt", "you removed"),
+        ("mv a.txt theirs.txt", "mv a.txt ours.txt", "a.txt", "you moved it to ours.txt"),
         ("echo 1 > new", "echo 2 > new", "new", "both made it"),
         (r"printf '\0' >> a.txt", "sed -i 1d a.txt", "a.txt", "it is binary"),
         ("mkdir new; touch new/x", "touch new", "new/x", "a directory in the task"),
@@ -75,6 +78,23 @@ async def test_a_conflict_is_named_and_changes_nothing(start, repo, user, theirs
     assert why in caught.value.conflicts.pop(repo / path)
     assert not caught.value.conflicts
     assert (contents(repo), contents(user)) == before
+
+
+@pytest.mark.parametrize("is_checkout", [True, False])
+async def test_a_change_follows_a_file_that_the_user_moved(start, repo, is_checkout):
+    write_tree(repo, {"src/b.txt": "b\n"})
+    if not is_checkout:
+        shutil.rmtree(repo / ".git")
+    task = start(repo).does("sed -i 's/line 2$/two/' a.txt; echo more >> src/b.txt")
+    sh(repo, "mv src lib; mv a.txt renamed.txt; sed -i 's/line 19/nineteen/' renamed.txt")
+
+    assert await task.applied() == {"renamed.txt": "merged", "b.txt": "modified"}
+    assert await task.does("sed -i 's/line 9/nine/' a.txt").applied() == {"renamed.txt": "merged"}
+
+    edited = LINES.replace("line 2\n", "two\n").replace("line 9", "nine").replace("line 19", "nineteen")
+    assert (repo / "renamed.txt").read_text() == edited
+    assert (repo / "lib/b.txt").read_text() == "b\nmore\n"
+    assert not {"a.txt", "src"} & contents(repo).keys()
 
 
 async def test_a_failure_half_way_is_undone(start, repo, monkeypatch):

@@ -115,7 +115,7 @@ class Applier:
         own = share_out(self._targets, sorted(bases)).get(target, [])
         changes = {path: TaskChange(bases[path], file_at(end, path)) for path in own}
         new = {path: change for path, change in changes.items() if not same_file(end, *change)}
-        return DirectoryMerge(end, target, new, own_directories(self._task_store.store))
+        return DirectoryMerge(start, end, target, new, own_directories(self._task_store.store))
 
     def _attached_but_ignored(self) -> list[str]:
         paths = (path for path in self._changes.ignored if not in_git(path) and "__pycache__" not in path)

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outlast.client.apply.edits import Edit
+from outlast.client.apply.moves import find_moves
 from outlast.client.apply.targets import Target
-from outlast.client.changes import is_executable
+from outlast.client.changes import is_executable, is_in_git
 from outlast.manifests.git.repository import is_git_dir
 from outlast.storage.snapshots import Entry
 from outlast.storage.snapshots.changes import CHUNK_BYTES
@@ -31,9 +32,14 @@ class DirectoryMerge:
     """The user's files are "ours", and the task's are "theirs"."""
 
     def __init__(
-        self, tree: Tree, target: Target, changes: Mapping[str, TaskChange], private: Collection[Path]
+        self,
+        start: Tree,
+        end: Tree,
+        target: Target,
+        changes: Mapping[str, TaskChange],
+        private: Collection[Path],
     ) -> None:
-        self._tree, self._target, self._changes, self._private = tree, target, changes, private
+        self._tree, self._target, self._changes, self._private = end, target, changes, private
         self._names = cache(_names_in)
         self._removed: set[Path] = set()
         self.edits: list[Edit] = []
@@ -41,6 +47,7 @@ class DirectoryMerge:
 
         renamed = self._contested_renames()
         moved_from = {new: old for old, new in renamed.items()}
+        moved_by_user = self._moved_by_user(start, but=renamed)
         # Removals first, since they may make way for something else.
         for path, (base, theirs) in sorted(changes.items(), key=lambda item: item[1].theirs is not None):
             local = target.place(path)
@@ -51,7 +58,11 @@ class DirectoryMerge:
                         local, changes[old].base, local if self._stat(local) else target.place(old), theirs
                     )
                 elif theirs:
-                    self._write(local, base, local, theirs)
+                    now_at = moved_by_user.get(path, local)
+                    self._write(now_at, base, now_at, theirs)
+                elif path in moved_by_user:
+                    place = moved_by_user[path].relative_to(target.root)
+                    raise _Conflict(f"you moved it to {place}, and the task removed it or moved it elsewhere")
                 elif base and (ours := self._stat(local)):
                     self._remove(local, ours, base, is_renamed=path in renamed)
             except _Conflict as conflict:
@@ -65,12 +76,26 @@ class DirectoryMerge:
         touched = [
             old for old in removed if not (self._stat(place(old)) and self._matches(place(old), removed[old]))
         ]
-        found = Renames(self._tree, removed, added).find(touched)
+        found = Renames(self._tree.content, removed, added).find(touched)
         return {
             old: new
             for old, new in found.items()
             if bool(self._stat(place(old))) != bool(self._stat(place(new)))
         }
+
+    def _moved_by_user(self, start: Tree, but: Collection[str]) -> dict[str, Path]:
+        """Where the user has moved files that the task changed."""
+        target = self._target
+        bases = {path: base for path, (base, _) in self._changes.items() if base and base.kind == "file"}
+        missing = [path for path in bases if path not in but and not self._stat(target.place(path))]
+        if target.is_file or not missing:
+            return {}
+        attached = {
+            path: entry
+            for path, entry in start.stack.flatten().items()
+            if entry.kind == "file" and target.holds(path) and not is_in_git(path)
+        }
+        return find_moves(missing, attached | bases, self._tree, target, self._private)
 
     def _remove(self, local: Path, ours: os.stat_result, base: Entry, is_renamed: bool) -> None:
         if not (is_renamed or self._matches(local, base)):
@@ -84,7 +109,7 @@ class DirectoryMerge:
         root, replaced, ours = self._target.root, self._stat(local), self._stat(source)
         if ours is None:
             if base:
-                raise _Conflict("you removed or moved it, and the task changed it")
+                raise _Conflict("you removed it, and the task changed it")
             mode = 0o777 if is_executable(theirs) else 0o666
             self.edits.append(Edit(root, local, "added", None, self._content(theirs), mode))
             return

@@ -103,7 +103,7 @@ class FileMerge:
                 removed[path] = before
             elif after and is_file(after) and not is_file(before) and not self._is_by_product(path):
                 added[path] = after
-        return Renames(side, removed, added).find(missing)
+        return Renames(side.content, removed, added).find(missing)
 
     @cached_property
     def _our_changes(self) -> list[str]:

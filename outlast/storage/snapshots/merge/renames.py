@@ -8,7 +8,6 @@ from functools import lru_cache
 
 from outlast.storage.snapshots.changes import CHUNK_BYTES
 from outlast.storage.snapshots.contracts import Entry
-from outlast.storage.snapshots.tree import Tree
 
 MIN_SIMILARITY = 0.5
 MAX_CANDIDATES = 64
@@ -18,8 +17,10 @@ MAX_CANDIDATES = 64
 class Renames:
     """Those of one side, among the files that it removed and those that it added."""
 
-    def __init__(self, tree: Tree, removed: Mapping[str, Entry], added: Mapping[str, Entry]) -> None:
-        self._tree, self._removed, self._added = tree, removed, added
+    def __init__(
+        self, read: Callable[[Entry], bytes], removed: Mapping[str, Entry], added: Mapping[str, Entry]
+    ) -> None:
+        self._read, self._removed, self._added = read, removed, added
         self._lines: Callable[[Entry], Counter[bytes]] = lru_cache(2 * MAX_CANDIDATES)(self._read_lines)
 
     def find(self, paths: Iterable[str]) -> dict[str, str]:
@@ -56,4 +57,4 @@ class Renames:
         return shared / max(one.size, other.size)
 
     def _read_lines(self, entry: Entry) -> Counter[bytes]:
-        return Counter(self._tree.content(entry).splitlines(keepends=True))
+        return Counter(self._read(entry).splitlines(keepends=True))
