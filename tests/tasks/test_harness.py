@@ -134,6 +134,21 @@ async def test_protect_holds_when_a_sandbox_is_saved(deployment):
     assert "protected paths" in deployment.model.requests[-1].last_result
 
 
+async def test_setup_may_change_protected_paths(deployment):
+    model = deployment.script(
+        [call("shell", command="cat tests/data | tee copy") + call("shell", command="rm tests/data"), "Done."]
+    )
+    sandbox = Sandbox(setup=["echo made >> tests/data"])
+    await deployment.serve(
+        Agent("coder", sandbox=sandbox, protect=["tests/**"], verify="cmp copy tests/data")
+    )
+    status = await deployment.client.run("Fix it", manifest=manifest({"tests/a.py": ""}))
+
+    read, removed = model.requests[1].results
+    assert read == "made\n" and "protected paths" in removed
+    assert (status.state, await deployment.text(status.id, "tests/data")) == ("completed", "made\n")
+
+
 async def test_a_glob_that_matches_nothing_is_a_warning(deployment):
     deployment.script(["Done."])
     await deployment.serve(Agent("coder", protect=["tests/**"], sandbox_tools=False))

@@ -15,11 +15,12 @@ from outlast.engine.sandboxes.overlays import keeps_home, keeps_temporary_files
 from outlast.engine.sandboxes.profile import profile_of
 from outlast.engine.sandboxes.programs import known_programs
 from outlast.engine.steps.network import CommandNetwork
+from outlast.engine.transitions import with_warnings
 from outlast.guest.secrets import Masker, as_text
 from outlast.sandboxes.guest_client import Stale
-from outlast.sandboxes.operations import Operation, Outcome, Read, Shell, ViewImage
+from outlast.sandboxes.operations import Operation, Outcome, Read, Shell, Sync, ViewImage
 from outlast.storage.checkpoints.live import LiveOutput
-from outlast.storage.checkpoints.records import CallResult
+from outlast.storage.checkpoints.records import CallResult, Checkpoint
 
 MAX_LOSSES = 4
 """How often a command may take its sandbox down with it before the model is told."""
@@ -46,6 +47,16 @@ async def run_command(ctx: StepContext, key: str, operation: Operation, *, live:
     except Stale:
         await ctx.confirmed()  # Only then may this worker replace the sandbox.
         return await _run(ctx, key, operation, live, reuse=False)
+
+
+async def run_setup(ctx: StepContext, key: str) -> Checkpoint:
+    """A step that only starts the sandbox, and stores what the agent's setup commands changed."""
+    result = await run_command(ctx, key, Sync())
+    if result.is_error:
+        raise OutlastError("setup_failed", f"What the setup commands did cannot be kept. {result.text}")
+    state = with_warnings(ctx.state.but(notices=(*ctx.state.notices, *result.notices)), result.warnings)
+    files = {"workspace": result.workspace, "home": result.home, "sandbox": result.sandbox}
+    return ctx.checkpoint("sandbox", "ran the setup commands", state, **files)
 
 
 async def _run(ctx: StepContext, key: str, operation: Operation, live: bool, reuse: bool) -> CallResult:
@@ -118,5 +129,5 @@ def _notices(ctx: StepContext, outcome: Outcome) -> Iterator[str]:
 
 def _may_write_to_a_mount(ctx: StepContext, operation: Operation) -> bool:
     """Restoring the workspace would not undo that."""
-    only_reads = isinstance(operation, Read | ViewImage)
+    only_reads = isinstance(operation, Read | ViewImage | Sync)
     return not only_reads and any(not mount.read_only for mount in ctx.state.mounts)

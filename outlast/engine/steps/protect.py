@@ -8,8 +8,16 @@ from outlast.agents.protection import Protection
 from outlast.core.text import preview
 from outlast.engine.context import StepContext
 from outlast.engine.sandboxes.overlays import homes_at
+from outlast.engine.sandboxes.profile import setup_of
 from outlast.storage.checkpoints.records import CallResult
 from outlast.storage.snapshots import Snapshot
+
+
+def needs_setup_step(ctx: StepContext) -> bool:
+    """What `setup` changes is usually stored with the first call, which would then be undone for it."""
+    if not (ctx.state.protected and ctx.state.pending[0].in_sandbox):
+        return False
+    return setup_of(ctx.sandbox_agent) not in ("", *(ctx.parent.sandbox.set_up if ctx.parent.sandbox else ()))
 
 
 async def violations(ctx: StepContext, workspace: Snapshot | None) -> list[str]:
@@ -23,10 +31,7 @@ async def undo_violations(ctx: StepContext, result: CallResult) -> CallResult:
     if not (paths := await violations(ctx, result.workspace)):
         return result
     # The sandbox is given up, which also ends any process that would change the paths again.
-    set_up = ctx.parent.sandbox.set_up if ctx.parent.sandbox else ()
-    sandbox = result.sandbox and result.sandbox.but(
-        workspace_token=None, workspace=ctx.parent.workspace.id, set_up=set_up
-    )
+    sandbox = result.sandbox and result.sandbox.but(workspace_token=None, workspace=ctx.parent.workspace.id)
     return result.but(
         is_error=True,
         workspace=None,

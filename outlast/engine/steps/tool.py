@@ -19,7 +19,7 @@ from outlast.engine import transitions
 from outlast.engine.context import StepContext, StepOutcome
 from outlast.engine.steps import approvals, hooks, limits, protect, waits
 from outlast.engine.steps.calls import call_of, screen
-from outlast.engine.steps.commands import SaveFirst, run_command
+from outlast.engine.steps.commands import SaveFirst, run_command, run_setup
 from outlast.engine.steps.delegate import delegate
 from outlast.engine.steps.functions import earlier_result, run_function
 from outlast.engine.steps.save import retire
@@ -43,6 +43,8 @@ async def run_tool(ctx: StepContext) -> StepOutcome:
         await approvals.store_decision(ctx, ctx.decision)
 
     try:
+        if protect.needs_setup_step(ctx):
+            return await run_setup(ctx, key)
         settled = (await _join_side_by_side(ctx) if pending.parallel else None) or await _settle(ctx, pending)
     except SaveFirst:
         return await retire(ctx)
