@@ -64,6 +64,11 @@ class ChangeSet:
             for path, status in scan.found.items()
             if status.st_ino in written or not self._is_unchanged(path, status, groups.get(path, ""))
         ]
+        if self._secrets:
+            from .git_objects import refuse_secrets
+
+            new = (path for path in paths if path not in self._old and stat.S_ISREG(scan.found[path].st_mode))
+            refuse_secrets(self.tree, new, self._secrets)
         for path in sorted(paths, key=lambda path: path.split("/")):
             try:
                 yield from self._read(path, scan.found[path], groups.get(path, ""))

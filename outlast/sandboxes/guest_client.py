@@ -216,7 +216,7 @@ def _expect(frame: Frame, *types: str) -> Frame:
         raise Stale(message)
     if kind == "superseded":
         raise Superseded(message)
-    if kind in ("setup_failed", "workspace_limit", "restore_failed"):
+    if kind in ("setup_failed", "workspace_limit", "bad_snapshot", "restore_failed"):
         raise OutlastError(kind, message)
     raise SandboxLost(f"The sandbox's guest failed: {message}")
 

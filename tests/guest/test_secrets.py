@@ -2,6 +2,7 @@
 
 import pytest
 
+from outlast import OutlastError
 from outlast.sandboxes.operations import ApplyPatch, Edit, Read, Write
 from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
 from tests.guest.harness import PYTHON, Box
@@ -39,9 +40,24 @@ async def test_a_secret_in_a_text_file_is_stored_as_a_placeholder(box):
 async def test_a_value_that_the_user_attached_stays_in_that_file(fresh):
     attached = Change("compose.yml", "file", 0o644, 0, 16, content=[b"image: postgres\n"])
     box = await fresh.load([attached], secrets={"PASSWORD": "postgres"})
-    await box.run("echo more >> compose.yml; echo $PASSWORD > new")
+    await box.run("echo more >> compose.yml; echo $PASSWORD > new; git init -q; git add compose.yml")
     assert box.snapshot.read("compose.yml") == b"image: postgres\nmore\n"
     assert b"postgres" not in box.snapshot.read("new")
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "echo key=$TOKEN > .env; git add .env; git rm -qf .env",
+        f"(yes | head -c {2 * CHUNK_BYTES - 18}; echo $TOKEN) > log; git add log",
+        'git commit -q --allow-empty -m "Use $TOKEN"',
+        "cd; git init -q --bare kept; echo $TOKEN | git -C kept hash-object -w --stdin",
+    ],
+)
+async def test_a_step_that_gives_git_a_secret_is_refused(box, script):
+    assert (await box.run("git init -q; echo harmless > a; git add a; git commit -qm first")).ok
+    with pytest.raises(OutlastError, match="staged or committed"):
+        await box.run(script)
 
 
 async def test_a_mask_is_never_written_in_place_of_its_secret(box):
