@@ -118,15 +118,8 @@ def developer(project):
 
 @pytest.mark.acceptance
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize(
-    ("make", "provider"),
-    [
-        (flask, "local"),
-        (node, "local"),
-        (node, "docker"),
-        pytest.param(flask, "docker", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.parametrize("provider", ["local", "docker"])
+@pytest.mark.parametrize("make", [flask, node])
 async def test_fix_the_failing_test(deployment, tmp_path, make, provider):
     installing, worker_is_dead = threading.Event(), threading.Event()
 
