@@ -30,8 +30,10 @@ async def test_the_branch_has_the_agents_commits_and_then_the_rest(start, repo, 
     )
     before = working_state(repo)
 
-    [branch] = (await task.apply(branch="fix")).branches
+    applied = await task.apply(branch="fix")
 
+    [branch] = applied.branches
+    assert applied.carried == []
     assert (branch.directory, branch.commit, branch.moved) == (repo, sh(repo, "git rev-parse fix"), True)
     assert log(repo) == [
         "Outlast: Fix the bug",
@@ -48,6 +50,13 @@ async def test_the_branch_has_the_agents_commits_and_then_the_rest(start, repo, 
     assert working_state(repo) == before
     assert not (tmp_path / "ran").exists()
     assert not (await task.apply(branch="fix")).branches[0].moved
+
+
+async def test_the_users_uncommitted_work_is_named_where_it_is_on_the_branch(start, repo):
+    sh(repo, "echo mine | tee -a a.txt src/b.txt kept.log untracked")
+    task = start(repo).does("git commit -qm 'Sweep it up' a.txt; echo more | tee -a src/b.txt new")
+
+    assert (await task.apply(branch="fix")).carried == [repo / "a.txt", repo / "src/b.txt"]
 
 
 async def test_a_follow_up_moves_the_branch_unless_the_user_has(start, repo):

@@ -82,6 +82,7 @@ class Applier:
 
         branches: dict[Path, Branch] = {}
         tips: dict[Path, BranchTip] = {}
+        carried: list[Path] = []
         with _os_errors_explained(), TemporaryDirectory(prefix="outlast-apply-") as scratch:
             # A submodule comes first, since the repository around it names its new commit.
             for target in sorted(repositories, key=lambda target: (-len(target.at), target.at)):
@@ -94,6 +95,7 @@ class Applier:
                 base = commits.get(top) or builder.base()  # Folders of one repository share its branch.
                 if tip := builder.build(base, shares.get(target, []), commits, rest):
                     tips[top] = tip
+                    carried += builder.carried
 
         destinations = {top: branches[top].destination(tip.commit) for top, tip in tips.items()}
         made = []
@@ -103,7 +105,7 @@ class Applier:
             made.append(
                 AppliedBranch(directory=top, name=name, commit=commit, moved=commit != branches[top].old)
             )
-        return Applied(step=self._last.step, branches=made, outside=shares.get(None, []))
+        return Applied(step=self._last.step, branches=made, carried=carried, outside=shares.get(None, []))
 
     def _plan(self, target: Target, since: int) -> DirectoryMerge:
         """A path's base is what the user had got of it by that step, which for an ignored one is nothing."""

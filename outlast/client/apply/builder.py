@@ -26,6 +26,8 @@ class CommitBuilder:
         self._end = repository_of(changes.after, target.at)
         self._first = self._start.refs.get("HEAD") if self._start else None
         """The commit that the sandbox began on."""
+        self.carried: list[Path] = []
+        """The files in which `build` could not keep the user's uncommitted work out of the commits."""
 
     def base(self) -> str | None:
         """The commit of the user's repository that the task began from."""
@@ -55,7 +57,7 @@ class CommitBuilder:
         committed = self._commits.changes(base, tip) if is_checked_out else {}
         submodules = {name for name, (old, new) in committed.items() if GITLINK in (old.mode, new.mode)}
         changed = [path for path in changed if submodules.isdisjoint(parents(self._in_repository(path)))]
-        tree = self._final_tree(tip, changed, committed.keys() - submodules)
+        tree = self._final_tree(base, tip, changed, committed.keys() - submodules)
         tree = self._commits.with_blobs(tree, self._moved_submodules(tree, inner))
 
         # With no new commits of the agent's, a later apply adds to what the earlier one left.
@@ -86,7 +88,9 @@ class CommitBuilder:
         first = self._first and self._git.commit_id(self._first)  # It is absent if the agent amended it.
         return self._commits.graft(commit, first, base, self._folder)
 
-    def _final_tree(self, tip: str | None, changed: Sequence[str], committed: Collection[str]) -> str:
+    def _final_tree(
+        self, base: str | None, tip: str | None, changed: Sequence[str], committed: Collection[str]
+    ) -> str:
         """The tree of `tip` with the task's files, less what the user had left uncommitted in them."""
         commits, before, after = self._commits, self._changes.before, self._changes.after
         paths = {self._in_repository(path): path for path in changed}
@@ -105,6 +109,10 @@ class CommitBuilder:
             for name, (in_tip, attached) in by_user.items()
             if name in by_both
         }
+        in_commits = {name: file_at(before, path) for name, path in paths.items() if name in committed}
+        swept_up = commits.changes(base, commits.with_files(base, before, in_commits))
+        carried = {*swept_up, *(name for name, blob in by_task.items() if not blob)}
+        self.carried = [self._git.directory / name for name in sorted(carried)]
         return commits.with_blobs(final, {name: blob for name, blob in by_task.items() if blob})
 
     def _moved_submodules(self, tree: str, inner: Mapping[Path, str]) -> dict[str, Blob]:

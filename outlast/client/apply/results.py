@@ -32,6 +32,8 @@ class Applied(BaseModel, frozen=True):
     """The step up to which the changes had been applied before."""
     files: list[AppliedFile] = []
     branches: list[AppliedBranch] = []
+    carried: list[Path] = []
+    """Files in which the branch also has work that the user had not committed when the task began."""
     outside: list[str] = []
     """Changed paths of the workspace that belong to none of the directories. `files` has them."""
     ignored: list[str] = []
