@@ -1,9 +1,10 @@
 """A file or directory of this machine, opened for reading."""
 
 import os
+import posixpath
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from outlast.core.settings import Settings
@@ -14,6 +15,8 @@ from outlast.manifests.selection import SECRETS_FILE, Selection
 from outlast.storage.snapshots.changes import Change
 from outlast.storage.snapshots.disk import read_tree
 from outlast.storage.stores.base import Store
+
+MANY = 4
 
 
 class _Part(NamedTuple):
@@ -96,11 +99,31 @@ def own_directories(store: Store) -> list[Path]:
 def notices(sources: list[LocalSource]) -> list[str]:
     """What the user and the model are told about files that they might expect."""
     lines = []
-    if left_out := sorted((path for source in sources for path in source.left_out), key=_by_interest):
+    if left_out := sorted(
+        (path for source in sources for path in _as_globs(source.left_out)), key=_by_interest
+    ):
         lines.append(f"Left out: {listed(left_out)} (ignored or private; --include attaches one).")
     if pointers := [path for source in sources for path in source.lfs_pointers]:
         lines.append(f"Git LFS pointers, whose content was not downloaded: {listed(pointers)}.")
     return lines
+
+
+def _as_globs(paths: list[str]) -> list[str]:
+    """Many of one kind, such as compiled files, are named once, so that they do not crowd out the others."""
+    kinds: dict[str, list[str]] = {}
+    for path in paths:
+        name = PurePosixPath(path)
+        kind = f"{name.name}/" if path.endswith("/") else f"*{name.suffix}" if name.suffix else name.name
+        kinds.setdefault(path if SECRETS_FILE.fullmatch(name.name) else kind, []).append(path)
+    return [
+        each
+        for kind, found in kinds.items()
+        for each in (found if len(found) < MANY else [join(_common_directory(found), f"**/{kind}")])
+    ]
+
+
+def _common_directory(paths: list[str]) -> str:
+    return posixpath.commonpath([posixpath.dirname(path.rstrip("/")) for path in paths])
 
 
 def _by_interest(path: str) -> tuple[bool, bool, int, str]:

@@ -129,6 +129,15 @@ def test_any_other_directory_comes_without_env_files_and_virtual_environments(at
     }
 
 
+def test_many_left_out_files_of_one_kind_are_named_as_a_glob(attach, tmp_path):
+    repo = repository(tmp_path / "repo", {".gitignore": "*.mo\n_version.py\n", "src/a.py": ""})
+    compiled = {f"src/locale/{number}/x.{end}": "" for number in range(30) for end in ("po", "mo")}
+    write_tree(repo, compiled | {"src/very/deep/down/_version.py": "", "src/very/deep/down/a.py": ""})
+
+    assert '"repo/src/locale/**/*.mo", repo/src/very/deep/down/_version.py (' in attach(repo).told
+    assert compiled.keys() <= attach(repo, include=["src/locale/**/*.mo"]).files
+
+
 def test_include_brings_just_what_it_names(attach, bench, tmp_path, monkeypatch):
     repo = repository(tmp_path / "repo", {".gitignore": ".env\nbuild\n*.log\n"})
     write_tree(repo, dict.fromkeys([".env", "build/a/keep", "build/a/drop", "build/b/x", "x/1.log"], ""))
