@@ -111,7 +111,8 @@ async def approvals(
             with connected() as stack:
                 await stack.client.status(task)  # A mistyped id must not read as "nothing waits".
     if as_json:
-        result_json(calls)
+        listed = [{"type": "approval", **dict(each)} for each in calls]
+        result_json(listed + [{"type": "question", **dict(each)} for each in questions])
         return
     if not (calls or questions):
         note("Nothing waits for a decision.")

@@ -129,6 +129,8 @@ async def test_labels_events_and_questions_without_a_terminal(deployment, task):
         return "When?" in shown and how in shown
 
     await until_async(is_in_the_inbox)
+    [listed] = await read_json("approvals", task)
+    assert (listed["type"], listed["id"], listed["text"]) == ("question", question.id, "When?")
     assert [each["id"] for each in await read_json("list", "--label", "team=a=b")] == [task]
     assert await read_json("list", "--label", "team=a") == []
     assert "KEY=VALUE" in await refusal("list", "--label", "team")
@@ -144,7 +146,7 @@ async def test_labels_events_and_questions_without_a_terminal(deployment, task):
     assert "need a `verify`" in await refusal("start", "Try", "--attempts", 2)
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 async def test_run_shows_its_attempts(deployment, task):
     deployment.script([call("shell", command="touch fixed"), "Done."])
     await deployment.serve()
