@@ -123,7 +123,7 @@ async def test_what_a_login_shell_prints_stays_out_of_the_channel(provider, rela
     assert await shell(provider, relay, "echo clean") == "clean\n"
 
 
-async def test_a_missing_key_names_the_mend(provider, monkeypatch):
+async def test_a_missing_key_names_the_fix(provider, monkeypatch):
     monkeypatch.delenv("E2B_API_KEY")
     with pytest.raises(OutlastError, match="set E2B_API_KEY"):
         await provider.check()

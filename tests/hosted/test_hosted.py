@@ -103,7 +103,7 @@ async def test_a_bad_image_is_named_and_leaves_nothing(server, provider, image, 
     assert server.running() == []
 
 
-async def test_a_wrong_key_names_the_mend(kind, new_provider, monkeypatch):
+async def test_a_wrong_key_names_the_fix(kind, new_provider, monkeypatch):
     variable = {"modal": "MODAL_TOKEN_SECRET", "e2b": "E2B_API_KEY"}[kind]
     await new_provider().check()
     monkeypatch.setenv(variable, "e2b_" + "f" * 40)

@@ -100,7 +100,7 @@ async def test_a_sweep_asks_for_a_sandboxs_tags_once(server, provider):
     assert server.requests["SandboxTagsGetV2"] == 1
 
 
-def test_a_missing_token_names_the_mend(server):
+def test_a_missing_token_names_the_fix(server):
     # In a process of its own, since the SDK keeps the client that it makes without a token.
     script = """
 import asyncio

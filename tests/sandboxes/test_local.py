@@ -27,7 +27,7 @@ def needs_root():
         pytest.skip("this test makes namespaces or mounts, which takes root")
 
 
-def keeper_of(directory):
+def supervisor_of(directory):
     [found] = [
         process
         for process in psutil.process_iter(["cwd", "cmdline"])
@@ -37,7 +37,7 @@ def keeper_of(directory):
 
 
 def processes_of(directory):
-    found = keeper_of(directory)
+    found = supervisor_of(directory)
     return [found, *found.children(recursive=True)]
 
 
@@ -90,7 +90,7 @@ async def test_a_sandbox_that_never_became_ready_is_listed_and_replaced(fleet, h
     await box.output("test ! -e old")
 
 
-@pytest.mark.parametrize("victim", [0, 1, 2], ids=["keeper", "bubblewrap", "guest"])
+@pytest.mark.parametrize("victim", [0, 1, 2], ids=["supervisor", "bubblewrap", "guest"])
 async def test_the_death_of_any_part_ends_all(fleet, home, victim):
     box = await fleet.start()
     await box.output("setsid sleep 600 >/dev/null 2>&1 &")
@@ -245,17 +245,17 @@ async def test_runtimes_that_reserve_much_memory_run_in_little(fleet, program, a
 
 
 @pytest.mark.parametrize(
-    ("complaint", "mend"),
+    ("complaint", "fix"),
     [
         ("No permissions to create new namespace", "sysctl"),
         ("Unknown option --disable-userns", "bubblewrap 0.8"),
     ],
 )
-async def test_without_isolation_it_says_how_to_get_it(fleet, home, tmp_path, monkeypatch, complaint, mend):
+async def test_without_isolation_it_says_how_to_get_it(fleet, home, tmp_path, monkeypatch, complaint, fix):
     (tmp_path / "bwrap").write_text(f"#!/bin/sh\necho 'bwrap: {complaint}' >&2\nexit 1\n")
     (tmp_path / "bwrap").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    with pytest.raises(OutlastError, match=f"{complaint}.*{mend}.*OUTLAST_SANDBOX=docker"):
+    with pytest.raises(OutlastError, match=f"{complaint}.*{fix}.*OUTLAST_SANDBOX=docker"):
         await fleet.provider.check()
     assert os.listdir(home / "sandboxes") == []
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from outlast.core import programs
 from outlast.sandboxes.config import Sandbox
 from outlast.sandboxes.provider import BucketMount
-from outlast.sandboxes.providers.host import supervisor
+from outlast.sandboxes.providers.host import linux
 from outlast.testing.fleet import Fleet
 
 ROOT = Path(__file__).parents[2]
@@ -36,10 +36,10 @@ def become(user):
     os.chown(home, user, user)
     bwrap = programs.find("bwrap").resolve()
     os.environ["PATH"] = f"{bwrap.parent}:/usr/bin:/bin"
-    supervisor._open_ways_to(
+    linux.make_reachable(
         [home, *map(os.path.realpath, (ROOT, sys.prefix, sys.base_prefix, bwrap.parents[1]))]
     )
-    supervisor._become(user)
+    linux.become(user)
 
 
 async def work(deployment, name, config, mounts, script, user=None, then_destroy=False):

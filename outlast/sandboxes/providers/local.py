@@ -10,7 +10,6 @@ import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from outlast.core import programs
 from outlast.core.errors import Outage, OutlastError
@@ -33,11 +32,9 @@ from outlast.sandboxes.providers.host.directory import (
     in_thread,
     list_directories,
 )
+from outlast.sandboxes.providers.host.plan import Jail
 from outlast.sandboxes.providers.host.sockets import connect_in, listen_in
 from outlast.sandboxes.providers.host.toolchains import find_toolchains
-
-if TYPE_CHECKING:
-    from outlast.sandboxes.providers.host.supervisor import Jail
 
 _SOCKET = "guest.sock"
 _NEEDED = [_SOCKET, *bubblewrap.WRITABLE]
@@ -66,6 +63,7 @@ class LocalProvider(Provider):
         return [*filter(find_toolchains().has, PROGRAMS)]
 
     async def check(self) -> None:
+        self.validate(Sandbox())
         name = f"check-{uuid.uuid4().hex}"
         try:
             await self.create(SandboxSpec(name, task="", config=Sandbox()))
@@ -149,20 +147,20 @@ class _Stream:
 def _refuse_what_cannot_be_held(config: Sandbox) -> None:
     if sys.platform != "linux":
         raise OutlastError("no_isolation", f"the local sandbox needs Linux: {_USE_DOCKER}")
-    for option, is_set, mend in (
+    for option, is_set, fix in (
         ("an image", config.image, "use docker, modal or e2b"),
         ("a GPU", config.gpu, "use modal"),
         ("a CPU limit", config.cpu, "use docker or modal"),
     ):
         if is_set:
-            raise OutlastError("bad_sandbox", f"the local sandbox cannot have {option}: {mend}")
+            raise OutlastError("bad_sandbox", f"the local sandbox cannot have {option}: {fix}")
     if EVERY_PUBLIC_HOST in config.hosts:
         _slirp()
 
 
 def _plan_jail(
     view: bubblewrap.View, spec: SandboxSpec, listen_fd: int, user: int | None, abandoned_after_s: float
-) -> "Jail":
+) -> Jail:
     config, restored = spec.config, spec.restored_bytes
     bwrap = programs.find("bwrap").resolve()
     libraries = bwrap.parent.parent / "lib"  # conda-forge's build loads libcap from there
@@ -190,7 +188,7 @@ def _plan_jail(
     }
 
 
-def _plan_network(jail: "Jail", policy: Policy, control_fd: int) -> None:
+def _plan_network(jail: Jail, policy: Policy, control_fd: int) -> None:
     argv, env = launch_command("local")
     jail["proxy"] = {"argv": argv, "env": env, "control_fd": control_fd, "address": PROXY_ADDRESS}
     if policy.is_open:

@@ -237,8 +237,8 @@ async def _require_python(sandbox: modal.Sandbox, image: str) -> None:
         status = await sandbox.status.aio()
         cause = _line(status.message or status.termination_reason_name or f"exit code {code}")
         if status.termination_reason in (Reason.START_FAILED, Reason.EXITED, Reason.SPEND_LIMIT):
-            mend = "check the image, the mounts and the account's limits"
-            raise OutlastError("sandbox_refused", f"Modal could not start {image} ({cause}); {mend}")
+            fix = "check the image, the mounts and the account's limits"
+            raise OutlastError("sandbox_refused", f"Modal could not start {image} ({cause}); {fix}")
         raise SandboxLost(f"The Modal sandbox ended as it started: {cause}")
 
 
@@ -293,8 +293,8 @@ def _sorted_errors() -> Iterator[None]:
     try:
         yield
     except (errors.AuthError, errors.PermissionDeniedError) as error:
-        mend = "run `modal token new`, or set MODAL_TOKEN_ID and MODAL_TOKEN_SECRET"
-        raise OutlastError("sandbox_auth", f"Modal has no token that it accepts: {mend}") from error
+        fix = "run `modal token new`, or set MODAL_TOKEN_ID and MODAL_TOKEN_SECRET"
+        raise OutlastError("sandbox_auth", f"Modal has no token that it accepts: {fix}") from error
     except _GONE as error:
         raise SandboxLost(f"The Modal sandbox is gone: {_line(error)}") from error
     except (errors.InvalidError, errors.VersionError, errors.UnimplementedError) as error:

@@ -13,7 +13,7 @@ from outlast.sandboxes.network.proxy.server import (
     accept_forever,
     in_background,
 )
-from outlast.sandboxes.providers.host.supervisor import listen_inside
+from outlast.sandboxes.providers.host.linux import listen_inside
 
 
 def serve_namespace(control: socket.socket, listener_fd: int, network_fd: int) -> None:

@@ -9,16 +9,14 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from outlast.core import programs
 from outlast.core.errors import Outage, OutlastError
 from outlast.sandboxes.provider import BucketMount
+from outlast.sandboxes.providers.host.plan import Mount
 from outlast.sandboxes.providers.host.sockets import connect_in
 from outlast.sandboxes.providers.host.supervisor import MOUNT
-
-if TYPE_CHECKING:
-    from outlast.sandboxes.providers.host.supervisor import Mount
 
 _PASSED_ON = ("PATH", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _FRESH_READS = ("--poll-interval=0", "--dir-cache-time=0s", "--attr-timeout=0s")
@@ -41,7 +39,7 @@ def point(directory: Path, index: int) -> Path:
     return directory / f"{MOUNT}{index}"
 
 
-def prepare(directory: Path, mounts: Sequence[BucketMount], *, user: int, shared: bool) -> list["Mount"]:
+def prepare(directory: Path, mounts: Sequence[BucketMount], *, user: int, shared: bool) -> list[Mount]:
     """Prove that each bucket can be read, and plan its mount. `shared` lets other users than ours in."""
     if mounts and not (sys.platform == "linux" and os.access("/dev/fuse", os.W_OK) and _fusermount()):
         raise OutlastError(

@@ -8,7 +8,6 @@ import os
 import re
 import select
 import subprocess
-import sys
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +21,7 @@ from pydantic import BaseModel, ValidationError
 from outlast.core.errors import Outage, OutlastError
 from outlast.sandboxes.provider import Listed
 from outlast.sandboxes.providers.host import buckets, supervisor
+from outlast.sandboxes.providers.host.plan import Plan
 
 _RECORD = "sandbox.json"
 _STOP_TIMEOUT_S = 30
@@ -113,13 +113,13 @@ class SandboxDirectory:
         with self._liveness_pipe() as liveness_pipe:
             return liveness_pipe is not None and (self.path / supervisor.READY).exists()
 
-    def start_supervisor(self, plan: "supervisor.Plan", pass_fds: tuple[int, ...] = ()) -> None:
+    def start_supervisor(self, plan: Plan, pass_fds: tuple[int, ...] = ()) -> None:
         os.mkfifo(self.path / supervisor.LIVENESS_PIPE, 0o600)
         # Opened here, so that a supervisor can be stopped however early this worker dies.
         liveness_pipe = os.open(self.path / supervisor.LIVENESS_PIPE, os.O_RDWR)
         try:
             done = subprocess.run(
-                [sys.executable, "-I", "-S", supervisor.__file__, *map(str, (liveness_pipe, *pass_fds))],
+                supervisor.command(liveness_pipe, *pass_fds),
                 input=marshal.dumps(dict(plan)),
                 capture_output=True,
                 cwd=self.path,

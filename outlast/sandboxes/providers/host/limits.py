@@ -1,7 +1,6 @@
 """Holds a local sandbox to its memory and its disk space, without root, cgroups or quotas: by watching it.
 
-The supervisor imports this by its path, so it imports nothing of Outlast. Processes are found
-and signalled through the sandbox's own /proc, which shows no others.
+Processes are found and signalled through the sandbox's own /proc, which shows no others.
 """
 
 from __future__ import annotations
@@ -11,11 +10,13 @@ import stat
 import time
 from contextlib import suppress
 
+from . import linux
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Iterator
 
-    from outlast.sandboxes.providers.host.supervisor import Jail
+    from .plan import Jail
 
 GUEST = "1"
 RESERVE_BYTES = 2**30
@@ -29,9 +30,8 @@ WRITTEN = (b"wchar:", b"write_bytes:")  # The first misses writes through a mapp
 
 
 class Limits:
-    def __init__(self, proc: str, jail: Jail, kill: Callable[[int], None]) -> None:
-        """`kill` takes a descriptor of a process's directory in `proc`."""
-        self._processes = Processes(proc, kill)
+    def __init__(self, proc: str, jail: Jail) -> None:
+        self._processes = Processes(proc)
         self._memory_bytes = jail["memory_bytes"]
         self._disk = DiskLimit(self._processes, jail["writable"], jail["disk_bytes"], jail["disk_mark"])
 
@@ -45,9 +45,8 @@ class Limits:
 
 
 class Processes:
-    def __init__(self, proc: str, kill: Callable[[int], None]) -> None:
+    def __init__(self, proc: str) -> None:
         self._proc = proc
-        self._kill = kill
 
     def read(self, file: str, fields: tuple[bytes, ...]) -> dict[str, list[int]]:
         """For each process, the numbers in these lines of one of its files."""
@@ -64,7 +63,7 @@ class Processes:
     def kill(self, pid: str) -> None:
         with suppress(OSError):
             process = os.open(f"{self._proc}/{pid}", os.O_RDONLY)
-            self._kill(process)
+            linux.send_signal(process, linux.SIGKILL)
             os.close(process)
 
     def _ids(self) -> list[str]:
@@ -126,12 +125,14 @@ class DiskLimit:
         used = self._measure()
         written = {pid: max(counts) for pid, counts in self._processes.read("io", WRITTEN).items() if counts}
         room = min(self._limit - used, self._free_space())
-        if room < 0 and used > self._allowed:
+        if room > 0:
+            self._allowed, self._used, self._written = used + room, used, written
+        elif used > self._allowed:
             self._kill_writers(written, growth=used - self._used)
-            self._allowed = used + SLACK_BYTES
-        else:
-            self._allowed = used + room if room > 0 else min(self._allowed, used + SLACK_BYTES)
-        self._used, self._used_at_most, self._written = used, used, written
+            self._allowed, self._used, self._written = used + SLACK_BYTES, used, written
+        else:  # What processes write within the slack adds up, however often it is measured.
+            self._allowed = min(self._allowed, used + SLACK_BYTES)
+        self._used_at_most = used
         self._rest_until = began + 2 * (time.monotonic() - began)
         return used < self._limit + max(self._limit, RUNAWAY_BYTES)
 

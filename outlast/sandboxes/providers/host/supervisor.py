@@ -1,13 +1,11 @@
 """The supervisor: a detached process that starts a sandbox's parts, and ends them all when one of them ends.
 
-It runs as a script in the sandbox's directory, with its plan on standard input. It prints `ready`, or the
-part that failed. Every sandbox waits for it to start, so it imports little and nothing of Outlast.
+It runs in the sandbox's directory, with its plan on standard input. It prints `ready`, or the part that
+failed. Every sandbox waits for it to start, so it imports little, and of Outlast only this directory.
 """
 
 from __future__ import annotations
 
-import ctypes
-import fcntl
 import marshal
 import os
 import resource
@@ -15,51 +13,13 @@ import select
 import sys
 import time
 
+from . import linux
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import TypedDict
 
-    from outlast.sandboxes.providers.host import limits as host_limits
-
-    class Mount(TypedDict):
-        argv: list[str]
-        env: dict[str, str]
-        point: str
-
-    class Proxy(TypedDict):
-        argv: list[str]
-        env: dict[str, str]
-        control_fd: int
-        address: tuple[str, int]
-
-    class DirectRoute(TypedDict):
-        slirp: list[str]
-        firewall: list[str]
-
-    class Jail(TypedDict):
-        bwrap: str
-        arguments: list[str]
-        listen_fd: int
-        sources: list[str]
-        """Paths that bubblewrap must reach."""
-        user: int | None
-        """Whom to run as, when the worker is root."""
-        memory_bytes: int
-        disk_bytes: int
-        writable: list[str]
-        """The directories that count towards `disk_bytes`."""
-        disk_mark: str
-        max_processes: int
-        proxy: Proxy | None
-        direct_route: DirectRoute | None
-
-    class Plan(TypedDict):
-        mounts: list[Mount]
-        jail: Jail | None
-        needs: list[str]
-        """Names in the directory, without which the sandbox is lost."""
-
+    from .plan import DirectRoute, Jail, Mount, Plan, Proxy
 
 LIVENESS_PIPE = "leash"
 READY = "ready"
@@ -67,25 +27,13 @@ JAIL, NETWORK, PROXY, MOUNT = "jail", "network", "proxy", "mount"
 
 _START_TIMEOUT_S = 60
 _ROUND_S = 0.5
-_SIGKILL, _SIGTERM = 9, 15
-_CLONE_NEWNS, _CLONE_NEWUSER, _CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
-_MS_RBIND, _MS_RPRIVATE = 0x5000, 0x44000
-_TUN = "/dev/net/tun"
-_PR_SET_PDEATHSIG = 1
-# By number, which is the same on every architecture: some builds of Python, such as conda's, lack both.
-_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434
-_NS_GET_USERNS, _NS_GET_PARENT = 0xB701, 0xB702
-_libc = ctypes.CDLL(None, use_errno=True)
+_BOOTSTRAP = (
+    "import sys; sys.path.append(sys.argv[1].rsplit('/', 2)[0]); from host.supervisor import main; main()"
+)
 
 
-def _call(function: str, *arguments: int | bytes | None) -> None:
-    if getattr(_libc, function)(*arguments) != 0:
-        raise OSError(f"{function}: {os.strerror(ctypes.get_errno())}")
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
+def command(liveness_pipe: int, *other_fds: int) -> list[str]:
+    return [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, __file__, *map(str, (liveness_pipe, *other_fds))]
 
 
 class Supervisor:
@@ -106,11 +54,11 @@ class Supervisor:
         env: dict[str, str] | None = None,
         fds: tuple[int, ...] = (),
         prepare: Callable[[], None] | None = None,
-        ends_by: int = _SIGKILL,
+        ends_by: int = linux.SIGKILL,
     ) -> int:
         pid = os.fork()
         if pid:
-            self.children[_pidfd(pid)] = ends_by
+            self.children[linux.pidfd(pid)] = ends_by
             return pid
         try:
             log = os.open(f"{self.part}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -120,7 +68,7 @@ class Supervisor:
                 prepare()
             for fd in fds:
                 os.set_inheritable(fd, True)
-            _call("prctl", _PR_SET_PDEATHSIG, ends_by, 0, 0, 0)
+            linux.die_with_parent(ends_by)
             os.execve(argv[0], argv, env or {})
         except OSError as error:
             os.write(2, f"{error}\n".encode())
@@ -128,7 +76,7 @@ class Supervisor:
             os._exit(1)
 
     def wait(self, timeout_s: float, *fds: int) -> list[int]:
-        """Those of the descriptors, the children and the liveness pipe that have something to tell."""
+        """Those of the descriptors, the children and the liveness pipe that are ready to read."""
         events = select.poll()
         for fd in (*fds, *self.children, self.liveness_pipe):
             events.register(fd, select.POLLIN)
@@ -140,39 +88,39 @@ class Supervisor:
         raise ChildProcessError
 
     def start_mount(self, mount: Mount) -> None:
-        self.spawn(mount["argv"], mount["env"], ends_by=_SIGTERM)
+        self.spawn(mount["argv"], mount["env"], ends_by=linux.SIGTERM)
         while not os.path.ismount(mount["point"]):
             if self.wait(0.01) or time.monotonic() > self.deadline:
                 raise ChildProcessError
 
     def start_jail(self, jail: Jail) -> None:
-        """The jail's command prints a line once it is shut in, and reads one before it goes on."""
+        """The jail's command prints a line once it is isolated, and reads one before it goes on."""
         self.part = JAIL
-        (hear, jail_says), (jail_hears, say), (info, jail_info) = os.pipe(), os.pipe(), os.pipe()
+        (from_jail, jail_stdout), (jail_stdin, to_jail), (info, jail_info) = os.pipe(), os.pipe(), os.pipe()
 
         def prepare() -> None:
-            os.dup2(jail_hears, 0)
-            os.dup2(jail_says, 1)
+            os.dup2(jail_stdin, 0)
+            os.dup2(jail_stdout, 1)
             os.umask(0o022)
             if jail["user"] is not None:
-                _call("unshare", _CLONE_NEWUSER | _CLONE_NEWNS)
+                linux.unshare_users_and_mounts()
                 os.write(1, b"\n")
                 os.read(0, 1)
-                _open_ways_to(jail["sources"])
-                _become(jail["user"])
+                linux.make_reachable(jail["sources"])
+                linux.become(jail["user"])
             os.chdir("/")
 
         argv = [jail["bwrap"], "--info-fd", str(jail_info), *jail["arguments"]]
         bwrap = self.spawn(argv, fds=(jail_info, jail["listen_fd"]), prepare=prepare)
-        for fd in (jail_says, jail_hears, jail_info, jail["listen_fd"]):
+        for fd in (jail_stdout, jail_stdin, jail_info, jail["listen_fd"]):
             os.close(fd)
         if jail["user"] is not None:
-            self.expect(hear)
-            _map_every_id(bwrap)
-            os.write(say, b"\n")
-        self.expect(hear)
+            self.expect(from_jail)
+            linux.map_every_id(bwrap)
+            os.write(to_jail, b"\n")
+        self.expect(from_jail)
         guest = int(self.expect(info).split(b'"child-pid":')[1].split(b",")[0].split()[0])
-        self.children[_pidfd(guest)] = _SIGKILL
+        self.children[linux.pidfd(guest)] = linux.SIGKILL
         self.processes = f"/proc/{guest}/root/proc"
         # Set from inside its user namespace, the process limit counts this sandbox alone. The data limit,
         # unlike one on address space, lets runtimes reserve what they never touch.
@@ -187,10 +135,10 @@ class Supervisor:
         if proxy := jail["proxy"]:
             self.part = PROXY
             network = os.open(f"/proc/{guest}/ns/net", os.O_RDONLY)
-            self.proxy_fds = (proxy["control_fd"], listen_inside(network, proxy["address"]), network)
+            self.proxy_fds = (proxy["control_fd"], linux.listen_inside(network, proxy["address"]), network)
             if jail["direct_route"]:
                 self.start_direct_route(network, jail["direct_route"], jail["user"])
-        os.write(say, b"\n")
+        os.write(to_jail, b"\n")
 
     def start_proxy(self, proxy: Proxy) -> None:
         """It starts at the first connection, since most sandboxes never make one."""
@@ -200,16 +148,16 @@ class Supervisor:
 
     def start_direct_route(self, network: int, route: DirectRoute, user: int | None) -> None:
         self.part = NETWORK
-        owner = fcntl.ioctl(network, _NS_GET_USERNS)
+        owner = linux.owner_of(network)
         ready, slirp_ready = os.pipe()
         where = [f"--userns-path=/proc/self/fd/{owner}", "--netns-type=path", f"/proc/self/fd/{network}"]
 
         def drop_root() -> None:
             if user is not None:
-                _open_way_to_tun()
+                linux.make_tun_reachable()
                 # The user has rights over the sandbox's network only from where bubblewrap was started.
-                _call("setns", fcntl.ioctl(owner, _NS_GET_PARENT), _CLONE_NEWUSER)
-                _become(user)
+                linux.enter_parent_of(owner)
+                linux.become(user)
 
         self.spawn(
             [*route["slirp"], f"--ready-fd={slirp_ready}", *where, "tap0"],
@@ -219,10 +167,10 @@ class Supervisor:
         self.expect(ready)
 
         def run_firewall() -> None:
-            _enter(network)
+            linux.enter_network(network)
             # Not a new program, which would lose the capabilities that entering gave.
             sys.argv = route["firewall"]
-            exec(_read(sys.argv[0]), {"__name__": "__main__"})
+            exec(linux.read(sys.argv[0]), {"__name__": "__main__"})
             os._exit(0)
 
         firewall = self.spawn(route["firewall"], prepare=run_firewall)
@@ -231,8 +179,10 @@ class Supervisor:
             raise ChildProcessError
 
     def watch(self, plan: Plan) -> None:
+        from .limits import Limits  # Only now, when nobody waits for it.
+
         jail = plan["jail"]
-        limits = _limits(self.processes, jail) if self.processes and jail else None
+        limits = Limits(self.processes, jail) if self.processes and jail else None
         while all(map(os.path.exists, [LIVENESS_PIPE, READY, *plan["needs"]])):
             listeners = self.proxy_fds[:2]
             ready = self.wait(min(_ROUND_S, limits.safe_wait_s()) if limits else _ROUND_S, *listeners)
@@ -249,110 +199,18 @@ class Supervisor:
         if os.path.exists(READY):
             os.unlink(READY)
         for child, signal in reversed(self.children.items()):
-            for attempt, patience_s in ((signal, 5), (_SIGKILL, None)):
-                _signal(child, attempt)
+            for attempt, patience_s in ((signal, 5), (linux.SIGKILL, None)):
+                linux.send_signal(child, attempt)
                 if select.select([child], [], [], patience_s)[0]:
                     break
-
-
-def listen_inside(network: int, address: tuple[str, int]) -> int:
-    """A socket that listens in that network namespace. A child makes it, since there is no way back out."""
-    import socket
-
-    ours, theirs = socket.socketpair()
-    with ours:
-        with theirs:
-            if not (child := os.fork()):
-                try:
-                    _enter(network)
-                    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-                    listener = socket.create_server(address, family=family, backlog=1024)
-                    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    socket.send_fds(theirs, [b"listening"], [listener.fileno()])
-                except OSError as error:
-                    theirs.send(str(error).encode())
-                finally:
-                    os._exit(0)
-        said, fds, *_ = socket.recv_fds(ours, 1024, 1)
-    os.waitpid(child, 0)
-    if not fds:
-        raise OSError(f"cannot listen in the sandbox: {said.decode()}")
-    os.set_inheritable(fds[0], False)
-    return fds[0]
-
-
-def _enter(network: int) -> None:
-    """Join a network namespace, with the capabilities of the user namespace that owns it."""
-    _call("setns", fcntl.ioctl(network, _NS_GET_USERNS), _CLONE_NEWUSER)
-    _call("setns", network, _CLONE_NEWNET)
-
-
-def _pidfd(pid: int) -> int:
-    if (fd := int(_libc.syscall(_SYS_PIDFD_OPEN, pid, 0))) < 0:
-        raise OSError(f"pidfd_open: {os.strerror(ctypes.get_errno())}")
-    return fd
-
-
-def _signal(process: int, number: int) -> None:
-    """A process that has ended already is no error."""
-    _libc.syscall(_SYS_PIDFD_SEND_SIGNAL, process, number, None, 0)
-
-
-def _become(user: int) -> None:
-    os.setgroups([])
-    os.setgid(user)
-    os.setuid(user)
-
-
-def _map_every_id(pid: int) -> None:
-    """A user namespace in which everyone is who they were lets root mount, even in a container."""
-    for name in ("uid_map", "gid_map"):
-        ranges = [line.split() for line in _read(f"/proc/self/{name}").splitlines()]
-        with open(f"/proc/{pid}/{name}", "wb") as file:
-            file.write(b"".join(b"%s %s %s\n" % (first, first, count) for first, _, count in ranges))
-
-
-def _open_ways_to(paths: list[str]) -> None:
-    """In this mount namespace, swap each private directory above `paths` for one that holds only them."""
-    sources = {path: os.open(path, os.O_PATH) for path in sorted(paths)}
-    for path, source in sources.items():
-        parts = path.split("/")
-        for above in ("/".join(parts[:depth]) for depth in range(2, len(parts))):
-            if os.path.exists(above) and not os.stat(above).st_mode & 0o001:
-                _call("mount", b"tmpfs", os.fsencode(above), b"tmpfs", 0, b"mode=755")
-        if not os.path.exists(path):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            if os.path.isdir(source):
-                os.mkdir(path)
-            else:
-                os.close(os.open(path, os.O_CREAT))
-            _call("mount", b"/proc/self/fd/%d" % source, os.fsencode(path), None, _MS_RBIND, None)
-
-
-def _open_way_to_tun() -> None:
-    """Without udev the device is root's alone. This process then gets a node of its own for it."""
-    tun = os.stat(_TUN)
-    if tun.st_mode & 0o006 != 0o006:
-        _call("unshare", _CLONE_NEWNS)
-        _call("mount", None, b"/", None, _MS_RPRIVATE, None)
-        _call("mount", b"tmpfs", b"/dev/net", b"tmpfs", 0, b"mode=755")
-        os.mknod(_TUN, tun.st_mode, tun.st_rdev)
-        os.chmod(_TUN, 0o666)
-
-
-def _limits(proc: str, jail: Jail) -> host_limits.Limits:
-    """Imported only now, when nobody waits for it."""
-    sys.path.append(os.path.dirname(__file__))
-    limits: host_limits.Limits = __import__("limits").Limits(proc, jail, lambda fd: _signal(fd, _SIGKILL))
-    return limits
 
 
 def main() -> None:
     plan: Plan = marshal.loads(sys.stdin.buffer.read())
     if os.fork():
         os._exit(0)
-    supervisor = Supervisor(int(sys.argv[1]))
-    for inherited in sys.argv[1:]:
+    supervisor = Supervisor(int(sys.argv[2]))
+    for inherited in sys.argv[2:]:
         os.set_inheritable(int(inherited), False)
     try:
         for index, mount in enumerate(plan["mounts"]):
@@ -373,7 +231,3 @@ def main() -> None:
         supervisor.watch(plan)
     finally:
         supervisor.end()
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,46 @@
+"""What a worker tells a supervisor to start."""
+
+from typing import TypedDict
+
+
+class Mount(TypedDict):
+    argv: list[str]
+    env: dict[str, str]
+    point: str
+
+
+class Proxy(TypedDict):
+    argv: list[str]
+    env: dict[str, str]
+    control_fd: int
+    address: tuple[str, int]
+
+
+class DirectRoute(TypedDict):
+    slirp: list[str]
+    firewall: list[str]
+
+
+class Jail(TypedDict):
+    bwrap: str
+    arguments: list[str]
+    listen_fd: int
+    sources: list[str]
+    """Paths that bubblewrap must reach."""
+    user: int | None
+    """Whom to run as, when the worker is root."""
+    memory_bytes: int
+    disk_bytes: int
+    writable: list[str]
+    """The directories that count towards `disk_bytes`."""
+    disk_mark: str
+    max_processes: int
+    proxy: Proxy | None
+    direct_route: DirectRoute | None
+
+
+class Plan(TypedDict):
+    mounts: list[Mount]
+    jail: Jail | None
+    needs: list[str]
+    """Names in the directory, without which the sandbox is lost."""
