@@ -22,7 +22,7 @@ def test_help_imports_no_sdk():
 
 
 async def test_every_command_has_help_and_is_documented(pytestconfig):
-    manual = (pytestconfig.rootpath / "docs" / "cli.md").read_text()
+    manual = (pytestconfig.rootpath / "docs/reference/cli.md").read_text()
     for name in (name for commands in COMMANDS.values() for name in commands):
         assert f"Usage: outlast {name}" in (await outlast(name, "--help")).stdout
         assert f"| `{name}" in manual

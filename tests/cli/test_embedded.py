@@ -42,6 +42,7 @@ def app(tmp_path):
     return tmp_path / "my agents.py"
 
 
+@pytest.mark.acceptance
 async def test_leave_a_run_and_come_back(script, app, home, tmp_path):
     script([call("shell", command="echo one >> log"), call("deploy", target="prod"), "Shipped."])
     with AtTerminal("run", "Ship it", "--id", "t", "--app", app.name, cwd=tmp_path) as terminal:
@@ -66,6 +67,7 @@ async def test_leave_a_run_and_come_back(script, app, home, tmp_path):
     assert processes_in(home) == []
 
 
+@pytest.mark.acceptance
 async def test_cancel_and_resume_need_no_worker(script, app, home, monkeypatch):
     script([call("shell", command="echo started; sleep 600"), "Stopped early."])
     with AtTerminal("run", "Build", "--id", "t", "--app", app) as terminal:
@@ -109,6 +111,7 @@ async def test_task_queues_of_one_home_are_kept_apart(script, app, home, monkeyp
         assert "t is cancelled" in (await outlast("cancel", "t")).stderr
 
 
+@pytest.mark.acceptance
 async def test_run_uses_a_running_dev_and_takes_over_from_it(script, app, home):
     script([call("deploy", target="prod"), "Shipped."])
     with AtTerminal("dev", app, "--port", 0) as dev:

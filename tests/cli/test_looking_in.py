@@ -29,7 +29,7 @@ async def test_a_unique_prefix_serves_as_an_id(deployment, task):
 
 
 @pytest.mark.parametrize(
-    "api", ["responses", *(pytest.param(api, marks=pytest.mark.slow) for api in ("chat", "messages"))]
+    "api", ["responses", *(pytest.param(api, marks=pytest.mark.acceptance) for api in ("chat", "messages"))]
 )
 async def test_the_request_of_each_step_is_the_one_that_was_sent(deployment, task, api):
     @tool(enabled=lambda ctx: not ctx.files.exists("used"))
@@ -81,7 +81,7 @@ async def test_shell_is_a_throwaway_sandbox_at_a_step(deployment, task):
     assert deployment.sandboxes() == []
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 async def test_on_docker_the_first_result_lists_the_programs_and_shell_works(deployment, task):
     deployment.configure(sandbox="docker", docker_image=docker.image())
     model = deployment.script(

@@ -71,6 +71,7 @@ async def test_watch_shows_the_sandbox(deployment):
         assert re.search(r"sandbox local, (running|released), \d.* old", terminal.text)
 
 
+@pytest.mark.acceptance
 async def test_a_directory_can_be_mounted(deployment, s3_url, tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "rows.csv").write_text("1,2\n")

@@ -30,6 +30,7 @@ async def test_a_held_write_is_sent_once_by_the_next_worker(deployment, new_serv
     assert (result.text, web.requests) == ("hello", ["POST /order"])
 
 
+@pytest.mark.acceptance
 async def test_only_the_command_of_the_reply_that_is_stored_reaches_out(deployment, new_server):
     web, paths = new_server(), iter(["first", "second"])
     deployment.script(

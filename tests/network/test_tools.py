@@ -62,7 +62,12 @@ def git(server, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "tool", [git, *(pytest.param(each, marks=pytest.mark.slow) for each in (npm, uv, cargo))]
+    "tool",
+    [
+        git,
+        *(pytest.param(each, marks=pytest.mark.acceptance) for each in (npm, uv)),
+        pytest.param(cargo, marks=pytest.mark.slow),
+    ],
 )
 async def test_a_tool_only_reads(deployment, new_server, tmp_path, monkeypatch, tool):
     server = new_server(lambda request: b"{}" if request.method == "POST" else None, tls=True)
