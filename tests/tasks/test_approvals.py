@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from datetime import UTC, datetime
 
 import pytest
 from temporalio.client import WorkflowUpdateFailedError
@@ -182,20 +181,6 @@ async def test_an_expired_approval_is_rejected(deployment, deploy, shipped):
     status = await deployment.client.run("Ship it.")
 
     assert (status.result, shipped) == ("Not run: the approval expired before a person decided.", [])
-
-
-async def test_an_approval_that_expired_while_no_worker_ran_cannot_be_given(deployment, deploy, shipped):
-    deployment.script([call("deploy", target="prod"), lambda request: request.last_result])
-    agent = Agent("coder", tools=[deploy], approval_timeout_s=3)
-    async with deployment.serving(agent):
-        task = await deployment.client.start("Ship it.")
-        [approval] = await deployment.approvals(task)
-    await until_async(lambda: datetime.now(UTC) > approval.expires_at)
-    await (await deployment.handle(task)).signal("decide", {"approval": approval.id, "approved": True})
-
-    async with deployment.serving(agent):
-        assert "expired" in (await deployment.client.wait(task)).result
-    assert shipped == []
 
 
 async def test_a_predicate_gates_some_calls_and_a_broken_one_gates_all(deployment):

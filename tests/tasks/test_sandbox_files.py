@@ -230,7 +230,8 @@ async def test_a_runaway_writer_is_stopped_and_the_task_goes_on(deployment):
 @pytest.mark.acceptance
 async def test_a_repository_that_repacks_in_the_background_is_sound_in_every_checkpoint(deployment, tmp_path):
     files = "for n in range(8000): open(f'file-{n}', 'w').write(os.urandom(500).hex())"
-    commit = f'git init -q; python3 -c "import os\n{files}"; git add .; git commit -qm files'
+    # Git counts a sample of its loose objects, which misses the default threshold one time in four.
+    commit = f'git init -q; python3 -c "import os\n{files}"; git add .; git -c gc.auto=256 commit -qm files'
     deployment.script(
         [run(f"head -c 200000000 /dev/urandom > .big; echo .big > .gitignore; {commit}"), "Done."]
     )

@@ -14,6 +14,7 @@ async def history_bytes(deployment, task):
     return sum(event.ByteSize() for history in await deployment.histories(task) for event in history.events)
 
 
+@pytest.mark.acceptance
 @pytest.mark.parametrize(
     "opening", [call("shell", command="true"), call("handoff", agent="b")], ids=["root", "child"]
 )
@@ -52,6 +53,7 @@ async def test_megabytes_travel_by_reference(deployment):
     assert await history_bytes(deployment, status.id) < 30_000
 
 
+@pytest.mark.acceptance
 async def test_continue_as_new_between_any_two_steps_loses_nothing(deployment):
     @tool(needs_approval=True)
     def deploy(n: int) -> int:

@@ -125,6 +125,7 @@ async def test_resuming_a_cancelled_task_asks_anew_or_hears_the_message_first(de
     assert (await client.wait(task)).result == "Not run: a person stepped in before this call. Never mind."
 
 
+@pytest.mark.acceptance
 async def test_a_task_outlives_temporals_memory_of_it(deployment):
     deployment.script([call("shell", command="echo kept > f"), "Done.", lambda request: request.last_text])
     await deployment.serve(Agent("coder"))

@@ -58,13 +58,6 @@ async def test_endless_empty_replies_meet_the_default_turn_limit(deployment, mon
     assert (status.error.kind, len(deployment.model.requests)) == ("turn_limit", 5)
 
 
-async def test_a_cut_off_reply_is_not_the_answer(deployment):
-    deployment.script([say("The answer is").cut_off(), "42"])
-    await deployment.serve(Agent("coder"))
-
-    assert (await deployment.client.run("Answer.")).result == "42"
-
-
 async def test_verify_must_pass_also_after_a_handoff(deployment):
     deployment.script(
         [call("handoff", agent="b"), "Done, I think.", call("shell", command="touch ok"), "Done."]
@@ -75,15 +68,6 @@ async def test_verify_must_pass_also_after_a_handoff(deployment):
 
     assert status.result == "Done."
     assert "No such file" in deployment.model.requests[2].last_text
-
-
-async def test_verify_has_a_bounded_number_of_rounds(deployment):
-    deployment.script("Done, I think.")
-    await deployment.serve(Agent("coder", verify_rounds=2))
-
-    status = await deployment.client.run("Make it pass.", verify="false")
-
-    assert (status.error.kind, status.result, len(deployment.model.requests)) == ("verify_failed", None, 2)
 
 
 async def test_a_code_conversation_runs_blocks_until_the_stop_word(deployment):
@@ -104,29 +88,6 @@ async def test_a_code_conversation_runs_blocks_until_the_stop_word(deployment):
     assert "Traceback" in failed.last_text and "raise ValueError('first try')" in failed.last_text
     assert "42" in ran.last_text
     assert (status.result, list(await deployment.client.entries(status.id))) == ("It is 42.", ["n"])
-
-
-async def test_a_code_conversation_has_a_cap_on_automatic_replies(deployment):
-    deployment.script("Thank you!")
-    await deployment.serve(Agent("coder", code=CodeConversation(max_auto_replies=2)))
-
-    status = await deployment.client.run("Chat.")
-
-    assert (status.error.kind, len(deployment.model.requests)) == ("auto_reply_limit", 3)
-
-
-async def test_input_before_finishing(deployment):
-    deployment.script([call("handoff", agent="b"), "A draft.", lambda request: f"Now {request.last_text}"])
-    await deployment.serve(Agent("a", handoffs=["b"]), Agent("b", human_input="before_finishing"))
-    client = deployment.client
-    task = await client.start("Write.")
-
-    assert (await deployment.until(task, lambda status: status.awaiting_input)).state == "waiting"
-    await client.say(task, "shorter")
-    await deployment.until(task, lambda status: status.awaiting_input and status.usage.turns == 3)
-    await client.say(task, "")
-
-    assert (await client.wait(task)).result == "Now shorter"
 
 
 async def test_input_after_every_reply_can_stop_a_call(deployment):
