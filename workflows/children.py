@@ -1,15 +1,23 @@
 """Sub-agents and attempts. Each is a task of its own, which runs as a child workflow."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
 from temporalio import workflow
 from temporalio.common import Priority
-from temporalio.exceptions import ChildWorkflowError, WorkflowAlreadyStartedError
+from temporalio.exceptions import ChildWorkflowError, FailureError, WorkflowAlreadyStartedError
 
-from outlast.core.contracts import PARENT_MEMO, STATUS_MEMO, TASK_WORKFLOW, TITLE_MEMO, State, TaskInput
+from outlast.core.contracts import (
+    PARENT_MEMO,
+    STATUS_MEMO,
+    TASK_WORKFLOW,
+    TITLE_MEMO,
+    State,
+    Status,
+    TaskInput,
+)
 from outlast.core.markdown import one_line
 from outlast.core.protocol import (
     BACKGROUND_PRIORITY,
@@ -21,7 +29,7 @@ from outlast.core.protocol import (
     Wait,
     fairness_key,
 )
-from outlast.workflows.dispatch import cancel_and_wait
+from outlast.workflows.dispatch import cancel_and_wait, uninterrupted
 from outlast.workflows.outcome import outcome_of
 from outlast.workflows.updates import INBOX_SIGNAL, Updates
 
@@ -56,13 +64,13 @@ class Children:
 
     async def _run(self, start: ChildStart, wait: Wait) -> None:
         ended: State = "completed"
-        failure = None
+        failure = step = None
         try:
             async with self._places:
-                await self._see_through(start)
+                step = await self._see_through(start)
         except (ChildWorkflowError, asyncio.CancelledError) as error:
             ended, failure = outcome_of(error)
-        child = start.child.model_copy(update={"state": ended, "error": failure})
+        child = start.child.model_copy(update={"state": ended, "error": failure, "step": step})
         self._state.children = self._state.children | {child.id: ChildReport(child=child)}
         self._changed()
         if wait.first_wins and ended == "completed":
@@ -70,16 +78,18 @@ class Children:
                 if run is not asyncio.current_task():
                     run.cancel()
 
-    async def _see_through(self, start: ChildStart) -> None:
+    async def _see_through(self, start: ChildStart) -> int:
+        """Returns the step at which the child completed."""
         await workflow.wait_condition(lambda: not self._inbox.paused)
         handle = await self._start(start)
         updates = Updates(handle.id, INBOX_SIGNAL, lambda: self._inbox_of(handle.id), already_sent=Inbox())
         try:
-            await handle
+            status = await handle
         except (ChildWorkflowError, asyncio.CancelledError):
             await updates.stop()
             raise
         await updates.stop()
+        return Status.model_validate(status).step
 
     async def _start(self, start: ChildStart) -> workflow.ChildWorkflowHandle[Any, Any]:
         state, child = self._state, start.child
@@ -87,7 +97,7 @@ class Children:
         memo = {key: value for key, value in workflow.memo().items() if key != STATUS_MEMO}
         while True:
             with suppress(WorkflowAlreadyStartedError):
-                return await workflow.start_child_workflow(
+                starting = workflow.start_child_workflow(
                     TASK_WORKFLOW,
                     given.model_dump(mode="json", exclude_defaults=True),
                     id=child.id,
@@ -101,6 +111,7 @@ class Children:
                         BACKGROUND_PRIORITY, fairness_key=fairness_key(state.root or state.task)
                     ),
                 )
+                return await started(starting)
             await workflow.sleep(1, summary="the child's earlier run is still ending")
 
     def _inbox_of(self, child: str) -> Inbox:
@@ -114,8 +125,23 @@ class Children:
         )
 
 
+async def started(
+    starting: Awaitable[workflow.ChildWorkflowHandle[Any, Any]],
+) -> workflow.ChildWorkflowHandle[Any, Any]:
+    """Temporal drops a cancel that overtakes the child's start, so this sends it after the start."""
+    start = asyncio.ensure_future(starting)
+    try:
+        return await asyncio.shield(start)
+    except asyncio.CancelledError:
+        with suppress(FailureError):
+            await cancel_and_wait([await uninterrupted(start)])
+        raise
+
+
 def take_report(state: RunState, report: ChildReport) -> None:
     known = state.children.get(report.child.id)
     if known and known.child.state not in ("completed", "failed", "cancelled"):
         report.child = known.child.model_copy(update={"state": report.child.state})
+        if report.question:
+            report.asked_at = known.asked_at if known.question == report.question else workflow.now()
         state.children = state.children | {report.child.id: report}

@@ -36,7 +36,7 @@ class Loop:
                 await self._wait()
             elif state.last.next == "tool":
                 await steps.run_tool()
-            elif has_unread(state, inbox):
+            elif has_unread(state, inbox) and not state.batch:  # A message waits for the attempts' result.
                 await steps.read_messages()
             elif state.last.next == "attempts":
                 await steps.run_attempts()

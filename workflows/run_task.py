@@ -1,19 +1,23 @@
 """Running tasks from a workflow of your own."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
 from temporalio import workflow
-from temporalio.common import Priority
+from temporalio.common import Priority, TypedSearchAttributes
 from temporalio.exceptions import ApplicationError, ChildWorkflowError
 
 from outlast.core.contracts import TASK_WORKFLOW, Limits, Status, TaskInput, WorkspaceRef, explain
 from outlast.core.error_kinds import BAD_INPUT
 from outlast.core.markdown import one_line
 from outlast.core.protocol import BACKGROUND_PRIORITY, WORKFLOW_TASK_TIMEOUT, fairness_key
+from outlast.workflows.children import started
+from outlast.workflows.dispatch import cancel_and_wait
 from outlast.workflows.outcome import outcome_of
 
 T = TypeVar("T")
@@ -30,6 +34,8 @@ class TaskOptions(TypedDict, total=False):
     limits: Limits
     context: Any
     labels: Mapping[str, str]
+    memo: Mapping[str, Any]
+    search_attributes: TypedSearchAttributes
 
 
 @dataclass(frozen=True)
@@ -86,15 +92,21 @@ async def run_task(
 ) -> TaskResult[Any]:
     """Run a task as a child workflow, by default on this workflow's task queue. Raises `TaskFailed`.
 
-    The task is cancelled if this workflow is, or closes first.
+    The task is cancelled if this call is, or if this workflow closes first.
     """
     task = id or f"task-{workflow.uuid4().hex[:12]}"
+    fields: dict[str, Any] = {"prompt": prompt, **options}
+    memo, search_attributes = fields.pop("memo", None), fields.pop("search_attributes", None)
     try:
-        body = TaskInput.model_validate({"prompt": prompt, **options})
+        body = TaskInput.model_validate(fields)
     except ValidationError as error:
         raise ApplicationError(explain(error), type=BAD_INPUT, non_retryable=True) from None
-    try:
-        returned = await workflow.execute_child_workflow(
+    if not (prompt.strip() or body.workspaces):
+        raise ApplicationError(
+            "There is no prompt, and no workspace to merge", type=BAD_INPUT, non_retryable=True
+        )
+    child = await started(
+        workflow.start_child_workflow(
             TASK_WORKFLOW,
             body.model_dump(mode="json", exclude_defaults=True),
             id=task,
@@ -102,12 +114,18 @@ async def run_task(
             # Temporal's default would terminate the task, which skips the removal of its sandbox.
             parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
             task_timeout=WORKFLOW_TASK_TIMEOUT,
+            memo=memo,
+            search_attributes=search_attributes,
             static_summary=one_line(prompt[:120] or "merge"),
             priority=Priority(BACKGROUND_PRIORITY, fairness_key(workflow.info().workflow_id)),
         )
+    )
+    try:
+        returned = await asyncio.shield(child)
+    except asyncio.CancelledError:  # The caller's own cancel or timeout, which is not a failure of the task.
+        await cancel_and_wait([child])
+        raise
     except ChildWorkflowError as error:
-        if workflow.cancellation_reason() is not None:
-            raise
         raise TaskFailed(_status_of_failure(task, error)) from None
 
     status = Status.model_validate(returned)
@@ -116,7 +134,7 @@ async def run_task(
         return TaskResult(status, None)
     status.result, status.result_truncated = whole[0], False
     try:
-        return TaskResult(status, (output.model_validate(whole[0]) if output else whole[0],))
+        return TaskResult(status, (output.model_validate_json(to_json(whole[0])) if output else whole[0],))
     except ValidationError as error:
         message = f"The result of task {task} does not fit `output`: {explain(error)}"
         raise ApplicationError(message, type="bad_output", non_retryable=True) from None

@@ -37,7 +37,9 @@ def decision_on_next_call(state: RunState, inbox: Inbox) -> tuple[Approval | Non
 
 def open_question(state: RunState) -> Question | None:
     own = state.last.wait.question if state.last.wait else state.last.question
-    return own or next((report.question for report in state.children.values() if report.question), None)
+    # The oldest, so that a question does not change while a person types the answer.
+    asked = [(report.asked_at, report.question) for report in state.children.values() if report.asked_at]
+    return own or min(asked, key=lambda each: each[0], default=(None, None))[1]
 
 
 def status_of(state: RunState, inbox: Inbox) -> Status:

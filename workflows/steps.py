@@ -99,7 +99,8 @@ class Steps:
 
     @property
     def timed_out(self) -> bool:
-        return self._timer is not None and self._timer.done()
+        deadline = self._state.deadline
+        return bool(deadline and deadline[1] <= workflow.now()) or bool(self._timer and self._timer.done())
 
     def start_deadline_timer(self) -> None:
         if self._state.deadline and not self._timer:

@@ -17,6 +17,8 @@ OUTCOME_UNKNOWN = (
 )
 ONLY_COMMENTARY = "Go on: call a tool, or give your final answer."
 NOT_RUN = "Not run: a person stepped in before this call."
+STEPPED_IN = "A person stepped in."
+MERGE_ONLY = "Merge the workspaces."
 ANSWER_FOLLOWS = "The answer is in the next message."
 NO_ANSWER = "The person gave no answer. Use your own judgement."
 NO_EVENT = "Timed out: the event did not come."

@@ -304,6 +304,8 @@ class Child(Reported):
     kind: Literal["subagent", "attempt"] = "subagent"
     state: State = "running"
     error: Failure | None = None
+    step: int | None = None
+    """The step at which it completed."""
 
 
 class Status(BaseModel):

@@ -220,6 +220,8 @@ class ChildReport(Wire):
     child: Child
     approvals: list[Approval] = []
     question: Question | None = None
+    asked_at: datetime | None = None
+    """When the parent learnt of that question."""
 
 
 class RunState(Shared):

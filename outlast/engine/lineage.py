@@ -1,6 +1,7 @@
 """A task's first files, where they come from other tasks. Blocking."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
 
 from outlast.core.contracts import WorkspaceRef
 from outlast.core.error_kinds import BAD_INPUT
@@ -10,6 +11,8 @@ from outlast.storage.checkpoints.records import Origin
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use
 from outlast.storage.snapshots import Snapshot, Snapshots
+from outlast.storage.snapshots.draft import parent_of
+from outlast.storage.snapshots.git import in_git
 from outlast.storage.stores.base import Store
 
 
@@ -31,32 +34,54 @@ def pin(store: Store, task: str, references: Sequence[WorkspaceRef]) -> tuple[Or
 
 def merge(snapshots: Snapshots, task: str, origins: Sequence[Origin]) -> tuple[Snapshot, list[str]]:
     """The first workspace with the changes of the others, owned by `task`. Also returns the conflicts."""
-    store, conflicts = snapshots.store, []
-    merged = snapshots.adopt(task, Snapshot(), _files(store, origins[0]))
-    ours = _lineage(store, origins[0])
-    for origin in origins[1:]:
-        theirs = _lineage(store, origin)
-        # With no ancestor in common, its changes are those since its own first files.
-        common = next((name for name in theirs if name in ours), None)
-        base = Origin(task=common, step=min(ours[common], theirs[common])) if common else None
-        base = base or Origin(task=list(theirs)[-1], step=0)
-        result = snapshots.merge(task, _files(store, base), merged, _files(store, origin), origin.task)
+    history, conflicts = _History(snapshots), []
+    merged = snapshots.adopt(task, Snapshot(), history.files(origins[0]))
+    for index, origin in enumerate(origins[1:], 1):
+        base = history.merge_base(task, origins[:index], origin)
+        result = snapshots.merge(task, base, merged, history.files(origin), origin.task)
         merged = result.snapshot
         conflicts += [f"{conflict.path}: {conflict.reason}" for conflict in result.conflicts]
-        ours |= {name: max(step, ours.get(name, 0)) for name, step in theirs.items()}
     return merged, conflicts
 
 
-def _files(store: Store, origin: Origin) -> Snapshot:
-    return TaskStore(store, origin.task).at(origin.step).workspace
+class _History:
+    """Which task began from which, as far as `gc` has left them."""
 
+    def __init__(self, snapshots: Snapshots) -> None:
+        self._snapshots, self._store = snapshots, snapshots.store
+        self._request = cache(lambda task: TaskStore(self._store, task).request())
 
-def _lineage(store: Store, origin: Origin) -> dict[str, int]:
-    """The tasks whose files led to these, nearest first, each with the last step that is a part of them."""
-    lineage: dict[str, int] = {}
-    queue = [origin]
-    for each in queue:
-        if each.task not in lineage and (request := TaskStore(store, each.task).request()):
-            lineage[each.task] = each.step
-            queue += [request.forked_from] if request.forked_from else request.workspaces
-    return lineage
+    def files(self, origin: Origin) -> Snapshot:
+        return TaskStore(self._store, origin.task).at(origin.step).workspace
+
+    def merge_base(self, task: str, ours: Sequence[Origin], theirs: Origin) -> Snapshot:
+        our_steps, their_steps = self._ancestors(ours), self._ancestors([theirs])
+        common = [
+            Origin(task=name, step=min(step, our_steps[name]))
+            for name, step in their_steps.items()
+            if name in our_steps
+        ]
+        if common:  # The latest of them has the most ancestors.
+            return self.files(max(common, key=lambda origin: len(self._ancestors([origin]))))
+        # Their changes are those since their first files, and the files that our side never had.
+        first = self.files(self._starts(their_steps)[-1])
+        had = {""}.union(*(self._snapshots.entries(self.files(start)) for start in self._starts(our_steps)))
+        new = (path for path in self._snapshots.entries(first) if path not in had and parent_of(path) in had)
+        return self._snapshots.write_files(task, first, {p: None for p in new if not in_git(parent_of(p))})
+
+    def _ancestors(self, origins: Sequence[Origin]) -> dict[str, int]:
+        """The tasks whose files led to these, nearest first, each with the last step that counts."""
+        steps: dict[str, int] = {}
+        queue = list(origins)
+        for each in queue:
+            queue += [] if each.task in steps else self._sources(each.task)
+            steps[each.task] = max(each.step, steps.get(each.task, 0))
+        return steps
+
+    def _starts(self, tasks: Iterable[str]) -> list[Origin]:
+        return [Origin(task=task, step=0) for task in tasks if not self._sources(task)]
+
+    def _sources(self, task: str) -> list[Origin]:
+        request = self._request(task)
+        sources = ([request.forked_from] if request.forked_from else request.workspaces) if request else ()
+        return [source for source in sources if self._request(source.task)]

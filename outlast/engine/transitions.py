@@ -50,10 +50,7 @@ def after_reply(agent: Agent, state: TaskState, reply: Reply, calls: Sequence[Pe
         except ValidationError as error:
             return _answer_automatically(agent, state, prompts.bad_output(explain(error)))
 
-    checks = tuple(
-        Pending(source="verify", index=index, summary=preview(f"verify: {check.command}"), in_sandbox=True)
-        for index, check in enumerate(state.checks)
-    )
+    checks = tuple(_pending_check(index, check) for index, check in enumerate(state.checks))
     return Transition(_go_on(agent, state.but(answer=(answer,), pending=checks)))
 
 
@@ -135,7 +132,13 @@ def with_check(agent: Agent, state: TaskState, command: str | None) -> TaskState
         agent=agent.name if agent.uses_sandbox else None,
         is_the_tasks=command != agent.verify,
     )
+    if state.answer:  # A fork from the final answer has not passed this check yet.
+        state = state.but(next="tool", pending=(*state.pending, _pending_check(len(state.checks), check)))
     return state.but(checks=(*state.checks, check))
+
+
+def _pending_check(index: int, check: Check) -> Pending:
+    return Pending(source="verify", index=index, summary=preview(f"verify: {check.command}"), in_sandbox=True)
 
 
 def _go_on(agent: Agent, state: TaskState) -> TaskState:

@@ -3,11 +3,11 @@
 import asyncio
 from functools import partial
 
-from outlast.core.contracts import Child, Failure, Usage
+from outlast.core.contracts import Child, Failure
 from outlast.core.protocol import ChildStart, Wait
 from outlast.core.text import preview
 from outlast.engine.context import StepContext, StepOutcome
-from outlast.engine.steps import children, limits
+from outlast.engine.steps import children
 from outlast.storage.checkpoints.children import attempt_key, child_id
 from outlast.storage.checkpoints.loaded import load
 from outlast.storage.checkpoints.records import Checkpoint, Origin, Request
@@ -33,24 +33,27 @@ async def run_attempts(ctx: StepContext) -> StepOutcome:
 
 
 def _prepare(ctx: StepContext) -> list[ChildStart]:
-    count, starts = ctx.state.attempts, []
-    share = children.share_of(limits.remaining(ctx.agent, ctx.state, Usage()), count)
-    for number in range(1, count + 1):
-        task = child_id(ctx.parent, "attempt", attempt_key(number))
-        title = f"Attempt {number} of {count}: {ctx.runtime.app.preview(ctx.head.request.prompt, 100)}"
-        origin = Origin(task=ctx.task, step=ctx.parent.step)
-        children.add_request(ctx, Request(task=task, prompt=title, forked_from=origin))
-        child = Child(id=task, agent=ctx.state.agent, title=title, kind="attempt")
-        starts.append(ChildStart(child=child, limits=share))
+    count, prompt = ctx.state.attempts, ctx.runtime.app.preview(ctx.head.request.prompt, 100)
+    wanted = [
+        Child(
+            id=child_id(ctx.parent, "attempt", attempt_key(ctx.state, number)),
+            agent=ctx.state.agent,
+            title=f"Attempt {number} of {count}: {prompt}",
+            kind="attempt",
+        )
+        for number in range(1, count + 1)
+    ]
+    starts, origin = children.with_shares(ctx, wanted, kept=0), Origin(task=ctx.task, step=ctx.parent.step)
+    for child in wanted:
+        children.add_request(ctx, Request(task=child.id, prompt=child.title, forked_from=origin))
     return starts
 
 
 async def _adopt(ctx: StepContext, winner: Child) -> Checkpoint:
     store, snapshots, parent = ctx.runtime.store, ctx.runtime.snapshots, ctx.parent
-    task_store = TaskStore(store, winner.id)
-    latest = await asyncio.to_thread(task_store.latest)
-    assert latest, "A task that has completed has a checkpoint"
-    head = await asyncio.to_thread(load, task_store, latest.step)
+    assert winner.step is not None, "It has completed"
+    head = await asyncio.to_thread(load, TaskStore(store, winner.id), winner.step)
+    latest = head.checkpoint
     compacted = latest.state.context_from != ctx.state.context_from
     spent = await asyncio.to_thread(children.usage_of_unmerged, store, parent, ctx.input.children)
     state = latest.state.but(

@@ -1,22 +1,36 @@
 """What sub-agents and attempts share: each is a task of its own, on a share of its parent's limits."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from outlast.core.contracts import Child, Limits, Status, Usage
+from outlast.core.contracts import Child, Limits, Usage
 from outlast.core.error_kinds import COLLECTED, LIMIT_REACHED
 from outlast.core.errors import OutlastError
 from outlast.core.protocol import ChildStart
 from outlast.engine.context import StepContext
 from outlast.engine.steps import limits
-from outlast.storage.checkpoints.children import is_unmerged
-from outlast.storage.checkpoints.records import Checkpoint, End, Request
+from outlast.models.base import Tokens
+from outlast.storage.checkpoints.children import is_unmerged, unmerged_key
+from outlast.storage.checkpoints.records import Checkpoint, Request, TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use
-from outlast.storage.checkpoints.views import status_at
 from outlast.storage.stores.base import Store
 
 MIN_RESERVE = 0.1
 """The share of what a parent had left that it keeps for itself when its children run out."""
+MIN_REQUEST_TOKENS = 1000
+"""About the least that a request with tools holds."""
+
+
+class Progress(NamedTuple):
+    """How far a child has come."""
+
+    latest: Checkpoint | None
+    usage: Usage
+
+    @property
+    def is_done(self) -> bool:
+        return self.latest is not None and self.latest.state.next == "done"
 
 
 def add_request(ctx: StepContext, request: Request) -> None:
@@ -25,68 +39,98 @@ def add_request(ctx: StepContext, request: Request) -> None:
     if child.request() is None:
         ctx.head.task_store.uses.add(Use(kind="fork", of=request.task))
         inherited = {name: getattr(own, name) for name in ("context", "labels", "task_queue")}
-        family = {"parent": ctx.task, "root": own.root or ctx.task, "depth": own.depth + 1}
+        depth = own.depth if request.forked_from else own.depth + 1  # An attempt stands in for its parent.
+        family = {"parent": ctx.task, "root": own.root or ctx.task, "depth": depth}
         child.add_request(request.but(**inherited, **family))
 
 
-def share_of(left: Limits, shares: int) -> Limits:
-    """Raises if there is too little left for each share to be of any use."""
-    share = {
-        name: amount // shares if name in ("turns", "tokens") else amount / shares
-        for name, amount in left
-        if amount is not None
-    }
-    if name := next((name for name, amount in share.items() if not amount), None):
-        way_on = f"`outlast resume ID --max-{name} N` goes on with a higher one"
-        raise OutlastError(
-            LIMIT_REACHED[name], f"Too little is left of the task's limit on {name} to share; {way_on}"
-        )
-    return Limits(**share)
-
-
-def ended_status(store: Store, child: Child) -> tuple[Status, Checkpoint | None]:
-    """Blocking. A child that was terminated has no record of its end, so its parent's word stands."""
-    task_store = TaskStore(store, child.id)
+def progress_of(store: Store, child: str) -> Progress:
+    """Blocking. The usage includes that of its own children."""
+    task_store = TaskStore(store, child)
     try:
         latest = task_store.latest()
     except OutlastError as error:
         if error.kind != COLLECTED:
             raise
         latest = None
-    recorded = task_store.end(latest.step if latest else None) or End(state=child.state)
-    return status_at(child.id, latest, recorded.but(state=child.state, error=child.error)), latest
+    if latest is None:
+        return Progress(None, Usage())
+    end = task_store.end(latest.step)
+    return Progress(latest, latest.state.usage + (end.children_usage if end else Usage()))
+
+
+def with_shares(ctx: StepContext, children: Sequence[Child], kept: int) -> list[ChildStart]:
+    """Blocking. Splits what is left evenly, with `kept` more shares for the parent.
+
+    After a resume, the children go on from where they were, and what they have used is no longer left.
+    """
+    found = [(child, progress_of(ctx.runtime.store, child.id)) for child in children]
+    left = limits.remaining(ctx.agent, ctx.state, sum((progress.usage for _, progress in found), Usage()))
+    shares = sum(not progress.is_done for _, progress in found) + kept
+    return [
+        ChildStart(child=child) if progress.is_done else _start(ctx, child, progress, left, shares)
+        for child, progress in found
+    ]
 
 
 def restart_starved(ctx: StepContext, children: Sequence[Child]) -> list[ChildStart]:
     """Blocking. Children that ran out of their share go on with a share of what the others left over."""
-    kinds = {kind: name for name, kind in LIMIT_REACHED.items()}
-    if not any(child.error and child.error.kind in kinds for child in children):
+    names = {kind: name for name, kind in LIMIT_REACHED.items()}
+    if not any(child.error and child.error.kind in names for child in children):
         return []
-    ended = [(child, *ended_status(ctx.runtime.store, child)) for child in children]
+    found = [(child, progress_of(ctx.runtime.store, child.id)) for child in children]
     before = limits.remaining(ctx.agent, ctx.state, Usage())
-    left = limits.remaining(ctx.agent, ctx.state, sum((status.usage for _, status, _ in ended), Usage()))
-    starved = []
-    for child, status, latest in ended:
-        if not (child.error and latest and (name := kinds.get(child.error.kind))):
-            continue
-        agents_own = getattr(ctx.runtime.app.agent(child.agent).limits, name)
-        ran_out_of_share = agents_own is None or getattr(status.usage, name) < agents_own
-        if ran_out_of_share and (getattr(left, name) or 0) > MIN_RESERVE * (getattr(before, name) or 0):
-            starved.append((child, status.usage))
-    try:
-        share = share_of(left, len(starved) + 1)
-    except OutlastError:
-        return []
-    return [
-        ChildStart(
-            child=child.model_copy(update={"state": "running", "error": None}),
-            limits=limits.lowest(limits.raised(used, share), ctx.runtime.app.agent(child.agent).limits),
+    left = limits.remaining(ctx.agent, ctx.state, sum((progress.usage for _, progress in found), Usage()))
+    starved = [
+        (child, progress, progress.latest.state, name)
+        for child, progress in found
+        if child.error and progress.latest and (name := names.get(child.error.kind))
+        if (getattr(left, name) or 0) > MIN_RESERVE * (getattr(before, name) or 0)
+        if limits.is_the_tasks(
+            ctx.runtime.app.agent(progress.latest.state.agent), progress.latest.state, name
         )
-        for child, used in starved
     ]
+    starts = []
+    for child, progress, state, name in starved:
+        try:
+            start = _start(ctx, child, progress, left, len(starved) + 1)
+        except OutlastError:
+            continue
+        # With no more than it had, it would only stop again, for ever.
+        if getattr(start.limits, name) > getattr(state.limits, name):
+            starts.append(start)
+    return starts
 
 
 def usage_of_unmerged(store: Store, parent: Checkpoint, children: Sequence[Child]) -> Usage:
     """Blocking. What the children used that no checkpoint of the parent counts yet."""
     cut_off = [child for child in children if is_unmerged(parent, child.id)]
-    return sum((ended_status(store, child)[0].usage for child in cut_off), Usage())
+    return sum((progress_of(store, child.id).usage for child in cut_off), Usage())
+
+
+def abandon(ctx: StepContext) -> tuple[TaskState, dict[str, str]]:
+    """Blocking. Gives up the children that are not merged yet, and counts what they used.
+
+    Also returns their ids, by the key of the call. Attempts start anew, from the conversation as it is now.
+    """
+    state = ctx.state
+    if not (state.pending or state.attempts):
+        return state, {}
+    forks = [use.of for use in ctx.head.task_store.uses.all().values() if use.kind == "fork"]
+    cut_off = {key: child for child in forks if (key := unmerged_key(ctx.parent, child))}
+    usage = sum((progress_of(ctx.runtime.store, child).usage for child in cut_off.values()), state.usage)
+    return state.but(usage=usage, attempt_round=state.attempt_round + bool(state.attempts)), cut_off
+
+
+def _start(ctx: StepContext, child: Child, progress: Progress, left: Limits, shares: int) -> ChildStart:
+    """Raises if the share is too small to be of any use."""
+    agent = ctx.runtime.app.agent(child.agent)
+    # A limit is checked between requests, so a share below one request would be overspent by every child.
+    state = progress.latest.state if progress.latest else ctx.state if child.kind == "attempt" else None
+    tokens = Tokens(input=max(MIN_REQUEST_TOKENS, state.context_tokens if state else 0))
+    request = ctx.runtime.models.listing(agent.model_config).usage(tokens) + Usage(turns=1)
+    allowed = limits.raised(progress.usage, limits.share_of(left, shares, least=request))
+    return ChildStart(
+        child=child.model_copy(update={"state": "running", "error": None}),
+        limits=allowed if child.kind == "attempt" else limits.lowest(allowed, agent.limits),
+    )

@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable
 
 from outlast.agents import prompts
 from outlast.agents.tools.waits import Delegate
-from outlast.core.contracts import Child, Usage
+from outlast.core.contracts import Child
 from outlast.core.error_kinds import WORKSPACE_LIMIT
 from outlast.core.errors import OutlastError
 from outlast.core.protocol import ChildStart, Wait
 from outlast.core.text import clip, preview
 from outlast.engine.context import StepContext
-from outlast.engine.steps import children, limits
+from outlast.engine.steps import children
 from outlast.storage.checkpoints.children import child_id
 from outlast.storage.checkpoints.records import CallResult, Origin, Request
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -37,40 +37,42 @@ async def delegate(ctx: StepContext, key: str, call: Delegate, later: LaterCalls
             k: c for k, c in (await later()).items() if c.agent in ctx.agent.subagent_names
         }
         return Wait(call=key, children=await asyncio.to_thread(_prepare, ctx, calls))
-    unmerged = ctx.input.children[batch.index(own) :]
-    if starved := await asyncio.to_thread(children.restart_starved, ctx, unmerged):
+    if own == batch[0] and (
+        starved := await asyncio.to_thread(children.restart_starved, ctx, ctx.input.children)
+    ):
         return Wait(call=key, children=starved)
-    return await asyncio.to_thread(_merge, ctx, key, unmerged[0])
+    return await asyncio.to_thread(_merge, ctx, key, ctx.input.children[batch.index(own)])
 
 
 def _prepare(ctx: StepContext, calls: dict[str, Delegate]) -> list[ChildStart]:
-    # The parent keeps a share too, to review what comes back.
-    share = children.share_of(limits.remaining(ctx.agent, ctx.state, Usage()), len(calls) + 1)
-    starts = []
+    wanted, origin = [], Origin(task=ctx.task, step=ctx.parent.step)
     for key, call in calls.items():
-        agent, task = ctx.runtime.app.agent(call.agent), child_id(ctx.parent, call.agent, key)
-        origin = Origin(task=ctx.task, step=ctx.parent.step)
-        children.add_request(
-            ctx, Request(task=task, prompt=call.task, agent=agent.name, workspaces=(origin,))
-        )
-        child = Child(id=task, agent=agent.name, title=ctx.runtime.app.preview(call.task, 120))
-        starts.append(ChildStart(child=child, limits=limits.lowest(share, agent.limits)))
+        task = child_id(ctx.parent, call.agent, key)
+        wanted.append(Child(id=task, agent=call.agent, title=ctx.runtime.app.preview(call.task, 120)))
+    starts = children.with_shares(ctx, wanted, kept=1)  # The parent has to review what comes back.
+    for child, call in zip(wanted, calls.values(), strict=True):
+        request = Request(task=child.id, prompt=call.task, agent=call.agent, workspaces=(origin,))
+        children.add_request(ctx, request)
     return starts
 
 
 def _merge(ctx: StepContext, key: str, child: Child) -> CallResult:
-    status, last = children.ended_status(ctx.runtime.store, child)
-    result = CallResult(text="", is_error=True, child=child.id, usage=status.usage)
-    if status.state != "completed" or last is None:
-        cause = status.error.message if status.error else status.state
+    task_store, progress = (
+        TaskStore(ctx.runtime.store, child.id),
+        children.progress_of(ctx.runtime.store, child.id),
+    )
+    result = CallResult(text="", is_error=True, child=child.id, usage=progress.usage)
+    if child.step is None:
+        cause = child.error.message if child.error else "It was cancelled."
         warning = preview(f"Sub-agent {child.id} did not complete: {cause}", 160)
         return result.but(text=prompts.child_failed(child.id, cause), warnings=(warning,))
 
-    answer = (
-        status.result if isinstance(status.result, str) else json.dumps(status.result, ensure_ascii=False)
-    )
+    last = task_store.at(child.step)  # A person may have resumed it since.
+    assert last.state.answer, "A task that has completed has an answer"
+    [answer] = last.state.answer
+    answer = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
     answer = clip(answer, MAX_ANSWER_CHARACTERS)
-    base = TaskStore(ctx.runtime.store, child.id).at(0).workspace
+    base = task_store.at(0).workspace
     label = f"{child.agent}-{key.replace('.', '-')}"
     try:
         merged = ctx.runtime.snapshots.merge(ctx.task, base, ctx.parent.workspace, last.workspace, label)

@@ -8,7 +8,7 @@ from outlast.agents.project import Briefing
 from outlast.agents.protection import Protection
 from outlast.core.contracts import Failure, Limits, TaskInput
 from outlast.core.conversation import Message, UserMessage
-from outlast.core.error_kinds import WRONG_STORE
+from outlast.core.error_kinds import BAD_INPUT, WRONG_STORE
 from outlast.core.errors import OutlastError
 from outlast.core.faults import fault_point
 from outlast.core.text import preview
@@ -46,6 +46,10 @@ def stored_request(
 
 def first_checkpoint(runtime: Runtime, request: Request, given: TaskInput, run: str) -> Checkpoint:
     only_merges = bool(request.workspaces) and not request.prompt.strip()
+    if only_merges and (request.verify or request.attempts > 1):
+        raise OutlastError(
+            BAD_INPUT, "`verify` and `attempts` need a prompt; without one, a task only merges"
+        )
     name = given.agent or request.agent
     agent = runtime.app.agent(name) if only_merges else ready_agent(runtime, name)
     first = Checkpoint(
@@ -69,7 +73,9 @@ def first_checkpoint(runtime: Runtime, request: Request, given: TaskInput, run: 
     else:
         manifest, conflicts = _own_files(runtime, request, agent)
 
-    messages: list[Message] = [_prompt(runtime, request)]
+    messages: list[Message] = [
+        UserMessage(text=prompts.MERGE_ONLY, source="prompt") if only_merges else _prompt(runtime, request)
+    ]
     if manifest.snapshot.files or manifest.mounts or manifest.descriptions:
         messages.append(UserMessage(text=describe(manifest, runtime.snapshots)))
     messages += Briefing(runtime.snapshots, manifest.snapshot, (), runtime.app.secret_values()).at_start()

@@ -9,6 +9,8 @@ from outlast.core.error_kinds import LIMIT_REACHED
 from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints.records import TaskState
 
+_HIGHER = "`outlast resume ID --max-{name} N` goes on with a higher one"
+
 
 def check_before_model(agent: Agent, state: TaskState, also_used: Usage, *, has_prices: bool) -> None:
     if state.limits.cost and not has_prices:
@@ -37,10 +39,31 @@ def remaining(agent: Agent, state: TaskState, also_used: Usage) -> Limits:
 
 def reached(agent: Agent, state: TaskState, name: str) -> OutlastError:
     """The error for the limit called `name` that has the least left."""
-    scope = min(_scopes(agent, state), key=lambda scope: scope.left(name, state.usage))
+    scope = _tightest(agent, state, name)
     amount = f"{getattr(scope.limits, name):,.10g} {name.replace('cost', 'in cost')}"
     message = f"{scope.whose} reached its limit of {amount}; {scope.way_on.format(name=name)}"
     return OutlastError(LIMIT_REACHED[name], message)
+
+
+def is_the_tasks(agent: Agent, state: TaskState, name: str) -> bool:
+    """Whether that limit is the whole task's, and not the one of an agent that it was handed to."""
+    return _tightest(agent, state, name).limits is state.limits
+
+
+def share_of(left: Limits, shares: int, least: Usage) -> Limits:
+    """One of so many even shares. Raises if it would be less than `least`."""
+    share = {
+        name: amount // shares if name in ("turns", "tokens") else amount / shares
+        for name, amount in left
+        if amount is not None
+    }
+    for name, amount in share.items():
+        if not amount or amount < least.towards(name):
+            message = (
+                f"Too little is left of the task's limit on {name} to share; {_HIGHER.format(name=name)}"
+            )
+            raise OutlastError(LIMIT_REACHED[name], message)
+    return Limits(**share)
 
 
 def lowest(first: Limits, second: Limits) -> Limits:
@@ -67,13 +90,16 @@ class _Scope(NamedTuple):
 
 
 def _scopes(agent: Agent, state: TaskState) -> list[_Scope]:
-    higher = "`outlast resume ID --max-{name} N` goes on with a higher one"
-    scopes = [_Scope(state.limits, Usage(turns=state.turns_before), "The task", higher)]
+    scopes = [_Scope(state.limits, Usage(turns=state.turns_before), "The task", _HIGHER)]
     if before := state.usage_at_handoff:
         before = before.model_copy(update={"turns": max(before.turns, state.turns_before)})
         again = "`outlast resume ID` gives it as much again"
         scopes.append(_Scope(agent.limits, before, f"Agent {agent.name!r}", again))
     return scopes
+
+
+def _tightest(agent: Agent, state: TaskState, name: str) -> _Scope:
+    return min(_scopes(agent, state), key=lambda scope: scope.left(name, state.usage))
 
 
 def _check(agent: Agent, state: TaskState, used: Usage, names: list[str]) -> None:

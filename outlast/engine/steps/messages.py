@@ -8,7 +8,7 @@ from outlast.core.conversation import Message, ToolResult, UserMessage
 from outlast.core.text import mask, preview
 from outlast.engine import transitions
 from outlast.engine.context import StepContext, StepOutcome
-from outlast.engine.steps import approvals
+from outlast.engine.steps import approvals, children
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import CallRecord, CallResult, StoredMessage, TaskState
 from outlast.storage.checkpoints.views import call_key, held_back
@@ -50,10 +50,12 @@ async def close_calls(ctx: StepContext) -> Closed:
     """Give each pending call a result without running it, since a person has changed course."""
     results: list[Message] = []
     warnings, decided = [], None
+    state, cut_off = await asyncio.to_thread(children.abandon, ctx)
     for pending in ctx.state.pending:
         key = call_key(ctx.state, pending)
         earlier = await ctx.session.calls.earlier(key)
-        result = approvals.with_decision(earlier or CallResult(text=prompts.NOT_RUN, is_error=True), None)
+        why = prompts.child_failed(cut_off[key], prompts.STEPPED_IN) if key in cut_off else prompts.NOT_RUN
+        result = approvals.with_decision(earlier or CallResult(text=why, is_error=True), None)
         if result.outcome == "unknown":
             warnings.append(f"Step {ctx.step}: outcome unknown: {pending.summary}")
         call = ctx.head.reply.calls[pending.index] if pending.source == "call" else None
@@ -71,5 +73,5 @@ async def close_calls(ctx: StepContext) -> Closed:
             results.append(message)
         elif earlier:
             results.append(UserMessage(text=message.full_text))
-    state = transitions.with_warnings(ctx.state.but(pending=(), transfer=None), warnings)
+    state = transitions.with_warnings(state.but(pending=(), transfer=None), warnings)
     return Closed(state, tuple(results), decided)

@@ -2,7 +2,7 @@
 
 import re
 
-from outlast.storage.checkpoints.records import Checkpoint
+from outlast.storage.checkpoints.records import Checkpoint, TaskState
 from outlast.storage.checkpoints.task_store import digest
 from outlast.storage.checkpoints.views import call_key
 
@@ -12,16 +12,20 @@ def child_id(parent: Checkpoint, agent: str, key: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9]+', '-', agent)[:24]}-{_suffix(parent, key)}"
 
 
-def attempt_key(number: int) -> str:
-    return f"attempt {number}"
+def attempt_key(state: TaskState, number: int) -> str:
+    return f"attempt {state.attempt_round}.{number}"
+
+
+def unmerged_key(parent: Checkpoint, child: str) -> str | None:
+    """The child's key, if the parent at that checkpoint has yet to take in what the child did."""
+    state = parent.state
+    keys = [call_key(state, pending) for pending in state.pending]
+    keys += [attempt_key(state, number) for number in range(1, state.attempts + 1)]
+    return next((key for key in keys if child.endswith(f"-{_suffix(parent, key)}")), None)
 
 
 def is_unmerged(parent: Checkpoint, child: str) -> bool:
-    """Whether the parent, at that checkpoint, has yet to take in what the child did."""
-    state = parent.state
-    keys = [call_key(state, pending) for pending in state.pending]
-    keys += [attempt_key(number) for number in range(1, state.attempts + 1)]
-    return any(child.endswith(f"-{_suffix(parent, key)}") for key in keys)
+    return unmerged_key(parent, child) is not None
 
 
 def _suffix(parent: Checkpoint, key: str) -> str:

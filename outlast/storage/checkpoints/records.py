@@ -127,6 +127,8 @@ class TaskState(Record):
     """By the events' name."""
     attempts: int = 0
     """If set, this many forks try the rest of the task, and the first to complete is adopted."""
+    attempt_round: int = 0
+    """How often the attempts were given up, because a person had changed course."""
     resumed_at: int = 0
     """The step of the last resume or fork."""
     agent_since: datetime | None = None
