@@ -1,0 +1,147 @@
+"""What a lead gets back from its sub-agents."""
+
+import threading
+
+import pytest
+from pydantic import BaseModel
+
+from outlast import File, Manifest
+from outlast.testing import call, error, say
+from tests.teams.support import by_prompt, delegating, files_of, member, states, write
+
+LINES = "".join(f"line {number}\n" for number in range(1, 10))
+START = Manifest({"f.txt": File(LINES)})
+
+
+async def test_children_work_apart_and_merge_in_call_order(deployment):
+    second_is_done = threading.Event()
+    model = deployment.script(
+        by_prompt(
+            lead=[delegating("top", "bottom")],
+            top=[write("f.txt", LINES.replace("line 1", "top")), say("Top done.").after(second_is_done)],
+            bottom=[write("f.txt", LINES.replace("line 9", "bottom")) + write("new", "n"), "Bottom done."],
+        )
+    )
+    await deployment.serve(member())
+    client = deployment.client
+    task = await client.start("lead with a private word", manifest=START)
+    await deployment.until(task, lambda status: states(status) == ["running", "completed"])
+    assert await files_of(client, task) == {"f.txt": LINES}
+    second_is_done.set()
+
+    status = await client.wait(task)
+
+    top, bottom = (child.id for child in status.children)
+    assert [result.text for result in await deployment.results(task)] == [
+        "Top done.\n\nIt changed: f.txt",
+        "Bottom done.\n\nIt changed: f.txt, new",
+    ]
+    assert [entry.call.child for entry in await client.log(task) if entry.call] == [top, bottom]
+    assert await deployment.text(task, "f.txt", step=2) == LINES.replace("line 1", "top")
+    both = LINES.replace("line 1", "top").replace("line 9", "bottom")
+    assert await files_of(client, task) == {"f.txt": both, "new": "n"}
+    assert "top" not in await deployment.text(bottom, "f.txt")
+    assert all(b"private word" not in each.raw for each in model.requests if each.prompt in ("top", "bottom"))
+    assert status.usage.turns == model.request_count == 6
+
+
+async def test_a_conflict_is_told_and_both_sides_can_be_read(deployment):
+    def edit(word):
+        return [write("f.txt", LINES.replace("line 5", word)) + write("blob", f"\0{word}"), "Done."]
+
+    deployment.script(by_prompt(lead=[delegating("red", "blue")], red=edit("red"), blue=edit("blue")))
+    await deployment.serve(member())
+
+    status = await deployment.client.run("lead", manifest=START)
+
+    assert "Merge conflicts" in status.result and "theirs is at blob~coder-1-1" in status.result
+    assert status.warnings == ["Step 3: merge conflict in blob, f.txt"]
+    assert await files_of(deployment.client, status.id) == {
+        "f.txt": LINES.replace("line 5\n", "<<<<<<< ours\nred\n=======\nblue\n>>>>>>> coder-1-1\n"),
+        "blob": "\0red",
+        "blob~coder-1-1": "\0blue",
+    }
+
+
+async def test_a_child_that_fails_merges_nothing_and_its_files_stay(deployment):
+    deployment.script(
+        by_prompt(
+            lead=[delegating("bad", "good") + delegating("lost", agent="nobody")],
+            bad=[write("half", "done"), error(401, "The key is wrong")],
+            good=[write("whole", "done")],
+        )
+    )
+    await deployment.serve(member())
+
+    status = await deployment.client.run("lead")
+
+    assert (status.state, states(status)) == ("completed", ["failed", "completed"])
+    failed, _, unknown = await deployment.results(status.id)
+    assert failed.is_error and status.children[0].id in failed.text and "The key is wrong" in failed.text
+    assert unknown.is_error and "coder" in unknown.text
+    assert await files_of(deployment.client, status.id) == {"whole": "done"}
+    assert await files_of(deployment.client, status.children[0].id) == {"half": "done"}
+    assert status.usage.turns == 5
+
+
+async def test_a_call_between_two_delegations_is_seen_by_the_later_one(deployment):
+    class Report(BaseModel):
+        ok: bool
+
+    reply = delegating("first") + write("between", "b") + delegating("second", agent="typed")
+    deployment.script(by_prompt(lead=[reply], first=[write("first", "1")], second=['{"ok": true}']))
+    await deployment.serve(
+        member(), member("typed", output=Report), member("lead", subagents=["coder", "typed"])
+    )
+
+    status = await deployment.client.run("lead", agent="lead")
+
+    assert status.result == '{"ok": true}\n\nIt changed no files.'
+    assert await files_of(deployment.client, status.children[1].id) == {"first": "1", "between": "b"}
+
+
+async def test_a_child_that_is_resumed_before_its_merge_gives_what_it_had_completed(deployment):
+    later = [write("a", "finished"), "Finished.", write("a", "half") + call("ask_user", question="More?")]
+    deployment.script(by_prompt(lead=[delegating("slow", "quick")], slow=[call("ship")], quick=later))
+    await deployment.serve(member())
+    client = deployment.client
+    task = await client.start("lead")
+    status = await deployment.until(task, lambda s: s.approvals and states(s) == ["waiting", "completed"])
+    await client.resume(status.children[1].id, "Change it.")
+    await deployment.until(status.children[1].id, lambda status: status.question)
+
+    await client.approve(task, status.approvals[0].id)
+
+    assert (await client.wait(task)).result == "Finished.\n\nIt changed: a"
+    assert await files_of(client, task) == {"a": "finished"}
+
+
+@pytest.mark.acceptance
+async def test_commits_modes_renames_and_the_home_in_real_sandboxes(deployment):
+    def shell(command):
+        return call("shell", command=f"set -e; {command}")
+
+    set_up = (
+        "git config --global user.name A; git config --global user.email a@example.invalid; "
+        "seq 100 > old; echo x > gone; echo x > run; git init -qb main; git add .; git commit -qm first"
+    )
+    look = "git fsck --strict; git log --format=%s; git log -1 --format=%s coder-3-1; git status --short"
+    deployment.script(
+        by_prompt(
+            lead=[
+                shell(set_up),
+                delegating("rename", "edit"),
+                shell(f"{look}; tail -1 new; ls; test -x run; git config core.pager || echo no pager"),
+            ],
+            rename=[shell("git mv old new; git rm -q gone; git commit -qm rename")],
+            edit=[shell("echo 101 >> old; chmod +x run; git commit -qam edit; git config core.pager evil")],
+        )
+    )
+    await deployment.serve(member(sandbox_tools=True))
+
+    status = await deployment.client.run("lead")
+
+    _, renamed, edited, looked = await deployment.results(status.id)
+    assert "main was fast-forwarded" in renamed.text and "on the branch coder-3-1" in edited.text
+    assert looked.text.startswith("rename\nfirst\nedit\n M new\n M run\n101\nnew\nrun\nno pager"), looked.text
+    assert deployment.sandboxes() == []
