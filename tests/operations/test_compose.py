@@ -79,10 +79,15 @@ def test_the_store_asks_for_its_key(store, monkeypatch):
         open_store(store.url).get("outlast.json")
 
 
-@pytest.mark.parametrize("unset", FILLED_IN)
+@pytest.mark.parametrize("unset", sorted(FILLED_IN.keys() - {"OPENAI_API_KEY"}))
 def test_no_secret_has_a_default(unset):
     done = config(**{name: value for name, value in FILLED_IN.items() if name != unset})
     assert done.returncode and unset in done.stderr
+
+
+def test_one_model_key_is_enough_and_the_other_stays_empty():
+    variables = services(OPENAI_API_KEY="", ANTHROPIC_API_KEY="sk-made-up")["worker"]["environment"]
+    assert (variables["OPENAI_API_KEY"], variables["ANTHROPIC_API_KEY"]) == ("", "sk-made-up")
 
 
 def test_images_are_pinned_ports_are_on_loopback_and_nothing_is_privileged():
@@ -97,6 +102,7 @@ def test_images_are_pinned_ports_are_on_loopback_and_nothing_is_privileged():
     assert not {"ports", "container_name", "hostname"} & services()["worker"].keys(), "it could not be scaled"
 
 
+@pytest.mark.acceptance
 async def test_our_services_run_a_task_with_their_own_commands(deployment, s3, tmp_path):
     (tmp_path / "agents.py").write_text("from outlast import Agent\n\nmine = Agent('mine')\n")
     port = deployment.temporal.port
