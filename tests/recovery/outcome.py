@@ -1,12 +1,21 @@
 """All that a task left behind, and how it differs from an undisturbed run of the same script."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from outlast.agents.prompts import NEW_SANDBOX, OUTCOME_UNKNOWN
 
-AT_MOST_ONCE = ("charge", "deploy")
+AT_MOST_ONCE = ("charge", "deploy", "shell")
+"""A command has a label only if it posts one."""
+NOT_THE_SCRIPTS = ("sandbox", "resume", "usage")
+"""The kinds of step that depend on how long a wait was, and on how often the task was stopped."""
+BACKGROUND = "background"
+"""The folder of the workspace whose content depends on timing."""
+ITS_OUTLINE = re.compile(rf"^  {BACKGROUND}/\n(    .*\n)*", re.MULTILINE)
+TEMPORARY_LINES = re.compile(r"^/tmp has (\d+) lines\n", re.MULTILINE)
+"""What a command prints after it has added a line to a temporary file. A crash may lose that file."""
 
 
 @dataclass
@@ -20,36 +29,47 @@ class Outcome:
     """By label, the tool that was called."""
     unknown: dict
     """The labels of calls whose outcome was reported as unknown, by their place in the conversation."""
+    steps: list
+    """The step of each message in the conversation."""
     warnings: list
 
 
 async def outcome_of(rig, task):
     client = rig.client
     status = await client.status(task)
-    conversation, tools, unknown, calls = [], {}, {}, {}
-    for entry in await client.log(task):
+    conversation, steps, tools, unknown, calls = [], [], {}, {}, {}
+    log = [entry for entry in await client.log(task) if entry.messages or entry.kind not in NOT_THE_SCRIPTS]
+    for number, entry in enumerate(log):
         for message in entry.messages:
-            line = {"step": entry.step, "agent": entry.agent, "role": message.role, "text": message.text}
+            text = TEMPORARY_LINES.sub("", ITS_OUTLINE.sub("", message.text))
+            line = {"step": number, "agent": entry.agent, "role": message.role, "text": text}
             if message.role == "assistant":
                 calls = {call.id: (call.name, json.loads(call.arguments)) for call in message.calls}
                 line["calls"] = list(calls.values())
-                tools |= {given["label"]: name for name, given in calls.values() if "label" in given}
+                tools |= {label: name for name, given in calls.values() if (label := _label(given))}
             elif message.role == "tool":
                 line["error"] = message.is_error
                 line["notices"] = [notice for notice in message.notices if NEW_SANDBOX not in notice]
                 if message.text == OUTCOME_UNKNOWN:
-                    unknown[len(conversation)] = calls[message.call_id][1].get("label")
+                    unknown[len(conversation)] = _label(calls[message.call_id][1])
             conversation.append(line)
+            steps.append(entry.step)
 
     workspace = {}
     for path, entry in (await client.entries(task)).items():
-        content = await client.read_file(task, path) if entry.kind == "file" else entry.target
-        workspace[path] = (entry.kind, entry.mode, content)
+        if not path.startswith(f"{BACKGROUND}/"):
+            content = await client.read_file(task, path) if entry.kind == "file" else entry.target
+            workspace[path] = (entry.kind, entry.mode, content)
     effects = defaultdict(list)
     for effect in rig.effects(task):
         effects[effect["label"]].append(effect["key"])
-    ending = (status.state, status.error, status.result, status.step)
-    return Outcome(ending, conversation, workspace, dict(effects), tools, unknown, status.warnings)
+    ending = (status.state, status.error, status.result, len(log))
+    return Outcome(ending, conversation, workspace, dict(effects), tools, unknown, steps, status.warnings)
+
+
+def _label(arguments):
+    posted = re.search(r"label=([\w-]+)", arguments.get("command", ""))
+    return posted[1] if posted else arguments.get("label")
 
 
 def differences(expected, actual):
@@ -75,7 +95,7 @@ def _in_conversation(expected, actual):
             yield f"conversation: {got} instead of {wanted}"
             break
     if actual.unknown:
-        step = actual.conversation[max(actual.unknown)]["step"]
+        step = actual.steps[max(actual.unknown)]
         if not any(f"Step {step}: outcome unknown" in warning for warning in actual.warnings):
             yield f"status: no warning that the outcome of step {step} is unknown"
 

@@ -21,7 +21,7 @@ from tests.support.waiting import until_async
 
 APP = "tests.recovery.app"
 HEARTBEAT_TIMEOUT_S = 2
-PATIENCE_S = 180
+PATIENCE_S = 120
 
 needs_mounts = pytest.mark.skipif(
     not (os.access("/dev/fuse", os.W_OK) and shutil.which("fusermount3")),
@@ -173,7 +173,7 @@ async def eventually(condition):
     return await until_async(condition, PATIENCE_S, every=0.1)
 
 
-async def side_by_side(cases, at_once=10):
+async def side_by_side(cases, at_once=5):
     """Run named coroutines together, since each mostly waits for a timeout. Fails with all that failed."""
     slots, failures = asyncio.Semaphore(at_once), []
 

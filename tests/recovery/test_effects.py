@@ -12,6 +12,7 @@ from outlast.testing import call, say
 from tests.recovery.rig import HELD, eventually, needs_mounts, shell, side_by_side
 
 
+@pytest.mark.acceptance
 async def test_a_crash_repeats_idempotent_calls_and_reports_the_others(new_rig):
     async def crash_during(turn, held, texts):
         async with new_rig([turn, say("Done.")]) as rig:
@@ -89,6 +90,7 @@ REACHING_OUT = [shell("echo one >> log"), HELD, shell("cat log; ls | grep runs |
     not (shutil.which("slirp4netns") and Path("/dev/net/tun").exists()),
     reason="a local sandbox's network needs slirp4netns and /dev/net/tun",
 )
+@pytest.mark.acceptance
 async def test_a_command_with_a_network_is_joined_but_never_run_again(new_rig):
     await side_by_side(
         {what: interrupt(new_rig(REACHING_OUT), what, agent="online") for what in ("worker", "sandbox")}
@@ -96,6 +98,7 @@ async def test_a_command_with_a_network_is_joined_but_never_run_again(new_rig):
 
 
 @needs_mounts
+@pytest.mark.acceptance
 async def test_a_command_with_a_writable_mount_is_joined_but_never_run_again(new_rig, minio, s3_url):
     url = f"s3://{minio.new_bucket()}/out"
 

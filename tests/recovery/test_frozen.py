@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from outlast.testing import call, say
 from tests.recovery.rig import eventually, shell, side_by_side
 
@@ -62,6 +64,7 @@ async def freeze_while_idle(new_rig):
         assert rig.labels() == ["once"]
 
 
+@pytest.mark.acceptance
 async def test_a_frozen_worker_that_wakes_late_changes_nothing(new_rig):
     cases = [
         ("checkpoint.before_write@0", "home"),

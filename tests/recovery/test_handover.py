@@ -1,5 +1,6 @@
 """How work passes from a worker that dies or stops to another, and stays put otherwise."""
 
+import pytest
 from temporalio.api.enums.v1 import TimeoutType
 
 from outlast.core.error_kinds import WORKER_STOPPED
@@ -30,6 +31,7 @@ async def timeouts_sat_out(rig, task):
     return seconds
 
 
+@pytest.mark.acceptance
 async def test_with_default_settings_a_kill_costs_under_twelve_seconds_of_timeouts(new_rig):
     async def kill(home, successor, sandbox):
         async with new_rig(BUILD, heartbeat_timeout_s=None, sweep_every_s=None) as rig:
@@ -53,13 +55,16 @@ async def test_with_default_settings_a_kill_costs_under_twelve_seconds_of_timeou
             assert (held.text.split(), last.text.split()) == (run.split(), ["one"])
             assert len(run.split()) == 1
             assert await rig.new_sandboxes(task) == [False, not joined, False]
-            assert 0 < sum(await timeouts_sat_out(rig, task)) < 12
+            waited_s = sum(await timeouts_sat_out(rig, task))
+            # A restarted worker knows that its predecessor is dead, and need not wait for Temporal to.
+            assert waited_s < 12 and (waited_s > 0 or successor == "restarted")
 
     workers = [("home", "restarted"), ("home", "waiting"), ("other", "waiting")]
     cases = [(*who, sandbox) for who in workers for sandbox in ("kept", "lost")]
-    await side_by_side({case: kill(*case) for case in cases})
+    await side_by_side({case: kill(*case) for case in cases}, at_once=len(cases))
 
 
+@pytest.mark.acceptance
 async def test_a_command_longer_than_the_heartbeat_timeout_runs_once(new_rig):
     script = [shell(f"echo one >> log; sleep {HEARTBEAT_TIMEOUT_S * 1.5}; cat log"), say("Done.")]
     async with new_rig(script) as rig:
@@ -89,24 +94,33 @@ async def test_sigterm_hands_a_running_command_over_without_any_timeout(new_rig)
 
 
 async def test_sigterm_waits_only_for_a_function_that_may_not_run_again(new_rig):
-    script = [call("charge", label="once") + call("upsert", label="again"), say("Done.")]
-    async with new_rig(script, heartbeat_timeout_s=600) as rig:
-        rig.hold("once")
-        rig.hold("again")
+    turns = {
+        "Both.": call("charge", label="once") + call("upsert", label="beside"),
+        "Upsert.": call("upsert", label="alone"),
+    }
+    script = [lambda request: turns[request.prompt], say("Done.")]
+    async with new_rig(script, heartbeat_timeout_s=None) as rig:
+        for label in ("once", "beside", "alone"):
+            rig.hold(label)
         worker = await rig.spawn()
-        task = await rig.client.start("Go.")
-        await eventually(lambda: len(rig.effects()) == 2)
+        both, alone = [await rig.client.start(prompt) for prompt in turns]
+        await eventually(lambda: len(rig.effects()) == 3)
         await rig.spawn()
         worker.terminate()
 
-        await eventually(lambda: rig.labels().count("again") == 2)
-        rig.release("again")
+        await eventually(lambda: rig.labels().count("alone") == 2)
         assert worker.alive
         rig.release("once")
-        status = await rig.finish(task)
+        await eventually(lambda: rig.labels().count("beside") == 2)
+        rig.release("beside")
+        rig.release("alone")
+        status = await rig.finish(both)
+        await rig.finish(alone)
 
-        assert [result.text for result in await rig.results(task)] == ["charged once", "upserted again"]
+        assert [result.text for result in await rig.results(both)] == ["charged once", "upserted beside"]
         assert (rig.labels().count("once"), status.warnings) == (1, [])
+        failures = [failed.failure for failed, _ in await rig.events(both, "activity_task_failed")]
+        assert failures[0].application_failure_info.type == WORKER_STOPPED
         await eventually(lambda: not worker.alive)
 
 
@@ -141,6 +155,7 @@ async def share_a_queue(rig):
     assert (await rig.new_sandboxes(tasks[0]))[-1]
 
 
+@pytest.mark.acceptance
 async def test_a_task_stays_with_its_sandbox_until_that_worker_is_gone(new_rig):
     async with new_rig(SERVER, release_after_s=600, heartbeat_timeout_s=None) as rig:
         await share_a_queue(rig)
@@ -154,6 +169,7 @@ class TemporalWithoutEagerActivities(Temporal):
         return command
 
 
+@pytest.mark.acceptance
 async def test_it_stays_also_where_the_server_has_no_eager_activities(new_rig, tmp_path, monkeypatch):
     with TemporalWithoutEagerActivities(tmp_path / "temporal") as temporal:
         monkeypatch.setenv("TEMPORAL_ADDRESS", temporal.address)

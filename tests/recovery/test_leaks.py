@@ -2,6 +2,8 @@
 
 from datetime import timedelta
 
+import pytest
+
 from outlast import Sandbox
 from outlast.agents.app import App
 from outlast.core.settings import Settings
@@ -18,6 +20,7 @@ SCRIPTS = {
 }
 
 
+@pytest.mark.acceptance
 async def test_cancel_and_terminate_stop_the_command_and_leave_no_sandbox(new_rig):
     async def end(how, at_work, worker_is):
         # After a cancel, the task's own end must remove the sandbox.
@@ -55,6 +58,7 @@ async def test_cancel_and_terminate_stop_the_command_and_leave_no_sandbox(new_ri
     await side_by_side({case: end(*case) for case in cases})
 
 
+@pytest.mark.acceptance
 async def test_a_sandbox_that_no_checkpoint_names_yet_is_adopted_or_removed(new_rig):
     async def crash_then(what):
         async with new_rig([shell("ls /tmp"), say("Done.")]) as rig:
@@ -80,6 +84,7 @@ async def test_a_sandbox_that_no_checkpoint_names_yet_is_adopted_or_removed(new_
     await side_by_side({what: crash_then(what) for what in ("restart", "move", "cancel", "terminate")})
 
 
+@pytest.mark.acceptance
 async def test_the_sweep_spares_live_tasks_and_other_deployments(new_rig):
     script = [shell("touch /tmp/mine"), call("deploy", label="gated"), shell("ls /tmp"), say("Done.")]
     async with new_rig(script, release_after_s=600) as rig:

@@ -15,6 +15,7 @@ IN_FLIGHT = {
 
 
 @pytest.mark.parametrize("server", ["temporal", "minio"])
+@pytest.mark.acceptance
 async def test_a_function_and_a_command_in_flight_keep_their_results(
     new_rig, s3_url, temporal, minio, server
 ):
@@ -52,6 +53,7 @@ async def test_a_function_and_a_command_in_flight_keep_their_results(
         assert await rig.text(building, "runs") == run
 
 
+@pytest.mark.acceptance
 async def test_no_tool_runs_on_a_workspace_that_the_store_failed_to_restore(new_rig, s3_url, minio):
     script = [
         shell("seq 100000 > numbers"),
@@ -79,6 +81,7 @@ async def test_no_tool_runs_on_a_workspace_that_the_store_failed_to_restore(new_
 
 
 @needs_mounts
+@pytest.mark.acceptance
 async def test_no_tool_runs_on_a_mount_whose_bucket_cannot_be_reached(new_rig, s3_url, minio):
     bucket = minio.new_bucket()
     minio.client().put_object(Bucket=bucket, Key="in/data", Body=b"mounted")

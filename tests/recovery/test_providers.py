@@ -57,6 +57,7 @@ def travelling(stops):
     return [*turns, say("Done.")]
 
 
+@pytest.mark.acceptance
 async def test_a_task_moves_from_provider_to_provider(new_rig):
     async with new_rig(travelling(4), release_after_s=600, heartbeat_timeout_s=None) as rig:
         modal, e2b = stand_in(rig, ModalServer), stand_in(rig, E2BServer)
@@ -64,6 +65,7 @@ async def test_a_task_moves_from_provider_to_provider(new_rig):
         assert (len(modal.created), len(e2b.created), modal.running(), e2b.running()) == (1, 1, [], [])
 
 
+@pytest.mark.acceptance
 async def test_a_task_moves_to_docker_and_back(new_rig):
     image = docker.image()
     async with new_rig(
@@ -95,6 +97,7 @@ async def test_a_modal_sandbox_whose_worker_died_while_creating_it(new_rig, fate
         assert len(modal.created) == 1
 
 
+@pytest.mark.acceptance
 async def test_a_task_outlives_the_lifetime_of_its_modal_sandboxes(new_rig):
     # Half the lifetime is kept free for a command, so the second one comes too late for the first sandbox.
     script = [
@@ -119,6 +122,7 @@ async def test_a_task_outlives_the_lifetime_of_its_modal_sandboxes(new_rig):
 
 
 @pytest.mark.parametrize("stuck", [False, True])
+@pytest.mark.acceptance
 async def test_e2b_pauses_for_an_approval_and_a_stuck_sandbox_is_left_behind(new_rig, stuck):
     async with new_rig(
         PROCESS,
