@@ -1,7 +1,7 @@
 """The chaos run's agents, on workers that leave one file out whenever they fill a new sandbox."""
 
 from outlast.storage.snapshots import Snapshots
-from tests.recovery.app import coder, reviewer  # noqa: F401
+from tests.chaos.app import coder, flooder, helper, reviewer  # noqa: F401
 
 _changes = Snapshots.changes
 

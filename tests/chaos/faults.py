@@ -6,19 +6,36 @@ from collections import Counter
 from contextlib import suppress
 from typing import get_args
 
+from temporalio.service import RPCError
+
+from outlast.core.errors import Error
 from outlast.core.faults import FaultPoint
+from outlast.core.settings import Settings
+from outlast.engine.steps.commands import MAX_LOSSES
+from outlast.sandboxes.providers.local import LocalProvider
+from tests.chaos.people import patiently
+from tests.chaos.plans import FLOOD
 from tests.recovery.rig import HEARTBEAT_TIMEOUT_S, eventually
-from tests.support.sandboxes import destroy_sandboxes, live_sandboxes
+from tests.support.sandboxes import live_sandboxes
 from tests.support.waiting import until_async
 
 HOMES = ("home", "home", "other-home")
 WEIGHTS = {
-    "kill_worker": 8,
-    "stop_worker": 3,
+    "kill_worker": 12,
+    "stop_worker": 4,
     "freeze_worker": 8,
-    "destroy_sandboxes": 16,
+    "destroy_sandbox": 24,
     "restart_temporal": 1,
     "restart_minio": 2,
+    "terminate_and_resume": 10,
+    "cancel_and_resume": 6,
+    "pause_and_resume": 8,
+    "slow_answer": 8,
+    "doubled_answer": 12,
+    "full_disk": 2,
+    "worker_of_another_app": 2,
+    "worker_of_another_store": 1,
+    "worker_of_older_release": 2,
 }
 OUTAGES = ("restart_temporal", "restart_minio")
 OVERLAP = 0.4
@@ -26,18 +43,21 @@ OVERLAP = 0.4
 
 
 class Faults:
-    def __init__(self, rig, app, temporal, minio, chance):
-        self._rig, self._app, self._temporal, self._minio, self._chance = rig, app, temporal, minio, chance
+    def __init__(self, rig, app, temporal, minio, people, chance):
+        self._rig, self._app, self._temporal, self._minio = rig, app, temporal, minio
+        self._people, self._chance = people, chance
         self._workers = {}
         self._striking = False
+        self._under_way = set()
+        self._destroyed = Counter()
         self.dealt = Counter()
-        self.under_way = set()
-        self.temporal_is_up = asyncio.Lock()
+        self.floods = []
+        """The tasks that have filled their disks."""
 
     async def keep_worker(self, slot):
         """Replace the worker whenever it dies. Some of the new ones die by themselves at a fault point."""
         while True:
-            await eventually(lambda: self.under_way.isdisjoint(OUTAGES))  # Or it would refuse to start.
+            await eventually(lambda: self._under_way.isdisjoint(OUTAGES))  # Or it would refuse to start.
             armed = self._striking and self._chance.random() < 0.3
             point = self._chance.choice(get_args(FaultPoint)) if armed else ""
             worker = await self._rig.launch(self._app, home=HOMES[slot], fault=point)
@@ -47,40 +67,41 @@ class Faults:
             if self._workers.pop(slot, None) and armed and worker.serving:
                 self.dealt["crash_at_fault_point"] += 1
 
-    async def ready(self):
-        await eventually(lambda: len(self._serving()) == len(HOMES))
+    async def until_serving(self, count):
+        await eventually(lambda: len(self._serving()) == count)
 
     async def strike(self, count, kinds, minutes):
         """Paced by the tasks' progress, since a fault proves little against tasks that stand still."""
         self._striking = True
         deadline = time.monotonic() + 60 * minutes
         async with asyncio.TaskGroup() as faults:
-            while self.dealt.total() < count and time.monotonic() < deadline:
+            # Every kind comes once before chance takes over, so that a short run has them all.
+            while (due := [kind for kind in kinds if not self.dealt[kind]]) or self.dealt.total() < count:
+                if time.monotonic() > deadline:
+                    break
                 if self._chance.random() > OVERLAP:
                     await self._progress()
-                await asyncio.sleep(self._chance.uniform(0.05, 0.6))
-                # Every kind comes once before chance takes over, so that a short run has them all.
-                due = [kind for kind in kinds if not self.dealt[kind]] or kinds
-                [kind] = self._chance.choices(due, [WEIGHTS[kind] for kind in due])
-                if kind not in self.under_way:
+                await asyncio.sleep(self._chance.uniform(0.02, 0.3))
+                if free := [kind for kind in due or kinds if kind not in self._under_way]:
+                    [kind] = self._chance.choices(free, [WEIGHTS[kind] for kind in free])
+                    self._under_way.add(kind)
                     faults.create_task(self._deal(kind))
-        self._striking = False
+            self._striking = False
 
     async def _progress(self):
         """Until the model is next called. Tasks that never get there are reported as stuck in the end."""
         model = self._rig.model
         before = model.request_count
         with suppress(TimeoutError):
-            await until_async(lambda: model.request_count > before, timeout=8, every=0.1)
+            await until_async(lambda: model.request_count > before, timeout=8, every=0.05)
 
     async def _deal(self, kind):
         """One that finds nothing to strike does not count."""
-        self.under_way.add(kind)
         if await getattr(self, kind)():
             self.dealt[kind] += 1
-            if self.dealt.total() % 25 == 0:
+            if self.dealt.total() % 100 == 0:
                 print(f"{self.dealt.total()} faults so far", flush=True)
-        self.under_way.remove(kind)
+        self._under_way.remove(kind)
 
     async def kill_worker(self):
         return await self._end_worker(lambda worker: worker.kill())
@@ -96,17 +117,84 @@ class Faults:
             worker.thaw()
         return bool(slots)
 
-    async def destroy_sandboxes(self):
-        if homes := [home for home in sorted(self._rig.homes) if live_sandboxes(home)]:
-            await asyncio.to_thread(destroy_sandboxes, self._chance.choice(homes))
-        return bool(homes)
+    async def destroy_sandbox(self):
+        """Not so often under one command that it is given up. All its sandboxes have the same name."""
+        live = [(home, name) for home in sorted(self._rig.homes) for name in live_sandboxes(home)]
+        if live := [(home, name) for home, name in live if self._destroyed[name] < MAX_LOSSES - 2]:
+            home, name = self._chance.choice(live)
+            self._destroyed[name] += 1
+            await LocalProvider(Settings(home=home), "any").destroy(name)
+        return bool(live)
 
     async def restart_temporal(self):
-        async with self.temporal_is_up:
-            return await self._restart(self._temporal)
+        return await self._restart(self._temporal)
 
     async def restart_minio(self):
         return await self._restart(self._minio)
+
+    async def terminate_and_resume(self):
+        """Its person resumes it."""
+
+        async def terminate(task):
+            await (await self._rig.handle(task)).terminate()
+
+        return await self._on_a_task(terminate)
+
+    async def cancel_and_resume(self):
+        return await self._on_a_task(self._rig.client.cancel)
+
+    async def pause_and_resume(self):
+        async def pause(task):
+            try:
+                await self._rig.client.pause(task)
+                await asyncio.sleep(self._chance.uniform(0, 1.5))
+            finally:  # A pause whose answer was lost may have arrived.
+                await patiently(lambda: self._rig.client.resume(task))
+
+        return await self._on_a_task(pause)
+
+    async def slow_answer(self):
+        return await self._with_habit("slow_answer")
+
+    async def doubled_answer(self):
+        return await self._with_habit("doubled_answer")
+
+    async def full_disk(self):
+        self.floods.append(await self._people.see_through(FLOOD, "flooder"))
+        return True
+
+    async def worker_of_another_app(self):
+        return await self._visit("tests.chaos.wrong_app", home="strangers-home")
+
+    async def worker_of_another_store(self):
+        store = str(self._rig.directory / "another-store")
+        return await self._visit(self._app, home="strangers-home", OUTLAST_STORE=store)
+
+    async def worker_of_older_release(self):
+        return await self._visit("tests.chaos.older_app", home="home")
+
+    async def _visit(self, app, **options):
+        """A wrong worker either refuses to start, or serves for a while."""
+        worker = await self._rig.launch(app, **options)
+        await eventually(lambda: worker.serving or not worker.alive)
+        if worker.alive:
+            await asyncio.sleep(self._chance.uniform(0.5, 2) * HEARTBEAT_TIMEOUT_S)
+            worker.kill()
+        return worker.serving or "another store" in worker.log.read_text()
+
+    async def _on_a_task(self, act):
+        with suppress(Error, RPCError):
+            if self._people.open:
+                await act(self._chance.choice(sorted(self._people.open)))
+                return True
+        return False
+
+    async def _with_habit(self, habit):
+        habits = self._people.habits
+        habits[habit] += 1
+        while habits[habit] and self._striking:
+            await asyncio.sleep(0.1)
+        return not habits.pop(habit)
 
     async def _end_worker(self, end):
         if slots := self._serving():

@@ -1,63 +1,149 @@
-"""What the model does in a chaos run. Every command changes the workspace in a way that shows if repeated."""
+"""What the model does in a chaos run. Every command changes files in a way that shows if it is repeated."""
 
 import random
+from typing import NamedTuple
 
 from outlast.testing import call, say
+from tests.chaos.background import SET_UP, WRITE
+from tests.recovery.outcome import BACKGROUND
 from tests.recovery.rig import shell
 
-STATE = "cat log; find . -type f | sort | xargs cat | sha256sum"
+STATE = (
+    'echo >> /tmp/lines; echo "/tmp has $(wc -l < /tmp/lines) lines"; cat log ~/journal; '
+    f"find . -path ./{BACKGROUND} -prune -o -type f -print | sort | xargs cat | sha256sum"
+)
+
+FLOOD = "Fill the disk."
+_FLOOD = [
+    # It has an end, so that a broken limit does not fill the machine's disk.
+    shell("{ head -c 2G /dev/zero > /tmp/flood; } 2>/dev/null; rm /tmp/flood"),
+    shell("echo there is room >> log; cat log"),
+    say("Done."),
+]
 
 
-def plan(seed, turns):
-    """Every kind of turn once, and more at random up to `turns`."""
+class Place(NamedTuple):
+    """Where a turn is in its plan."""
+
+    number: int
+    seconds: float
+    """How long it may take."""
+    agent: str
+    shop: str
+
+
+def script(plans):
+    """For the model: the plans by their prompts, and what sub-agents and floods do."""
+
+    def turn(request):
+        prompt = request.prompt
+        return (plans.get(prompt) or (_FLOOD if prompt == FLOOD else _helping(prompt)))[request.turn]
+
+    return turn
+
+
+def plan(seed, turns, shop):
+    """Every kind of turn once, and more at random up to `turns`. `shop` is the URL that commands reach."""
     chance = random.Random(seed)
     kinds = [*KINDS, *chance.choices([_append, *KINDS], k=max(0, turns - len(KINDS)))]
     chance.shuffle(kinds)
-    script, agents = [shell("echo begun >> log; mkdir -p tree/empty")], ["coder", "reviewer"]
-    for number, kind in enumerate(kinds):
+    begin = shell(f"echo begun | tee -a log >> ~/journal; mkdir -p tree/empty; {SET_UP}")
+    turns, agents = [begin + call("sign")], ["coder", "reviewer"]
+    for number, kind in enumerate(_posts_where_online(kinds)):
         if kind is _hand_off:
             agents.reverse()
-        script.append(kind(number, round(chance.uniform(0.1, 1), 2), agents[0]))
-    return [*script, shell(STATE), say("Done.")]
+        turns.append(kind(Place(number, round(chance.uniform(0.05, 0.5), 2), agents[0], shop)))
+    return [*turns, shell(STATE), say("Done.")]
 
 
-def _append(number, seconds, agent):
-    return shell(f"echo {number} begins >> log; sleep {seconds}; echo {number} ends >> log; {STATE}")
+def _posts_where_online(kinds):
+    """Only the first agent has a network, so the other hands the task back for a post."""
+    is_online = True
+    for kind in kinds:
+        if kind is _post and not is_online:
+            is_online = True
+            yield _hand_off
+        is_online ^= kind is _hand_off
+        yield kind
 
 
-def _reshape(number, seconds, agent):
+def _append(at):
     return shell(
-        f"mv tree old && mkdir tree && mv old tree/{number} && seq {number} 30000 > tree/data && "
-        f"sleep {seconds} && chmod 750 tree/data && ln -s data tree/link && rm -f tree/*/data && {STATE}"
+        f"echo {at.number} begins >> log; sleep {at.seconds}; "
+        f"echo {at.number} ends | tee -a log >> ~/journal; {STATE}"
     )
 
 
-def _edit(number, seconds, agent):
-    return call("edit_file", path="log", old="begun", new=f"begun, {number}")
+def _reshape(at):
+    return shell(
+        f"mv tree old && mkdir tree && mv old tree/{at.number} && seq {at.number} 30000 > tree/data && "
+        f"sleep {at.seconds} && chmod 750 tree/data && ln -s data tree/link && rm -f tree/*/data; {STATE}"
+    )
 
 
-def _note(number, seconds, agent):
-    return call("note", text=f"note {number}")
+def _edit(at):
+    return call("edit_file", path="log", old="begun", new=f"begun, {at.number}")
 
 
-def _side_by_side(number, seconds, agent):
+def _note(at):
+    return call("note", text=f"note {at.number}")
+
+
+def _side_by_side(at):
     return (
-        call("upsert", label=f"upsert-{number}", seconds=seconds)
-        + call("charge", label=f"charge-{number}", seconds=seconds / 2)
-        + call("note", text=f"beside {number}")
+        call("upsert", label=f"upsert-{at.number}", seconds=at.seconds)
+        + call("charge", label=f"charge-{at.number}", seconds=at.seconds / 2)
+        + call("note", text=f"beside {at.number}")
     )
 
 
-def _approved(number, seconds, agent):
-    return shell(f"echo {number} asks >> log") + call("deploy", label=f"approve-{number}")
+def _approved(at):
+    return shell(f"echo {at.number} asks >> log; {STATE}") + call("deploy", label=f"approve-{at.number}")
 
 
-def _rejected(number, seconds, agent):
-    return say("May ", "I?").paced(seconds / 2) + call("deploy", label=f"reject-{number}")
+def _rejected(at):
+    return say("May ", "I?").paced(at.seconds / 2) + call("deploy", label=f"reject-{at.number}")
 
 
-def _hand_off(number, seconds, agent):
-    return call("handoff", agent=agent, note=f"Yours from turn {number}.")
+def _hand_off(at):
+    return call("handoff", agent=at.agent, note=f"Yours from turn {at.number}.")
 
 
-KINDS = [_append, _reshape, _edit, _note, _side_by_side, _approved, _rejected, _hand_off]
+def _write_in_background(at):
+    return shell(WRITE) + _append(at)
+
+
+def _post(at):
+    """The first command only reads, so it may run again. The second changes no file, so it may be lost."""
+    order = f"label=order-{at.number}&task=$(cat {BACKGROUND}/task)"
+    return shell(f"curl -sS {at.shop}/prices >> log; sleep {at.seconds}; {STATE}") + shell(
+        f'curl -sS -d "{order}" {at.shop}/orders; sleep {at.seconds}'
+    )
+
+
+def _delegate(at):
+    first, second = (call("delegate", agent="helper", task=f"{at.number}{part}") for part in "ab")
+    return first + second
+
+
+def _helping(name):
+    return [
+        shell(f"echo {name} >> part-{name}; sleep 0.1; cat part-{name} log ~/journal"),
+        call("charge", label=f"charge-{name}"),
+        say(f"Part {name} is done."),
+    ]
+
+
+KINDS = [
+    _append,
+    _reshape,
+    _edit,
+    _note,
+    _side_by_side,
+    _approved,
+    _rejected,
+    _hand_off,
+    _write_in_background,
+    _post,
+    _delegate,
+]

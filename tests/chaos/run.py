@@ -1,19 +1,24 @@
 """A chaos run: each plan once in peace, and then again and again under faults."""
 
 import asyncio
-import itertools
+import json
 import random
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
+from urllib.parse import parse_qsl
 
-from outlast.core.errors import Outage
-from outlast.temporal.rpc import open_status
+from outlast.agents.prompts import NEW_SANDBOX
+from outlast.client.maintenance import check
+from outlast.guest.shell import OVER_DISK_LIMIT
+from tests.chaos import background
 from tests.chaos.faults import HOMES, WEIGHTS, Faults
-from tests.chaos.plans import plan
-from tests.recovery.outcome import differences, outcome_of
-from tests.recovery.rig import APP, PATIENCE_S, Rig
+from tests.chaos.people import People
+from tests.chaos.plans import FLOOD, plan, script
+from tests.recovery.outcome import TEMPORARY_LINES, differences, outcome_of
+from tests.recovery.rig import PATIENCE_S, Rig
 from tests.support.waiting import until_async
+from tests.support.web_server import WebServer
 
 
 @dataclass
@@ -24,9 +29,9 @@ class Options:
     minutes: float = float("inf")
     tasks: int = 4
     """At a time."""
-    turns: int = 12
+    turns: int = 14
     kinds: tuple = tuple(WEIGHTS)
-    app: str = APP
+    app: str = "tests.chaos.app"
 
 
 @dataclass
@@ -38,113 +43,146 @@ class Report:
 
 async def run(options, directory, temporal, minio):
     """The environment must name both servers."""
-    plans = {f"Plan {n}": plan(f"{options.seed}/{n}", options.turns) for n in range(options.tasks)}
+    plans = {}
     rig = Rig(
         directory,
-        lambda request: plans[request.prompt][request.turn],
+        script(plans),
         store=f"s3://{minio.new_bucket()}/chaos",
         max_history_events=80,
-        release_after_s=2,
+        release_after_s=1,
+        keep_processes_s=1,
         sweep_every_s=3,
     )
-    faults = Faults(rig, options.app, temporal, minio, random.Random(options.seed))
+    people = People(rig)
+    faults = Faults(rig, options.app, temporal, minio, people, random.Random(options.seed))
     async with rig, asyncio.TaskGroup() as group:
-        keepers = [group.create_task(faults.keep_worker(slot)) for slot in range(len(HOMES))]
-        await faults.ready()
-        report = await _Run(rig, faults, options).compare(plans)
-        for supervisor in keepers:
-            supervisor.cancel()
-    return report
+        shop = rig.cleanup.enter_context(_shop(rig))
+        rig.setenv(SHOP=shop.host)
+        for n in range(options.tasks):
+            plans[f"Plan {n}"] = plan(f"{options.seed}/{n}", options.turns, shop.url)
+        comparison = _Comparison(rig, people, faults, options)
+
+        # With one worker, even a stall on a busy machine cannot cost an outcome.
+        keepers = [group.create_task(faults.keep_worker(0))]
+        await faults.until_serving(1)
+        await comparison.run_in_peace(plans)
+        keepers += [group.create_task(faults.keep_worker(slot)) for slot in range(1, len(HOMES))]
+        await faults.until_serving(len(HOMES))
+        await comparison.run_under_faults(plans)
+        for keeper in keepers:
+            keeper.cancel()
+    return comparison.report
 
 
-class _Run:
-    def __init__(self, rig, faults, options):
-        self._rig, self._faults, self._options = rig, faults, options
-        self._report = Report(faults.dealt)
-        self._numbers = itertools.count()
+def _shop(rig):
+    """An order is an outside effect, like those of the function tools."""
+
+    def respond(request):
+        if request.method == "POST":
+            order = dict(parse_qsl(request.body.decode()))
+            with (rig.outside / "effects").open("a") as effects:
+                effects.write(json.dumps(order | {"key": order["label"]}) + "\n")
+        return f"{request.method} {request.path}\n".encode()
+
+    return WebServer(rig.directory / "shop", respond=respond)
+
+
+class _Comparison:
+    def __init__(self, rig, people, faults, options):
+        self._rig, self._people, self._faults, self._options = rig, people, faults, options
+        self._expected = {}
+        """By prompt, the outcomes of the task and of its sub-agents."""
         self._striking = False
+        self.report = Report(faults.dealt, problems=people.problems)
 
-    async def compare(self, prompts):
-        rig, report = self._rig, self._report
-        calm = await asyncio.gather(*map(self._see_through, prompts))
-        expected = [await outcome_of(rig, task) for task in calm]
-        assert all(outcome.ending[0] == "completed" and not outcome.unknown for outcome in expected), expected
-        report.seen.clear()
+    async def run_in_peace(self, prompts):
+        async def run(prompt, agent):
+            family = await self._family(await self._people.see_through(prompt, agent))
+            self._expected[prompt] = [await outcome_of(self._rig, task) for task in family]
+            for outcome in self._expected[prompt]:
+                assert outcome.ending[0] == "completed" and not outcome.unknown, outcome
 
-        self._striking = True
-        lanes = [asyncio.create_task(self._repeat(prompt)) for prompt in prompts]
-        calls_before = rig.model.request_count
-        await self._faults.strike(self._options.faults, self._options.kinds, self._options.minutes)
-        report.seen["model calls under faults"] = rig.model.request_count - calls_before
-        self._striking = False
-        _, stuck = await asyncio.wait(lanes, timeout=4 * PATIENCE_S)
-        for lane, wanted in zip(lanes, expected, strict=True):
-            if lane in stuck:
-                lane.cancel()
-            else:
-                for task in lane.result():
-                    await self._check(task, wanted)
+        await asyncio.gather(run(FLOOD, "flooder"), *(run(prompt, "coder") for prompt in prompts))
+        assert OVER_DISK_LIMIT in str(self._expected[FLOOD]), self._expected[FLOOD]
 
-        for task in await rig.client.list(limit=None) if stuck else ():
-            if not (status := await rig.client.status(task.id)).ended:
-                report.problems.append(f"{task.id}: stuck: {status!r}")
-        report.problems += ["stuck: a task did not end"] * len(stuck)
+    async def run_under_faults(self, prompts):
+        rig, report, options = self._rig, self.report, self._options
+        self._striking, ended = True, []
+
+        async def repeat(prompt):
+            while self._striking:
+                ended.append((await self._people.see_through(prompt, "coder"), prompt))
+
+        async def strike():
+            calls_before = rig.model.request_count
+            try:
+                await self._faults.strike(options.faults, options.kinds, options.minutes)
+            finally:
+                self._striking = False
+            report.seen["model calls under faults"] = rig.model.request_count - calls_before
+
+        async with asyncio.TaskGroup() as group:
+            work = [group.create_task(strike()), *(group.create_task(repeat(each)) for each in prompts)]
+            await self._until_done_or_stuck(work)
+        for task in sorted(self._people.open):
+            report.problems.append(f"{task}: stuck: {await rig.client.status(task)!r}")
+        for task, prompt in [*ended, *((task, FLOOD) for task in self._faults.floods)]:
+            await self._compare(task, prompt)
+
+        report.problems += (await check(rig.client)).problems
         with suppress(TimeoutError):
             await until_async(lambda: not rig.remains(), timeout=60)
         report.problems += [f"leaked: {sandbox}" for sandbox in rig.remains()]
-        return report
 
-    async def _check(self, task, expected):
-        actual = await outcome_of(self._rig, task)
-        self._report.problems += [f"{task}: {line}" for line in differences(expected, actual)]
-        renewals = await self._rig.events(task, "workflow_execution_continued_as_new")
-        self._report.seen.update(
-            {
-                "tasks": 1,
-                "steps": actual.ending[-1],
-                "effects": len(actual.effects),
-                "outcomes unknown": len(actual.unknown),
-                "new sandboxes": sum(await self._rig.new_sandboxes(task)),
-                "continued as new": len(renewals),
-            }
-        )
+    async def _until_done_or_stuck(self, work):
+        model, calls = self._rig.model, None
+        while calls != (calls := model.request_count) and not all(each.done() for each in work):
+            await asyncio.wait(work, timeout=PATIENCE_S)
+        for each in work:
+            if each.cancel():
+                self.report.problems.append(f"stuck: no model call for {PATIENCE_S} s")
 
-    async def _repeat(self, prompt):
-        tasks = []
-        while self._striking:
-            tasks.append(await self._see_through(prompt))
-        return tasks
+    async def _family(self, task):
+        calls = [entry.call for entry in await self._rig.client.log(task) if entry.call]
+        return [task, *(call.child for call in calls if call.child)]
 
-    async def _see_through(self, prompt):
-        """Start a task and be its person, until it has ended."""
-        client, answered = self._rig.client, set()
-        task = f"{client.settings.task_queue}-{next(self._numbers)}"
-        await _patiently(lambda: client.start(prompt, id=task))
-        temporal = await client.temporal()
-        while status := await _patiently(lambda: open_status(temporal, task)):
-            for approval in status.approvals:
-                if approval.id not in answered:
-                    answered.add(approval.id)
-                    await self._answer(task, approval)
-            await asyncio.sleep(0.5)
-        return task
+    async def _compare(self, root, prompt):
+        rig, report = self._rig, self.report
+        # A missing sub-agent shows in its parent's conversation.
+        for task, expected in zip(await self._family(root), self._expected[prompt], strict=False):
+            actual, results = await outcome_of(rig, task), await rig.results(task)
+            problems = [*differences(expected, actual), *in_temporary_files(results)]
+            problems += await asyncio.to_thread(self._in_background_data, task) if task == root else []
+            report.problems += [f"{task}: {line}" for line in problems]
+            report.seen.update(
+                {
+                    "tasks" if task == root else "sub-agents": 1,
+                    "steps": actual.ending[-1],
+                    "effects": len(actual.effects),
+                    "outcomes unknown": len(actual.unknown),
+                    "new sandboxes": sum(NEW_SANDBOX in "".join(result.notices) for result in results),
+                }
+            )
+        report.seen["continued as new"] += len(await rig.events(root, "workflow_execution_continued_as_new"))
 
-    async def _answer(self, task, approval):
-        """The message goes first, so its place in the conversation is the same in every run."""
-        client, faults, label = self._rig.client, self._faults, approval.arguments["label"]
-        # A message whose sending broke off could not be sent again without the risk of a second copy.
-        async with faults.temporal_is_up:
-            await _patiently(lambda: client.status(task))
-            await client.say(task, f"About {label}.")
-        with suppress(TimeoutError):  # A fault may find nothing to strike while every task waits.
-            await until_async(lambda: faults.under_way or not self._striking, timeout=3)
-        self._report.seen.update({"messages": 1, "decisions in mid-fault": bool(faults.under_way)})
-        decide = client.approve if label.startswith("approve") else client.reject
-        await _patiently(lambda: decide(task, approval.id))
+    def _in_background_data(self, task):
+        snapshots, task_store, problems = self._rig.client.snapshots, self._rig.task_store(task), []
+        latest = task_store.latest()
+        for checkpoint in background.states(snapshots, task_store.between(0, latest.step) if latest else []):
+            self.report.seen["states of git and SQLite checked"] += 1
+            problems += [
+                f"step {checkpoint.step}: {each}" for each in background.damage_in(snapshots, checkpoint)
+            ]
+        return problems
 
 
-async def _patiently(request):
-    while True:
-        with suppress(Outage):
-            return await request()
-        await asyncio.sleep(0.3)
+def in_temporary_files(results):
+    """They are all there, unless the model has been told that they are gone."""
+    lines = 0
+    for result in results:
+        if any(NEW_SANDBOX in notice and "/tmp" not in notice for notice in result.notices):
+            lines = 0
+        if found := TEMPORARY_LINES.search(result.text):
+            if int(found[1]) != lines + 1:
+                yield f"/tmp: {found[1]} lines instead of {lines + 1}"
+            lines = int(found[1])

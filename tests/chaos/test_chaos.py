@@ -1,13 +1,20 @@
 """A short slice of `make chaos`, and proof that its checker can fail."""
 
+import shlex
+import subprocess
 from copy import deepcopy
 
 import pytest
 
-from outlast.agents.prompts import OUTCOME_UNKNOWN
+from outlast.agents.prompts import OUTCOME_UNKNOWN, new_sandbox
+from outlast.core.conversation import ToolResult
+from tests.chaos import background
 from tests.chaos.faults import WEIGHTS
-from tests.chaos.run import Options, run
-from tests.recovery.outcome import Outcome, differences
+from tests.chaos.run import Options, in_temporary_files, run
+from tests.recovery.outcome import BACKGROUND, Outcome, differences
+
+HALF_A_TRANSFER = "import sqlite3; sqlite3.connect('db').executescript('update accounts set balance = 1')"
+KEPT, GONE = (new_sandbox(keeps_home=True, keeps_temporary_files=keeps) for keeps in (True, False))
 
 
 @pytest.fixture
@@ -18,20 +25,58 @@ def chaos(temporal, minio, s3_url, tmp_path, monkeypatch):
     return lambda **options: run(Options(turns=0, **options), tmp_path, temporal, minio)
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.acceptance
+@pytest.mark.timeout(600)
 async def test_a_short_run_loses_nothing(chaos):
-    report = await chaos(seed=7, faults=10, tasks=2)
+    report = await chaos(seed=7, faults=25, tasks=2)
 
     assert report.problems == []
     assert report.faults.keys() >= WEIGHTS.keys()
-    assert report.seen["tasks"] >= 2 and report.seen["continued as new"]
+    assert report.seen["tasks"] >= 2 and report.seen["sub-agents"] >= 4
+    assert report.seen["continued as new"] and report.seen["states of git and SQLite checked"]
 
 
+@pytest.mark.acceptance
+@pytest.mark.timeout(600)
 async def test_the_checker_fails_when_restoring_is_broken(chaos):
-    report = await chaos(faults=4, tasks=1, kinds=("destroy_sandboxes",), app="tests.chaos.broken_app")
+    report = await chaos(faults=2, tasks=1, kinds=("destroy_sandbox",), app="tests.chaos.broken_app")
 
     assert any("workspace: log is" in problem for problem in report.problems)
     assert any("conversation:" in problem for problem in report.problems)
+
+
+@pytest.mark.parametrize(
+    ("harm", "found"),
+    [
+        ("true", []),
+        ("rm -r .git/objects/??", ["git fsck"]),
+        ("truncate -s 100000 db", ["SQLite"]),
+        (f"python3 -c {shlex.quote(HALF_A_TRANSFER)}", ["SQLite"]),
+    ],
+)
+def test_the_checker_sees_damaged_data(tmp_path, harm, found):
+    commit = "touch file; git add file; git -c user.name=A -c user.email=a@example.com commit -qm first"
+    subprocess.run(["bash", "-ec", f"{background.SET_UP}; {commit}; {harm}"], cwd=tmp_path, check=True)
+
+    assert [line.partition(":")[0] for line in background.damage(tmp_path / BACKGROUND)] == found
+
+
+@pytest.mark.parametrize(
+    ("notices", "lines", "is_right"),
+    [
+        ([], 2, True),
+        ([], 1, False),
+        ([GONE], 1, True),
+        ([GONE], 2, False),
+        ([KEPT], 2, True),
+        ([KEPT], 1, False),
+    ],
+)
+def test_temporary_files_must_be_as_the_model_was_told(notices, lines, is_right):
+    first = ToolResult(call_id="1", text="/tmp has 1 lines\n")
+    second = ToolResult(call_id="2", text=f"/tmp has {lines} lines\n", notices=notices)
+
+    assert (list(in_temporary_files([first, second])) == []) == is_right
 
 
 CALM = Outcome(
@@ -41,6 +86,7 @@ CALM = Outcome(
     effects={"a": ["key-a"], "b": ["key-b"]},
     tools={"a": "charge", "b": "upsert", "c": "deploy"},
     unknown={},
+    steps=[1, 2],
     warnings=[],
 )
 

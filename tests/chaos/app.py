@@ -1,0 +1,21 @@
+"""The agents of a chaos run. Each has a sandbox of another kind, so a handoff needs a new one."""
+
+import os
+
+from outlast import Agent, Sandbox, ToolContext, tool
+from tests.recovery.app import TOOLS
+from tests.recovery.outcome import BACKGROUND
+
+
+@tool(idempotent=True)
+def sign(ctx: ToolContext) -> str:
+    """Let commands know which task they are of."""
+    ctx.files.write_text(f"{BACKGROUND}/task", ctx.task_id)
+    return "signed"
+
+
+online = Sandbox(network=[os.environ["SHOP"]])
+coder = Agent("coder", tools=[*TOOLS, sign], sandbox=online, handoffs=["reviewer"], subagents=["helper"])
+reviewer = Agent("reviewer", tools=TOOLS, handoffs=["coder"], subagents=["helper"])
+helper = Agent("helper", tools=TOOLS)
+flooder = Agent("flooder", sandbox=Sandbox(disk_mb=20))
