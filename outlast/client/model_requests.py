@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from outlast.client import stored
+from outlast.core.conversation import UserMessage
 from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints import loaded
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -16,11 +17,13 @@ def model_request(task_store: TaskStore, step: int | None) -> dict[str, Any]:
     last_reply = reply.state.reply_step
     if step is None:
         reply = task_store.at(last_reply)
+    if reply.kind == "compaction" and reply.envelope:
+        envelope = Envelope.model_validate_json(reply.envelope)
+        return dict(json.loads(envelope.body([UserMessage(text=envelope.prompt or "")])))
     if reply.kind != "model":
         nearest = f"; the last reply before it is step {last_reply}" if 0 < last_reply < reply.step else ""
         raise OutlastError("no_request", f"Step {reply.step} is not a reply of the model{nearest}")
     if reply.state.envelope is None:
         raise OutlastError("no_request", f"Step {reply.step} is from a release that did not record requests")
     envelope = Envelope.model_validate_json(task_store.at(reply.state.envelope.step).envelope or "")
-    body: dict[str, Any] = json.loads(envelope.body(loaded.load(task_store, reply.step - 1).context))
-    return body
+    return dict(json.loads(envelope.body(loaded.load(task_store, reply.step - 1).context)))

@@ -1,6 +1,6 @@
 """Making a long conversation short: old messages become notes, and the rest is clipped only if it must be."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from outlast.core.conversation import Message, UserMessage
@@ -11,7 +11,7 @@ from outlast.models.budget import Budget
 from outlast.models.client import Models
 from outlast.models.clipping import fit, size
 from outlast.models.config import Model
-from outlast.models.outgoing import without_refused_parts
+from outlast.models.outgoing import Outgoing, without_refused_parts
 from outlast.models.summariser import Summariser
 
 _LITTLE = 1000
@@ -32,7 +32,13 @@ def may_be_too_long(messages: Sequence[Message]) -> bool:
 
 
 async def compact(
-    models: Models, model: Model, request: CompletionRequest, *, refused: bool, budget: Budget | None = None
+    models: Models,
+    model: Model,
+    request: CompletionRequest,
+    *,
+    refused: bool,
+    budget: Budget | None = None,
+    on_answered: Callable[[Outgoing], None] = lambda _: None,
 ) -> tuple[Message, ...]:
     """A shorter context. `refused` says that the server has called this one too long.
 
@@ -40,7 +46,7 @@ async def compact(
     """
     fixed = len(request.instructions) + len(wire.encode({"": [vars(tool) for tool in request.tools]}))
     window = models.listing(model).context_window * wire.BYTES_PER_TOKEN
-    summariser = Summariser(models, model, request, budget, max(window, 4 * _LITTLE))
+    summariser = Summariser(models, model, request, budget, max(window, 4 * _LITTLE), on_answered)
     room = max(window - fixed, window // 4)
     messages = without_refused_parts(request)
     before = size(messages, image_bytes=refused)

@@ -27,9 +27,11 @@ class Envelope(BaseModel):
     cache_key: str
     web_search: bool
     workarounds: Workarounds
+    prompt: str | None = None
+    """The one message of a request for a compaction's summary, which is in no conversation."""
 
     @classmethod
-    def of(cls, outgoing: Outgoing) -> Self:
+    def of(cls, outgoing: Outgoing, prompt: str | None = None) -> Self:
         request, endpoint = outgoing.request, outgoing.endpoint
         return cls(
             model=endpoint.model,
@@ -42,6 +44,7 @@ class Envelope(BaseModel):
             cache_key=request.cache_key,
             web_search=request.web_search,
             workarounds=request.workarounds,
+            prompt=prompt,
         )
 
     def body(self, messages: Sequence[Message]) -> bytes:

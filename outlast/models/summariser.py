@@ -1,6 +1,6 @@
 """Having the model write notes on old messages, however small its real window is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from outlast.core.conversation import Message, UserMessage
@@ -12,6 +12,7 @@ from outlast.models.budget import Budget
 from outlast.models.client import Models
 from outlast.models.clipping import SHORTEST
 from outlast.models.config import Model
+from outlast.models.outgoing import Outgoing
 from outlast.models.workarounds import after_compaction
 
 _MOST_PARTS = 12
@@ -23,7 +24,13 @@ _NOT_FOR_NOTES = {"tool_choice", "parallel_tool_calls", "max_tool_calls", "text"
 
 class Summariser:
     def __init__(
-        self, models: Models, model: Model, request: CompletionRequest, budget: Budget | None, room: int
+        self,
+        models: Models,
+        model: Model,
+        request: CompletionRequest,
+        budget: Budget | None,
+        room: int,
+        on_answered: Callable[[Outgoing], None],
     ) -> None:
         options = {name: value for name, value in model.options.items() if name not in _NOT_FOR_NOTES}
         self._models = models
@@ -32,6 +39,7 @@ class Summariser:
             summary.INSTRUCTIONS, (), (), request.cache_key, workarounds=after_compaction(request.workarounds)
         )
         self._budget = budget
+        self._on_answered = on_answered
         self._part_size = room * 3 // 4
         self.room = room
         """The most characters that the server may take. Each refusal lowers it."""
@@ -76,6 +84,8 @@ class Summariser:
             if error.kind == "model_refused":
                 return ""
             raise
+        sent = Outgoing(request, self._models.endpoint(self._model), self._model.options)
+        self._on_answered(sent.with_workarounds(completion.workarounds))
         return completion.reply.text.strip()
 
 

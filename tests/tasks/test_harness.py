@@ -49,7 +49,9 @@ async def test_project_instructions_are_appended_and_last(deployment):
     *before, compacted, handed_off, child, _, forked = [r for r in model.requests if not r.is_compaction]
     assert [told(request) for request in before] == [[1, 0], [1, 0], [1, 1], [1, 1]]
     assert told(compacted) == told(handed_off) == told(forked) == [1, 1]
-    assert any(entry.kind == "compaction" for entry in await client.log(task))
+    [compaction] = [entry.step for entry in await client.log(task) if entry.kind == "compaction"]
+    [for_summary] = [request.body for request in model.requests if request.is_compaction]
+    assert await client.model_request(task, compaction) == for_summary
     for earlier, later in pairwise(before):
         assert later.raw.startswith(earlier.raw.removesuffix(b"]}"))
     for request in (before[0], compacted, child):

@@ -73,10 +73,10 @@ async def call_model(ctx: StepContext) -> StepOutcome:
 async def compact(ctx: StepContext) -> StepOutcome:
     models, model = ctx.runtime.models, ctx.agent.model_config
     _check_limits(ctx)
-    request = await _request(ctx)
+    request, sent = await _request(ctx), list[Outgoing]()
     async with _spending(ctx) as (budget, _):
         context = await compaction.compact(
-            models, model, request, refused=ctx.input.overflowed, budget=budget
+            models, model, request, refused=ctx.input.overflowed, budget=budget, on_answered=sent.append
         )
     state = ctx.state.but(
         context_from=ctx.step,
@@ -85,7 +85,15 @@ async def compact(ctx: StepContext) -> StepOutcome:
         workarounds={origin: after_compaction(known) for origin, known in ctx.state.workarounds.items()},
     )
     summary = f"compacted {len(request.messages)} messages to {len(context)}"
-    return ctx.checkpoint("compaction", summary, state, messages=context, model=models.endpoint(model).model)
+    envelope = Envelope.of(sent[-1], prompt=sent[-1].request.messages[0].text) if sent else None
+    return ctx.checkpoint(
+        "compaction",
+        summary,
+        state,
+        messages=context,
+        model=models.endpoint(model).model,
+        envelope=envelope and wire.encode(envelope.model_dump()).decode(),
+    )
 
 
 async def _request(ctx: StepContext) -> CompletionRequest:
