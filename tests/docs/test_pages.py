@@ -25,8 +25,9 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_leads_to_every_page():
     readme = (ROOT / "README.md").read_text()
+    pages = [page.relative_to(ROOT) for page in ROOT.glob("docs/**/*.md")]
 
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+    assert [page for page in pages if f"({page})" not in readme] == []
 
 
 def test_every_setting_is_documented():
