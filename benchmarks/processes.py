@@ -30,18 +30,17 @@ async def shell(script: str, directory: Path) -> None:
 
 
 class Process:
-    """A server that logs `Serving` once it is."""
-
     def __init__(self, command: Sequence[str | Path], env: Mapping[str, str], log: Path) -> None:
         self._command, self._env, self.log = command, env, log
         self.running: psutil.Popen | None = None
 
-    async def start(self) -> None:
+    async def start(self, ready: str = "Serving") -> None:
+        """Returns once its log has the text `ready`."""
         with self.log.open("wb") as log:
             self.running = running = psutil.Popen(
                 self._command, env=self._env, cwd=ROOT, stdin=subprocess.PIPE, stdout=log, stderr=log
             )
-        await until(lambda: "Serving" in self.log.read_text() or running.poll() is not None)
+        await until(lambda: ready in self.log.read_text() or running.poll() is not None)
         if running.poll() is not None:
             raise RuntimeError(f"{self._command} did not start:\n{self.log.read_text()[-3000:]}")
 

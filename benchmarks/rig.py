@@ -77,8 +77,8 @@ class Rig:
     def new_store(self) -> str:
         return f"s3://{self.minio.new_bucket()}/store"
 
-    async def start(self, command: list[str | Path], **variables: str) -> Process:
+    async def start(self, command: list[str | Path], ready: str = "Serving", **variables: str) -> Process:
         process = Process(command, os.environ | variables, self.directory / f"{uuid.uuid4().hex}.log")
         self.cleanup.callback(process.kill)
-        await process.start()
+        await process.start(ready)
         return process

@@ -15,6 +15,7 @@ ROWS = (
     "crowd",
     "waiting",
     "long_task",
+    "features",
     "commands",
     "demo",
 )

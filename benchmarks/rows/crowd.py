@@ -23,7 +23,7 @@ def mishaps(event: Any) -> int:
 
 
 async def run(rig: Rig) -> Result:
-    tasks, pairs = rig.scale((200, 5), quick=(4, 1), long=(200, 10))
+    tasks, pairs = rig.scale((200, 10), quick=(4, 1))
     table, seconds, counts = (
         [[f"{tasks} tasks of {pairs} pairs", "All done after", "Steps a second", "Timeouts and retries"]],
         {},
