@@ -10,11 +10,11 @@ from outlast.core.contracts import TASK_WORKFLOW
 
 TRACE_HEADER = "_tracer-data"
 """Where Temporal's OpenTelemetry interceptors put it, in every language."""
+CALLER_HEADER = "_outlast-caller"
+"""A copy of the first one, since such an interceptor on this worker gives each activity a new context."""
 
 
 class PassOnTraceContext(worker.Interceptor):
-    """A tracing interceptor of the user's own on the same worker has the last word."""
-
     def workflow_interceptor_class(
         self, input: worker.WorkflowInterceptorClassInput
     ) -> type[worker.WorkflowInboundInterceptor]:
@@ -44,5 +44,6 @@ class _Outbound(worker.WorkflowOutboundInterceptor):
 
 
 def _with_context(headers: Mapping[str, Payload]) -> Mapping[str, Payload]:
-    context = workflow.info().headers.get(TRACE_HEADER)
-    return {TRACE_HEADER: context, **headers} if context else headers
+    given = workflow.info().headers
+    context = given.get(CALLER_HEADER) or given.get(TRACE_HEADER)
+    return {TRACE_HEADER: context, CALLER_HEADER: context, **headers} if context else headers

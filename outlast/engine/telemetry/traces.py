@@ -35,7 +35,7 @@ from outlast.core.text import clip, mask, preview
 from outlast.engine.telemetry import genai
 from outlast.engine.telemetry.genai import Attributes
 from outlast.engine.telemetry.logs import current_task
-from outlast.engine.telemetry.propagation import TRACE_HEADER
+from outlast.engine.telemetry.propagation import CALLER_HEADER, TRACE_HEADER
 from outlast.engine.telemetry.tracer import Span, Tracer
 from outlast.models.base import CompletionRequest
 from outlast.models.endpoint import Endpoint
@@ -81,10 +81,9 @@ class Traces(Tracer):
         }
         if isinstance(argument, Step):
             attributes["outlast.after_step"] = argument.after
-        _caller.set(_context_in(headers))
-        with _running(
-            self._tracer.start_span(info.activity_type, _caller.get(), attributes=attributes)
-        ) as span:
+        _caller.set(_context_in(headers.get(CALLER_HEADER)))
+        parent = _context_in(headers.get(TRACE_HEADER))
+        with _running(self._tracer.start_span(info.activity_type, parent, attributes=attributes)) as span:
             try:
                 yield
             except ApplicationError as error:
@@ -222,10 +221,10 @@ def _hashed(text: str, length: int) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:length])
 
 
-def _context_in(headers: Mapping[str, Payload]) -> Context:
+def _context_in(header: Payload | None) -> Context:
     """A header that cannot be read must not stop the task."""
     try:
-        carrier = PayloadConverter.default.from_payloads([headers[TRACE_HEADER]])[0]
+        carrier = PayloadConverter.default.from_payloads([header])[0] if header else {}
         return TraceContextTextMapPropagator().extract(carrier, Context())
     except (LookupError, RuntimeError, TypeError, AttributeError):
         return Context()
