@@ -1,10 +1,12 @@
 """Every paid token counts towards a task's usage and limits, and no default spends without end."""
 
 import threading
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 
-from outlast import Agent, Limits, Model, Outage, Prices
+from outlast import Agent, Limits, Model, Outage, Prices, tool
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import call, error, say
 from tests.support.waiting import until_async
@@ -98,38 +100,54 @@ async def test_a_reply_that_a_cancel_cuts_off_is_counted(deployment):
     assert (usage.input_tokens, usage.output_tokens, usage.turns) == (sent_tokens(deployment), 100, 0)
 
 
-@pytest.fixture
-def slow_commit(monkeypatch):
-    """Holds up the first write of a checkpoint of one kind, before or after it has reached the store."""
-    write, go_on = TaskStore.add_checkpoint, threading.Event()
+@contextmanager
+def stalled_commit(kind, *, is_written=False):
+    """The first write of a checkpoint of this kind hangs, and fails when the block ends."""
+    write, is_stalled, is_over = TaskStore.add_checkpoint, threading.Event(), threading.Event()
 
-    def hold(kind, *, is_written):
-        is_held = threading.Event()
+    def add_checkpoint(task_store, checkpoint):
+        if checkpoint.kind != kind or is_stalled.is_set():
+            return write(task_store, checkpoint)
+        if is_written:
+            write(task_store, checkpoint)
+        is_stalled.set()
+        is_over.wait()
+        raise Outage("store_unavailable", "The store did not answer")
 
-        def add_checkpoint(task_store, checkpoint):
-            if checkpoint.kind != kind or is_held.is_set():
-                return write(task_store, checkpoint)
-            if is_written:
-                write(task_store, checkpoint)
-            is_held.set()
-            go_on.wait()
-            raise Outage("store_unavailable", "The store did not answer")
-
-        monkeypatch.setattr(TaskStore, "add_checkpoint", add_checkpoint)
-        return is_held
-
-    yield hold
-    go_on.set()
+    with patch.object(TaskStore, "add_checkpoint", add_checkpoint):
+        try:
+            yield is_stalled
+        finally:
+            is_over.set()
 
 
 @pytest.mark.parametrize("is_written", [False, True])
-async def test_a_cancel_during_its_commit_counts_a_reply_once(deployment, slow_commit, is_written):
+async def test_a_cancel_during_its_commit_counts_a_reply_once(deployment, is_written):
     deployment.script("Done.")
-    is_held = slow_commit("model", is_written=is_written)
     await deployment.serve(writer())
-    task = await deployment.client.start("Write.")
-    await until_async(is_held.is_set)
+    with stalled_commit("model", is_written=is_written) as is_stalled:
+        task = await deployment.client.start("Write.")
+        await until_async(is_stalled.is_set)
+        await deployment.client.cancel(task)
+        status = await deployment.client.wait(task)
 
-    await deployment.client.cancel(task)
+    assert status.usage.input_tokens == sent_tokens(deployment)
 
-    assert (await deployment.client.wait(task)).usage.input_tokens == sent_tokens(deployment)
+
+@pytest.mark.parametrize("action", ["say", "pause", "cancel"])
+async def test_a_reply_that_started_early_and_is_dropped_is_counted(deployment, action):
+    deployment.configure(heartbeat_timeout_s=60)  # A worker that seems to have stalled starts nothing early.
+    model, client = deployment.script([call("ping"), "Done."]), deployment.client
+    agent = writer(tools=[tool(lambda: "pong", name="ping")])
+    async with deployment.serving(agent):
+        with stalled_commit("tool") as is_stalled:
+            task = await client.start("Write.")
+            await until_async(lambda: is_stalled.is_set() and model.request_count == 2)
+            await getattr(client, action)(task, *(["Be brief."] if action == "say" else []))
+        await deployment.until(task, lambda status: status.ended or status.state == "paused")
+    if action == "pause":
+        await deployment.serve(agent)
+        await client.resume(task)
+
+    assert (await client.wait(task)).usage.input_tokens == sent_tokens(deployment)
+    assert model.request_count == (2 if action == "cancel" else 3)
