@@ -40,6 +40,7 @@ class Tokens:
     """The part of `cache_write` that is kept for an hour, at a higher price."""
     searches: int = 0
     service_tier: str | None = None
+    speed: str | None = None
     reported_cost: float | None = None
 
 

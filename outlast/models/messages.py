@@ -156,6 +156,7 @@ class Reader(wire.Reader):
             cache_write_1h=(self._usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0,
             output=total("output_tokens"),
             searches=(self._usage.get("server_tool_use") or {}).get("web_search_requests") or 0,
+            speed=self._usage.get("speed"),
         )
         return self.tokens
 

@@ -66,7 +66,8 @@ class Listing:
             output_tokens=tokens.output,
             web_searches=tokens.searches,
         )
-        context = {"service_tier": tokens.service_tier} if tokens.service_tier else None
+        modes = {"service_tier": tokens.service_tier, "speed": tokens.speed}
+        context = {name: mode for name, mode in modes.items() if mode}
         return float(info.calc_price(counts, provider, price_context=context).total_price)
 
 

@@ -19,7 +19,10 @@ _MOST_PARTS = 12
 """A longer record is thinned out, to bound the time and money that one compaction takes."""
 _SMALLEST_PART = 500
 _LONGEST_NOTES = 24_000
-_NOT_FOR_NOTES = {"tool_choice", "parallel_tool_calls", "max_tool_calls", "text", "response_format", "stop"}
+_NOT_FOR_NOTES = {
+    *("tool_choice", "parallel_tool_calls", "max_tool_calls"),
+    *("text", "response_format", "output_config", "stop", "stop_sequences"),
+}
 
 
 class Summariser:

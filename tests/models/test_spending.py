@@ -127,6 +127,16 @@ def test_known_models_are_priced_with_their_cache_writes_tiers_and_searches():
     assert luna.cost(Tokens(input=MILLION, service_tier="flex")) == 0.1
 
 
+async def test_claudes_fast_mode_has_its_own_price(models):
+    usage = {"input_tokens": 1000, "output_tokens": 100}
+    costs = []
+    for speed in ("standard", "fast"):
+        body = {"content": [{"type": "text", "text": "Hi."}], "usage": usage | {"speed": speed}}
+        with canned(body, content_type="application/json") as server:
+            costs.append((await ask(models, served_by(server, "messages", "claude-opus-5-5"))).usage.cost)
+    assert costs == [0.006, 0.012]
+
+
 def test_the_server_decides_whose_price_list_applies():
     local, tokens = "http://localhost:8000/v1", Tokens(input=1000, output=1000)
     assert listing("gpt-6-luna", base_url=local).cost(tokens) == listing("gpt-6-luna").cost(tokens)
