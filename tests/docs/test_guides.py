@@ -27,7 +27,7 @@ def run_pytest(directory, **variables):
 
 @pytest.mark.acceptance
 def test_testing_your_agents(tmp_path, home):
-    save(tmp_path, blocks("README.md", "python")[0], *blocks("docs/guides/testing.md", "python"))
+    save(tmp_path, blocks("README.md", "python")[0], blocks("docs/guides/testing.md", "python")[0])
 
     output = run_pytest(tmp_path, OUTLAST_STORE="not://a-store", TEMPORAL_NAMESPACE="not-there")
 
