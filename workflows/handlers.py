@@ -102,17 +102,18 @@ class TaskHandlers:
         self._inbox.paused, self._pause_was_signalled = False, True
 
     @workflow.signal(name=HANDOFF_REPORT_SIGNAL)
-    def _take_handoff_report(self, state: RunState) -> None:
-        self._state.become(state)
+    def _take_handoff_report(self, body: Any) -> None:
+        self._state.become(RunState.from_signal(body))
         self._publish()
 
     @workflow.signal(name=CHILD_REPORT_SIGNAL)
-    def _take_child_report(self, report: ChildReport) -> None:
-        take_report(self._state, report)
+    def _take_child_report(self, body: Any) -> None:
+        take_report(self._state, ChildReport.from_signal(body))
         self._publish()
 
     @workflow.signal(name=INBOX_SIGNAL)
-    def _take_inbox(self, sent: Inbox) -> None:
+    def _take_inbox(self, body: Any) -> None:
+        sent = Inbox.from_signal(body)
         inbox, needed = self._inbox, {approval.id for approval in all_asked(self._state)}
         inbox.decisions = {
             key: each for key, each in (sent.decisions | inbox.decisions).items() if key in needed

@@ -103,12 +103,12 @@ class AgentHandoff:
         return state
 
     @workflow.signal(name=INBOX_SIGNAL)
-    def _take_inbox(self, inbox: Inbox) -> None:
-        self._inbox.become(inbox)
+    def _take_inbox(self, body: Any) -> None:
+        self._inbox.become(Inbox.from_signal(body))
 
     @workflow.signal(name=CHILD_REPORT_SIGNAL)
-    def _take_child_report(self, report: ChildReport) -> None:
-        take_report(self._state, report)
+    def _take_child_report(self, body: Any) -> None:
+        take_report(self._state, ChildReport.from_signal(body))
 
     @workflow.signal
     async def decide(self, body: Any = None, *_: Any) -> None:

@@ -177,6 +177,11 @@ class Agent:
         return self.sandbox_tools or own or self.verify is not None
 
     @property
+    def tool_names(self) -> tuple[str, ...]:
+        """Of those that it lists itself. A server's tools may come and go."""
+        return tuple(item.name for item in self.tools if isinstance(item, Tool))
+
+    @property
     def handoff_names(self) -> list[str]:
         return [target if isinstance(target, str) else target.name for target in self.handoffs]
 

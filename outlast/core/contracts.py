@@ -236,7 +236,7 @@ class Question(Reported):
     choices: list[str] = []
 
 
-class Usage(BaseModel):
+class Usage(Reported):
     turns: int = 0
     input_tokens: int = 0
     cached_tokens: int = 0
@@ -260,17 +260,17 @@ class Usage(BaseModel):
 
     def towards(self, limit: str) -> float:
         """The amount that counts towards the field of `Limits` with this name."""
-        amount: float | None = getattr(self, limit)
+        amount: float | None = getattr(self, limit, 0)
         return self.partial_cost if amount is None else amount
 
     def __add__(self, other: "Usage") -> "Usage":
-        sums = {name: round(self.towards(name) + other.towards(name), 9) for name, _ in self}
+        sums = {name: round(self.towards(name) + other.towards(name), 9) for name, _ in (*self, *other)}
         if None in (self.cost, other.cost):
             return Usage.model_validate(sums | {"cost": None, "partial_cost": sums["cost"]})
         return Usage.model_validate(sums)
 
 
-class Failure(BaseModel):
+class Failure(Reported):
     kind: str
     message: str
 
@@ -308,7 +308,7 @@ class Child(Reported):
     """The step at which it completed."""
 
 
-class Status(BaseModel):
+class Status(Reported):
     """The query `status`, and the workflow's result."""
 
     id: str
@@ -347,7 +347,7 @@ class Status(BaseModel):
         return self.state in ("completed", "failed", "cancelled")
 
 
-class Event(BaseModel):
+class Event(Reported):
     """The body of a webhook."""
 
     type: Literal["approval.opened", "approval.closed", "question.opened", "question.closed", "task.ended"]

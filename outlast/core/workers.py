@@ -8,6 +8,8 @@ WORKER_INFO_WORKFLOW = "OutlastWorkerInfo"
 class AgentInfo(BaseModel):
     name: str
     description: str = ""
+    tools: list[str] = []
+    """Those that the app lists for it."""
 
 
 class WorkerInfo(BaseModel):

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from outlast.agents.app import App
 from outlast.core.settings import Settings
+from outlast.core.workers import WorkerInfo
 from outlast.engine.sandboxes.manager import SandboxManager
 from outlast.engine.sandboxes.network import Networks
 from outlast.engine.session import Session
@@ -37,6 +38,8 @@ class Runtime:
         self.networks = Networks(settings, providers, temporal_address)
         self.sandboxes = SandboxManager(settings, deployment, providers, store, self.snapshots, self.networks)
         self.on_commit: Callable[[Checkpoint, Checkpoint], None] = lambda parent, checkpoint: None
+        self.other_workers: Callable[[], Awaitable[list[WorkerInfo]]] = _no_workers
+        """The task queue's other live workers, as of a moment ago."""
         self.tracer = Tracer()
         self.sessions: dict[str, Session] = {}
         """The least recently used first. Losing one costs only a reload."""
@@ -67,3 +70,7 @@ class Runtime:
         """Drop connections. Sandboxes and their commands go on, for the next worker."""
         await asyncio.gather(*map(self.close_session, list(self.sessions)))
         await asyncio.gather(self.models.close(), self.app.close())
+
+
+async def _no_workers() -> list[WorkerInfo]:
+    return []

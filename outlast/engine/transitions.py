@@ -26,7 +26,9 @@ class Transition(NamedTuple):
 
 
 def after_reply(agent: Agent, state: TaskState, reply: Reply, calls: Sequence[Pending]) -> Transition:
-    state = state.but(answer=None, pending=tuple(calls))
+    state = state.but(
+        answer=None, pending=tuple(calls), tools=(*dict.fromkeys(state.tools + agent.tool_names),)
+    )
     if calls:
         return _answer_automatically(agent, state)
     if reply.unfinished == "paused":
@@ -114,7 +116,7 @@ def take_over(agent: Agent, state: TaskState) -> TaskState:
         for check in state.checks
     )
     protected = tuple(dict.fromkeys(filter(None, (*state.protected, tuple(agent.protect)))))
-    state = state.but(agent=agent.name, transfer=None, answer=None, auto_replies=0)
+    state = state.but(agent=agent.name, tools=agent.tool_names, transfer=None, answer=None, auto_replies=0)
     return with_check(agent, state.but(checks=checks, protected=protected), agent.verify)
 
 

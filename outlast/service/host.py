@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
+from cachetools import TTLCache
 from temporalio import activity
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
@@ -35,6 +36,7 @@ from outlast.temporal.identity import claim_identity, deployment_id
 logger = logging.getLogger("outlast.worker")
 
 STORE_THREADS = 64
+OTHERS_KEPT_S = 30
 
 
 class Host:
@@ -60,6 +62,8 @@ class Host:
         deployment = deployment_id(store_id, client.namespace, settings.task_queue)
         address = client.service_client.config.target_host
         self.runtime = Runtime(settings, app if isinstance(app, App) else app.app, store, deployment, address)
+        self.runtime.other_workers = self._other_workers
+        self._others: TTLCache[None, asyncio.Future[list[WorkerInfo]]] = TTLCache(1, OTHERS_KEPT_S)
         if observer.metrics:
             self.runtime.on_commit = observer.metrics.step
         if observer.traces:
@@ -120,8 +124,23 @@ class Host:
             store=self.identity.store,
             store_url=self.runtime.store.url,
             project=self.identity.project,
-            agents=[AgentInfo(name=agent.name, description=agent.description) for agent in agents],
+            agents=[
+                AgentInfo(name=agent.name, description=agent.description, tools=list(agent.tool_names))
+                for agent in agents
+            ],
         )
+
+    async def _other_workers(self) -> list[WorkerInfo]:
+        """Many steps may want to know, and each question is a workflow for each worker."""
+
+        async def ask() -> list[WorkerInfo]:
+            queue = self.settings.project_queue
+            listed = await workers.pollers(self.client, queue, self.settings.home)
+            return await workers.ask(self.client, queue, (each for each in listed if each != self.identity))
+
+        if (asking := self._others.get(None)) is None:
+            asking = self._others[None] = asyncio.ensure_future(ask())
+        return await asyncio.shield(asking)
 
     async def _refuse_another_store(self) -> None:
         """Only a worker that answers counts, since Temporal goes on listing dead ones."""

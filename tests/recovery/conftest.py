@@ -1,18 +1,21 @@
 import itertools
+from datetime import UTC, datetime
 
 import pytest
 
 from tests.recovery.rig import Rig
+from tests.support.deployment import replay_since
 
 
 @pytest.fixture
-def new_rig(temporal, tmp_path, monkeypatch):
+async def new_rig(temporal, tmp_path, monkeypatch):
     """Makes deployments, each for an `async with`."""
     temporal.start()
     for name, value in temporal.env.items():
         monkeypatch.setenv(name, value)
-    numbers = itertools.count()
-    return lambda script, **settings: Rig(tmp_path / str(next(numbers)), script, **settings)
+    numbers, started = itertools.count(), datetime.now(UTC)
+    yield lambda script, **settings: Rig(tmp_path / str(next(numbers)), script, **settings)
+    await replay_since(temporal, started)
 
 
 def pytest_collection_modifyitems(items):

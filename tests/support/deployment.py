@@ -8,6 +8,7 @@ import sys
 import textwrap
 import uuid
 from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 
 from temporalio.client import Client as TemporalClient
@@ -34,6 +35,19 @@ async def replay(histories, converter):
 
     if histories:
         await Replayer(workflows=WORKFLOWS, data_converter=converter).replay_workflows(each())
+
+
+async def replay_since(temporal, time, converter=pydantic_data_converter, but=()):
+    """Every run on that server, whatever its queue, in Temporal's default workflow sandbox."""
+    temporal.start()
+    client = await TemporalClient.connect(temporal.address, data_converter=converter)
+    names = {each.__name__ for each in WORKFLOWS}
+    histories = [
+        await client.get_workflow_handle(run.id, run_id=run.run_id).fetch_history()
+        async for run in client.list_workflows(f"StartTime >= '{time.isoformat()}'")
+        if run.workflow_type in names and run.id not in but
+    ]
+    await replay([each for each in histories if not is_from_older_release(each.events)], converter)
 
 
 class WorkerProcess:
@@ -81,8 +95,9 @@ class Deployment:
         self._client = None
         self.setenv(**temporal.env)
         self.converter = pydantic_data_converter
-        self._queue = f"test-{uuid.uuid4().hex[:8]}"
-        self.configure(task_queue=self._queue, store=directory / "store")
+        self.unreplayable = set()
+        self._started = datetime.now(UTC)
+        self.configure(task_queue=f"test-{uuid.uuid4().hex[:8]}", store=directory / "store")
 
     def setenv(self, **variables):
         for name, value in variables.items():
@@ -181,17 +196,6 @@ class Deployment:
     async def replay(self, task):
         await replay(await self.histories(task), (await self.client.temporal()).data_converter)
 
-    async def replay_all(self):
-        """Every run on this test's queue, in Temporal's default workflow sandbox."""
-        self.temporal.start()
-        client = await TemporalClient.connect(self.temporal.address, data_converter=self.converter)
-        runs = [run async for run in client.list_workflows(f"TaskQueue='{self._queue}'")]
-        ours = [run for run in runs if run.workflow_type in {each.__name__ for each in WORKFLOWS}]
-        histories = [
-            await client.get_workflow_handle(run.id, run_id=run.run_id).fetch_history() for run in ours
-        ]
-        await replay([each for each in histories if not is_from_older_release(each.events)], self.converter)
-
     @property
     def homes(self):
         return {self.home, *(worker.home for worker in self.workers)}
@@ -209,6 +213,6 @@ class Deployment:
             print(f"--- {worker.log.name}\n{worker.log.read_text()[-5000:]}")
         try:
             await self.cleanup.aclose()
-            await self.replay_all()
+            await replay_since(self.temporal, self._started, self.converter, self.unreplayable)
         finally:
             await self.destroy_sandboxes()

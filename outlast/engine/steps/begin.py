@@ -142,7 +142,7 @@ async def _go_on(
     state = transitions.with_check(agent, state, verify).but(
         failure=None, failed_checks=0, auto_replies=0, compactions=0, resumed_at=ctx.step, **changes
     )
-    state = state.but(project=ctx.runtime.settings.project)
+    state = state.but(project=ctx.runtime.settings.project, tools=agent.tool_names)
     sandbox = ctx.parent.sandbox and ctx.parent.sandbox.but(workspace_token=None)
     if sandbox and ctx.parent.task != ctx.task:
         sandbox = sandbox.but(name="")  # It is the origin's, which may still be at work in it.

@@ -16,7 +16,7 @@ from outlast.core.faults import fault_point
 from outlast.engine import transitions
 from outlast.engine.context import StepContext, StepOutcome
 from outlast.engine.sandboxes.programs import known_programs
-from outlast.engine.steps import calls, limits
+from outlast.engine.steps import calls, limits, required_tools
 from outlast.engine.telemetry.tracer import Span
 from outlast.models import clipping, compaction, wire
 from outlast.models.base import BrokenReply, CompletionRequest, ContextOverflow, RequestRefused
@@ -37,6 +37,7 @@ MAX_BACKOFF_S = 30
 
 async def call_model(ctx: StepContext) -> StepOutcome:
     models, model = ctx.runtime.models, ctx.agent.model_config
+    await required_tools.for_model(ctx)
     _check_limits(ctx)
     if _needs_compaction(ctx):
         return ctx.unfinished(next="compact")

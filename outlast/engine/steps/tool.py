@@ -9,15 +9,14 @@ from outlast.agents import prompts
 from outlast.agents.project import Briefing, mentioned_paths
 from outlast.agents.tools.registry import Allowed, Refused
 from outlast.agents.tools.waits import Delegate
-from outlast.core.conversation import Message, ToolCall
-from outlast.core.error_kinds import UNKNOWN_TOOL
-from outlast.core.errors import Error, OutlastError
+from outlast.core.conversation import Message
+from outlast.core.errors import Error
 from outlast.core.faults import fault_point
 from outlast.core.protocol import Wait
 from outlast.core.text import mask, preview, well_formed
 from outlast.engine import transitions
 from outlast.engine.context import StepContext, StepOutcome
-from outlast.engine.steps import approvals, hooks, limits, protect, waits
+from outlast.engine.steps import approvals, hooks, limits, protect, required_tools, waits
 from outlast.engine.steps.calls import call_of, screen
 from outlast.engine.steps.commands import SaveFirst, run_command, run_setup
 from outlast.engine.steps.delegate import delegate
@@ -127,7 +126,7 @@ async def _settle(ctx: StepContext, pending: Pending, ahead: int = 0) -> Settled
     if decision and decision.arguments is not None:
         call = approvals.edit(call, decision.arguments)
 
-    await _require_tool(ctx, pending, call)
+    await required_tools.for_call(ctx, pending, call)
     screened = await screen(ctx, call, tool_ctx)
     if isinstance(screened, Allowed) and approvals.must_ask(ctx, screened):
         # A new approval runs the model's own arguments, so it must not show an earlier one's edit.
@@ -177,14 +176,6 @@ async def _later_delegations(ctx: StepContext) -> dict[str, Delegate]:
         if isinstance(await hooks.before(ctx, screened, ctx.tool_context(key)), Allowed):
             calls[key] = wanted
     return calls
-
-
-async def _require_tool(ctx: StepContext, pending: Pending, call: ToolCall) -> None:
-    """A tool that was there for the reply and is missing here means that this worker has another app."""
-    was_there = pending.known or pending.gated or pending.parallel
-    may_be_withdrawn = pending.from_server and ctx.registry.has_toolsets
-    if was_there and not may_be_withdrawn and not await ctx.registry.has(call.name):
-        raise OutlastError(UNKNOWN_TOOL, f"Agent {ctx.agent.name!r} has no tool {preview(call.name)!r}")
 
 
 def _for_the_model(ctx: StepContext, pending: Pending, result: CallResult, ahead: int = 0) -> CallResult:

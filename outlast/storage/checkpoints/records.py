@@ -142,6 +142,8 @@ class TaskState(Record):
     """The turns used before the latest follow-up, which gets the whole turn limit again."""
     usage_at_handoff: Usage | None = None
     checks: tuple[Check, ...] = ()
+    tools: tuple[str, ...] = ()
+    """The tools that any worker's app has listed for the agent at work, since it took over or was resumed."""
     protected: tuple[tuple[str, ...], ...] = ()
     """The `protect` globs of each agent that has held the task."""
     notices: tuple[str, ...] = ()
