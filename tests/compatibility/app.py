@@ -1,6 +1,6 @@
-"""The app and script of the recorded task. They touch every kind of step and record."""
+"""The app and script of the recorded tasks. They touch every kind of step and record."""
 
-from outlast import Agent, ToolContext, tool
+from outlast import Agent, ToolContext, ask_user, sleep, tool, wait_for_event
 from outlast.testing import call
 
 
@@ -18,6 +18,7 @@ def deploy(target: str) -> str:
 AGENTS = (
     Agent("coder", tools=[note, deploy], handoffs=["reviewer"], verify="test -x run.sh"),
     Agent("reviewer", tools=[deploy]),
+    Agent("lead", tools=[ask_user, deploy, sleep, wait_for_event], subagents=["lead"]),
 )
 
 FILES = (
@@ -34,3 +35,19 @@ SCRIPT = [
     call("shell", command="./link; cat notes/*; wc -c < large"),
     lambda request: request.last_result,
 ]
+TEAM_SCRIPTS = {
+    "team": [
+        call("delegate", agent="lead", task="write") + call("delegate", agent="lead", task="ship"),
+        call("ask_user", question="Go on?"),
+        call("sleep", seconds=0.1),
+        call("wait_for_event", name="ci", timeout_s=3600),
+        "Done.",
+    ],
+    "write": [call("shell", command="echo written > file"), "Written."],
+    "ship": [call("deploy", target="prod"), "Shipped."],
+}
+
+
+def script(request):
+    line = TEAM_SCRIPTS.get(request.prompt, SCRIPT)[request.turn]
+    return line(request) if callable(line) else line

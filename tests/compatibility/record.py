@@ -1,4 +1,7 @@
-"""Records histories and a store for later releases: `python -m tests.compatibility.record NAME`."""
+"""Records histories and a store for later releases: `python -m tests.compatibility.record NAME`.
+
+It replaces a recording of that name, so use the name of one that has not been released.
+"""
 
 import asyncio
 import base64
@@ -12,7 +15,8 @@ from pathlib import Path
 import pytest
 
 from outlast import Limits
-from tests.compatibility.app import AGENTS, SCRIPT
+from tests.compatibility.app import AGENTS, script
+from tests.conftest import ACCOUNT_PREFIXES, QUIET
 from tests.support.deployment import Deployment
 from tests.support.servers import Temporal, free_port
 
@@ -30,6 +34,20 @@ async def until_second_approval(deployment, task):
     return await deployment.until(task, lambda status: status.agent == "reviewer" and status.approvals)
 
 
+async def run_team(deployment):
+    client = deployment.client
+    await client.start("team", id="team", agent="lead")
+    [approval] = await deployment.approvals("team")
+    await client.approve("team", approval.id)
+    await deployment.until("team", lambda status: status.question)
+    await client.say("team", "Yes.")
+    await deployment.until("team", lambda status: "event" in (status.waiting_for or ""))
+    await client.send("team", "ci", {"passed": True})
+    assert (await client.wait("team")).state == "completed"
+    best = await client.run("write", id="attempts", agent="lead", attempts=2, verify="test -s file")
+    assert best.state == "completed"
+
+
 async def run_tasks(deployment):
     client = deployment.client
     async with deployment.serving(*AGENTS):
@@ -41,6 +59,7 @@ async def run_tasks(deployment):
         await deployment.until("cancelled", lambda status: status.state == "paused")
         await client.cancel("cancelled")
         await client.wait("cancelled")
+        await run_team(deployment)
 
     deployment.configure(
         max_history_events=40, webhook_url=f"http://127.0.0.1:{free_port()}", webhook_secret="c2VjcmV0"
@@ -49,7 +68,7 @@ async def run_tasks(deployment):
         [approval] = (await until_second_approval(deployment, "completed")).approvals
         await client.reject("completed", approval.id, reason="Once is enough.")
         await client.wait("completed")
-    return ["in-flight", "failed", "cancelled", "completed"]
+    return ["in-flight", "failed", "cancelled", "completed", "team", "attempts"]
 
 
 def anonymous(value):
@@ -69,7 +88,7 @@ async def record(target, directory):
         deployment = Deployment(temporal, directory, patch)
         try:
             deployment.configure(task_queue="outlast", release_after_s=0.1)
-            deployment.script(SCRIPT)
+            deployment.script(script)
             histories = [
                 history
                 for task in await run_tasks(deployment)
@@ -86,11 +105,13 @@ async def record(target, directory):
             }
         finally:
             await deployment.close()
-    with lzma.open(target, "xt") as file:
+    with lzma.open(target, "wt") as file:
         json.dump(recording, file)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["OUTLAST_HOME"] = f"{scratch}/home"
+        for name in [name for name in os.environ if name.startswith(ACCOUNT_PREFIXES)]:
+            del os.environ[name]
+        os.environ.update(QUIET, OUTLAST_HOME=f"{scratch}/home")
         asyncio.run(record(RECORDED / f"{sys.argv[1]}.json.xz", Path(scratch)))

@@ -96,7 +96,7 @@ class Deployment:
         self.setenv(**temporal.env)
         self.converter = pydantic_data_converter
         self.unreplayable = set()
-        self._started = datetime.now(UTC)
+        self.started = datetime.now(UTC)
         self.configure(task_queue=f"test-{uuid.uuid4().hex[:8]}", store=directory / "store")
 
     def setenv(self, **variables):
@@ -213,6 +213,6 @@ class Deployment:
             print(f"--- {worker.log.name}\n{worker.log.read_text()[-5000:]}")
         try:
             await self.cleanup.aclose()
-            await replay_since(self.temporal, self._started, self.converter, self.unreplayable)
+            await replay_since(self.temporal, self.started, self.converter, self.unreplayable)
         finally:
             await self.destroy_sandboxes()
