@@ -99,6 +99,7 @@ class AgentHandoff:
         raise_if_cancelled()
         if not is_over(state, inbox) and state.last.handoffs == handoffs and not inbox.hand_back:
             await forward(state.task, HANDOFF_REPORT_SIGNAL, self._report())
+            raise_if_cancelled()  # Sending a signal swallows a cancellation, and a new run inherits none.
             workflow.continue_as_new(ContinueState(state=state, inbox=inbox))
         return state
 

@@ -37,6 +37,8 @@ from outlast.temporal.identity import Identity
 logger = logging.getLogger(__name__)
 
 RETRY_S = 10
+LISTED_WITHIN_S = 60
+"""Temporal's listing lags, so a second pass finds what the old workers began just before they stopped."""
 RUNS_AT_ONCE = 8
 REASON = "Moved to a newer release of Outlast"
 
@@ -62,8 +64,10 @@ async def refuse_first_release(client: Client, task_queue: str, home: Path) -> N
 
 async def upgrade_runs(client: Client, store: Store, task_queue: str) -> None:
     """Until a pass over the queue's open tasks has left none behind. Several workers may do it at once."""
-    while not await _upgrade_all(client, store, task_queue):
-        await asyncio.sleep(RETRY_S)
+    for pause_s in (0, LISTED_WITHIN_S):
+        await asyncio.sleep(pause_s)
+        while not await _upgrade_all(client, store, task_queue):
+            await asyncio.sleep(RETRY_S)
 
 
 async def _upgrade_all(client: Client, store: Store, task_queue: str) -> bool:
