@@ -36,7 +36,7 @@ def create_app(client: Client, tokens: AccessTokens, settings: WebSettings) -> A
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.client, app.state.tokens, app.state.settings = client, tokens, settings
-    app.state.changes = changes.new_cache()
+    app.state.changes = changes.ChangesCache()
     explain_errors(app)
     for module in (starting, board, tasks, approvals, files, downloads, desk):
         app.include_router(module.router)

@@ -45,7 +45,7 @@ async def list_tasks(client: Outlast, by: Selected) -> list[TaskSummary]:
 
 @router.get("/board")
 async def board(client: Outlast, by: Selected) -> Board:
-    """The same tasks with counts, for those who ask again and again. Tasks that wait come first."""
+    """The same tasks with counts, for those who ask often. Those that need a person come first."""
     found = await client.index.find(agent=by.agent, labels=by.labels, search=by.search, max_age_s=MAX_AGE_S)
     # A task that has waited for a week must not fall off the first page.
     shown = sorted((task for task in found if by.state in (None, task.state)), key=_urgency)
@@ -65,4 +65,7 @@ def label_choices(tasks: Iterable[TaskSummary]) -> list[str]:
 
 
 def _urgency(task: TaskSummary) -> int:
-    return {"waiting": 0, "paused": 1, "running": 2}.get(task.state, 3)
+    """A task may also wait for a time or an event, which needs nobody."""
+    if task.approvals or task.question:
+        return 0
+    return {"paused": 1, "running": 2, "waiting": 3}.get(task.state, 4)

@@ -178,7 +178,7 @@ class Relative(BaseModel):
         default=None, description="To the task above it."
     )
     step: int | None = Field(default=None, description="The step of that task at which it was forked.")
-    task: TaskSummary | None = Field(description="Null for one that is not listed, or not yet.")
+    task: TaskSummary | None = Field(default=None, description="Null if it stands alone, or is not listed.")
     children: list["Relative"] = []
 
 

@@ -1,7 +1,10 @@
 """What a task changed between two steps."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Hashable
+from contextlib import suppress
 from typing import Annotated
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 from fastapi import Depends, Query, Request
@@ -19,9 +22,23 @@ Since = Annotated[int | None, Query(ge=0, description="By default the step befor
 Everything = Annotated[bool, Query(alias="all", description="With what `outlast diff` leaves out.")]
 
 
-def new_cache() -> LRUCache[tuple[str, str, bool], Changes]:
+class ChangesCache:
     """A review asks for its patches one by one, and a diff of two snapshots never changes."""
-    return LRUCache(CACHED_CHARACTERS, lambda changes: 1000 + sum(len(file.patch) for file in changes.files))
+
+    def __init__(self) -> None:
+        self._changes: LRUCache[Hashable, Changes] = LRUCache(
+            CACHED_CHARACTERS, lambda changes: 1000 + sum(len(file.patch) for file in changes.files)
+        )
+        self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+
+    async def get(self, key: Hashable, compute: Callable[[], Awaitable[Changes]]) -> Changes:
+        async with self._locks.setdefault(key, asyncio.Lock()):  # A page opens with several such requests.
+            if key in self._changes:
+                return self._changes[key]
+            changes = await compute()
+            with suppress(ValueError):  # It is larger than the whole cache.
+                self._changes[key] = changes
+            return changes
 
 
 async def changes_of(
@@ -37,14 +54,13 @@ async def changes_of(
     since = max((step or 0) - 1, 0) if since is None else since
     before = await asyncio.to_thread(stored.checkpoint_at, task_store, since)
 
-    cache, key = request.app.state.changes, (before.workspace.id, after.workspace.id, everything)
-    changes: Changes | None = cache.get(key)
-    if changes is None:
+    async def compute() -> Changes:
         diffs = await client.diff(task, since=since, step=after.step, everything=everything)
         ignored = [] if everything else await client.ignored(task, since=since, step=after.step)
-        changes = Changes(files=[*map(_counted, diffs)], total=len(diffs), left_out=len(ignored))
-        if cache.getsizeof(changes) <= cache.maxsize:
-            cache[key] = changes
+        return Changes(files=[*map(_counted, diffs)], total=len(diffs), left_out=len(ignored))
+
+    cache: ChangesCache = request.app.state.changes
+    changes = await cache.get((before.workspace.id, after.workspace.id, everything), compute)
     return changes.model_copy(update={"since": since, "step": after.step})
 
 

@@ -15,13 +15,21 @@ MAX_CHILDREN = 100
 async def family_of(client: Client, task: str) -> Relative:
     """From the first ancestor down to the task, with the task's siblings and its children."""
     await asyncio.to_thread(stored.last_step, TaskStore(client.store, task))  # Names an unknown task.
-    listed = {summary.id: summary for summary in await client.index.find(max_age_s=MAX_AGE_S)}
-    return await asyncio.to_thread(_Family(client.store, listed).around, task)
+    root = await asyncio.to_thread(_Family(client.store).around, task)
+    if root.children:  # Most tasks stand alone, and their pages need no listing of all the others.
+        _describe(root, {summary.id: summary for summary in await client.index.find(max_age_s=MAX_AGE_S)})
+    return root
+
+
+def _describe(relative: Relative, listed: dict[str, TaskSummary]) -> None:
+    relative.task = listed.get(relative.id)
+    for child in relative.children:
+        _describe(child, listed)
 
 
 class _Family:
-    def __init__(self, store: Store, listed: dict[str, TaskSummary]) -> None:
-        self._store, self._listed = store, listed
+    def __init__(self, store: Store) -> None:
+        self._store = store
 
     def around(self, task: str) -> Relative:
         node, above = self._relative(task)
@@ -39,7 +47,7 @@ class _Family:
     def _relative(self, task: str) -> tuple[Relative, str | None]:
         """The task, and the id of the one that it comes from."""
         request = TaskStore(self._store, task).request()
-        relative = Relative(id=task, task=self._listed.get(task))
+        relative = Relative(id=task)
         if request is None:
             return relative, None
         origin = request.forked_from

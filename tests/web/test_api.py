@@ -9,7 +9,7 @@ from contextlib import aclosing
 import httpx
 import pytest
 
-from outlast import Agent, wait_for_event
+from outlast import Agent, ask_user, wait_for_event
 from outlast.testing import call, say
 from tests.support.waiting import until_async
 from tests.web.support import LEAD, Desk, refusal, shipper, write_tree
@@ -183,6 +183,20 @@ async def test_an_event_is_sent_once_under_its_id(deployment, desk):
     assert refusal(await desk.post("send", task, name="ci", data=[8], id="run-1")) == (409, "id_reused")
     await deployment.serve(Agent("waiter", sandbox_tools=False, tools=[wait_for_event]))
     assert (await deployment.client.wait(task)).result == "[7]"
+
+
+async def test_the_board_has_first_what_needs_a_person(deployment, desk):
+    waits = {"Ask.": call("ask_user", question="Why?"), "Wait.": call("wait_for_event", name="ci")}
+    deployment.script(lambda request: waits[request.prompt])
+    await deployment.serve(Agent("waiter", sandbox_tools=False, tools=[ask_user, wait_for_event]))
+    for prompt in waits:
+        await deployment.client.start(prompt)
+
+    async def both_wait():
+        board = await desk.get("board")
+        return board["counts"] == {"waiting": 2} and board
+
+    assert [task["title"] for task in (await until_async(both_wait))["tasks"]] == ["Ask.", "Wait."]
 
 
 async def test_a_stream_goes_on_after_the_server_stops_under_it(deployment, desk, caplog):

@@ -40,6 +40,10 @@ async def test_start_decide_fork_review_download_and_find(deployment, desk, page
     await page.keyboard.type("Greet and ship")
     await page.keyboard.press("Control+Enter")
 
+    await expect(button(page, "Approve")).to_be_visible()
+    await press(page, button(page, "Skip the steps"))
+    await page.keyboard.press("Tab")
+    await expect(page.get_by_label("Reason")).to_be_focused()
     await press(page, button(page, "Approve"))
     await expect(page.get_by_label("Result")).to_be_visible()
     fork = button(page, "Fork from here").last

@@ -41,10 +41,15 @@ async def test_the_whole_change_is_shown_and_downloaded_as_diff_has_it(deploymen
         assert workspace.extractfile("app/zoo.py").read() == b"LIONS = 2\n"
         assert sum(name.endswith(".pyc") for name in workspace.getnames()) == 301
 
+    await page.get_by_label("To step").fill("99")
+    await button(page, "Show").click()
+    await expect(page.get_by_role("alert")).to_contain_text("no step 99")
     await page.get_by_label("To step").fill("4")
     await button(page, "Show").click()
     await expect(listed).to_have_text(["Mapp/zoo.py+1\N{MINUS SIGN}1"])
-    subprocess.run(["git", "apply", await saved(page, "Patch")], cwd=app.parent, check=True)
+    await page.get_by_text("Apply it to your own files").click()
+    command = (await page.locator("code", has_text="git ").inner_text()).split()
+    subprocess.run([*command[:-1], await saved(page, "Patch")], cwd=app, check=True)
     assert (app / "zoo.py").read_text() == "LIONS = 2\n"
     with tarfile.open(await saved(page, "Changed files")) as changed:
         assert changed.getnames() == ["app/zoo.py"]

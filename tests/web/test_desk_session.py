@@ -59,7 +59,7 @@ async def test_every_tab_shows_the_name_and_the_role_that_it_acts_under(deployme
     await second.goto(f"{desk.url}/#token={READER}")
     await expect(page.locator("#name")).to_have_text("reader")
     await expect(page.locator(".approval")).to_contain_text("may not decide")
-    await expect(page.locator("main").get_by_role("button")).to_have_text(["Go to step"])
+    await expect(page.locator("main").get_by_role("button")).to_have_text(["Skip the steps", "Go to step"])
     await expect(page.get_by_role("link", name="New task")).to_be_hidden()
 
     await second.goto(f"{desk.url}/#token={JUDGE}")  # With a `+` in it.

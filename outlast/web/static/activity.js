@@ -1,7 +1,7 @@
 // A task's main page: its steps, live, and below them what it does now, asks, or has come to.
 
 import { composer } from "./composer.js";
-import { h, refill } from "./dom.js";
+import { button, h, refill } from "./dom.js";
 import { TaskFeed, hasEnded } from "./feed.js";
 import { taskFrame } from "./frame.js";
 import { icon } from "./icons.js";
@@ -120,6 +120,9 @@ export function activityPage(query, signal) {
   ];
   const [now, pending, outcome, leftOut] = [h("div.now"), h("div.now", { role: "status" }), h("div"), h("div.now")];
   const frame = taskFrame(feed, "task");
+  // Each step has two controls or more, which would all come before an approval's buttons.
+  const afterSteps = timeline.element.appendChild(h("h2.unshown", { tabindex: -1 }, "Now"));
+  const skip = button("Skip the steps", () => afterSteps.focus(), ".skip");
   const course = h(
     "div.course",
     h("h2.unshown", "Steps"),
@@ -182,5 +185,5 @@ export function activityPage(query, signal) {
     timeline.item(wanted)?.scrollIntoView();
     return next;
   });
-  return [frame, h("div.activity", course, aside)];
+  return [skip, frame, h("div.activity", course, aside)];
 }

@@ -1,7 +1,7 @@
 // The workspace as of one step: its folders, and one file at a time.
 
 import { address, download, get, request } from "./api.js";
-import { button, fill, guarded, h, lazy, problemLine } from "./dom.js";
+import { button, fill, guarded, h, lazy, problemLine, refill } from "./dom.js";
 import { TaskFeed } from "./feed.js";
 import { number, size } from "./format.js";
 import { newerNotice, taskFrame } from "./frame.js";
@@ -131,7 +131,11 @@ export function filesPage(query, signal) {
 
   retry(
     async () => {
-      step = await browser.open({ id, step: stepIn(query, "step") }, query.get("path"));
+      const asked = stepIn(query, "step");
+      step = await browser.open({ id, step: asked }, query.get("path")).catch((error) => {
+        if (error.kind === "unknown_step") refill(toolbar, asked, () => stepForm(id, asked));
+        throw error;
+      });
       const save = button(
         [icon("download"), "Workspace"],
         guarded(problem, () => download("archive", { id, step })),

@@ -1,7 +1,7 @@
 // The whole change, or that of a range of steps, at full width.
 
 import { address, download, get } from "./api.js";
-import { button, fill, guarded, h, problemLine } from "./dom.js";
+import { button, fill, guarded, h, problemLine, refill } from "./dom.js";
 import { TaskFeed } from "./feed.js";
 import { count } from "./format.js";
 import { newerNotice, taskFrame } from "./frame.js";
@@ -92,7 +92,7 @@ function howToApply(id, files) {
   const word = /^\w[\w.-]*$/.test(id) ? id : `-- '${id.replaceAll("'", "'\\''")}'`;
   const [top, ...others] = new Set(files.map(({ path }) => path.slice(0, path.indexOf("/") + 1)));
   const isOneFolder = top && !others.length;
-  return h(
+  const words = h(
     "p.remark",
     "To merge the whole change into your own folder, run ",
     h("code", `outlast apply ${word} FOLDER`),
@@ -102,6 +102,7 @@ function howToApply(id, files) {
     h("code", `git --work-tree=. apply${isOneFolder ? " -p2" : ""} FILE`),
     ".",
   );
+  return h("details", h("summary", "Apply it to your own files"), words);
 }
 
 function fileBrowser(range, files, query, signal) {
@@ -135,7 +136,7 @@ function fileBrowser(range, files, query, signal) {
       h("input", { type: "search", placeholder: "Filter files", "aria-label": "Filter files", oninput }),
       h("ul.file-list", rows),
     ),
-    h("div.file-cards", cards, howToApply(range.id, files)),
+    h("div.file-cards", howToApply(range.id, files), cards),
   );
 }
 
@@ -170,7 +171,11 @@ export function reviewPage(query, signal) {
 
   retry(
     async (signal) => {
-      const changes = await get(address("task/diff", { ...asked, patches: false, limit: ALL_FILES }), signal);
+      const url = address("task/diff", { ...asked, patches: false, limit: ALL_FILES });
+      const changes = await get(url, signal).catch((error) => {
+        if (error.kind === "unknown_step") refill(toolbar, asked, () => rangeForm(asked, false));
+        throw error;
+      });
       // Named by its steps from here on, so that the patches and the downloads are of the very same change.
       range = { ...asked, since: changes.since, step: changes.step };
       fill(

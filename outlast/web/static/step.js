@@ -90,7 +90,9 @@ function spending({ usage, model }) {
   if (!tokens) return null;
   const title =
     `${model ?? ""} ${usage.input_tokens} in (${usage.cached_tokens} cached), ${usage.output_tokens} out`.trim();
-  return h("span.cost", { title }, count(tokens, "token"), usage.cost != null && ` · cost ${money(usage.cost)}`);
+  const amount = count(tokens, "token");
+  if (usage.cost == null) return h("span.cost", { title }, amount);
+  return h("span.cost", { title }, h("span.tokens", `${amount} · `), `cost ${money(usage.cost)}`);
 }
 
 async function changes(id, step) {
