@@ -57,7 +57,7 @@ class TaskHandlers:
         return self._ended or status_of(self._state, self._inbox)
 
     @workflow.query
-    def decision(self, approval: str, decision_id: str) -> Verdict:
+    def decision(self, approval: str, decision_id: str = "") -> Verdict:
         return self._approvals.verdict(approval, decision_id) if self._begun else Verdict()
 
     @workflow.signal

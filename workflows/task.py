@@ -107,7 +107,10 @@ class AgentTask(TaskHandlers):
         raise_if_cancelled()
         carried = ContinueState(state=self._state, inbox=self._inbox)
         workflow.continue_as_new(
-            args=[None, carried], task_queue=task_queue, task_timeout=WORKFLOW_TASK_TIMEOUT
+            args=[None, carried],
+            task_queue=task_queue,
+            task_timeout=WORKFLOW_TASK_TIMEOUT,
+            memo=workflow.memo(),  # By default, it would be the memo that this run started with.
         )
 
     async def _begin(self, given: TaskInput) -> None:

@@ -5,8 +5,10 @@ import threading
 
 import pytest
 from pydantic import BaseModel
+from temporalio.api.history.v1 import HistoryEvent
 
 from outlast import Agent, Client, OutlastError, ask_user, tool, wait_for_event
+from outlast.engine import signals
 from outlast.storage.stores.directory import DirectoryStore
 from outlast.testing import call, say
 from tests.cli.support import outlast, refusal
@@ -222,6 +224,49 @@ async def test_a_second_go_on_releases_nothing(deployment, opening):
 
     await question_at(deployment, task, len(opening) + 3)
     assert (first.kind, first.text, second.text, ran) == ("go_on", "step: seen", "step: unseen", ["seen"])
+
+
+def test_a_signal_that_came_during_a_workflow_task_answers_what_was_shown_before_it():
+    def shown(at, question):
+        event = HistoryEvent(event_time={"seconds": at})
+        event.workflow_properties_modified_event_attributes.upserted_memo.fields["status"].data = question
+        return event
+
+    def said(at):
+        return HistoryEvent(
+            event_time={"seconds": at}, workflow_execution_signaled_event_attributes={"signal_name": "say"}
+        )
+
+    found = signals._signals([HistoryEvent(), shown(1, b"first"), shown(3, b"second"), said(2), said(4)])
+
+    assert [signal.status.data for signal in found] == [b"first", b"second"]
+
+
+async def test_a_new_run_shows_the_open_question_from_its_start(deployment):
+    """Or an answer that comes between two runs would answer nothing."""
+    deployment.configure(max_history_events=20)
+    deployment.script([call("ask_user", question="Which?"), lambda request: request.last_result])
+    await deployment.serve(Agent("coder", tools=[ask_user]))
+    client = deployment.client
+    task = (await start(deployment, {"prompt": "Work.", "labels": {"team": "web"}})).id
+    question = await question_at(deployment, task, 1)
+    handle = await deployment.handle(task)
+    asking = (await handle.describe()).run_id
+
+    async def has_continued():
+        await handle.signal("resume")
+        return (await handle.describe()).run_id != asking
+
+    await until_async(has_continued)
+
+    started = (await handle.fetch_history()).events[0].workflow_execution_started_event_attributes
+    assert question.id.encode() in started.memo.fields["status"].data
+    assert (await (await handle.describe()).memo()).items() >= {
+        "title": "Work.",
+        "labels": {"team": "web"},
+    }.items()
+    await client.say(task, "That one.")
+    assert (await client.wait(task)).result == "That one."
 
 
 async def test_only_the_first_answer_is_the_answer(deployment, gate):

@@ -5,11 +5,13 @@ import uuid
 
 import pytest
 
-from outlast import Agent, OutlastError, tool
+from outlast import Agent, OutlastError, tool, wait_for_event
 from outlast.testing import call
+from tests.docs.pages import blocks
+from tests.docs.test_snippets import run
 from tests.support.servers import Temporal
 from tests.support.waiting import until_async
-from tests.tasks.support import failure_of, start
+from tests.tasks.support import failure_of, heard, new_id, start
 
 
 @tool(needs_approval=True)
@@ -37,6 +39,23 @@ async def test_plain_json_starts_queries_and_approves(deployment):
     result = await handle.result()
     assert result["state"] == "completed" and "inline" in result["result"]
     assert await handle.query("status") == result
+
+
+async def test_the_manuals_commands_start_a_task_and_send_it_a_message_and_an_event(deployment, tmp_path):
+    deployment.script([call("wait_for_event", name="ci"), "Out."])
+    task, client = new_id(), deployment.client
+    [commands] = blocks("docs/reference/client.md", "sh")
+    sending, _, waiting = commands.strip().rpartition("\n")
+
+    await run("bash", "-ec", sending, cwd=tmp_path, TASK=task)
+    await deployment.serve(Agent("coder", tools=[wait_for_event]))
+
+    assert "Out." in await run("bash", "-ec", waiting, cwd=tmp_path, TASK=task)
+    assert (await heard(deployment, task), (await client.status(task)).labels) == (
+        ["It is 2.4.0."],
+        {"team": "web"},
+    )
+    assert (await deployment.results(task))[0].text == '{"passed":true}'
 
 
 async def test_bad_input_fails_the_workflow_with_the_cause(deployment):
