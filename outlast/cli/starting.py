@@ -197,6 +197,9 @@ async def resume(
     task: options.Task,
     message: Annotated[str | None, Argument(metavar="MESSAGE", help="What the agent reads first.")] = None,
     media: options.MediaFiles = None,
+    message_id: Annotated[
+        str | None, Option(metavar="ID", help="A message that is sent twice with one id is read once.")
+    ] = None,
     agent: options.AgentName = None,
     app: options.AppToServe = None,
     watch: Annotated[bool, Option("--watch", help="Follow the task, as `run` does.")] = False,
@@ -218,11 +221,19 @@ async def resume(
             async with stack.working(app, task, agent):
                 project = client.settings.project
                 await client.resume(
-                    task, message, media=media or [], limits=limits, agent=agent, project=project
+                    task,
+                    message,
+                    media=media or [],
+                    message_id=message_id,
+                    limits=limits,
+                    agent=agent,
+                    project=project,
                 )
                 await follow(stack, task, from_step=before.step + 1 if before.agent else 0)
         else:
-            await client.resume(task, message, media=media or [], limits=limits, agent=agent)
+            await client.resume(
+                task, message, media=media or [], message_id=message_id, limits=limits, agent=agent
+            )
             if before.ended:
                 await _wait_until_begun(stack, task, after=before.step if before.agent else -1)
             else:

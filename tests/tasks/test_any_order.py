@@ -5,7 +5,7 @@ For more seeds: `OUTLAST_TEST_SEEDS=50 pytest tests/tasks/test_any_order.py`.
 
 import os
 import random
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 
 import pytest
@@ -62,7 +62,7 @@ class Expected:
                 self.turns += 1
 
     def decide(self, approved):
-        if self.is_asked and self.approved is None:
+        if self.approved is None:
             self.approved = approved
 
     def end(self):
@@ -137,10 +137,11 @@ class Driver:
             return
         approved, is_current = self.random.random() < 0.7, self.random.random() < 0.8
         approval = self.approvals[-1] if is_current else self.random.choice(self.approvals)
-        if approval == self.approvals[-1]:
+        is_known = self.expected.is_asked and approval == self.approvals[-1]
+        if is_known:
             self.expected.decide(approved)
         if self.worker and self.random.random() < 0.5:
-            with suppress(OutlastError):  # It closed with an earlier run.
+            with nullcontext() if is_known else suppress(OutlastError):  # It may have closed undecided.
                 await (self.client.approve if approved else self.client.reject)(self.task, approval)
         else:
             await self.handle.signal("decide", {"approval": approval, "approved": approved})

@@ -154,9 +154,10 @@ async def test_a_message_with_an_id_is_heard_once_by_every_way_in(deployment):
 
     await client.say(task, text, id="m1")  # No error: the sender learns that it was accepted.
     assert await refused(client.resume(task, "Other.", message_id="m1")) == "id_reused"
-    for _ in range(2):
-        await client.resume(task, "More.", message_id="m2")
-        assert (await client.wait(task)).result == "Done again."
+    await client.resume(task, "More.", message_id="m2")
+    await client.wait(task)
+    await outlast("resume", task, "More.", "--message-id", "m2")
+    assert (await client.wait(task)).result == "Done again."
     assert await heard(deployment, task) == [text, "More."]
 
 
