@@ -28,7 +28,7 @@ from outlast.engine.telemetry.observer import Observer
 from outlast.service.interceptors import Around, OnlyFor
 from outlast.service.reloader import Reloader
 from outlast.service.takeover import AttemptLog, take_over
-from outlast.service.upgrade import refuse_first_release, upgrade_runs
+from outlast.service.upgrade import refuse_first_release
 from outlast.storage.stores.base import Store
 from outlast.temporal import rpc, workers
 from outlast.temporal.identity import claim_identity, deployment_id
@@ -104,12 +104,11 @@ class Host:
             self.options.search_attributes = await rpc.register_search_attributes(self.client)
             yield
 
-    async def work_beside_steps(self, queues: list[str]) -> None:
-        """Runs for as long as the worker polls these queues."""
+    async def work_beside_steps(self) -> None:
+        """Runs for as long as the worker polls."""
         await asyncio.gather(
             take_over(self.client, self._namespace.id, self.identity, self._attempts.inherited),
             keep_house(self.client, self.runtime, self.options),
-            *(upgrade_runs(self.client, self.runtime.store, queue) for queue in queues),
         )
 
     @activity.defn

@@ -22,6 +22,7 @@ from outlast.core.settings import Settings
 from outlast.engine.telemetry.observer import Observer
 from outlast.engine.telemetry.propagation import PassOnTraceContext
 from outlast.service.host import Host
+from outlast.service.upgrade import upgrading
 from outlast.storage.stores import identify, open_store
 from outlast.storage.stores.base import Store
 from outlast.temporal import converter, workers
@@ -106,6 +107,9 @@ class OutlastPlugin(SimplePlugin):
             stack.push_async_callback(self.observer.close)
             try:
                 await stack.enter_async_context(host.ready())
+                shared = host.settings.task_queue  # The first release had no projects.
+                if shared == worker.task_queue or self.also_serves_shared_queue:
+                    await stack.enter_async_context(upgrading(host.client, self._store, shared))
                 beside = self._workers_beside(config, host)
             except BaseException:
                 # The worker will never run, and `async with Worker(…)` would wait for its shutdown for ever.
@@ -153,7 +157,7 @@ class OutlastPlugin(SimplePlugin):
                     while host.identity not in await workers.pollers(host.client, queue, host.settings.home):
                         await asyncio.sleep(0.01)
         self.is_serving.set()
-        await host.work_beside_steps(queues)
+        await host.work_beside_steps()
 
 
 _INHERITED = (

@@ -7,8 +7,8 @@ What only the old history knew (approvals, decisions, messages not yet stored) i
 import asyncio
 import json
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC
 from pathlib import Path
@@ -36,6 +36,7 @@ from outlast.temporal.identity import Identity
 
 logger = logging.getLogger(__name__)
 
+HEAD_START_S = 3
 RETRY_S = 10
 LISTED_WITHIN_S = 60
 """Temporal's listing lags, so a second pass finds what the old workers began just before they stopped."""
@@ -62,12 +63,29 @@ async def refuse_first_release(client: Client, task_queue: str, home: Path) -> N
                 return
 
 
-async def upgrade_runs(client: Client, store: Store, task_queue: str) -> None:
+@asynccontextmanager
+async def upgrading(client: Client, store: Store, task_queue: str) -> AsyncIterator[None]:
+    """Moves the queue's runs, most often before the worker polls and fails their workflow tasks."""
+
+    async def again() -> None:
+        await first
+        await asyncio.sleep(LISTED_WITHIN_S)
+        await _upgrade_runs(client, store, task_queue)
+
+    first = asyncio.create_task(_upgrade_runs(client, store, task_queue))
+    second = asyncio.create_task(again())
+    try:
+        await asyncio.wait([first], timeout=HEAD_START_S)
+        yield
+    finally:
+        first.cancel()
+        second.cancel()
+
+
+async def _upgrade_runs(client: Client, store: Store, task_queue: str) -> None:
     """Until a pass over the queue's open tasks has left none behind. Several workers may do it at once."""
-    for pause_s in (0, LISTED_WITHIN_S):
-        await asyncio.sleep(pause_s)
-        while not await _upgrade_all(client, store, task_queue):
-            await asyncio.sleep(RETRY_S)
+    while not await _upgrade_all(client, store, task_queue):
+        await asyncio.sleep(RETRY_S)
 
 
 async def _upgrade_all(client: Client, store: Store, task_queue: str) -> bool:
