@@ -191,6 +191,9 @@ class ChangeSet:
 
     def _content(self, path: str, fd: int, size: int) -> tuple[int, Iterator[bytes]]:
         """The size and the chunks of what is to be stored. In text, placeholders stand for secrets."""
+        is_bytecode = self._secrets and path.endswith(".pyc")
+        if is_bytecode and self._secrets.any_in(_chunks(fd, size), but=self.tree.attached_secrets()):
+            raise _Unreadable(errno.EPERM, "it holds a secret")  # Python makes it again from the source.
         if self._secrets and is_text(os.pread(fd, TEXT_PROBE_BYTES, 0)):
             redactor = self._secrets.redactor(but=self.tree.stored_secrets.get(path, ()))
             redacted_size = sum(map(len, redactor.stream(_chunks(fd, size))))

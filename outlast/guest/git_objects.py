@@ -21,15 +21,13 @@ LOOSE_OBJECT = re.compile(r"(^|/)objects/[0-9a-f]{2}/[0-9a-f]{38,62}$")
 
 def refuse_secrets(tree: Tree, paths: Iterable[str], secrets: Secrets) -> None:
     """A value that the user attached may be committed, since the store has it already."""
-    attached = {value for values in tree.stored_secrets.values() for value in values}
+    attached = tree.attached_secrets()
     for path in filter(LOOSE_OBJECT.search, paths):
-        redactor = secrets.redactor(but=attached)
-        for _ in redactor.stream(_inflated(f"{tree.root}/{path}")):
-            if redactor.count:
-                raise Refusal(
-                    "bad_snapshot",
-                    "A secret's value was staged or committed in git. Keep the file that has it out of git.",
-                )
+        if secrets.any_in(_inflated(f"{tree.root}/{path}"), but=attached):
+            raise Refusal(
+                "bad_snapshot",
+                "A secret's value was staged or committed in git. Keep the file that has it out of git.",
+            )
 
 
 def _inflated(location: str) -> Iterator[bytes]:

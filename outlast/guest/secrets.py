@@ -136,6 +136,10 @@ class Secrets:
     def found_in(self, data: bytes) -> set[bytes]:
         return {value for value in self._placeholders if value in data}
 
+    def any_in(self, chunks: Iterable[bytes], but: Container[bytes]) -> bool:
+        redactor = self.redactor(but)
+        return any(redactor.count for _ in redactor.stream(chunks))
+
     def redactor(self, but: Container[bytes]) -> Replacer:
         """Turns values into placeholders."""
         return Replacer({value: name for value, name in self._placeholders.items() if value not in but})

@@ -39,6 +39,9 @@ class Tree:
         paths = (os.path.relpath(os.path.join(self.root, location), self.root) for location in locations)
         self.excluded = {path for path in paths if path.split("/")[0] not in (".", "..")}
 
+    def attached_secrets(self) -> set[bytes]:
+        return {value for values in self.stored_secrets.values() for value in values}
+
     def is_excluded(self, path: str) -> bool:
         return any(path == excluded or path.startswith(excluded + "/") for excluded in self.excluded)
 

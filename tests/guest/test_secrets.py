@@ -60,6 +60,14 @@ async def test_a_step_that_gives_git_a_secret_is_refused(box, script):
         await box.run(script)
 
 
+async def test_bytecode_that_holds_a_secret_is_left_out(box):
+    await box.run("echo \"KEY = '$TOKEN'\" > config.py; echo KEY = 1 > plain.py")
+    outcome = await box.run(f"{PYTHON} -m compileall -qb config.py plain.py")
+    assert outcome.skipped_paths == ("config.pyc (it holds a secret)",)
+    assert not (await box.run("true")).skipped_paths
+    assert sorted(box.snapshot.entries) == ["config.py", "plain.py", "plain.pyc"]
+
+
 async def test_a_mask_is_never_written_in_place_of_its_secret(box):
     await box.run("printf 'key=%s\\ndebug=0\\n' $TOKEN > .env")
     assert (await box.run(Read(path=".env"))).text == "1\tkey=[secret]\n2\tdebug=0"
