@@ -36,7 +36,8 @@ def instructions(
     parts = [agent.instructions]
     if agent.sandbox_tools:
         facts = [
-            "You work in a sandbox, in /workspace. Files there and in your home are kept.",
+            "You work in a sandbox. Commands and relative paths start at /workspace.",
+            "Files there and in your home are kept.",
             _reach(agent),
         ]
         parts.append(" ".join([*facts, installed(programs)] if programs else facts))

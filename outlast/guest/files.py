@@ -63,7 +63,8 @@ def perform(operation: Message, environment: Environment, secrets: Secrets) -> M
         image = _image(path)
         return {"ok": True, "text": f"{name} ({image['media_type']})", "image": image}
     except (OSError, ValueError) as error:
-        return {"ok": False, "text": masker.mask(f"Error: {name}: {explain(error)}")}
+        cause = explain(error, operation["path"], environment.workspace)
+        return {"ok": False, "text": masker.mask(f"Error: {name}: {cause}")}
 
 
 def _read(path: str, offset: int, column: int, limit: int | None, masker: Masker) -> str:

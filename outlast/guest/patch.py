@@ -25,17 +25,18 @@ def run_as_command(arguments: Sequence[str]) -> int:
 
 def apply_patch(patch: str, directory: str, variables: dict[str, str], secrets: Secrets) -> tuple[bool, str]:
     """Whether it was applied, and what to tell the model."""
-    where = ""
+    given = ""
     try:
         files = parse(patch)
         with _Transaction() as transaction:
             for file in files:
-                where = f"{file.path[:500]}: "
+                given = file.path
                 paths = (resolve(path, directory, variables) for path in (file.path, file.new_path))
                 _apply(file, *paths, transaction=transaction, secrets=secrets)
             transaction.commit()
     except (OSError, ValueError) as error:
-        return False, f"Error: the patch changed nothing. {where}{explain(error)}"
+        where = f"{given[:500]}: " if given else ""
+        return False, f"Error: the patch changed nothing. {where}{explain(error, given, directory)}"
     letters = {"Add": "A", "Delete": "D", "Update": "M"}
     listing = "\n".join(f"{letters[file.action]} {file.new_path}" for file in files)
     return True, f"Success. Updated the following files:\n{listing}"

@@ -29,8 +29,21 @@ class Mistake(ValueError):
         super().__init__(f"{problem}.\n{help}".rstrip("\n"))
 
 
-def explain(error: OSError | ValueError) -> str:
-    return str(error) if isinstance(error, Mistake) else f"{getattr(error, 'strerror', None) or error}."
+def explain(error: OSError | ValueError, path: str, directory: str) -> str:
+    """`path` is as the model gave it, relative to `directory`."""
+    if isinstance(error, Mistake):
+        return str(error)
+    hint = _in_a_project(path, directory) if isinstance(error, FileNotFoundError) else ""
+    return f"{getattr(error, 'strerror', None) or error}.{hint}"
+
+
+def _in_a_project(path: str, directory: str) -> str:
+    """A model often gives a path from the top of its repository, which lies one level down."""
+    with suppress(OSError):
+        for name in sorted(os.listdir(directory)):
+            if os.path.isfile(f"{directory}/{name}/{path}"):
+                return f" Paths start at {directory}. Do you mean {name}/{path}?"
+    return ""
 
 
 def open_file(path: str, mode: str) -> IO[bytes]:

@@ -121,6 +121,14 @@ async def test_what_is_no_file_gets_an_error(box, path):
         assert not outcome.ok and outcome.text.startswith("Error: ")
 
 
+async def test_a_path_from_the_top_of_the_repository_gets_a_hint(box):
+    await box.run(Write(path="repo/src/a.py", content="a"))
+    patch = ApplyPatch(patch="*** Begin Patch\n*** Update File: src/a.py\n@@\n-a\n+b\n*** End Patch")
+    for operation in (Read(path="src/a.py"), Edit(path="src/a.py", old="a", new="b"), patch):
+        assert (await box.run(operation)).text.endswith("Do you mean repo/src/a.py?")
+    assert (await box.run(Read(path="src/b.py"))).text.endswith("No such file or directory.")
+
+
 async def test_images_are_known_by_content(box):
     images = {
         "png": b"\x89PNG\r\n\x1a\n",
