@@ -80,7 +80,7 @@ class LocalSource:
     def _select(self, selection: Selection) -> None:
         in_workspace = partial(join, self._at)
         self._parts = [_Part(self.root, self._at, selection.chosen.__contains__)]
-        for path, git_dir in selection.git_dirs.items():
+        for path, git_dir in selection.make_git_dirs().items():
             self._parts.append(_Part(git_dir.path, in_workspace(path)))
             for objects in filter(Path.is_dir, git_dir.object_dirs):
                 self._parts.append(_Part(objects, in_workspace(join(path, "objects")), OBJECT_FILE.fullmatch))

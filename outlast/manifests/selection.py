@@ -55,12 +55,11 @@ class Selection:
         self.chosen: set[str] = set()
         self.left_out: list[str] = []
         """The topmost paths only. A directory ends in `/`."""
-        self.git_dirs: dict[str, GitDirectory] = {}
-        """What stands in the place of each `.git` and bare repository."""
         self.lfs_pointers: list[str] = []
         self.uncommitted: list[str] | None = None
         """Known if the root is a checkout of this machine's user."""
 
+        self._bare: dict[str, GitDirectory] = {}
         self._checkouts: dict[str, Checkout] = {}
         """Those that get a `.git`."""
         folder = self._enclosing_checkout()
@@ -70,9 +69,15 @@ class Selection:
 
         if trusted and (top := self._checkouts.get("")):
             self.uncommitted = [*top.modified(), *sorted(top.untracked & self.chosen)]
+
+    def make_git_dirs(self) -> dict[str, GitDirectory]:
+        """What stands in the place of each `.git` and bare repository. Call it once."""
+        git_dirs = dict(self._bare)
         for directory, checkout in self._checkouts.items():
-            own = [root / path for path in self.left_out if within(path, directory)]
-            self.git_dirs[join(directory, ".git")] = checkout.for_sandbox(own)
+            own = [self.root / path for path in self.left_out if within(path, directory)]
+            has_secrets = any(SECRETS_FILE.fullmatch(path.name) for path in own)
+            git_dirs[join(directory, ".git")] = checkout.for_sandbox(own, has_secrets)
+        return git_dirs
 
     def _walk(self, view: _GitView | None) -> None:
         pending = [("", view, "" in self._included, False)]
@@ -134,8 +139,8 @@ class Selection:
             return False
         if not (is_git_dir(local) and (repository := LocalRepository.open(local, self._boundary))):
             return False
-        self.git_dirs[directory] = GitDirectory.copy_of(repository, self._new_scratch(), repository.config())
-        self.git_dirs[directory].seal(("core.bare", "true"))
+        self._bare[directory] = GitDirectory.copy_of(repository, self._new_scratch(), repository.config())
+        self._bare[directory].seal(("core.bare", "true"))
         return True
 
     def _list(self, directory: str) -> dict[str, os.DirEntry[str]]:

@@ -95,7 +95,12 @@ def test_a_checkout_comes_as_git_sees_it(attach, tmp_path, user):
 
 @pytest.mark.parametrize(
     "slip",
-    ["git add -f .env; git reset -q", "git add -f .env; git commit -qm x; git reset -q HEAD~; git gc -q"],
+    [
+        "git add -f .env; git reset -q",
+        "git add -f .env; git commit -qm x; git reset -q HEAD~; git gc -q",
+        "git add -f .env; git reset -q; echo DEBUG=1 >> .env",
+        "git stash -qa; git stash apply -q; echo DEBUG=1 >> .env",
+    ],
 )
 def test_a_secret_that_was_added_by_mistake_is_not_among_the_objects(attach, tmp_path, slip):
     repo = repository(tmp_path / "repo", {".gitignore": ".env"})
@@ -221,13 +226,16 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_git_says_the_same_in_the_sandbox(attach, tmp_path, kind):
+@pytest.mark.parametrize("extra", ["notes", ".env"], ids=["objects copied", "objects repacked"])
+def test_git_says_the_same_in_the_sandbox(attach, tmp_path, kind, extra):
     origin = repository(tmp_path / "origin", {"src/a": "1\n", "docs/b": "1\n"})
     sh(origin, "echo 2 > src/a; git commit -qam second; git config uploadpack.allowFilter true")
     sh(tmp_path / "repo", KINDS[kind])
     look = "git status -sb; git log --all --format='%H %s'; git diff; git status | grep -c unmerged || true"
     expected = sh(tmp_path / "repo", look)
+    (tmp_path / "repo" / extra).touch()
     got = attach(tmp_path / "repo")
+    (got.root / "notes").unlink(missing_ok=True)
     shutil.rmtree(origin)
     assert got.sh(look) == expected
     got.sh("git fsck; echo 1 > more; git add -A; git commit -qm more")

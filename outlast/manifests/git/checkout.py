@@ -54,7 +54,8 @@ class GitDirectory:
         """Pack what its refs and its index lead to, and borrow nothing else."""
         heads = "".join(f"{commit}\n" for commit in map(git.commit_id, OTHER_HEADS) if commit)
         options = ("--quiet", "--all", "--indexed-objects", "--missing=allow-any", "--window=0")
-        name = git.text("pack-objects", *options, self.path / "objects/pack/pack", input=heads.encode())
+        pack = self.path / "objects/pack/pack"
+        name = git.text("pack-objects", *options, "--delta-base-offset", pack, input=heads.encode())
         if any(key.endswith(".promisor") for key, _ in self.settings):
             self.write(f"objects/pack/pack-{name}.promisor", "")  # A partial clone may lack objects.
         self.object_dirs.clear()
@@ -100,11 +101,12 @@ class Checkout:
         rows = (self._git.ask("status", *options, "--", ".") or "").split("\0")[:-1]
         return [os.path.relpath(self._top / row[3:], self.root) for row in rows]
 
-    def for_sandbox(self, left_out: Sequence[Path]) -> GitDirectory:
+    def for_sandbox(self, left_out: Sequence[Path], has_secrets: bool) -> GitDirectory:
+        """`has_secrets` says that a secrets file is left out. Git may still hold an earlier version of it."""
         result = self._copy if self.root == self._top else self._cut_out_folder()
         git = result.git(self.root, self.root)
         # Walking a long history is slow, so the objects are copied as they are whenever that is safe.
-        if result is not self._copy or self._has_content_of(left_out):
+        if result is not self._copy or has_secrets or self._has_content_of(left_out):
             result.keep_only_reachable(git)
         # Without their filter, such as git-crypt, these would look modified and be committed in the clear.
         filters = {key.split(".")[1] for key, _ in self._original if key.startswith("filter.")} - {"lfs"}
