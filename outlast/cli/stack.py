@@ -289,10 +289,13 @@ async def _cancel(task: "asyncio.Task[None]") -> None:
 
 
 class _AsWarning(logging.Handler):
+    _last = ""
+
     def emit(self, record: logging.LogRecord) -> None:
-        # Temporal logs each failed try with a traceback. The status tells of those in a line.
-        if record.name.startswith("outlast"):
-            terminal.warn(record.getMessage())
+        # Temporal logs each failed try with a traceback, and we repeat its cause. The status counts them.
+        if record.name.startswith("outlast") and record.getMessage() != self._last:
+            self._last = record.getMessage()
+            terminal.warn(self._last)
 
 
 @contextmanager
