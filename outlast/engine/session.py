@@ -84,7 +84,7 @@ class Session:
             await self.charges.load(step.after)
         self.head = await self.load(step.after)
         while isinstance(outcome := await self._join(run, step, attempt), Checkpoint):
-            if not self.calls.has_started(outcome.state):
+            if not (run is run_tool and self.calls.has_started(outcome.state)):
                 return self._result_at(outcome)
             step = Step(task=step.task, after=outcome.step, hold=not self._may_start_early)
         return outcome
@@ -106,6 +106,8 @@ class Session:
             self._runtime.on_commit(ctx.parent, ours)
             if ours.state.handoffs > ctx.state.handoffs:
                 self._runtime.tracer.agent_ended(ctx.head)
+        if self.head and self.head.checkpoint.step > ours.step:
+            return ctx.head.then([standing])  # A retry has committed it too, and the task has gone on.
         work = self._work if self._work and self._work.ctx is ctx else None
         if standing.at != ours.at:
             await self.drop_work()

@@ -203,6 +203,8 @@ class TaskSandbox:
             await ensure_current()
             if last := parent.sandbox:
                 warnings = await manager.try_to_remove(last.provider, last.name)
+            if self.handle and self.handle.name not in (name, last and last.name):
+                await self.destroy()  # It was started early for another agent, so no checkpoint names it.
             await self.disconnect()
             # Known from now on, so that it is removed even if this work is dropped.
             if not (self.handle and self.handle.name == name):

@@ -1,0 +1,88 @@
+"""Work that a session does beside a step: early sandboxes, calls side by side, and late attempts."""
+
+import asyncio
+import threading
+
+from temporalio.exceptions import ApplicationError
+
+from outlast import Agent, Sandbox, tool
+from outlast.engine.session import Session
+from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.testing import call
+from tests.support.waiting import until_async
+
+
+async def test_a_sandbox_that_started_early_for_one_agent_goes_when_another_takes_over(
+    deployment, gate, tmp_path
+):
+    deployment.configure(sweep_every_s=600)
+    (notes := tmp_path / "notes").write_text("x")
+    deployment.script([call("handoff", agent="b").after(gate), call("shell", command="ls"), "Done."])
+    await deployment.serve(Agent("a", handoffs=["b"]), Agent("b", sandbox=Sandbox(env={"ROLE": "b"})))
+    task = await deployment.client.start("Go.", files=[notes])
+    await deployment.until(task, lambda status: status.sandbox)
+    gate.set()
+
+    assert (await deployment.client.wait(task)).result == "Done."
+    assert deployment.sandboxes() == []
+
+
+async def test_a_wait_saves_the_sandbox_once_though_its_call_had_started_beside_another(deployment):
+    deployment.configure(release_after_s=0, keep_processes_s=0)
+    answers = iter([False])  # It needs no approval when the reply comes, but does when its turn has.
+    build = tool(lambda: "built", name="build")
+    ship = tool(lambda: "shipped", name="ship", needs_approval=lambda: next(answers, True))
+    writer = call("shell", command="(while :; do echo >> log; done) >/dev/null 2>&1 &")
+    deployment.script([writer, call("build") + call("ship"), "Done."])
+    await deployment.serve(Agent("a", tools=[build, ship]))
+    task = await deployment.client.start("Go.")
+    [approval] = await deployment.approvals(task)
+
+    await deployment.until(task, lambda status: status.sandbox.state == "released", timeout=15)
+    await deployment.client.approve(task, approval.id)
+    assert (await deployment.client.wait(task)).result == "Done."
+
+
+async def test_a_commit_that_returns_late_does_not_set_the_session_back(deployment, gate, monkeypatch):
+    deployment.configure(heartbeat_timeout_s=600)  # So the worker does not learn that an attempt is over.
+    is_stalled, is_paying, may_return = threading.Event(), asyncio.Event(), asyncio.Event()
+    write, commit, after_commits = TaskStore.add_checkpoint, Session.commit, []
+
+    def stall_the_first_reply(task_store, checkpoint):
+        stored = write(task_store, checkpoint)
+        if checkpoint.kind == "model" and not is_stalled.is_set():
+            is_stalled.set()
+            gate.wait()
+        return stored
+
+    async def observed(session, ctx, checkpoint):
+        head = await commit(session, ctx, checkpoint)
+        after_commits.append((checkpoint.step, session.head.checkpoint.step, session.calls.at_risk))
+        return head
+
+    @tool
+    async def pay() -> str:
+        is_paying.set()
+        await may_return.wait()
+        return "paid"
+
+    monkeypatch.setattr(TaskStore, "add_checkpoint", stall_the_first_reply)
+    monkeypatch.setattr(Session, "commit", observed)
+    deployment.script([call("ping"), call("pay"), lambda request: request.last_result])
+    await deployment.serve(Agent("a", tools=[tool(lambda: "pong", name="ping"), pay]))
+    task = await deployment.client.start("Go.")
+    await until_async(is_stalled.is_set)
+    [stalled] = (await (await deployment.handle(task)).describe()).raw_description.pending_activities
+    await (
+        (await deployment.client.temporal())
+        .get_async_activity_handle(workflow_id=task, run_id=None, activity_id=stalled.activity_id)
+        .fail(ApplicationError("As if it had timed out"))
+    )
+    await until_async(is_paying.is_set)
+    after_commits.clear()
+    gate.set()
+    [late] = await until_async(lambda: list(after_commits))
+    may_return.set()
+
+    assert late == (1, 3, True)
+    assert (await deployment.client.wait(task)).result == "paid"
