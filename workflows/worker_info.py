@@ -1,4 +1,4 @@
-"""The workflow by which a worker, on its own queue, shows that it is alive and says what it serves."""
+"""The workflow by which a worker shows that it is alive and says what it serves."""
 
 from datetime import timedelta
 

@@ -78,9 +78,10 @@ class Host:
         self._attempts = AttemptLog(settings.home / "workers" / f"{self.identity.worker}.attempts")
         self._held.callback(self._attempts.close)
 
-        self.activities = all_activities(self.runtime, self.identity.worker, self.options)
+        for_tasks = all_activities(self.runtime, self.identity.worker, self.options)
+        self.activities = [*for_tasks, self.describe_worker]
         self.interceptor = OnlyFor(
-            self.activities,
+            for_tasks,
             [Around(self._note_attempt), observer, ActivityInterceptor(self.runtime), Around(self._reload)],
         )
 

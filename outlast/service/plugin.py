@@ -68,7 +68,7 @@ class OutlastPlugin(SimplePlugin):
         super().__init__(
             "outlast",
             data_converter=_for_pydantic,
-            workflows=WORKFLOWS,
+            workflows=[*WORKFLOWS, WorkerInfoWorkflow],
             workflow_runner=_passing_outlast_through,
         )
         self._app, self._task_queue = app or App(agents), task_queue
@@ -127,7 +127,7 @@ class OutlastPlugin(SimplePlugin):
         own = Worker(
             client,
             task_queue=holder_queue(shared, host.identity.worker),
-            activities=[*host.activities, host.describe_worker],
+            activities=host.activities,
             workflows=[WorkerInfoWorkflow],
             max_cached_workflows=0,
             workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
@@ -142,7 +142,7 @@ class OutlastPlugin(SimplePlugin):
                 client,
                 task_queue=shared,
                 activities=host.activities,
-                workflows=WORKFLOWS,
+                workflows=[*WORKFLOWS, WorkerInfoWorkflow],
                 **CAPACITY,
                 **inherited,
             ),

@@ -39,7 +39,7 @@ def workflow_type(history):
 
 
 @pytest.mark.parametrize("name", REPLAYED)
-async def test_recorded_histories_replay_in_the_default_sandbox(name):
+async def test_recorded_histories_replay(name):
     recorded = histories(name)
     assert set(map(workflow_type, recorded)) == {"AgentTask", "AgentHandoff", "AgentWebhook"}
 
