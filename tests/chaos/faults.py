@@ -38,7 +38,9 @@ WEIGHTS = {
     "worker_of_older_release": 2,
 }
 OUTAGES = ("restart_temporal", "restart_minio")
-OVERLAP = 0.4
+POINTS = [point for point in get_args(FaultPoint) if point != "request.stored"]
+"""The client stores the requests here."""
+OVERLAP = 0.3
 """The share of faults that do not wait for the tasks to get further since the one before."""
 
 
@@ -49,26 +51,30 @@ class Faults:
         self._workers = {}
         self._striking = False
         self._under_way = set()
+        self._frozen = set()
         self._destroyed = Counter()
         self.dealt = Counter()
         self.floods = []
         """The tasks that have filled their disks."""
 
     async def keep_worker(self, slot):
-        """Replace the worker whenever it dies. Some of the new ones die by themselves at a fault point."""
+        """Replace the worker whenever it dies. Many of the new ones die or freeze at a fault point."""
         while True:
             await eventually(lambda: self._under_way.isdisjoint(OUTAGES))  # Or it would refuse to start.
-            armed = self._striking and self._chance.random() < 0.3
-            point = self._chance.choice(get_args(FaultPoint)) if armed else ""
-            worker = await self._rig.launch(self._app, home=HOMES[slot], fault=point)
+            action = self._chance.choice(["", "crash", "freeze"]) if self._striking else ""
+            fault = f"{self._chance.choice(POINTS)}:{action}" if action else ""
+            worker = await self._rig.launch(self._app, home=HOMES[slot], fault=fault)
             self._workers[slot] = worker
             while worker.alive:
+                if worker.frozen and worker not in self._frozen:
+                    await self._thaw_later(worker)
+                    self._count("freeze_at_fault_point")
                 await asyncio.sleep(0.1)
-            if self._workers.pop(slot, None) and armed and worker.serving:
-                self.dealt["crash_at_fault_point"] += 1
+            if self._workers.pop(slot, None) and action == "crash" and worker.serving:
+                self._count("crash_at_fault_point")
 
-    async def until_serving(self, count):
-        await eventually(lambda: len(self._serving()) == count)
+    async def ready(self):
+        await eventually(lambda: len(self._serving()) == len(HOMES))
 
     async def strike(self, count, kinds, minutes):
         """Paced by the tasks' progress, since a fault proves little against tasks that stand still."""
@@ -98,10 +104,13 @@ class Faults:
     async def _deal(self, kind):
         """One that finds nothing to strike does not count."""
         if await getattr(self, kind)():
-            self.dealt[kind] += 1
-            if self.dealt.total() % 100 == 0:
-                print(f"{self.dealt.total()} faults so far", flush=True)
+            self._count(kind)
         self._under_way.remove(kind)
+
+    def _count(self, kind):
+        self.dealt[kind] += 1
+        if self.dealt.total() % 100 == 0:
+            print(f"{self.dealt.total()} faults so far", flush=True)
 
     async def kill_worker(self):
         return await self._end_worker(lambda worker: worker.kill())
@@ -110,11 +119,10 @@ class Faults:
         return await self._end_worker(lambda worker: worker.terminate())
 
     async def freeze_worker(self):
-        if slots := self._serving():
+        if slots := [slot for slot in self._serving() if not self._workers[slot].frozen]:
             worker = self._workers[self._chance.choice(slots)]
             worker.freeze()
-            await asyncio.sleep(self._chance.uniform(0.5, 4) * HEARTBEAT_TIMEOUT_S)
-            worker.thaw()
+            await self._thaw_later(worker)
         return bool(slots)
 
     async def destroy_sandbox(self):
@@ -172,6 +180,12 @@ class Faults:
 
     async def worker_of_older_release(self):
         return await self._visit("tests.chaos.older_app", home="home")
+
+    async def _thaw_later(self, worker):
+        self._frozen.add(worker)
+        await asyncio.sleep(self._chance.uniform(0.5, 3) * HEARTBEAT_TIMEOUT_S)
+        worker.thaw()
+        self._frozen.discard(worker)
 
     async def _visit(self, app, **options):
         """A wrong worker either refuses to start, or serves for a while."""

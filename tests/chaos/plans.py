@@ -1,11 +1,13 @@
 """What the model does in a chaos run. Every command changes files in a way that shows if it is repeated."""
 
+import json
 import random
+from dataclasses import replace
 from typing import NamedTuple
 
 from outlast.testing import call, say
 from tests.chaos.background import SET_UP, WRITE
-from tests.recovery.outcome import BACKGROUND
+from tests.recovery.outcome import BACKGROUND, REWORDED
 from tests.recovery.rig import shell
 
 STATE = (
@@ -37,9 +39,17 @@ def script(plans):
 
     def turn(request):
         prompt = request.prompt
-        return (plans.get(prompt) or (_FLOOD if prompt == FLOOD else _helping(prompt)))[request.turn]
+        planned = (plans.get(prompt) or (_FLOOD if prompt == FLOOD else _helping(prompt)))[request.turn]
+        return replace(planned, calls=tuple(map(_reworded, planned.calls)))
 
     return turn
+
+
+def _reworded(call):
+    """A model that is asked again may answer otherwise, after its first command has started early."""
+    if call.name != "shell" or random.random() < 0.5:
+        return call
+    return replace(call, arguments=json.dumps({"command": REWORDED + json.loads(call.arguments)["command"]}))
 
 
 def plan(seed, turns, shop):
@@ -92,7 +102,7 @@ def _note(at):
 def _side_by_side(at):
     return (
         call("upsert", label=f"upsert-{at.number}", seconds=at.seconds)
-        + call("charge", label=f"charge-{at.number}", seconds=at.seconds / 2)
+        + call("charge", label=f"charge-{at.number}", seconds=at.seconds)
         + call("note", text=f"beside {at.number}")
     )
 
@@ -129,7 +139,7 @@ def _delegate(at):
 def _helping(name):
     return [
         shell(f"echo {name} >> part-{name}; sleep 0.1; cat part-{name} log ~/journal"),
-        call("charge", label=f"charge-{name}"),
+        call("charge", label=f"charge-{name}", seconds=0.2),
         say(f"Part {name} is done."),
     ]
 

@@ -20,6 +20,8 @@ from tests.recovery.rig import PATIENCE_S, Rig
 from tests.support.waiting import until_async
 from tests.support.web_server import WebServer
 
+APP = "tests.chaos.app"
+
 
 @dataclass
 class Options:
@@ -31,7 +33,8 @@ class Options:
     """At a time."""
     turns: int = 14
     kinds: tuple = tuple(WEIGHTS)
-    app: str = "tests.chaos.app"
+    app: str = APP
+    """Of the workers that the faults strike."""
 
 
 @dataclass
@@ -63,11 +66,11 @@ async def run(options, directory, temporal, minio):
         comparison = _Comparison(rig, people, faults, options)
 
         # With one worker, even a stall on a busy machine cannot cost an outcome.
-        keepers = [group.create_task(faults.keep_worker(0))]
-        await faults.until_serving(1)
+        worker = await rig.spawn(APP)
         await comparison.run_in_peace(plans)
-        keepers += [group.create_task(faults.keep_worker(slot)) for slot in range(1, len(HOMES))]
-        await faults.until_serving(len(HOMES))
+        worker.terminate()
+        keepers = [group.create_task(faults.keep_worker(slot)) for slot in range(len(HOMES))]
+        await faults.ready()
         await comparison.run_under_faults(plans)
         for keeper in keepers:
             keeper.cancel()

@@ -17,6 +17,9 @@ ITS_OUTLINE = re.compile(rf"^  {BACKGROUND}/\n(    .*\n)*", re.MULTILINE)
 TEMPORARY_LINES = re.compile(r"^/tmp has (\d+) lines\n", re.MULTILINE)
 """What a command prints after it has added a line to a temporary file. A crash may lose that file."""
 
+REWORDED = "true in other words; "
+"""Makes a command another one that does the same."""
+
 
 @dataclass
 class Outcome:
@@ -44,7 +47,7 @@ async def outcome_of(rig, task):
             text = TEMPORARY_LINES.sub("", ITS_OUTLINE.sub("", message.text))
             line = {"step": number, "agent": entry.agent, "role": message.role, "text": text}
             if message.role == "assistant":
-                calls = {call.id: (call.name, json.loads(call.arguments)) for call in message.calls}
+                calls = {call.id: (call.name, _arguments(call)) for call in message.calls}
                 line["calls"] = list(calls.values())
                 tools |= {label: name for name, given in calls.values() if (label := _label(given))}
             elif message.role == "tool":
@@ -65,6 +68,10 @@ async def outcome_of(rig, task):
         effects[effect["label"]].append(effect["key"])
     ending = (status.state, status.error, status.result, len(log))
     return Outcome(ending, conversation, workspace, dict(effects), tools, unknown, steps, status.warnings)
+
+
+def _arguments(call):
+    return json.loads(call.arguments.replace(REWORDED, ""))
 
 
 def _label(arguments):
