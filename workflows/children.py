@@ -21,6 +21,7 @@ from outlast.core.contracts import (
 from outlast.core.markdown import one_line
 from outlast.core.protocol import (
     BACKGROUND_PRIORITY,
+    ROOT_MEMO,
     WORKFLOW_TASK_TIMEOUT,
     ChildReport,
     ChildStart,
@@ -92,7 +93,7 @@ class Children:
         return Status.model_validate(status).step
 
     async def _start(self, start: ChildStart) -> workflow.ChildWorkflowHandle[Any, Any]:
-        state, child = self._state, start.child
+        state, child, root = self._state, start.child, self._state.root or self._state.task
         given = TaskInput(prompt=child.title, stored=True, limits=start.limits)
         memo = {key: value for key, value in workflow.memo().items() if key != STATUS_MEMO}
         while True:
@@ -104,12 +105,10 @@ class Children:
                     # Temporal's default would terminate the child, which skips the removal of its sandbox.
                     parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
                     task_timeout=WORKFLOW_TASK_TIMEOUT,
-                    memo=memo | {TITLE_MEMO: child.title, PARENT_MEMO: state.task},
+                    memo=memo | {TITLE_MEMO: child.title, PARENT_MEMO: state.task, ROOT_MEMO: root},
                     search_attributes=workflow.info().typed_search_attributes,
                     static_summary=one_line(f"{child.agent}: {child.title}"),
-                    priority=Priority(
-                        BACKGROUND_PRIORITY, fairness_key=fairness_key(state.root or state.task)
-                    ),
+                    priority=Priority(BACKGROUND_PRIORITY, fairness_key=fairness_key(root)),
                 )
                 return await started(starting)
             await workflow.sleep(1, summary="the child's earlier run is still ending")

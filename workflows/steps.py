@@ -59,6 +59,7 @@ class Steps:
         step = self._step(
             decision=decision,
             tool_version=approval.tool_version if approval else None,
+            waited=state.last.wait is not None,
             timed_out=self.timed_out,
             children=[state.children[child].child for child in state.batch],
         )

@@ -27,6 +27,7 @@ from outlast.core.error_kinds import BAD_ID, BAD_INPUT, NOT_IN_STORE
 from outlast.core.protocol import (
     PROTOCOL_MEMO,
     PROTOCOL_PATCH,
+    ROOT_MEMO,
     WORKFLOW_TASK_TIMEOUT,
     Begin,
     ChildReport,
@@ -122,7 +123,8 @@ class AgentTask(TaskHandlers):
         state.last, state.options, state.holder = begun.result, begun.options, begun.result.worker
         state.labels, state.asked = begun.labels, begun.approvals
         state.children = {child.id: ChildReport(child=child) for child in begun.children}
-        state.root = begun.root if info.parent else None  # A child that is resumed by itself is its own root.
+        # A child that is resumed by itself is a root, also for its own children.
+        state.root = workflow.memo_value(ROOT_MEMO, begun.root) if begun.root and info.parent else None
         inbox.received += begun.unread
         inbox.stored += begun.unread
         inbox.decisions |= {decided.approval: decided for decided in begun.decisions}

@@ -34,7 +34,13 @@ from outlast.core.error_kinds import BAD_INPUT, TASK_EXISTS
 from outlast.core.errors import OutlastError
 from outlast.core.media import MediaSource, read_media
 from outlast.core.projects import Project
-from outlast.core.protocol import BACKGROUND_PRIORITY, PROTOCOL_MEMO, WORKFLOW_TASK_TIMEOUT, fairness_key
+from outlast.core.protocol import (
+    BACKGROUND_PRIORITY,
+    PROTOCOL_MEMO,
+    ROOT_MEMO,
+    WORKFLOW_TASK_TIMEOUT,
+    fairness_key,
+)
 from outlast.core.queues import project_of_queue, project_queue, shared_queue
 from outlast.core.text import preview
 from outlast.core.turnstile import Turnstile
@@ -51,7 +57,7 @@ logger = logging.getLogger(__name__)
 Progress = Callable[[int, int | None], None]
 Workspace = WorkspaceRef | Mapping[str, Any]
 
-_OUR_MEMO = (STATUS_MEMO, TITLE_MEMO, LABELS_MEMO, PARENT_MEMO, PROTOCOL_MEMO)
+_OUR_MEMO = (STATUS_MEMO, TITLE_MEMO, LABELS_MEMO, PARENT_MEMO, ROOT_MEMO, PROTOCOL_MEMO)
 _OUR_ATTRIBUTES = (AGENT_ATTRIBUTE, STATE_ATTRIBUTE, "BuildIds", "BinaryChecksums")
 
 # Hundreds of starts at once would hold up a small server for longer than running tasks wait for it.

@@ -20,6 +20,8 @@ def model_request(task_store: TaskStore, step: int | None) -> dict[str, Any]:
     if reply.kind == "compaction" and reply.envelope:
         envelope = Envelope.model_validate_json(reply.envelope)
         return dict(json.loads(envelope.body([UserMessage(text=envelope.prompt or "")])))
+    if reply.kind == "attempts":
+        raise OutlastError("no_request", f"Step {reply.step} {reply.summary}; that task has the requests")
     if reply.kind != "model":
         nearest = f"; the last reply before it is step {last_reply}" if 0 < last_reply < reply.step else ""
         raise OutlastError("no_request", f"Step {reply.step} is not a reply of the model{nearest}")

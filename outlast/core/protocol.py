@@ -31,6 +31,8 @@ BACKGROUND_PRIORITY = 4
 """One below Temporal's default, so that a fan-out or a batch does not hold up the tasks that people start."""
 PROTOCOL_PATCH = "protocol-2"
 """The marker at the start of every history that this release can replay."""
+ROOT_MEMO = "root_task"
+"""Tells a child which task takes its decisions."""
 PROTOCOL_MEMO = "protocol"
 """Its absence marks the runs that `outlast.service.upgrade` has to look at."""
 
@@ -136,6 +138,8 @@ class Step(Wire):
 
     decision: Decided | None = None
     tool_version: str | None = None
+    waited: bool = False
+    """The call has run before, and has waited since."""
     timed_out: bool = False
     children: list[Child] = []
     overflowed: bool = False

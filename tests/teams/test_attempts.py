@@ -5,9 +5,10 @@ import threading
 
 import pytest
 
+from outlast import OutlastError
 from outlast.testing import call, say
 from tests.support.waiting import until_async
-from tests.teams.support import files_of, member, states, write
+from tests.teams.support import by_prompt, delegating, files_of, member, states, write
 
 VERIFY = "grep -qx right answer"
 
@@ -93,6 +94,23 @@ async def test_attempts_beyond_the_width_never_start_once_one_has_passed(deploym
 
     assert sorted(states(await deployment.client.wait(task))) == ["cancelled"] * 9 + ["completed"]
     assert model.request_count == 8
+
+
+@pytest.mark.acceptance
+async def test_the_task_goes_on_as_the_agent_that_its_attempt_ended_with(deployment):
+    lead = [call("handoff", agent="coder"), delegating("part"), "Done.", write("more", "1"), "Also done."]
+    deployment.script(by_prompt(lead=lead, part=[write("answer", "right")]))
+    await deployment.serve(member("first", handoffs=["coder"], verify=VERIFY), member())
+    client = deployment.client
+    task = (await client.run("lead", attempts=2)).id
+    with pytest.raises(OutlastError, match="kept attempt-"):
+        await client.model_request(task)
+
+    await client.resume(task, "And more.")
+
+    status = await client.wait(task)
+    assert (status.agent, status.result, len(status.children)) == ("coder", "Also done.", 2)
+    assert await files_of(client, task) == {"answer": "right", "more": "1"}
 
 
 async def test_attempts_need_a_check(deployment):

@@ -49,6 +49,7 @@ async def approval_of(deployment, task):
     return await deployment.approvals(task)
 
 
+@pytest.mark.acceptance
 async def test_a_large_typed_result_arrives_whole_or_says_that_it_cannot(deployment, start, options):
     deployment.script(
         lambda request: json.dumps(
@@ -145,5 +146,4 @@ async def test_a_crowd_does_not_starve_a_task_that_comes_after_it(deployment, te
         await client.wait(task)
         await until_async(lambda: model.request_count > count, 120)
 
-    print([request.prompt for request in model.requests].index("urgent"))
     assert [request.prompt for request in model.requests].index("urgent") < count / 2

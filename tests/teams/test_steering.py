@@ -46,6 +46,35 @@ async def test_a_delegation_can_need_approval(deployment):
     assert [child.title for child in (await client.wait(task)).children] == ["edited"]
 
 
+async def test_hooks_run_once_for_a_call_that_waits(deployment):
+    before, after = [], []
+    deployment.script(by_prompt(lead=[delegating("one", "two") + call("wait_for_event", name="ci")]))
+    hooks = {"before_tool": lambda tool: before.append(tool), "after_tool": lambda tool: after.append(tool)}
+    await deployment.serve(member(**hooks))
+    client = deployment.client
+    task = await client.start("lead")
+
+    await deployment.until(task, lambda status: status.waiting_for)
+    await client.send(task, "ci")
+
+    await client.wait(task)
+    assert before == after == ["delegate", "delegate", "wait_for_event"]
+
+
+async def test_a_child_that_is_resumed_by_itself_takes_its_childrens_decisions(deployment):
+    middle = ["Done.", delegating("leaf")]
+    deployment.script(by_prompt(lead=[delegating("middle")], middle=middle, leaf=[call("ship")]))
+    await deployment.serve(member())
+    client = deployment.client
+    [child] = (await client.run("lead")).children
+
+    await client.resume(child.id, "Ship it too.")
+    [approval] = await deployment.approvals(child.id)
+    await client.approve(approval.task, approval.id)
+
+    assert (await client.wait(child.id)).result.startswith("shipped")
+
+
 async def test_a_pause_reaches_every_level(deployment):
     go = threading.Event()
     model = deployment.script(
@@ -73,7 +102,7 @@ async def test_a_pause_reaches_every_level(deployment):
     assert await files_of(client, task) == {"a": "1"}
 
 
-@pytest.mark.parametrize("how", ["cancel", "terminate"])
+@pytest.mark.parametrize("how", ["cancel", pytest.param("terminate", marks=pytest.mark.acceptance)])
 async def test_the_end_of_the_root_reaches_every_level_and_a_resume_repeats_nothing(deployment, how):
     model = deployment.script(
         by_prompt(

@@ -24,6 +24,7 @@ from outlast.engine.steps.functions import earlier_result, run_function
 from outlast.engine.steps.save import retire
 from outlast.engine.workspace import NotYet, TooEarly
 from outlast.sandboxes.operations import Shell
+from outlast.storage.checkpoints.children import unmerged_key
 from outlast.storage.checkpoints.records import CallRecord, CallResult, Pending
 from outlast.storage.checkpoints.views import call_key, side_by_side
 from outlast.storage.snapshots import Snapshot
@@ -133,7 +134,7 @@ async def _settle(ctx: StepContext, pending: Pending, ahead: int = 0) -> Settled
         screened = screened if call is asked else await screen(ctx, asked, tool_ctx)
         if isinstance(screened, Allowed):
             return await earlier_result(ctx, key, tool_ctx) or screened
-    if isinstance(screened, Allowed):
+    if isinstance(screened, Allowed) and not _is_under_way(ctx, key):
         screened = await hooks.before(ctx, screened, tool_ctx)
     if isinstance(screened, Refused):
         refusal = CallResult(text=well_formed(screened.reason), is_error=True, outcome="refused")
@@ -144,6 +145,11 @@ async def _settle(ctx: StepContext, pending: Pending, ahead: int = 0) -> Settled
             result = await hooks.after(ctx, screened, tool_ctx, result)
         span.returned(None if isinstance(result, Wait) else result)
     return result
+
+
+def _is_under_way(ctx: StepContext, key: str) -> bool:
+    """A call that waits is settled several times, and its `before` hooks run only the first time."""
+    return ctx.input.waited or any(unmerged_key(ctx.parent, child.id) == key for child in ctx.input.children)
 
 
 async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> CallResult | Wait:
