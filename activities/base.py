@@ -49,7 +49,7 @@ class Activities:
         return self.with_findings(session, result, step.holder)
 
     async def session_for(self, step: Step) -> tuple[Session, bool]:
-        """Also says whether this is a first attempt on the worker that made the last step.
+        """Also says whether the step follows on: it is a first attempt, where the last step was made.
 
         Such an attempt has nothing to look up, and was scheduled after that step was committed.
         """
@@ -72,7 +72,7 @@ class Activities:
         """Pass the step on if another worker has the task, or if this one lacks what the task needs."""
         if step.holder and step.holder != self.worker:
             message = f"Passing this step to worker {step.holder}, which holds the task"
-            raise _final(message, HELD_ELSEWHERE, activity.info().attempt - 1)
+            raise _non_retryable(message, HELD_ELSEWHERE, activity.info().attempt - 1)
         try:
             if step.model_extra:
                 raise OutlastError(NEWER_FORMAT, "A newer release of Outlast has scheduled this step")
@@ -87,7 +87,7 @@ class Activities:
             if error.kind not in NEEDS_ANOTHER_WORKER:
                 raise
             # A step that names its holder would only come back here, so the workflow schedules it anew.
-            raise _final(error.message, WRONG_WORKER) if step.holder else passing_on(error) from None
+            raise _non_retryable(error.message, WRONG_WORKER) if step.holder else passing_on(error) from None
 
     def with_findings(self, session: Session, result: StepResult, holder: str | None) -> StepResult:
         """Adds what the workflow cannot tell from the checkpoint, since it depends on the app."""
@@ -110,7 +110,7 @@ def passing_on(error: OutlastError) -> Outage:
     return Outage(WRONG_WORKER, f"Waiting for another worker. {error.message}")
 
 
-def _final(message: str, kind: str, *details: object) -> ApplicationError:
+def _non_retryable(message: str, kind: str, *details: object) -> ApplicationError:
     benign = ApplicationErrorCategory.BENIGN
     return ApplicationError(message, *details, type=kind, non_retryable=True, category=benign)
 

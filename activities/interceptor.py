@@ -94,13 +94,13 @@ class ActivityInterceptor(Interceptor):
 
     def _translate(self, error: Exception) -> ApplicationError:
         """History gets one masked line. The traceback of an unexpected error goes to the worker's log."""
-        handle = isinstance(error, Error)
+        is_expected = isinstance(error, Error)
         kind = error.kind if isinstance(error, Error) else INTERNAL_ERROR
-        text = str(error) if handle else f"{type(error).__name__}: {error}"
+        text = str(error) if is_expected else f"{type(error).__name__}: {error}"
         message = preview(mask(text, self._runtime.app.secret_values()), 1000)
-        if not handle:
+        if not is_expected:
             logger.error("A step failed unexpectedly", exc_info=error)
-        unexpected = not handle or isinstance(error, SandboxLost)
+        unexpected = not is_expected or isinstance(error, SandboxLost)
         if isinstance(error, OutlastError) or (
             unexpected and self._count_unexpected_error() >= MAX_UNEXPECTED_ERRORS
         ):
@@ -136,9 +136,9 @@ async def _ask_temporal() -> None:
 
 
 class _Supervised(ActivityInboundInterceptor):
-    def __init__(self, next: ActivityInboundInterceptor, supervision: ActivityInterceptor) -> None:
+    def __init__(self, next: ActivityInboundInterceptor, interceptor: ActivityInterceptor) -> None:
         super().__init__(next)
-        self._supervision = supervision
+        self._interceptor = interceptor
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
-        return await self._supervision.supervise(partial(self.next.execute_activity, input), input.args[0])
+        return await self._interceptor.supervise(partial(self.next.execute_activity, input), input.args[0])

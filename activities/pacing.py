@@ -28,7 +28,7 @@ class Pacing:
         result = await step()
         self._leave(task)  # Calls that run side by side share one place.
         self._between_steps[task] = await self._turnstile.enter()
-        if activity in _LAST_FOR_NOW or (isinstance(result, StepResult) and _needs_a_person(result)):
+        if activity in _LAST_FOR_NOW or (isinstance(result, StepResult) and _waits(result)):
             self._leave(task)
         return result
 
@@ -37,5 +37,5 @@ class Pacing:
             leave()
 
 
-def _needs_a_person(position: StepResult) -> bool:
-    return bool(position.asks or position.wait) or position.next == "input"
+def _waits(result: StepResult) -> bool:
+    return bool(result.asks or result.wait) or result.next == "input"

@@ -1,4 +1,4 @@
-"""Decisions. The root workflow takes all of them, and the first valid one for an approval stands."""
+"""Decisions. The root workflow takes all of them, and the first valid one for an approval wins."""
 
 import asyncio
 from collections.abc import Callable
@@ -51,7 +51,7 @@ class Approvals:
             self._open(decision.approval)
 
     async def decide(self, decision: Decision) -> Decided:
-        """Returns the decision that stands, which may be an earlier one."""
+        """Returns the decision that won, which may be an earlier one."""
         # Checking a decision can take an activity, and a later decision must not overtake it.
         async with self._in_order:
             if decision.approval not in self._inbox.decisions:

@@ -73,7 +73,7 @@ class Steps:
         await self._take(ToolActivities.run_attempts, summary, self._step(children=children))
 
     async def save_sandbox(self) -> None:
-        """Checkpoint what background processes and temporary directories hold. The call still waits."""
+        """Checkpoint what background processes and temporary directories hold. Keeps the call's wait."""
         last = self._state.last
         if last.unsaved or self._inbox.paused:
             await self._take(
@@ -117,7 +117,7 @@ class Steps:
         await cancel_and_wait([task for task in (self._opening, self._timer) if task])
 
     def _open_sandbox_early(self) -> None:
-        """Beside the next step. Both have to reach the same worker, so the task must have one."""
+        """Start it while the next step runs. Both must reach one worker, so the task needs a holder."""
         state = self._state
 
         async def open_sandbox() -> None:

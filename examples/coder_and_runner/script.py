@@ -1,4 +1,4 @@
-"""The scripted model. Its first attempt has a real bug, and it mends it only if the traceback comes back."""
+"""The scripted model. Its first attempt has a real bug, and it fixes it only if the traceback comes back."""
 
 from outlast.testing import ModelRequest
 

@@ -47,7 +47,7 @@ BOARD_RULES = " Keep the board up to date. When asked for several changes to it,
 
 editor = Agent(
     "program editor",
-    "Polish the event program in input/: mend spelling, order and layout, and invent nothing. Draft in "
+    "Polish the event program in input/: fix spelling, order and layout, and invent nothing. Draft in "
     "working/ and put the result in output/. Write a brief for the assets in handoffs/, then assign the task "
     "to the asset producer." + BOARD_RULES,
     tools=TOOLS,

@@ -28,9 +28,9 @@ async def ask_for_decision(client: "Client", task: str, approval: Approval) -> N
         return any(each.id == approval.id for each in status.approvals)
 
     if decision := await _while(is_open, client, task, _decision(approval)):
-        stands = await client.decide(task, decision)
-        if stands and (stands.approved != decision.approved or stands.arguments is not None):
-            note(f"     An earlier decision stands: {views.decision(stands)}", "yellow")
+        winner = await client.decide(task, decision)
+        if winner and (winner.approved != decision.approved or winner.arguments is not None):
+            note(f"     An earlier decision stands: {views.decision(winner)}", "yellow")
 
 
 async def ask_for_answer(client: "Client", task: str, question: Question) -> None:

@@ -14,6 +14,7 @@ from outlast.cli.running import Work
 from outlast.cli.stack import Services, connected
 from outlast.cli.uploads import upload_progress
 from outlast.core.contracts import Limits
+from outlast.core.error_kinds import UNKNOWN_TASK
 from outlast.core.errors import OutlastError
 
 FIRST_CHECKPOINT_WAIT_S = 5
@@ -288,7 +289,7 @@ async def _exists(stack: Services, task: str | None) -> bool:
     try:
         await stack.client.status(task)
     except OutlastError as error:
-        if error.kind == "unknown_task":
+        if error.kind == UNKNOWN_TASK:
             return False
         raise
     return True

@@ -30,11 +30,11 @@ async def approve(
     reason: Reason = None,
     by: options.By = None,
 ) -> None:
-    """Let a call run. The first decision stands."""
+    """Let a call run. The first decision wins."""
     edit = None if arguments is None else _json_object(arguments)
     with connected() as stack:
-        stands = await stack.client.approve(task, approval, by=options.who(by), reason=reason, arguments=edit)
-        await _report(stack, task, stands, approved=True, arguments=edit)
+        winner = await stack.client.approve(task, approval, by=options.who(by), reason=reason, arguments=edit)
+        await _report(stack, task, winner, approved=True, arguments=edit)
 
 
 async def reject(
@@ -42,8 +42,8 @@ async def reject(
 ) -> None:
     """Refuse a call. The agent reads the reason, and goes on."""
     with connected() as stack:
-        stands = await stack.client.reject(task, approval, by=options.who(by), reason=reason)
-        await _report(stack, task, stands, approved=False, arguments=None)
+        winner = await stack.client.reject(task, approval, by=options.who(by), reason=reason)
+        await _report(stack, task, winner, approved=False, arguments=None)
 
 
 def say(
@@ -159,15 +159,15 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 async def _report(
-    stack: Services, task: str, stands: Decided | None, approved: bool, arguments: dict[str, Any] | None
+    stack: Services, task: str, winner: Decided | None, approved: bool, arguments: dict[str, Any] | None
 ) -> None:
-    if stands is None:
+    if winner is None:
         terminal.note(
             "The decision is recorded. It stands unless an earlier one does, or its edit is refused."
         )
         await stack.warn_if_no_worker(task)
-    elif (stands.approved, stands.arguments) == (approved, arguments):
-        terminal.result(views.decision(stands))
+    elif (winner.approved, winner.arguments) == (approved, arguments):
+        terminal.result(views.decision(winner))
     else:
-        terminal.complain(f"An earlier decision stands: {views.decision(stands)}")
+        terminal.complain(f"An earlier decision stands: {views.decision(winner)}")
         raise typer.Exit(Exit.FAILED)

@@ -9,6 +9,7 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
 from outlast.cli.terminal import err, note
+from outlast.core.error_kinds import INTERRUPTED
 from outlast.core.errors import OutlastError
 
 LINE_EVERY_S = 5
@@ -25,7 +26,7 @@ def upload_progress() -> Iterator[Callable[[int, int | None], None]]:
     def report(done: int, total: int | None) -> None:
         nonlocal stored, last_line
         if left.is_set():  # Ctrl-C cannot reach the thread that uploads in any other way.
-            raise OutlastError("interrupted", "The upload was stopped")
+            raise OutlastError(INTERRUPTED, "The upload was stopped")
         stored = done
         bar.update(row, completed=done, total=total, visible=True)
         if not err.is_terminal and time.monotonic() - last_line > LINE_EVERY_S:

@@ -16,6 +16,7 @@ from pydantic import BaseModel, StrictInt
 
 from outlast.client import Client
 from outlast.core.contracts import Failure, Input, Limits, Name, State, Status, Usage
+from outlast.core.error_kinds import COLLECTED, INTERRUPTED, NOT_A_TASK, UNKNOWN_TASK
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.jsonl import BadLines, read_lines
 from outlast.core.text import well_formed
@@ -183,11 +184,11 @@ async def _scan(client: Client, tasks: Sequence[BatchTask]) -> dict[str, Status]
         try:
             statuses[task.id] = await client.status(task.id)
         except OutlastError as error:
-            if error.kind == "not_a_task":
+            if error.kind == NOT_A_TASK:
                 problems[task.line] = error.message
-            elif error.kind == "collected":
+            elif error.kind == COLLECTED:
                 statuses[task.id] = _failed(task, error)
-            elif error.kind != "unknown_task":
+            elif error.kind != UNKNOWN_TASK:
                 raise
             return
         if changed := await asyncio.to_thread(_difference, TaskStore(client.store, task.id), task):
@@ -241,7 +242,7 @@ async def _finish(client: Client, task: BatchTask, earlier: Status | None) -> St
 
 def _was_interrupted(status: Status) -> bool:
     """Its request is stored, but Temporal has no workflow for it."""
-    return status.error is not None and status.error.kind == "interrupted"
+    return status.error is not None and status.error.kind == INTERRUPTED
 
 
 def _failed(task: BatchTask, error: OutlastError | Outage) -> Status:

@@ -1,4 +1,4 @@
-"""Sending a decision, and learning which one stands."""
+"""Sending a decision, and learning which one won."""
 
 import asyncio
 import secrets
@@ -46,7 +46,7 @@ class Decider(Reader):
         )
 
     async def decide(self, task: str, decision: Decision) -> Decided | None:
-        """Returns the decision that stands, which is an earlier one if there was one.
+        """Returns the decision that won, which is an earlier one if there was one.
 
         Returns None if no worker has answered yet. The decision then waits in Temporal, in order.
         """
@@ -74,7 +74,7 @@ class Decider(Reader):
         return decided
 
     async def verdict(self, task: str, approval: str, decision_id: str = "") -> Verdict:
-        """The decision that stands, or why there is none: the approval closed, or that decision was refused.
+        """The decision that won, or why there is none: the approval closed, or that decision was refused.
 
         It has neither while the approval is open, and while no worker can say.
         """

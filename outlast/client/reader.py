@@ -20,7 +20,7 @@ from outlast.client.model_requests import model_request
 from outlast.client.types import LogEntry, OpenApproval, OpenQuestion, PendingAction, TaskSummary, Update
 from outlast.client.watch import watch
 from outlast.core.contracts import TASK_WORKFLOW, State, Status, is_task_id
-from outlast.core.error_kinds import COLLECTED
+from outlast.core.error_kinds import COLLECTED, NOT_A_TASK
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import Settings
 from outlast.core.workers import AgentInfo, WorkerInfo
@@ -224,7 +224,7 @@ class Reader:
         description = await rpc.describe(await self.temporal(), task)
         if description and description.workflow_type != TASK_WORKFLOW:
             raise OutlastError(
-                "not_a_task", f"{task} is a workflow of type {description.workflow_type}, not a task"
+                NOT_A_TASK, f"{task} is a workflow of type {description.workflow_type}, not a task"
             )
         return description
 

@@ -10,6 +10,7 @@ from temporalio.exceptions import FailureError
 
 from outlast.client import stored
 from outlast.core.contracts import TASK_WORKFLOW, Failure, Retrying, Status, WorkspaceRef
+from outlast.core.error_kinds import INTERRUPTED
 from outlast.core.errors import Outage, OutlastError
 from outlast.storage.checkpoints.records import Checkpoint, End
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -71,7 +72,7 @@ def _by_last_checkpoint(latest: Checkpoint | None) -> End:
     if latest and latest.state.next == "done":
         return End(state="completed")
     interrupted = Failure(
-        kind="interrupted", message="Temporal has no workflow for it; `outlast resume` goes on"
+        kind=INTERRUPTED, message="Temporal has no workflow for it; `outlast resume` goes on"
     )
     return End(state="failed", error=(latest.state.failure if latest else None) or interrupted)
 

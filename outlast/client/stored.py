@@ -7,7 +7,7 @@ from outlast.agents.tools.registry import parse_arguments
 from outlast.client.types import LogEntry
 from outlast.core.contracts import Approval, Decided
 from outlast.core.conversation import Message, Reply, UserMessage
-from outlast.core.error_kinds import WRONG_STORE
+from outlast.core.error_kinds import UNKNOWN_TASK, WRONG_STORE
 from outlast.core.errors import OutlastError
 from outlast.core.queues import project_of_queue
 from outlast.core.text import preview
@@ -17,7 +17,7 @@ from outlast.storage.checkpoints.task_store import TaskStore
 
 
 def unknown_task(task: str) -> OutlastError:
-    return OutlastError("unknown_task", f"There is no task {preview(task)!r}; `outlast list` shows the tasks")
+    return OutlastError(UNKNOWN_TASK, f"There is no task {preview(task)!r}; `outlast list` shows the tasks")
 
 
 def wrong_store(task_store: TaskStore) -> OutlastError:

@@ -21,7 +21,7 @@ class Attempt:
     ask_temporal: Callable[[], Awaitable[None]]
     """Raises `Outage` unless the activity is still this attempt's."""
     safe_for_s: float
-    """How long after Temporal has confirmed that, it cannot give the activity to another."""
+    """For this long after such a confirmation, Temporal cannot time the attempt out."""
     confirmed_at: float = float("-inf")
     heartbeat_at: float = field(default_factory=time.monotonic)
     in_doubt: bool = False

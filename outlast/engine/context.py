@@ -40,8 +40,9 @@ class StepContext:
     attempt: int = 1
     started: datetime = field(default_factory=now)
     is_wanted: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once the step's activity has joined it."""
     counted: Usage = field(default_factory=Usage)
-    """The session's charges that this step's checkpoint has taken in."""
+    """The charges that this step's checkpoint includes. They go back to the session if it is dropped."""
 
     async def confirmed(self) -> None:
         """Wait until the parent is committed and the workflow has asked for this step.
@@ -124,7 +125,7 @@ class StepContext:
         return result_at(self.parent).model_copy(update=found)
 
     def _with_layers(self, checkpoint: Checkpoint) -> Checkpoint:
-        """The checkpoint takes in the small layers of its snapshots, which are stored nowhere else."""
+        """Embeds the snapshots' small layers in the checkpoint, so that most steps are one write."""
         key, layers = self.head.task_store.step_key(checkpoint.step), dict[str, str]()
 
         def embed(snapshot: Snapshot) -> Snapshot:

@@ -64,10 +64,11 @@ class Session:
         self._runtime = runtime
         self._work: Work | None = None
         self._held_through = -1
+        """Nothing starts early after the steps that go on from this checkpoint or an earlier one."""
         self._may_start_early = False
 
     async def load(self, step: int) -> LoadedCheckpoint:
-        """Leaves the session alone, since the step may be an earlier one than its head."""
+        """Does not move `head`, since the step may be an earlier one."""
         if self.head and self.head.checkpoint.step == step:
             return self.head
         return await asyncio.to_thread(load, self.task_store, step, self.head)
@@ -98,33 +99,33 @@ class Session:
         self._start_early()
 
     async def commit(self, ctx: StepContext, ours: Checkpoint) -> LoadedCheckpoint:
-        """Returns the checkpoint that stands, which may be another worker's."""
+        """Returns the step's stored checkpoint, which is another worker's if that was written first."""
         fault_point("checkpoint.before_write", ours.step)
-        standing = await asyncio.to_thread(self.task_store.add_checkpoint, ours)
+        stored = await asyncio.to_thread(self.task_store.add_checkpoint, ours)
         fault_point("checkpoint.written", ours.step)
-        if standing is ours:
+        if stored is ours:
             self._runtime.on_commit(ctx.parent, ours)
             if ours.state.handoffs > ctx.state.handoffs:
                 self._runtime.tracer.agent_ended(ctx.head)
         if self.head and self.head.checkpoint.step > ours.step:
-            return ctx.head.then([standing])  # A retry has committed it too, and the task has gone on.
+            return ctx.head.then([stored])  # A retry has committed it too, and the task has gone on.
         work = self._work if self._work and self._work.ctx is ctx else None
-        if standing.at != ours.at:
+        if stored.at != ours.at:  # An earlier try at our own write has the same time.
             await self.drop_work()
         elif work:
             self._work = work.next
         early = self._work.ctx.head if self._work and self._work.ctx.parent is ours else None
-        self.head, self.head_at = early or ctx.head.then([standing]), time.monotonic()
-        self.calls.keep_only(standing.state)
+        self.head, self.head_at = early or ctx.head.then([stored]), time.monotonic()
+        self.calls.keep_only(stored.state)
         if ours.sandbox and ours.sandbox.step == ours.step:
-            await self.sandbox.discard_if_unused(ours.sandbox, standing)
+            await self.sandbox.discard_if_unused(ours.sandbox, stored)
         return self.head
 
     def touch(self) -> None:
         self.used_at = time.monotonic()
 
     async def store_charges(self) -> None:
-        """For whichever worker goes on with the task. Leaving it must not fail for a store that is away."""
+        """So that the next worker counts them. A store outage must not fail a cancel or a shutdown."""
         if self.head:
             with suppress(Error):
                 await self.charges.store(self.head.checkpoint.step)
@@ -133,7 +134,8 @@ class Session:
         """The step's last activity is cancelled. Finished work is kept, for a retry to commit."""
         self._may_start_early = False
         if self._work and self._work.checkpoint:
-            # That may be written already. Stored beside its parent, its charges count only if it never is.
+            # The checkpoint may or may not have been written. Charges that are stored beside its parent
+            # count only if it was not, so they count once either way.
             self.charges.add(self._work.ctx.counted)
             self._work.ctx.counted = Usage()
         else:
@@ -215,7 +217,7 @@ class Session:
 
     def _result_at(self, checkpoint: Checkpoint) -> StepResult:
         result = result_at(checkpoint)
-        # Dropping a command means dropping its sandbox, which must then hold nothing else.
+        # A pause that dropped an early command would lose the sandbox's unsaved files, so it waits.
         has_command = self._work is not None and self._work.run is run_tool
         result.must_finish = (has_command and result.unsaved) or self.calls.has_started(checkpoint.state)
         return result
@@ -227,7 +229,7 @@ def _early_step(checkpoint: Checkpoint, uncommitted: Work | None) -> StepFunctio
     if state.attempts or (checkpoint.kind == "tool" and checkpoint.agent != state.agent):
         return None
     if state.next == "model":
-        # One reply at a time is enough, such as when the model's reply was empty.
+        # Never two uncommitted replies in a row, or a model that replies with nothing would run ahead.
         return None if uncommitted and uncommitted.run is call_model else call_model
     if state.next != "tool" or not state.pending[0].in_sandbox or state.pending[0].gated:
         return None

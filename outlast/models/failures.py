@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 
+from outlast.core.error_kinds import MODEL_REFUSED
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.text import clip, mask, preview, well_formed
 from outlast.models.base import BrokenReply, CallRejected, ContextOverflow, RequestRefused
@@ -94,7 +95,7 @@ def classify(failure: ServerError, endpoint: Endpoint) -> OutlastError | Outage 
     if is_too_long and not str(param).startswith("tools"):
         return ContextOverflow(f"The conversation is too long for the model. {said}")
     if _DECLINED.intersection(codes):
-        return OutlastError("model_refused", f"The model declined to answer: {words}")
+        return OutlastError(MODEL_REFUSED, f"The model declined to answer: {words}")
 
     if status == 500 and _SAYS_UNSUPPORTED.search(details):
         status = 400

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from outlast.core.conversation import Message, UserMessage
+from outlast.core.error_kinds import MODEL_REFUSED
 from outlast.core.errors import OutlastError
 from outlast.core.text import clip
 from outlast.models import summary, wire
@@ -84,7 +85,7 @@ class Summariser:
         try:
             completion = await self._models.complete(self._model, request, lambda _: None, self._budget)
         except OutlastError as error:
-            if error.kind == "model_refused":
+            if error.kind == MODEL_REFUSED:
                 return ""
             raise
         sent = Outgoing(request, self._models.endpoint(self._model), self._model.options)

@@ -45,7 +45,7 @@ class Stale(Exception):
 
 
 class Superseded(Exception):
-    """The guest has already seen a later step: the caller is a zombie."""
+    """The guest has already seen a later step: the caller is a worker that woke late."""
 
 
 @dataclass(frozen=True)

@@ -88,23 +88,23 @@ async def decision(
     },
 )
 async def decide(client: Outlast, task: TaskId, body: DecisionBody, by: Caller) -> Response:
-    """Approve, approve with other arguments, or reject. The first decision stands; repeating it is safe."""
-    stands = await client.decide(task, Decision(**dict(body), by=by))
-    answer: DecisionOutcome | AlreadyDecided = DecisionOutcome(decision=stands)
-    code = 200 if stands else 202
-    if stands and not _is_same(stands, body, by):
-        answer, code = AlreadyDecided(kind="already_decided", message=_told(stands), decision=stands), 409
+    """Approve, approve with other arguments, or reject. The first decision wins; repeating it is safe."""
+    winner = await client.decide(task, Decision(**dict(body), by=by))
+    answer: DecisionOutcome | AlreadyDecided = DecisionOutcome(decision=winner)
+    code = 200 if winner else 202
+    if winner and not _is_same(winner, body, by):
+        answer, code = AlreadyDecided(kind="already_decided", message=_told(winner), decision=winner), 409
     return Response(answer.model_dump_json(), code, media_type="application/json")
 
 
-def _is_same(stands: Decided, mine: DecisionBody, by: str) -> bool:
-    same_call = not mine.approved or stands.arguments == mine.arguments
-    return (stands.approved, stands.by, stands.expired) == (mine.approved, by, False) and same_call
+def _is_same(winner: Decided, mine: DecisionBody, by: str) -> bool:
+    same_call = not mine.approved or winner.arguments == mine.arguments
+    return (winner.approved, winner.by, winner.expired) == (mine.approved, by, False) and same_call
 
 
-def _told(stands: Decided) -> str:
-    if stands.expired:
+def _told(winner: Decided) -> str:
+    if winner.expired:
         return "It had expired, which rejects it"
-    edited = " with other arguments" if stands.approved and stands.arguments is not None else ""
-    who, why = f" by {stands.by}" if stands.by else "", f": {stands.reason}" if stands.reason else ""
-    return f"It was already {'approved' if stands.approved else 'rejected'}{edited}{who}{why}"
+    edited = " with other arguments" if winner.approved and winner.arguments is not None else ""
+    who, why = f" by {winner.by}" if winner.by else "", f": {winner.reason}" if winner.reason else ""
+    return f"It was already {'approved' if winner.approved else 'rejected'}{edited}{who}{why}"

@@ -63,7 +63,7 @@ class Resume(Input):
 
 class Text(Input):
     text: str = Field(description="Empty text lets a task that waits for input go on as it would have.")
-    id: Id | None = Field(default=None, description="A message with an id is heard once, however often sent.")
+    id: Id | None = Field(default=None, description="A message with an id counts once, however often sent.")
 
 
 class Answer(Text):
@@ -101,7 +101,7 @@ class ApprovalFate(DecisionOutcome):
 
 
 class AlreadyDecided(Failure):
-    decision: Decided = Field(description="The decision that stands.")
+    decision: Decided = Field(description="The decision that won.")
 
 
 class ApprovalBody(OpenApproval):

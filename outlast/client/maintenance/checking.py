@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from outlast.client import Client
 from outlast.client.maintenance.folders import ATTACHMENTS, THREADS, task_prefixes
+from outlast.core.error_kinds import CORRUPT_OBJECT
 from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints.codec import decode
 from outlast.storage.checkpoints.records import (
@@ -99,7 +100,7 @@ class _Check:
             try:
                 identify(store)
             except OutlastError as error:
-                if error.kind != "corrupt_object":
+                if error.kind != CORRUPT_OBJECT:
                     raise
                 self._problems[ROOT_KEY] = error.message
         with self._pool:

@@ -13,6 +13,7 @@ from temporalio.service import RPCError
 
 from outlast.client import Client
 from outlast.client.maintenance.folders import ATTACHMENTS, STEPS, THREADS, keys_below, task_prefixes
+from outlast.core.error_kinds import COLLECTED, CORRUPT_OBJECT
 from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints.children import is_unmerged
 from outlast.storage.checkpoints.codec import decode
@@ -70,7 +71,7 @@ async def gc(client: Client, older_than: timedelta, dry_run: bool) -> GcReport:
             try:
                 folder = await asyncio.to_thread(_read, store, prefix)
             except OutlastError as error:
-                if error.kind not in ("collected", "corrupt_object"):
+                if error.kind not in (COLLECTED, CORRUPT_OBJECT):
                     raise
                 logger.warning("Left %s alone: %s", prefix, error)
                 return None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from outlast.agents.agent import Agent
 from outlast.engine.sandboxes.manager import SandboxManager
-from outlast.engine.sandboxes.network import KeptGate
+from outlast.engine.sandboxes.network import CommandGate
 from outlast.engine.sandboxes.overlays import home_key, homes_at, overlays_at
 from outlast.engine.sandboxes.profile import profile_of, secrets_of, setup_of
 from outlast.sandboxes.guest_client import HOME, Guest
@@ -32,7 +32,7 @@ class SandboxHandle:
     """An operation was started, and may still be running."""
     warnings: tuple[str, ...] = ()
     """From removing the sandbox that this one replaces."""
-    gate: KeptGate | None = None
+    gate: CommandGate | None = None
     """Of the last command, until its step is committed."""
     policy: tuple[str, Policy] | None = None
     """A guest, and the policy that this worker last gave the provider for it."""

@@ -24,19 +24,19 @@ _NO_STEP = 0
 
 
 @dataclass
-class KeptGate:
+class CommandGate:
     """A command's gate, and the task that opens it. They outlast the command, as its processes may."""
 
     gate: Gate
-    keeper: "asyncio.Task[bool]"
+    opener: "asyncio.Task[bool]"
 
     def close(self, *, committed: bool) -> None:
         """A committed command never runs again, so nothing that it left running has to wait for a mark."""
         if committed:
             self.gate.allow_writes()
         self.gate.close()
-        if not self.keeper.cancel() and not self.keeper.cancelled():
-            self.keeper.exception()  # The step has raised it, or had finished and no longer cares.
+        if not self.opener.cancel() and not self.opener.cancelled():
+            self.opener.exception()  # The step has raised it, or had finished and no longer cares.
 
 
 @dataclass

@@ -115,9 +115,9 @@ class TaskSandbox:
         if handle:
             await self._manager.try_to_remove(handle.provider, handle.name)
 
-    async def discard_if_unused(self, ours: SandboxRecord, standing: Checkpoint) -> None:
-        """After a commit: another worker's checkpoint may stand, or ours may have given the sandbox up."""
-        kept = standing.sandbox
+    async def discard_if_unused(self, ours: SandboxRecord, stored: Checkpoint) -> None:
+        """After a commit: another worker's checkpoint may have won, or ours may give the sandbox up."""
+        kept = stored.sandbox
         if kept and kept.guest_id == ours.guest_id and kept.workspace_token:
             if self.handle:
                 self.handle.close_gate(committed=True)

@@ -52,7 +52,7 @@ async def begin(runtime: Runtime, session: Session, start: Begin) -> tuple[Loade
         first = await asyncio.to_thread(first_checkpoint, runtime, request, given, run)
         head = await session.commit(context(LoadedCheckpoint(first, request, task_store)), first)
 
-    # A late worker of an earlier run may take the next step first. Once ours stands, that run is fenced off.
+    # A late worker of an earlier run may take the next step first. Once ours is in, that run is fenced off.
     while head.checkpoint.run != run or (upgrade and not head.checkpoint.state.resumed_at):
         ctx = context(head)
         resumed = _upgraded(ctx, run) if upgrade else await _resume(ctx, request, start)

@@ -29,9 +29,8 @@ async def end(runtime: Runtime, step: Step, may_be_committed: bool) -> Status:
     await session.drop_work()
     session.calls.abandon()
     if session.sandbox.handle and session.sandbox.handle.interrupted:
-        await (
-            session.sandbox.destroy()
-        )  # First, so that a cancel stops the command even if the store is away.
+        # First, so that a cancel stops the command even if the store is away.
+        await session.sandbox.destroy()
 
     outcome = End(state=step.state, error=step.failure, children=tuple(step.children))
     is_known = session.head and step.state == "completed" and not may_be_committed

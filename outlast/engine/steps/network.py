@@ -14,7 +14,7 @@ from outlast.core.errors import OutlastError
 from outlast.engine.attempts import ensure_current
 from outlast.engine.context import StepContext
 from outlast.engine.sandboxes.lease import Lease
-from outlast.engine.sandboxes.network import KeptGate
+from outlast.engine.sandboxes.network import CommandGate
 from outlast.sandboxes.guest_client import Stale
 from outlast.sandboxes.network.control import Gate, Proxy
 from outlast.sandboxes.network.policy import Policy
@@ -83,12 +83,12 @@ class CommandNetwork:
         command = hashlib.sha256(f"{self._key}/{self._operation.model_dump_json()}".encode()).hexdigest()
         lease.handle.close_gate()
         gate = await proxy.open_gate(ctx.step, command, self._policy)
-        keeper = asyncio.create_task(self._keep(gate, guest_id, marked))
-        lease.handle.gate = KeptGate(gate, keeper)
+        opener = asyncio.create_task(self._open_gate(gate, guest_id, marked))
+        lease.handle.gate = CommandGate(gate, opener)
         running = asyncio.create_task(run())
         try:
-            await asyncio.wait([running, keeper], return_when=asyncio.FIRST_COMPLETED)
-            if running.done() or await keeper:
+            await asyncio.wait([running, opener], return_when=asyncio.FIRST_COMPLETED)
+            if running.done() or await opener:
                 return await running
         except Stale:
             gate.withdraw()
@@ -99,7 +99,7 @@ class CommandNetwork:
         lease.spoiled = True  # Its write stays held until the sandbox is destroyed.
         return None
 
-    async def _keep(self, gate: Gate, guest_id: str, marked: bool) -> bool:
+    async def _open_gate(self, gate: Gate, guest_id: str, marked: bool) -> bool:
         """Open the gate as far as is safe. Returns whether this guest is the one that may write."""
         ctx = self._ctx
         await ctx.confirmed()

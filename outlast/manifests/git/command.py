@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from outlast.core import programs
+from outlast.core.error_kinds import GIT_FAILED
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
 
@@ -64,7 +65,7 @@ class GitCommand:
         )
         if done.returncode:
             cause = preview(os.fsdecode(done.stderr), 400)
-            raise OutlastError("git_failed", f"git {arguments[0]} failed in {self.directory}: {cause}")
+            raise OutlastError(GIT_FAILED, f"git {arguments[0]} failed in {self.directory}: {cause}")
         return done.stdout
 
     def text(self, *arguments: str | Path, input: bytes = b"") -> str:
@@ -79,7 +80,7 @@ class GitCommand:
         try:
             return self.text(*arguments)
         except OutlastError as error:
-            if error.kind != "git_failed":
+            if error.kind != GIT_FAILED:
                 raise
             return None
 

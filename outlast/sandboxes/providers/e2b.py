@@ -142,7 +142,7 @@ class E2BProvider(Provider):
                 allow_internet_access=spec.policy is not None,
                 network=network,
             )
-        # E2B has no unique names. If two workers raced, the older sandbox stands.
+        # E2B has no unique names. If two workers raced, the older sandbox wins.
         rivals = await self._find(name=spec.name)
         if not rivals or rivals[0].sandbox_id == sandbox.sandbox_id:
             return sandbox

@@ -8,7 +8,7 @@ from typing import TypeVar
 import zstandard
 from pydantic import ValidationError
 
-from outlast.core.error_kinds import NEWER_FORMAT
+from outlast.core.error_kinds import CORRUPT_OBJECT, NEWER_FORMAT
 from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints.records import Record
 
@@ -29,7 +29,7 @@ def decode(kind: type[R], key: str, data: bytes) -> R:
     header, body = data[: _HEADER.size], data[_HEADER.size :]
     version = _HEADER.unpack(header.ljust(_HEADER.size))[2]
     if header != _header(version, body):
-        raise OutlastError("corrupt_object", f"The stored object {key} does not match its hash")
+        raise OutlastError(CORRUPT_OBJECT, f"The stored object {key} does not match its hash")
     if version <= FORMAT:
         with suppress(ValidationError):  # The hash is right, so a newer release has added a field or a value.
             return kind.model_validate_json(zstandard.decompress(body))

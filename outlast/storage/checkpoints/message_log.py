@@ -8,7 +8,7 @@ from outlast.storage.checkpoints.task_store import TaskStore, digest, numbered
 
 
 class MessageLog:
-    """Two writers may append the same message. The entry that first claims its id stands."""
+    """Two writers may append the same message. The entry that first claims its id wins."""
 
     def __init__(self, task_store: TaskStore, event: str | None = None) -> None:
         self._task_store = task_store

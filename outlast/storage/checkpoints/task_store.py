@@ -90,11 +90,11 @@ class TaskStore:
         return self.at(step)
 
     def add_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
-        """Returns the one that stands, which is the first that was written for its step."""
+        """Returns the stored one, which is the first that was written for its step."""
         ours = self._shortened(checkpoint)
-        standing = self.add(numbered("steps", checkpoint.step), ours)
-        expanded = self._expanded(standing)
-        return checkpoint if standing is ours else expanded
+        stored = self.add(numbered("steps", checkpoint.step), ours)
+        expanded = self._expanded(stored)
+        return checkpoint if stored is ours else expanded
 
     def call_started(self, call: str) -> CallStarted | None:
         return self.get(CallStarted, f"calls/{call}.mark")
@@ -177,15 +177,15 @@ class TaskStore:
         return None if data is None else decode(kind, self.prefix + name, data)
 
     def add(self, name: str, record: R) -> R:
-        """Create-if-absent. Returns the record that stands."""
+        """Create-if-absent. Returns the stored record, which may be an earlier one."""
         if self.store.create(self.prefix + name, encode(record)):
             return record
-        standing: Record | None = self.get(type(record), name)
-        if not isinstance(standing, type(record)):
+        stored: Record | None = self.get(type(record), name)
+        if not isinstance(stored, type(record)):
             raise OutlastError(
                 "missing_checkpoint", f"{self.prefix}{name} was removed while task {self.task} ran"
             )
-        return standing
+        return stored
 
     def highest(self, folder: str) -> int | None:
         newest = next(self.store.list(f"{self.prefix}{folder}/", limit=1), None)

@@ -10,6 +10,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from outlast.core import error_kinds
 from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints.codec import decode, encode
 from outlast.storage.checkpoints.records import Record, now
@@ -85,5 +86,6 @@ def _number(key: str) -> int:
 def _collected(seal: Use) -> OutlastError:
     what = f"task {seal.of}" if seal.of else "an unfinished upload with this id"
     return OutlastError(
-        "collected", f"`outlast gc` removed {what} on {seal.at:%Y-%m-%d}; start a new task with another id"
+        error_kinds.COLLECTED,
+        f"`outlast gc` removed {what} on {seal.at:%Y-%m-%d}; start a new task with another id",
     )

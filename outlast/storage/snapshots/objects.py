@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 import zstandard
 from cachetools import LRUCache
 
+from outlast.core.error_kinds import CORRUPT_OBJECT
 from outlast.core.errors import OutlastError
 from outlast.storage.snapshots import embedded
 from outlast.storage.snapshots.contracts import Piece
@@ -36,9 +37,7 @@ def compress(data: bytes, level: int = 3) -> bytes:
 
 
 def corrupt(store: Store, key: str, state: str) -> OutlastError:
-    return OutlastError(
-        "corrupt_object", f"The object {key} in {store.url} {state}: restore it from a backup."
-    )
+    return OutlastError(CORRUPT_OBJECT, f"The object {key} in {store.url} {state}: restore it from a backup.")
 
 
 def unpack(store: Store, key: str, stored: bytes) -> bytes:

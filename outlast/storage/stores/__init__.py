@@ -4,6 +4,7 @@ import json
 import uuid
 from pathlib import Path
 
+from outlast.core.error_kinds import CORRUPT_OBJECT
 from outlast.core.errors import OutlastError
 from outlast.storage.stores.base import Store, StoredObject
 from outlast.storage.stores.directory import DirectoryStore
@@ -44,5 +45,5 @@ def identify(store: Store) -> str:
         return str(root["id"])
     except (ValueError, KeyError, TypeError):
         raise OutlastError(
-            "corrupt_object", f"The object {ROOT_KEY} in {store.url} is damaged: restore it from a backup."
+            CORRUPT_OBJECT, f"The object {ROOT_KEY} in {store.url} is damaged: restore it from a backup."
         ) from None

@@ -164,8 +164,8 @@ class _Connection:
             message = f"{target} cannot start ({self.cause(error)}); check its command"
             return OutlastError("mcp_not_started", message + (f". It said: {said}" if said else ""))
         if 300 <= status < 500 and status not in (408, 429):
-            mend = "headers" if status in (401, 403) else "URL"
-            return OutlastError("mcp_refused", f"{target} answered HTTP {status}; check its {mend}")
+            suspect = "headers" if status in (401, 403) else "URL"
+            return OutlastError("mcp_refused", f"{target} answered HTTP {status}; check its {suspect}")
         if 200 <= status < 300 and isinstance(error, MCPError) and error.code in _NOT_A_TOOL_SERVER:
             return OutlastError(
                 "mcp_refused", f"{target} serves no tools ({self.cause(error)}); check its URL"

@@ -1,4 +1,4 @@
-"""A channel that delivers only what a whole sandbox said."""
+"""A channel that closes once the sandbox has lost its workspace or a mount."""
 
 from collections.abc import Callable
 from pathlib import Path
