@@ -85,7 +85,7 @@ class Session:
             await self.charges.load(step.after)
         self.head = await self.load(step.after)
         while isinstance(outcome := await self._join(run, step, attempt), Checkpoint):
-            if not (run is run_tool and self.calls.has_started(outcome.state)):
+            if not self._next_call_has_started(outcome):
                 return self._result_at(outcome)
             step = Step(task=step.task, after=outcome.step, hold=not self._may_start_early)
         return outcome
@@ -131,7 +131,7 @@ class Session:
                 await self.charges.store(self.head.checkpoint.step)
 
     async def leave(self) -> None:
-        """The step's last activity is cancelled. Finished work is kept, for a retry to commit."""
+        """No activity is left in the step. Finished work is kept, for a retry to commit."""
         self._may_start_early = False
         if self._work and self._work.checkpoint:
             # The checkpoint may or may not have been written. Charges that are stored beside its parent
@@ -219,8 +219,12 @@ class Session:
         result = result_at(checkpoint)
         # A pause that dropped an early command would lose the sandbox's unsaved files, so it waits.
         has_command = self._work is not None and self._work.run is run_tool
-        result.must_finish = (has_command and result.unsaved) or self.calls.has_started(checkpoint.state)
+        result.must_finish = (has_command and result.unsaved) or self._next_call_has_started(checkpoint)
         return result
+
+    def _next_call_has_started(self, checkpoint: Checkpoint) -> bool:
+        """Beside the call that `checkpoint` ends. After any other step, such as a save, it is waiting."""
+        return checkpoint.kind == "tool" and self.calls.has_started(checkpoint.state)
 
 
 def _early_step(checkpoint: Checkpoint, uncommitted: Work | None) -> StepFunction | None:

@@ -5,7 +5,7 @@ import threading
 
 from temporalio.exceptions import ApplicationError
 
-from outlast import Agent, Sandbox, tool
+from outlast import Agent, Outage, Sandbox, tool
 from outlast.engine.session import Session
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import call
@@ -38,8 +38,11 @@ async def test_a_wait_saves_the_sandbox_once_though_its_call_had_started_beside_
     task = await deployment.client.start("Go.")
     [approval] = await deployment.approvals(task)
 
-    await deployment.until(task, lambda status: status.sandbox.state == "released", timeout=15)
+    await deployment.until(task, lambda status: status.sandbox.state == "released")
+    await deployment.client.pause(task)
+    await deployment.until(task, lambda status: status.state == "paused")
     await deployment.client.approve(task, approval.id)
+    await deployment.client.resume(task)
     assert (await deployment.client.wait(task)).result == "Done."
 
 
@@ -86,3 +89,22 @@ async def test_a_commit_that_returns_late_does_not_set_the_session_back(deployme
 
     assert late == (1, 3, True)
     assert (await deployment.client.wait(task)).result == "paid"
+
+
+async def test_a_cancel_between_two_tries_at_a_commit_counts_the_reply_once(deployment, monkeypatch):
+    write = TaskStore.add_checkpoint
+
+    def lose_the_answer(task_store, checkpoint):
+        stored = write(task_store, checkpoint)
+        if checkpoint.kind == "model":
+            raise Outage("store_unavailable", "The store did not answer", retry_after=600)
+        return stored
+
+    monkeypatch.setattr(TaskStore, "add_checkpoint", lose_the_answer)
+    model = deployment.script("Done.")
+    await deployment.serve(Agent("a", tools=[]))
+    task = await deployment.client.start("Go.")
+    await deployment.until(task, lambda status: status.retrying)
+    await deployment.client.cancel(task)
+
+    assert (await deployment.client.wait(task)).usage.input_tokens == model.requests[0].tokens

@@ -26,6 +26,7 @@ SAVE_AT_CANCEL_S = 10
 async def end(runtime: Runtime, step: Step, may_be_committed: bool) -> Status:
     session = runtime.session(step.task)
     await ensure_current()
+    await session.leave()  # A cancel may have come between two tries at a commit.
     await session.drop_work()
     session.calls.abandon()
     if session.sandbox.handle and session.sandbox.handle.interrupted:
