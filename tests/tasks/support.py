@@ -1,10 +1,13 @@
-"""A service that has only a Temporal client and plain JSON."""
+"""Starting tasks as a service with only a Temporal client does, and looking at what they were told."""
 
 import uuid
 
 import pytest
 from temporalio.client import Client as TemporalClient
 from temporalio.client import WorkflowFailureError
+
+from outlast.core.contracts import Status
+from tests.support.waiting import until_async
 
 
 def new_id():
@@ -27,3 +30,15 @@ async def heard(deployment, task):
     """What people have said, as the task's conversation has it."""
     messages = (message for entry in await deployment.client.log(task) for message in entry.messages)
     return [message.text for message in messages if message.role == "user" and message.source == "person"]
+
+
+async def question_at(deployment, task, turn):
+    """By the query, which has the turn and the question from one instant."""
+    handle = await deployment.handle(task)
+
+    async def asked():
+        status = await handle.query("status", result_type=Status)
+        assert not status.ended, status
+        return status.awaiting_input and status.usage.turns == turn and status.question
+
+    return await until_async(asked, 60, every=0.05)

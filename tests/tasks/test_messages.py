@@ -13,7 +13,7 @@ from outlast.storage.stores.directory import DirectoryStore
 from outlast.testing import call, say
 from tests.cli.support import outlast, refusal
 from tests.support.waiting import until_async
-from tests.tasks.support import heard, new_id, start
+from tests.tasks.support import heard, new_id, question_at, start
 from tests.web import support as web
 
 deploy = tool(lambda: "shipped", name="deploy", needs_approval=True)
@@ -23,10 +23,6 @@ async def refused(sending):
     with pytest.raises(OutlastError) as error:
         await sending
     return error.value.kind
-
-
-async def question_at(deployment, task, turn):
-    return (await deployment.until(task, lambda s: s.awaiting_input and s.usage.turns == turn)).question
 
 
 async def test_what_was_sent_with_no_worker_outlasts_a_terminate_and_a_cancel(deployment):

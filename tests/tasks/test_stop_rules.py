@@ -4,6 +4,7 @@ import pytest
 
 from outlast import Agent, CodeConversation, Limits, Model, Prices
 from outlast.testing import call, say
+from tests.tasks.support import question_at
 
 PRICED = Model(prices=Prices(input=1000, output=1000))
 
@@ -97,7 +98,7 @@ async def test_input_after_every_reply_can_stop_a_call(deployment):
     task = await client.start("Work.")
 
     for turn, answer in enumerate(["Not that one.", "", ""], 1):
-        await deployment.until(task, lambda s, turn=turn: s.awaiting_input and s.usage.turns == turn)
+        await question_at(deployment, task, turn)
         await client.say(task, answer)
 
     assert (await client.wait(task)).result == "Done."
