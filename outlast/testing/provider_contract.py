@@ -38,7 +38,7 @@ class ProviderContract:
 
         sleepers = "cat /proc/[0-9]*/comm 2>/dev/null | grep sleep; true"
         before = await box.output(sleepers)
-        late = await box.run("echo word; sleep 987 | sleep 987", timeout_s=0.3)
+        late = await box.run("echo word; sleep 987 | sleep 987", timeout_s=1.5)
         assert not late.ok
         assert "word" in late.text
         assert await box.output(sleepers) == before

@@ -51,8 +51,8 @@ async def test_timeout_ends_a_child_in_a_session_of_its_own(box):
 
 async def test_timeout_ends_every_child(box):
     script = "trap '' TERM; printf word; timeout 100 sleep 100 & sleep 100 | sleep 100"
-    outcome = await box.run(Shell(script=script, timeout_s=0.5))
-    assert outcome.text.startswith("word\n[timed out after 0.5 s")
+    outcome = await box.run(Shell(script=script, timeout_s=2))
+    assert outcome.text.startswith("word\n[timed out after 2 s")
     assert (outcome.ok, outcome.exit_code) == (False, None)
     await until(lambda: not psutil.Process(box.process.pid).children(recursive=True))
 

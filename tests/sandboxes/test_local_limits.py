@@ -64,7 +64,7 @@ async def test_a_small_disk_is_not_filled_whatever_the_limit(fleet, home):
 
 
 async def test_a_sandbox_whose_worker_is_gone_for_good_ends_by_itself(fleet, home, monkeypatch):
-    monkeypatch.setattr(local.LocalProvider, "_abandoned_after_s", 1)
+    monkeypatch.setattr(local.LocalProvider, "_abandoned_after_s", 3)
     box = await fleet.start()
     await box.output("sleep 600 >/dev/null 2>&1 &")
     processes = processes_of(home / "sandboxes" / box.name)

@@ -151,6 +151,24 @@ async def test_setup_may_change_protected_paths(deployment):
     assert (status.state, await deployment.text(status.id, "tests/data")) == ("completed", "made\n")
 
 
+async def test_a_later_agents_setup_runs_before_its_gated_call_is_asked_for(deployment):
+    look = call("shell", command="cat tests/*")
+    model = deployment.script([look + call("handoff", agent="second"), look, "Done."])
+    second = Agent(
+        "second",
+        sandbox=Sandbox(setup=["echo made >> tests/b"]),
+        tools=[shell.with_options(needs_approval=True)],
+    )
+    await deployment.serve(Agent("first", protect=["tests/**"], handoffs=[second]))
+    task = await deployment.client.start("Look", manifest=manifest({"tests/a": "given\n"}))
+    [approval] = await deployment.approvals(task)
+    await deployment.client.approve(task, approval.id)
+
+    assert (await deployment.client.wait(task)).warnings == []
+    assert model.requests[-1].last_result.startswith("[This is a new sandbox")
+    assert model.requests[-1].last_result.endswith("given\nmade\n")
+
+
 async def test_a_glob_that_matches_nothing_is_a_warning(deployment):
     deployment.script(["Done."])
     await deployment.serve(Agent("coder", protect=["tests/**"], sandbox_tools=False))
