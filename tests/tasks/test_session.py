@@ -3,9 +3,11 @@
 import asyncio
 import threading
 
+import pytest
 from temporalio.exceptions import ApplicationError
 
 from outlast import Agent, Outage, Sandbox, tool
+from outlast.engine.sandboxes.lease import Lease
 from outlast.engine.session import Session
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import call
@@ -92,6 +94,7 @@ async def test_a_commit_that_returns_late_does_not_set_the_session_back(deployme
 
 
 async def test_a_cancel_between_two_tries_at_a_commit_counts_the_reply_once(deployment, monkeypatch):
+    deployment.configure(heartbeat_timeout_s=600)  # A timeout would request the reply again.
     write = TaskStore.add_checkpoint
 
     def lose_the_answer(task_store, checkpoint):
@@ -108,3 +111,42 @@ async def test_a_cancel_between_two_tries_at_a_commit_counts_the_reply_once(depl
     await deployment.client.cancel(task)
 
     assert (await deployment.client.wait(task)).usage.input_tokens == model.requests[0].tokens
+
+
+@pytest.mark.parametrize("first", ["echo kept > ~/kept", "echo kept > /tmp/kept"])
+async def test_a_pause_behind_an_early_command_loses_and_repeats_nothing(
+    deployment, gate, monkeypatch, first
+):
+    """The command is dropped with its sandbox, unless that would lose temporary files."""
+    deployment.configure(heartbeat_timeout_s=600)  # A worker that seems to have stalled starts nothing early.
+    has_run, write, run = threading.Event(), TaskStore.add_checkpoint, Lease.run
+
+    def stall_the_second_reply(task_store, checkpoint):
+        if checkpoint.step == 3:
+            gate.wait()
+        return write(task_store, checkpoint)
+
+    async def observed(lease, *arguments, **options):
+        result = await run(lease, *arguments, **options)
+        if lease.step == 4:
+            has_run.set()
+        return result
+
+    monkeypatch.setattr(TaskStore, "add_checkpoint", stall_the_second_reply)
+    monkeypatch.setattr(Lease, "run", observed)
+    commands = [first, "echo once >> log", f"cat log {first.split()[-1]}"]
+    deployment.script([*(call("shell", command=each) for each in commands), "Done."])
+    await deployment.serve(Agent("a"))
+    task = await deployment.client.start("Go.")
+    await until_async(has_run.is_set)
+    await deployment.client.pause(task)
+    gate.set()
+    await deployment.until(
+        task, lambda status: status.state == "paused" and status.sandbox.state == "released"
+    )
+    results_at_the_pause = len(await deployment.results(task))
+    await deployment.client.resume(task)
+    await deployment.client.wait(task)
+
+    assert results_at_the_pause == (2 if "/tmp" in first else 1)
+    assert (await deployment.results(task))[-1].text == "once\nkept\n"
