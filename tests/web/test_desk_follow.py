@@ -102,6 +102,7 @@ async def test_the_page_keeps_what_needs_a_person_in_view(deployment, desk, page
     await button(page, "Resume").click()
     await expect(page.get_by_label("Result")).to_be_in_viewport()
 
+    await expect(page.locator(".pending, .asks")).to_have_count(0)  # The page has stopped changing.
     await page.keyboard.press("Home")
     await expect(page.locator(".said.prompt")).to_be_in_viewport()
     await deployment.client.resume(task, "More.")

@@ -1,11 +1,12 @@
 """Approvals and questions, in Chromium."""
 
+import asyncio
 import threading
 
 import pytest
 from playwright.async_api import expect
 
-from outlast import Agent
+from outlast import Agent, ask_user
 from outlast.testing import call, say
 from tests.web.support import button, shipper
 
@@ -89,6 +90,51 @@ async def test_like_approvals_are_told_apart_and_a_lost_decision_names_the_winne
         await expect(button(other, "Approve edit")).to_be_visible()
         await client.wait(shop)
     assert shipped == []
+
+
+async def test_an_approval_that_the_stream_never_showed_closes_too(deployment, desk, page):
+    (agent, _), client, go_on, decided = shipper(), deployment.client, threading.Event(), asyncio.Event()
+    deployment.cleanup.callback(go_on.set)
+    deployment.script([call("deploy", target="prod").after(go_on), "Done."])
+    await deployment.serve(agent)
+    task = await client.start("Ship.")
+
+    async def answer_late(route):
+        go_on.set()
+        [approval] = await deployment.approvals(task)
+        response = await route.fetch()
+        await client.approve(task, approval.id, by="lead")
+        await client.wait(task)
+        await route.fulfill(response=response)
+
+    async def hold(route):
+        await decided.wait()
+        await route.continue_()
+
+    await page.route("**/api/inbox?*", answer_late, times=1)
+    await page.route("**/api/task/events?*", hold)
+    async with page.expect_response("**/api/inbox?*"):
+        await page.goto(desk.task_page(task))
+    decided.set()
+    await expect(page.get_by_label("Result")).to_be_visible()
+    await expect(page.locator(".approval")).to_have_count(0)
+
+
+async def test_an_answer_whose_receipt_comes_late_ends_as_answered(deployment, desk, page):
+    deployment.script([call("ask_user", question="Which?", choices=["Red"]), "Done."])
+    await deployment.serve(Agent("asker", sandbox_tools=False, tools=[ask_user]))
+    await deployment.client.start("Ask.")
+    outcome = page.locator(".question").get_by_role("status")
+
+    async def answer_late(route):
+        response = await route.fetch()
+        await expect(outcome).to_contain_text("no longer open")
+        await route.fulfill(response=response)
+
+    await page.route("**/api/task/answer?*", answer_late)
+    await page.get_by_role("link", name="Inbox").click()
+    await button(page, "Red").click()
+    await expect(outcome).to_have_text("Answered: Red")
 
 
 async def test_a_task_that_waits_for_input_is_answered_paused_and_cancelled(deployment, desk, page):

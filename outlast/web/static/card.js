@@ -48,6 +48,7 @@ export class Card {
   }
 
   closeAsPending(...words) {
+    this.isSettled = false; // The receipt of an answer may come after the news that the card has closed.
     this.close(h("span.pending", h("span", words)));
   }
 

@@ -10,6 +10,12 @@ const FILES_IN_SUMMARY = 8;
 
 export const hasEnded = ({ state }) => ["completed", "failed", "cancelled"].includes(state);
 
+const idsOf = (...items) =>
+  items
+    .flat()
+    .map(({ id }) => id)
+    .sort();
+
 /**
  * Tells of `status`, `step` and `output` as the stream brings them, and of `workspace` when a step changes files.
  * `outline`, `pending`, `inbox`, `changes` and `family` are fetched only if someone listens, and only when due.
@@ -100,19 +106,23 @@ export class TaskFeed {
     }
     const { state, agent, step, approvals, question, children } = this.status;
     const whileOpen = (everyMs) => (hasEnded(this.status) ? [state, step] : Math.floor(Date.now() / everyMs));
-    const fetchWhen = async (name, facts, route, query) => {
+    const fetchWhen = async (name, facts, route, { query, factsOf = () => facts } = {}) => {
       if (!this.#listeners.has(name) || this.#fetchedFor.get(name) === JSON.stringify(facts)) return;
-      await this.#tell(name, await this.#get(route, signal, query));
-      this.#fetchedFor.set(name, JSON.stringify(facts));
+      const value = await this.#get(route, signal, query);
+      await this.#tell(name, value);
+      this.#fetchedFor.set(name, JSON.stringify(factsOf(value)));
     };
     await Promise.all([
       fetchWhen("outline", [state, agent, this.#next > 0, hasEnded(this.status) && step], "task/outline"),
-      fetchWhen("inbox", [approvals.map(({ id }) => id), question?.id], "inbox"),
+      // The answer may hold something that opened and closed between two statuses, so its own ids count.
+      fetchWhen("inbox", idsOf(approvals, question ?? []), "inbox", {
+        factsOf: (inbox) => idsOf(inbox.approvals, inbox.questions),
+      }),
     ]);
     await Promise.all([
       fetchWhen("pending", [whileOpen(1000), state, this.#actions], "task/pending"),
       this.#next > 0 &&
-        fetchWhen("changes", [this.#workspace], "task/diff", { patches: false, limit: FILES_IN_SUMMARY }),
+        fetchWhen("changes", [this.#workspace], "task/diff", { query: { patches: false, limit: FILES_IN_SUMMARY } }),
       fetchWhen(
         "family",
         [Math.floor(Date.now() / 10_000), state, children.map((child) => child.state)],
