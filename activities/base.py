@@ -59,7 +59,8 @@ class Activities:
         if follows_on:
             attempt.confirmed_at = session.head_at
         await attempt.ensure_current()
-        return session, follows_on
+        current = self.runtime.session(step.task)  # The first may have been evicted during that request.
+        return current, follows_on and current is session
 
     @contextmanager
     def joined(self, session: Session) -> Iterator[None]:

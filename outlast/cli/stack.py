@@ -24,7 +24,7 @@ from outlast.core.queues import project_queue, shared_queue
 if TYPE_CHECKING:
     from outlast.agents.reloading import ReloadingApp
     from outlast.client import Client
-    from outlast.temporal.embedded import Server
+    from outlast.temporal.embedded import EmbeddedServer
     from outlast.temporal.identity import Identity
 
 LOOK_FOR_WORKER_EVERY_S = 1
@@ -74,7 +74,7 @@ def listing() -> Iterator["Client"]:
 
 
 class Services:
-    def __init__(self, client: "Client", server: "Server | None") -> None:
+    def __init__(self, client: "Client", server: "EmbeddedServer | None") -> None:
         self.client = client
         self.server = server
         """The embedded server, unless another is configured. Only there are apps kept apart as projects."""

@@ -9,7 +9,7 @@ from temporalio import client as temporalio
 
 from outlast.client import stored
 from outlast.client.inputs import checked
-from outlast.client.reader import Reader
+from outlast.client.reader import TaskReader
 from outlast.core.contracts import Decided, Decision, Failure, Verdict
 from outlast.core.error_kinds import BAD_EDIT, UNKNOWN_APPROVAL
 from outlast.core.errors import OutlastError
@@ -21,7 +21,7 @@ ANSWER_TIMEOUT_WITHOUT_WORKER_S = 1
 POLL_S = 0.05
 
 
-class Decider(Reader):
+class Decider(TaskReader):
     async def approve(
         self,
         task: str,

@@ -31,7 +31,7 @@ from outlast.storage.stores.base import Store
 from outlast.temporal import converter, rpc, workers
 
 
-class Reader:
+class TaskReader:
     def __init__(
         self,
         settings: Settings | None = None,
@@ -60,7 +60,7 @@ class Reader:
 
     @cached_property
     def index(self) -> TaskIndex:
-        return TaskIndex(sources.Server(self.temporal), self.store, self.settings.task_queue)
+        return TaskIndex(sources.TemporalSource(self.temporal), self.store, self.settings.task_queue)
 
     async def temporal(self) -> temporalio.Client:
         self._temporal = self._temporal or await rpc.connect(self.settings)

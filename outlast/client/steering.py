@@ -9,7 +9,7 @@ from temporalio import client as temporalio
 
 from outlast.client import stored
 from outlast.client.inputs import checked, message_content
-from outlast.client.reader import Reader
+from outlast.client.reader import TaskReader
 from outlast.core.contracts import Say, SentEvent, plain_json
 from outlast.core.error_kinds import BAD_INPUT, TASK_ENDED, WRONG_STORE
 from outlast.core.errors import Error, OutlastError
@@ -27,7 +27,7 @@ MAX_INLINE_MESSAGE = 1000
 MAX_SIGNAL_BYTES = 500_000
 
 
-class Steering(Reader):
+class Steering(TaskReader):
     async def say(
         self,
         task: str,

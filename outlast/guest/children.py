@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from typing import Callable, Iterator
 
 
-class Child:
+class ChildProcess:
     def __init__(self, argv: list[str], cwd: str, env: dict[str, str], stdin: int, stderr: int) -> None:
         # In a session of its own it has no terminal to prompt on, and can be ended as a whole.
         with linux.children_go_first():
@@ -48,12 +48,12 @@ class Child:
         return set(groups.values())
 
 
-class Children:
+class ChildProcesses:
     def __init__(self, on_orphan_exit: Callable[[int, int], None]) -> None:
         """`on_orphan_exit` gets the id and the exit code, while the process can still be seen."""
         self._on_orphan_exit = on_orphan_exit
         self._adopts_orphans = linux.adopt_orphans()
-        self._running: dict[int, Child] = {}
+        self._running: dict[int, ChildProcess] = {}
         self._lock = threading.Lock()
         self._started = threading.Event()
         # An ignored signal would stay ignored in commands; an ignored SIGCHLD would lose their exit codes.
@@ -68,9 +68,9 @@ class Children:
         env: dict[str, str],
         stdin: int = subprocess.DEVNULL,
         stderr: int = subprocess.STDOUT,
-    ) -> Child:
+    ) -> ChildProcess:
         with self._lock:
-            child = Child(argv, cwd, env, stdin, stderr)
+            child = ChildProcess(argv, cwd, env, stdin, stderr)
             self._running[child.process.pid] = child
         self._started.set()
         return child

@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Iterable
 
-    from .children import Children
+    from .children import ChildProcesses
     from .environment import Environment
     from .secrets import Secrets
     from .wire import Message
@@ -25,7 +25,7 @@ SMALL_HOME = 100
 
 
 class Disk:
-    def __init__(self, environment: Environment, secrets: Secrets, children: Children) -> None:
+    def __init__(self, environment: Environment, secrets: Secrets, children: ChildProcesses) -> None:
         self.workspace = Tree(wire.WORKSPACE, environment.workspace)
         self.overlays = {
             wire.HOME: Overlay(wire.HOME, environment.home, SMALL_HOME),

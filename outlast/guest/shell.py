@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 
 from . import linux
-from .children import Child, Children
+from .children import ChildProcess, ChildProcesses
 from .environment import Environment, resolve
 from .jobs import Jobs
 from .output import Capture, OutputStream
@@ -44,7 +44,7 @@ class ShellRunner:
         self._secrets = secrets
         self._jobs = Jobs(environment.state_dir)
         self._outputs: list[tuple[str, int]] = []
-        self.children = Children(self._jobs.record_exit)
+        self.children = ChildProcesses(self._jobs.record_exit)
 
     def set_up(self, command: str) -> None:
         masker = self._secrets.masker()
@@ -107,7 +107,7 @@ class ShellRunner:
             text += "\n"
         return {"text": text + "\n".join(notes), "ok": code == 0, "exit_code": code}
 
-    def _start(self, script_file: str, script: str, directory: str) -> Child:
+    def _start(self, script_file: str, script: str, directory: str) -> ChildProcess:
         environment = self._environment
         # An earlier command may have removed or locked it.
         os.makedirs(environment.workspace, exist_ok=True)
@@ -126,7 +126,7 @@ class ShellRunner:
         variables = self._jobs.with_wait({**environment.variables, "PWD": directory})
         return self.children.start([environment.find("bash") or "/bin/sh", *arguments], directory, variables)
 
-    def _follow_jobs(self, name: str, child: Child) -> str:
+    def _follow_jobs(self, name: str, child: ChildProcess) -> str:
         log = self._jobs.follow(child.output, name, self._secrets.masker())
         orphans = [process for process in self.children.alive() if process.parent == os.getpid()]
         pids = " ".join([str(each.pid) for each in orphans if each.session == child.process.pid][:10])
@@ -144,7 +144,7 @@ class ShellRunner:
                 os.unlink(self._outputs.pop(0)[0])
 
 
-def _supervise(child: Child, timeout_s: float, sink: Callable[[bytes], None]) -> tuple[bool, bool]:
+def _supervise(child: ChildProcess, timeout_s: float, sink: Callable[[bytes], None]) -> tuple[bool, bool]:
     """Pass the child's output on until it exits. Tell if that was in time, and if the output has ended."""
     output = child.output.fileno()
     poll = select.poll()

@@ -12,7 +12,7 @@ import threading
 from contextlib import suppress
 
 from . import linux, wire
-from .children import Child, Children
+from .children import ChildProcess, ChildProcesses
 from .connection import Connection
 from .environment import UNATTENDED, Environment
 
@@ -21,7 +21,7 @@ TRAILING_READS = 64
 
 
 def attach(
-    connection: Connection, request: wire.Message, environment: Environment, children: Children
+    connection: Connection, request: wire.Message, environment: Environment, children: ChildProcesses
 ) -> None:
     # The shell looks the command up, and gives the usual message and exit code if there is none.
     command = request["command"] or [environment.find("bash") or "sh"]
@@ -58,7 +58,7 @@ def _take_input(connection: Connection, keyboard: int) -> None:
             linux.write_all(keyboard, data)
 
 
-def _send_output(connection: Connection, child: Child, streams: dict[int, str]) -> None:
+def _send_output(connection: Connection, child: ChildProcess, streams: dict[int, str]) -> None:
     reads_left = TRAILING_READS
     while reads_left:
         ready = set(select.select([child.ended, *streams], [], [])[0])

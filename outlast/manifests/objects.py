@@ -22,7 +22,7 @@ class ListedObject(NamedTuple):
     is_folder: bool
 
 
-class Bucket(Protocol):
+class BucketSource(Protocol):
     """Raises `Outage` and `OutlastError`, never its SDK's errors."""
 
     def find(self, key: str) -> ListedObject | None: ...
@@ -36,7 +36,7 @@ class Bucket(Protocol):
 class ObjectSource:
     """The object `key`, or else all below the folder `key`, placed at the path `at`."""
 
-    def __init__(self, bucket: Bucket, key: str, at: str, label: str, max_files: int) -> None:
+    def __init__(self, bucket: BucketSource, key: str, at: str, label: str, max_files: int) -> None:
         self.bucket = bucket
         self.label = label
         self.objects: dict[str, ListedObject | None] = {}

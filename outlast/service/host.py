@@ -39,7 +39,7 @@ STORE_THREADS = 64
 OTHERS_KEPT_S = 30
 
 
-class Host:
+class WorkerHost:
     def __init__(
         self,
         client: Client,

@@ -21,7 +21,7 @@ from outlast.core.queues import holder_queue, project_of_queue, shared_queue
 from outlast.core.settings import Settings
 from outlast.engine.telemetry.observer import Observer
 from outlast.engine.telemetry.propagation import PassOnTraceContext
-from outlast.service.host import Host
+from outlast.service.host import WorkerHost
 from outlast.service.upgrade import upgrading
 from outlast.storage.stores import identify, open_store
 from outlast.storage.stores.base import Store
@@ -82,7 +82,7 @@ class OutlastPlugin(SimplePlugin):
         """For a worker on a project's queue."""
         self.is_serving = asyncio.Event()
         self.side_workers: list[Worker] = []
-        self._hosts: dict[str, Host] = {}
+        self._hosts: dict[str, WorkerHost] = {}
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
         queue, client = config["task_queue"], config["client"]
@@ -94,7 +94,7 @@ class OutlastPlugin(SimplePlugin):
             self._settings.model_copy(update=update),
             config.get("identity") or client.identity,
         )
-        host = Host(client, self._app, settings, self._store, self._store_id, self.observer, process)
+        host = WorkerHost(client, self._app, settings, self._store, self._store_id, self.observer, process)
         self._hosts[str(host.identity)] = host
         return _with_activities(super().configure_worker(config), host)
 
@@ -120,7 +120,7 @@ class OutlastPlugin(SimplePlugin):
             stack.callback(asyncio.create_task(self._accompany(host, queues)).cancel)
             await _run_together([worker, *beside], [next(worker), *(each.run() for each in beside)])
 
-    def _workers_beside(self, config: WorkerConfig, host: Host) -> list[Worker]:
+    def _workers_beside(self, config: WorkerConfig, host: WorkerHost) -> list[Worker]:
         """First the one on this worker's own queue, for the steps of the tasks that it holds."""
         client, shared = converter.without_plugins(host.client), host.settings.task_queue
         inherited: dict[str, Any] = {name: value for name, value in config.items() if name in _INHERITED}
@@ -148,7 +148,7 @@ class OutlastPlugin(SimplePlugin):
             ),
         ]
 
-    async def _accompany(self, host: Host, queues: list[str]) -> None:
+    async def _accompany(self, host: WorkerHost, queues: list[str]) -> None:
         logger.info("Serving %s on task queue %s", ", ".join(host.runtime.app.agents), " and ".join(queues))
         # So that a client which asks right afterwards finds this worker.
         with suppress(TimeoutError, Error):
@@ -174,7 +174,7 @@ def _current(app: App | ReloadingApp) -> App:
     return app if isinstance(app, App) else app.app
 
 
-def _with_activities(config: WorkerConfig, host: Host) -> WorkerConfig:
+def _with_activities(config: WorkerConfig, host: WorkerHost) -> WorkerConfig:
     """Of the user's own timing, only what a step relies on is changed."""
     throttle = timedelta(seconds=host.options.heartbeat_timeout_s / 6)
     config["identity"] = str(host.identity)

@@ -39,7 +39,7 @@ RUNS_AT_ONCE = 16
 _DIED = "Its worker died"
 
 
-class Attempt(BaseModel, frozen=True, ser_json_bytes="base64", val_json_bytes="base64"):
+class NotedAttempt(BaseModel, frozen=True, ser_json_bytes="base64", val_json_bytes="base64"):
     workflow: str
     run: str
     token: bytes
@@ -59,7 +59,7 @@ class AttemptLog:
 
     @contextmanager
     def noting(self, info: activity.Info, is_step: bool) -> Iterator[None]:
-        attempt = Attempt(
+        attempt = NotedAttempt(
             workflow=info.workflow_id or "",
             run=info.workflow_run_id or "",
             token=info.task_token,
@@ -88,20 +88,20 @@ class AttemptLog:
         self._file.write(line)
 
 
-def _parse(lines: bytes) -> Iterator[Attempt]:
+def _parse(lines: bytes) -> Iterator[NotedAttempt]:
     for line in lines.splitlines():
         with suppress(ValidationError):  # Cut short by a power failure or a full disk.
-            yield Attempt.model_validate_json(line)
+            yield NotedAttempt.model_validate_json(line)
 
 
-async def take_over(client: Client, namespace_id: str, ours: Identity, attempts: list[Attempt]) -> None:
+async def take_over(client: Client, namespace_id: str, ours: Identity, attempts: list[NotedAttempt]) -> None:
     """Fail the predecessor's attempts. Temporal refuses the token of any that has ended or moved on."""
-    runs: dict[tuple[str, str], list[Attempt]] = defaultdict(list)
+    runs: dict[tuple[str, str], list[NotedAttempt]] = defaultdict(list)
     for attempt in attempts:
         runs[attempt.workflow, attempt.run].append(attempt)
     turns = asyncio.Semaphore(RUNS_AT_ONCE)
 
-    async def release(run: WorkflowExecution, attempts: list[Attempt]) -> None:
+    async def release(run: WorkflowExecution, attempts: list[NotedAttempt]) -> None:
         async with turns:
             with suppress(RPCError):
                 # Or its next workflow task would wait for the dead worker, which has the workflow cached.
@@ -117,7 +117,7 @@ async def take_over(client: Client, namespace_id: str, ours: Identity, attempts:
     )
 
 
-def _failure(attempt: Attempt) -> ApplicationError:
+def _failure(attempt: NotedAttempt) -> ApplicationError:
     """The workflow schedules a step again at once, where Temporal's own retry may take a second."""
     return ApplicationError(
         _DIED,

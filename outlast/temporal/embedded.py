@@ -26,7 +26,7 @@ READY_BANNER = "Metrics:"
 """The last line that the server prints once it serves."""
 
 
-class Server(BaseModel, frozen=True):
+class EmbeddedServer(BaseModel, frozen=True):
     pid: int
     port: int
     ui_port: int
@@ -42,7 +42,7 @@ class Server(BaseModel, frozen=True):
         return f"http://{HOST}:{self.ui_port}"
 
 
-def running(home: Path) -> Server | None:
+def running(home: Path) -> EmbeddedServer | None:
     """The home's server, if it is up."""
     state = _State(home)
     server = state.recorded()
@@ -55,7 +55,7 @@ def database_at_rest(home: Path) -> Path | None:
     return state.database if state.stopped.exists() or not state.database.exists() else None
 
 
-def ensure(home: Path) -> Server:
+def ensure(home: Path) -> EmbeddedServer:
     """The home's server, started if need be. It outlives this process."""
     state = _State(home)
     with state.locked():
@@ -70,7 +70,7 @@ def stop(home: Path) -> None:
 
 
 @contextmanager
-def shared(home: Path) -> Iterator[Server]:
+def shared(home: Path) -> Iterator[EmbeddedServer]:
     """Use the home's server. The last user to leave stops it, unless it is one that `stays`."""
     state = _State(home)
     # The kernel drops a lock when its holder dies, so a killed user is not counted.
@@ -134,14 +134,14 @@ class _State:
         except BlockingIOError:
             return True
 
-    def recorded(self) -> Server | None:
+    def recorded(self) -> EmbeddedServer | None:
         """The server that was last started. The record outlives it, to keep its ports."""
         try:
-            return Server.model_validate_json(self.record.read_bytes())
+            return EmbeddedServer.model_validate_json(self.record.read_bytes())
         except (FileNotFoundError, ValidationError):
             return None
 
-    def process(self, server: Server) -> psutil.Process | None:
+    def process(self, server: EmbeddedServer) -> psutil.Process | None:
         """The server's process, unless it has ended and its id is free or somebody else's."""
         with suppress(psutil.Error):
             process = psutil.Process(server.pid)
@@ -157,7 +157,7 @@ class _State:
     def ready(self) -> bool:
         return READY_BANNER in self.output()
 
-    def ensure(self) -> Server:
+    def ensure(self) -> EmbeddedServer:
         server = self.recorded()
         if server and self.process(server) and self.comes_up(server):
             return server
@@ -172,7 +172,7 @@ class _State:
             f"The embedded Temporal server did not start ({last_words}). See {self.log}.",
         )
 
-    def start(self, preferred: tuple[int, int]) -> Server:
+    def start(self, preferred: tuple[int, int]) -> EmbeddedServer:
         port, ui_port = _free_ports(preferred)
         self.stopped.unlink(missing_ok=True)
         with self.log.open("wb") as log:
@@ -186,13 +186,13 @@ class _State:
                 start_new_session=True,
             )
         threading.Thread(target=process.wait, daemon=True).start()
-        server = Server(pid=process.pid, port=port, ui_port=ui_port, stays=not self.has_users())
+        server = EmbeddedServer(pid=process.pid, port=port, ui_port=ui_port, stays=not self.has_users())
         draft = self.record.with_suffix(".new")
         draft.write_text(server.model_dump_json())
         draft.replace(self.record)
         return server
 
-    def comes_up(self, server: Server) -> bool:
+    def comes_up(self, server: EmbeddedServer) -> bool:
         """Wait until the server is ready, or has ended."""
         deadline = time.monotonic() + START_TIMEOUT_S
         while not self.ready():

@@ -13,7 +13,7 @@ from outlast.client.apply.edits import make_edits
 from outlast.client.apply.history import ApplyHistory
 from outlast.client.apply.merge import DirectoryMerge, TaskChange
 from outlast.client.apply.results import Applied, AppliedBranch, AppliedFile, ApplyConflict
-from outlast.client.apply.targets import Target, find_targets, share_out
+from outlast.client.apply.targets import ApplyTarget, find_targets, share_out
 from outlast.client.changes import changes_between, file_at, same_file
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
@@ -107,7 +107,7 @@ class Applier:
             )
         return Applied(step=self._last.step, branches=made, carried=carried, outside=shares.get(None, []))
 
-    def _plan(self, target: Target, since: int) -> DirectoryMerge:
+    def _plan(self, target: ApplyTarget, since: int) -> DirectoryMerge:
         """A path's base is what the user had got of it by that step, which for an ignored one is nothing."""
         start, end = self._changes.before, self._changes.after
         then = stored.checkpoint_at(self._task_store, since).workspace
@@ -123,7 +123,7 @@ class Applier:
         paths = (path for path in self._changes.ignored if not in_git(path) and "__pycache__" not in path)
         return [path for path in paths if file_at(self._changes.before, path)]
 
-    def _changed_repositories(self) -> list[Target]:
+    def _changed_repositories(self) -> list[ApplyTarget]:
         """The directories with changes, and the repositories in them that have changes of their own."""
         touched = [*self._changes.work, *filter(in_git, self._changes.ignored)]
         found = []
@@ -131,7 +131,7 @@ class Applier:
             if target and not target.is_file:
                 folders = {parent for path in paths for parent in parents(path) if target.holds(parent)}
                 inner = (at for at in folders if self._changes.before.is_directory(f"{at}/.git"))
-                found += [target, *(Target(at, target.place(at)) for at in inner)]
+                found += [target, *(ApplyTarget(at, target.place(at)) for at in inner)]
         return found
 
 

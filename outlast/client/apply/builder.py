@@ -6,7 +6,7 @@ from pathlib import Path
 from outlast.client.apply.branch import Branch, BranchTip, refused
 from outlast.client.apply.commits import GITLINK, Blob, Commits, Description
 from outlast.client.apply.objects import import_commit, import_lfs_content
-from outlast.client.apply.targets import Target
+from outlast.client.apply.targets import ApplyTarget
 from outlast.client.changes import Changes, file_at
 from outlast.manifests.git.checkout import FOLDER_BASE
 from outlast.manifests.git.command import GitCommand
@@ -17,7 +17,7 @@ from outlast.storage.snapshots.git import repository_of
 class CommitBuilder:
     """Adds objects to the user's repository, and moves none of its refs."""
 
-    def __init__(self, changes: Changes, target: Target, branch: Branch, scratch: Path) -> None:
+    def __init__(self, changes: Changes, target: ApplyTarget, branch: Branch, scratch: Path) -> None:
         self._changes, self._target, self._branch, self._scratch = changes, target, branch, scratch
         self._git, self._commits = branch.git, Commits(branch.git, scratch)
         self._folder = GitCommand(target.local).text("rev-parse", "--show-prefix").removesuffix("/")

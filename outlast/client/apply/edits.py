@@ -13,7 +13,7 @@ from outlast.core.errors import OutlastError
 from outlast.manifests.paths import shown
 
 
-class Edit(NamedTuple):
+class FileEdit(NamedTuple):
     root: Path
     path: Path
     change: FileChange
@@ -25,7 +25,7 @@ class Edit(NamedTuple):
     """An added file's is narrowed by the umask."""
 
 
-def make_edits(edits: Sequence[Edit]) -> None:
+def make_edits(edits: Sequence[FileEdit]) -> None:
     with ExitStack() as cleanup, ExitStack() as undo:
         # Beside the files, since a rename cannot leave a file system.
         scratch = {
@@ -53,7 +53,7 @@ def create(path: Path, content: str | Iterable[bytes], mode: int) -> None:
             file.writelines(content)
 
 
-def _remove(edit: Edit, backup: Path, undo: ExitStack) -> None:
+def _remove(edit: FileEdit, backup: Path, undo: ExitStack) -> None:
     _require_unchanged(edit)
     edit.path.rename(backup)
     undo.callback(backup.rename, edit.path)
@@ -64,7 +64,7 @@ def _remove(edit: Edit, backup: Path, undo: ExitStack) -> None:
         directory = directory.parent
 
 
-def _put(edit: Edit, draft: Path, undo: ExitStack) -> None:
+def _put(edit: FileEdit, draft: Path, undo: ExitStack) -> None:
     _make_parents(edit, undo)
     backup = draft.with_suffix(".old")
     if edit.replaces is None and edit.path.is_dir() and not edit.path.is_symlink():
@@ -77,7 +77,7 @@ def _put(edit: Edit, draft: Path, undo: ExitStack) -> None:
     undo.callback(*((os.replace, backup, edit.path) if edit.replaces else (os.unlink, edit.path)))
 
 
-def _make_parents(edit: Edit, undo: ExitStack) -> None:
+def _make_parents(edit: FileEdit, undo: ExitStack) -> None:
     directory = edit.root
     for name in edit.path.parent.relative_to(edit.root).parts:
         directory /= name
@@ -89,7 +89,7 @@ def _make_parents(edit: Edit, undo: ExitStack) -> None:
             undo.callback(directory.rmdir)
 
 
-def _require_unchanged(edit: Edit) -> None:
+def _require_unchanged(edit: FileEdit) -> None:
     now = edit.path.lstat() if os.path.lexists(edit.path) else None
     if _version(now) != _version(edit.replaces):
         raise _changed_meanwhile(edit.path)

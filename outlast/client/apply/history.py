@@ -14,7 +14,7 @@ from tempfile import NamedTemporaryFile
 from typing import Any
 
 from outlast.client.apply.branch import BranchTip
-from outlast.client.apply.targets import Target
+from outlast.client.apply.targets import ApplyTarget
 from outlast.manifests import Local, Manifest
 from outlast.storage.checkpoints.records import Request
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -46,12 +46,12 @@ class ApplyHistory:
             found |= self.sources(TaskStore(task_store.store, origin.task))
         return found | {at: Path(path) for at, path in self._read(("sources", _identity(request))).items()}
 
-    def applied_step(self, task_store: TaskStore, step: int, target: Target) -> int:
+    def applied_step(self, task_store: TaskStore, step: int, target: ApplyTarget) -> int:
         """The last step up to `step` that the target has had, from this task or from a relative of a fork."""
         had = self._read(("steps", target.at, str(target.local)))
         return max((min(last, had.get(task, 0)) for task, last in _fork_chain(task_store, step)), default=0)
 
-    def remember_applied(self, task_store: TaskStore, step: int, target: Target) -> None:
+    def remember_applied(self, task_store: TaskStore, step: int, target: ApplyTarget) -> None:
         had = self._read(key := ("steps", target.at, str(target.local)))
         self._write(
             key, had | {task: max(last, had.get(task, 0)) for task, last in _fork_chain(task_store, step)}

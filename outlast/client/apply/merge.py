@@ -7,9 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from outlast.client.apply.edits import Edit
+from outlast.client.apply.edits import FileEdit
 from outlast.client.apply.moves import find_moves
-from outlast.client.apply.targets import Target
+from outlast.client.apply.targets import ApplyTarget
 from outlast.client.changes import is_executable, is_in_git
 from outlast.manifests.git.repository import is_git_dir
 from outlast.storage.snapshots import Entry
@@ -35,14 +35,14 @@ class DirectoryMerge:
         self,
         start: Tree,
         end: Tree,
-        target: Target,
+        target: ApplyTarget,
         changes: Mapping[str, TaskChange],
         private: Collection[Path],
     ) -> None:
         self._tree, self._target, self._changes, self._private = end, target, changes, private
         self._names = cache(_names_in)
         self._removed: set[Path] = set()
-        self.edits: list[Edit] = []
+        self.edits: list[FileEdit] = []
         self.conflicts: dict[Path, str] = {}
 
         renamed = self._contested_renames()
@@ -101,7 +101,7 @@ class DirectoryMerge:
         if not (is_renamed or self._matches(local, base)):
             raise _Conflict("you changed it, and the task removed it")
         self._removed.add(local)
-        self.edits.append(Edit(self._target.root, local, "removed", ours))
+        self.edits.append(FileEdit(self._target.root, local, "removed", ours))
 
     def _write(self, local: Path, base: Entry | None, source: Path, theirs: Entry) -> None:
         """`source` is our version: `local` itself, unless the task renamed the file."""
@@ -111,7 +111,7 @@ class DirectoryMerge:
             if base:
                 raise _Conflict("you removed it, and the task changed it")
             mode = 0o777 if is_executable(theirs) else 0o666
-            self.edits.append(Edit(root, local, "added", None, self._content(theirs), mode))
+            self.edits.append(FileEdit(root, local, "added", None, self._content(theirs), mode))
             return
 
         mode = _merged_mode(base, ours, theirs)
@@ -119,15 +119,15 @@ class DirectoryMerge:
             if replaced and mode == stat.S_IMODE(ours.st_mode):
                 return
             content = os.readlink(source) if stat.S_ISLNK(ours.st_mode) else _chunks(source)
-            self.edits.append(Edit(root, local, "modified", replaced, content, mode))
+            self.edits.append(FileEdit(root, local, "modified", replaced, content, mode))
         elif base and self._matches(source, base):
-            self.edits.append(Edit(root, local, "modified", replaced, self._content(theirs), mode))
+            self.edits.append(FileEdit(root, local, "modified", replaced, self._content(theirs), mode))
         elif base is None:
             raise _Conflict("you and the task both made it")
         else:
             merged = self._merge_text(base, source, ours, theirs)
             if not replaced or (merged, mode) != (source.read_bytes(), stat.S_IMODE(ours.st_mode)):
-                self.edits.append(Edit(root, local, "merged", replaced, [merged], mode))
+                self.edits.append(FileEdit(root, local, "merged", replaced, [merged], mode))
 
     def _merge_text(self, base: Entry, source: Path, ours: os.stat_result, theirs: Entry) -> bytes:
         try:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from outlast.client.apply.targets import Target
+from outlast.client.apply.targets import ApplyTarget
 from outlast.manifests.paths import join
 from outlast.manifests.selection import Selection
 from outlast.storage.snapshots import Entry
@@ -16,7 +16,7 @@ from outlast.storage.snapshots.tree import Tree
 
 
 def find_moves(
-    paths: Iterable[str], had: Mapping[str, Entry], end: Tree, target: Target, private: Collection[Path]
+    paths: Iterable[str], had: Mapping[str, Entry], end: Tree, target: ApplyTarget, private: Collection[Path]
 ) -> dict[str, Path]:
     """Where each of these paths is now, if it was moved. `had` is what the directory had of the workspace.
 

@@ -14,7 +14,7 @@ from outlast.storage.snapshots.tree import Tree
 SAMPLE_SIZE = 200
 
 
-class Target(NamedTuple):
+class ApplyTarget(NamedTuple):
     at: str
     """A path of the workspace."""
     local: Path
@@ -35,21 +35,21 @@ class Target(NamedTuple):
 
 def find_targets(
     start: Tree, changed: Sequence[str], sources: Mapping[str, Path], directory: Path | None, at: str | None
-) -> list[Target]:
+) -> list[ApplyTarget]:
     """`sources` are the paths that were attached. The user may name a `directory`, and the part `at`."""
-    attached = [Target(path, local, not start.is_directory(path)) for path, local in sources.items()]
+    attached = [ApplyTarget(path, local, not start.is_directory(path)) for path, local in sources.items()]
     if directory is None:
         if chosen := [target for target in attached if at in (None, target.at)]:
             return chosen
         what = "The task's files were" if at is None else f"{shown(at)} was"
         raise OutlastError("no_directory", f"{what} not attached from here. Name the directory to apply to.")
     if at is not None:
-        return [Target(at, directory)]
+        return [ApplyTarget(at, directory)]
     if same := [target for target in attached if target.local == directory]:
         return same
     matches = _best_matches(start, changed, attached, directory)
     if len(matches) == 1:
-        return [Target(matches[0], directory)]
+        return [ApplyTarget(matches[0], directory)]
     if not matches and (inside := [target for target in attached if directory in target.local.parents]):
         return inside
     names = listed([at or "." for at in matches])
@@ -57,9 +57,9 @@ def find_targets(
     raise OutlastError("no_directory", f"{shown(directory)} {problem}. Name the folder to apply with --from.")
 
 
-def share_out(targets: Sequence[Target], paths: Iterable[str]) -> dict[Target | None, list[str]]:
+def share_out(targets: Sequence[ApplyTarget], paths: Iterable[str]) -> dict[ApplyTarget | None, list[str]]:
     """Each path goes to the innermost target that holds it, or to None."""
-    shares: dict[Target | None, list[str]] = {}
+    shares: dict[ApplyTarget | None, list[str]] = {}
     innermost_first = sorted(targets, key=lambda target: -len(target.at))
     for path in paths:
         shares.setdefault(next((each for each in innermost_first if each.holds(path)), None), []).append(path)
@@ -67,7 +67,7 @@ def share_out(targets: Sequence[Target], paths: Iterable[str]) -> dict[Target | 
 
 
 def _best_matches(
-    start: Tree, changed: Sequence[str], attached: Sequence[Target], directory: Path
+    start: Tree, changed: Sequence[str], attached: Sequence[ApplyTarget], directory: Path
 ) -> list[str]:
     """The largest parts of the workspace of which `directory` has most files."""
     entries = start.stack.flatten()
@@ -80,11 +80,11 @@ def _best_matches(
         inside = start.inside(at) if at else entries
         files = [path for path, entry in inside.items() if entry.kind != "dir" and not in_git(path)]
         is_changed = any(within(path, at) for path in changed)
-        if _has_most(Target(at, directory), files) if files else is_changed or not changed:
+        if _has_most(ApplyTarget(at, directory), files) if files else is_changed or not changed:
             ranks[at] = len(files), at.rpartition("/")[2] == directory.name, at in projects, is_changed
     return sorted(at for at, rank in ranks.items() if rank == max(ranks.values()))
 
 
-def _has_most(target: Target, files: Sequence[str]) -> bool:
+def _has_most(target: ApplyTarget, files: Sequence[str]) -> bool:
     sample = files[:: len(files) // SAMPLE_SIZE + 1]
     return 2 * sum(os.path.lexists(target.place(path)) for path in sample) >= len(sample)

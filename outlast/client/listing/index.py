@@ -20,7 +20,7 @@ from outlast.client.listing import rows
 from outlast.client.listing.pacing import SharedRefresh
 from outlast.client.listing.prompts import Prompts, read_request
 from outlast.client.listing.rows import Row
-from outlast.client.listing.sources import Source
+from outlast.client.listing.sources import ListingSource
 from outlast.client.types import TaskSummary
 from outlast.core.contracts import State
 from outlast.core.errors import Outage, OutlastError
@@ -46,7 +46,7 @@ R = TypeVar("R")
 class TaskIndex:
     """`max_age_s` is how old an answer may be. Callers that allow some age share their requests."""
 
-    def __init__(self, source: Source, store: Store, task_queue: str) -> None:
+    def __init__(self, source: ListingSource, store: Store, task_queue: str) -> None:
         self._source, self._store, self._task_queue = source, store, task_queue
         self._prompts = Prompts(store)
         self._open: dict[str, Row] = {}

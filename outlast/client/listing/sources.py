@@ -15,7 +15,7 @@ CALLS_A_SECOND = 5
 """Half of what a server allows a namespace by default, which leaves room for Temporal's UI."""
 
 
-class Source(Protocol):
+class ListingSource(Protocol):
     def open(self) -> AsyncIterator[WorkflowExecution]: ...
 
     def ended(self, after: datetime | None) -> AsyncIterator[WorkflowExecution]: ...
@@ -23,7 +23,7 @@ class Source(Protocol):
     async def has(self, task: str) -> bool: ...
 
 
-class Server:
+class TemporalSource:
     def __init__(self, temporal: Callable[[], Awaitable[Temporal]]) -> None:
         self._temporal = temporal
         self._rate = RateLimit(CALLS_A_SECOND)

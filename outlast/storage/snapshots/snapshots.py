@@ -18,7 +18,7 @@ from outlast.storage.snapshots.ignore import Ignored
 from outlast.storage.snapshots.layers import Layer, LayerStack, decode, written
 from outlast.storage.snapshots.merge.files import FileMerge
 from outlast.storage.snapshots.merge.repositories import RepositoriesMerge
-from outlast.storage.snapshots.merge.result import Result
+from outlast.storage.snapshots.merge.result import MergeResult
 from outlast.storage.snapshots.objects import Cache, Objects, compress, digest
 from outlast.storage.snapshots.tree import Tree
 from outlast.storage.snapshots.writer import Writer, group_name
@@ -92,7 +92,7 @@ class Snapshots:
         trees = self.tree(base), self.tree(ours), self.tree(theirs)
         changed = trees[2].changed_since(trees[0])
         with self._writer(task, ours) as writer:
-            result = Result(writer, label)
+            result = MergeResult(writer, label)
             files = FileMerge(result, *trees, [path for path in changed if not in_git(path)])
             repositories = RepositoriesMerge(result, *trees, [path for path in changed if in_git(path)])
             repositories.remove()  # A directory that they removed is empty only without its `.git`.

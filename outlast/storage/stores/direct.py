@@ -16,7 +16,7 @@ from outlast.storage.stores.bucket import Bucket
 _KEY = "outlast_key"
 
 
-class Answer(NamedTuple):
+class DirectResponse(NamedTuple):
     status: int
     """0 if there was none."""
     body: bytes = b""
@@ -34,17 +34,19 @@ class DirectRequests:
             client.meta.events.register(f"before-parameter-build.s3.{operation}", _note_key)
             client.meta.events.register(f"before-sign.s3.{operation}", self._learn)
 
-    def send(self, method: str, key: str, body: bytes = b"", headers: dict[str, str] | None = None) -> Answer:
+    def send(
+        self, method: str, key: str, body: bytes = b"", headers: dict[str, str] | None = None
+    ) -> DirectResponse:
         if not self._route or not self._credentials:
-            return Answer(0)
+            return DirectResponse(0)
         url, region = self._route
         request = AWSRequest(method, url + quote(key), headers, body)
         try:
             S3SigV4Auth(self._credentials.get_frozen_credentials(), "s3", region).add_auth(request)
             response = self._connections.send(request.prepare())
         except exceptions.BotoCoreError:
-            return Answer(0)
-        return Answer(response.status_code, response.content)
+            return DirectResponse(0)
+        return DirectResponse(response.status_code, response.content)
 
     def _learn(self, request: AWSRequest, region_name: str, signature_version: object, **_: object) -> None:
         url, key = str(request.url), quote(request.context[_KEY])

@@ -12,7 +12,7 @@ import h11
 
 from outlast.sandboxes.network.hosts import EVERY_PUBLIC_HOST, Host
 from outlast.sandboxes.network.policy import HostRefused
-from outlast.sandboxes.network.proxy.exchange import Exchange, only_reads
+from outlast.sandboxes.network.proxy.exchange import ProxiedExchange, only_reads
 from outlast.sandboxes.network.proxy.gates import Gates
 from outlast.sandboxes.network.proxy.streams import Peer, tunnel, wait_for
 from outlast.sandboxes.network.proxy.upstream import Route
@@ -24,7 +24,7 @@ _PEEK_BYTES = 2**14
 
 
 @dataclass(frozen=True)
-class Shared:
+class ProxyContext:
     """What all the connections of one sandbox use."""
 
     gates: Gates
@@ -43,7 +43,7 @@ class _BadRequest(Exception):
 
 
 class Connection:
-    def __init__(self, client: socket.socket, shared: Shared) -> None:
+    def __init__(self, client: socket.socket, shared: ProxyContext) -> None:
         self._client = Peer(client, h11.SERVER)
         self._shared, self._gates = shared, shared.gates
         self._origin: _Origin | None = None
@@ -146,7 +146,9 @@ class Connection:
         if route.next_proxy and not origin.tls:
             path, headers = b"http://" + authority + path, headers + route.proxy_login
         credentials = policy.credentials_for(origin.host) if origin.tls or route.is_loopback else []
-        Exchange(self._client, server, self._gates.wait_to_write).relay(request, path, headers, credentials)
+        ProxiedExchange(self._client, server, self._gates.wait_to_write).relay(
+            request, path, headers, credentials
+        )
         self._server_is_reused = False
         if not server.reuse():
             self._drop_server()

@@ -27,7 +27,7 @@ def only_reads(request: h11.Request) -> bool:
     return request.method in (b"GET", b"HEAD", b"OPTIONS")
 
 
-class Exchange:
+class ProxiedExchange:
     def __init__(self, client: Peer, server: Peer, before_write: Callable[[], None]) -> None:
         self._client, self._server, self._before_write = client, server, before_write
         self._revealed: list[str] = []

@@ -13,7 +13,7 @@ from typing import NoReturn
 from outlast.sandboxes.network import protocol
 from outlast.sandboxes.network.hosts import Host
 from outlast.sandboxes.network.policy import HostRefused, Policy
-from outlast.sandboxes.network.proxy.connection import Connection, Shared
+from outlast.sandboxes.network.proxy.connection import Connection, ProxyContext
 from outlast.sandboxes.network.proxy.gates import Gates
 
 MAX_CONNECTIONS = 1024
@@ -28,7 +28,7 @@ class ProxyServer:
     def __init__(self, directory: Path, listen: Listen) -> None:
         self._directory, self._listen = directory, listen
         self._gates = Gates()
-        self._shared = Shared(self._gates, lru_cache(256)(self._server_context), self._record_refusal)
+        self._shared = ProxyContext(self._gates, lru_cache(256)(self._server_context), self._record_refusal)
         self._slots = threading.Semaphore(MAX_CONNECTIONS)
         self._forwarded: set[Host] = set()
         self._refusing = threading.Lock()

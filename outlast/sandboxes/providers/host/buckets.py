@@ -14,7 +14,7 @@ from typing import Any
 from outlast.core import programs
 from outlast.core.errors import Outage, OutlastError
 from outlast.sandboxes.provider import BucketMount
-from outlast.sandboxes.providers.host.plan import Mount
+from outlast.sandboxes.providers.host.plan import MountPlan
 from outlast.sandboxes.providers.host.sockets import connect_in
 from outlast.sandboxes.providers.host.supervisor import MOUNT
 
@@ -39,13 +39,13 @@ def point(directory: Path, index: int) -> Path:
     return directory / f"{MOUNT}{index}"
 
 
-def prepare(directory: Path, mounts: Sequence[BucketMount], *, user: int, shared: bool) -> list[Mount]:
+def prepare(directory: Path, mounts: Sequence[BucketMount], *, user: int, shared: bool) -> list[MountPlan]:
     """Prove that each bucket can be read, and plan its mount. `shared` lets other users than ours in."""
     if mounts and not (sys.platform == "linux" and os.access("/dev/fuse", os.W_OK) and _fusermount()):
         raise OutlastError(
             "bad_mount", "a mount needs Linux with /dev/fuse and the fuse3 package; or copy the files instead"
         )
-    plans: list[Mount] = []
+    plans: list[MountPlan] = []
     for index, mount in enumerate(mounts):
         if mount.path.startswith("/") or {"", ".", ".."} & set(mount.path.split("/")):
             raise OutlastError(

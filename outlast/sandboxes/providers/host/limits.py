@@ -29,7 +29,7 @@ SHORTEST_ROUND_S = 0.02
 WRITTEN = (b"wchar:", b"write_bytes:")  # The first misses writes through a mapping, the second a tmpfs.
 
 
-class Limits:
+class ResourceLimits:
     def __init__(self, proc: str, jail: Jail) -> None:
         self._processes = Processes(proc)
         self._memory_bytes = jail["memory_bytes"]

@@ -3,13 +3,13 @@
 from typing import TypedDict
 
 
-class Mount(TypedDict):
+class MountPlan(TypedDict):
     argv: list[str]
     env: dict[str, str]
     point: str
 
 
-class Proxy(TypedDict):
+class ProxyPlan(TypedDict):
     argv: list[str]
     env: dict[str, str]
     control_fd: int
@@ -35,12 +35,12 @@ class Jail(TypedDict):
     """The directories that count towards `disk_bytes`."""
     disk_mark: str
     max_processes: int
-    proxy: Proxy | None
+    proxy: ProxyPlan | None
     direct_route: DirectRoute | None
 
 
 class Plan(TypedDict):
-    mounts: list[Mount]
+    mounts: list[MountPlan]
     jail: Jail | None
     needs: list[str]
     """Names in the directory, without which the sandbox is lost."""

@@ -19,7 +19,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from .plan import DirectRoute, Jail, Mount, Plan, Proxy
+    from .plan import DirectRoute, Jail, MountPlan, Plan, ProxyPlan
 
 LIVENESS_PIPE = "leash"
 READY = "ready"
@@ -87,7 +87,7 @@ class Supervisor:
             return data
         raise ChildProcessError
 
-    def start_mount(self, mount: Mount) -> None:
+    def start_mount(self, mount: MountPlan) -> None:
         self.spawn(mount["argv"], mount["env"], ends_by=linux.SIGTERM)
         while not os.path.ismount(mount["point"]):
             if self.wait(0.01) or time.monotonic() > self.deadline:
@@ -140,7 +140,7 @@ class Supervisor:
                 self.start_direct_route(network, jail["direct_route"], jail["user"])
         os.write(to_jail, b"\n")
 
-    def start_proxy(self, proxy: Proxy) -> None:
+    def start_proxy(self, proxy: ProxyPlan) -> None:
         """It starts at the first connection, since most sandboxes never make one."""
         self.part = PROXY
         fds, self.proxy_fds = self.proxy_fds, ()
@@ -179,10 +179,10 @@ class Supervisor:
             raise ChildProcessError
 
     def watch(self, plan: Plan) -> None:
-        from .limits import Limits  # Only now, when nobody waits for it.
+        from .limits import ResourceLimits  # Only now, when nobody waits for it.
 
         jail = plan["jail"]
-        limits = Limits(self.processes, jail) if self.processes and jail else None
+        limits = ResourceLimits(self.processes, jail) if self.processes and jail else None
         while all(map(os.path.exists, [LIVENESS_PIPE, READY, *plan["needs"]])):
             listeners = self.proxy_fds[:2]
             ready = self.wait(min(_ROUND_S, limits.safe_wait_s()) if limits else _ROUND_S, *listeners)

@@ -9,7 +9,7 @@ from outlast.storage.snapshots.git import in_git
 from outlast.storage.snapshots.ignore import Ignored
 from outlast.storage.snapshots.merge.lines import MAX_TEXT_BYTES, MergedText, NotMergeable, merge_lines
 from outlast.storage.snapshots.merge.renames import Renames
-from outlast.storage.snapshots.merge.result import Result
+from outlast.storage.snapshots.merge.result import MergeResult
 from outlast.storage.snapshots.tree import Tree, is_directory, is_file
 
 
@@ -22,7 +22,7 @@ class Versions(NamedTuple):
 
 
 class FileMerge:
-    def __init__(self, result: Result, base: Tree, ours: Tree, theirs: Tree, changed: list[str]) -> None:
+    def __init__(self, result: MergeResult, base: Tree, ours: Tree, theirs: Tree, changed: list[str]) -> None:
         self._result, self._label = result, result.label
         self._base, self._ours, self._theirs = base, ours, theirs
         self._changed = changed

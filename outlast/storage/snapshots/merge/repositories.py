@@ -6,7 +6,7 @@ from itertools import count
 
 from outlast.storage.snapshots.draft import parent_of
 from outlast.storage.snapshots.git import Repository, git_directories, in_git
-from outlast.storage.snapshots.merge.result import Result
+from outlast.storage.snapshots.merge.result import MergeResult
 from outlast.storage.snapshots.tree import Tree, is_file
 
 _OBJECT = re.compile(
@@ -20,7 +20,7 @@ _IN_PROGRESS = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge",
 
 
 class RepositoriesMerge:
-    def __init__(self, result: Result, base: Tree, ours: Tree, theirs: Tree, changed: list[str]) -> None:
+    def __init__(self, result: MergeResult, base: Tree, ours: Tree, theirs: Tree, changed: list[str]) -> None:
         self._result = result
         self._base, self._ours, self._theirs = base, ours, theirs
         self._changed: dict[str, list[str]] = defaultdict(list)
@@ -68,7 +68,7 @@ class RepositoriesMerge:
 class _RepositoryMerge:
     """One repository that both sides have."""
 
-    def __init__(self, result: Result, directory: str, base: Tree, ours: Tree, theirs: Tree) -> None:
+    def __init__(self, result: MergeResult, directory: str, base: Tree, ours: Tree, theirs: Tree) -> None:
         self._result, self._directory = result, directory
         self._our_tree, self._their_tree = ours, theirs
         self._base, self._ours, self._theirs = (Repository(side, directory) for side in (base, ours, theirs))

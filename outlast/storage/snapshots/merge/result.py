@@ -14,7 +14,7 @@ MAX_LABEL = 80
 PATHS_NAMED = 5
 
 
-class Result:
+class MergeResult:
     """Starts as ours."""
 
     def __init__(self, writer: Writer, label: str) -> None:
