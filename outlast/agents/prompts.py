@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from outlast.agents.agent import Agent
 from outlast.core.contracts import Decided
+from outlast.core.text import well_formed
 
 EMPTY_REPLY = "Your reply was empty. Call a tool, or give your final answer."
 CUT_OFF_REPLY = (
@@ -180,7 +181,8 @@ def child_failed(task: str, cause: str) -> str:
 
 def child_merged(answer: str, changed: Sequence[str], conflicts: Sequence[str], notes: Sequence[str]) -> str:
     files = f"It changed: {_listed(changed, ', ')}" if changed else "It changed no files."
-    return "\n\n".join([answer, files, *notes, *([merge_conflicts(conflicts)] if conflicts else [])])
+    told = [*map(well_formed, notes), *([merge_conflicts(conflicts)] if conflicts else [])]
+    return "\n\n".join([answer, files, *told])
 
 
 def merge_conflicts(conflicts: Sequence[str]) -> str:
@@ -188,6 +190,6 @@ def merge_conflicts(conflicts: Sequence[str]) -> str:
 
 
 def _listed(items: Sequence[str], separator: str, most: int = 100) -> str:
-    return separator.join(
-        [*items[:most], *([f"and {len(items) - most:,} more"] if len(items) > most else [])]
-    )
+    """The items hold file names, which need not be UTF-8."""
+    more = [f"and {len(items) - most:,} more"] if len(items) > most else []
+    return well_formed(separator.join([*items[:most], *more]))

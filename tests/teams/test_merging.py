@@ -145,3 +145,24 @@ async def test_commits_modes_renames_and_the_home_in_real_sandboxes(deployment):
     assert "main was fast-forwarded" in renamed.text and "on the branch coder-3-1" in edited.text
     assert looked.text.startswith("rename\nfirst\nedit\n M new\n M run\n101\nnew\nrun\nno pager"), looked.text
     assert deployment.sandboxes() == []
+
+
+@pytest.mark.acceptance
+async def test_names_that_are_not_utf8_are_merged_and_protected(deployment):
+    def make(folder, text):
+        return call("shell", command=f"mkdir -p {folder}; echo {text} > {folder}/$(printf 'caf\\351')")
+
+    deployment.script(
+        by_prompt(lead=[delegating("one", "two")], one=[make("a", 1)], two=[make("a", 2), make("tests", 2)])
+    )
+    await deployment.serve(member(sandbox_tools=True, protect=["tests/**"]))
+
+    status = await deployment.client.run("lead")
+
+    first, second = await deployment.results(status.id)
+    assert first.text.endswith("It changed: a/caf?") and "a/caf?: Both sides added it" in second.text
+    assert (
+        "protected paths changed while it ran: tests"
+        in (await deployment.results(status.children[1].id))[1].full_text
+    )
+    assert "1\n=======\n2" in await deployment.text(status.id, "a/caf\udce9")
