@@ -2,19 +2,47 @@
 
 import dataclasses
 import pkgutil
+import re
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
+from pydantic import ValidationError
+from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
-from temporalio.contrib.pydantic import PydanticPayloadConverter, pydantic_data_converter
+from temporalio.contrib.pydantic import PydanticPayloadConverter
 from temporalio.converter import DataConverter, PayloadCodec
 
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
 from outlast.core.workers import AgentInfo
 
+_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
+"""In JSON: a backslash, a surrogate pair, or (as the group) a lone surrogate."""
+
+
+class _LenientConverter(PydanticPayloadConverter):
+    """Reads lone surrogates as `?`. JavaScript and Java send one when they cut a text inside an emoji.
+
+    Pydantic refuses such JSON, and Temporal would then drop the signal, or retry the workflow task for ever.
+    """
+
+    def from_payloads(self, payloads: Sequence[Payload], type_hints: list[type] | None = None) -> list[Any]:
+        try:
+            return super().from_payloads(payloads, type_hints)
+        except ValidationError:
+            return super().from_payloads([_without_lone_surrogates(each) for each in payloads], type_hints)
+
+
+def _without_lone_surrogates(payload: Payload) -> Payload:
+    if payload.metadata.get("encoding") != b"json/plain":
+        return payload
+    data = _ESCAPE.sub(lambda found: b"?" if found[1] else found[0], payload.data)
+    return Payload(metadata=payload.metadata, data=data)
+
 
 def with_pydantic(converter: DataConverter) -> DataConverter:
-    return dataclasses.replace(converter, payload_converter_class=PydanticPayloadConverter)
+    return dataclasses.replace(converter, payload_converter_class=_LenientConverter)
 
 
 def copy_with_pydantic(client: Client) -> Client:
@@ -32,7 +60,7 @@ def without_plugins(client: Client, converter: DataConverter | None = None) -> C
 def configured(settings: Settings) -> DataConverter:
     """With the codec that `OUTLAST_CODEC` names, if any."""
     if not settings.codec:
-        return pydantic_data_converter
+        return with_pydantic(DataConverter.default)
     try:
         named = pkgutil.resolve_name(settings.codec)
     except (ImportError, AttributeError, ValueError) as error:

@@ -1,11 +1,13 @@
 """A task's other inputs: other tasks' files, a context, labels, a memo and search attributes."""
 
+import json
 import uuid
 from datetime import timedelta
 
 import pytest
 from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
+from temporalio.client import Client as TemporalClient
 from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSearchAttributes
 
 from outlast import File, Manifest, OutlastError, ToolContext, tool
@@ -152,3 +154,23 @@ async def test_a_workspace_at_an_earlier_step_and_bad_ones(deployment, edit):
         with pytest.raises(OutlastError, match="there is no task"):
             await client.start("Work.", workspace=bad)
     assert "need a prompt" in (await client.run("", workspace=first, verify="false")).error.message
+
+
+async def test_text_that_was_cut_inside_an_emoji_is_not_lost(deployment):
+    cut, read = "\\ud83d \U0001f600 \ud83d", "\\ud83d \U0001f600 ?"
+    model = deployment.script([call("wait_for_event", name="ci"), call("ask_user", question="And?"), "Done."])
+    await deployment.serve(member())
+    client, task = deployment.client, uuid.uuid4().hex
+    deployment.converter = (await client.temporal()).data_converter
+    plain = await TemporalClient.connect(deployment.temporal.address)
+
+    handle = await plain.start_workflow(
+        "AgentTask", {"prompt": cut}, id=task, task_queue=client.settings.task_queue
+    )
+    await handle.signal("event", {"name": "ci", "data": cut})
+    await deployment.until(task, lambda status: status.question)
+    await handle.signal("say", {"text": cut})
+
+    await handle.result()
+    event, answer = await deployment.results(task)
+    assert [model.requests[0].prompt, json.loads(event.text), answer.text] == [read] * 3
