@@ -36,6 +36,7 @@ from outlast.workflows.updates import INBOX_SIGNAL, Updates
 
 MAX_RUNNING = 8
 MAX_SHOWN = 100
+LONGEST_PAUSE_S = 600
 
 
 class Children:
@@ -96,6 +97,7 @@ class Children:
         state, child, root = self._state, start.child, self._state.root or self._state.task
         given = TaskInput(prompt=child.title, stored=True, limits=start.limits)
         memo = {key: value for key, value in workflow.memo().items() if key != STATUS_MEMO}
+        pause_s = 1.0
         while True:
             with suppress(WorkflowAlreadyStartedError):
                 starting = workflow.start_child_workflow(
@@ -111,14 +113,16 @@ class Children:
                     priority=Priority(BACKGROUND_PRIORITY, fairness_key=fairness_key(root)),
                 )
                 return await started(starting)
-            await workflow.sleep(1, summary="the child's earlier run is still ending")
+            # That can take long if a person has resumed it, and this history must not fill up meanwhile.
+            await workflow.sleep(pause_s, summary="the child's earlier run has yet to end")
+            pause_s = min(LONGEST_PAUSE_S, pause_s * 1.5)
 
     def _inbox_of(self, child: str) -> Inbox:
         inbox, report = self._inbox, self._state.children[child]
         decided = [approval.id for approval in report.approvals if approval.id in inbox.decisions]
         return Inbox(
-            # An answer is stored with the child that asked. A change in this count makes it look.
-            stored=inbox.stored if report.question else 0,
+            # A change in this count makes the child look for its answer, and an attempt for our events.
+            stored=inbox.stored if report.question or report.child.kind == "attempt" else 0,
             decisions={approval: inbox.decisions[approval] for approval in decided},
             paused=inbox.paused,
         )

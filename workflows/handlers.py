@@ -118,7 +118,8 @@ class TaskHandlers:
         inbox.decisions = {
             key: each for key, each in (sent.decisions | inbox.decisions).items() if key in needed
         }
-        inbox.paused = sent.paused
+        if sent.paused != inbox.parent_paused:
+            inbox.paused = inbox.parent_paused = sent.paused
         if sent.stored:
             inbox.received += 1
             inbox.stored += 1

@@ -219,6 +219,8 @@ class Inbox(Shared):
     stored: int = 0
     decisions: dict[str, Decided] = {}
     paused: bool = False
+    parent_paused: bool = False
+    """In a child, what its parent said last. Only a change overrides a pause that was sent to the child."""
     hand_back: bool = False
     """The root's history is full, so the handoff should return before its next step."""
 

@@ -120,3 +120,22 @@ async def test_attempts_need_a_check(deployment):
     status = await deployment.client.run("Answer.", attempts=2)
 
     assert (status.error.kind, model.request_count) == ("needs_verify", 0)
+
+
+@pytest.mark.acceptance
+async def test_the_tasks_events_reach_its_attempts_and_count_once(deployment):
+    wait = call("wait_for_event", name="ci")
+    deployment.script([wait, wait, "Done.", wait, "Done again."])
+    await deployment.serve(member(verify="true"))
+    client = deployment.client
+    task = await client.start("Wait.", attempts=2)
+    await client.send(task, "ci", "early")
+    await deployment.until(task, lambda status: states(status) == ["waiting"] * 2)
+
+    await client.send(task, "ci", "late")
+    assert (await client.wait(task)).state == "completed"
+    await client.resume(task, "Once more.")
+    await client.send(task, "ci", "last")
+
+    await client.wait(task)
+    assert [result.text for result in await deployment.results(task)] == ['"early"', '"late"', '"last"']

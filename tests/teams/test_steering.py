@@ -181,3 +181,19 @@ async def test_a_cancel_stops_the_childrens_commands_and_removes_their_sandboxes
 
     assert states(await deployment.client.wait(task)) == ["cancelled"] * 2
     assert deployment.sandboxes() == []
+
+
+async def test_a_child_that_is_paused_by_its_own_id_stays_paused(deployment):
+    deployment.script(by_prompt(lead=[delegating("child")], child=[call("ship")]))
+    await deployment.serve(member())
+    client = deployment.client
+    task = await client.start("lead")
+    [approval] = await deployment.approvals(task)
+    await client.pause(approval.task)
+    await deployment.until(task, lambda status: states(status) == ["paused"])
+
+    await client.approve(task, approval.id)
+
+    assert (await deployment.until(approval.task, lambda status: not status.approvals)).state == "paused"
+    await client.resume(approval.task)
+    assert (await client.wait(task)).result.startswith("shipped")

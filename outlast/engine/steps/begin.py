@@ -23,7 +23,7 @@ from outlast.engine.steps.first import (
 )
 from outlast.engine.steps.messages import Closed, close_calls, unread
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
-from outlast.storage.checkpoints.records import Checkpoint, Request, Upgrade
+from outlast.storage.checkpoints.records import PARENTS_EVENT, Checkpoint, Request, Upgrade
 from outlast.storage.checkpoints.uses import Use
 
 
@@ -68,13 +68,14 @@ async def _fork(ctx: StepContext, request: Request, start: Begin) -> Checkpoint:
     given, state = start.input, ctx.state
     agent = ready_agent(ctx.runtime, given.agent or request.agent or state.agent)
     inherited = state.limits.updated(request.limits).updated(given.limits)
+    parents_events = {PARENTS_EVENT + name: number for name, number in state.events_read.items()}
     fresh = {
         "usage": Usage(),
         "turns_before": 0,
         "limits": inherited if agent.name == state.agent else limits_for(agent, request, given),
         "messages_read": 0,
         "answers": (),
-        "events_read": {},
+        "events_read": parents_events if request.parent else {},
         "handoffs": 0,
         "usage_at_handoff": None,
         "warnings": (),

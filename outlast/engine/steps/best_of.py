@@ -10,11 +10,11 @@ from outlast.engine.context import StepContext, StepOutcome
 from outlast.engine.steps import children
 from outlast.storage.checkpoints.children import attempt_key, child_id
 from outlast.storage.checkpoints.loaded import load
-from outlast.storage.checkpoints.records import Checkpoint, Origin, Request
+from outlast.storage.checkpoints.records import PARENTS_EVENT, Checkpoint, Origin, Request
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshot
 
-_OWN = ("limits", "messages_read", "answers", "events_read", "handoffs", "usage_at_handoff", "turns_before")
+_OWN = ("limits", "messages_read", "answers", "handoffs", "usage_at_handoff", "turns_before")
 """What the task keeps of its own state when it adopts an attempt's."""
 
 
@@ -59,6 +59,11 @@ async def _adopt(ctx: StepContext, winner: Child) -> Checkpoint:
     state = latest.state.but(
         **{name: getattr(ctx.state, name) for name in _OWN},
         usage=ctx.state.usage + spent,
+        events_read={
+            key.removeprefix(PARENTS_EVENT): number
+            for key, number in latest.state.events_read.items()
+            if key.startswith(PARENTS_EVENT)
+        },
         context_from=ctx.step if compacted else ctx.state.context_from,
         envelope=ctx.state.envelope,  # The attempt's names one of its own steps.
         reply_step=ctx.step,

@@ -10,7 +10,8 @@ from outlast.core.text import clip, mask
 from outlast.engine.context import StepContext
 from outlast.engine.steps.messages import unread
 from outlast.storage.checkpoints.message_log import MessageLog
-from outlast.storage.checkpoints.records import CallResult
+from outlast.storage.checkpoints.records import PARENTS_EVENT, CallResult
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.views import MAX_QUESTION_CHARACTERS, question_id
 
 MAX_EVENT_CHARACTERS = 100_000
@@ -19,10 +20,8 @@ MAX_EVENT_CHARACTERS = 100_000
 async def poll(ctx: StepContext, key: str, wanted: AskUser | Sleep | WaitForEvent) -> CallResult | Wait:
     if isinstance(wanted, AskUser):
         return await _ask(ctx, key, wanted)
-    if isinstance(wanted, WaitForEvent):
-        events = MessageLog(ctx.head.task_store, wanted.name).after(ctx.state.events_read.get(wanted.name, 0))
-        if found := await asyncio.to_thread(lambda: next(events, None)):
-            return CallResult(text=clip(found[1].text, MAX_EVENT_CHARACTERS), event=(wanted.name, found[0]))
+    if isinstance(wanted, WaitForEvent) and (event := await asyncio.to_thread(_next_event, ctx, wanted.name)):
+        return event
 
     if ctx.input.timed_out:
         return CallResult(
@@ -31,6 +30,17 @@ async def poll(ctx: StepContext, key: str, wanted: AskUser | Sleep | WaitForEven
     if any(message.text.strip() for message in (await unread(ctx)).values()):
         return CallResult(text=prompts.WAIT_INTERRUPTED)
     return Wait(call=key, seconds=wanted.seconds, event=None if isinstance(wanted, Sleep) else wanted.name)
+
+
+def _next_event(ctx: StepContext, name: str) -> CallResult | None:
+    """Blocking. An attempt stands in for its parent, so each one also gets the events that are sent there."""
+    request, sources = ctx.head.request, {name: ctx.head.task_store}
+    if request.parent and request.forked_from:
+        sources[PARENTS_EVENT + name] = TaskStore(ctx.runtime.store, request.parent)
+    for key, task_store in sources.items():
+        for number, event in MessageLog(task_store, name).after(ctx.state.events_read.get(key, 0)):
+            return CallResult(text=clip(event.text, MAX_EVENT_CHARACTERS), event=(key, number))
+    return None
 
 
 async def _ask(ctx: StepContext, key: str, wanted: AskUser) -> CallResult | Wait:

@@ -16,6 +16,7 @@ from outlast.storage.snapshots import Snapshot
 StepKind = Literal[
     "start", "resume", "model", "tool", "message", "compaction", "sandbox", "attempts", "usage"
 ]
+PARENTS_EVENT = "\0"
 
 
 def now() -> datetime:
@@ -124,7 +125,7 @@ class TaskState(Record):
     answers: tuple[int, ...] = ()
     """The unread messages that `ask_user` has returned, which are not read a second time."""
     events_read: dict[str, int] = {}
-    """By the events' name."""
+    """By the events' name. In an attempt, those of its parent have `PARENTS_EVENT` before the name."""
     attempts: int = 0
     """If set, this many forks try the rest of the task, and the first to complete is adopted."""
     attempt_round: int = 0
