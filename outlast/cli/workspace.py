@@ -129,6 +129,8 @@ async def apply(
     if not (applied.files or applied.branches):
         again = f" since step {applied.since}; --since 0 applies it all again" if applied.since else ""
         note(f"Nothing new to apply{again}.", "dim")
+    if applied.builds_on:
+        warn(f"The task began with the files of {_few(applied.builds_on)}. Apply their changes too.")
     if carried := [_near(path) for path in applied.carried]:
         warn(f"The branch also has work that you had not committed, in {_few(carried)}.")
     for paths, reason in ((applied.outside, "it lies elsewhere"), (applied.ignored, "git ignores it")):

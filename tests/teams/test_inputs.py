@@ -174,3 +174,14 @@ async def test_text_that_was_cut_inside_an_emoji_is_not_lost(deployment):
     await handle.result()
     event, answer = await deployment.results(task)
     assert [model.requests[0].prompt, json.loads(event.text), answer.text] == [read] * 3
+
+
+async def test_apply_names_the_tasks_whose_changes_it_does_not_bring(deployment, edit, tmp_path):
+    first, client = await edit("1", "one"), deployment.client
+    second = await edit("9", "nine", first)
+    (tmp_path / "f").write_text(LINES)
+
+    assert (await client.apply(second.task, tmp_path)).builds_on == [first.task]
+    assert (await client.apply(first.task, tmp_path)).builds_on == []
+
+    assert (tmp_path / "f").read_text().split()[::8] == ["one", "nine"]

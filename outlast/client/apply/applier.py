@@ -70,6 +70,7 @@ class Applier:
             files=[AppliedFile(path=edit.path, change=edit.change) for edit in edits],
             outside=share_out(self._targets, self._changes.work).get(None, []),
             ignored=self._attached_but_ignored(),
+            builds_on=self._builds_on(),
         )
 
     def branch(self, name: str) -> Applied:
@@ -105,7 +106,13 @@ class Applier:
             made.append(
                 AppliedBranch(directory=top, name=name, commit=commit, moved=commit != branches[top].old)
             )
-        return Applied(step=self._last.step, branches=made, carried=carried, outside=shares.get(None, []))
+        return Applied(
+            step=self._last.step,
+            branches=made,
+            carried=carried,
+            outside=shares.get(None, []),
+            builds_on=self._builds_on(),
+        )
 
     def _plan(self, target: ApplyTarget, since: int) -> DirectoryMerge:
         """A path's base is what the user had got of it by that step, which for an ignored one is nothing."""
@@ -118,6 +125,10 @@ class Applier:
         changes = {path: TaskChange(bases[path], file_at(end, path)) for path in own}
         new = {path: change for path, change in changes.items() if not same_file(end, *change)}
         return DirectoryMerge(start, end, target, new, own_directories(self._task_store.store))
+
+    def _builds_on(self) -> list[str]:
+        request = TaskStore(self._task_store.store, self._task_store.at(0).task).request()
+        return [origin.task for origin in request.workspaces] if request else []
 
     def _attached_but_ignored(self) -> list[str]:
         paths = (path for path in self._changes.ignored if not in_git(path) and "__pycache__" not in path)

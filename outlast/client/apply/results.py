@@ -38,6 +38,8 @@ class Applied(BaseModel, frozen=True):
     """Changed paths of the workspace that belong to none of the directories. `files` has them."""
     ignored: list[str] = []
     """Files that were attached and changed, but that git ignores. `files` has these too."""
+    builds_on: list[str] = []
+    """The tasks whose workspaces this one began with. Their changes are not among its own."""
 
 
 class ApplyConflict(OutlastError):
