@@ -164,8 +164,13 @@ def _store_say(task_store: TaskStore, say: Say, default_id: str, question: Quest
     elif question.task == task_store.task:
         log.append(message.but(reply_to=question.id))
     elif log.number_of(say.id or default_id) is None:
-        MessageLog(TaskStore(task_store.store, question.task)).append(message.but(reply_to=question.id))
-        log.claim(say.id or default_id, WITH_A_CHILD)
+        childs = MessageLog(TaskStore(task_store.store, question.task))
+        first = next((each for _, each in childs.after(0) if each.reply_to == question.id), message)
+        if first.id == message.id:
+            childs.append(message.but(reply_to=question.id))
+            log.claim(say.id or default_id, WITH_A_CHILD)
+        else:  # The status lags. The child has its answer, and may end without looking for more.
+            log.append(message)
 
 
 def _store_event(task_store: TaskStore, event: SentEvent, default_id: str) -> None:

@@ -123,17 +123,17 @@ async def test_attempts_need_a_check(deployment):
 
 
 @pytest.mark.acceptance
-async def test_the_tasks_events_reach_its_attempts_and_count_once(deployment):
+async def test_the_tasks_events_reach_its_attempts_once_and_its_warnings_stay(deployment):
     wait = call("wait_for_event", name="ci")
     deployment.script([wait, wait, "Done.", wait, "Done again."])
-    await deployment.serve(member(verify="true"))
+    await deployment.serve(member(verify="true", protect=["nothing"]))
     client = deployment.client
     task = await client.start("Wait.", attempts=2)
     await client.send(task, "ci", "early")
     await deployment.until(task, lambda status: states(status) == ["waiting"] * 2)
 
     await client.send(task, "ci", "late")
-    assert (await client.wait(task)).state == "completed"
+    assert "`protect` matches no path" in (await client.wait(task)).warnings[0]
     await client.resume(task, "Once more.")
     await client.send(task, "ci", "last")
 

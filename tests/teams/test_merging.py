@@ -166,3 +166,13 @@ async def test_names_that_are_not_utf8_are_merged_and_protected(deployment):
         in (await deployment.results(status.children[1].id))[1].full_text
     )
     assert "1\n=======\n2" in await deployment.text(status.id, "a/caf\udce9")
+
+
+async def test_the_lead_shows_its_childrens_warnings(deployment):
+    deployment.script(by_prompt(lead=[delegating("cheat")], cheat=[write("f.txt", "changed")]))
+    await deployment.serve(member(protect=["f.txt"]))
+
+    status = await deployment.client.run("lead", manifest=START)
+
+    [child] = status.children
+    assert status.warnings == [f"{child.id}: Step 2 was undone, since it changed protected paths: f.txt"]

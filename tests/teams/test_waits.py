@@ -162,3 +162,20 @@ async def test_a_childs_question_is_answered_at_the_terminal(deployment):
         assert await terminal.exit_code() == 0
 
     assert deployment.model.requests[-1].last_result.startswith("blue")
+
+
+async def test_a_message_right_after_the_answer_to_a_child_is_for_the_lead(deployment):
+    deployment.script(by_prompt(lead=[delegating("ask")], ask=[ASK]))
+    await deployment.serve(member())
+    client = deployment.client
+    task = await client.start("lead")
+    await deployment.until(task, lambda status: status.question)
+    await client.pause(task)  # So that the question still shows once it is answered.
+    await deployment.until(task, lambda status: status.children[0].state == "paused")
+
+    await client.say(task, "red")
+    await client.say(task, "Then add tests.")
+    await client.resume(task)
+
+    assert await texts(deployment, task) == ["red\n\nIt changed no files."]
+    assert (await client.status(task)).result == "Then add tests."

@@ -6,6 +6,7 @@ from functools import partial
 from outlast.core.contracts import Child, Failure
 from outlast.core.protocol import ChildStart, Wait
 from outlast.core.text import preview
+from outlast.engine import transitions
 from outlast.engine.context import StepContext, StepOutcome
 from outlast.engine.steps import children
 from outlast.storage.checkpoints.children import attempt_key, child_id
@@ -14,7 +15,7 @@ from outlast.storage.checkpoints.records import PARENTS_EVENT, Checkpoint, Origi
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshot
 
-_OWN = ("limits", "messages_read", "answers", "handoffs", "usage_at_handoff", "turns_before")
+_OWN = ("limits", "messages_read", "answers", "handoffs", "usage_at_handoff", "turns_before", "warnings")
 """What the task keeps of its own state when it adopts an attempt's."""
 
 
@@ -27,7 +28,9 @@ async def run_attempts(ctx: StepContext) -> StepOutcome:
         return ctx.unfinished(wait=Wait(children=starved, first_wins=True))
     if not winner:
         cause = next((child.error.message for child in tried if child.error), "they were cancelled")
-        message = preview(f"None of {len(tried)} attempts passed. The first: {cause}", 1000)
+        message = preview(
+            f"None of {len(tried)} attempts passed, each on its share of the limits. The first: {cause}", 1000
+        )
         return ctx.unfinished(next="failed", failure=Failure(kind="attempts_failed", message=message))
     return await _adopt(ctx, winner)
 
@@ -69,6 +72,7 @@ async def _adopt(ctx: StepContext, winner: Child) -> Checkpoint:
         reply_step=ctx.step,
         resumed_at=ctx.step,
     )
+    state = transitions.with_warnings(state, latest.state.warnings)
     sandbox = latest.sandbox and latest.sandbox.but(name="", workspace_token=None, step=parent.step)
     adopt = partial(snapshots.adopt, ctx.task, Snapshot())
     return ctx.checkpoint(

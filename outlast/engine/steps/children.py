@@ -7,13 +7,15 @@ from outlast.core.contracts import Child, Limits, Usage
 from outlast.core.error_kinds import COLLECTED, LIMIT_REACHED
 from outlast.core.errors import OutlastError
 from outlast.core.protocol import ChildStart
+from outlast.core.text import preview
 from outlast.engine.context import StepContext
 from outlast.engine.steps import limits
 from outlast.models.base import Tokens
 from outlast.storage.checkpoints.children import is_unmerged, unmerged_key
-from outlast.storage.checkpoints.records import Checkpoint, Request, TaskState
+from outlast.storage.checkpoints.records import Checkpoint, End, Request, TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use
+from outlast.storage.checkpoints.views import status_at
 from outlast.storage.stores.base import Store
 
 MIN_RESERVE = 0.1
@@ -27,6 +29,7 @@ class Progress(NamedTuple):
 
     latest: Checkpoint | None
     usage: Usage
+    warnings: tuple[str, ...] = ()
 
     @property
     def is_done(self) -> bool:
@@ -55,8 +58,8 @@ def progress_of(store: Store, child: str) -> Progress:
         latest = None
     if latest is None:
         return Progress(None, Usage())
-    end = task_store.end(latest.step)
-    return Progress(latest, latest.state.usage + (end.children_usage if end else Usage()))
+    status = status_at(child, latest, task_store.end(latest.step) or End(state="running"))
+    return Progress(latest, status.usage, tuple(preview(f"{child}: {each}", 160) for each in status.warnings))
 
 
 def with_shares(ctx: StepContext, children: Sequence[Child], kept: int) -> list[ChildStart]:

@@ -61,11 +61,13 @@ def _merge(ctx: StepContext, key: str, child: Child) -> CallResult:
         TaskStore(ctx.runtime.store, child.id),
         children.progress_of(ctx.runtime.store, child.id),
     )
-    result = CallResult(text="", is_error=True, child=child.id, usage=progress.usage)
+    # People watch the root, so it must show what they should know of a child, such as an unknown outcome.
+    warnings = progress.warnings
+    result = CallResult(text="", is_error=True, child=child.id, usage=progress.usage, warnings=warnings)
     if child.step is None:
         cause = child.error.message if child.error else "It was cancelled."
         warning = preview(f"Sub-agent {child.id} did not complete: {cause}", 160)
-        return result.but(text=prompts.child_failed(child.id, cause), warnings=(warning,))
+        return result.but(text=prompts.child_failed(child.id, cause), warnings=(*warnings, warning))
 
     last = task_store.at(child.step)  # A person may have resumed it since.
     assert last.state.answer, "A task that has completed has an answer"
@@ -81,10 +83,11 @@ def _merge(ctx: StepContext, key: str, child: Child) -> CallResult:
             raise
         return result.but(text=f"{answer}\n\n{prompts.child_failed(child.id, error.message)}")
     conflicts = [f"{conflict.path}: {conflict.reason}" for conflict in merged.conflicts]
-    paths = ", ".join(conflict.path for conflict in merged.conflicts[:20])
+    if paths := ", ".join(conflict.path for conflict in merged.conflicts[:20]):
+        warnings += (preview(f"Step {ctx.step}: merge conflict in {paths}", 160),)
     return result.but(
         text=prompts.child_merged(answer, merged.changed, conflicts, merged.notes),
         is_error=False,
         workspace=merged.snapshot,
-        warnings=(preview(f"Step {ctx.step}: merge conflict in {paths}", 160),) if conflicts else (),
+        warnings=warnings,
     )
