@@ -66,7 +66,7 @@ class Loop:
         """Wait for a person, a time, an event or children. A long wait holds no worker and no sandbox."""
         state = self._state
         paused = state.paused = self._is_paused()
-        state.doing = None
+        state.doing, had_children = None, self._children.running
         self._changed()
 
         def has_news() -> bool:
@@ -78,6 +78,8 @@ class Loop:
             await self._give_up_sandbox(has_news, at_once=paused)
         await workflow.wait_condition(has_news)
         state.paused = paused and self._is_paused()
+        if had_children and not self._children.running and state.last.processes_alive:
+            await self._steps.save_sandbox()  # Or the merge would overwrite what those processes wrote.
 
     async def _give_up_sandbox(self, has_news: Callable[[], bool], at_once: bool) -> None:
         state, options = self._state, self._state.options

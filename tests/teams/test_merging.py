@@ -5,8 +5,9 @@ import threading
 import pytest
 from pydantic import BaseModel
 
-from outlast import File, Manifest
+from outlast import File, Manifest, Sandbox
 from outlast.testing import call, error, say
+from tests.support.web_server import WebServer
 from tests.teams.support import by_prompt, delegating, files_of, member, states, write
 
 LINES = "".join(f"line {number}\n" for number in range(1, 10))
@@ -176,3 +177,29 @@ async def test_the_lead_shows_its_childrens_warnings(deployment):
 
     [child] = status.children
     assert status.warnings == [f"{child.id}: Step 2 was undone, since it changed protected paths: f.txt"]
+
+
+@pytest.mark.acceptance
+async def test_a_merge_keeps_what_the_leads_background_job_wrote_meanwhile(deployment, tmp_path):
+    child_began, job_wrote = threading.Event(), threading.Event()
+
+    def respond(request):
+        child_began.wait(60) if request.path == "/may-write" else job_wrote.set()
+        return b""
+
+    def edit(_):
+        child_began.set()
+        return write("f.txt", LINES.replace("line 1", "child")).after(job_wrote)
+
+    with WebServer(tmp_path, respond=respond) as web:
+        job = f"curl {web.url}/may-write; sed -i 's/line 9/job/' f.txt; curl {web.url}/wrote; sleep 600"
+        lead = [call("shell", command=f"({job}) >/dev/null 2>&1 &"), delegating("edit")]
+        deployment.configure(release_after_s=600)
+        deployment.script(by_prompt(lead=lead, edit=[edit]))
+        await deployment.serve(member(sandbox_tools=True, sandbox=Sandbox(network=[web.host])))
+
+        status = await deployment.client.run("lead", manifest=START)
+
+    assert await deployment.text(status.id, "f.txt") == LINES.replace("line 1", "child").replace(
+        "line 9", "job"
+    )
