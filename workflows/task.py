@@ -143,7 +143,7 @@ class AgentTask(TaskHandlers):
         state = self._state
         state.asked, state.doing, state.last.question, state.last.wait = [], "ending", None, None
         state.children = {
-            id: ChildReport(child=_stopped(report.child)) for id, report in state.children.items()
+            id: ChildReport(child=report.child.after_parents_end()) for id, report in state.children.items()
         }
         update = {"state": ended, "error": failure, "sandbox": None, "doing": None}
         status = self.status().model_copy(update=update)
@@ -207,8 +207,3 @@ def _how_it_ended(error: BaseException) -> tuple[State, Failure | None]:
     if ended == "cancelled" and isinstance(error, ChildWorkflowError):
         failure = Failure(kind="terminated", message="The handoff's workflow was ended from outside")
     return ended, failure
-
-
-def _stopped(child: Child) -> Child:
-    is_open = child.state in ("running", "waiting", "paused")
-    return child.model_copy(update={"state": "cancelled"}) if is_open else child

@@ -58,7 +58,9 @@ async def outcome_of(execution: WorkflowExecution) -> End:
     if status.ended:
         return End(state=status.state, error=status.error)
     if execution.status == WorkflowExecutionStatus.TERMINATED:
-        return End(state="cancelled", error=Failure(kind="terminated", message="Terminated in Temporal"))
+        error = Failure(kind="terminated", message="Terminated in Temporal")
+        children = tuple(child.after_parents_end() for child in status.children)
+        return End(state="cancelled", error=error, children=children)
     how = execution.status.name.lower() if execution.status else "unknown"
     return End(state="failed", error=Failure(kind=f"workflow_{how}", message="Temporal's UI has the cause"))
 

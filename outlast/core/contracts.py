@@ -307,6 +307,10 @@ class Child(Reported):
     step: int | None = None
     """The step at which it completed."""
 
+    def after_parents_end(self) -> "Child":
+        is_open = self.state in ("running", "waiting", "paused")
+        return self.model_copy(update={"state": "cancelled"}) if is_open else self
+
 
 class Status(Reported):
     """The query `status`, and the workflow's result."""

@@ -117,6 +117,7 @@ async def test_the_end_of_the_root_reaches_every_level_and_a_resume_repeats_noth
     await getattr(await deployment.handle(task), how)()
 
     assert [(await client.wait(each)).state for each in (task, approval.task)] == ["cancelled"] * 2
+    assert states(await client.status(task)) == ["cancelled"]
     await client.resume(task)
     [again] = await deployment.approvals(task)
     assert again.task == approval.task

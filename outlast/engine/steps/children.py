@@ -7,7 +7,6 @@ from outlast.core.contracts import Child, Limits, Usage
 from outlast.core.error_kinds import COLLECTED, LIMIT_REACHED
 from outlast.core.errors import OutlastError
 from outlast.core.protocol import ChildStart
-from outlast.core.text import preview
 from outlast.engine.context import StepContext
 from outlast.engine.steps import limits
 from outlast.models.base import Tokens
@@ -59,7 +58,7 @@ def progress_of(store: Store, child: str) -> Progress:
     if latest is None:
         return Progress(None, Usage())
     status = status_at(child, latest, task_store.end(latest.step) or End(state="running"))
-    return Progress(latest, status.usage, tuple(preview(f"{child}: {each}", 160) for each in status.warnings))
+    return Progress(latest, status.usage, tuple(status.warnings))
 
 
 def with_shares(ctx: StepContext, children: Sequence[Child], kept: int) -> list[ChildStart]:

@@ -61,8 +61,7 @@ def _merge(ctx: StepContext, key: str, child: Child) -> CallResult:
         TaskStore(ctx.runtime.store, child.id),
         children.progress_of(ctx.runtime.store, child.id),
     )
-    # People watch the root, so it must show what they should know of a child, such as an unknown outcome.
-    warnings = progress.warnings
+    warnings = _warnings_of(task_store, progress)
     result = CallResult(text="", is_error=True, child=child.id, usage=progress.usage, warnings=warnings)
     if child.step is None:
         cause = child.error.message if child.error else "It was cancelled."
@@ -91,3 +90,9 @@ def _merge(ctx: StepContext, key: str, child: Child) -> CallResult:
         workspace=merged.snapshot,
         warnings=warnings,
     )
+
+
+def _warnings_of(child: TaskStore, progress: children.Progress) -> tuple[str, ...]:
+    """People watch the root, so it shows these too, but not those that every child starts with."""
+    at_start = child.at(0).state.warnings if progress.warnings else ()
+    return tuple(preview(f"{child.task}: {each}", 160) for each in progress.warnings if each not in at_start)
