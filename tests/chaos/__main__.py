@@ -12,7 +12,7 @@ from pathlib import Path
 from temporalio.runtime import Runtime, TelemetryConfig
 
 from tests.chaos.faults import WEIGHTS
-from tests.chaos.run import Options, Report, run
+from tests.chaos.run import UNEXPECTED, Options, Report, run
 from tests.conftest import ACCOUNT_PREFIXES, QUIET
 from tests.support.servers import Minio, Temporal
 
@@ -53,7 +53,7 @@ def run_on_new_servers(options):
     with Temporal(directory / "temporal") as temporal, Minio(directory / "minio") as minio:
         os.environ.update(QUIET | temporal.env | minio.env)
         report = asyncio.run(run(options, directory, temporal, minio))
-    if not report.problems:
+    if not (report.problems or report.seen[UNEXPECTED]):
         shutil.rmtree(directory)
     return report
 

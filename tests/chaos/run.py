@@ -21,6 +21,8 @@ from tests.support.waiting import until_async
 from tests.support.web_server import WebServer
 
 APP = "tests.chaos.app"
+UNEXPECTED = "unexpected errors in the logs"
+"""The step was retried, so nothing is lost. The log may still show a bug."""
 
 
 @dataclass
@@ -132,6 +134,8 @@ class _Comparison:
         for task, prompt in [*ended, *((task, FLOOD) for task in self._faults.floods)]:
             await self._compare(task, prompt)
 
+        logs = "".join(worker.log.read_text() for worker in rig.workers)
+        report.seen[UNEXPECTED] = logs.count("A step failed unexpectedly")
         report.problems += (await check(rig.client)).problems
         with suppress(TimeoutError):
             await until_async(lambda: not rig.remains(), timeout=60)
