@@ -14,7 +14,13 @@ from outlast.workflows.children import take_report
 from outlast.workflows.publisher import StatusPublisher
 from outlast.workflows.signals import SignalStore
 from outlast.workflows.state import all_asked, status_of
-from outlast.workflows.updates import CHILD_REPORT_SIGNAL, HANDOFF_REPORT_SIGNAL, INBOX_SIGNAL, forward
+from outlast.workflows.updates import (
+    CHILD_REPORT_SIGNAL,
+    HANDOFF_REPORT_SIGNAL,
+    INBOX_SIGNAL,
+    forward,
+    parse_update,
+)
 from outlast.workflows.webhook import Announcer
 
 
@@ -102,18 +108,21 @@ class TaskHandlers:
         self._inbox.paused, self._pause_was_signalled = False, True
 
     @workflow.signal(name=HANDOFF_REPORT_SIGNAL)
-    def _take_handoff_report(self, body: Any) -> None:
-        self._state.become(RunState.from_signal(body))
-        self._publish()
+    def _take_handoff_report(self, body: Any = None, *_: Any) -> None:
+        if state := parse_update(RunState, body):
+            self._state.become(state)
+            self._publish()
 
     @workflow.signal(name=CHILD_REPORT_SIGNAL)
-    def _take_child_report(self, body: Any) -> None:
-        take_report(self._state, ChildReport.from_signal(body))
-        self._publish()
+    def _take_child_report(self, body: Any = None, *_: Any) -> None:
+        if report := parse_update(ChildReport, body):
+            take_report(self._state, report)
+            self._publish()
 
     @workflow.signal(name=INBOX_SIGNAL)
-    def _take_inbox(self, body: Any) -> None:
-        sent = Inbox.from_signal(body)
+    def _take_inbox(self, body: Any = None, *_: Any) -> None:
+        if not (sent := parse_update(Inbox, body)):
+            return
         inbox, needed = self._inbox, {approval.id for approval in all_asked(self._state)}
         inbox.decisions = {
             key: each for key, each in (sent.decisions | inbox.decisions).items() if key in needed

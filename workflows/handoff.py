@@ -24,6 +24,7 @@ from outlast.workflows.updates import (
     INBOX_SIGNAL,
     Updates,
     forward,
+    parse_update,
 )
 from outlast.workflows.versions import require_this_protocol
 
@@ -104,12 +105,14 @@ class AgentHandoff:
         return state
 
     @workflow.signal(name=INBOX_SIGNAL)
-    def _take_inbox(self, body: Any) -> None:
-        self._inbox.become(Inbox.from_signal(body))
+    def _take_inbox(self, body: Any = None, *_: Any) -> None:
+        if inbox := parse_update(Inbox, body):
+            self._inbox.become(inbox)
 
     @workflow.signal(name=CHILD_REPORT_SIGNAL)
-    def _take_child_report(self, body: Any) -> None:
-        take_report(self._state, ChildReport.from_signal(body))
+    def _take_child_report(self, body: Any = None, *_: Any) -> None:
+        if report := parse_update(ChildReport, body):
+            take_report(self._state, report)
 
     @workflow.signal
     async def decide(self, body: Any = None, *_: Any) -> None:

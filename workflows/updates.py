@@ -3,11 +3,17 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any, TypeVar
 
+from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.exceptions import FailureError
 
+from outlast.core.contracts import explain
+from outlast.core.protocol import Wire
 from outlast.workflows.dispatch import uninterrupted
+
+W = TypeVar("W", bound=Wire)
 
 INBOX_SIGNAL = "parent_inbox"
 HANDOFF_REPORT_SIGNAL = "handoff_report"
@@ -43,6 +49,17 @@ class Updates:
             self._sent = self._facts()
             with suppress(FailureError):  # The other workflow has just closed.
                 await self._target.signal(self._signal, self._body())
+
+
+def parse_update(kind: type[W], body: Any) -> W | None:
+    """Raises if it may be a newer release's, which Temporal would drop. None if it is no release's."""
+    try:
+        return kind.model_validate(body)
+    except ValidationError as error:
+        if all(each["type"] in ("extra_forbidden", "literal_error") for each in error.errors()):
+            raise
+        workflow.logger.warning("Ignored a signal: %s", explain(error))
+        return None
 
 
 async def forward(workflow_id: str, signal: str, body: object) -> None:

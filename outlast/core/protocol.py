@@ -46,11 +46,6 @@ class Wire(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    @classmethod
-    def from_signal(cls, body: Any) -> Self:
-        """Handlers parse their own arguments, since Temporal drops a signal that it cannot convert."""
-        return cls.model_validate(body)
-
     @model_serializer(mode="wrap")
     def _without_defaults(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         fields = type(self).model_fields

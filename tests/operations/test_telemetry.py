@@ -152,10 +152,9 @@ async def test_a_task_shows_in_metrics_traces_and_logs(deployment, collector):
     [in_tool] = [line for line in lines if line["logger"] == "app"]
     assert in_tool["message"] == "In a tool with [secret]"
     assert in_tool["traceback"].endswith("denied for [secret]")
-    for part, count in {"Retrying": 2, "Ignored a decision": 1, "Ended: completed": 1}.items():
+    counts = {"Retrying": 2, "Ignored a decision": 1, "Ignored a signal": 1, "Ended: completed": 1}
+    for part, count in counts.items():
         assert sum(part in line["message"] for line in lines) == count, part
-    # This line is the SDK's own, which repeats it whenever it replays the workflow.
-    assert len({line["message"] for line in lines if INBOX_SIGNAL in line["message"]}) == 1
 
 
 async def test_a_task_joins_its_callers_trace_and_shows_content_when_asked(deployment, collector):
