@@ -38,6 +38,7 @@ async def test_with_default_settings_a_kill_costs_under_twelve_seconds_of_timeou
             worker = await rig.spawn()
             task = await rig.client.start("Go.")
             first_run = await rig.running()
+            await rig.joined(task)
             if successor == "waiting":
                 await rig.spawn(home=home)
             worker.kill()

@@ -14,14 +14,6 @@ IN_FLIGHT = {
 }
 
 
-async def has_joined(rig, task):
-    """Whether the command's activity is under way. The command itself may start before that."""
-    pending = (await (await rig.handle(task)).describe()).raw_description.pending_activities
-    return any(
-        each.activity_type.name == "run_tool" and each.HasField("last_started_time") for each in pending
-    )
-
-
 @pytest.mark.parametrize("server", ["temporal", "minio"])
 @pytest.mark.acceptance
 async def test_a_function_and_a_command_in_flight_keep_their_results(
@@ -33,7 +25,7 @@ async def test_a_function_and_a_command_in_flight_keep_their_results(
         charging, building = [await rig.client.start(prompt) for prompt in IN_FLIGHT]
         await eventually(rig.effects)
         run = await rig.running()
-        await eventually(lambda: has_joined(rig, building))
+        await rig.joined(building)
 
         if server == "temporal":
             temporal.kill()
