@@ -3,7 +3,6 @@
 import asyncio
 import codecs
 import os
-import shutil
 import signal
 import sys
 import tty
@@ -82,7 +81,7 @@ def _agent_of(client: "Client", task: str, checkpoint: "Checkpoint", source: str
 
 async def _attach(remote: "Terminal", command: list[str], is_interactive: bool) -> int:
     term = os.environ.get("TERM", "xterm") if is_interactive else None
-    await remote.start(command, term, shutil.get_terminal_size())
+    await remote.start(command, term, os.get_terminal_size() if is_interactive else os.terminal_size((0, 0)))
     with ExitStack() as stack:
         if is_interactive:
             stack.enter_context(terminal.keyboard_mode(tty.setraw))
