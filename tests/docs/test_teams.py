@@ -63,7 +63,10 @@ async def test_a_scheduled_task_hands_off_and_delegates(deployment, tmp_path):
 
     await schedule.trigger()
 
-    *_, task = await until_async(lambda: client.list(labels={"job": "nightly"}))
+    async def roots():  # A listing lags, and may show the child's labels before the root's.
+        return [each for each in await client.list(labels={"job": "nightly"}) if not each.parent]
+
+    [task] = await until_async(roots)
     status = await client.wait(task.id)
     assert (status.result, status.children[0].state) == ("All current.", "completed")
     await client.resume(task.id, "Again.")
