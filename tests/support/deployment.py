@@ -29,6 +29,9 @@ ROOT = Path(__file__).parents[2]
 
 
 async def replay(histories, converter):
+    # The replayer waits for ever on a run with no workflow task yet, as right after a continue-as-new.
+    histories = [history for history in histories if len(history.events) > 1]
+
     async def each():
         for history in histories:
             yield history
