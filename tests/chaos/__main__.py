@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from temporalio.runtime import Runtime, TelemetryConfig
@@ -30,14 +31,13 @@ def main():
 
     for name in [name for name in os.environ if name.startswith(ACCOUNT_PREFIXES)]:
         del os.environ[name]
-    # The client would log every retry while Temporal is down.
-    Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=None)))
-    total, began = Report(), time.monotonic()
-    for seed in given.pop("seed"):
-        report = run_on_new_servers(Options(seed=seed, **given))
-        total = Report(
-            total.faults + report.faults, total.seen + report.seen, total.problems + report.problems
-        )
+    total, began, seeds = Report(), time.monotonic(), given.pop("seed")
+    # A run spends much of its time on timeouts, so one does not keep two cores busy.
+    with ProcessPoolExecutor(min(len(seeds), os.cpu_count()), initializer=silence_client) as processes:
+        for report in processes.map(run_on_new_servers, [Options(seed=seed, **given) for seed in seeds]):
+            total.faults.update(report.faults)
+            total.seen.update(report.seen)
+            total.problems += report.problems
 
     print(f"{total.faults.total()} faults in {time.monotonic() - began:.0f} s")
     for name, count in [*total.faults.most_common(), *total.seen.items()]:
@@ -47,15 +47,22 @@ def main():
     print("Nothing lost, doubled, damaged, stuck or leaked.")
 
 
+def silence_client():
+    """It would log every retry while Temporal is down."""
+    Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=None)))
+
+
 def run_on_new_servers(options):
     directory = Path(tempfile.mkdtemp(prefix="outlast-chaos-"))
     print(f"Seed {options.seed}, {options.faults} faults. Logs are in {directory}", flush=True)
     with Temporal(directory / "temporal") as temporal, Minio(directory / "minio") as minio:
         os.environ.update(QUIET | temporal.env | minio.env)
         report = asyncio.run(run(options, directory, temporal, minio))
+    print(f"Seed {options.seed}: {report.faults.total()} faults, {len(report.problems)} problems", flush=True)
     if not (report.problems or report.seen[UNEXPECTED]):
         shutil.rmtree(directory)
     return report
 
 
-main()
+if __name__ == "__main__":
+    main()
