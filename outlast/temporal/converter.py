@@ -1,8 +1,8 @@
 """Fits a user's data converter for Outlast's messages, keeping their payload codec and failure converter."""
 
 import dataclasses
+import json
 import pkgutil
-import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -16,9 +16,6 @@ from temporalio.converter import DataConverter, PayloadCodec
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
 from outlast.core.workers import AgentInfo
-
-_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
-"""In JSON: a backslash, a surrogate pair, or (as the group) a lone surrogate."""
 
 
 class _LenientConverter(PydanticPayloadConverter):
@@ -37,7 +34,7 @@ class _LenientConverter(PydanticPayloadConverter):
 def _without_lone_surrogates(payload: Payload) -> Payload:
     if payload.metadata.get("encoding") != b"json/plain":
         return payload
-    data = _ESCAPE.sub(lambda found: b"?" if found[1] else found[0], payload.data)
+    data = json.dumps(json.loads(payload.data), ensure_ascii=False).encode(errors="replace")
     return Payload(metadata=payload.metadata, data=data)
 
 
