@@ -120,9 +120,10 @@ class Children:
     def _inbox_of(self, child: str) -> Inbox:
         inbox, report = self._inbox, self._state.children[child]
         decided = [approval.id for approval in report.approvals if approval.id in inbox.decisions]
+        may_want_an_event = report.child.kind == "attempt" and report.child.state == "waiting"
         return Inbox(
             # A change in this count makes the child look for its answer, and an attempt for our events.
-            stored=inbox.stored if report.question or report.child.kind == "attempt" else 0,
+            stored=inbox.stored if report.question or may_want_an_event else 0,
             decisions={approval: inbox.decisions[approval] for approval in decided},
             paused=inbox.paused,
         )

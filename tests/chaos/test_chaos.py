@@ -39,7 +39,8 @@ async def test_a_short_run_loses_nothing(chaos):
 @pytest.mark.acceptance
 @pytest.mark.timeout(600)
 async def test_the_checker_fails_when_restoring_is_broken(chaos):
-    report = await chaos(faults=1, tasks=1, kinds=("destroy_sandbox",), app="tests.chaos.broken_app")
+    # This seed's plan writes to the log after a handoff, so the loss shows wherever the fault lands.
+    report = await chaos(seed=4, faults=1, tasks=1, kinds=("destroy_sandbox",), app="tests.chaos.broken_app")
 
     assert any("workspace: log is" in problem for problem in report.problems)
     assert any("conversation:" in problem for problem in report.problems)
