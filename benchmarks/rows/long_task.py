@@ -1,4 +1,4 @@
-"""One task of many pairs, whose conversation is compacted about every 200."""
+"""One task of many pairs, whose conversation is compacted when it nears the context window."""
 
 import asyncio
 from bisect import bisect
