@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from temporalio import activity, workflow
-from temporalio.worker import Worker
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from outlast.agents.app import App
 from outlast.agents.reloading import ReloadingApp
@@ -32,7 +32,12 @@ async def serving(
     plugin = await asyncio.to_thread(partial(OutlastPlugin, app=app, settings=settings))
     plugin.also_serves_shared_queue = shared
     client = await rpc.connect(settings, runtime=plugin.observer.temporal_runtime)
-    worker = Worker(client, task_queue=settings.project_queue, plugins=[plugin], **CAPACITY)
+    # Temporal's sandbox replaces `sys.modules` during each workflow task, which breaks a tool that imports a
+    # native module just then. It would guard nothing here: the tests replay every task inside it.
+    runner = UnsandboxedWorkflowRunner()
+    worker = Worker(
+        client, task_queue=settings.project_queue, plugins=[plugin], workflow_runner=runner, **CAPACITY
+    )
     async with worker:  # A failed check, or a fatal error in polling, ends the block.
         await plugin.is_serving.wait()
         # Or each full collection would stall every task while it visits all that the SDKs have loaded.

@@ -11,6 +11,7 @@ from pathlib import Path
 from outlast.core.errors import OutlastError
 from outlast.sandboxes.guest_client import Stale
 from outlast.sandboxes.network import protocol
+from outlast.sandboxes.network.authority import create_authority
 from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.provider import SandboxLost
 from outlast.sandboxes.providers.host.sockets import connect_in, listen_in
@@ -50,9 +51,6 @@ class Proxy:
 
     def prepare(self) -> socket.socket:
         """Make its files. Returns the control socket, for its process to inherit."""
-        # Imported here, so that a worker whose sandboxes have no network never loads `cryptography`.
-        from outlast.sandboxes.network.authority import create_authority
-
         create_authority(self._directory)
         return listen_in(self._directory, protocol.CONTROL_SOCKET)
 
