@@ -122,9 +122,11 @@ def test_once_the_way_is_known_a_step_needs_nothing_of_the_client(s3_url, monkey
     store, key = open_store(s3_url), "a b/ü+%2F~"
     assert not store.exists(key)
     monkeypatch.delattr(store, "client")
-    assert (store.get(key), store.create(key, b"1"), store.create(key, b"2")) == (None, True, False)
+    assert (store.get(key), store.create(key, b"1")) == (None, True)
     store.put("empty", b"")
     assert (store.get(key), store.exists(key), store.get("empty")) == (b"1", True, b"")
+    # Last, since MinIO may hang up after a refusal, and a request that meets that is the client's to retry.
+    assert not store.create(key, b"2")
     assert open_store(s3_url).get(key) == b"1"
 
 

@@ -63,6 +63,7 @@ class E2BChannel:
     def __init__(self, sandbox: e2b.AsyncSandbox, handle: e2b.AsyncCommandHandle, window: _Window) -> None:
         self._sandbox = sandbox
         self._sending = asyncio.Lock()
+        self._is_closed = False
         self._turning: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._follow(handle, window)
@@ -85,6 +86,8 @@ class E2BChannel:
         return channel
 
     async def send(self, data: bytes) -> None:
+        if self._is_closed:  # A relay that was just killed may still take input.
+            raise SandboxLost("The channel to the E2B sandbox is closed")
         try:
             async with self._sending:
                 for piece in pieces(data):
@@ -106,6 +109,7 @@ class E2BChannel:
         return b""
 
     async def close(self) -> None:
+        self._is_closed = True
         if self._turning:
             with suppress(Exception):
                 await self._turning
