@@ -231,7 +231,8 @@ async def test_a_runaway_writer_is_stopped_and_the_task_goes_on(deployment):
 async def test_a_repository_that_repacks_in_the_background_is_sound_in_every_checkpoint(deployment, tmp_path):
     files = "for n in range(8000): open(f'file-{n}', 'w').write(os.urandom(500).hex())"
     # Git counts a sample of its loose objects, which misses the default threshold one time in four.
-    commit = f'git init -q; python3 -c "import os\n{files}"; git add .; git -c gc.auto=256 commit -qm files'
+    commit = f'git init -q; python3 -c "import os\n{files}"; git add .; '
+    commit += "git -c gc.auto=256 commit -m files > /dev/null"
     deployment.script(
         [run(f"head -c 200000000 /dev/urandom > .big; echo .big > .gitignore; {commit}"), "Done."]
     )
@@ -239,7 +240,9 @@ async def test_a_repository_that_repacks_in_the_background_is_sound_in_every_che
     client = deployment.client
     status = await client.run("Work.")
 
-    assert TaskStore(client.store, status.id).at(2).sandbox.processes_alive, "git did not repack"
+    # By git's own word: the repack may be over by the time that the checkpoint has been sent.
+    [result] = await deployment.results(status.id)
+    assert "Auto packing the repository in background" in result.text
     for step in {2, status.step}:
         await client.files(status.id, tmp_path / str(step), step=step)
         git = ["git", "-c", "safe.directory=*", "-C", tmp_path / str(step)]
