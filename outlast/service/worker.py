@@ -33,7 +33,7 @@ async def serving(
     plugin.also_serves_shared_queue = shared
     client = await rpc.connect(settings, runtime=plugin.observer.temporal_runtime)
     # Temporal's sandbox replaces `sys.modules` during each workflow task, which breaks a tool that imports a
-    # native module just then. It would guard nothing here: the tests replay every task inside it.
+    # native module just then. The tests check our workflows by replaying their tasks inside it.
     runner = UnsandboxedWorkflowRunner()
     worker = Worker(
         client, task_queue=settings.project_queue, plugins=[plugin], workflow_runner=runner, **CAPACITY
