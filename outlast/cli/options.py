@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from typer import Argument, Option
 
 from outlast.cli.ids import full_id
-from outlast.cli.running import errors_as_lines
+from outlast.cli.running import OptionGroup, errors_as_lines
 from outlast.core.contracts import MAX_ATTEMPTS, Limits
 from outlast.core.errors import OutlastError
 
@@ -40,25 +41,9 @@ AppToServe = Annotated[
     Option("--app", metavar="APP", help="A file or module with agents, served while this command runs."),
 ]
 
-Prompt = Annotated[str | None, Argument(metavar="PROMPT", help="What to do. With -, it is read from stdin.")]
-PromptFile = Annotated[Path | None, Option(metavar="PATH", help="Read the prompt from this file.")]
-Files = Annotated[
-    list[str] | None,
-    Option("--file", metavar="PATH", help="Copy a file or directory to /workspace/<its name>. Repeatable."),
-]
 MediaFiles = Annotated[
     list[str] | None,
     Option("--media", metavar="PATH", help="Show the model an image or a PDF with the text. Repeatable."),
-]
-Includes = Annotated[
-    list[str] | None,
-    Option(
-        "--include", metavar="PATH", help="Attach a path that would be left out, such as .env. Repeatable."
-    ),
-]
-Mounts = Annotated[
-    list[str] | None,
-    Option("--mount", metavar="PATH", help="Mount a directory there, read-only, from the S3 store."),
 ]
 Verify = Annotated[
     str | None, Option(metavar="COMMAND", help="A command that must pass before the task may complete.")
@@ -71,47 +56,68 @@ Attempts = Annotated[
 ]
 Labels = Annotated[list[str] | None, Option("--label", metavar="KEY=VALUE", help="A label. Repeatable.")]
 
-MaxTurns = Annotated[int | None, Option(metavar="N", help="Model replies.", rich_help_panel="Limits")]
-MaxTokens = Annotated[int | None, Option(metavar="N", help="Input plus output.", rich_help_panel="Limits")]
-MaxSeconds = Annotated[float | None, Option(metavar="N", help="Working time.", rich_help_panel="Limits")]
-MaxCost = Annotated[
-    float | None, Option(metavar="N", help="Money, by the model's prices.", rich_help_panel="Limits")
-]
-
+_LIMITS = "Limits"
 _GENERAL = "The general agent"
-ModelName = Annotated[
-    str | None,
-    Option("--model", metavar="NAME", help="By default, OUTLAST_MODEL.", rich_help_panel=_GENERAL),
-]
-Network = Annotated[
-    list[str] | None,
-    Option(
-        metavar="HOST",
-        help="A host that its sandbox may reach, or `on` for all public ones. Repeatable.",
-        rich_help_panel=_GENERAL,
-    ),
-]
-Setup = Annotated[
-    list[str] | None,
-    Option(metavar="COMMAND", help="Runs in each new sandbox. Repeatable.", rich_help_panel=_GENERAL),
-]
-Image = Annotated[
-    str | None,
-    Option(metavar="NAME", help="A Docker or Modal image, or an E2B template.", rich_help_panel=_GENERAL),
-]
 
 
-def app_source(
-    app: str | None, model: str | None, network: list[str] | None, setup: list[str] | None, image: str | None
-) -> str | None:
-    """The app to serve: the one that is named, or the general agent with these options."""
-    values = {"model": model, "network": network and _network(network), "setup": setup, "image": image}
-    if not (given := {name: value for name, value in values.items() if value is not None}):
-        return app
-    if app:
-        flag = f"--{next(iter(given))}"
-        raise OutlastError("bad_input", f"{flag} is for the general agent; set it on the agents in {app}")
-    return json.dumps(given)
+@dataclass(frozen=True)
+class LimitOptions(OptionGroup):
+    max_turns: Annotated[int | None, Option(metavar="N", help="Model replies.", rich_help_panel=_LIMITS)] = (
+        None
+    )
+    max_tokens: Annotated[
+        int | None, Option(metavar="N", help="Input plus output.", rich_help_panel=_LIMITS)
+    ] = None
+    max_seconds: Annotated[
+        float | None, Option(metavar="N", help="Working time.", rich_help_panel=_LIMITS)
+    ] = None
+    max_cost: Annotated[
+        float | None, Option(metavar="N", help="Money, by the model's prices.", rich_help_panel=_LIMITS)
+    ] = None
+
+    def parse(self) -> Limits:
+        try:
+            return Limits(
+                turns=self.max_turns, tokens=self.max_tokens, seconds=self.max_seconds, cost=self.max_cost
+            )
+        except ValidationError as error:
+            raise OutlastError("bad_input", f"--max-{error.errors()[0]['loc'][0]} must be above 0") from None
+
+
+@dataclass(frozen=True)
+class GeneralOptions(OptionGroup):
+    """The settings of the agent that is served when no app is named."""
+
+    model: Annotated[
+        str | None,
+        Option("--model", metavar="NAME", help="By default, OUTLAST_MODEL.", rich_help_panel=_GENERAL),
+    ] = None
+    network: Annotated[
+        list[str] | None,
+        Option(
+            metavar="HOST",
+            help="A host that its sandbox may reach, or `on` for all public ones. Repeatable.",
+            rich_help_panel=_GENERAL,
+        ),
+    ] = None
+    setup: Annotated[
+        list[str] | None,
+        Option(metavar="COMMAND", help="Runs in each new sandbox. Repeatable.", rich_help_panel=_GENERAL),
+    ] = None
+    image: Annotated[
+        str | None,
+        Option(metavar="NAME", help="A Docker or Modal image, or an E2B template.", rich_help_panel=_GENERAL),
+    ] = None
+
+    def app_source(self, app: str | None) -> str | None:
+        """The app to serve: the one that is named, or the general agent with these options."""
+        values = {**asdict(self), "network": self.network and _network(self.network)}
+        if not (given := {name: value for name, value in values.items() if value is not None}):
+            return app
+        if app:
+            flag = f"--{next(iter(given))}"
+            raise OutlastError("bad_input", f"{flag} is for the general agent; set it on the agents in {app}")
+        return json.dumps(given)
 
 
 def _network(values: list[str]) -> bool | list[str]:
@@ -134,13 +140,6 @@ def labels(given: list[str] | None) -> dict[str, str]:
         if found.setdefault(key, value) != value:
             raise OutlastError("bad_input", f"--label gives {key!r} two values")
     return found
-
-
-def limits(turns: int | None, tokens: int | None, seconds: float | None, cost: float | None) -> Limits:
-    try:
-        return Limits(turns=turns, tokens=tokens, seconds=seconds, cost=cost)
-    except ValidationError as error:
-        raise OutlastError("bad_input", f"--max-{error.errors()[0]['loc'][0]} must be above 0") from None
 
 
 def who(by: str | None) -> str:

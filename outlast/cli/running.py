@@ -1,6 +1,7 @@
 """How every command runs: its event loop, its signals, its errors and its exit code."""
 
 import asyncio
+import dataclasses
 import functools
 import inspect
 import os
@@ -11,14 +12,13 @@ import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any, ParamSpec
+from typing import Any
 
 import typer
 
 from outlast.cli import terminal
 from outlast.core.errors import Outage, OutlastError
 
-P = ParamSpec("P")
 Work = Coroutine[Any, Any, None]
 Command = Callable[..., Work | None]
 
@@ -39,17 +39,46 @@ class Exit(IntEnum):
     CLOSED_PIPE = 128 + signal.SIGPIPE
 
 
-def as_command(function: Callable[P, Work | None]) -> Callable[P, None]:
+class OptionGroup:
+    """The base of a dataclass whose fields are options that several commands take.
+
+    A command has one parameter of the dataclass's type, and the command line shows the fields in its place.
+    """
+
+
+def as_command(function: Command) -> Callable[..., None]:
     """Runs a function, or the coroutine that it returns, and turns our errors into one line each."""
+    parameters = inspect.signature(function, eval_str=True).parameters.values()
+    groups = {each.name: each.annotation for each in parameters if _is_group(each.annotation)}
 
     @functools.wraps(function)
-    def command(*arguments: P.args, **options: P.kwargs) -> None:
+    def command(**options: Any) -> None:
         with errors_as_lines():
-            if inspect.iscoroutine(work := function(*arguments, **options)):
+            grouped = {
+                name: group(**{field.name: options.pop(field.name) for field in dataclasses.fields(group)})
+                for name, group in groups.items()
+            }
+            if inspect.iscoroutine(work := function(**options, **grouped)):
                 asyncio.run(_until_signalled(work))
             sys.stdout.flush()
 
+    # Typer reads a command's options from its signature and its annotations.
+    shown = [
+        option.replace(kind=option.KEYWORD_ONLY)
+        for each in parameters
+        for option in (
+            inspect.signature(each.annotation).parameters.values() if each.name in groups else [each]
+        )
+    ]
+    command.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    command.__annotations__ = {
+        each.name: each.annotation for each in shown if each.annotation is not each.empty
+    }
     return command
+
+
+def _is_group(annotation: object) -> bool:
+    return isinstance(annotation, type) and OptionGroup in annotation.__mro__
 
 
 @contextmanager

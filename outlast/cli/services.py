@@ -20,18 +20,12 @@ Host = Annotated[str, Option(metavar="ADDRESS", help="The address that the desk 
 Port = Annotated[int, Option(metavar="N", min=0, max=65535, help="The desk's port, or 0 for a free one.")]
 
 
-async def worker(
-    app: AppSource = None,
-    model: options.ModelName = None,
-    network: options.Network = None,
-    setup: options.Setup = None,
-    image: options.Image = None,
-) -> None:
+async def worker(app: AppSource = None, *, general: options.GeneralOptions) -> None:
     """Serve an app's agents."""
     from outlast.engine.telemetry import configure_logging
 
     configure_logging()
-    project = Project.of_app(options.app_source(app, model, network, setup, image))
+    project = Project.of_app(general.app_source(app))
     loaded = reloading(project)
     with suppress(asyncio.CancelledError), connected() as stack:
         async with stack.standing(project, loaded):
@@ -39,20 +33,13 @@ async def worker(
             await asyncio.Future()
 
 
-async def dev(
-    app: AppSource = None,
-    port: Port = 8765,
-    model: options.ModelName = None,
-    network: options.Network = None,
-    setup: options.Setup = None,
-    image: options.Image = None,
-) -> None:
+async def dev(app: AppSource = None, port: Port = 8765, *, general: options.GeneralOptions) -> None:
     """Run Temporal with its UI, a worker and the web desk."""
     from outlast import web
     from outlast.engine.telemetry import configure_logging
 
     configure_logging()
-    project = Project.of_app(options.app_source(app, model, network, setup, image))
+    project = Project.of_app(general.app_source(app))
     loaded = reloading(project)
     with suppress(asyncio.CancelledError), connected() as stack:
         async with stack.standing(project, loaded):

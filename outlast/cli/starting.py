@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,10 +11,9 @@ from typer import Argument, Option
 
 from outlast.cli import options, terminal
 from outlast.cli.follow import exit_code, follow
-from outlast.cli.running import Work
+from outlast.cli.running import OptionGroup, Work
 from outlast.cli.stack import Services, connected
 from outlast.cli.uploads import upload_progress
-from outlast.core.contracts import Limits
 from outlast.core.error_kinds import UNKNOWN_TASK
 from outlast.core.errors import OutlastError
 
@@ -23,18 +23,47 @@ _EXISTS = "Task {} exists already, so nothing new is started."
 
 
 @dataclass(frozen=True)
-class _NewTask:
-    prompt: str
-    agent: str | None
-    id: str | None
-    files: list[str]
-    include: list[str]
-    media: list[str]
-    mounts: list[str]
-    verify: str | None
-    attempts: int
-    labels: dict[str, str]
-    limits: Limits
+class TaskOptions(OptionGroup):
+    """What every command that starts a task from a prompt takes."""
+
+    prompt: Annotated[
+        str | None, Argument(metavar="PROMPT", help="What to do. With -, it is read from stdin.")
+    ] = None
+    prompt_file: Annotated[Path | None, Option(metavar="PATH", help="Read the prompt from this file.")] = None
+    agent: options.AgentName = None
+    id: options.NewId = None
+    files: Annotated[
+        list[str] | None,
+        Option(
+            "--file", metavar="PATH", help="Copy a file or directory to /workspace/<its name>. Repeatable."
+        ),
+    ] = None
+    include: Annotated[
+        list[str] | None,
+        Option(
+            "--include",
+            metavar="PATH",
+            help="Attach a path that would be left out, such as .env. Repeatable.",
+        ),
+    ] = None
+    media: options.MediaFiles = None
+    mounts: Annotated[
+        list[str] | None,
+        Option("--mount", metavar="PATH", help="Mount a directory there, read-only, from the S3 store."),
+    ] = None
+    verify: options.Verify = None
+    attempts: options.Attempts = 1
+    labels: options.Labels = None
+
+
+class NewTask:
+    """A task to start. Making one reads its prompt and checks its options, before any service is started."""
+
+    def __init__(self, given: TaskOptions, limits: options.LimitOptions) -> None:
+        self._given = given
+        self._limits = limits.parse()
+        self._prompt = options.prompt(given.prompt, given.prompt_file)
+        self._labels = options.labels(given.labels)
 
     async def start(self, stack: Services, *, attended: bool = False) -> str:
         """`attended` tells the general agent that a person is there to answer its questions."""
@@ -42,24 +71,25 @@ class _NewTask:
         from outlast.manifests import Manifest
         from outlast.storage.checkpoints.task_store import TaskStore
 
-        existed = await _exists(stack, self.id)
-        if existed and self.id:
+        given = self._given
+        existed = await _exists(stack, given.id)
+        if existed and given.id:
             # The same command is the same request, whether or not it is typed at a terminal.
-            earlier = await asyncio.to_thread(TaskStore(stack.client.store, self.id).request)
+            earlier = await asyncio.to_thread(TaskStore(stack.client.store, given.id).request)
             attended = earlier is not None and earlier.context == ATTENDED
         with upload_progress() as progress:
             task = await stack.client.start(
-                self.prompt,
-                agent=self.agent,
-                id=self.id,
-                files=self.files,
-                include=self.include,
-                media=self.media,
-                manifest=Manifest.of_files(self.mounts, mount=True) if self.mounts else None,
-                limits=self.limits,
-                verify=self.verify,
-                attempts=self.attempts,
-                labels=self.labels,
+                self._prompt,
+                agent=given.agent,
+                id=given.id,
+                files=given.files or [],
+                include=given.include or [],
+                media=given.media or [],
+                manifest=Manifest.of_files(given.mounts, mount=True) if given.mounts else None,
+                limits=self._limits,
+                verify=given.verify,
+                attempts=given.attempts,
+                labels=self._labels,
                 context=ATTENDED if attended else None,
                 progress=progress,
                 notice=terminal.note,
@@ -69,43 +99,13 @@ class _NewTask:
         return task
 
 
-def start(
-    prompt: options.Prompt = None,
-    prompt_file: options.PromptFile = None,
-    app: options.AppOfTask = None,
-    agent: options.AgentName = None,
-    id: options.NewId = None,
-    files: options.Files = None,
-    include: options.Includes = None,
-    media: options.MediaFiles = None,
-    mounts: options.Mounts = None,
-    verify: options.Verify = None,
-    attempts: options.Attempts = 1,
-    labels: options.Labels = None,
-    max_turns: options.MaxTurns = None,
-    max_tokens: options.MaxTokens = None,
-    max_seconds: options.MaxSeconds = None,
-    max_cost: options.MaxCost = None,
-) -> Work:
+def start(given: TaskOptions, limits: options.LimitOptions, app: options.AppOfTask = None) -> Work:
     """Start a task, and print its id."""
-    limits = options.limits(max_turns, max_tokens, max_seconds, max_cost)
-    new = _NewTask(
-        options.prompt(prompt, prompt_file),
-        agent,
-        id,
-        files or [],
-        include or [],
-        media or [],
-        mounts or [],
-        verify,
-        attempts,
-        options.labels(labels),
-        limits,
-    )
+    new = NewTask(given, limits)
 
     async def work() -> None:
         with connected() as stack:
-            await stack.address(app, agent)
+            await stack.address(app, given.agent)
             task = await new.start(stack)
             await _wait_until_begun(stack, task)
             terminal.result(task)
@@ -114,47 +114,17 @@ def start(
 
 
 def run(
-    prompt: options.Prompt = None,
-    prompt_file: options.PromptFile = None,
+    given: TaskOptions,
+    general: options.GeneralOptions,
+    limits: options.LimitOptions,
     app: options.AppToServe = None,
-    agent: options.AgentName = None,
-    id: options.NewId = None,
-    files: options.Files = None,
-    include: options.Includes = None,
-    media: options.MediaFiles = None,
-    mounts: options.Mounts = None,
-    verify: options.Verify = None,
-    attempts: options.Attempts = 1,
-    labels: options.Labels = None,
     as_json: Annotated[bool, Option("--json", help="Print the last status, not just the result.")] = False,
-    model: options.ModelName = None,
-    network: options.Network = None,
-    setup: options.Setup = None,
-    image: options.Image = None,
-    max_turns: options.MaxTurns = None,
-    max_tokens: options.MaxTokens = None,
-    max_seconds: options.MaxSeconds = None,
-    max_cost: options.MaxCost = None,
 ) -> Work:
     """Start a task and follow it. Needs nothing else to be running.
 
     Exits with 0 if the task completed, 1 if it failed and 3 if it was cancelled. Ctrl-C leaves it alone.
     """
-    limits = options.limits(max_turns, max_tokens, max_seconds, max_cost)
-    new = _NewTask(
-        options.prompt(prompt, prompt_file),
-        agent,
-        id,
-        files or [],
-        include or [],
-        media or [],
-        mounts or [],
-        verify,
-        attempts,
-        options.labels(labels),
-        limits,
-    )
-    source = options.app_source(app, model, network, setup, image)
+    new, source = NewTask(given, limits), general.app_source(app)
 
     async def work() -> None:
         with connected() as stack:
@@ -164,7 +134,7 @@ def run(
                     "With TEMPORAL_ADDRESS set, `run` starts no worker for the general agent: "
                     "give --model, --network, --setup and --image to `outlast worker`",
                 )
-            async with stack.working(source, id, agent):
+            async with stack.working(source, given.id, given.agent):
                 task = await new.start(stack, attended=app is None and terminal.has_a_person())
                 terminal.note(f"Task {task}", "bold")
                 await follow(stack, task, as_json=as_json)
@@ -204,16 +174,14 @@ async def resume(
     agent: options.AgentName = None,
     app: options.AppToServe = None,
     watch: Annotated[bool, Option("--watch", help="Follow the task, as `run` does.")] = False,
-    max_turns: options.MaxTurns = None,
-    max_tokens: options.MaxTokens = None,
-    max_seconds: options.MaxSeconds = None,
-    max_cost: options.MaxCost = None,
+    *,
+    limit_options: options.LimitOptions,
 ) -> None:
     """Go on with a paused or ended task, from its last checkpoint.
 
     With nothing configured and no worker running, it serves and follows the task itself.
     """
-    limits = options.limits(max_turns, max_tokens, max_seconds, max_cost)
+    limits = limit_options.parse()
     with connected() as stack:
         client, before = stack.client, await stack.client.status(task)
         if before.state == "completed" and not (message or media) and agent in (None, before.agent):
@@ -252,13 +220,11 @@ async def fork(
     id: options.NewId = None,
     verify: options.Verify = None,
     attempts: options.Attempts = 1,
-    max_turns: options.MaxTurns = None,
-    max_tokens: options.MaxTokens = None,
-    max_seconds: options.MaxSeconds = None,
-    max_cost: options.MaxCost = None,
+    *,
+    limit_options: options.LimitOptions,
 ) -> None:
     """Start a new task from a step of another, and print its id."""
-    limits = options.limits(max_turns, max_tokens, max_seconds, max_cost)
+    limits = limit_options.parse()
     with connected() as stack:
         existed = await _exists(stack, id)
         if app:

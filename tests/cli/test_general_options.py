@@ -2,18 +2,22 @@
 
 from outlast import Sandbox
 from outlast.agents.app import App
-from outlast.cli.options import app_source
+from outlast.cli.options import GeneralOptions
 from tests.cli.support import refusal
 
 
 def test_they_reach_the_agent():
-    source = app_source(None, "small", ["b.example, a.example", "127.0.0.2:80"], ["make deps"], "python:3")
+    source = GeneralOptions(
+        "small", ["b.example, a.example", "127.0.0.2:80"], ["make deps"], "python:3"
+    ).app_source(None)
     agent = App.load(source).agent(None)
 
     assert agent.model_config.name == "small"
     hosts = ["127.0.0.2:80", "a.example", "b.example"]
     assert agent.sandbox_config == Sandbox(network=hosts, setup=["make deps"], image="python:3")
-    assert App.load(app_source(None, None, ["on"], None, None)).agent(None).sandbox_config.network is True
+    assert (
+        App.load(GeneralOptions(network=["on"]).app_source(None)).agent(None).sandbox_config.network is True
+    )
 
 
 async def test_they_are_refused_where_they_could_have_no_effect(deployment):
