@@ -17,6 +17,7 @@ from outlast.core.errors import OutlastError
 PACKAGES = {
     "bwrap": ("bubblewrap", "0.11.1"),
     "docker-compose": ("docker-compose", "5.5.1"),
+    "git": ("git", "2.55.0"),
     "llama-server": ("llama.cpp", "9222"),
     "minio": ("minio-server", "2025.01.20.14.49.07"),
     "postgres": ("postgresql", "18.6"),
@@ -27,7 +28,7 @@ PACKAGES = {
 }
 """Each program's conda-forge package and version."""
 
-OLDEST = {"bwrap": (0, 8)}
+OLDEST = {"bwrap": (0, 8), "git": (2, 38)}
 """An older one on PATH lacks options that Outlast uses, so the pinned one is taken instead."""
 
 

@@ -30,8 +30,8 @@ def test_a_bwrap_that_is_too_old_gives_way_to_the_pinned_one(tmp_path, monkeypat
 
 
 def test_an_unknown_program_is_named():
-    with pytest.raises(OutlastError, match="git is not on PATH"):
-        programs.find("git")
+    with pytest.raises(OutlastError, match="make is not on PATH"):
+        programs.find("make")
 
 
 async def test_an_interrupted_install_is_done_again_and_then_never_more(monkeypatch, capsys):
