@@ -1,6 +1,7 @@
 """How an agent's sandbox is set up."""
 
 from pathlib import Path
+from typing import ClassVar
 
 from pydantic import (
     BaseModel,
@@ -13,13 +14,19 @@ from pydantic import (
 )
 
 from outlast.sandboxes.network.hosts import EVERY_PUBLIC_HOST, Host
-from outlast.sandboxes.provider import Provider
+
+
+class NamedProvider:
+    """All that a sandbox's settings know of a provider's class. A provider subclasses `Provider`."""
+
+    name: ClassVar[str]
+    """What checkpoints and the status call it."""
 
 
 class Sandbox(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    provider: str | type[Provider] | None = None
+    provider: str | type[NamedProvider] | None = None
     """A provider's name or class. By default, `OUTLAST_SANDBOX`."""
     image: str | None = None
     """A Docker or Modal image, or an E2B template. It must have Python 3.8 or later."""

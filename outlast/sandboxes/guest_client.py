@@ -17,6 +17,8 @@ from outlast.core.faults import fault_point
 from outlast.core.text import clip, preview, well_formed
 from outlast.guest import wire
 from outlast.guest.toolbox import PROGRAMS
+from outlast.sandboxes.errors import Stale as Stale
+from outlast.sandboxes.errors import Superseded as Superseded
 from outlast.sandboxes.frames import Frame, Frames, garbage
 from outlast.sandboxes.operations import Environment, Operation, Outcome, Shell
 from outlast.sandboxes.provider import Channel, SandboxLost
@@ -38,14 +40,6 @@ MAX_TEXT = 64 * 2**10
 _TOKEN = re.compile("[0-9a-f]{32}")
 _BASE64 = re.compile("[A-Za-z0-9+/]+={0,2}")
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-
-
-class Stale(Exception):
-    """The guest holds something else than the caller's workspace token."""
-
-
-class Superseded(Exception):
-    """The guest has already seen a later step: the caller is a worker that woke late."""
 
 
 @dataclass(frozen=True)

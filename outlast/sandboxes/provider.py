@@ -4,26 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
 from pydantic import BaseModel
 
-from outlast.core.errors import Outage, OutlastError
+from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
+from outlast.sandboxes.config import NamedProvider, Sandbox
+from outlast.sandboxes.errors import SandboxLost as SandboxLost
+from outlast.sandboxes.network.control import Proxy
 from outlast.sandboxes.network.policy import Policy
 
-if TYPE_CHECKING:
-    from outlast.sandboxes.config import Sandbox
-    from outlast.sandboxes.network.control import Proxy
-
 WORKSPACE = "/workspace"
-
-
-class SandboxLost(Outage):
-    """The sandbox, or the guest in it, is gone or cannot be reached through this connection."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__("sandbox_lost", message)
 
 
 @dataclass(frozen=True)
@@ -47,7 +39,7 @@ class SandboxSpec:
     name: str
     """At most 63 of `a-z0-9-`, and unique across deployments."""
     task: str
-    config: "Sandbox"
+    config: Sandbox
     mounts: tuple[BucketMount, ...] = ()
     policy: Policy | None = None
     """What the sandbox may reach at first. None if it will never have a network."""
@@ -87,14 +79,12 @@ class NoOptions(BaseModel, extra="forbid"):
     pass
 
 
-class Provider(ABC):
+class Provider(NamedProvider, ABC):
     """One deployment's sandboxes, addressed by name. They outlive the worker that made them.
 
     A service that cannot be reached raises `Outage`; a bad key, image or option raises `OutlastError`.
     """
 
-    name: ClassVar[str]
-    """What checkpoints and the status call it."""
     Options: ClassVar[type[BaseModel]] = NoOptions
     """What `Sandbox(options=…)` may hold."""
     has_proxy: ClassVar[bool] = False
@@ -107,17 +97,17 @@ class Provider(ABC):
         self.deployment = deployment
 
     @abstractmethod
-    def validate(self, config: "Sandbox") -> None:
+    def validate(self, config: Sandbox) -> None:
         """Raise `OutlastError` if the provider cannot give all that `config` asks for.
 
         A worker calls this for each agent when it starts, so `create` gets only what has passed.
         """
 
-    def programs(self, config: "Sandbox") -> Sequence[str] | None:
+    def programs(self, config: Sandbox) -> Sequence[str] | None:
         """Which of `toolbox.PROGRAMS` a sandbox has, if that is known without one. Else its guest tells."""
         return None
 
-    def validate_policy(self, config: "Sandbox", policy: Policy) -> None:
+    def validate_policy(self, config: Sandbox, policy: Policy) -> None:
         """Raise `OutlastError` if such a sandbox cannot be given this policy, at its start or later.
 
         By default a provider holds only `config.network`, so it takes no grants and no secrets with hosts.
@@ -129,7 +119,7 @@ class Provider(ABC):
         """Change what a running sandbox may reach, for a provider that has rules of its own."""
         raise NotImplementedError
 
-    def proxy(self, name: str) -> "Proxy":
+    def proxy(self, name: str) -> Proxy:
         """For a provider that `has_proxy`."""
         raise NotImplementedError
 

@@ -2,17 +2,14 @@
 
 from collections.abc import Iterable
 from importlib.metadata import EntryPoint, entry_points
-from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
 from outlast.core.contracts import explain
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
+from outlast.sandboxes.config import Sandbox
 from outlast.sandboxes.provider import Provider
-
-if TYPE_CHECKING:
-    from outlast.sandboxes.config import Sandbox
 
 ENTRY_POINT_GROUP = "outlast.sandbox_providers"
 
@@ -31,15 +28,17 @@ _BUILT_IN = {
 class Providers:
     """The providers of one deployment. Each is imported, and its SDK with it, when it is first used."""
 
-    def __init__(self, settings: Settings, deployment: str, configs: Iterable["Sandbox"] = ()) -> None:
+    def __init__(self, settings: Settings, deployment: str, configs: Iterable[Sandbox] = ()) -> None:
         self._settings, self._deployment = settings, deployment
         self.opened: dict[str, Provider] = {}
         self.take_classes(configs)
 
-    def take_classes(self, configs: Iterable["Sandbox"]) -> None:
+    def take_classes(self, configs: Iterable[Sandbox]) -> None:
         """In place of any that were given before."""
         self._given: dict[str, type[Provider]] = {}
-        for kind in (config.provider for config in configs if isinstance(config.provider, type)):
+        for kind in (config.provider for config in configs):
+            if not (isinstance(kind, type) and issubclass(kind, Provider)):
+                continue
             # Checkpoints hold only the name, so it must lead back to one class.
             if kind.name in _BUILT_IN or self._given.setdefault(kind.name, kind) is not kind:
                 message = f"Two sandbox providers are named {kind.name!r}; give {kind.__name__} another name"
@@ -52,7 +51,7 @@ class Providers:
             self.opened[name] = kind(self._settings, self._deployment)
         return self.opened[name]
 
-    def validated(self, config: "Sandbox") -> Provider:
+    def validated(self, config: Sandbox) -> Provider:
         """The provider of such sandboxes. Raises `OutlastError` if it cannot make one."""
         name = config.provider_name or self._settings.sandbox
         provider = self.get(name)

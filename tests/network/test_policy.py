@@ -8,11 +8,11 @@ from pydantic import ValidationError
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
 from outlast.sandboxes.config import Sandbox
-from outlast.sandboxes.network.direct import firewall_rules
 from outlast.sandboxes.network.hosts import Host, parse_address
 from outlast.sandboxes.network.policy import HostRefused, Policy
 from outlast.sandboxes.network.reserved import reserved_hosts, reserving_desk
 from outlast.sandboxes.network.secrets import Credential, Secret
+from outlast.sandboxes.providers.host.direct_route import firewall_rules
 
 DNS = {
     "example.com": ["203.0.113.1"],

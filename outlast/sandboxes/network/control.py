@@ -9,12 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from outlast.core.errors import OutlastError
-from outlast.sandboxes.guest_client import Stale
+from outlast.sandboxes.errors import SandboxLost, Stale
 from outlast.sandboxes.network import protocol
-from outlast.sandboxes.network.authority import create_authority
 from outlast.sandboxes.network.policy import Policy
-from outlast.sandboxes.provider import SandboxLost
-from outlast.sandboxes.providers.host.sockets import connect_in, listen_in
+from outlast.sandboxes.sockets import connect_in, listen_in
 
 _OPEN_TIMEOUT_S = 60
 # What the proxy needs to reach the network as the worker does. It gets none of the worker's keys.
@@ -33,7 +31,14 @@ def launch_command(*arguments: str) -> tuple[list[str], dict[str, str]]:
     variables = {name: value for name, value in os.environ.items() if name.upper().startswith(inherited)}
     import_path = [str(Path(__file__).parents[3]), *map(os.path.abspath, sys.path)]
     variables["PYTHONPATH"] = os.pathsep.join(import_path)
-    return [sys.executable, "-S", "-P", "-m", "outlast.sandboxes.network.proxy", *arguments], variables
+    return [
+        sys.executable,
+        "-S",
+        "-P",
+        "-m",
+        "outlast.sandboxes.providers.host.proxy_main",
+        *arguments,
+    ], variables
 
 
 class Proxy:
@@ -51,6 +56,8 @@ class Proxy:
 
     def prepare(self) -> socket.socket:
         """Make its files. Returns the control socket, for its process to inherit."""
+        from outlast.sandboxes.network.authority import create_authority  # `cryptography` is slow to import.
+
         create_authority(self._directory)
         return listen_in(self._directory, protocol.CONTROL_SOCKET)
 

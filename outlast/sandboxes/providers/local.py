@@ -19,13 +19,13 @@ from outlast.guest.wire import DISK_LIMIT_MARK
 from outlast.sandboxes.config import Sandbox
 from outlast.sandboxes.launch import serve_command
 from outlast.sandboxes.network.control import Proxy, launch_command
-from outlast.sandboxes.network.direct import firewall_rules
 from outlast.sandboxes.network.hosts import EVERY_PUBLIC_HOST
 from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.network.protocol import PROXY_ADDRESS
 from outlast.sandboxes.provider import WORKSPACE, Channel, Listed, Provider, SandboxLost, SandboxSpec
 from outlast.sandboxes.providers.host import bubblewrap, buckets, firewall, supervisor
 from outlast.sandboxes.providers.host.channel import GuardedChannel
+from outlast.sandboxes.providers.host.direct_route import firewall_rules
 from outlast.sandboxes.providers.host.directory import (
     SandboxDirectory,
     StartFailed,
@@ -33,8 +33,8 @@ from outlast.sandboxes.providers.host.directory import (
     list_directories,
 )
 from outlast.sandboxes.providers.host.plan import Jail
-from outlast.sandboxes.providers.host.sockets import connect_in, listen_in
 from outlast.sandboxes.providers.host.toolchains import find_toolchains
+from outlast.sandboxes.sockets import connect_in, listen_in
 
 _SOCKET = "guest.sock"
 _NEEDED = [_SOCKET, *bubblewrap.WRITABLE]

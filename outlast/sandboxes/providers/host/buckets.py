@@ -15,8 +15,8 @@ from outlast.core import programs
 from outlast.core.errors import Outage, OutlastError
 from outlast.sandboxes.provider import BucketMount
 from outlast.sandboxes.providers.host.plan import MountPlan
-from outlast.sandboxes.providers.host.sockets import connect_in
 from outlast.sandboxes.providers.host.supervisor import MOUNT
+from outlast.sandboxes.sockets import connect_in
 
 _PASSED_ON = ("PATH", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _FRESH_READS = ("--poll-interval=0", "--dir-cache-time=0s", "--attr-timeout=0s")

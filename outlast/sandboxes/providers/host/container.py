@@ -12,10 +12,10 @@ from docker.errors import APIError, ImageNotFound, NotFound
 from docker.types import Mount
 
 from outlast.core.errors import Outage, OutlastError
-from outlast.sandboxes.network.direct import firewall_rules
 from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.provider import WORKSPACE, SandboxSpec
 from outlast.sandboxes.providers.host import buckets, firewall
+from outlast.sandboxes.providers.host.direct_route import firewall_rules
 
 PYTHON = "python3"
 GUEST_STATE = "/var/lib/outlast"

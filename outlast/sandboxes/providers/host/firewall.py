@@ -13,16 +13,14 @@ import os
 import socket
 import struct
 import sys
+from typing import TypedDict
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import TypedDict
 
-    class Rule(TypedDict, total=False):
-        accept: bool
-        interface: str
-        network: str
-        port: int
+class Rule(TypedDict, total=False):
+    accept: bool
+    interface: str
+    network: str
+    port: int
 
 
 # The numbers are those of linux/netlink.h and linux/netfilter/nf_tables.h.

@@ -1,16 +1,13 @@
 """An open policy also gives the sandbox a direct route, for what no proxy can carry. This is its firewall."""
 
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from outlast.sandboxes.network.hosts import METADATA_IPV4, PRIVATE_IPV4, Host, lookup
 from outlast.sandboxes.network.policy import HostRefused, Lookup, Policy
-
-if TYPE_CHECKING:
-    from outlast.sandboxes.providers.host.firewall import Rule
+from outlast.sandboxes.providers.host.firewall import Rule
 
 
-def firewall_rules(policy: Policy, resolvers: str, lookup: Lookup = lookup) -> list["Rule"]:
+def firewall_rules(policy: Policy, resolvers: str, lookup: Lookup = lookup) -> list[Rule]:
     """`resolvers` is the network in which the sandbox's name servers are."""
     rules: list[Rule] = [{"accept": True, "interface": "lo"}]
     rules.append({"accept": True, "network": resolvers, "port": 53})

@@ -1,4 +1,7 @@
-"""Runs in the sandbox's directory, as `local CONTROL_FD LISTENER_FD NETWORK_FD` or `docker CONTROL_FD ID`."""
+"""A proxy's process. It runs in the sandbox's directory.
+
+Its arguments are `local CONTROL_FD LISTENER_FD NETWORK_FD`, or `docker CONTROL_FD CONTAINER PYTHON`.
+"""
 
 import resource
 import socket
@@ -35,7 +38,7 @@ def main(provider: str, control_fd: str, *where: str) -> None:
     if provider == "local":
         serve_namespace(control, *map(int, where))
     else:
-        from outlast.sandboxes.network.proxy.container import serve_container
+        from outlast.sandboxes.providers.host.docker_proxy import serve_container
 
         serve_container(control, *where)
 
