@@ -18,6 +18,7 @@ PACKAGES = {
     "bwrap": ("bubblewrap", "0.11.1"),
     "docker-compose": ("docker-compose", "5.5.1"),
     "git": ("git", "2.55.0"),
+    "gitea": ("gitea", "1.25.5"),
     "llama-server": ("llama.cpp", "9222"),
     "minio": ("minio-server", "2025.01.20.14.49.07"),
     "postgres": ("postgresql", "18.6"),
