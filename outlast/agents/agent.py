@@ -3,24 +3,23 @@
 import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, PydanticUserError, ValidationError
 
-from outlast.agents.tools.callbacks import Callback, check_callback
+from outlast.agents.field_types import wrong_type
+from outlast.agents.tools.callbacks import ABOUT_A_CALL, Callback, check_callback
 from outlast.agents.tools.definition import AnyTool, Tool, Toolset
 from outlast.agents.tools.network import request_network
 from outlast.agents.tools.web_search import WebSearch
 from outlast.core.contracts import Limits, explain
 from outlast.core.errors import OutlastError
+from outlast.manifests import Git, Manifest, Mount
 from outlast.manifests.cloneable import grants
 from outlast.models.config import Model
 from outlast.sandboxes.config import Sandbox
 from outlast.sandboxes.network.secrets import Secret
 from outlast.sandboxes.provider import Provider
-
-if TYPE_CHECKING:
-    from outlast.manifests import Git, Manifest, Mount
 
 DEFAULT_MAX_TURNS = 200
 
@@ -37,7 +36,8 @@ class CodeConversation:
 @dataclass(frozen=True, eq=False)
 class Agent:
     name: str
-    instructions: str = ""
+    instructions: str | Callback | None = ""
+    """Text, or a function that returns it before each model call. It may take `ctx` and `agent`."""
     _: KW_ONLY
     description: str = ""
     """Shown to agents that can hand off or delegate to this one."""
@@ -56,13 +56,15 @@ class Agent:
     sandbox: Sandbox | str | type[Provider] | None = None
     secrets: Sequence[str | Secret] = ()
     """Worker variables for commands. A name gives them the value, and a `Secret` only a placeholder."""
-    manifest: "Manifest | None" = None
-    """How the workspace starts, when this agent is a task's first."""
-    mountable: Sequence["str | Mount"] = ()
+    manifest: Manifest | None = None
+    """How the workspace starts, when this agent is a task's first. A later agent's adds what is missing."""
+    mountable: Sequence[str | Mount] = ()
     """`s3://` prefixes that a task's manifest may mount: read-only, unless given as a writable `Mount`."""
-    cloneable: Sequence["str | Git"] = ()
+    cloneable: Sequence[str | Git] = ()
     """Repositories that a task's `git` may name. An address that ends in `/*` covers a whole folder."""
 
+    input_guardrails: Sequence[Callback] = ()
+    """Each sees the `text` of the prompt and of people's messages, and refuses with a reason or False."""
     guardrails: Sequence[Callback] = ()
     before_tool: Callback | None = None
     after_tool: Callback | None = None
@@ -91,32 +93,38 @@ class Agent:
         if problem:
             raise OutlastError("bad_agent", f"Agent {self.name!r}: {problem}")
         for role, callback, available in [
-            ("before_tool", self.before_tool, {"ctx", "tool"}),
-            ("after_tool", self.after_tool, {"ctx", "tool", "result"}),
-            *(("a guardrail", guardrail, {"ctx", "tool"}) for guardrail in self.guardrails),
+            ("instructions", self.instructions, {"ctx", "agent"}),
+            *(("an input guardrail", guardrail, {"ctx", "text"}) for guardrail in self.input_guardrails),
+            ("before_tool", self.before_tool, ABOUT_A_CALL),
+            ("after_tool", self.after_tool, {*ABOUT_A_CALL, "result"}),
+            *(("a guardrail", guardrail, ABOUT_A_CALL) for guardrail in self.guardrails),
         ]:
-            if callback:
+            if callable(callback):
                 check_callback(callback, f"Agent {self.name!r}: {role}", available)
 
     def _problem(self) -> str | None:
+        if problem := wrong_type(self):
+            return problem
         _ = self.limits  # Raises for a limit that is not positive.
+        for option in ("approval_timeout_s", "verify_rounds", "verify_timeout_s"):
+            if (value := getattr(self, option)) is not None and not value > 0:
+                return f"`{option}` must be above 0"
         if not re.fullmatch(r"\w[\w .-]{0,63}", self.name):
             return "a name is 1 to 64 letters, digits, spaces, dots, _ or -"
-        for option in ("handoffs", "subagents", "secrets", "mountable", "cloneable", "protect"):
-            if isinstance(getattr(self, option), str):
-                return f"`{option}` takes a list"
         for glob in self.protect:
             if not isinstance(glob, str) or not re.fullmatch(r"[^\s#].*", glob) or ".." in glob.split("/"):
                 return f"{glob!r} in `protect` is no glob; give one such as 'repo/tests/**'"
         grants(self.cloneable)
-        for item in self.tools:
-            if not isinstance(item, Tool) and not hasattr(item, "tools"):
-                return f"{getattr(item, '__name__', item)!r} is not a tool; put @tool on it"
+        if self.output:
+            try:
+                self.output.model_json_schema()
+            except PydanticUserError as error:
+                return f"`output` has no JSON schema: {error.message}"
         names = [item.name for item in self.tools if isinstance(item, Tool)]
         if twice := {name for name in names if names.count(name) > 1}:
             return f"two tools are named {twice.pop()!r}"
-        if self.human_input not in ("never", "before_finishing", "always"):
-            return "`human_input` is 'never', 'before_finishing' or 'always'"
+        if self.code and (not self.uses_sandbox or self.code.max_auto_replies < 0):
+            return "a code conversation needs the shell, and `max_auto_replies` must not be negative"
         if self.code and (self.handoffs or self.subagents or not self.code.stop_word.strip()):
             return "a code conversation needs a stop word, and has no tool with which to hand off or delegate"
         if self.sandbox_config.env.keys() & set(self.secret_names):

@@ -34,7 +34,7 @@ def instructions(
     agent: Agent, programs: Sequence[str] | None = None, protected: Sequence[Sequence[str]] = ()
 ) -> str:
     """The same text at every step, so that the server can cache it."""
-    parts = [agent.instructions]
+    parts = [agent.instructions if isinstance(agent.instructions, str) else ""]
     if agent.sandbox_tools:
         facts = [
             "You work in a sandbox. Commands and relative paths start at /workspace.",

@@ -1,13 +1,25 @@
 """Tools, agents and apps as plain Python: no Temporal, no sandbox."""
 
 import sys
+from collections.abc import Callable
 from datetime import date
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
-from outlast import Agent, CodeConversation, Model, OutlastError, Prices, ToolContext, shell, tool
+from outlast import (
+    Agent,
+    CodeConversation,
+    MCPServer,
+    Model,
+    OutlastError,
+    Prices,
+    ToolContext,
+    WebSearch,
+    shell,
+    tool,
+)
 from outlast.agents.app import App
 from outlast.core.markdown import one_line
 from outlast.core.text import preview
@@ -101,9 +113,36 @@ def test_files_stay_inside_the_workspace(path, error):
         (lambda: Agent("a", tools=[print]), "put @tool on it"),
         (lambda: Agent("a", tools=[book, book]), "two tools"),
         (lambda: Agent("a", handoffs="reviewer"), "takes a list"),
+        (lambda: Agent("a", tools=book), "`tools` takes a list"),
+        (lambda: Agent("a", tools=[WebSearch]), "call it"),
+        (lambda: Agent("a", tools=[Agent("b")]), "not an Agent"),
+        (lambda: Agent("a", tools=(each for each in [book])), "not a generator"),
+        (lambda: Agent("a", ["Be brief."]), "`instructions` takes text or a function, not a list"),
+        (lambda: Agent("a", lambda wrapper: ""), "can only be given: agent, ctx"),
+        (lambda: Agent("a", input_guardrails=[lambda tool: None]), "can only be given: ctx, text"),
+        (lambda: Agent("a", guardrails=lambda: None), "`guardrails` takes a list"),
+        (lambda: Agent("a", guardrails=["No refunds."]), "a function"),
+        (lambda: Agent("a", before_tool=lambda tool, /: None), "by name"),
+        (lambda: Agent("a", output=list[str]), "a subclass of BaseModel"),
+        (lambda: Agent("a", output=Owner(name="ops")), "a subclass of BaseModel"),
+        (lambda: Agent("a", output=create_model("Odd", run=(Callable, ...))), "no JSON schema"),
+        (lambda: Agent("a", model=object()), "`model` takes a Model or text"),
+        (lambda: Agent("a", manifest={"a.txt": "text"}), "a Manifest"),
+        (lambda: Agent("a", handoffs=[book]), "text or an Agent"),
+        (lambda: Agent("a", secrets=[None]), "not None"),
+        (lambda: Agent("a", verify=["make", "test"]), "`verify` takes text"),
+        (lambda: Agent("a", verify_rounds=0), "above 0"),
+        (lambda: Agent("a", code=True), "a CodeConversation"),
+        (lambda: Agent("a", code=CodeConversation(), sandbox_tools=False), "needs the shell"),
+        (lambda: Agent("a", sandbox_tools="no"), "True or False"),
+        (lambda: Agent("a", human_input="ALWAYS"), "'always'"),
+        (lambda: Agent(None), "`name` takes text"),
+        (lambda: book.with_options(needs_approval="never"), "True or False or a function"),
+        (lambda: book.with_options(guardrails=[None]), "a function"),
+        (lambda: MCPServer(["server"], after="redact"), "`after` takes a function"),
         (lambda: Agent("a", max_turns=0), "greater than 0"),
         (lambda: App([Agent("a", max_cost=5, model="mine")]), "prices"),
-        (lambda: Agent("a", sandbox=object()), "provider"),
+        (lambda: Agent("a", sandbox=object()), "Provider"),
         (lambda: Agent("a", code=CodeConversation(), handoffs=["b"]), "hand off"),
         (lambda: App([Agent("a", handoffs=["b"])]), "No agent is named 'b'"),
         (lambda: App([Agent("a"), Agent("a")]), "Two agents"),

@@ -13,16 +13,19 @@ Callback = Callable[..., Any]
 dict, `ctx`, `tool` for the tool's name, and in an `after` hook `result`."""
 
 CALLBACK_TIMEOUT_S = 60
+ABOUT_A_CALL = frozenset({"arguments", "ctx", "tool"})
+"""What every predicate, guardrail and hook of a tool may take."""
 
 
 def check_callback(
-    callback: Callback, role: str, extras: Collection[str], declared: Collection[str] = ()
+    callback: Callback, role: str, ours: Collection[str], declared: Collection[str] = ()
 ) -> None:
     """Refuse a misspelt or ambiguous parameter when the app loads, and not when a call depends on it."""
-    ours = {"arguments", *extras}
     for name, parameter in inspect.signature(callback).parameters.items():
         if parameter.kind == parameter.VAR_KEYWORD:
             continue
+        if parameter.kind == parameter.POSITIONAL_ONLY and parameter.default is parameter.empty:
+            raise OutlastError("bad_tool", f"{role} must take `{name}` by name")
         if name in ours and name in declared:
             raise OutlastError(
                 "bad_tool", f"{role} takes `{name}`, which is also an argument; take `**kwargs`"

@@ -3,9 +3,21 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
+from typing import (
+    Any,
+    Generic,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+    runtime_checkable,
+)
 
-from outlast.agents.tools.callbacks import Callback, check_callback
+from outlast.agents.field_types import wrong_type
+from outlast.agents.tools.callbacks import ABOUT_A_CALL, Callback, check_callback
 from outlast.agents.tools.schema import Signature
 from outlast.core.errors import OutlastError
 
@@ -74,11 +86,13 @@ class Tool(Generic[P, R]):
     """May run beside other function calls of the same reply."""
 
     def __post_init__(self) -> None:
+        if problem := wrong_type(self):
+            raise OutlastError("bad_tool", f"{self.name}: {problem}")
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
             raise OutlastError("bad_tool", f"Tool name {self.name!r} must be 1 to 64 letters, digits, _ or -")
         if self.timeout_s <= 0 or (self.approval_timeout_s is not None and self.approval_timeout_s <= 0):
             raise OutlastError("bad_tool", f"{self.name}: a timeout must be above 0")
-        given = {"ctx", "tool"}
+        given = ABOUT_A_CALL
         for role, callback, available in [
             ("needs_approval", self.needs_approval, given),
             ("before", self.before, given),
@@ -101,6 +115,7 @@ class Tool(Generic[P, R]):
 AnyTool = Tool[..., Any]
 
 
+@runtime_checkable
 class Toolset(Protocol):
     """Tools that are only known at run time, such as an MCP server's."""
 

@@ -1,7 +1,7 @@
 """One agent's tools: which the model is offered, and whether a call may run."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from outlast.agents.tools import builtin, waits
-from outlast.agents.tools.callbacks import ask
+from outlast.agents.tools.callbacks import Callback, ask
 from outlast.agents.tools.context import ToolContext
 from outlast.agents.tools.definition import AnyTool, Tool, ToolError
 from outlast.core.contracts import check_nesting, explain
@@ -49,6 +49,20 @@ def parse_arguments(text: str) -> dict[str, Any]:
 
 def describe_error(error: BaseException) -> str:
     return without_secrets(str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}")
+
+
+async def refusal(guardrails: Iterable[Callback], arguments: Mapping[str, Any], **extras: Any) -> str | None:
+    """The reason of the first guardrail that refuses. One that raises an error refuses too."""
+    for guardrail in guardrails:
+        try:
+            verdict = await ask(guardrail, arguments, **extras)
+        except Outage:
+            raise
+        except Exception as error:
+            return describe_error(error) or "not allowed"
+        if verdict not in (None, True, ""):
+            return str(verdict or "not allowed")
+    return None
 
 
 class Registry:
@@ -111,15 +125,9 @@ class Registry:
         except Exception as error:
             return Refused(f"Invalid arguments for {tool.name}: {error}")
 
-        for guardrail in (*self._agent.guardrails, *tool.guardrails):
-            try:
-                verdict = await ask(guardrail, arguments, ctx=ctx, tool=tool.name)
-            except Outage:
-                raise
-            except Exception as error:
-                verdict = describe_error(error)
-            if verdict not in (None, True, ""):
-                return Refused(f"A guardrail refused this call: {verdict or 'not allowed'}")
+        guardrails = (*self._agent.guardrails, *tool.guardrails)
+        if reason := await refusal(guardrails, arguments, ctx=ctx, tool=tool.name):
+            return Refused(f"A guardrail refused this call: {reason}")
         return Allowed(tool, given, arguments, await _is_gated(tool, arguments, ctx))
 
     async def _all(self) -> dict[str, AnyTool]:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from outlast.agents.tools.callbacks import Callback, check_callback
+from outlast.agents.tools.callbacks import ABOUT_A_CALL, Callback, check_callback
 from outlast.agents.tools.definition import AnyTool, Tool, ToolError, ToolOptions
 from outlast.agents.tools.mcp.target import Target
 from outlast.core.errors import Outage, OutlastError
@@ -71,7 +71,7 @@ class MCPServer:
         callbacks = {"needs_approval": needs_approval, "before": before, "after": after, "enabled": enabled}
         for role, callback in [*callbacks.items(), *(("a guardrail", g) for g in guardrails)]:
             if callable(callback):
-                available = {"ctx", "tool", "result"} if role == "after" else {"ctx", "tool"}
+                available = {*ABOUT_A_CALL, "result"} if role == "after" else ABOUT_A_CALL
                 check_callback(callback, f"{self._target}: {role}", available)
 
         self._prefix = f"{prefix.removesuffix('_')}_" if prefix else ""
@@ -89,6 +89,8 @@ class MCPServer:
             parallel=parallel,
             timeout_s=timeout_s,
         )
+        # The server's tools are made later, so this one shows a mistake in their options now.
+        Tool(print, "MCPServer", "", {}, dict, **self._options)
         self._refresh_s = refresh_s
         self._link: Link | None = None
         self._listing: asyncio.Task[Sequence[AnyTool]] | None = None
