@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from outlast.activities.lifecycle import LifecycleActivities
-from outlast.activities.model import ModelActivities
 from outlast.activities.sandbox import SandboxActivities
 from outlast.activities.signals import SignalActivities
-from outlast.activities.tools import ToolActivities
+from outlast.activities.steps import StepActivities
 from outlast.activities.webhook import WebhookActivities
 from outlast.core.protocol import Options
 from outlast.engine.runtime import Runtime
@@ -15,8 +14,7 @@ from outlast.engine.runtime import Runtime
 GROUPS = (
     LifecycleActivities,
     SandboxActivities,
-    ModelActivities,
-    ToolActivities,
+    StepActivities,
     SignalActivities,
     WebhookActivities,
 )

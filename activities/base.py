@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import assert_never
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
+from outlast.activities.interceptor import current_attempt
 from outlast.core.error_kinds import (
     HELD_ELSEWHERE,
     NEEDS_ANOTHER_WORKER,
@@ -17,13 +19,15 @@ from outlast.core.error_kinds import (
     WRONG_WORKER,
 )
 from outlast.core.errors import Outage, OutlastError
-from outlast.core.protocol import Options, Step, StepResult
-from outlast.engine import attempts
+from outlast.core.protocol import Options, StepInput, StepResult, Wait
+from outlast.engine import outcomes
 from outlast.engine.context import StepFunction
+from outlast.engine.effects import Effects
 from outlast.engine.runtime import Runtime
 from outlast.engine.sandboxes.profile import profile_of
-from outlast.engine.session import Session
+from outlast.engine.session import Advanced, Session
 from outlast.sandboxes.guest_client import Superseded
+from outlast.storage.checkpoints.views import result_at
 
 
 @dataclass
@@ -32,28 +36,33 @@ class Activities:
     worker: str
     options: Options
 
-    async def advance(self, step: Step, run: StepFunction) -> StepResult:
+    @property
+    def effects(self) -> Effects:
+        """The door for what the running activity does itself, outside a step function."""
+        return Effects(current_attempt.get())
+
+    async def advance(self, step: StepInput, run: StepFunction) -> StepResult:
         """Join the step's work and commit it, unless an earlier attempt has."""
         with self.only_if_right_for(step):
             session, follows_on = await self.session_for(step)
             with self.joined(session):
                 try:
                     number = step.tries + activity.info().attempt
-                    result = await session.advance(run, step, number, may_be_committed=not follows_on)
+                    advanced = await session.advance(run, step, number, may_be_committed=not follows_on)
                 except asyncio.CancelledError:
-                    if len(session.attempts) == 1:
+                    if len(session.activities) == 1:
                         await session.leave()
                     raise
                 except Superseded:
                     raise Outage(SUPERSEDED, "The sandbox has moved on to a later step", 0) from None
-        return self.with_findings(session, result, step.holder)
+        return self.with_findings(session, _result_of(advanced, session), step.holder)
 
-    async def session_for(self, step: Step) -> tuple[Session, bool]:
+    async def session_for(self, step: StepInput) -> tuple[Session, bool]:
         """Also says whether the step follows on: it is a first attempt, where the last step was made.
 
         Such an attempt has nothing to look up, and was scheduled after that step was committed.
         """
-        session, attempt = self.runtime.session(step.task), _attempt()
+        session, attempt = self.runtime.session(step.task), current_attempt.get()
         is_first = step.tries + activity.info().attempt == 1 and step.holder == self.worker
         follows_on = is_first and session.head is not None and session.head.checkpoint.step == step.after
         if follows_on:
@@ -64,12 +73,12 @@ class Activities:
 
     @contextmanager
     def joined(self, session: Session) -> Iterator[None]:
-        with session.attempts.joined(_attempt()):
+        with session.activities.joined(current_attempt.get()):
             yield
         session.touch()
 
     @contextmanager
-    def only_if_right_for(self, step: Step) -> Iterator[None]:
+    def only_if_right_for(self, step: StepInput) -> Iterator[None]:
         """Pass the step on if another worker has the task, or if this one lacks what the task needs."""
         if step.holder and step.holder != self.worker:
             message = f"Passing this step to worker {step.holder}, which holds the task"
@@ -97,7 +106,7 @@ class Activities:
         agent = self.runtime.app.agents.get(result.agent)
         if agent and session.head and (checkpoint := session.head.checkpoint).step == result.step:
             last, state = checkpoint.sandbox, checkpoint.state
-            if last and last.workspace_token and checkpoint.agent != state.agent:
+            if last and not last.is_retired and checkpoint.agent != state.agent:
                 result.leaves_sandbox = last.profile != profile_of(agent, self.runtime.settings)
             is_first_reply = checkpoint.kind in ("start", "resume", "message") and result.next == "model"
             if not (last and last.step == checkpoint.step):
@@ -107,6 +116,34 @@ class Activities:
         return result
 
 
+def _result_of(advanced: Advanced, session: Session) -> StepResult:
+    """A step's outcome in the flat form that workflow history records."""
+    result = result_at(advanced.checkpoint)
+    match advanced.stopped:
+        case None:
+            # Dropping an early command costs its sandbox, so a pause waits if that has unsaved files.
+            is_costly_to_drop = session.has_early_command and result.unsaved
+            result.must_finish = is_costly_to_drop or session.calls.runs_in_parallel_after(
+                advanced.checkpoint
+            )
+        case outcomes.NeedsApproval(approvals):
+            result.asks = approvals
+        case Wait() as wait:
+            result.wait = wait
+        case outcomes.NeedsCompaction(overflowed):
+            result.next, result.overflowed = "compact", overflowed
+        case outcomes.Failed(failure):
+            result.next, result.failure = "failed", failure
+        case outcomes.NothingToSave(processes_alive):
+            result.processes_alive = result.unsaved = processes_alive
+            result.sandbox = None
+        case outcomes.NothingToRead():
+            pass
+        case unknown:
+            assert_never(unknown)
+    return result
+
+
 def passing_on(error: OutlastError) -> Outage:
     return Outage(WRONG_WORKER, f"Waiting for another worker. {error.message}")
 
@@ -114,9 +151,3 @@ def passing_on(error: OutlastError) -> Outage:
 def _non_retryable(message: str, kind: str, *details: object) -> ApplicationError:
     benign = ApplicationErrorCategory.BENIGN
     return ApplicationError(message, *details, type=kind, non_retryable=True, category=benign)
-
-
-def _attempt() -> attempts.Attempt:
-    attempt = attempts.current.get()
-    assert isinstance(attempt, attempts.Attempt), "The interceptor sets it"
-    return attempt

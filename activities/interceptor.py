@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -18,9 +19,9 @@ from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, 
 from outlast.activities.pacing import BESIDE_A_STEP, Pacing
 from outlast.core.error_kinds import INTERNAL_ERROR, SUPERSEDED, WORKER_STOPPED, WRONG_WORKER
 from outlast.core.errors import Error, Outage, OutlastError
-from outlast.core.protocol import Begin, Step
+from outlast.core.protocol import Begin, StepInput
 from outlast.core.text import mask, preview
-from outlast.engine import attempts
+from outlast.engine.activity_attempts import ActivityAttempt
 from outlast.engine.runtime import Runtime
 from outlast.sandboxes.provider import SandboxLost
 from outlast.temporal import rpc
@@ -32,6 +33,8 @@ LONGEST_BACKOFF_S = 60
 LONGEST_PASS_ON_S = 10
 MAX_UNEXPECTED_ERRORS = 8
 """How often one step may fail in a way that is not a known outage before the task does."""
+
+current_attempt: ContextVar[ActivityAttempt] = ContextVar("current_attempt")
 
 _NOT_OURS = "The step is no longer this worker's"
 _Failure = partial(ApplicationError, category=ApplicationErrorCategory.BENIGN)
@@ -48,12 +51,12 @@ class ActivityInterceptor(Interceptor):
 
     async def supervise(self, start: Callable[[], Awaitable[Any]], argument: object) -> Any:
         timeout = activity.info().heartbeat_timeout
-        attempt = attempts.Attempt(
+        attempt = ActivityAttempt(
             _ask_temporal, safe_for_s=timeout.total_seconds() / 2 if timeout else math.inf
         )
-        attempts.current.set(attempt)
+        current_attempt.set(attempt)
         interval_s = timeout.total_seconds() / BEATS_PER_TIMEOUT if timeout else None
-        if isinstance(argument, Begin | Step) and activity.info().activity_type not in BESIDE_A_STEP:
+        if isinstance(argument, Begin | StepInput) and activity.info().activity_type not in BESIDE_A_STEP:
             start = partial(self._pacing.run, argument.task, activity.info().activity_type, start)
         work = asyncio.ensure_future(start())
         shutdown = asyncio.ensure_future(activity.wait_for_worker_shutdown())
@@ -64,7 +67,7 @@ class ActivityInterceptor(Interceptor):
                 if work.done():
                     return work.result()
                 if shutdown.done():
-                    attempt.in_doubt = True  # So that nothing starts early.
+                    attempt.in_doubt = True  # A worker that is stopping starts no step early.
                     self._hand_over(argument)
                 attempt.note_heartbeat()
                 activity.heartbeat()
@@ -85,7 +88,7 @@ class ActivityInterceptor(Interceptor):
     def _hand_over(self, argument: object) -> None:
         """Only a call that may not be repeated is worth a wait. A command goes on in its sandbox."""
         message = "The worker is shutting down"
-        if not isinstance(argument, Step):
+        if not isinstance(argument, StepInput):
             raise Outage(WORKER_STOPPED, message, retry_after=0)
         session = self._runtime.sessions.get(argument.task)
         if not (session and session.calls.at_risk):

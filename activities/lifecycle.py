@@ -10,11 +10,9 @@ from outlast.activities.base import Activities, passing_on
 from outlast.core.contracts import Failure, Status, WorkspaceRef
 from outlast.core.error_kinds import NEEDS_ANOTHER_WORKER
 from outlast.core.errors import OutlastError
-from outlast.core.protocol import Begin, Begun, Step, StepResult
+from outlast.core.protocol import Begin, Begun, StepInput, StepResult
 from outlast.core.queues import project_queue
-from outlast.engine import signals
-from outlast.engine.attempts import ensure_current
-from outlast.engine.steps import begin, end
+from outlast.engine import begin, end, signals
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import Upgrade
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -41,11 +39,11 @@ class LifecycleActivities(Activities):
             return Begun(result=result, options=self.options, title=title)
 
     @activity.defn
-    async def end_task(self, step: Step) -> Status:
+    async def end_task(self, step: StepInput) -> Status:
         with self.only_if_right_for(step):
             session, follows_on = await self.session_for(step)
             with self.joined(session):
-                return await end.end(self.runtime, step, may_be_committed=not follows_on)
+                return await end.end(self.runtime, step, self.effects, may_be_committed=not follows_on)
 
     @activity.defn
     async def read_result(self, ended: WorkspaceRef) -> list[Any]:
@@ -57,19 +55,20 @@ class LifecycleActivities(Activities):
 
     async def _begin(self, start: Begin) -> Begun:
         if start.task in self.runtime.sessions:  # A terminated run had no chance to close it.
-            await ensure_current()
-            await self.runtime.close_session(start.task)
+            await self.effects.perform(self.runtime.close_session, start.task)
         session = self.runtime.session(start.task)
         with self.joined(session):
             if not start.input.stored:  # `Client.resume` does this itself.
                 await signals.store_from_earlier_runs(activity.client(), session.task_store, start.run)
             (head, upgrade), messages = await asyncio.gather(
-                begin.begin(self.runtime, session, start),
+                begin.begin(self.runtime, session, start, self.effects),
                 asyncio.to_thread(MessageLog(session.task_store).count),
             )
             checkpoint, request = head.checkpoint, head.request
             unread = bool(start.input.say) or messages > checkpoint.state.messages_read
-            session.begin_at(head, hold=start.hold or unread or upgrade is not None)
+            if start.hold or unread or upgrade:
+                session.stop_early_starts(checkpoint.step)
+            session.begin_at(head)
         ended = (
             await asyncio.to_thread(session.task_store.end, checkpoint.step - 1) if checkpoint.step else None
         )

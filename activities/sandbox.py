@@ -1,45 +1,40 @@
 """A sandbox's start, restore, save and release. A tool step replaces a lost one by itself."""
 
-from contextlib import suppress
-
 from temporalio import activity
 
 from outlast.activities.base import Activities
-from outlast.core.protocol import Step, StepResult
+from outlast.core.protocol import StepInput, StepResult
 from outlast.engine.sandboxes.overlays import overlays_at
 from outlast.engine.steps import save
-from outlast.sandboxes.guest_client import Stale, Superseded
 from outlast.storage.checkpoints.views import result_at
 
 
 class SandboxActivities(Activities):
     @activity.defn
-    async def start_sandbox(self, step: Step) -> StepResult:
+    async def start_sandbox(self, step: StepInput) -> StepResult:
         with self.only_if_right_for(step):
             session, _ = await self.session_for(step)
             with self.joined(session):
                 head = await session.load(step.after)
                 agent = self.runtime.app.agent(head.checkpoint.state.sandbox_agent)
                 result = result_at(head.checkpoint)
-                result.sandbox, is_new = await session.sandbox.start(head, agent)
+                result.sandbox, is_new = await session.sandbox.start(head, agent, self.effects)
         overlays = overlays_at(head.checkpoint, agent, in_new_sandbox=True)
         has_content = head.checkpoint.workspace.files or overlays or agent.sandbox_config.setup
         result.needs_restore, result.worker = is_new and bool(has_content), self.worker
         return result
 
     @activity.defn
-    async def restore_workspace(self, step: Step) -> None:
+    async def restore_workspace(self, step: StepInput) -> None:
         with self.only_if_right_for(step):
             session, _ = await self.session_for(step)
-            # If the sandbox holds something else, the tool step makes a new one.
-            with self.joined(session), suppress(Stale, Superseded):
+            with self.joined(session):
                 head = await session.load(step.after)
-                await session.sandbox.restore(
-                    head, self.runtime.app.agent(head.checkpoint.state.sandbox_agent)
-                )
+                agent = self.runtime.app.agent(head.checkpoint.state.sandbox_agent)
+                await session.sandbox.restore(head, agent, self.effects)
 
     @activity.defn
-    async def save_sandbox(self, step: Step) -> StepResult:
+    async def save_sandbox(self, step: StepInput) -> StepResult:
         result = await self.advance(step, save.save)
         session = self.runtime.sessions.get(step.task)
         if handle := session and session.sandbox.handle:
@@ -47,12 +42,12 @@ class SandboxActivities(Activities):
         return result
 
     @activity.defn
-    async def release_sandbox(self, step: Step) -> None:
+    async def release_sandbox(self, step: StepInput) -> None:
         with self.only_if_right_for(step):
             session, _ = await self.session_for(step)
             with self.joined(session):
                 await session.drop_work()
                 checkpoint = (await session.load(step.after)).checkpoint
                 agent = self.runtime.app.agents.get(checkpoint.state.sandbox_agent)
-                await session.sandbox.remove(checkpoint, agent, for_good=False)
+                await session.sandbox.remove(checkpoint, agent, self.effects, for_good=False)
             await self.runtime.close_session(step.task)

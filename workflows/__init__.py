@@ -5,10 +5,9 @@ from temporalio import workflow
 # Temporal's sandbox reloads these modules for each run. What they import is loaded only once.
 with workflow.unsafe.imports_passed_through():
     import outlast.activities.lifecycle
-    import outlast.activities.model
     import outlast.activities.sandbox
     import outlast.activities.signals
-    import outlast.activities.tools
+    import outlast.activities.steps
     import outlast.activities.webhook
     import outlast.core.contracts
     import outlast.core.error_kinds

@@ -11,7 +11,7 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from outlast.activities.signals import SignalActivities
-from outlast.activities.tools import ToolActivities
+from outlast.activities.steps import StepActivities
 from outlast.core.contracts import Approval, Decided, Decision, Failure, Verdict, explain
 from outlast.core.error_kinds import BAD_EDIT, UNKNOWN_APPROVAL
 from outlast.core.protocol import EditCheck, Inbox, Run, RunState
@@ -122,7 +122,7 @@ class Approvals:
         summary = f"check edit: {approval.tool}"
         try:
             problem = await call(
-                ToolActivities.vet_edit, edit, summary, options, attempts=VET_ATTEMPTS, timeout=VET_TIMEOUT
+                StepActivities.vet_edit, edit, summary, options, attempts=VET_ATTEMPTS, timeout=VET_TIMEOUT
             )
         except ActivityError as error:
             problem = f"They could not be checked: {error.cause}"

@@ -13,7 +13,7 @@ from temporalio.exceptions import TimeoutError as TimedOut
 
 from outlast.core.error_kinds import HELD_ELSEWHERE, WORKER_RESTARTED, WORKER_STOPPED, WRONG_WORKER
 from outlast.core.markdown import one_line
-from outlast.core.protocol import Options, RunState, Step
+from outlast.core.protocol import Options, RunState, StepInput
 from outlast.core.queues import holder_queue
 
 T = TypeVar("T")
@@ -49,7 +49,11 @@ async def call(
 
 
 async def call_holder(
-    activity: Callable[[Any, Step], Awaitable[T]], step: Step, summary: str, state: RunState, **limits: Any
+    activity: Callable[[Any, StepInput], Awaitable[T]],
+    step: StepInput,
+    summary: str,
+    state: RunState,
+    **limits: Any,
 ) -> T:
     """Run a step on the worker that has the task's session, for as long as that worker lives.
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from temporalio import workflow
 
-from outlast.core.protocol import Inbox, RunState
+from outlast.core.protocol import Inbox, RunState, next_step
 from outlast.workflows.children import Children
 from outlast.workflows.state import decision_on_next_call, has_unread, history_is_full, holds_sandbox, is_over
 from outlast.workflows.steps import Steps
@@ -34,16 +34,9 @@ class Loop:
         while not is_over(state, inbox) and state.last.handoffs == handoffs:
             if self._is_blocked():
                 await self._wait()
-            elif state.last.next == "tool":
-                await steps.run_tool()
-            elif has_unread(state, inbox) and not state.batch:  # A message waits for the attempts' result.
-                await steps.read_messages()
-            elif state.last.next == "attempts":
-                await steps.run_attempts()
-            elif state.last.next == "compact":
-                await steps.compact()
             else:
-                await steps.call_model()
+                # While attempts are at work, a message waits for their result.
+                await steps.run(next_step(state.last, has_unread(state, inbox) and not state.batch))
             self._children.start_wanted()
             if state.last.leaves_sandbox:
                 await steps.save_sandbox()

@@ -9,11 +9,10 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
-from outlast.activities.model import ModelActivities
 from outlast.activities.sandbox import SandboxActivities
 from outlast.activities.signals import SignalActivities
-from outlast.activities.tools import ToolActivities
-from outlast.core.protocol import Inbox, RunState, Step, StepResult
+from outlast.activities.steps import StepActivities
+from outlast.core.protocol import Inbox, RunState, StepInput, StepName, StepResult
 from outlast.workflows.dispatch import call_holder, cancel_and_wait, raise_if_cancelled
 from outlast.workflows.state import decision_on_next_call, has_unread, holds_sandbox
 
@@ -27,19 +26,30 @@ class Steps:
         self._opening: asyncio.Task[None] | None = None
         self._timer: asyncio.Task[None] | None = None
 
+    async def run(self, name: StepName | None) -> None:
+        assert name, "A task that has no next step has ended, or is waiting"
+        steps = {
+            "call_model": self.call_model,
+            "run_tool": self.run_tool,
+            "compact": self.compact,
+            "read_messages": self.read_messages,
+            "run_attempts": self.run_attempts,
+        }
+        await steps[name]()
+
     async def call_model(self) -> None:
         last = self._state.last
         self._open_sandbox_early()
         summary = f"model: {last.agent}, turn {last.usage.turns + 1}"
-        await self._take(ModelActivities.call_model, summary, self._step(), timeout=LONGEST_REPLY)
+        await self._take(StepActivities.call_model, summary, self._step(), timeout=LONGEST_REPLY)
 
     async def compact(self) -> None:
         step, summary = self._step(overflowed=self._state.last.overflowed), "model: compact the conversation"
-        await self._take(ModelActivities.compact, summary, step, timeout=LONGEST_REPLY)
+        await self._take(StepActivities.compact, summary, step, timeout=LONGEST_REPLY)
 
     async def read_messages(self) -> None:
         received = await self._all_stored()
-        await self._take(SignalActivities.read_messages, "message: read", self._step(hold=self._inbox.paused))
+        await self._take(StepActivities.read_messages, "message: read", self._step(hold=self._inbox.paused))
         self._state.read = received
 
     async def run_tool(self) -> None:
@@ -64,13 +74,13 @@ class Steps:
             children=[state.children[child].child for child in state.batch],
         )
         await self._take(
-            ToolActivities.run_tool, f"ask for approval: {call.summary}" if asking else call.summary, step
+            StepActivities.run_tool, f"ask for approval: {call.summary}" if asking else call.summary, step
         )
 
     async def run_attempts(self) -> None:
         children = [self._state.children[child].child for child in self._state.batch]
         summary = "attempts: keep the best" if children else "attempts: prepare"
-        await self._take(ToolActivities.run_attempts, summary, self._step(children=children))
+        await self._take(StepActivities.run_attempts, summary, self._step(children=children))
 
     async def save_sandbox(self) -> None:
         """Checkpoint what background processes and temporary directories hold. Keeps the call's wait."""
@@ -140,9 +150,9 @@ class Steps:
 
     async def _take(
         self,
-        activity: Callable[[Any, Step], Awaitable[StepResult]],
+        activity: Callable[[Any, StepInput], Awaitable[StepResult]],
         summary: str,
-        step: Step,
+        step: StepInput,
         waits: bool = False,
         **limits: Any,
     ) -> None:
@@ -159,7 +169,7 @@ class Steps:
             result.wait, result.leaves_sandbox = last.wait, last.leaves_sandbox
         self._move_to(result)
 
-    async def _hold_on_input(self, step: Step) -> None:
+    async def _hold_on_input(self, step: StepInput) -> None:
         """Tell the worker of a pause or a message at once, before it starts the step after this one early."""
         inbox, received = self._inbox, self._inbox.received
         await workflow.wait_condition(lambda: inbox.paused or inbox.received > received)
@@ -178,10 +188,10 @@ class Steps:
         self._changed()
         raise_if_cancelled()
 
-    def _step(self, **fields: Any) -> Step:
+    def _step(self, **fields: Any) -> StepInput:
         state, inbox = self._state, self._inbox
         fields.setdefault("hold", inbox.paused or has_unread(state, inbox))
-        return Step(task=state.task, after=state.last.step, store=state.options.store, **fields)
+        return StepInput(task=state.task, after=state.last.step, store=state.options.store, **fields)
 
     def _move_to(self, result: StepResult) -> None:
         state, key = self._state, result.call.key if result.call else None

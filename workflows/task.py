@@ -35,7 +35,7 @@ from outlast.core.protocol import (
     Inbox,
     Options,
     RunState,
-    Step,
+    StepInput,
     StepResult,
 )
 from outlast.workflows.dispatch import call, call_holder, raise_if_cancelled, uninterrupted
@@ -148,7 +148,7 @@ class AgentTask(TaskHandlers):
         update = {"state": ended, "error": failure, "sandbox": None, "doing": None}
         status = self.status().model_copy(update=update)
         if self._begun or not (failure and failure.kind in NOT_IN_STORE):
-            step = Step(task=state.task, after=state.last.step, store=state.options.store)
+            step = StepInput(task=state.task, after=state.last.step, store=state.options.store)
             step.state, step.failure, step.children = ended, failure, status.children
             # Only the store has the result. Any other outcome is known here, and need not wait for it.
             attempts = 0 if ended == "completed" else END_ATTEMPTS

@@ -24,6 +24,8 @@ from outlast.core.contracts import (
 )
 
 Next = Literal["model", "tool", "compact", "input", "done", "failed"]
+StepName = Literal["call_model", "run_tool", "compact", "read_messages", "run_attempts"]
+_STEP_FOR: dict[str, StepName] = {"model": "call_model", "compact": "compact", "attempts": "run_attempts"}
 
 WORKFLOW_TASK_TIMEOUT = timedelta(seconds=5)
 """Half of Temporal's default, so that a worker that dies inside a workflow task is replaced as quickly."""
@@ -115,7 +117,19 @@ class StepResult(Wire):
     overflowed: bool = False
 
 
-class Step(Wire):
+def next_step(last: StepResult, has_unread: bool = False) -> StepName | None:
+    """The one rule for which step comes next. The workflow follows it, and a session's early start too.
+
+    None if the task has ended, or has to wait for a person's message.
+    """
+    if last.next == "tool":
+        return "run_tool"  # A reply's calls get their results before anything else enters the conversation.
+    if has_unread:
+        return "read_messages"
+    return _STEP_FOR.get(last.next)
+
+
+class StepInput(Wire):
     """An activity's input: go on from checkpoint `after`."""
 
     model_config = ConfigDict(extra="allow")  # The activity passes a newer release's step on.

@@ -1,55 +1,64 @@
-"""What a step is given, and what it gives back."""
+"""All that a step is given. It knows nothing of the session that runs it, or of Temporal."""
 
-import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from outlast.agents.agent import Agent
+from outlast.agents.app import App
 from outlast.agents.tools.context import ToolContext
 from outlast.agents.tools.files import Files, Stored
 from outlast.agents.tools.registry import Registry
 from outlast.core.contracts import Decided, Usage
-from outlast.core.protocol import Step, StepResult
+from outlast.core.protocol import StepInput
+from outlast.core.settings import Settings
 from outlast.core.text import preview
+from outlast.core.workers import WorkerInfo
+from outlast.engine.charges import Charges
+from outlast.engine.effects import Effects
+from outlast.engine.in_flight import InFlightCalls
+from outlast.engine.outcomes import StepOutcome
+from outlast.engine.sandboxes.commands import Commands
+from outlast.engine.sandboxes.task_sandbox import TaskSandbox
+from outlast.engine.telemetry.tracer import Tracer
 from outlast.engine.workspace import StoredWorkspace
+from outlast.models.client import Models
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
 from outlast.storage.checkpoints.records import Checkpoint, StepKind, TaskState, now
-from outlast.storage.checkpoints.views import result_at
-from outlast.storage.snapshots import Snapshot
+from outlast.storage.snapshots import Snapshot, Snapshots
+from outlast.storage.stores.base import Store
 
-if TYPE_CHECKING:
-    from outlast.engine.runtime import Runtime
-    from outlast.engine.session import Session
-
-StepOutcome = Checkpoint | StepResult
-"""The checkpoint to commit, or else what the workflow has to do first, such as asking for approval."""
 StepFunction = Callable[["StepContext"], Awaitable[StepOutcome]]
+
+
+class Services(Protocol):
+    """What steps use of their worker."""
+
+    app: App
+    settings: Settings
+    models: Models
+    snapshots: Snapshots
+    tracer: Tracer
+    other_workers: Callable[[], Awaitable[list[WorkerInfo]]]
 
 
 @dataclass(eq=False)
 class StepContext:
     """The step after `head`. It may start before `head` is committed, and may then be dropped."""
 
-    runtime: "Runtime"
-    session: "Session"
     head: LoadedCheckpoint
-    input: Step
-    attempt: int = 1
+    input: StepInput
+    effects: Effects
+    calls: InFlightCalls
+    charges: Charges
+    _services: Services
+    _sandbox: TaskSandbox
+    activity_attempt: int = 1
     started: datetime = field(default_factory=now)
-    is_wanted: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set once the step's activity has joined it."""
     counted: Usage = field(default_factory=Usage)
-    """The charges that this step's checkpoint includes. They go back to the session if it is dropped."""
-
-    async def confirmed(self) -> None:
-        """Wait until the parent is committed and the workflow has asked for this step.
-
-        Nothing but a model request may reach outside the sandbox before that.
-        """
-        await self.is_wanted.wait()
+    """The charges that this step's checkpoint includes. They go back to `charges` if it is dropped."""
 
     @property
     def parent(self) -> Checkpoint:
@@ -69,41 +78,66 @@ class StepContext:
 
     @property
     def decision(self) -> Decided | None:
-        """On the step's call."""
+        """A person's decision on the step's call, if it needed one."""
         return self.input.decision
 
     @property
-    def agent(self) -> Agent:
-        return self.runtime.app.agent(self.state.agent)
+    def app(self) -> App:
+        return self._services.app
 
     @property
-    def sandbox_agent(self) -> Agent:
-        return self.runtime.app.agent(self.state.sandbox_agent)
+    def agent(self) -> Agent:
+        return self.app.agent(self.state.agent)
 
     @property
     def registry(self) -> Registry:
-        return self.runtime.app.registry(self.state.agent)
+        return self.app.registry(self.state.agent)
+
+    @property
+    def settings(self) -> Settings:
+        return self._services.settings
+
+    @property
+    def models(self) -> Models:
+        return self._services.models
+
+    @property
+    def store(self) -> Store:
+        return self.head.task_store.store
+
+    @property
+    def snapshots(self) -> Snapshots:
+        return self._services.snapshots
+
+    @property
+    def tracer(self) -> Tracer:
+        return self._services.tracer
+
+    @property
+    def sandbox(self) -> Commands:
+        return Commands(self._sandbox, self.calls, self.effects, self.app, self.head, self.decision)
+
+    async def other_workers(self) -> list[WorkerInfo]:
+        return await self._services.other_workers()
 
     def tool_context(self, call: str = "", workspace: Stored | None = None) -> ToolContext:
-        stored = workspace or StoredWorkspace(self.runtime.snapshots, self.task, self.parent.workspace)
+        stored = workspace or StoredWorkspace(self.snapshots, self.task, self.parent.workspace)
         return ToolContext(
             task_id=self.task,
             agent=self.state.agent,
-            idempotency_key=self.call_digest(call),
+            idempotency_key=hashlib.sha256(f"{self.state.nonce}/{self.task}/{call}".encode()).hexdigest()[
+                :32
+            ],
             deps=self.agent.deps,
             context=self.head.request.context,
             files=Files(stored, [mount.path for mount in self.state.mounts]),
         )
 
-    def call_digest(self, call: str) -> str:
-        """The same for every attempt at one call, and different for every other call of any task."""
-        return hashlib.sha256(f"{self.state.nonce}/{self.task}/{call}".encode()).hexdigest()[:32]
-
     def checkpoint(self, kind: StepKind, summary: str, state: TaskState, **fields: Any) -> Checkpoint:
         """The step's checkpoint. It has the parent's files and sandbox, unless `fields` has others."""
-        parent, self.counted = self.parent, self.session.charges.take()
-        spent = self.counted + self.session.charges.stored(parent.step).usage
-        # Calls that ran side by side count each second once.
+        parent, self.counted = self.parent, self.charges.take()
+        spent = self.counted + self.charges.stored(parent.step).usage
+        # A call that ran in parallel began before its parent ended, and the parent has counted that time.
         seconds = max(0.0, (now() - max(self.started, parent.at)).total_seconds())
         inherited = {name: getattr(parent, name) for name in ("workspace", "home", "sandbox", "run")}
         if kind == "resume" or state.handoffs > parent.state.handoffs:
@@ -120,16 +154,12 @@ class StepContext:
         )
         return self._with_layers(checkpoint)
 
-    def unfinished(self, **found: Any) -> StepResult:
-        """For a step that commits nothing."""
-        return result_at(self.parent).model_copy(update=found)
-
     def _with_layers(self, checkpoint: Checkpoint) -> Checkpoint:
         """Embeds the snapshots' small layers in the checkpoint, so that most steps are one write."""
         key, layers = self.head.task_store.step_key(checkpoint.step), dict[str, str]()
 
         def embed(snapshot: Snapshot) -> Snapshot:
-            snapshot, added = self.runtime.snapshots.embed(snapshot, key)
+            snapshot, added = self.snapshots.embed(snapshot, key)
             layers.update(added)
             return snapshot
 

@@ -13,7 +13,7 @@ from outlast.core.protocol import Options
 from outlast.engine import webhooks
 from outlast.engine.runtime import Runtime
 from outlast.engine.sandboxes.network import Networks
-from outlast.engine.sandboxes.sweep import Sweeper
+from outlast.engine.sweep import Sweeper
 from outlast.sandboxes.provider import Provider
 from outlast.sandboxes.registry import Providers
 from outlast.temporal import rpc

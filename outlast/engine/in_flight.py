@@ -2,23 +2,28 @@
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from outlast.agents import prompts
+from outlast.agents.tools.context import ToolContext
+from outlast.agents.tools.files import Stored
 from outlast.agents.tools.registry import Allowed
 from outlast.core.contracts import Decided
 from outlast.core.errors import Outage
 from outlast.core.faults import fault_point
-from outlast.engine.attempts import ensure_current
-from outlast.storage.checkpoints.records import CallResult, CallStarted, TaskState
+from outlast.engine.effects import Effects
+from outlast.engine.functions import call_function, wait_for_turn
+from outlast.engine.workspace import StoredWorkspace
+from outlast.storage.checkpoints.records import CallResult, CallStarted, Checkpoint, TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.views import call_key, side_by_side
-from outlast.storage.snapshots import Snapshot
+from outlast.storage.snapshots import Snapshot, Snapshots
 
 UNKNOWN = CallResult(text=prompts.OUTCOME_UNKNOWN, is_error=True, outcome="unknown")
 MAX_STARTS = 4
-"""On how many workers an idempotent call may start without a result. It may be what kills them."""
+"""How many workers may die in one idempotent call before it is given up as the likely cause."""
 MAX_OUTAGES = 6
 """How often an idempotent call may raise `Outage` before the model is told."""
 
@@ -29,8 +34,8 @@ class InFlightCall:
     screened: Allowed | None = None
     running: "asyncio.Future[CallResult] | None" = None
     outages: int = 0
-    ahead: "asyncio.Future[CallResult | None] | None" = None
-    """For a call that runs beside an earlier one: all of it, hooks too. It gives None to wait its turn."""
+    in_parallel: "asyncio.Future[CallResult | None] | None" = None
+    """The result of a call that was started in parallel, with its hooks run. None if it must run in order."""
     turn: "asyncio.Future[Snapshot]" = field(default_factory=asyncio.Future)
     """The workspace as the calls before it leave it."""
 
@@ -42,8 +47,8 @@ class InFlightCalls:
     and nothing becomes unknown.
     """
 
-    def __init__(self, task_store: TaskStore) -> None:
-        self._task_store = task_store
+    def __init__(self, task_store: TaskStore, snapshots: Snapshots) -> None:
+        self._task_store, self._snapshots = task_store, snapshots
         self._calls: dict[str, InFlightCall] = {}
 
     def __bool__(self) -> bool:
@@ -52,34 +57,58 @@ class InFlightCalls:
     def __getitem__(self, key: str) -> InFlightCall:
         return self._calls.get(key) or self._calls.setdefault(key, InFlightCall())
 
-    async def claim(self, key: str, step: int, owner: str, decision: Decided | None) -> bool:
+    async def claim(
+        self, effects: Effects, key: str, step: int, owner: str, decision: Decided | None
+    ) -> bool:
         """Mark the call as started. Returns whether `owner` is the one who may start it."""
-        fault_point("call.before_mark", step)
-        started = CallStarted(owner=owner, decision=decision)
-        mark = await asyncio.to_thread(self._task_store.add_call_started, key, started)
+
+        async def mark() -> CallStarted:
+            fault_point("call.before_mark", step)
+            started = CallStarted(owner=owner, decision=decision)
+            return await asyncio.to_thread(self._task_store.add_call_started, key, started)
+
+        stored = await effects.perform(mark)
         fault_point("call.marked", step)
-        return mark.owner == owner
+        return stored.owner == owner
 
     async def run(
         self,
+        effects: Effects,
         key: str,
         step: int,
         screened: Allowed,
         decision: Decided | None,
-        start: Callable[[], Awaitable[CallResult]],
+        tool_context: Callable[[Stored], ToolContext],
+        workspace: Snapshot | None,
     ) -> CallResult:
+        """Run a function tool, or join it. With no `workspace`, it waits for its turn to use any file."""
         call = self[key]
+
+        async def call_once() -> CallResult:
+            deadline = asyncio.timeout(screened.tool.timeout_s)
+            base = partial(wait_for_turn, call.turn, deadline) if workspace is None else workspace
+            files = StoredWorkspace(self._snapshots, self._task_store.task, base)
+            result = await call_function(screened, files, deadline, tool_context)
+            fault_point("call.returned", step)
+            return result
+
+        async def start_or_join() -> CallResult:
+            call.running = call.running or asyncio.ensure_future(call_once())
+            return await self._result_of(call)
+
         call.screened = screened
         # An idempotent call is marked too, or one that is cut off and not repeated would pass for never run.
-        if not (call.running or await self.claim(key, step, call.owner, decision)):
+        if not (call.running or await self.claim(effects, key, step, call.owner, decision)):
             if stored := await asyncio.to_thread(self._task_store.call_result, key):
                 return stored
             if not screened.tool.idempotent:
                 return UNKNOWN
             if not await asyncio.to_thread(self._claim_another_start, key, call.owner):
                 return UNKNOWN.but(text=prompts.kept_killing_workers(MAX_STARTS))
-        await ensure_current()
-        call.running = call.running or asyncio.ensure_future(start())
+        return await effects.perform(start_or_join)
+
+    async def _result_of(self, call: InFlightCall) -> CallResult:
+        assert call.running
         try:
             return await asyncio.shield(call.running)
         except Outage as outage:
@@ -105,10 +134,13 @@ class InFlightCalls:
         call = self._calls.get(key)
         return call.screened if call and call.running else None
 
-    def has_started(self, state: TaskState) -> bool:
-        """Whether the next call is already under way beside an earlier one."""
-        call = self._calls.get(call_key(state, state.pending[0])) if state.next == "tool" else None
-        return call is not None and call.ahead is not None
+    def runs_in_parallel_after(self, checkpoint: Checkpoint) -> bool:
+        """Whether the next call already runs in parallel with the one that `checkpoint` ends."""
+        state = checkpoint.state
+        if checkpoint.kind != "tool" or state.next != "tool":
+            return False
+        call = self._calls.get(call_key(state, state.pending[0]))
+        return call is not None and call.in_parallel is not None
 
     @property
     def running(self) -> bool:
@@ -129,7 +161,7 @@ class InFlightCalls:
         """The task's run has ended. Async tools are cancelled; a thread cannot be."""
         calls, self._calls = self._calls, {}
         for call in calls.values():
-            for future in (call.running, call.ahead):
+            for future in (call.running, call.in_parallel):
                 if future:
                     future.cancel()
 

@@ -7,13 +7,17 @@ from collections.abc import Awaitable, Callable
 from outlast.agents.app import App
 from outlast.core.settings import Settings
 from outlast.core.workers import WorkerInfo
+from outlast.engine.early_start import early_step
 from outlast.engine.sandboxes.manager import SandboxManager
 from outlast.engine.sandboxes.network import Networks
+from outlast.engine.sandboxes.task_sandbox import TaskSandbox
 from outlast.engine.session import Session
 from outlast.engine.telemetry.tracer import Tracer
 from outlast.models.client import Models
 from outlast.sandboxes.registry import Providers
+from outlast.storage.checkpoints.loaded import LoadedCheckpoint
 from outlast.storage.checkpoints.records import Checkpoint
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshots
 from outlast.storage.stores.base import Store
 
@@ -45,9 +49,8 @@ class Runtime:
         """The least recently used first. Losing one costs only a reload."""
 
     def session(self, task: str) -> Session:
-        session = self.sessions[task] = (
-            self.sessions.pop(task) if task in self.sessions else Session(self, task)
-        )
+        session = self.sessions.pop(task) if task in self.sessions else self._new_session(task)
+        self.sessions[task] = session
         session.touch()
         return session
 
@@ -59,8 +62,10 @@ class Runtime:
         """Close those that are idle, and then the least recently used until the rest fit in memory."""
         size = sum(session.size + SESSION_OVERHEAD_BYTES for session in self.sessions.values())
         for task, session in list(self.sessions.items()):
+            if self.sessions.get(task) is not session:
+                continue  # A resume has replaced it while an earlier one was being closed.
             idle_s = time.monotonic() - session.used_at
-            if session.attempts or session.calls.running or (session.calls and idle_s < IDLE_WITH_CALLS_S):
+            if session.activities or session.calls.running or (session.calls and idle_s < IDLE_WITH_CALLS_S):
                 continue
             if idle_s > IDLE_S or size > self.settings.max_session_bytes:
                 size -= session.size + SESSION_OVERHEAD_BYTES
@@ -70,6 +75,15 @@ class Runtime:
         """Drop connections. Sandboxes and their commands go on, for the next worker."""
         await asyncio.gather(*map(self.close_session, list(self.sessions)))
         await asyncio.gather(self.models.close(), self.app.close())
+
+    def _new_session(self, task: str) -> Session:
+        sandbox = TaskSandbox(self.sandboxes, task)
+        return Session(TaskStore(self.store, task), self, sandbox, early_step, self._report_commit)
+
+    def _report_commit(self, parent: LoadedCheckpoint, checkpoint: Checkpoint) -> None:
+        self.on_commit(parent.checkpoint, checkpoint)
+        if checkpoint.state.handoffs > parent.checkpoint.state.handoffs:
+            self.tracer.agent_ended(parent)
 
 
 async def _no_workers() -> list[WorkerInfo]:

@@ -1,71 +1,132 @@
-"""All that a worker holds of one task.
+"""All that a worker holds of one task, and the order in which its steps run and are committed.
 
-A step's work belongs to the session, and its activity joins that work. So a retry, a handover and an early
-start are one mechanism: the activity finds the work under way, or finished, or starts it. Only the activity
-commits, so a checkpoint is never written for a step that the workflow has not asked for.
+A step's work belongs to the session, and the step's activity only joins it. So a retry and an early start are
+one mechanism: the activity finds the work under way, or finished, or starts it.
+
+These invariants hold in every order of events. `tests/engine/test_session.py` tries random ones.
+
+1. Only an activity commits. No checkpoint is written for a step that the workflow has not asked for.
+2. A step is committed on the parent that it ran on. When another worker's checkpoint wins, all work that
+   builds on ours is dropped.
+3. Work is joined only by an activity that asks for the same step function, parent and decision. Any other
+   request drops it, together with the work that started early behind it.
+4. A step has no effect outside the sandbox until its parent is committed and its activity has come.
+5. After `stop_early_starts(n)`, no step starts early until the workflow asks for one later than step n.
+6. Each charge is counted once: by the checkpoint that took it, or by a later one if that was dropped.
 """
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Literal, NamedTuple
 
 from outlast.core.contracts import Usage
 from outlast.core.error_kinds import SUPERSEDED
 from outlast.core.errors import Error, Outage
 from outlast.core.faults import fault_point
-from outlast.core.protocol import Step, StepResult
-from outlast.engine import attempts
+from outlast.core.protocol import StepInput
+from outlast.engine.activity_attempts import JoinedAttempts
 from outlast.engine.charges import Charges
-from outlast.engine.context import StepContext, StepFunction, StepOutcome
+from outlast.engine.context import Services, StepContext, StepFunction
+from outlast.engine.effects import Effects
 from outlast.engine.in_flight import InFlightCalls
+from outlast.engine.outcomes import NoCheckpoint, StepOutcome
 from outlast.engine.sandboxes.task_sandbox import TaskSandbox
-from outlast.engine.steps.model import call_model
-from outlast.engine.steps.tool import run_tool
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint, load
 from outlast.storage.checkpoints.records import Checkpoint
 from outlast.storage.checkpoints.task_store import TaskStore
-from outlast.storage.checkpoints.views import result_at
 
-if TYPE_CHECKING:
-    from outlast.engine.runtime import Runtime
+Standing = Literal["committed", "confirmed", "early"]
+"""How sure a checkpoint is. It is stored; or its activity is about to store it; or none has come yet."""
+EarlyStep = Callable[[Checkpoint, Standing], StepFunction | None]
+"""Gives the step that may start after a checkpoint, before the workflow asks for it."""
+
+
+class Advanced(NamedTuple):
+    checkpoint: Checkpoint
+    """The task's last committed checkpoint."""
+    stopped: NoCheckpoint | None = None
+    """Why the step committed nothing, if it did not."""
 
 
 @dataclass(eq=False)
 class Work:
+    """One run of a step function."""
+
     run: StepFunction
     ctx: StepContext
     task: "asyncio.Task[StepOutcome]"
-    next: "Work | None" = None
-    """The step after this one, if it has started early."""
+    confirmed: asyncio.Event
+    """Set when the step's activity joins the work. It opens the door in `ctx.effects`."""
 
-    def is_for(self, run: StepFunction, parent: Checkpoint, step: Step) -> bool:
+    def is_for(self, run: StepFunction, parent: Checkpoint, step: StepInput) -> bool:
         return (self.run, self.ctx.parent.at, self.ctx.decision) == (run, parent.at, step.decision)
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        """Once the work has finished with one."""
+        """The checkpoint that the work has finished with, if any."""
         if not self.task.done() or self.task.cancelled() or self.task.exception():
             return None
         return outcome if isinstance(outcome := self.task.result(), Checkpoint) else None
 
 
 class Session:
-    def __init__(self, runtime: "Runtime", task: str) -> None:
-        self.task_store = TaskStore(runtime.store, task)
+    def __init__(
+        self,
+        task_store: TaskStore,
+        services: Services,
+        sandbox: TaskSandbox,
+        early_step: EarlyStep,
+        on_commit: Callable[[LoadedCheckpoint, Checkpoint], None],
+    ) -> None:
+        self.task_store, self.sandbox = task_store, sandbox
         self.head: LoadedCheckpoint | None = None
         """The last committed checkpoint that this worker knows of."""
-        self.sandbox = TaskSandbox(runtime.sandboxes, task)
-        self.calls = InFlightCalls(self.task_store)
-        self.attempts = attempts.JoinedAttempts()
-        self.charges = Charges(self.task_store)
+        self.calls = InFlightCalls(task_store, services.snapshots)
+        self.activities = JoinedAttempts()
+        self.charges = Charges(task_store)
         self.head_at = self.used_at = time.monotonic()
-        self._runtime = runtime
-        self._work: Work | None = None
-        self._held_through = -1
-        """Nothing starts early after the steps that go on from this checkpoint or an earlier one."""
-        self._may_start_early = False
+        self._services, self._early_step, self._on_commit = services, early_step, on_commit
+        self._chain: list[Work] = []
+        """Uncommitted work. The first goes on from `head`, and each later one from the one before it."""
+        self._asked_for: int | None = None
+        """The step that the workflow asked for last. None once that step has been given up."""
+        self._no_early_start_after = -1
+
+    async def advance(
+        self, run: StepFunction, step: StepInput, activity_attempt: int, may_be_committed: bool
+    ) -> Advanced:
+        """Join or start the step, and commit it. Calls that ran in parallel with it are committed too."""
+        has_finished = any(work.ctx.parent.step == step.after and work.checkpoint for work in self._chain[:1])
+        if may_be_committed and not has_finished:
+            if committed := await asyncio.to_thread(self.task_store.checkpoint, step.after + 1):
+                return Advanced(committed)
+            await self.charges.load(step.after)
+        head = await self.load(step.after)
+        while True:
+            advanced = await self._join(run, head, step, activity_attempt)
+            if advanced.stopped or not self.calls.runs_in_parallel_after(advanced.checkpoint):
+                return advanced
+            step = StepInput(task=step.task, after=advanced.checkpoint.step, hold=not self._may_start_early)
+            head = await self.load(step.after)
+
+    def begin_at(self, head: LoadedCheckpoint) -> None:
+        """Go on from a run's first checkpoint, which `begin` has committed."""
+        self.head, self.head_at, self._asked_for = head, time.monotonic(), head.checkpoint.step
+        self._start_early()
+
+    def stop_early_starts(self, step: int) -> None:
+        """A pause or a message is waiting, so the workflow may not ask for the usual step after `step`."""
+        self._no_early_start_after = max(self._no_early_start_after, step)
+
+    def context(
+        self, head: LoadedCheckpoint, step: StepInput, effects: Effects, activity_attempt: int = 1
+    ) -> StepContext:
+        return StepContext(
+            head, step, effects, self.calls, self.charges, self._services, self.sandbox, activity_attempt
+        )
 
     async def load(self, step: int) -> LoadedCheckpoint:
         """Does not move `head`, since the step may be an earlier one."""
@@ -73,172 +134,125 @@ class Session:
             return self.head
         return await asyncio.to_thread(load, self.task_store, step, self.head)
 
-    async def advance(
-        self, run: StepFunction, step: Step, attempt: int, may_be_committed: bool
-    ) -> StepResult:
-        """Join or start the step, and commit it. Calls that run beside it are committed with it."""
-        has_finished = self._work and self._work.ctx.parent.step == step.after and self._work.checkpoint
-        look_up = may_be_committed and not has_finished
-        if look_up and (committed := await asyncio.to_thread(self.task_store.checkpoint, step.after + 1)):
-            return self._result_at(committed)
-        if look_up:
-            await self.charges.load(step.after)
-        self.head = await self.load(step.after)
-        while isinstance(outcome := await self._join(run, step, attempt), Checkpoint):
-            if not self._next_call_has_started(outcome):
-                return self._result_at(outcome)
-            step = Step(task=step.task, after=outcome.step, hold=not self._may_start_early)
-        return outcome
-
-    def hold(self, after: int) -> None:
-        """A pause or a message has come during the step after `after`, so start nothing behind it."""
-        self._held_through, self._may_start_early = max(self._held_through, after), False
-
-    def begin_at(self, head: LoadedCheckpoint, hold: bool) -> None:
-        self.head, self.head_at, self._may_start_early = head, time.monotonic(), not hold
-        self._start_early()
-
     async def commit(self, ctx: StepContext, ours: Checkpoint) -> LoadedCheckpoint:
         """Returns the step's stored checkpoint, which is another worker's if that was written first."""
         fault_point("checkpoint.before_write", ours.step)
         stored = await asyncio.to_thread(self.task_store.add_checkpoint, ours)
         fault_point("checkpoint.written", ours.step)
         if stored is ours:
-            self._runtime.on_commit(ctx.parent, ours)
-            if ours.state.handoffs > ctx.state.handoffs:
-                self._runtime.tracer.agent_ended(ctx.head)
+            self._on_commit(ctx.head, ours)
+        # Compare timestamps, not identity: a retry may find the checkpoint that its first try stored.
+        has_won = stored.at == ours.at
         if self.head and self.head.checkpoint.step > ours.step:
-            return ctx.head.then([stored])  # A retry has committed it too, and the task has gone on.
-        work = self._work if self._work and self._work.ctx is ctx else None
-        if stored.at != ours.at:  # An earlier try at our own write has the same time.
+            return ctx.head.then([stored])  # A retry has committed this step too, and the task has gone on.
+        if not has_won:
             await self.drop_work()
-        elif work:
-            self._work = work.next
-        early = self._work.ctx.head if self._work and self._work.ctx.parent is ours else None
-        self.head, self.head_at = early or ctx.head.then([stored]), time.monotonic()
+        elif self._chain and self._chain[0].ctx is ctx:
+            del self._chain[0]
+        # Work that started early has already loaded this checkpoint, and a long conversation is slow to copy.
+        loaded = next((work.ctx.head for work in self._chain[:1] if work.ctx.parent is ours), None)
+        head = self.head = loaded or ctx.head.then([stored])
+        self.head_at = time.monotonic()
         self.calls.keep_only(stored.state)
         if ours.sandbox and ours.sandbox.step == ours.step:
             await self.sandbox.discard_if_unused(ours.sandbox, stored)
-        return self.head
-
-    def touch(self) -> None:
-        self.used_at = time.monotonic()
-
-    async def store_charges(self) -> None:
-        """So that the next worker counts them. A store outage must not fail a cancel or a shutdown."""
-        if self.head:
-            with suppress(Error):
-                await self.charges.store(self.head.checkpoint.step)
+        return head
 
     async def leave(self) -> None:
-        """No activity is left in the step. Finished work is kept, for a retry to commit."""
-        self._may_start_early = False
-        if self._work and self._work.checkpoint:
-            # The checkpoint may or may not have been written. Charges that are stored beside its parent
+        """The step's last activity was cancelled. Finished work is kept, for a retry to commit."""
+        self._asked_for = None
+        if self._chain and self._chain[0].checkpoint:
+            # Its checkpoint may or may not have been written. Charges that are stored beside the parent
             # count only if it was not, so they count once either way.
-            self.charges.add(self._work.ctx.counted)
-            self._work.ctx.counted = Usage()
+            self._take_back_charges(self._chain[0])
         else:
             await self.drop_work()
-        await self.store_charges()
+        await self._store_charges()
 
     async def drop_work(self) -> None:
         """A command goes on in its sandbox, and a function call in `calls`. A later step may join them."""
-        self._may_start_early = False
-        dropped: list[Work] = []
-        while self._work:
-            dropped.append(self._work)
-            self._work.task.cancel()
-            self._work = self._work.next
+        dropped, self._chain, self._asked_for = self._chain, [], None
+        for work in dropped:
+            work.task.cancel()
         await asyncio.gather(*(work.task for work in dropped), return_exceptions=True)
         for work in dropped:
-            self.charges.add(work.ctx.counted)
+            self._take_back_charges(work)
 
     async def close(self) -> None:
         """The sandbox and its command go on, for the next worker."""
         await self.drop_work()
-        await self.store_charges()
+        await self._store_charges()
         self.calls.abandon()
         await self.sandbox.disconnect()
+
+    def touch(self) -> None:
+        self.used_at = time.monotonic()
 
     @property
     def size(self) -> int:
         return self.head.context_bytes if self.head else 0
 
-    async def _join(self, run: StepFunction, step: Step, attempt: int) -> StepOutcome:
-        assert self.head
-        work = self._work
-        if not (work and work.is_for(run, self.head.checkpoint, step)):
+    @property
+    def has_early_command(self) -> bool:
+        """Whether the call after `head` has already started in the sandbox."""
+        return bool(self._chain) and self._chain[0].ctx.state.next == "tool"
+
+    async def _join(
+        self, run: StepFunction, head: LoadedCheckpoint, step: StepInput, activity_attempt: int
+    ) -> Advanced:
+        self.head = head
+        while self._chain and not self._chain[0].is_for(run, head.checkpoint, step):
             await self.drop_work()
-            work = self._work = self._start(run, self.head, step, attempt)
-        self._may_start_early = not step.hold and step.after > self._held_through
-        work.ctx.is_wanted.set()
+        self._chain = self._chain or [self._start(run, head, step, activity_attempt)]
+        work, self._asked_for = self._chain[0], step.after + 1
+        if step.hold:
+            self.stop_early_starts(work.ctx.step)
+        work.confirmed.set()
         fault_point("step.joined", work.ctx.step)
         self._start_early()
+
         await asyncio.wait([work.task])
         if work.task.cancelled():
             raise Outage(SUPERSEDED, "Another attempt has taken the step over")
-        if not (checkpoint := work.checkpoint):
-            if self._work is work:
-                self._work, self._may_start_early = None, False
-            return work.task.result()
-        head = await self.commit(work.ctx, checkpoint)
+        if not work.checkpoint and work in self._chain:
+            self._chain, self._asked_for = [], None  # The workflow asks again, and the step then runs anew.
+        if not isinstance(outcome := work.task.result(), Checkpoint):
+            return Advanced(head.checkpoint, outcome)
+        head = await self.commit(work.ctx, outcome)
         self._start_early()
-        return head.checkpoint
+        return Advanced(head.checkpoint)
 
-    def _start(self, run: StepFunction, head: LoadedCheckpoint, step: Step, attempt: int = 1) -> Work:
-        async def work() -> StepOutcome:
-            attempts.current.set(self.attempts)
-            return await run(ctx)
-
-        ctx = StepContext(self._runtime, self, head, step, attempt)
-        task = asyncio.create_task(work())
+    def _start(
+        self, run: StepFunction, head: LoadedCheckpoint, step: StepInput, activity_attempt: int = 1
+    ) -> Work:
+        confirmed = asyncio.Event()
+        ctx = self.context(head, step, Effects(self.activities, confirmed), activity_attempt)
+        task = asyncio.ensure_future(run(ctx))
         task.add_done_callback(lambda _: self._start_early())
-        return Work(run, ctx, task)
+        return Work(run, ctx, task, confirmed)
+
+    @property
+    def _may_start_early(self) -> bool:
+        return self._asked_for is not None and self._asked_for > self._no_early_start_after
 
     def _start_early(self) -> None:
         """Start the step after the last finished one, without waiting for its commit or for Temporal."""
-        last = self._work
-        while last and last.next:
-            last = last.next
-        checkpoint = last.checkpoint if last else self.head and self.head.checkpoint
-        if not (checkpoint and self._may_start_early and self.attempts.seems_current):
+        if not (self.head and self._may_start_early and self.activities.seems_current):
             return
-        if not (run := _early_step(checkpoint, last)):
-            return
-        head = last.ctx.head.then([checkpoint]) if last else self.head
-        assert head
-        work = self._start(run, head, Step(task=checkpoint.task, after=checkpoint.step))
-        fault_point("step.started_early", work.ctx.step)
-        if last:
-            last.next = work
-        else:
-            self._work = work
+        last = self._chain[-1] if self._chain else None
+        parent = last.checkpoint if last else self.head.checkpoint
+        standing: Standing = "committed" if not last else "confirmed" if last.confirmed.is_set() else "early"
+        if parent and (run := self._early_step(parent, standing)):
+            head = last.ctx.head.then([parent]) if last else self.head
+            self._chain.append(self._start(run, head, StepInput(task=parent.task, after=parent.step)))
+            fault_point("step.started_early", parent.step + 1)
 
-    def _result_at(self, checkpoint: Checkpoint) -> StepResult:
-        result = result_at(checkpoint)
-        # A pause that dropped an early command would lose the sandbox's unsaved files, so it waits.
-        has_command = self._work is not None and self._work.run is run_tool
-        result.must_finish = (has_command and result.unsaved) or self._next_call_has_started(checkpoint)
-        return result
+    def _take_back_charges(self, work: Work) -> None:
+        self.charges.add(work.ctx.counted)
+        work.ctx.counted = Usage()
 
-    def _next_call_has_started(self, checkpoint: Checkpoint) -> bool:
-        """Beside the call that `checkpoint` ends. After any other step, such as a save, it is waiting."""
-        return checkpoint.kind == "tool" and self.calls.has_started(checkpoint.state)
-
-
-def _early_step(checkpoint: Checkpoint, uncommitted: Work | None) -> StepFunction | None:
-    """What may start early after `checkpoint`. `uncommitted` is the work that made it, until it is stored."""
-    state = checkpoint.state
-    if state.attempts or (checkpoint.kind == "tool" and checkpoint.agent != state.agent):
-        return None
-    if state.next == "model":
-        # Never two uncommitted replies in a row, or a model that replies with nothing would run ahead.
-        return None if uncommitted and uncommitted.run is call_model else call_model
-    if state.next != "tool" or not state.pending[0].in_sandbox or state.pending[0].gated:
-        return None
-    # The guest keeps only its last result, so that must be committed before the next command.
-    after_a_command = checkpoint.sandbox is not None and checkpoint.sandbox.step == checkpoint.step
-    if uncommitted and (after_a_command or not uncommitted.ctx.is_wanted.is_set()):
-        return None
-    return run_tool
+    async def _store_charges(self) -> None:
+        """The next worker counts what is stored. An outage of the store must not fail a cancel, though."""
+        if self.head:
+            with suppress(Error):
+                await self.charges.store(self.head.checkpoint.step)

@@ -18,7 +18,7 @@ from outlast.agents.app import App
 from outlast.agents.reloading import ReloadingApp
 from outlast.core.error_kinds import WRONG_STORE
 from outlast.core.errors import Error, OutlastError
-from outlast.core.protocol import Options, Step
+from outlast.core.protocol import Options, StepInput
 from outlast.core.settings import Settings
 from outlast.core.workers import AgentInfo, WorkerInfo
 from outlast.engine.housekeeping import check_ready, keep_house
@@ -159,12 +159,12 @@ class WorkerHost:
                 )
 
     async def _note_attempt(self, argument: object, run: Callable[[], Awaitable[Any]]) -> Any:
-        with self._attempts.noting(activity.info(), is_step=isinstance(argument, Step)):
+        with self._attempts.noting(activity.info(), is_step=isinstance(argument, StepInput)):
             return await run()
 
     async def _reload(self, argument: object, run: Callable[[], Awaitable[Any]]) -> Any:
         # A task can be cancelled while its app does not load.
-        is_ending = isinstance(argument, Step) and argument.state != "running"
+        is_ending = isinstance(argument, StepInput) and argument.state != "running"
         if self._reloader and not is_ending:
             await self._reloader.refresh()
         return await run()

@@ -11,7 +11,7 @@ from temporalio.service import RPCError
 from outlast.core.errors import Error
 from outlast.core.faults import FaultPoint
 from outlast.core.settings import Settings
-from outlast.engine.steps.commands import MAX_LOSSES
+from outlast.engine.sandboxes.commands import MAX_LOSSES
 from outlast.sandboxes.providers.local import LocalProvider
 from tests.chaos.people import patiently
 from tests.chaos.plans import FLOOD

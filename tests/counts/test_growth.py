@@ -10,7 +10,7 @@ import pytest
 from outlast import Agent, OutlastError, tool
 from outlast.client import watch
 from outlast.client.maintenance import check, gc
-from outlast.engine.sandboxes import sweep
+from outlast.engine import sweep
 from outlast.storage.checkpoints.records import Checkpoint, End, Origin, Request, TaskState, now
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use

@@ -7,7 +7,7 @@ import pytest
 
 from outlast import Manifest, Mount
 from outlast.agents.prompts import OUTCOME_UNKNOWN, SANDBOX_KEEPS_DYING
-from outlast.engine.steps.commands import MAX_LOSSES
+from outlast.engine.sandboxes.commands import MAX_LOSSES
 from outlast.testing import call, say
 from tests.recovery.rig import HELD, eventually, needs_mounts, shell, side_by_side
 

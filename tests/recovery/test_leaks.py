@@ -8,7 +8,7 @@ from outlast import Sandbox
 from outlast.agents.app import App
 from outlast.core.settings import Settings
 from outlast.engine.runtime import Runtime
-from outlast.engine.sandboxes.sweep import Sweeper
+from outlast.engine.sweep import Sweeper
 from outlast.sandboxes.provider import SandboxSpec
 from outlast.storage.stores import open_store
 from outlast.testing import call, say
@@ -122,7 +122,7 @@ async def test_the_sweep_removes_what_a_worker_left_that_died_checking_its_provi
         await sweeper.sweep("local")
         assert [sandbox.name for sandbox in await provider.list()] == ["check"]
 
-        monkeypatch.setattr("outlast.engine.sandboxes.sweep.LONGEST_CHECK", timedelta())
+        monkeypatch.setattr("outlast.engine.sweep.LONGEST_CHECK", timedelta())
         await sweeper.sweep("local")
         assert await provider.list() == []
     finally:

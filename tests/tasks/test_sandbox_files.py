@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 
 from outlast import Agent, Sandbox, shell
-from outlast.engine.steps import end
+from outlast.engine import end
 from outlast.maintenance import check, gc
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import call, say

@@ -50,7 +50,7 @@ async def test_usage_counts_tokens_and_money_but_not_waiting(deployment):
 
 
 async def test_endless_empty_replies_meet_the_default_turn_limit(deployment, monkeypatch):
-    monkeypatch.setattr("outlast.engine.steps.first.DEFAULT_MAX_TURNS", 5)
+    monkeypatch.setattr("outlast.engine.first.DEFAULT_MAX_TURNS", 5)
     deployment.script(say())
     await deployment.serve(Agent("coder"))
 

@@ -15,7 +15,7 @@ from outlast.client import Client
 from outlast.client.maintenance.folders import ATTACHMENTS, STEPS, THREADS, keys_below, task_prefixes
 from outlast.core.error_kinds import COLLECTED, CORRUPT_OBJECT
 from outlast.core.errors import OutlastError
-from outlast.storage.checkpoints.children import is_unmerged
+from outlast.storage.checkpoints.child_ids import is_unmerged
 from outlast.storage.checkpoints.codec import decode
 from outlast.storage.checkpoints.records import End, Request, now
 from outlast.storage.checkpoints.task_store import TaskStore

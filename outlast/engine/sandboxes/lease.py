@@ -11,7 +11,7 @@ from outlast.engine.sandboxes.manager import SandboxManager
 from outlast.engine.sandboxes.network import CommandGate
 from outlast.engine.sandboxes.overlays import home_key, homes_at, overlays_at
 from outlast.engine.sandboxes.profile import profile_of, secrets_of, setup_of
-from outlast.sandboxes.guest_client import HOME, Guest
+from outlast.sandboxes.guest_client import HOME, Guest, Stale
 from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.operations import Operation, Outcome
 from outlast.storage.checkpoints.records import Checkpoint, SandboxRecord
@@ -33,7 +33,7 @@ class SandboxHandle:
     warnings: tuple[str, ...] = ()
     """From removing the sandbox that this one replaces."""
     gate: CommandGate | None = None
-    """Of the last command, until its step is committed."""
+    """The last command's, until its step is committed."""
     policy: tuple[str, Policy] | None = None
     """A guest, and the policy that this worker last gave the provider for it."""
 
@@ -51,6 +51,16 @@ class SandboxState(NamedTuple):
     sandbox: SandboxRecord
 
 
+class Executed(NamedTuple):
+    outcome: Outcome
+    after: SandboxState
+
+
+@dataclass(frozen=True)
+class WrongCheckpoint:
+    """The guest ran nothing, because it does not hold the step's parent. A dropped step may have used it."""
+
+
 @dataclass
 class Lease:
     guest: Guest
@@ -61,7 +71,7 @@ class Lease:
     _agent: Agent
     _parent: Checkpoint
     spoiled: bool = False
-    """The guest is not to be spoken to again."""
+    """The guest's files are not those of any checkpoint, so the sandbox is retired after this step."""
 
     @property
     def step(self) -> int:
@@ -75,27 +85,27 @@ class Lease:
     def replaces_another(self) -> bool:
         return self.is_new and self._parent.sandbox is not None and bool(self._parent.sandbox.guest_id)
 
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        return self.handle.warnings if self.replaces_another else ()
-
     async def run(
         self,
         operation: Operation,
         on_output: Callable[[str], None] = lambda _: None,
         overlays: Sequence[str] = (HOME,),
-    ) -> tuple[Outcome, SandboxState]:
+    ) -> Executed | WrongCheckpoint:
         """Run the operation, or join it, and store the workspace and those overlays."""
         extend, held = partial(self._manager.snapshots.extend, self._parent.task), self._held_overlays()
-        ran = await self.guest.run(
-            step=self.step,
-            holds=self.workspace_token,
-            operation=operation,
-            store=partial(extend, self._parent.workspace),
-            overlays={name: partial(extend, held.get(name, Snapshot())) for name in overlays},
-            secrets=secrets_of(self._agent),
-            on_output=on_output,
-        )
+        try:
+            ran = await self.guest.run(
+                step=self.step,
+                holds=self.workspace_token,
+                operation=operation,
+                store=partial(extend, self._parent.workspace),
+                overlays={name: partial(extend, held.get(name, Snapshot())) for name in overlays},
+                secrets=secrets_of(self._agent),
+                on_output=on_output,
+            )
+        except Stale:
+            self.spoiled = True
+            return WrongCheckpoint()
         workspace, home, sandbox = self._state(ran.stored, held | ran.overlays)
         sandbox = sandbox.but(
             workspace_token=ran.workspace_token,
@@ -103,7 +113,7 @@ class Lease:
             processes_alive=ran.outcome.processes_alive,
             temporary_files=ran.outcome.temporary_files,
         )
-        return ran.outcome, SandboxState(workspace, home, sandbox)
+        return Executed(ran.outcome, SandboxState(workspace, home, sandbox))
 
     def unchanged(self) -> SandboxState:
         """For a step that ran nothing, or whose changes are refused."""

@@ -3,7 +3,9 @@
 import asyncio
 import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from outlast.agents.agent import Agent
 from outlast.core.errors import Error
@@ -15,7 +17,7 @@ from outlast.engine.sandboxes.overlays import overlays_at
 from outlast.engine.sandboxes.profile import profile_of, provider_of, sandbox_name
 from outlast.manifests.resolve import bucket_mounts
 from outlast.sandboxes.guest_client import Guest
-from outlast.sandboxes.provider import SandboxSpec
+from outlast.sandboxes.provider import Provider, SandboxSpec
 from outlast.sandboxes.registry import Providers
 from outlast.storage.checkpoints.records import Checkpoint
 from outlast.storage.snapshots import Snapshots
@@ -47,6 +49,12 @@ class SandboxManager:
         profile = profile_of(agent, self.settings)
         return sandbox_name(self.deployment, parent.task, profile, parent.sandbox_generation)
 
+    def known_programs(self, agent: Agent) -> Sequence[str] | None:
+        """The programs in the agent's sandbox. None if only a running sandbox can tell."""
+        if not agent.sandbox_tools:
+            return ()
+        return _programs_of(self.providers.get(provider_of(agent, self.settings)), agent)
+
     async def create(self, parent: Checkpoint, agent: Agent) -> None:
         stored = parent.state.mounts
         mounts = await asyncio.to_thread(bucket_mounts, stored, self.store) if stored else ()
@@ -77,3 +85,9 @@ class SandboxManager:
             logger.warning("%s. The sweep tries again.", warning)
             return (warning,)
         return ()
+
+
+@lru_cache(maxsize=256)
+def _programs_of(provider: Provider, agent: Agent) -> Sequence[str] | None:
+    """The answer is cached because it is part of the instructions, which must not change between steps."""
+    return provider.programs(agent.sandbox_config)

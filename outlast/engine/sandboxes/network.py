@@ -2,13 +2,14 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from outlast.agents.agent import Agent
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
+from outlast.engine.effects import Effects
 from outlast.engine.sandboxes.profile import certificates_of, provider_of
 from outlast.sandboxes.network.control import Gate, Proxy, proxy_variables
 from outlast.sandboxes.network.hosts import Host
@@ -16,27 +17,48 @@ from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.network.reserved import reserved_hosts
 from outlast.sandboxes.network.secrets import Credential
 from outlast.sandboxes.operations import Environment
-from outlast.sandboxes.provider import Provider
+from outlast.sandboxes.provider import Provider, SandboxLost
 from outlast.sandboxes.registry import Providers
 
 _NO_STEP = 0
 """Before every command's step, so that a late worker's setup cannot open a command's gate."""
 
 
-@dataclass
 class CommandGate:
-    """A command's gate, and the task that opens it. They outlast the command, as its processes may."""
+    """Lets a command's requests through the proxy as they become safe. It outlasts the command, because
+    the command's background processes may go on sending.
+    """
 
-    gate: Gate
-    opener: "asyncio.Task[bool]"
+    def __init__(self, gate: Gate, effects: Effects, claim: Callable[[], Awaitable[bool]] | None) -> None:
+        """`claim` marks the call, and is None if the call is marked already."""
+        self._gate, self._effects, self._claim = gate, effects, claim
+        self.may_write = asyncio.create_task(effects.perform(self._open))
+        """Ends with False if the call's mark names another sandbox."""
+
+    def withdraw(self) -> None:
+        """The command never started."""
+        self._gate.withdraw()
 
     def close(self, *, committed: bool) -> None:
         """A committed command never runs again, so nothing that it left running has to wait for a mark."""
         if committed:
-            self.gate.allow_writes()
-        self.gate.close()
-        if not self.opener.cancel() and not self.opener.cancelled():
-            self.opener.exception()  # The step has raised it, or had finished and no longer cares.
+            self._gate.allow_writes()
+        self._gate.close()
+        if not self.may_write.cancel() and not self.may_write.cancelled():
+            self.may_write.exception()  # The step has raised this error, or had finished before it came.
+
+    async def _open(self) -> bool:
+        if self._claim:
+            self._gate.allow_reads()
+            if not await self._gate.write_waits():
+                raise SandboxLost("the sandbox's proxy has ended")
+            if not await self._claim():
+                return False
+        return await self._effects.perform(self._allow_writes)
+
+    async def _allow_writes(self) -> bool:
+        self._gate.allow_writes()
+        return True
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Gets a step a sandbox that has proved which checkpoint it holds: the task's last one, or else a new one."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
@@ -10,11 +11,12 @@ from outlast.agents.agent import Agent
 from outlast.core.contracts import SandboxStatus
 from outlast.core.errors import Error
 from outlast.core.faults import fault_point
-from outlast.engine.attempts import ensure_current
+from outlast.engine.effects import Effects
 from outlast.engine.sandboxes.lease import Lease, SandboxHandle
 from outlast.engine.sandboxes.manager import SandboxManager
 from outlast.engine.sandboxes.overlays import overlays_at
 from outlast.engine.sandboxes.profile import environment_of, profile_of, provider_of, setup_of
+from outlast.sandboxes.guest_client import Stale, Superseded
 from outlast.sandboxes.provider import SandboxLost
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
 from outlast.storage.checkpoints.records import Checkpoint, SandboxRecord, now
@@ -28,43 +30,57 @@ class TaskSandbox:
     """A session's sandbox. The start, the restore and a step that began early may all ask for it at once."""
 
     def __init__(self, manager: SandboxManager, task: str) -> None:
-        self._manager, self._task = manager, task
-        self._opening = asyncio.Lock()
+        self.manager, self._task = manager, task
         self.handle: SandboxHandle | None = None
-        self.losses = (0, 0)
-        """A step, and how often a sandbox has died under its command."""
+        self._opening = asyncio.Lock()
+        self._losses: Counter[int] = Counter()
 
-    async def start(self, head: LoadedCheckpoint, agent: Agent) -> tuple[SandboxStatus, bool]:
+    def losses_in(self, step: int) -> int:
+        """How often a sandbox has died under that step's command."""
+        return self._losses[step]
+
+    async def start(
+        self, head: LoadedCheckpoint, agent: Agent, effects: Effects
+    ) -> tuple[SandboxStatus, bool]:
         """Wake the task's sandbox or make one. Also says whether it is new."""
         async with self._opening:
             resumed = await self._resume(head.checkpoint, agent, command_s=0)
-            handle = resumed or await self._make(head.checkpoint, agent)
+            handle = resumed or await self._make(head.checkpoint, agent, effects)
         status = SandboxStatus(provider=handle.provider, name=handle.name, started_at=handle.started_at)
         return status, not resumed
 
-    async def restore(self, head: LoadedCheckpoint, agent: Agent) -> None:
+    async def restore(self, head: LoadedCheckpoint, agent: Agent, effects: Effects) -> None:
         async with self._opening:
-            if not (self.handle and self.handle.restored):
-                await self._open(head, agent, command_s=0, reuse=True)
+            # If the sandbox holds something else, the tool step makes a new one.
+            with suppress(Stale, Superseded):
+                if not (self.handle and self.handle.restored):
+                    await self._open(head, agent, effects, command_s=0, reuse=True)
 
     @asynccontextmanager
     async def lease(
         self,
         head: LoadedCheckpoint,
         agent: Agent,
+        effects: Effects,
         *,
         command_s: float = 0,
-        reuse: bool = True,
-        confirm: bool = False,
+        replace: bool = False,
+        reconnect: bool = False,
     ) -> AsyncIterator[Lease]:
-        """A guest that holds `head`'s workspace. With `confirm`, one that has answered just now.
+        """A guest that holds `head`'s workspace. With `reconnect`, it is one that has answered just now."""
 
-        Raises `Stale` if the sandbox turns out to hold something else; try again without `reuse`.
-        """
-        async with self._opening:
-            if confirm:
-                await self.disconnect()
-            lease = await self._open(head, agent, command_s, reuse)
+        async def open_sandbox(reuse: bool) -> Lease:
+            # The lock is never held while waiting for the step's activity, since the activity that starts
+            # the sandbox comes before that one, and needs the lock.
+            async with self._opening:
+                if reconnect:
+                    await self.disconnect()
+                return await self._open(head, agent, effects.unconfirmed(), command_s, reuse)
+
+        try:
+            lease = await open_sandbox(reuse=not replace)
+        except Stale:
+            lease = await effects.perform(open_sandbox, reuse=False)
         async with self._using(lease):
             yield lease
 
@@ -78,19 +94,25 @@ class TaskSandbox:
         return is_alive and not self._fits(last, parent, agent, command_s)
 
     @asynccontextmanager
-    async def lease_if_alive(self, head: LoadedCheckpoint, agent: Agent) -> AsyncIterator[Lease | None]:
+    async def lease_if_alive(
+        self, head: LoadedCheckpoint, agent: Agent, effects: Effects
+    ) -> AsyncIterator[Lease | None]:
+        lease = None
         async with self._opening:
-            handle = await self._resume(head.checkpoint, agent, command_s=None)
-            lease = await self._fill(handle, head, agent, resumed=True) if handle else None
+            if handle := await self._resume(head.checkpoint, agent, command_s=None):
+                with suppress(Stale):
+                    lease = await self._fill(handle, head, agent, effects.unconfirmed(), resumed=True)
         if lease is None:
             yield None
             return
         async with self._using(lease):
             yield lease
 
-    async def remove(self, checkpoint: Checkpoint, agent: Agent | None, *, for_good: bool) -> tuple[str, ...]:
+    async def remove(
+        self, checkpoint: Checkpoint, agent: Agent | None, effects: Effects, *, for_good: bool
+    ) -> tuple[str, ...]:
         """Give up the task's sandbox, and any made for a later step. Returns what could not be removed."""
-        manager, last, handle = self._manager, checkpoint.sandbox, self.handle
+        manager, last, handle = self.manager, checkpoint.sandbox, self.handle
         await self.disconnect()
         self.handle = None
         unused = {(handle.provider, handle.name)} if handle else set()
@@ -98,36 +120,37 @@ class TaskSandbox:
             unused.add((provider_of(agent, manager.settings), manager.next_name(checkpoint, agent)))
         warnings: tuple[str, ...] = ()
         if last:
-            await ensure_current()
-            may_pause = not for_good and bool(last.workspace_token)
-            warnings += await manager.try_to_remove(last.provider, last.name, may_pause)
+            may_pause = not (for_good or last.is_retired)
+            warnings += await effects.perform(manager.try_to_remove, last.provider, last.name, may_pause)
             fault_point("sandbox.removed", checkpoint.step + 1)
             unused.discard((last.provider, last.name))
         for provider, name in unused:
-            await ensure_current()
-            warnings += await manager.try_to_remove(provider, name)
+            warnings += await effects.perform(manager.try_to_remove, provider, name)
         return warnings
 
     async def destroy(self) -> None:
-        """The sandbox that this worker knows of, which needs no store."""
+        """Remove the sandbox that this worker knows of. That works while the store is away."""
         await self.disconnect()
         handle, self.handle = self.handle, None
         if handle:
-            await self._manager.try_to_remove(handle.provider, handle.name)
+            await self.manager.try_to_remove(handle.provider, handle.name)
 
     async def discard_if_unused(self, ours: SandboxRecord, stored: Checkpoint) -> None:
-        """After a commit: another worker's checkpoint may have won, or ours may give the sandbox up."""
+        """After a commit, remove our sandbox if the stored checkpoint retires it or names another.
+
+        A worker that has lost its step does this too, since nobody else knows of its sandbox.
+        """
         kept = stored.sandbox
-        if kept and kept.guest_id == ours.guest_id and kept.workspace_token:
+        if kept and kept.guest_id == ours.guest_id and not kept.is_retired:
             if self.handle:
                 self.handle.close_gate(committed=True)
             return
         await self.disconnect()
         self.handle = None
         # Another worker may have made the task's present sandbox under the same name.
-        if kept and kept.workspace_token and kept.name == ours.name and not await self._still_answers(ours):
+        if kept and not kept.is_retired and kept.name == ours.name and not await self._still_answers(ours):
             return
-        await self._manager.try_to_remove(ours.provider, ours.name)
+        await self.manager.try_to_remove(ours.provider, ours.name)
 
     async def disconnect(self) -> None:
         if self.handle:
@@ -143,36 +166,34 @@ class TaskSandbox:
             yield
         except BaseException as error:
             if isinstance(error, SandboxLost):
-                step, losses = self.losses
-                self.losses = (lease.step, losses + 1 if step == lease.step else 1)
+                self._losses[lease.step] += 1
             await self.disconnect()
             raise
-        lease.handle.interrupted = False
+        lease.handle.interrupted = lease.spoiled
         if lease.spoiled:
             await self.disconnect()
 
-    async def _open(self, head: LoadedCheckpoint, agent: Agent, command_s: float, reuse: bool) -> Lease:
+    async def _open(
+        self, head: LoadedCheckpoint, agent: Agent, effects: Effects, command_s: float, reuse: bool
+    ) -> Lease:
         parent = head.checkpoint
         if reuse and (resumed := await self._resume(parent, agent, command_s)):
-            return await self._fill(resumed, head, agent, resumed=True)
+            return await self._fill(resumed, head, agent, effects, resumed=True)
         early = (
-            self.handle
-            if self.handle and self.handle.name == self._manager.next_name(parent, agent)
-            else None
+            self.handle if self.handle and self.handle.name == self.manager.next_name(parent, agent) else None
         )
-        # The workspace may have changed since it started, or it may have run a reply that was never stored.
+        # A sandbox that started early may hold an older workspace, or the work of a reply that was dropped.
         if early and not (reuse and early.restored in (None, _restored_token(parent, agent))):
-            await ensure_current()
-            await self.destroy()
-        return await self._fill(await self._make(parent, agent), head, agent, resumed=False)
+            await effects.perform(self.destroy)
+        return await self._fill(await self._make(parent, agent, effects), head, agent, effects, resumed=False)
 
     async def _wake(self, parent: Checkpoint, agent: Agent) -> None:
         """A paused sandbox begins a new lifetime, so that its processes outlast a wait of any length."""
         last = parent.sandbox
-        if not (last and last.workspace_token and last.profile == profile_of(agent, self._manager.settings)):
+        if not last or last.is_retired or last.profile != profile_of(agent, self.manager.settings):
             return
-        provider = self._manager.providers.get(last.provider)
-        # Asking takes a listing, which a young sandbox is not worth.
+        provider = self.manager.providers.get(last.provider)
+        # Only a listing shows whether the sandbox is paused, and a young one has time left either way.
         if not provider.lifetime_s or (now() - last.started_at).total_seconds() < provider.lifetime_s / 10:
             return
         if any(sandbox.name == last.name and sandbox.paused for sandbox in await provider.list()):
@@ -184,7 +205,7 @@ class TaskSandbox:
     ) -> SandboxHandle | None:
         """The sandbox that `parent` names, if it is alive and will do."""
         last = parent.sandbox
-        if self.handle and self.handle.name == self._manager.next_name(parent, agent):
+        if self.handle and self.handle.name == self.manager.next_name(parent, agent):
             return None  # It has been replaced already.
         if not self.handle:
             await self._wake(parent, agent)
@@ -195,41 +216,44 @@ class TaskSandbox:
                     return handle
         return None
 
-    async def _make(self, parent: Checkpoint, agent: Agent) -> SandboxHandle:
-        """The task's next sandbox, which an earlier attempt may have made."""
-        manager, name = self._manager, self._manager.next_name(parent, agent)
-        warnings: tuple[str, ...] = ()
-        if not (self.handle and self.handle.name == name and self.handle.guest):
-            await ensure_current()
-            if last := parent.sandbox:
-                warnings = await manager.try_to_remove(last.provider, last.name)
-            if self.handle and self.handle.name not in (name, last and last.name):
-                await self.destroy()  # It was started early for another agent, so no checkpoint names it.
-            await self.disconnect()
-            # Known from now on, so that it is removed even if this work is dropped.
-            if not (self.handle and self.handle.name == name):
-                self.handle = SandboxHandle(provider_of(agent, manager.settings), name, now())
-            await manager.create(parent, agent)
-        handle = await self._connect(provider_of(agent, manager.settings), name, now())
+    async def _make(self, parent: Checkpoint, agent: Agent, effects: Effects) -> SandboxHandle:
+        """The task's next sandbox, which an earlier try at the step may have made."""
+        name = self.manager.next_name(parent, agent)
+        is_connected = self.handle and self.handle.name == name and self.handle.guest
+        warnings = () if is_connected else await effects.perform(self._replace_last, parent, agent, name)
+        handle = await self._connect(provider_of(agent, self.manager.settings), name, now())
         handle.warnings = warnings or handle.warnings
         return handle
 
+    async def _replace_last(self, parent: Checkpoint, agent: Agent, name: str) -> tuple[str, ...]:
+        """Returns a warning if the last sandbox could not be removed."""
+        last = parent.sandbox
+        warnings = await self.manager.try_to_remove(last.provider, last.name) if last else ()
+        if self.handle and self.handle.name not in (name, last and last.name):
+            await self.destroy()  # This one was started early for another agent, so no checkpoint names it.
+        await self.disconnect()
+        # The handle is set first, so that the sandbox is removed even if this work is dropped half-way.
+        if not (self.handle and self.handle.name == name):
+            self.handle = SandboxHandle(provider_of(agent, self.manager.settings), name, now())
+        await self.manager.create(parent, agent)
+        return warnings
+
     def _fits(self, last: SandboxRecord, parent: Checkpoint, agent: Agent, command_s: float | None) -> bool:
         """`command_s` is None if nothing is to run, so that the sandbox's age does not matter."""
-        if last.workspace_token is None or last.profile != profile_of(agent, self._manager.settings):
+        if last.is_retired or last.profile != profile_of(agent, self.manager.settings):
             return False
-        lifetime_s = self._manager.providers.get(last.provider).lifetime_s
+        lifetime_s = self.manager.providers.get(last.provider).lifetime_s
         if lifetime_s is None or command_s is None:
             return True
         started_at = (
             self.handle.started_at if self.handle and self.handle.name == last.name else last.started_at
         )
-        # By the checkpoint's time, so that every attempt at the step decides alike.
+        # The age is taken at the checkpoint's time, so that every retry of the step decides alike.
         age_s = (parent.at - started_at).total_seconds()
         return age_s + min(command_s, lifetime_s / 2) < USABLE_LIFETIME * lifetime_s
 
     async def _fill(
-        self, handle: SandboxHandle, head: LoadedCheckpoint, agent: Agent, resumed: bool
+        self, handle: SandboxHandle, head: LoadedCheckpoint, agent: Agent, effects: Effects, resumed: bool
     ) -> Lease:
         """Bring the guest's workspace to `head`'s."""
         assert handle.guest
@@ -239,34 +263,33 @@ class TaskSandbox:
         if over and last and last.workspace == parent.workspace.id:
             token = over
         elif handle.restored != token:
+            load = partial(self._load, handle, head, agent, token, over)
             try:
-                await self._load(handle, head, agent, token, over)
+                await (load() if over else effects.perform(load))  # A first load runs the setup commands.
             except BaseException:
                 await self.disconnect()
                 raise
             handle.restored = token
-        return Lease(handle.guest, token, handle, self._manager, agent, parent)
+        return Lease(handle.guest, token, handle, self.manager, agent, parent)
 
     async def _load(
         self, handle: SandboxHandle, head: LoadedCheckpoint, agent: Agent, token: str, over: str | None
     ) -> None:
         assert handle.guest
-        parent, workspace, snapshots = head.checkpoint, head.checkpoint.workspace, self._manager.snapshots
-        networks = self._manager.networks
+        parent, workspace, snapshots = head.checkpoint, head.checkpoint.workspace, self.manager.snapshots
+        networks = self.manager.networks
         held: Snapshot | None = None
         if over and parent.sandbox:
             # Function tools have written files since the sandbox's last step.
             held = (await asyncio.to_thread(head.task_store.at, parent.sandbox.step)).workspace
-        else:
-            await ensure_current()  # Loading runs the setup commands.
-            if agent.sandbox_config.setup:
-                await networks.open_without_marks(agent, parent.state.granted_hosts, handle.name)
+        elif agent.sandbox_config.setup:
+            await networks.open_without_marks(agent, parent.state.granted_hosts, handle.name)
 
         def undo(by_setup: Iterable[Change]) -> Iterable[Change]:
             return snapshots.changes(workspace, since=snapshots.extend(parent.task, workspace, by_setup))
 
         mounts = [mount.path for mount in parent.state.mounts]
-        tag = await self._manager.placeholder_tag() if agent.plain_secrets else ""
+        tag = await self.manager.placeholder_tag() if agent.plain_secrets else ""
         overlays = overlays_at(parent, agent, in_new_sandbox=True)
         await handle.guest.load(
             step=parent.step + 1,
@@ -274,7 +297,7 @@ class TaskSandbox:
             over=over,
             changes=lambda: snapshots.changes(workspace, since=held),
             environment=networks.environment(
-                agent, handle.name, environment_of(agent, self._manager.settings, mounts, tag)
+                agent, handle.name, environment_of(agent, self.manager.settings, mounts, tag)
             ),
             overlays={name: partial(snapshots.changes, files) for name, files in overlays.items()},
             undo_setup=undo if parent.sandbox and setup_of(agent) in parent.sandbox.set_up else None,
@@ -284,7 +307,7 @@ class TaskSandbox:
     async def _connect(self, provider: str, name: str, started_at: datetime) -> SandboxHandle:
         if self.handle and self.handle.name == name and self.handle.guest:
             return self.handle
-        guest = await self._manager.connect(provider, name)
+        guest = await self.manager.connect(provider, name)
         await self.disconnect()
         if not (self.handle and self.handle.name == name):
             self.handle = SandboxHandle(provider, name, started_at)
@@ -295,7 +318,7 @@ class TaskSandbox:
 
     async def _still_answers(self, sandbox: SandboxRecord) -> bool:
         try:
-            guest = await self._manager.connect(sandbox.provider, sandbox.name)
+            guest = await self.manager.connect(sandbox.provider, sandbox.name)
         except Error:
             return False
         await guest.close()

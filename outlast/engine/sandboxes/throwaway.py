@@ -8,6 +8,7 @@ from temporalio.envconfig import ClientConfig
 
 from outlast.agents.agent import Agent
 from outlast.core.settings import Settings
+from outlast.engine.effects import Effects
 from outlast.engine.sandboxes.manager import SandboxManager
 from outlast.engine.sandboxes.network import Networks
 from outlast.engine.sandboxes.task_sandbox import TaskSandbox
@@ -38,7 +39,7 @@ async def throwaway_sandbox(
         manager = SandboxManager(settings, deployment, providers, snapshots.store, snapshots, networks)
         sandbox = TaskSandbox(manager, head.checkpoint.task)
         try:
-            async with sandbox.lease(head, agent) as lease:
+            async with sandbox.lease(head, agent, Effects()) as lease:
                 granted = head.checkpoint.state.granted_hosts
                 await networks.open_without_marks(agent, granted, lease.handle.name)
                 yield lease.guest
@@ -49,5 +50,5 @@ async def throwaway_sandbox(
 def _detached(checkpoint: Checkpoint) -> Checkpoint:
     """The task may still be at work in the sandbox that its checkpoint names."""
     mounts = tuple(mount.model_copy(update={"read_only": True}) for mount in checkpoint.state.mounts)
-    sandbox = checkpoint.sandbox and checkpoint.sandbox.but(name="", guest_id="", workspace_token=None)
+    sandbox = checkpoint.sandbox and checkpoint.sandbox.retired(name="", guest_id="")
     return checkpoint.but(sandbox=sandbox, state=checkpoint.state.but(mounts=mounts))

@@ -15,6 +15,7 @@ from outlast.core.contracts import Approval, Decided
 from outlast.core.conversation import ToolCall
 from outlast.core.text import clip, mask
 from outlast.engine.context import StepContext
+from outlast.engine.outcomes import NeedsApproval
 from outlast.engine.steps.calls import call_of, screen
 from outlast.storage.checkpoints.records import CallResult, now
 from outlast.storage.checkpoints.task_store import TaskStore, digest
@@ -25,18 +26,18 @@ MAX_INLINE_ARGUMENT_BYTES = 1000
 """Arguments stand in history twice, so only short ones go whole."""
 
 
-async def ask_for(ctx: StepContext, first: Allowed) -> list[Approval]:
+async def ask_for(ctx: StepContext, first: Allowed) -> NeedsApproval:
     """Approvals for the next call and the reply's later gated ones, to be decided together."""
     approvals = [_approval(ctx, call_key(ctx.state, ctx.state.pending[0]), first)]
     if ctx.decision:
         approvals[0].notice = _what_changed(ctx, first)
-        return approvals
+        return NeedsApproval(approvals)
     for pending in [pending for pending in ctx.state.pending[1:] if pending.gated][: MAX_ASKED_AT_ONCE - 1]:
         key = call_key(ctx.state, pending)
         screened = await screen(ctx, call_of(ctx, ctx.head.reply, pending), ctx.tool_context(key))
         if isinstance(screened, Allowed) and screened.gated:
             approvals.append(_approval(ctx, key, screened))
-    return approvals
+    return NeedsApproval(approvals)
 
 
 async def vet_edit(ctx: StepContext, key: str, arguments: dict[str, Any]) -> str | None:
@@ -47,7 +48,7 @@ async def vet_edit(ctx: StepContext, key: str, arguments: dict[str, Any]) -> str
     call = edit(call_of(ctx, ctx.head.reply, pending), arguments)
     screened = await screen(ctx, call, ctx.tool_context(key))
     if isinstance(screened, Refused):
-        return clip(mask(screened.reason, ctx.runtime.app.secret_values()), 1000)
+        return clip(mask(screened.reason, ctx.app.secret_values()), 1000)
     return None
 
 
@@ -59,8 +60,8 @@ def must_ask(ctx: StepContext, call: Allowed) -> bool:
 
 
 async def store_decision(ctx: StepContext, decision: Decided) -> None:
-    """With the task that took it, where a latecomer finds it whatever has happened since."""
-    root = TaskStore(ctx.runtime.store, ctx.head.request.root or ctx.task)
+    """Store the decision with the root task, where a later decider finds it even after the run has ended."""
+    root = TaskStore(ctx.store, ctx.head.request.root or ctx.task)
     await asyncio.to_thread(root.add_decision, decision)
 
 
@@ -69,7 +70,7 @@ def edit(call: ToolCall, arguments: dict[str, Any]) -> ToolCall:
 
 
 def with_decision(result: CallResult, decision: Decided | None) -> CallResult:
-    """The result under the decision that its call was started by, and with that decision's edit told."""
+    """Add the decision that started the call to its result, and tell the model if the approver edited it."""
     decision = result.decision or decision
     edited = (prompts.edited(decision),) if decision and decision.arguments is not None else ()
     return result.but(decision=decision, notices=(*edited, *result.notices))
@@ -77,7 +78,7 @@ def with_decision(result: CallResult, decision: Decided | None) -> CallResult:
 
 def _approval(ctx: StepContext, key: str, call: Allowed) -> Approval:
     timeout_s = call.tool.approval_timeout_s or ctx.agent.approval_timeout_s
-    arguments = _shortened(call.given, ctx.runtime.app.secret_values())
+    arguments = _shortened(call.given, ctx.app.secret_values())
     return Approval(
         id=secrets.token_hex(8),
         tool=call.tool.name,
@@ -105,7 +106,7 @@ def _what_changed(ctx: StepContext, call: Allowed) -> str:
     }
     also = f" It now also runs with {json.dumps(defaults, ensure_ascii=False)}." if defaults else ""
     edited = " The edit of its arguments is not kept." if ctx.decision and ctx.decision.arguments else ""
-    return ctx.runtime.app.preview(f"The tool has changed since this call was approved.{edited}{also}", 1000)
+    return ctx.app.preview(f"The tool has changed since this call was approved.{edited}{also}", 1000)
 
 
 def _shortened(arguments: dict[str, Any], secret_values: list[str]) -> dict[str, Any]:

@@ -7,9 +7,10 @@ from outlast.core.contracts import Child, Failure
 from outlast.core.protocol import ChildStart, Wait
 from outlast.core.text import preview
 from outlast.engine import transitions
-from outlast.engine.context import StepContext, StepOutcome
-from outlast.engine.steps import children
-from outlast.storage.checkpoints.children import attempt_key, child_id
+from outlast.engine.context import StepContext
+from outlast.engine.outcomes import Failed, StepOutcome
+from outlast.engine.steps import child_tasks
+from outlast.storage.checkpoints.child_ids import attempt_key, child_id
 from outlast.storage.checkpoints.loaded import load
 from outlast.storage.checkpoints.records import PARENTS_EVENT, Checkpoint, Origin, Request
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -22,21 +23,21 @@ _OWN = ("limits", "messages_read", "answers", "handoffs", "usage_at_handoff", "t
 async def run_attempts(ctx: StepContext) -> StepOutcome:
     tried = ctx.input.children
     if not tried:
-        return ctx.unfinished(wait=Wait(children=await asyncio.to_thread(_prepare, ctx), first_wins=True))
+        return Wait(children=await ctx.effects.perform(asyncio.to_thread, _prepare, ctx), first_wins=True)
     winner = next((child for child in tried if child.state == "completed"), None)
-    if not winner and (starved := await asyncio.to_thread(children.restart_starved, ctx, tried)):
-        return ctx.unfinished(wait=Wait(children=starved, first_wins=True))
+    if not winner and (starved := await asyncio.to_thread(child_tasks.restart_starved, ctx, tried)):
+        return Wait(children=starved, first_wins=True)
     if not winner:
         cause = next((child.error.message for child in tried if child.error), "they were cancelled")
         message = preview(
             f"None of {len(tried)} attempts passed, each on its share of the limits. The first: {cause}", 1000
         )
-        return ctx.unfinished(next="failed", failure=Failure(kind="attempts_failed", message=message))
+        return Failed(Failure(kind="attempts_failed", message=message))
     return await _adopt(ctx, winner)
 
 
 def _prepare(ctx: StepContext) -> list[ChildStart]:
-    count, prompt = ctx.state.attempts, ctx.runtime.app.preview(ctx.head.request.prompt, 100)
+    count, prompt = ctx.state.attempts, ctx.app.preview(ctx.head.request.prompt, 100)
     wanted = [
         Child(
             id=child_id(ctx.parent, "attempt", attempt_key(ctx.state, number)),
@@ -46,19 +47,19 @@ def _prepare(ctx: StepContext) -> list[ChildStart]:
         )
         for number in range(1, count + 1)
     ]
-    starts, origin = children.with_shares(ctx, wanted, kept=0), Origin(task=ctx.task, step=ctx.parent.step)
+    starts, origin = child_tasks.with_shares(ctx, wanted, kept=0), Origin(task=ctx.task, step=ctx.parent.step)
     for child in wanted:
-        children.add_request(ctx, Request(task=child.id, prompt=child.title, forked_from=origin))
+        child_tasks.add_request(ctx, Request(task=child.id, prompt=child.title, forked_from=origin))
     return starts
 
 
 async def _adopt(ctx: StepContext, winner: Child) -> Checkpoint:
-    store, snapshots, parent = ctx.runtime.store, ctx.runtime.snapshots, ctx.parent
+    store, snapshots, parent = ctx.store, ctx.snapshots, ctx.parent
     assert winner.step is not None, "It has completed"
     head = await asyncio.to_thread(load, TaskStore(store, winner.id), winner.step)
     latest = head.checkpoint
     compacted = latest.state.context_from != ctx.state.context_from
-    spent = await asyncio.to_thread(children.usage_of_unmerged, store, parent, ctx.input.children)
+    spent = await asyncio.to_thread(child_tasks.usage_of_unmerged, store, parent, ctx.input.children)
     state = latest.state.but(
         **{name: getattr(ctx.state, name) for name in _OWN},
         usage=ctx.state.usage + spent,
@@ -68,12 +69,13 @@ async def _adopt(ctx: StepContext, winner: Child) -> Checkpoint:
             if key.startswith(PARENTS_EVENT)
         },
         context_from=ctx.step if compacted else ctx.state.context_from,
-        envelope=ctx.state.envelope,  # The attempt's names one of its own steps.
+        # The attempt's `envelope` refers to a step by number, and that step is not in this task's log.
+        envelope=ctx.state.envelope,
         reply_step=ctx.step,
         resumed_at=ctx.step,
     )
     state = transitions.with_warnings(state, latest.state.warnings)
-    sandbox = latest.sandbox and latest.sandbox.but(name="", workspace_token=None, step=parent.step)
+    sandbox = latest.sandbox and latest.sandbox.retired(name="", step=parent.step)
     adopt = partial(snapshots.adopt, ctx.task, Snapshot())
     return ctx.checkpoint(
         "attempts",

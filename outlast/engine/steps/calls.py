@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from outlast.agents.code_blocks import code_blocks
 from outlast.agents.tools.context import ToolContext
+from outlast.agents.tools.network import request_network
 from outlast.agents.tools.registry import Allowed, Refused, parse_arguments
 from outlast.core.conversation import Reply, ToolCall
-from outlast.core.errors import Error
+from outlast.core.errors import Error, OutlastError
 from outlast.engine.context import StepContext
-from outlast.engine.steps.network import screen_request
 from outlast.storage.checkpoints.records import Pending
 
 
@@ -27,9 +27,10 @@ async def plan(ctx: StepContext, reply: Reply) -> list[Pending]:
 
     planned = []
     for draft in drafts:
-        draft = draft.but(summary=ctx.runtime.app.preview(draft.summary))
+        draft = draft.but(summary=ctx.app.preview(draft.summary))
         screened = None
-        with suppress(Error):  # The reply is paid for. The call's own step screens it again, and is retried.
+        # An error here must not lose a reply that is paid for. The call's own step screens it again.
+        with suppress(Error):
             screened = await screen(ctx, call_of(ctx, reply, draft), ctx.tool_context())
         if isinstance(screened, Allowed):
             tool = screened.tool
@@ -45,7 +46,14 @@ async def plan(ctx: StepContext, reply: Reply) -> list[Pending]:
 
 
 async def screen(ctx: StepContext, call: ToolCall, tool_ctx: ToolContext) -> Allowed | Refused:
-    return screen_request(ctx, await ctx.registry.screen(call, tool_ctx))
+    """Check the call's arguments and guardrails. Nobody is asked for a host that cannot be granted."""
+    screened = await ctx.registry.screen(call, tool_ctx)
+    if isinstance(screened, Allowed) and screened.tool.function is request_network.function:
+        try:
+            ctx.sandbox.check_hosts(ctx.agent, screened.arguments["hosts"])
+        except OutlastError as error:
+            return Refused(f"This cannot be granted. {error}")
+    return screened
 
 
 def call_of(ctx: StepContext, reply: Reply, pending: Pending) -> ToolCall:

@@ -12,8 +12,8 @@ from outlast.core.errors import OutlastError
 from outlast.core.protocol import ChildStart, Wait
 from outlast.core.text import clip, preview
 from outlast.engine.context import StepContext
-from outlast.engine.steps import children
-from outlast.storage.checkpoints.children import child_id
+from outlast.engine.steps import child_tasks
+from outlast.storage.checkpoints.child_ids import child_id
 from outlast.storage.checkpoints.records import CallResult, Origin, Request
 from outlast.storage.checkpoints.task_store import TaskStore
 
@@ -36,9 +36,9 @@ async def delegate(ctx: StepContext, key: str, call: Delegate, later: LaterCalls
         calls = {key: call} | {
             k: c for k, c in (await later()).items() if c.agent in ctx.agent.subagent_names
         }
-        return Wait(call=key, children=await asyncio.to_thread(_prepare, ctx, calls))
+        return Wait(call=key, children=await ctx.effects.perform(asyncio.to_thread, _prepare, ctx, calls))
     if own == batch[0] and (
-        starved := await asyncio.to_thread(children.restart_starved, ctx, ctx.input.children)
+        starved := await asyncio.to_thread(child_tasks.restart_starved, ctx, ctx.input.children)
     ):
         return Wait(call=key, children=starved)
     return await asyncio.to_thread(_merge, ctx, key, ctx.input.children[batch.index(own)])
@@ -48,18 +48,18 @@ def _prepare(ctx: StepContext, calls: dict[str, Delegate]) -> list[ChildStart]:
     wanted, origin = [], Origin(task=ctx.task, step=ctx.parent.step)
     for key, call in calls.items():
         task = child_id(ctx.parent, call.agent, key)
-        wanted.append(Child(id=task, agent=call.agent, title=ctx.runtime.app.preview(call.task, 120)))
-    starts = children.with_shares(ctx, wanted, kept=1)  # The parent has to review what comes back.
+        wanted.append(Child(id=task, agent=call.agent, title=ctx.app.preview(call.task, 120)))
+    starts = child_tasks.with_shares(ctx, wanted, kept=1)  # The parent has to review what comes back.
     for child, call in zip(wanted, calls.values(), strict=True):
         request = Request(task=child.id, prompt=call.task, agent=call.agent, workspaces=(origin,))
-        children.add_request(ctx, request)
+        child_tasks.add_request(ctx, request)
     return starts
 
 
 def _merge(ctx: StepContext, key: str, child: Child) -> CallResult:
     task_store, progress = (
-        TaskStore(ctx.runtime.store, child.id),
-        children.progress_of(ctx.runtime.store, child.id),
+        TaskStore(ctx.store, child.id),
+        child_tasks.progress_of(ctx.store, child.id),
     )
     warnings = _warnings_of(task_store, progress)
     result = CallResult(text="", is_error=True, child=child.id, usage=progress.usage, warnings=warnings)
@@ -76,7 +76,7 @@ def _merge(ctx: StepContext, key: str, child: Child) -> CallResult:
     base = task_store.at(0).workspace
     label = f"{child.agent}-{key.replace('.', '-')}"
     try:
-        merged = ctx.runtime.snapshots.merge(ctx.task, base, ctx.parent.workspace, last.workspace, label)
+        merged = ctx.snapshots.merge(ctx.task, base, ctx.parent.workspace, last.workspace, label)
     except OutlastError as error:
         if error.kind != WORKSPACE_LIMIT:
             raise
@@ -92,7 +92,7 @@ def _merge(ctx: StepContext, key: str, child: Child) -> CallResult:
     )
 
 
-def _warnings_of(child: TaskStore, progress: children.Progress) -> tuple[str, ...]:
+def _warnings_of(child: TaskStore, progress: child_tasks.Progress) -> tuple[str, ...]:
     """People watch the root, so it shows these too, but not those that every child starts with."""
     at_start = child.at(0).state.warnings if progress.warnings else ()
     return tuple(preview(f"{child.task}: {each}", 160) for each in progress.warnings if each not in at_start)

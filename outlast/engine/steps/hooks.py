@@ -1,6 +1,5 @@
 """The agent's and the tool's own hooks around a call."""
 
-from outlast.agents.tools.callbacks import ask
 from outlast.agents.tools.context import ToolContext
 from outlast.agents.tools.registry import Allowed, Refused, describe_error
 from outlast.core.errors import Outage
@@ -11,9 +10,8 @@ from outlast.storage.checkpoints.records import CallResult
 
 async def before(ctx: StepContext, call: Allowed, tool_ctx: ToolContext) -> Allowed | Refused:
     for hook in filter(None, (ctx.agent.before_tool, call.tool.before)):
-        await ctx.confirmed()  # A hook may act outside.
         try:
-            await ask(hook, call.arguments, ctx=tool_ctx, tool=call.tool.name)
+            await ctx.effects.call_hook(hook, call.arguments, ctx=tool_ctx, tool=call.tool.name)
         except Outage:
             raise
         except Exception as error:
@@ -25,9 +23,10 @@ async def after(ctx: StepContext, call: Allowed, tool_ctx: ToolContext, result: 
     if result.final:
         return result
     for hook in filter(None, (call.tool.after, ctx.agent.after_tool)):
-        await ctx.confirmed()
         try:
-            text = await ask(hook, call.arguments, ctx=tool_ctx, tool=call.tool.name, result=result.text)
+            text = await ctx.effects.call_hook(
+                hook, call.arguments, ctx=tool_ctx, tool=call.tool.name, result=result.text
+            )
         except Outage:
             raise
         except Exception as error:

@@ -7,8 +7,9 @@ from outlast.agents import prompts
 from outlast.core.conversation import Message, ToolResult, UserMessage
 from outlast.core.text import mask, preview
 from outlast.engine import transitions
-from outlast.engine.context import StepContext, StepOutcome
-from outlast.engine.steps import approvals, children
+from outlast.engine.context import StepContext
+from outlast.engine.outcomes import NothingToRead, StepOutcome
+from outlast.engine.steps import approvals, child_tasks
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import CallRecord, CallResult, StoredMessage, TaskState
 from outlast.storage.checkpoints.views import call_key, held_back
@@ -22,7 +23,7 @@ class Closed(NamedTuple):
 
 
 async def unread(ctx: StepContext) -> dict[int, StoredMessage]:
-    """By number."""
+    """The messages that the model has not read yet, by their number."""
     stored = MessageLog(ctx.head.task_store).after(ctx.state.messages_read)
     return await asyncio.to_thread(lambda: {n: each for n, each in stored if n not in ctx.state.answers})
 
@@ -37,7 +38,7 @@ async def read_messages(ctx: StepContext) -> StepOutcome:
     # Empty text releases only what its sender saw. A message of format 1 has no id, and names nothing.
     goes_on = question and any(each.reply_to == question.id or not each.id for each in stored.values())
     if not (messages or goes_on):
-        return ctx.unfinished()
+        return NothingToRead()
 
     state, closing, call = await close_calls(ctx) if messages else Closed(ctx.state)
     state = state.but(messages_read=max([*stored, *state.answers]), answers=())
@@ -50,10 +51,10 @@ async def close_calls(ctx: StepContext) -> Closed:
     """Give each pending call a result without running it, since a person has changed course."""
     results: list[Message] = []
     warnings, decided = [], None
-    state, cut_off = await asyncio.to_thread(children.abandon, ctx)
+    state, cut_off = await asyncio.to_thread(child_tasks.abandon, ctx)
     for pending in ctx.state.pending:
         key = call_key(ctx.state, pending)
-        earlier = await ctx.session.calls.earlier(key)
+        earlier = await ctx.calls.earlier(key)
         why = prompts.child_failed(cut_off[key], prompts.STEPPED_IN) if key in cut_off else prompts.NOT_RUN
         result = approvals.with_decision(earlier or CallResult(text=why, is_error=True), None)
         if result.outcome == "unknown":
@@ -64,7 +65,7 @@ async def close_calls(ctx: StepContext) -> Closed:
             decided = CallRecord(key=key, tool=tool, outcome=result.outcome, decision=result.decision)
         message = ToolResult(
             call_id=call.id if call else "",
-            text=mask(result.text, ctx.runtime.app.secret_values()),
+            text=mask(result.text, ctx.app.secret_values()),
             is_error=result.is_error,
             images=result.images,
             notices=result.notices,

@@ -14,8 +14,8 @@ from outlast.core.conversation import Reply, Workarounds, media_of
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.faults import fault_point
 from outlast.engine import transitions
-from outlast.engine.context import StepContext, StepOutcome
-from outlast.engine.sandboxes.programs import known_programs
+from outlast.engine.context import StepContext
+from outlast.engine.outcomes import NeedsCompaction, StepOutcome
 from outlast.engine.steps import calls, limits, required_tools
 from outlast.engine.telemetry.tracer import Span
 from outlast.models import clipping, compaction, wire
@@ -36,11 +36,11 @@ MAX_BACKOFF_S = 30
 
 
 async def call_model(ctx: StepContext) -> StepOutcome:
-    models, model = ctx.runtime.models, ctx.agent.model_config
+    models, model = ctx.models, ctx.agent.model_config
     await required_tools.for_model(ctx)
     _check_limits(ctx)
     if _needs_compaction(ctx):
-        return ctx.unfinished(next="compact")
+        return NeedsCompaction()
 
     endpoint, request = models.endpoint(model), await _request(ctx)
     try:
@@ -51,7 +51,7 @@ async def call_model(ctx: StepContext) -> StepOutcome:
     except (ContextOverflow, RequestRefused) as refusal:
         if not _compaction_may_help(ctx, refusal):
             raise
-        return ctx.unfinished(next="compact", overflowed=True)
+        return NeedsCompaction(overflowed=True)
     fault_point("model.replied", ctx.step)
 
     reply = completion.reply
@@ -72,7 +72,7 @@ async def call_model(ctx: StepContext) -> StepOutcome:
 
 
 async def compact(ctx: StepContext) -> StepOutcome:
-    models, model = ctx.runtime.models, ctx.agent.model_config
+    models, model = ctx.models, ctx.agent.model_config
     _check_limits(ctx)
     request, sent = await _request(ctx), list[Outgoing]()
     async with _spending(ctx) as (budget, _):
@@ -99,8 +99,8 @@ async def compact(ctx: StepContext) -> StepOutcome:
 
 async def _request(ctx: StepContext) -> CompletionRequest:
     agent = ctx.agent
-    origin = ctx.runtime.models.endpoint(agent.model_config).origin
-    programs = known_programs(ctx.runtime.sandboxes, agent)
+    origin = ctx.models.endpoint(agent.model_config).origin
+    programs = ctx.sandbox.programs(agent)
     return CompletionRequest(
         instructions=prompts.instructions(agent, programs, ctx.state.protected),
         messages=ctx.head.context,
@@ -141,7 +141,7 @@ def _needs_compaction(ctx: StepContext) -> bool:
     context, state = ctx.head.context, ctx.state
     since_reply = takewhile(lambda message: message.role != "assistant", reversed(context))
     added = sum(len(m.text) + sum(map(clipping.media_size, media_of(m))) for m in since_reply) // 3
-    window = ctx.runtime.models.listing(ctx.agent.model_config).context_window
+    window = ctx.models.listing(ctx.agent.model_config).context_window
     is_full = state.context_tokens + added > COMPACT_AT * window
     return is_full and state.compactions == 0 and compaction.worth_compacting(context)
 
@@ -155,25 +155,25 @@ def _compaction_may_help(ctx: StepContext, refusal: ContextOverflow | RequestRef
 
 
 def _check_limits(ctx: StepContext) -> None:
-    has_prices = ctx.runtime.models.listing(ctx.agent.model_config).has_prices
-    charged = ctx.session.charges.total(ctx.parent.step)
+    has_prices = ctx.models.listing(ctx.agent.model_config).has_prices
+    charged = ctx.charges.total(ctx.parent.step)
     limits.check_before_model(ctx.agent, ctx.state, charged, has_prices=has_prices)
 
 
 @asynccontextmanager
 async def _spending(ctx: StepContext) -> AsyncIterator[tuple[Budget, Span]]:
     """Gives model requests what the limits have left, charges and traces them, and bounds their retries."""
-    charges, started = ctx.session.charges, time.monotonic()
+    charges, started = ctx.charges, time.monotonic()
     left = limits.remaining(ctx.agent, ctx.state, charges.total(ctx.parent.step))
     deadline = asyncio.get_running_loop().time() + (left.seconds or math.inf)
-    endpoint = ctx.runtime.models.endpoint(ctx.agent.model_config)
+    endpoint = ctx.models.endpoint(ctx.agent.model_config)
 
     def charge(usage: Usage) -> None:
         charges.add(usage)
         span.charged(usage)
 
     try:
-        with ctx.runtime.tracer.chat(ctx.head, endpoint) as span:
+        with ctx.tracer.chat(ctx.head, endpoint) as span:
             yield Budget(charge, left.tokens or math.inf, left.cost or math.inf, deadline), span
     except OverBudget as cut:
         charges.add(Usage(seconds=time.monotonic() - started))
@@ -181,19 +181,18 @@ async def _spending(ctx: StepContext) -> AsyncIterator[tuple[Budget, Span]]:
     except Outage as outage:
         if is_broken := isinstance(outage, BrokenReply):  # Waiting for a server is free.
             charges.add(Usage(seconds=time.monotonic() - started))
-        await ctx.confirmed()
-        await charges.store(ctx.parent.step, broken_replies=int(is_broken))
+        await ctx.effects.perform(charges.store, ctx.parent.step, broken_replies=int(is_broken))
         raise _retry_or_give_up(ctx, outage) from None
 
 
 def _retry_or_give_up(ctx: StepContext, outage: Outage) -> Outage | OutlastError:
-    attempts = ctx.agent.model_config.attempts or ctx.runtime.settings.model_attempts
+    attempts = ctx.agent.model_config.attempts or ctx.settings.model_attempts
     if attempts:
-        is_last = ctx.attempt >= attempts
+        is_last = ctx.activity_attempt >= attempts
     else:
-        is_last = ctx.session.charges.stored(ctx.parent.step).broken_replies >= MAX_BROKEN_REPLIES
+        is_last = ctx.charges.stored(ctx.parent.step).broken_replies >= MAX_BROKEN_REPLIES
     if is_last:
-        return OutlastError("model_unavailable", f"{outage} (gave up after {ctx.attempt} attempts)")
+        return OutlastError("model_unavailable", f"{outage} (gave up after {ctx.activity_attempt} attempts)")
     if outage.retry_after is None:
-        outage.retry_after = min(MAX_BACKOFF_S, 0.5 * 2 ** min(ctx.attempt - 1, 10))
+        outage.retry_after = min(MAX_BACKOFF_S, 0.5 * 2 ** min(ctx.activity_attempt - 1, 10))
     return outage

@@ -17,7 +17,7 @@ def needs_setup_step(ctx: StepContext) -> bool:
     """What `setup` changes is usually stored with the first call, which would then be undone for it."""
     if not (ctx.state.protected and ctx.state.pending[0].in_sandbox):
         return False
-    return setup_of(ctx.sandbox_agent) not in ("", *(ctx.parent.sandbox.set_up if ctx.parent.sandbox else ()))
+    return setup_of(ctx.sandbox.agent) not in ("", *(ctx.parent.sandbox.set_up if ctx.parent.sandbox else ()))
 
 
 async def violations(ctx: StepContext, workspace: Snapshot | None) -> list[str]:
@@ -31,7 +31,7 @@ async def undo_violations(ctx: StepContext, result: CallResult) -> CallResult:
     if not (paths := await violations(ctx, result.workspace)):
         return result
     # The sandbox is given up, which also ends any process that would change the paths again.
-    sandbox = result.sandbox and result.sandbox.but(workspace_token=None, workspace=ctx.parent.workspace.id)
+    sandbox = result.sandbox and result.sandbox.retired(workspace=ctx.parent.workspace.id)
     return result.but(
         is_error=True,
         workspace=None,
@@ -56,4 +56,4 @@ async def check_script(ctx: StepContext, command: str) -> str:
 
 
 def _protection(ctx: StepContext) -> Protection:
-    return Protection(ctx.runtime.snapshots, ctx.state.protected)
+    return Protection(ctx.snapshots, ctx.state.protected)

@@ -14,7 +14,7 @@ from outlast.storage.checkpoints.records import Pending
 async def for_model(ctx: StepContext) -> None:
     """A tool that no live worker has may have been removed on purpose, so the model goes on without it."""
     if missing := set(ctx.state.tools).difference(ctx.agent.tool_names):
-        agents = (agent for worker in await ctx.runtime.other_workers() for agent in worker.agents)
+        agents = (agent for worker in await ctx.other_workers() for agent in worker.agents)
         if any(agent.name == ctx.agent.name and missing <= set(agent.tools) for agent in agents):
             raise _lacks(ctx, min(missing))
 

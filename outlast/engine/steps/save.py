@@ -1,18 +1,18 @@
-"""The step that checkpoints a sandbox once more, before it is given up."""
+"""The steps that checkpoint a sandbox and run no call: before it is given up, and after its setup."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 
 from outlast.agents import prompts
 from outlast.core.error_kinds import BAD_SNAPSHOT, WORKSPACE_LIMIT
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
-from outlast.engine.context import StepContext, StepOutcome
+from outlast.engine.context import StepContext
+from outlast.engine.outcomes import NothingToSave, StepOutcome
+from outlast.engine.sandboxes.commands import SandboxTooOld
 from outlast.engine.sandboxes.lease import SandboxState
-from outlast.engine.sandboxes.profile import profile_of
 from outlast.engine.steps import protect
 from outlast.engine.transitions import with_warnings
-from outlast.sandboxes.guest_client import HOME, TEMPORARY, Stale, Superseded
+from outlast.sandboxes.guest_client import HOME, TEMPORARY, Superseded
 from outlast.sandboxes.operations import Sync
 from outlast.sandboxes.provider import SandboxLost
 from outlast.storage.checkpoints.records import Checkpoint
@@ -21,8 +21,8 @@ from outlast.storage.checkpoints.records import Checkpoint
 async def save(ctx: StepContext) -> StepOutcome:
     """Commits only if something has changed."""
     processes_alive = False
-    # A sandbox that is gone, or that holds a command of a dropped step, has nothing to save.
-    with suppress(SandboxLost, Stale, Superseded):
+    # A sandbox that is gone, or that another worker has taken further, has nothing to save.
+    with suppress(SandboxLost, Superseded):
         try:
             after, warnings = await _sync_what_fits(ctx)
         except OutlastError as error:
@@ -34,39 +34,37 @@ async def save(ctx: StepContext) -> StepOutcome:
             state = with_warnings(ctx.state, warnings)
             return ctx.checkpoint("sandbox", "saved the sandbox", state, **after._asdict())
         processes_alive = after is not None and after.sandbox.processes_alive
-    await ctx.session.charges.store(ctx.parent.step)
-    return ctx.unfinished(processes_alive=processes_alive, unsaved=processes_alive, sandbox=None)
+    await ctx.charges.store(ctx.parent.step)
+    return NothingToSave(processes_alive)
 
 
 async def retire(ctx: StepContext) -> Checkpoint:
     """Save the sandbox and give it up, in place of a call. That call then runs in a new one."""
-    await ctx.confirmed()
-    saved = await save(ctx)
+    saved = await ctx.effects.perform(save, ctx)
     if not isinstance(saved, Checkpoint):
         saved = ctx.checkpoint("sandbox", "saved the sandbox", ctx.state)
-    return saved.but(sandbox=saved.sandbox and saved.sandbox.but(workspace_token=None, step=ctx.step))
+    return saved.but(sandbox=saved.sandbox and saved.sandbox.retired(step=ctx.step))
+
+
+async def run_setup(ctx: StepContext, key: str) -> Checkpoint:
+    """Only start the sandbox, and store what the agent's setup commands changed."""
+    result = await ctx.sandbox.run(key, Sync())
+    if isinstance(result, SandboxTooOld):
+        return await retire(ctx)
+    if result.is_error:
+        raise OutlastError("setup_failed", f"What the setup commands did cannot be kept. {result.text}")
+    state = with_warnings(ctx.state.but(notices=(*ctx.state.notices, *result.notices)), result.warnings)
+    files = {"workspace": result.workspace, "home": result.home, "sandbox": result.sandbox}
+    return ctx.checkpoint("sandbox", "ran the setup commands", state, **files)
 
 
 async def _sync_what_fits(ctx: StepContext) -> tuple[SandboxState | None, list[str]]:
     """Temporary files that no snapshot can hold are left out, with a warning."""
     try:
-        return await _sync(ctx, (HOME, *TEMPORARY)), []
+        return await ctx.sandbox.read_unsaved((HOME, *TEMPORARY)), []
     except OutlastError as error:
         warning = _too_much("The temporary files were", error)
-    return await _sync(ctx, (HOME,)), [warning]
-
-
-async def _sync(ctx: StepContext, overlays: Sequence[str]) -> SandboxState | None:
-    """None if there is no sandbox that may hold more than the last checkpoint."""
-    last, runtime = ctx.parent.sandbox, ctx.runtime
-    # After a handoff, the sandbox is still that of the agent before.
-    agents = (
-        a for a in runtime.app.agents.values() if last and profile_of(a, runtime.settings) == last.profile
-    )
-    if not (last and last.has_unsaved_state and (agent := next(agents, None))):
-        return None
-    async with ctx.session.sandbox.lease_if_alive(ctx.head, agent) as lease:
-        return (await lease.run(Sync(), overlays=overlays))[1] if lease else None
+    return await ctx.sandbox.read_unsaved((HOME,)), [warning]
 
 
 def _differs(after: SandboxState, parent: Checkpoint) -> bool:
@@ -89,6 +87,6 @@ def _too_much(what: str, error: OutlastError) -> str:
 
 def _not_saved(ctx: StepContext, warning: str, notice: str) -> StepOutcome:
     """Gives the sandbox up with what it holds."""
-    sandbox = ctx.parent.sandbox and ctx.parent.sandbox.but(workspace_token=None, step=ctx.step)
+    sandbox = ctx.parent.sandbox and ctx.parent.sandbox.retired(step=ctx.step)
     state = with_warnings(ctx.state.but(notices=(*ctx.state.notices, notice)), [warning])
     return ctx.checkpoint("sandbox", warning, state, sandbox=sandbox)

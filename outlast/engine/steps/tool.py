@@ -7,6 +7,7 @@ from functools import partial
 
 from outlast.agents import prompts
 from outlast.agents.project import Briefing, mentioned_paths
+from outlast.agents.tools.context import ToolContext
 from outlast.agents.tools.registry import Allowed, Refused
 from outlast.agents.tools.waits import Delegate
 from outlast.core.conversation import Message
@@ -15,24 +16,24 @@ from outlast.core.faults import fault_point
 from outlast.core.protocol import Wait
 from outlast.core.text import mask, preview, well_formed
 from outlast.engine import transitions
-from outlast.engine.context import StepContext, StepOutcome
+from outlast.engine.context import StepContext
+from outlast.engine.outcomes import NeedsApproval, StepOutcome
+from outlast.engine.sandboxes.commands import SandboxTooOld
 from outlast.engine.steps import approvals, hooks, limits, protect, required_tools, waits
 from outlast.engine.steps.calls import call_of, screen
-from outlast.engine.steps.commands import SaveFirst, run_command, run_setup
 from outlast.engine.steps.delegate import delegate
-from outlast.engine.steps.functions import earlier_result, run_function
-from outlast.engine.steps.save import retire
+from outlast.engine.steps.save import retire, run_setup
 from outlast.engine.workspace import NotYet, TooEarly
 from outlast.sandboxes.operations import Shell
-from outlast.storage.checkpoints.children import unmerged_key
+from outlast.storage.checkpoints.child_ids import unmerged_key
 from outlast.storage.checkpoints.records import CallRecord, CallResult, Pending
 from outlast.storage.checkpoints.views import call_key, side_by_side
 from outlast.storage.snapshots import Snapshot
 
 MAX_DELEGATED_AT_ONCE = 32
 
-Settled = CallResult | Wait | Allowed
-"""A call's result, what it waits for, or the call itself if it needs approval first."""
+Ran = CallResult | Wait | SandboxTooOld
+"""What comes of running a call: its result, or what has to happen before it can have one."""
 
 
 async def run_tool(ctx: StepContext) -> StepOutcome:
@@ -42,19 +43,16 @@ async def run_tool(ctx: StepContext) -> StepOutcome:
     if ctx.decision:
         await approvals.store_decision(ctx, ctx.decision)
 
-    try:
-        if protect.needs_setup_step(ctx):
-            return await run_setup(ctx, key)
-        settled = (await _join_side_by_side(ctx) if pending.parallel else None) or await _settle(ctx, pending)
-    except SaveFirst:
+    if protect.needs_setup_step(ctx):
+        return await run_setup(ctx, key)
+    settled = (await _run_in_parallel(ctx) if pending.parallel else None) or await _settle(ctx, pending)
+    if isinstance(settled, SandboxTooOld):
         return await retire(ctx)
-    if isinstance(settled, Allowed):
-        return ctx.unfinished(asks=await approvals.ask_for(ctx, settled))
-    if isinstance(settled, Wait):
-        return ctx.unfinished(wait=settled)
+    if not isinstance(settled, CallResult):
+        return settled
 
     result = await protect.undo_violations(ctx, _for_the_model(ctx, pending, settled))
-    state, messages = transitions.after_result(ctx.runtime.app, ctx.state, ctx.head.reply, result)
+    state, messages = transitions.after_result(ctx.app, ctx.state, ctx.head.reply, result)
     if not state.pending and pending.source != "verify":  # Nothing may come between a reply's results.
         messages += await _brief(ctx, result.workspace or ctx.parent.workspace)
     tool = preview(call_of(ctx, ctx.head.reply, pending).name)
@@ -74,20 +72,20 @@ async def _brief(ctx: StepContext, workspace: Snapshot) -> tuple[Message, ...]:
     """The instructions and skills of the directories in which the model has begun to work."""
     if not (workspace.files and (paths := mentioned_paths(ctx.head.reply))):
         return ()
-    briefing = Briefing(ctx.runtime.snapshots, workspace, ctx.head.context, ctx.runtime.app.secret_values())
+    briefing = Briefing(ctx.snapshots, workspace, ctx.head.context, ctx.app.secret_values())
     return tuple(await asyncio.to_thread(briefing.for_paths, paths))
 
 
-async def _join_side_by_side(ctx: StepContext) -> CallResult | None:
+async def _run_in_parallel(ctx: StepContext) -> CallResult | None:
     """Start the calls that may run beside this one. Returns this one's result if it was started that way."""
-    calls, (first, *others) = ctx.session.calls, side_by_side(ctx.state)
+    calls, (first, *others) = ctx.calls, side_by_side(ctx.state)
     own = calls[call_key(ctx.state, first)]
     if not own.turn.done():
         own.turn.set_result(ctx.parent.workspace)
     for ahead, pending in enumerate(others, 1):
         call = calls[call_key(ctx.state, pending)]
-        call.ahead = call.ahead or asyncio.ensure_future(_settle_ahead(ctx, pending, ahead))
-    return await asyncio.shield(own.ahead) if own.ahead else None
+        call.in_parallel = call.in_parallel or asyncio.ensure_future(_settle_ahead(ctx, pending, ahead))
+    return await asyncio.shield(own.in_parallel) if own.in_parallel else None
 
 
 async def _settle_ahead(ctx: StepContext, pending: Pending, ahead: int) -> CallResult | None:
@@ -103,7 +101,7 @@ async def _settle_ahead(ctx: StepContext, pending: Pending, ahead: int) -> CallR
     if not isinstance(result, CallResult):
         return None
     result = _for_the_model(ctx, pending, result, ahead).but(final=True)
-    if not ctx.session.calls[key].turn.done():
+    if not ctx.calls[key].turn.done():
         # The wait for its turn may be long, and a crash in it must not lose the result.
         with suppress(Error):
             await asyncio.to_thread(ctx.head.task_store.add_call_result, key, result)
@@ -111,18 +109,19 @@ async def _settle_ahead(ctx: StepContext, pending: Pending, ahead: int) -> CallR
     return result
 
 
-async def _settle(ctx: StepContext, pending: Pending, ahead: int = 0) -> Settled:
+async def _settle(ctx: StepContext, pending: Pending, ahead: int = 0) -> Ran | NeedsApproval:
+    """Screen the call and run it. `ahead` is how many calls before it may still be running."""
     key, decision = call_key(ctx.state, pending), ctx.decision
     if pending.source == "verify":
         check = ctx.state.checks[pending.index]
         script = await protect.check_script(ctx, check.command)
-        return await run_command(ctx, key, Shell(script=script, timeout_s=check.timeout_s))
+        return await ctx.sandbox.run(key, Shell(script=script, timeout_s=check.timeout_s))
 
     call, tool_ctx = call_of(ctx, ctx.head.reply, pending), ctx.tool_context(key, NotYet() if ahead else None)
     # An earlier attempt may have run this call under other rules. Check before reporting it as not run.
     if decision and not decision.approved:
         rejection = CallResult(text=prompts.rejected(decision), is_error=True, outcome="rejected")
-        return await earlier_result(ctx, key, tool_ctx) or rejection
+        return await _earlier_result(ctx, key, tool_ctx) or rejection
     asked = call
     if decision and decision.arguments is not None:
         call = approvals.edit(call, decision.arguments)
@@ -133,18 +132,24 @@ async def _settle(ctx: StepContext, pending: Pending, ahead: int = 0) -> Settled
         # A new approval runs the model's own arguments, so it must not show an earlier one's edit.
         screened = screened if call is asked else await screen(ctx, asked, tool_ctx)
         if isinstance(screened, Allowed):
-            return await earlier_result(ctx, key, tool_ctx) or screened
+            return await _earlier_result(ctx, key, tool_ctx) or await approvals.ask_for(ctx, screened)
     if isinstance(screened, Allowed) and not _is_under_way(ctx, key):
         screened = await hooks.before(ctx, screened, tool_ctx)
     if isinstance(screened, Refused):
         refusal = CallResult(text=well_formed(screened.reason), is_error=True, outcome="refused")
-        return await earlier_result(ctx, key, tool_ctx) or refusal
-    with ctx.runtime.tracer.tool(ctx.head, call) as span:
+        return await _earlier_result(ctx, key, tool_ctx) or refusal
+    with ctx.tracer.tool(ctx.head, call) as span:
         result = await _run(ctx, key, ahead, screened)
-        if not isinstance(result, Wait):
+        if isinstance(result, CallResult):
             result = await hooks.after(ctx, screened, tool_ctx, result)
-        span.returned(None if isinstance(result, Wait) else result)
+        span.returned(result if isinstance(result, CallResult) else None)
     return result
+
+
+async def _earlier_result(ctx: StepContext, key: str, tool_ctx: ToolContext) -> CallResult | None:
+    """What an earlier try at the step made of a call that is not to run now, with its hooks run."""
+    result, call = await ctx.calls.earlier(key), ctx.calls.started_as(key)
+    return await hooks.after(ctx, call, tool_ctx, result) if result and call else result
 
 
 def _is_under_way(ctx: StepContext, key: str) -> bool:
@@ -152,9 +157,11 @@ def _is_under_way(ctx: StepContext, key: str) -> bool:
     return ctx.input.waited or any(unmerged_key(ctx.parent, child.id) == key for child in ctx.input.children)
 
 
-async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> CallResult | Wait:
+async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> Ran:
     if not (call.tool.in_sandbox or call.tool.waits):
-        return await run_function(ctx, key, ahead, call)
+        workspace, tool_context = None if ahead else ctx.parent.workspace, partial(ctx.tool_context, key)
+        step = ctx.step + ahead
+        return await ctx.calls.run(ctx.effects, key, step, call, ctx.decision, tool_context, workspace)
     if ahead:
         raise TooEarly
     wanted = call.tool.function(**call.arguments)
@@ -165,11 +172,11 @@ async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> CallRes
     if isinstance(wanted, Shell):
         wanted.timeout_s = min(wanted.timeout_s, call.tool.timeout_s)
     # An `after` hook may be there to redact the output, and it sees that only at the end.
-    return await run_command(ctx, key, wanted, live=not (call.tool.after or ctx.agent.after_tool))
+    return await ctx.sandbox.run(key, wanted, live=not (call.tool.after or ctx.agent.after_tool))
 
 
 async def _later_delegations(ctx: StepContext) -> dict[str, Delegate]:
-    """Up to the first other call, which may change the files that later sub-agents start from."""
+    """The `delegate` calls that follow this one. Any other call ends the list, since it may change files."""
     calls = {}
     for pending in ctx.state.pending[1:MAX_DELEGATED_AT_ONCE]:
         key = call_key(ctx.state, pending)
@@ -185,7 +192,7 @@ async def _later_delegations(ctx: StepContext) -> dict[str, Delegate]:
 
 
 def _for_the_model(ctx: StepContext, pending: Pending, result: CallResult, ahead: int = 0) -> CallResult:
-    result = result.but(text=mask(result.text, ctx.runtime.app.secret_values()))
+    result = result.but(text=mask(result.text, ctx.app.secret_values()))
     if result.outcome == "unknown" and not result.final:
         warning = preview(f"Step {ctx.step + ahead}: outcome unknown: {pending.summary}", 160)
         result = result.but(warnings=(*result.warnings, warning))

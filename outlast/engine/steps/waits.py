@@ -36,7 +36,7 @@ def _next_event(ctx: StepContext, name: str) -> CallResult | None:
     """Blocking. An attempt stands in for its parent, so each one also gets the events that are sent there."""
     request, sources = ctx.head.request, {name: ctx.head.task_store}
     if request.parent and request.forked_from:
-        sources[PARENTS_EVENT + name] = TaskStore(ctx.runtime.store, request.parent)
+        sources[PARENTS_EVENT + name] = TaskStore(ctx.store, request.parent)
     for key, task_store in sources.items():
         for number, event in MessageLog(task_store, name).after(ctx.state.events_read.get(key, 0)):
             return CallResult(text=clip(event.text, MAX_EVENT_CHARACTERS), event=(key, number))
@@ -50,7 +50,7 @@ async def _ask(ctx: StepContext, key: str, wanted: AskUser) -> CallResult | Wait
             return CallResult(text=prompts.ANSWER_FOLLOWS)
         if message.reply_to == asked:
             return CallResult(text=message.text if message.text.strip() else prompts.NO_ANSWER, answer=number)
-    secrets = ctx.runtime.app.secret_values()
+    secrets = ctx.app.secret_values()
     text = clip(mask(wanted.question, secrets), MAX_QUESTION_CHARACTERS)
     choices = [mask(choice, secrets) for choice in wanted.choices]
     return Wait(call=key, question=Question(id=asked, task=ctx.task, text=text, choices=choices))

@@ -30,7 +30,7 @@ from outlast.core.contracts import Usage
 from outlast.core.conversation import Reply, ToolCall
 from outlast.core.error_kinds import HELD_ELSEWHERE, INTERNAL_ERROR
 from outlast.core.errors import Error
-from outlast.core.protocol import Step
+from outlast.core.protocol import StepInput
 from outlast.core.text import clip, mask, preview
 from outlast.engine.telemetry import genai
 from outlast.engine.telemetry.genai import Attributes
@@ -79,7 +79,7 @@ class Traces(Tracer):
             "temporal.workflow_id": info.workflow_id or "",
             "temporal.attempt": info.attempt,
         }
-        if isinstance(argument, Step):
+        if isinstance(argument, StepInput):
             attributes["outlast.after_step"] = argument.after
         _caller.set(_context_in(headers.get(CALLER_HEADER)))
         parent = _context_in(headers.get(TRACE_HEADER))

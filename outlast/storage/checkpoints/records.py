@@ -194,7 +194,7 @@ class SandboxRecord(Record):
     started_at: datetime
     guest_id: str = Field(alias="boot")
     workspace_token: str | None = Field(default=None, alias="stamp")
-    """The proof that the guest must give. None if the sandbox is not to be used again."""
+    """The proof that the guest must give. None if the sandbox is retired."""
     step: int
     """The step whose workspace it holds."""
     workspace: str
@@ -223,10 +223,18 @@ class SandboxRecord(Record):
             other_homes={key: convert(snapshot) for key, snapshot in self.other_homes.items()},
         )
 
+    def retired(self, **changes: Any) -> Self:
+        """The record of a sandbox that no step may use again. The next command gets a new one."""
+        return self.but(workspace_token=None, **changes)
+
+    @property
+    def is_retired(self) -> bool:
+        return self.workspace_token is None
+
     @property
     def has_unsaved_state(self) -> bool:
         """Whether the sandbox may hold more than the checkpoint does."""
-        return self.workspace_token is not None and (self.processes_alive or self.temporary_files)
+        return not self.is_retired and (self.processes_alive or self.temporary_files)
 
 
 class CallRecord(Record):

@@ -8,26 +8,28 @@ from outlast.agents.agent import Agent
 from outlast.core.contracts import Usage
 from outlast.core.conversation import UserMessage
 from outlast.core.projects import Project
-from outlast.core.protocol import Begin, Step
+from outlast.core.protocol import Begin, StepInput
 from outlast.engine import signals, transitions
-from outlast.engine.attempts import ensure_current
 from outlast.engine.context import StepContext
-from outlast.engine.runtime import Runtime
-from outlast.engine.session import Session
-from outlast.engine.steps.first import (
+from outlast.engine.effects import Effects
+from outlast.engine.first import (
     first_checkpoint,
     limits_for,
     ready_agent,
     stored_request,
     with_attempts,
 )
+from outlast.engine.runtime import Runtime
+from outlast.engine.session import Session
 from outlast.engine.steps.messages import Closed, close_calls, unread
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
 from outlast.storage.checkpoints.records import PARENTS_EVENT, Checkpoint, Request, Upgrade
 from outlast.storage.checkpoints.uses import Use
 
 
-async def begin(runtime: Runtime, session: Session, start: Begin) -> tuple[LoadedCheckpoint, Upgrade | None]:
+async def begin(
+    runtime: Runtime, session: Session, start: Begin, effects: Effects
+) -> tuple[LoadedCheckpoint, Upgrade | None]:
     """Returns the checkpoint to go on from, and what an older release's run has left for this one."""
     task_store, given, run = session.task_store, start.input, start.run
     _, request, latest = await asyncio.gather(
@@ -41,13 +43,13 @@ async def begin(runtime: Runtime, session: Session, start: Begin) -> tuple[Loade
         await asyncio.to_thread(signals.store_first_message, task_store, given.say, run)
 
     def context(head: LoadedCheckpoint) -> StepContext:
-        return StepContext(runtime, session, head, Step(task=start.task, after=head.checkpoint.step))
+        return session.context(head, StepInput(task=start.task, after=head.checkpoint.step), effects)
 
     if latest:
         head, _ = await asyncio.gather(session.load(latest.step), session.charges.load(latest.step))
     elif request.forked_from:
         ctx = context(await session.load(request.forked_from.step))
-        head = await session.commit(ctx, await _fork(ctx, request, start))
+        head = await session.commit(ctx, await _fork(runtime, ctx, request, start))
     else:
         first = await asyncio.to_thread(first_checkpoint, runtime, request, given, run)
         head = await session.commit(context(LoadedCheckpoint(first, request, task_store)), first)
@@ -55,18 +57,17 @@ async def begin(runtime: Runtime, session: Session, start: Begin) -> tuple[Loade
     # A late worker of an earlier run may take the next step first. Once ours is in, that run is fenced off.
     while head.checkpoint.run != run or (upgrade and not head.checkpoint.state.resumed_at):
         ctx = context(head)
-        resumed = _upgraded(ctx, run) if upgrade else await _resume(ctx, request, start)
+        resumed = _upgraded(runtime, ctx, run) if upgrade else await _resume(runtime, ctx, request, start)
         if resumed is None:
             break
-        await ensure_current()
-        head = await session.commit(ctx, resumed)
+        head = await effects.perform(session.commit, ctx, resumed)
     return head, upgrade
 
 
-async def _fork(ctx: StepContext, request: Request, start: Begin) -> Checkpoint:
+async def _fork(runtime: Runtime, ctx: StepContext, request: Request, start: Begin) -> Checkpoint:
     """A fork has its origin's conversation and files, and nothing of what that one used or was told."""
     given, state = start.input, ctx.state
-    agent = ready_agent(ctx.runtime, given.agent or request.agent or state.agent)
+    agent = ready_agent(runtime, given.agent or request.agent or state.agent)
     inherited = state.limits.updated(request.limits).updated(given.limits)
     parents_events = {PARENTS_EVENT + name: number for name, number in state.events_read.items()}
     fresh = {
@@ -82,11 +83,11 @@ async def _fork(ctx: StepContext, request: Request, start: Begin) -> Checkpoint:
     }
     summary = f"forked from {ctx.parent.task} at step {ctx.parent.step}"
     interrupts = bool(given.say and given.say.text.strip())
-    forked = await _go_on(ctx, agent, interrupts, start.run, summary, fresh, request.verify)
+    forked = await _go_on(runtime, ctx, agent, interrupts, start.run, summary, fresh, request.verify)
     return forked.but(state=with_attempts(forked.state, request))
 
 
-async def _resume(ctx: StepContext, request: Request, start: Begin) -> Checkpoint | None:
+async def _resume(runtime: Runtime, ctx: StepContext, request: Request, start: Begin) -> Checkpoint | None:
     """None for a completed task that has been given nothing new to do."""
     given, state = start.input, ctx.state
     # A service that sends its first input again does not mean to undo the handoffs since.
@@ -94,7 +95,7 @@ async def _resume(ctx: StepContext, request: Request, start: Begin) -> Checkpoin
     waiting = [message for message in (await unread(ctx)).values() if message.text.strip()]
     if state.next == "done" and not waiting and named in (None, state.agent):
         return None
-    agent = ready_agent(ctx.runtime, named or state.agent)
+    agent = ready_agent(runtime, named or state.agent)
     follows_up = state.answer and (waiting or agent.name != state.agent)
     raised = {
         "limits": state.limits.updated(given.limits),
@@ -102,27 +103,28 @@ async def _resume(ctx: StepContext, request: Request, start: Begin) -> Checkpoin
         "turns_before": state.usage.turns if follows_up else state.turns_before,
     }
     interrupts = any(message.interrupts for message in waiting)
-    return await _go_on(ctx, agent, interrupts, start.run, "resumed", raised)
+    return await _go_on(runtime, ctx, agent, interrupts, start.run, "resumed", raised)
 
 
-def _upgraded(ctx: StepContext, run: str) -> Checkpoint:
+def _upgraded(runtime: Runtime, ctx: StepContext, run: str) -> Checkpoint:
     """The sandbox of an older release speaks another protocol, so the task gets a new one."""
-    sandbox = ctx.parent.sandbox and ctx.parent.sandbox.but(workspace_token=None)
-    state = ctx.state.but(resumed_at=ctx.step, project=_project_after_upgrade(ctx))
+    sandbox = ctx.parent.sandbox and ctx.parent.sandbox.retired()
+    state = ctx.state.but(resumed_at=ctx.step, project=_project_after_upgrade(runtime, ctx))
     return ctx.checkpoint("resume", "moved to a newer release", state, sandbox=sandbox, run=run)
 
 
-def _project_after_upgrade(ctx: StepContext) -> str | None:
+def _project_after_upgrade(runtime: Runtime, ctx: StepContext) -> str | None:
     """Any project's worker may move an older release's task, but must not keep one of another app."""
-    settings = ctx.runtime.settings
+    settings = runtime.settings
     if settings.project and (noted := Project.noted_by_first_release(settings.home, ctx.task)) and noted.file:
         if not Project.load(settings.home, noted.name):
             noted.save(settings.home)
         return noted.name
-    return settings.project if ctx.state.agent in ctx.runtime.app.agents else None
+    return settings.project if ctx.state.agent in ctx.app.agents else None
 
 
 async def _go_on(
+    runtime: Runtime,
     ctx: StepContext,
     agent: Agent,
     interrupts: bool,
@@ -143,8 +145,8 @@ async def _go_on(
     state = transitions.with_check(agent, state, verify).but(
         failure=None, failed_checks=0, auto_replies=0, compactions=0, resumed_at=ctx.step, **changes
     )
-    state = state.but(project=ctx.runtime.settings.project, tools=agent.tool_names)
-    sandbox = ctx.parent.sandbox and ctx.parent.sandbox.but(workspace_token=None)
+    state = state.but(project=runtime.settings.project, tools=agent.tool_names)
+    sandbox = ctx.parent.sandbox and ctx.parent.sandbox.retired()
     if sandbox and ctx.parent.task != ctx.task:
-        sandbox = sandbox.but(name="")  # It is the origin's, which may still be at work in it.
+        sandbox = sandbox.but(name="")  # The task that was forked may still be at work in that sandbox.
     return ctx.checkpoint("resume", summary, state, messages=messages, sandbox=sandbox, call=call, run=run)

@@ -1,32 +1,32 @@
-"""Keeps a worker that was frozen from acting for a step that Temporal has since given to another.
+"""Finds out whether Temporal still counts an activity as this worker's.
 
-A late checkpoint loses to the first one by itself. Whatever cannot be undone, such as starting a call or
-removing a sandbox, comes after `ensure_current()`.
+A worker can be frozen or cut off for longer than the heartbeat timeout. Temporal then gives the activity to
+another worker, and the first one wakes up knowing nothing of it.
 """
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from outlast.core.errors import Outage
 
 
 @dataclass(eq=False)
-class Attempt:
-    """One attempt at an activity."""
+class ActivityAttempt:
+    """One of Temporal's attempts at an activity."""
 
     ask_temporal: Callable[[], Awaitable[None]]
     """Raises `Outage` unless the activity is still this attempt's."""
     safe_for_s: float
-    """For this long after such a confirmation, Temporal cannot time the attempt out."""
+    """For this long after Temporal has confirmed the attempt, it cannot time the attempt out."""
     confirmed_at: float = float("-inf")
     heartbeat_at: float = field(default_factory=time.monotonic)
     in_doubt: bool = False
 
     async def ensure_current(self) -> None:
+        """Raise if the activity is no longer this attempt's. Temporal is not asked again so soon."""
         for _ in range(2):  # The worker may also have been frozen while the answer was on its way.
             if (asked_at := time.monotonic()) - self.confirmed_at > self.safe_for_s:
                 await self.ask_temporal()
@@ -38,23 +38,23 @@ class Attempt:
 
     @property
     def seems_current(self) -> bool:
-        """Whether the worker has run without a stall. It asks nobody, so it only guards harmless work."""
+        """Whether the worker has run without a stall. This is a guess, so it only guards harmless work."""
         return not self.in_doubt and time.monotonic() - self.heartbeat_at <= self.safe_for_s
 
 
 class JoinedAttempts:
-    """The attempts that have joined a session. Its work outlives each, and acts on behalf of the latest."""
+    """The attempts that are in a session now. A step's work outlives them, and acts for the latest."""
 
     def __init__(self) -> None:
-        self._joined: list[Attempt] = []
+        self._joined: list[ActivityAttempt] = []
         self._any = asyncio.Event()
-        self._last: Attempt | None = None
+        self._last: ActivityAttempt | None = None
 
     def __len__(self) -> int:
         return len(self._joined)
 
     @contextmanager
-    def joined(self, attempt: Attempt) -> Iterator[None]:
+    def joined(self, attempt: ActivityAttempt) -> Iterator[None]:
         self._joined.append(attempt)
         self._last = attempt
         self._any.set()
@@ -70,7 +70,7 @@ class JoinedAttempts:
         return self._last is not None and self._last.seems_current
 
     async def ensure_current(self) -> None:
-        """Between two activities, waits for the next."""
+        """Check the latest attempt. Between two activities, wait for the next one."""
         while True:
             await self._any.wait()
             for attempt in self._joined[-1:]:
@@ -79,12 +79,3 @@ class JoinedAttempts:
                 except Outage:
                     if self._joined[-1:] == [attempt]:
                         raise
-
-
-current: ContextVar[Attempt | JoinedAttempts | None] = ContextVar("attempt", default=None)
-
-
-async def ensure_current() -> None:
-    """Raise if Temporal gave this activity to another worker. Skips the request after a recent one."""
-    if (attempt := current.get()) is not None:
-        await attempt.ensure_current()

@@ -74,8 +74,4 @@ class Sweeper:
         latest = TaskStore(self._runtime.store, sandbox.task).latest()
         if latest is None or generation_of(sandbox.name) >= latest.sandbox_generation:
             return False
-        return (
-            latest.sandbox is None
-            or latest.sandbox.name != sandbox.name
-            or latest.sandbox.workspace_token is None
-        )
+        return latest.sandbox is None or latest.sandbox.name != sandbox.name or latest.sandbox.is_retired

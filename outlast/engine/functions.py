@@ -1,9 +1,9 @@
-"""Running a function tool on the worker."""
+"""Calls a function tool on the worker, and turns whatever happens into a result for the model."""
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
@@ -13,15 +13,13 @@ from outlast.agents.tools import network
 from outlast.agents.tools.callbacks import invoke
 from outlast.agents.tools.context import ToolContext
 from outlast.agents.tools.definition import Handoff, OutcomeUnknown, ToolError
+from outlast.agents.tools.files import Stored
 from outlast.agents.tools.registry import Allowed, describe_error
 from outlast.agents.tools.threads import in_own_thread
 from outlast.core.conversation import Image
 from outlast.core.errors import Outage, OutlastError
-from outlast.core.faults import fault_point
 from outlast.core.secrets import without_secrets
 from outlast.core.text import well_formed
-from outlast.engine.context import StepContext
-from outlast.engine.steps import hooks
 from outlast.engine.workspace import StoredWorkspace
 from outlast.storage.checkpoints.records import CallResult, Transfer
 from outlast.storage.snapshots import Snapshot
@@ -31,24 +29,13 @@ logger = logging.getLogger(__name__)
 MAX_RESULT_CHARACTERS = 64_000_000
 
 
-async def run_function(ctx: StepContext, key: str, ahead: int, call: Allowed) -> CallResult:
-    """Run the call, or join it. `ahead` calls of the same reply come before it and may still be running."""
-    start = partial(_run, ctx, key, ahead, call)
-    await ctx.confirmed()
-    return await ctx.session.calls.run(key, ctx.step + ahead, call, ctx.decision, start)
-
-
-async def earlier_result(ctx: StepContext, key: str, tool_ctx: ToolContext) -> CallResult | None:
-    """What an earlier attempt made of a call that is not to run now, fit for the model to read."""
-    result, call = await ctx.session.calls.earlier(key), ctx.session.calls.started_as(key)
-    return await hooks.after(ctx, call, tool_ctx, result) if result and call else result
-
-
-async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> CallResult:
-    tool, deadline = call.tool, asyncio.timeout(call.tool.timeout_s)
-    base = partial(_wait_for_turn, ctx.session.calls[key].turn, deadline) if ahead else ctx.parent.workspace
-    workspace = StoredWorkspace(ctx.runtime.snapshots, ctx.task, base)
-    tool_ctx = ctx.tool_context(key, workspace)
+async def call_function(
+    call: Allowed,
+    workspace: StoredWorkspace,
+    deadline: asyncio.Timeout,
+    tool_context: Callable[[Stored], ToolContext],
+) -> CallResult:
+    tool, tool_ctx = call.tool, tool_context(workspace)
     keywords = (
         {**call.arguments, tool.context_parameter: tool_ctx} if tool.context_parameter else call.arguments
     )
@@ -71,15 +58,14 @@ async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> CallRes
             result = result.but(text=f"{result.text} {prompts.OUTCOME_UNKNOWN}", outcome="unknown")
     finally:
         workspace.closed = True
-    fault_point("call.returned", ctx.step + ahead)
     return result
 
 
-async def _wait_for_turn(turn: "asyncio.Future[Snapshot]", deadline: asyncio.Timeout) -> Snapshot:
+async def wait_for_turn(turn: "asyncio.Future[Snapshot]", deadline: asyncio.Timeout) -> Snapshot:
     """The call's own time stands still while it waits for the calls before it."""
     loop, ends_at = asyncio.get_running_loop(), deadline.when()
     left_s = None if ends_at is None else ends_at - loop.time()
-    with suppress(RuntimeError):  # It has expired or ended.
+    with suppress(RuntimeError):  # The deadline has passed, or the call has ended.
         deadline.reschedule(None)
     try:
         return await asyncio.shield(turn)

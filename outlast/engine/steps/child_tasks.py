@@ -10,7 +10,7 @@ from outlast.core.protocol import ChildStart
 from outlast.engine.context import StepContext
 from outlast.engine.steps import limits
 from outlast.models.base import Tokens
-from outlast.storage.checkpoints.children import is_unmerged, unmerged_key
+from outlast.storage.checkpoints.child_ids import is_unmerged, unmerged_key
 from outlast.storage.checkpoints.records import Checkpoint, End, Request, TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use
@@ -37,7 +37,7 @@ class Progress(NamedTuple):
 
 def add_request(ctx: StepContext, request: Request) -> None:
     """Blocking. The child points into its parent's files, so `gc` must know of it first."""
-    own, child = ctx.head.request, TaskStore(ctx.runtime.store, request.task)
+    own, child = ctx.head.request, TaskStore(ctx.store, request.task)
     if child.request() is None:
         ctx.head.task_store.uses.add(Use(kind="fork", of=request.task))
         inherited = {name: getattr(own, name) for name in ("context", "labels", "task_queue")}
@@ -66,7 +66,7 @@ def with_shares(ctx: StepContext, children: Sequence[Child], kept: int) -> list[
 
     After a resume, the children go on from where they were, and what they have used is no longer left.
     """
-    found = [(child, progress_of(ctx.runtime.store, child.id)) for child in children]
+    found = [(child, progress_of(ctx.store, child.id)) for child in children]
     left = limits.remaining(ctx.agent, ctx.state, sum((progress.usage for _, progress in found), Usage()))
     shares = sum(not progress.is_done for _, progress in found) + kept
     return [
@@ -80,7 +80,7 @@ def restart_starved(ctx: StepContext, children: Sequence[Child]) -> list[ChildSt
     names = {kind: name for name, kind in LIMIT_REACHED.items()}
     if not any(child.error and child.error.kind in names for child in children):
         return []
-    found = [(child, progress_of(ctx.runtime.store, child.id)) for child in children]
+    found = [(child, progress_of(ctx.store, child.id)) for child in children]
     before = limits.remaining(ctx.agent, ctx.state, Usage())
     left = limits.remaining(ctx.agent, ctx.state, sum((progress.usage for _, progress in found), Usage()))
     starved = [
@@ -88,9 +88,7 @@ def restart_starved(ctx: StepContext, children: Sequence[Child]) -> list[ChildSt
         for child, progress in found
         if child.error and progress.latest and (name := names.get(child.error.kind))
         if (getattr(left, name) or 0) > MIN_RESERVE * (getattr(before, name) or 0)
-        if limits.is_the_tasks(
-            ctx.runtime.app.agent(progress.latest.state.agent), progress.latest.state, name
-        )
+        if limits.is_the_tasks(ctx.app.agent(progress.latest.state.agent), progress.latest.state, name)
     ]
     starts = []
     for child, progress, state, name in starved:
@@ -120,17 +118,17 @@ def abandon(ctx: StepContext) -> tuple[TaskState, dict[str, str]]:
         return state, {}
     forks = [use.of for use in ctx.head.task_store.uses.all().values() if use.kind == "fork"]
     cut_off = {key: child for child in forks if (key := unmerged_key(ctx.parent, child))}
-    usage = sum((progress_of(ctx.runtime.store, child).usage for child in cut_off.values()), state.usage)
+    usage = sum((progress_of(ctx.store, child).usage for child in cut_off.values()), state.usage)
     return state.but(usage=usage, attempt_round=state.attempt_round + bool(state.attempts)), cut_off
 
 
 def _start(ctx: StepContext, child: Child, progress: Progress, left: Limits, shares: int) -> ChildStart:
     """Raises if the share is too small to be of any use."""
-    agent = ctx.runtime.app.agent(child.agent)
+    agent = ctx.app.agent(child.agent)
     # A limit is checked between requests, so a share below one request would be overspent by every child.
     state = progress.latest.state if progress.latest else ctx.state if child.kind == "attempt" else None
     tokens = Tokens(input=max(MIN_REQUEST_TOKENS, state.context_tokens if state else 0))
-    request = ctx.runtime.models.listing(agent.model_config).usage(tokens) + Usage(turns=1)
+    request = ctx.models.listing(agent.model_config).usage(tokens) + Usage(turns=1)
     allowed = limits.raised(progress.usage, limits.share_of(left, shares, least=request))
     return ChildStart(
         child=child.model_copy(update={"state": "running", "error": None}),

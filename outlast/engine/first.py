@@ -143,10 +143,8 @@ def _from_parent(runtime: Runtime, request: Request, first: Checkpoint) -> tuple
     """A sub-agent points at its parent's workspace and home. Nothing is copied."""
     [origin] = request.workspaces
     parent = TaskStore(runtime.store, origin.task).at(origin.step)
-    # Only to say which setups have changed the workspace already.
-    sandbox = parent.sandbox and parent.sandbox.but(
-        name="", guest_id="", workspace_token=None, step=0, is_new=False
-    )
+    # The child gets a sandbox of its own. The record tells it which setups have changed the workspace.
+    sandbox = parent.sandbox and parent.sandbox.retired(name="", guest_id="", step=0, is_new=False)
     state = first.state.but(protected=parent.state.protected)
     return first.but(home=parent.home, sandbox=sandbox, state=state), Resolved(
         snapshot=parent.workspace, mounts=parent.state.mounts

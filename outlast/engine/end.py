@@ -6,12 +6,11 @@ import logging
 from outlast.core.contracts import Status
 from outlast.core.errors import Error
 from outlast.core.faults import fault_point
-from outlast.core.protocol import Step
-from outlast.engine.attempts import ensure_current
-from outlast.engine.context import StepContext
+from outlast.core.protocol import StepInput
+from outlast.engine.effects import Effects
 from outlast.engine.runtime import Runtime
 from outlast.engine.session import Session
-from outlast.engine.steps.children import usage_of_unmerged
+from outlast.engine.steps.child_tasks import usage_of_unmerged
 from outlast.engine.steps.save import save
 from outlast.storage.checkpoints.records import Checkpoint, End
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -23,28 +22,34 @@ SAVE_AT_CANCEL_S = 10
 """A cancel does not wait for, say, the gigabytes that a runaway command left in /tmp."""
 
 
-async def end(runtime: Runtime, step: Step, may_be_committed: bool) -> Status:
+async def end(runtime: Runtime, step: StepInput, effects: Effects, may_be_committed: bool) -> Status:
     session = runtime.session(step.task)
-    await ensure_current()
+    await effects.perform(_stop_work, session)
+    if session.head and step.state == "completed" and not may_be_committed:
+        latest: Checkpoint | None = session.head.checkpoint
+    elif latest := await asyncio.to_thread(session.task_store.latest):
+        await session.charges.load(latest.step)
+    # If this worker was frozen meanwhile, `latest` belongs to a run that has resumed the task since.
+    return await effects.perform(_end_at, runtime, session, latest, step, effects)
+
+
+async def _stop_work(session: Session) -> None:
     await session.leave()  # A cancel may have come between two tries at a commit.
     await session.drop_work()
     session.calls.abandon()
     if session.sandbox.handle and session.sandbox.handle.interrupted:
-        # First, so that a cancel stops the command even if the store is away.
+        # This comes before any read, so that a cancel stops the command even if the store is away.
         await session.sandbox.destroy()
 
+
+async def _end_at(
+    runtime: Runtime, session: Session, latest: Checkpoint | None, step: StepInput, effects: Effects
+) -> Status:
     outcome = End(state=step.state, error=step.failure, children=tuple(step.children))
-    is_known = session.head and step.state == "completed" and not may_be_committed
-    latest = session.head.checkpoint if is_known and session.head else None
-    latest = latest or await asyncio.to_thread(session.task_store.latest)
-    await ensure_current()  # Or `latest` may belong to a run that has resumed the task since.
     if latest:
-        if not is_known:
-            await session.charges.load(latest.step)
-        latest = await _save(runtime, session, latest, step)
-        stuck = await session.sandbox.remove(
-            latest, runtime.app.agents.get(latest.state.agent), for_good=True
-        )
+        latest = await _save(session, latest, step, effects)
+        agent = runtime.app.agents.get(latest.state.agent)
+        stuck = await session.sandbox.remove(latest, agent, effects, for_good=True)
         interrupted = await asyncio.to_thread(_interrupted, session.task_store, latest)
         children = await asyncio.to_thread(usage_of_unmerged, runtime.store, latest, step.children)
         outcome = outcome.but(warnings=(*interrupted, *stuck), children_usage=children)
@@ -60,12 +65,12 @@ async def end(runtime: Runtime, step: Step, may_be_committed: bool) -> Status:
     return for_history(status_at(step.task, latest, outcome))
 
 
-async def _save(runtime: Runtime, session: Session, latest: Checkpoint, step: Step) -> Checkpoint:
+async def _save(session: Session, latest: Checkpoint, step: StepInput, effects: Effects) -> Checkpoint:
     """Also counts model requests that gave no reply, so that the last checkpoint has all usage."""
     has_charges = bool(session.charges.total(latest.step).tokens)
     if not (has_charges or (latest.sandbox and latest.sandbox.has_unsaved_state)):
         return latest
-    ctx = StepContext(runtime, session, await session.load(latest.step), step)
+    ctx = session.context(await session.load(latest.step), step, effects)
     try:
         async with asyncio.timeout(SAVE_AT_CANCEL_S if step.state == "cancelled" else None):
             saved = await save(ctx)

@@ -1,0 +1,47 @@
+"""The one door for whatever acts outside the sandbox and cannot be taken back.
+
+Two things make such an action unsafe. A step that started early may yet be dropped, and a worker that was
+frozen may have lost its step to another. `Effects.perform` rules out both. A checkpoint needs no such care,
+because a late one loses to the first.
+
+A step cannot go round the door. It reaches an app's functions and hooks, marks, the network and the sandbox
+providers only through objects that use it, and import-linter keeps it from importing them.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ParamSpec, Protocol, TypeVar
+
+from outlast.agents.tools.callbacks import Callback, ask
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Checkable(Protocol):
+    async def ensure_current(self) -> None:
+        """Raise `Outage` if Temporal has given the activity to another worker."""
+
+
+@dataclass(frozen=True)
+class Effects:
+    _attempt: Checkable | None = None
+    """None outside Temporal, as in `outlast shell`."""
+    _confirmed: asyncio.Event | None = None
+    """Set once the step's parent is committed and its activity has come. None in an activity's own code."""
+
+    async def perform(self, action: Callable[P, Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Wait until the step is confirmed, check that it is still this worker's, and then act."""
+        if self._confirmed:
+            await self._confirmed.wait()
+        if self._attempt:
+            await self._attempt.ensure_current()
+        return await action(*args, **kwargs)
+
+    async def call_hook(self, hook: Callback, arguments: Mapping[str, Any], **extras: Any) -> Any:
+        return await self.perform(ask, hook, arguments, **extras)
+
+    def unconfirmed(self) -> "Effects":
+        """For making the task's own sandbox. Nobody else sees that, so a step may do it when it is early."""
+        return Effects(self._attempt)
