@@ -162,6 +162,7 @@ async def test_a_submodule_gets_a_branch_too(start, repo, tmp_path):
     assert await task.applied() == {"a.txt": "modified"}
 
 
+@pytest.mark.needs("git-lfs")
 async def test_lfs_files_arrive_as_pointers_with_their_content(start, tmp_path):
     sh(tmp_path, "git lfs install --skip-repo")
     repo = repository(tmp_path / "repo", {".gitattributes": "*.bin filter=lfs -text\n", "a.bin": "old"})

@@ -275,6 +275,7 @@ def test_a_folder_of_a_larger_repository_gets_a_repository_of_its_own(attach, be
     assert "repo/api/.git" not in bench.entries(inside)
 
 
+@pytest.mark.needs("git-lfs")
 def test_lfs_content_comes_and_is_never_committed_raw(attach, tmp_path):
     sh(tmp_path, "git lfs install --skip-repo")
     repo = repository(tmp_path / "repo", LFS | {"model.bin": b"\0weights", "empty.bin": b""})

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -55,6 +56,7 @@ TOOLS = [charge, deploy, upsert, publish, note]
 
 coder = Agent("coder", tools=TOOLS, handoffs=["reviewer"])
 reviewer = Agent("reviewer", tools=TOOLS, handoffs=["coder"])
-online = Agent("online", sandbox=Sandbox(network=True))
+if shutil.which("slirp4netns"):  # A worker refuses an app whose sandbox it cannot make.
+    online = Agent("online", sandbox=Sandbox(network=True))
 if mountable := os.environ.get("MOUNTABLE"):
     analyst = Agent("analyst", tools=TOOLS, mountable=[Mount(mountable, read_only=False)])

@@ -9,6 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from outlast.sandboxes.network.authority import create_authority, server_context
 from outlast.sandboxes.network.hosts import Host
 from outlast.sandboxes.network.protocol import AUTHORITY_CERTIFICATE
+from tests.support.skips import require
 
 
 @dataclass
@@ -49,6 +50,7 @@ class WebServer(ThreadingHTTPServer):
     request_queue_size = 128
 
     def __init__(self, directory, *, address="127.0.0.2", tls=False, respond=lambda request: None):
+        require("curl")  # The commands that tests give a sandbox reach this server with it.
         super().__init__((address, 0), _Handler)
         self.root, self.respond, self.received = directory / "files", respond, []
         self.root.mkdir(parents=True, exist_ok=True)
