@@ -1,23 +1,35 @@
 """The paths that an agent may not change, such as the tests that its `verify` runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 
 from outlast.manifests.paths import parents
 from outlast.sandboxes.provider import WORKSPACE
 from outlast.storage.snapshots import Snapshot, Snapshots
-from outlast.storage.snapshots.ignore import BY_PRODUCTS, Rule, parse_rules
+from outlast.storage.snapshots.draft import parent_of
+from outlast.storage.snapshots.ignore import BY_PRODUCT_RULES, Ignored, Rule, parse_rules
+from outlast.storage.snapshots.tree import Tree
 
-_CACHES = parse_rules("", BY_PRODUCTS)
-"""Running the tests writes these among them. They may change, and are removed before a check."""
 _NOT_THE_PROJECTS = {".git", ".tox", ".venv", "venv", "node_modules", "site-packages"}
 """A glob reaches into these only if it names them, or `**/tests/**` would forbid installing a package."""
 
 
 class Protection:
-    """Lists of globs as in a `.gitignore`. A `!` makes an exception only within its own list. Blocking."""
+    """Lists of globs as in a `.gitignore`. A `!` makes an exception only within its own list. Blocking.
 
-    def __init__(self, snapshots: Snapshots, lists: Sequence[Sequence[str]]) -> None:
+    The caches that tests write among protected files may change, and are removed before a check.
+    """
+
+    def __init__(
+        self,
+        snapshots: Snapshots,
+        lists: Sequence[Sequence[str]],
+        first_files: Callable[[], Snapshot] = Snapshot,
+    ) -> None:
+        """`first_files` gives the workspace that the task began with."""
         self._snapshots = snapshots
+        self._first_files = first_files
+        self._in_by_product = cache(self._is_in_by_product)
         self._lists = [[rule for glob in globs for rule in _rules(glob)] for globs in lists]
 
     def covers(self, path: str, is_directory: bool = False) -> bool:
@@ -30,21 +42,43 @@ class Protection:
             old, new = (self._snapshots.entry(snapshot, path) for snapshot in (before, after))
             is_directory = all(entry.kind == "dir" for entry in (old, new) if entry)
             if (old or not is_directory) and self.covers(path, is_directory):
-                found += [] if _is_cache(path, is_directory) else [path]
+                found += [] if self._is_cache(path, is_directory) else [path]
         return found
 
     def caches(self, workspace: Snapshot) -> list[str]:
         """The caches among the protected files, where planted bytecode could stand in for a test."""
-        return [
+        found = {
             path
             for path, entry in self._snapshots.entries(workspace).items()
-            if any(rule.matches(path, entry.kind == "dir") for rule in _CACHES)
-            and self.covers(path, entry.kind == "dir")
-        ]
+            if self._is_cache(path, entry.kind == "dir") and self.covers(path, entry.kind == "dir")
+        }
+        return sorted(path for path in found if parent_of(path) not in found)
 
     def covers_nothing_in(self, workspace: Snapshot) -> bool:
         entries = self._snapshots.entries(workspace)
         return not any(self.covers(path, entry.kind == "dir") for path, entry in entries.items())
+
+    def _is_cache(self, path: str, is_directory: bool) -> bool:
+        """The project's own files are never caches.
+
+        The task's first files say which those are, since the agent can change what git tracks.
+        """
+        if not self._in_by_product(path, is_directory):
+            return False
+        tree, ignored = self._first
+        # Running the tests would not bring back the packages that a task was given, tracked or not.
+        return not (tree.get(path) and (ignored.is_tracked(path) or "node_modules" in path.split("/")))
+
+    def _is_in_by_product(self, path: str, is_directory: bool) -> bool:
+        parent = parent_of(path)
+        return bool(parent and self._in_by_product(parent, True)) or any(
+            rule.matches(path, is_directory) for rule in BY_PRODUCT_RULES
+        )
+
+    @cached_property
+    def _first(self) -> tuple[Tree, Ignored]:
+        tree = self._snapshots.tree(self._first_files())
+        return tree, Ignored(tree)
 
 
 def _rules(glob: str) -> list[Rule]:
@@ -68,7 +102,3 @@ def _reaches(rule: Rule, path: str, is_directory: bool) -> bool:
         if (name := parent.rpartition("/")[2]) in _NOT_THE_PROJECTS and name not in rule.globs:
             return False
     return rule.matches(path, is_directory)
-
-
-def _is_cache(path: str, is_directory: bool) -> bool:
-    return any(_reaches(rule, path, is_directory) for rule in _CACHES)

@@ -60,15 +60,18 @@ async def diff(
 ) -> None:
     """Show what a task changed. Piped, it is a patch for `git --work-tree=. apply -p2`."""
     from outlast.client import stored
+    from outlast.client.changes import changes_between
     from outlast.storage.checkpoints.task_store import TaskStore
 
     client = new_client()
+    task_store = TaskStore(client.store, task)
     if since is None and step is not None:
         # So that a missing step is named, and not the one before it.
-        stored.checkpoint_at(TaskStore(client.store, task), step)
+        stored.checkpoint_at(task_store, step)
         since = max(step - 1, 0)
     changes = await client.diff(task, since=since or 0, step=step, everything=everything)
-    left_out = [] if everything else await client.ignored(task, since=since or 0, step=step)
+    before, after = (stored.checkpoint_at(task_store, each).workspace for each in (since or 0, step))
+    sorted_out = changes_between(client.snapshots, before, after)
     if as_json:
         result_json(changes)
     elif sys.stdout.isatty():
@@ -82,10 +85,15 @@ async def diff(
         note("No changes.", "dim")
     elif not (as_json or sys.stdout.isatty()) and await _was_given_a_folder(client, task):
         note("A folder of a repository: pipe this to `git --work-tree=. apply -p2`, inside that folder.")
-    if left_out:
-        note(f"Left out {count(len(left_out), 'file')} that git ignores or owns; --all shows them.", "dim")
+    if sorted_out.ignored and not everything:
+        by_products = sorted(sorted_out.by_products, key=lambda path: (path.endswith("__pycache__"), path))
+        also = f", or that tools made: {_few(by_products)}" if by_products else ""
+        amount = count(len(sorted_out.ignored), "file")
+        note(f"Left out {amount} that git ignores or owns{also}; --all shows them.", "dim")
     if too_large := [change.path for change in changes if change.truncated]:
-        warn(f"The patch is incomplete. Too large for it: {_few(too_large)}. `outlast apply` takes them.")
+        is_work = set(too_large) <= set(sorted_out.work)
+        way = "`outlast apply` takes them" if is_work else "`outlast files` has them"
+        warn(f"The patch is incomplete. Too large for it: {_few(too_large)}. {way}.")
         raise typer.Exit(Exit.FAILED)
 
 

@@ -5,6 +5,7 @@ import stat
 from dataclasses import dataclass
 
 from outlast.storage.snapshots import Entry, Snapshot, Snapshots
+from outlast.storage.snapshots.diff import file_at as file_at
 from outlast.storage.snapshots.tree import Tree
 
 _SKIPPED_BY_HFS = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
@@ -19,11 +20,13 @@ class Changes:
     after: Tree
     work: list[str]
     ignored: list[str]
-    """What git ignores, caches, virtual environments, and all that is in a `.git`."""
+    """What git ignores, untracked by-products, and all that is in a `.git`."""
+    by_products: set[str]
+    """The caches and virtual environments that hold those of `ignored` which git would show."""
 
 
 def changes_between(snapshots: Snapshots, before: Snapshot, after: Snapshot) -> Changes:
-    changes = Changes(snapshots.tree(before), snapshots.tree(after), [], [])
+    changes = Changes(snapshots.tree(before), snapshots.tree(after), [], [], set())
     ignored_before, ignored_after = snapshots.ignored(before), snapshots.ignored(after)
     for path in snapshots.changed_paths(before, after):
         old, new = file_at(changes.before, path), file_at(changes.after, path)
@@ -33,18 +36,14 @@ def changes_between(snapshots: Snapshots, before: Snapshot, after: Snapshot) -> 
             (old and not ignored_before(path)) or (new and not ignored_after(path))
         )
         (changes.work if is_work else changes.ignored).append(path)
+        if not is_work and (found := (ignored_after if new else ignored_before).by_product(path)):
+            changes.by_products.add(found)
     return changes
 
 
 def is_in_git(path: str) -> bool:
     """Whether any file system takes one of the path's names for `.git`."""
     return bool(_GIT_NAME.search(_SKIPPED_BY_HFS.sub("", path)))
-
-
-def file_at(tree: Tree, path: str) -> Entry | None:
-    """A file or a symlink, the kinds that git knows."""
-    entry = tree.get(path)
-    return entry if entry and entry.kind in ("file", "symlink") else None
 
 
 def is_executable(entry: Entry) -> bool:

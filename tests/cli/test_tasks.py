@@ -191,7 +191,7 @@ async def test_diff_is_a_patch_and_files_spares_what_is_there(deployment, task, 
     await outlast("run", "Go", "--id", task, "--file", tmp_path / "work")
 
     patch = await outlast("diff", task, "--since", 0, "--step", 4)
-    assert "Left out 2 files that git ignores or owns; --all" in patch.stderr
+    assert "Left out 2 files that git ignores or owns, or that tools made: work/__pycache__;" in patch.stderr
     outside_any_repository = {**os.environ, "GIT_CEILING_DIRECTORIES": str(tmp_path.parent)}
     subprocess.run(
         ["git", "apply"], input=patch.stdout_bytes, cwd=tmp_path, env=outside_any_repository, check=True

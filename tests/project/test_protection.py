@@ -5,7 +5,9 @@ import pytest
 from outlast import Agent, OutlastError
 from outlast.agents.protection import Protection
 from outlast.storage.snapshots import Change, Snapshot, Snapshots
+from outlast.storage.snapshots.disk import read_tree
 from outlast.storage.stores import open_store
+from tests.support.checkouts import repository, sh, write_tree
 
 TEST = "repo/tests/test_a.py"
 
@@ -54,6 +56,22 @@ def test_what_counts_as_a_change(snapshots):
     harmless = {TEST: b"assert f()", "repo/a.py": b"fixed", "repo/tests/__pycache__/test_a.pyc": b"\0"}
     assert violations(harmless, Change("repo/tests/empty", "dir", 0o755)) == []
     assert protection.caches(snapshots.write_files("t", before, harmless)) == ["repo/tests/__pycache__"]
+
+
+@pytest.mark.parametrize("make", [repository, write_tree])
+def test_the_projects_own_files_are_never_taken_for_caches(snapshots, tmp_path, make):
+    fixtures = ["tests/node_modules/a.js", *(["tests/b.egg-info/PKG-INFO"] if make is repository else [])]
+    repo = make(tmp_path / "repo", dict.fromkeys(fixtures, "fixture"))
+    first = snapshots.extend("t", Snapshot(), read_tree(write_tree(repo, {"tests/__pycache__/c": ""}), ""))
+    protection = Protection(snapshots, [["tests/**"]], lambda: first)
+    assert protection.caches(first) == ["tests/__pycache__"]
+
+    # What the agent adds to git's index, or takes out of it, makes no difference.
+    write_tree(repo, dict.fromkeys([*fixtures, "tests/__pycache__/c", "tests/node_modules/.cache/d"], "new"))
+    sh(repo, "rm -rf .git; git init -q; git add tests/__pycache__")
+    later = snapshots.extend("t", Snapshot(), read_tree(repo, ""))
+    assert protection.violations(first, later) == sorted(fixtures)
+    assert protection.caches(later) == ["tests/__pycache__", "tests/node_modules/.cache"]
 
 
 @pytest.mark.parametrize("globs", ["tests/**", [""], ["../tests"], ["a\nb"], ["#tests"], [None]])

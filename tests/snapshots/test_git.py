@@ -147,8 +147,10 @@ def test_ignore_rules_are_those_of_git(snapshots, tmp_path):
         "q\\ ",
         "[^a-x]y  ",
         "#c",
+        "v[[:digit:]]",
     ]
     names = [
+        "v1",
         "m.o",
         "keep.o",
         "top",

@@ -73,5 +73,6 @@ class FileDiff(BaseModel, frozen=True):
     @property
     def line_counts(self) -> tuple[int, int]:
         """How many lines it adds, and how many it removes."""
-        hunks = "" if self.binary else self.patch.partition("\n@@")[2]
+        sections = [] if self.binary else self.patch.split("\ndiff --git ")  # Two, if its kind has changed.
+        hunks = "".join(section.partition("\n@@")[2] for section in sections)
         return hunks.count("\n+"), hunks.count("\n-")

@@ -1,170 +1,140 @@
-"""The difference between two trees, as patches that `git apply` takes."""
+"""The difference between two trees, as patches that `git apply` takes.
 
-import base64
-import difflib
-import hashlib
-import io
-import string
-import zlib
+Git makes the patches. It is given the files under numbers, since it refuses some of a workspace's paths,
+and the real names are put into the headers afterwards.
+"""
+
+import os
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from outlast.storage.snapshots.changes import CHUNK_BYTES
 from outlast.storage.snapshots.contracts import Entry, FileDiff
+from outlast.storage.snapshots.scratch import GitFile, git_mode, scratch_repository
 from outlast.storage.snapshots.tree import Tree
 
 MAX_FILE_BYTES = CHUNK_BYTES
 MAX_TOTAL_BYTES = 64 * 2**20
 """Once the patches come to this, the rest have only headers."""
-MAX_LINE_PAIRS = 25_000_000
-"""Matching lines takes quadratic time. Past this, the part that differs is replaced as a whole."""
-CONTEXT = 3
+BATCH_BYTES = 32 * 2**20
+"""How much content one run of git is given."""
+
+_DIFF = "-c core.compression=1 diff-tree --patch --binary --full-index --no-renames before after --"
+_SECTION = re.compile(r"\n(?=diff --git )")
+_NUMBERED = re.compile(r"([ab]/)(\d+)\.(?:text|binary)")
 
 
-class Side(NamedTuple):
-    mode: str
-    data: bytes | None
-    """None if too large to show."""
+class _Pair(NamedTuple):
+    """One path's two versions."""
+
+    path: str
+    old: GitFile | None
+    new: GitFile | None
+    binary: bool
+    truncated: bool
 
 
 def diff_trees(before: Tree, after: Tree, skip: Callable[[str], bool] | None) -> Iterator[FileDiff]:
+    paths = iter(sorted(path for path in after.stack.differences(before.stack) if not (skip and skip(path))))
     room = MAX_TOTAL_BYTES
-    for path in sorted(after.stack.differences(before.stack)):
-        old, new = _tracked(before.get(path)), _tracked(after.get(path))
-        if old == new or (skip and skip(path)):
-            continue
-        if old and new and after.same_content(old, new):
-            if _mode(old) == _mode(new):
-                continue
-            a, b = Side(_mode(old), b""), Side(_mode(new), b"")
-            patch, binary, truncated = _patch(path, a, b), False, False
-        else:
-            truncated = room <= 0 or any(entry.size > MAX_FILE_BYTES for entry in (old, new) if entry)
-            sides = [
-                Side(_mode(entry), None if truncated else _content(entry, after)) if entry else None
-                for entry in (old, new)
-            ]
-            binary = any(_is_binary(side.data) for side in sides if side)
-            if old and new and old.kind != new.kind:
-                patch = _patch(path, sides[0], None) + _patch(path, None, sides[1])
-            else:
-                patch = _patch(path, *sides)
-        room -= len(patch)
-        yield FileDiff(
-            path=_raw(path).decode(errors="backslashreplace"),
-            change="modified" if old and new else "added" if new else "removed",
-            binary=binary,
-            patch=patch,
-            truncated=truncated,
-        )
+    while batch := _next_batch(before, after, paths, headers_only=room <= 0):
+        for pair, patch in zip(batch, _patches(batch), strict=True):
+            truncated = pair.truncated or (room <= 0 and "\nindex " in patch)
+            patch = _headers_of(patch, pair.path) if truncated else patch
+            room -= len(patch)
+            yield FileDiff(
+                path=os.fsencode(pair.path).decode(errors="backslashreplace"),
+                change="modified" if pair.old and pair.new else "added" if pair.new else "removed",
+                binary=pair.binary or truncated,
+                patch=patch,
+                truncated=truncated,
+            )
 
 
-def _tracked(entry: Entry | None) -> Entry | None:
+def file_at(tree: Tree, path: str) -> Entry | None:
+    """A file or a symlink, the kinds that git knows."""
+    entry = tree.get(path)
     return entry if entry and entry.kind in ("file", "symlink") else None
 
 
-def _mode(entry: Entry) -> str:
-    return "120000" if entry.kind == "symlink" else "100755" if entry.mode & 0o100 else "100644"
+def _next_batch(before: Tree, after: Tree, paths: Iterator[str], headers_only: bool) -> list[_Pair]:
+    batch: list[_Pair] = []
+    size = 0
+    for path in paths:
+        old, new = file_at(before, path), file_at(after, path)
+        truncated = False
+        if old and new and after.same_content(old, new):
+            if git_mode(old) == git_mode(new):
+                continue
+            contents = [b"", b""]
+        elif not (old or new):
+            continue
+        elif truncated := headers_only or any(entry.size > MAX_FILE_BYTES for entry in (old, new) if entry):
+            contents = [b"old", b"new"]  # Only the headers of this patch are kept.
+        else:
+            contents = [_content(entry, after) if entry else b"" for entry in (old, new)]
+        binary = any(map(_is_binary, contents))
+        name = f"{len(batch)}.{'binary' if binary else 'text'}"
+        old_file, new_file = (
+            GitFile(name, git_mode(entry), content) if entry else None
+            for entry, content in zip((old, new), contents, strict=True)
+        )
+        batch.append(_Pair(path, old_file, new_file, binary, truncated))
+        if (size := size + sum(map(len, contents))) >= BATCH_BYTES:
+            break
+    return batch
+
+
+def _patches(batch: list[_Pair]) -> list[str]:
+    with scratch_repository() as git:
+        git.commit(
+            {
+                "before": (pair.old for pair in batch if pair.old),
+                "after": (pair.new for pair in batch if pair.new),
+            }
+        )
+        output = b"".join(
+            git.run("-c", f"diff.default.binary={binary}", *_DIFF.split(), "*.binary" if binary else "*.text")
+            for binary in {pair.binary for pair in batch}
+        ).decode(errors="replace")
+    # A file that became a symlink has two sections: a removal and an addition.
+    sections: defaultdict[int, list[str]] = defaultdict(list)
+    for section in _SECTION.split(output.removesuffix("\n")):
+        number = int(next(_NUMBERED.finditer(section))[2])
+        sections[number].append(_named(section + "\n", batch[number].path))
+    return ["".join(sections[number]) for number in range(len(batch))]
+
+
+def _named(section: str, path: str) -> str:
+    """The section with the file's path in place of its number."""
+    header, separator, hunks = section.partition("\n@@")
+    if " " in path:  # As git does, so that `patch` can tell where the name ends.
+        header = re.sub(r"(?m)^(--- a|\+\+\+ b)/.+", "\\g<0>\t", header)
+    return _NUMBERED.sub(lambda found: _quoted(found[1] + path), header) + separator + hunks
+
+
+def _headers_of(patch: str, path: str) -> str:
+    header = patch.partition("\nindex ")[0]
+    old = "/dev/null" if "\nnew file mode " in header else _quoted(f"a/{path}")
+    new = "/dev/null" if "\ndeleted file mode " in header else _quoted(f"b/{path}")
+    return f"{header}\nBinary files {old} and {new} differ\n"
 
 
 def _content(entry: Entry, tree: Tree) -> bytes:
-    return _raw(entry.target) if entry.kind == "symlink" else tree.content(entry)
+    return os.fsencode(entry.target) if entry.kind == "symlink" else tree.content(entry)
 
 
-def _is_binary(data: bytes | None) -> bool:
+def _is_binary(data: bytes) -> bool:
     """Whether it cannot stand in a patch as text."""
-    return data is None or b"\0" in data or data.decode(errors="ignore").encode() != data
+    return b"\0" in data or data.decode(errors="ignore").encode() != data
 
 
-def _patch(path: str, old: Side | None, new: Side | None) -> str:
-    a, b = _quote("a/" + path), _quote("b/" + path)
-    head = f"diff --git {a} {b}\n"
-    if old and new:
-        head += f"old mode {old.mode}\nnew mode {new.mode}\n" if old.mode != new.mode else ""
-    elif new:
-        head, a = f"{head}new file mode {new.mode}\n", "/dev/null"
-    elif old:
-        head, b = f"{head}deleted file mode {old.mode}\n", "/dev/null"
-    before, after = old.data if old else b"", new.data if new else b""
-    if before is None or after is None:
-        return f"{head}Binary files {a} and {b} differ\n"
-    if old and new and before == after:
-        return head
-    mode = f" {old.mode}" if old and new and old.mode == new.mode else ""
-    head += f"index {_blob_id(before) if old else '0' * 40}..{_blob_id(after) if new else '0' * 40}{mode}\n"
-    if before == after:
-        return head
-    if _is_binary(before) or _is_binary(after):
-        return f"{head}GIT binary patch\n{_literal(after)}{_literal(before)}"
-    end = "\t" if " " in path else ""
-    hunks = b"".join(_hunks(io.BytesIO(before).readlines(), io.BytesIO(after).readlines())).decode()
-    return f"{head}--- {a}{end if old else ''}\n+++ {b}{end if new else ''}\n{hunks}"
-
-
-class _BoundedMatcher(difflib.SequenceMatcher[bytes]):
-    """Matches only between the common start and end, and only if that is affordable."""
-
-    def __init__(self, old: list[bytes], new: list[bytes]) -> None:
-        super().__init__(None, [], [])
-        self._old, self._new = old, new
-
-    def get_matching_blocks(self) -> list[difflib.Match]:
-        old, new = self._old, self._new
-        shorter = min(len(old), len(new))
-        start = next((i for i in range(shorter) if old[i] != new[i]), shorter)
-        end = next((i for i in range(shorter - start) if old[-1 - i] != new[-1 - i]), shorter - start)
-        a, b = old[start : len(old) - end], new[start : len(new) - end]
-        middle = (
-            difflib.SequenceMatcher(None, a, b).get_matching_blocks()
-            if len(a) * len(b) <= MAX_LINE_PAIRS
-            else []
-        )
-        blocks = [(0, 0, start), *((start + i, start + j, size) for i, j, size in middle)]
-        blocks.append((len(old) - end, len(new) - end, end))
-        return [
-            *(difflib.Match(*block) for block in blocks if block[2]),
-            difflib.Match(len(old), len(new), 0),
-        ]
-
-
-def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:
-    for group in _BoundedMatcher(old, new).get_grouped_opcodes(CONTEXT):
-        yield f"@@ -{_span(group[0][1], group[-1][2])} +{_span(group[0][3], group[-1][4])} @@\n".encode()
-        for tag, i, i_end, j, j_end in group:
-            if tag == "equal":
-                yield from _marked(b" ", old[i:i_end])
-            else:
-                yield from _marked(b"-", old[i:i_end])
-                yield from _marked(b"+", new[j:j_end])
-
-
-def _span(start: int, end: int) -> str:
-    return f"{end}" if end - start == 1 else f"{start + (end > start)},{end - start}"
-
-
-def _marked(mark: bytes, lines: list[bytes]) -> Iterator[bytes]:
-    for line in lines:
-        yield mark + line + (b"" if line.endswith(b"\n") else b"\n\\ No newline at end of file\n")
-
-
-def _literal(data: bytes) -> str:
-    packed = zlib.compress(data)
-    rows = (packed[start : start + 52] for start in range(0, len(packed), 52))
-    lengths = string.ascii_uppercase + string.ascii_lowercase
-    body = "".join(f"{lengths[len(row) - 1]}{base64.b85encode(row, pad=True).decode()}\n" for row in rows)
-    return f"literal {len(data)}\n{body}\n"
-
-
-def _blob_id(data: bytes) -> str:
-    return hashlib.sha1(b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()
-
-
-def _quote(name: str) -> str:
+def _quoted(name: str) -> str:
+    """The name as it is, in any script. Only what cannot be printed is escaped, in git's way."""
     escaped = "".join(
-        chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}" for byte in _raw(name)
+        char if char.isprintable() and char not in '"\\' else "".join(f"\\{n:03o}" for n in os.fsencode(char))
+        for char in name
     )
     return name if escaped == name else f'"{escaped}"'
-
-
-def _raw(name: str) -> bytes:
-    return name.encode(errors="surrogateescape")

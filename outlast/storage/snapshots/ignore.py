@@ -1,4 +1,4 @@
-"""Which paths of a snapshot are by-products, by git's rules."""
+"""Which paths of a snapshot are not a task's work: what git ignores, and untracked by-products of tools."""
 
 import codecs
 import re
@@ -10,7 +10,7 @@ from outlast.storage.snapshots.draft import parent_of
 from outlast.storage.snapshots.git import repository_of
 from outlast.storage.snapshots.tree import Tree
 
-BY_PRODUCTS = b"""
+_BY_PRODUCTS = b"""
 __pycache__/
 .pytest_cache/
 .mypy_cache/
@@ -20,8 +20,19 @@ __pycache__/
 *.egg-info/
 node_modules/
 """
-"""Ignored in every workspace, as if by the user's global ignore file."""
+"""What tools leave behind, in projects that have no rule for it."""
+ENVIRONMENT_PARTS = {"pyvenv.cfg", "bin", "etc", "include", "lib", "lib64", "man", "share"}
+"""What `python -m venv .` adds to a directory that also holds a project."""
 MAX_RULES_BYTES = 2**20
+_CLASSES = {
+    "alnum": "a-zA-Z0-9",
+    "alpha": "a-zA-Z",
+    "digit": "0-9",
+    "lower": "a-z",
+    "space": " \t\n\r",
+    "upper": "A-Z",
+    "xdigit": "0-9a-fA-F",
+}
 
 
 class Rule(NamedTuple):
@@ -48,7 +59,7 @@ class Rule(NamedTuple):
 
 
 class Ignored:
-    """Says whether git would leave a path out, or it is part of a Python virtual environment.
+    """Says whether git would leave a path out, or it is a by-product. A tracked path is neither.
 
     It reads only the ignore files on the way to that path.
     """
@@ -57,21 +68,47 @@ class Ignored:
         self._tree = tree
         self._rules = cache(self._read_rules)
         self._tracked = cache(self._read_tracked)
-        self._excluded = cache(self._is_excluded)
+        self._by_git = cache(self._is_ignored_by_git)
+        self._by_product = cache(self._find_by_product)
 
     def __call__(self, path: str, is_directory: bool = False) -> bool:
-        return self._excluded(path, is_directory) and path not in self._tracked(parent_of(path))
+        is_excluded = self._by_git(path, is_directory) or self._by_product(path, is_directory)
+        return bool(is_excluded) and not self.is_tracked(path)
 
-    def _is_excluded(self, path: str, is_directory: bool) -> bool:
+    def by_product(self, path: str) -> str | None:
+        """For a file that is left out although git would show it: the by-product that it is, or lies in."""
+        return None if self._by_git(path, False) else self._by_product(path, False)
+
+    def is_tracked(self, path: str) -> bool:
+        """Whether git's index has the path, or a file below it."""
+        return path in self._tracked(parent_of(path))
+
+    def _is_ignored_by_git(self, path: str, is_directory: bool) -> bool:
         parent, _, name = path.rpartition("/")
-        if name == ".git" or (parent and self._excluded(parent, True)):
+        if name == ".git" or (parent and self._by_git(parent, True)):
             return True
-        if is_directory and self._tree.get(f"{path}/pyvenv.cfg"):
-            return True
-        last = next(
-            (rule for rule in reversed(self._rules(parent)) if rule.matches(path, is_directory)), None
+        rule = self._last_rule(path, is_directory)
+        return rule is not None and not rule.negated
+
+    def _find_by_product(self, path: str, is_directory: bool) -> str | None:
+        parent, _, name = path.rpartition("/")
+        if parent and (above := self._by_product(parent, True)):
+            return above
+        looks_like_one = (
+            any(rule.matches(path, is_directory) for rule in BY_PRODUCT_RULES)
+            or (name in ENVIRONMENT_PARTS and self._is_environment(parent))
+            or ("env" in name.lower() and self._is_environment(path) and not self._tree.get(f"{path}/.git"))
         )
-        return last is not None and not last.negated
+        # The project knows better if it tracks something there, or has a rule such as `!node_modules`.
+        is_one = looks_like_one and not self.is_tracked(path) and not self._last_rule(path, is_directory)
+        return path if is_one else None
+
+    def _is_environment(self, directory: str) -> bool:
+        return self._tree.get(f"{directory}/pyvenv.cfg".lstrip("/")) is not None
+
+    def _last_rule(self, path: str, is_directory: bool) -> Rule | None:
+        rules = reversed(self._rules(parent_of(path)))
+        return next((rule for rule in rules if rule.matches(path, is_directory)), None)
 
     def _read_rules(self, directory: str) -> list[Rule]:
         """Those that apply in the directory. The last one that matches decides."""
@@ -79,8 +116,7 @@ class Ignored:
         if directory and not self._tree.get(prefix + ".git"):
             inherited = self._rules(parent_of(directory))
         else:
-            excluded = self._tree.read(prefix + ".git/info/exclude", MAX_RULES_BYTES)
-            inherited = parse_rules(prefix, BY_PRODUCTS + excluded)
+            inherited = parse_rules(prefix, self._tree.read(prefix + ".git/info/exclude", MAX_RULES_BYTES))
         own = parse_rules(prefix, self._tree.read(prefix + ".gitignore", MAX_RULES_BYTES))
         return inherited + own if own else inherited
 
@@ -118,4 +154,8 @@ def parse_rules(directory: str, data: bytes) -> list[Rule]:
 
 def _glob(name: str) -> str:
     """Git's spelling as `fnmatch` takes it."""
+    name = re.sub(r"\[:(\w+):\](?=.*\])", lambda m: _CLASSES.get(m[1], m[0]), name)
     return re.sub(r"\\(.)|\[\^", lambda m: re.sub(r"[*?[]", r"[\g<0>]", m[1]) if m[1] else "[!", name)
+
+
+BY_PRODUCT_RULES = parse_rules("", _BY_PRODUCTS)
