@@ -6,6 +6,7 @@ from itertools import pairwise
 from outlast import Agent, File, Manifest, Sandbox, ToolContext, shell, tool
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import call, error, say
+from tests.support.checkouts import repository
 from tests.support.waiting import until_async
 
 PROJECT = {
@@ -111,6 +112,17 @@ async def test_protect_undoes_each_way_of_changing_the_tests(deployment):
     assert "repo/tests/**" in model.requests[0].instructions
     changed = await deployment.client.diff(status.id, skip=lambda path: "__pycache__" in path)
     assert [each.path for each in changed] == ["repo/answer.py"]
+
+
+async def test_a_check_leaves_a_tracked_fixture_that_is_named_like_a_cache(deployment, tmp_path):
+    fixture = "tests/fixtures/node_modules/a/index.js"
+    repo = repository(tmp_path / "repo", {fixture: "kept"})
+    deployment.script([call("shell", command="mkdir repo/tests/__pycache__"), "Done."])
+    verify = f"test -f repo/{fixture} && test ! -e repo/tests/__pycache__"
+    await deployment.serve(Agent("coder", protect=["repo/tests/**"], verify=verify))
+    status = await deployment.client.run("Work.", files=[repo])
+    assert status.state == "completed"
+    assert await deployment.text(status.id, f"repo/{fixture}") == "kept"
 
 
 async def test_protect_holds_when_a_sandbox_is_saved(deployment):

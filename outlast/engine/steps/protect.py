@@ -56,4 +56,4 @@ async def check_script(ctx: StepContext, command: str) -> str:
 
 
 def _protection(ctx: StepContext) -> Protection:
-    return Protection(ctx.snapshots, ctx.state.protected)
+    return Protection(ctx.snapshots, ctx.state.protected, lambda: ctx.head.task_store.at(0).workspace)
