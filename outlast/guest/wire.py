@@ -25,7 +25,9 @@ if TYPE_CHECKING:
     Message = dict[str, Any]
     Item = tuple[Any, bytes]
 
-VERSION = 3
+VERSION = 4
+"""Stands for all that a worker expects of a sandbox, its proxy included. A release that changes any of that
+raises it, and its workers then replace the sandboxes of other releases."""
 CHUNK_BYTES = 4 * 2**20
 BATCH_BYTES = 2**20
 KEEP_ALIVE_S = 2

@@ -7,7 +7,7 @@ import pytest
 from outlast.temporal import embedded
 from outlast.testing import ScriptedModel, call
 from tests.cli.support import AtTerminal, outlast, read_json
-from tests.compatibility import first_release
+from tests.compatibility import releases
 from tests.compatibility.test_upgrade import APP
 from tests.support.sandboxes import destroy_sandboxes, live_sandboxes
 
@@ -39,8 +39,8 @@ def model(monkeypatch, home, tmp_path):
 
 
 @pytest.mark.parametrize("another_project_first", [False, True])
-async def test_a_waiting_task_goes_on(old_release, home, another_project_first):
-    program, env = (sys.executable, str(old_release / "starter.py")), first_release.environment(old_release)
+async def test_a_waiting_task_goes_on(first_release, home, another_project_first):
+    program, env = (sys.executable, str(first_release / "starter.py")), releases.environment(first_release)
     with AtTerminal("run", "Ship it", "--id", "old", "--app", APP, program=program, env=env) as terminal:
         await terminal.shows("Approve? [y/n]")
         terminal.type("\x03")

@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from outlast.agents.app import App
-from tests.compatibility import first_release
+from tests.compatibility import releases
 from tests.examples.conftest import run  # noqa: F401
 
-INTERFACE = first_release.ROOT / "tests/compatibility/interface.py"
+INTERFACE = releases.ROOT / "tests/compatibility/interface.py"
 
 
 def manual(release):
@@ -18,14 +18,14 @@ def manual(release):
 
 
 @pytest.mark.acceptance
-def test_no_name_parameter_command_option_route_or_field_is_gone(old_release):
+def test_no_name_parameter_command_option_route_or_field_is_gone(first_release):
     old, new = (
         set(
             subprocess.check_output(
-                [sys.executable, "-P", INTERFACE], env=first_release.environment(release), text=True
+                [sys.executable, "-P", INTERFACE], env=releases.environment(release), text=True
             ).splitlines()
         )
-        for release in (old_release, first_release.ROOT)
+        for release in (first_release, releases.ROOT)
     )
 
     assert "outlast apply" in new - old and "outlast.Client.fork(say=)" in old
@@ -33,16 +33,16 @@ def test_no_name_parameter_command_option_route_or_field_is_gone(old_release):
     assert old - new <= {"post /api/task/ticket?path", "post /api/task/ticket?step"}
 
 
-def test_no_setting_is_gone(old_release):
+def test_no_setting_is_gone(first_release):
     """Another test holds this release's manual to the code."""
-    old, new = (set(re.findall(r"OUTLAST_\w+", manual(each))) for each in (old_release, first_release.ROOT))
+    old, new = (set(re.findall(r"OUTLAST_\w+", manual(each))) for each in (first_release, releases.ROOT))
 
     assert "OUTLAST_STORE" in old and old <= new
 
 
-def test_the_manuals_apps_load(old_release, tmp_path, monkeypatch):
+def test_the_manuals_apps_load(first_release, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.path", list(sys.path))
-    blocks = re.findall(r"(?s)```python\n(.*?)```", manual(old_release))
+    blocks = re.findall(r"(?s)```python\n(.*?)```", manual(first_release))
     apps = [block for block in blocks if re.search(r"^\w+ = Agent\(", block, re.MULTILINE)]
     assert len(apps) > 10
 
@@ -60,8 +60,8 @@ def test_the_manuals_apps_load(old_release, tmp_path, monkeypatch):
         ("launch_desk", "launch-desk/*/output/banner.svg"),
     ],
 )
-def test_the_examples_run(old_release, run, tmp_path, example, made):  # noqa: F811
-    run(old_release / "examples" / example / "main.py", "--scripted")
+def test_the_examples_run(first_release, run, tmp_path, example, made):  # noqa: F811
+    run(first_release / "examples" / example / "main.py", "--scripted")
 
     [file] = tmp_path.glob(made)
     assert file.read_text()

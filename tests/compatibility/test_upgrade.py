@@ -1,7 +1,6 @@
 """Tasks that a real worker of release 0.1.0 left in flight go on under a worker of this release."""
 
 import asyncio
-import sys
 
 import pytest
 from temporalio import workflow
@@ -13,13 +12,14 @@ from outlast.core.protocol import PROTOCOL_MEMO
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.temporal import workers
 from outlast.testing import call
-from tests.compatibility import first_release
+from tests.compatibility import releases
+from tests.compatibility.releases import old_client
 from tests.support.deployment import WorkerProcess
 from tests.support.waiting import until_async
 
 pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(600)]
 
-APP = first_release.ROOT / "tests/compatibility/upgraded_app.py"
+APP = releases.ROOT / "tests/compatibility/upgraded_app.py"
 MAX_HISTORY_EVENTS = 150
 LONG = "long " * 300
 
@@ -58,20 +58,10 @@ class Parent:
         return status["result"]
 
 
-async def old_client(release, *calls):
-    """Awaits each expression in a program of that release, whose `Client` is `client`."""
-    body = "".join(f"\n    await {each}" for each in calls)
-    program = f"import asyncio, outlast\nasync def main(client):{body}\nasyncio.run(main(outlast.Client()))"
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, "-c", program, cwd=release, env=first_release.environment(release)
-    )
-    assert await process.wait() == 0
-
-
 async def leave_in_flight(deployment, release):
     """Returns the ids of each task's open approvals."""
     client, log = deployment.client, deployment.directory / "old-worker.log"
-    env = first_release.environment(
+    env = releases.environment(
         release, SLEEP_S="86400.00", OUTLAST_MAX_HISTORY_EVENTS=str(MAX_HISTORY_EVENTS)
     )
     deployment.workers.append(worker := WorkerProcess(APP, env, log, root=release))
@@ -79,7 +69,7 @@ async def leave_in_flight(deployment, release):
     await old_client(
         release,
         *(
-            f"client.start({task!r}, id={task!r}, agent={'talker' if task == 'input' else 'coder'!r})"
+            f"await client.start({task!r}, id={task!r}, agent={'talker' if task == 'input' else 'coder'!r})"
             for task in TURNS
             if task != "child"
         ),
@@ -95,10 +85,11 @@ async def leave_in_flight(deployment, release):
 
     await old_client(
         release,
-        "client.pause('paused')",
-        "client.say('unread', 'stored')",
-        "client.say('continued', 'before')",
-        f"client.approve('continued', {ids['continued'][1]!r}, arguments={{'target': 'second, edited'}})",
+        "await client.pause('paused')",
+        "await client.say('unread', 'stored')",
+        "await client.say('continued', 'before')",
+        "edited = {'target': 'second, edited'}",
+        f"await client.approve('continued', {ids['continued'][1]!r}, arguments=edited)",
     )
     await deployment.until("paused", lambda status: status.state == "paused")
     continued = await deployment.handle("continued")
@@ -115,16 +106,16 @@ async def leave_in_flight(deployment, release):
 
     await old_client(
         release,
-        f"client.say('unread', {LONG!r})",
-        f"client.reject('decided', {ids['decided'][0]!r}, reason='Not today.', by='ops')",
-        f"client.approve('edited', {ids['edited'][0]!r}, arguments={{'target': 'elsewhere'}})",
-        "client.cancel('cancelled')",
+        f"await client.say('unread', {LONG!r})",
+        f"await client.reject('decided', {ids['decided'][0]!r}, reason='Not today.', by='ops')",
+        f"await client.approve('edited', {ids['edited'][0]!r}, arguments={{'target': 'elsewhere'}})",
+        "await client.cancel('cancelled')",
     )
     await client.say("unread", "from a new client")
     return ids
 
 
-async def test_tasks_in_flight_go_on(deployment, old_release, monkeypatch):
+async def test_tasks_in_flight_go_on(deployment, first_release, monkeypatch):
     monkeypatch.setattr(workers, "ANSWER_TIMEOUT", workers.ANSWER_TIMEOUT * 15)  # For a busy machine.
     deployment.script(script)
     deployment.setenv(DEPLOYS=(deploys := deployment.directory / "deploys"), SLEEP_S="0.000001")
@@ -134,7 +125,7 @@ async def test_tasks_in_flight_go_on(deployment, old_release, monkeypatch):
         temporal, task_queue=f"{queue}-own", workflows=[Parent], workflow_runner=UnsandboxedWorkflowRunner()
     ):
         parent = await temporal.start_workflow(Parent.run, queue, id=queue, task_queue=f"{queue}-own")
-        ids = await leave_in_flight(deployment, old_release)
+        ids = await leave_in_flight(deployment, first_release)
         [old_handoff] = (
             await (await deployment.handle("handoff")).describe()
         ).raw_description.pending_children

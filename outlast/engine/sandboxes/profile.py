@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from outlast.agents.agent import Agent
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
+from outlast.guest import wire
 from outlast.sandboxes.operations import Environment
 
 
@@ -30,9 +31,9 @@ def setup_of(agent: Agent) -> str:
 
 
 def sandbox_name(deployment: str, task: str, profile: str, generation: int) -> str:
-    return (
-        f"outlast-{hashlib.sha256(f'{deployment}/{task}/{profile}'.encode()).hexdigest()[:20]}-{generation}"
-    )
+    """A retry adopts the sandbox that has this name, so releases whose sandboxes differ use other names."""
+    key = f"{deployment}/{task}/{profile}/{wire.VERSION}"
+    return f"outlast-{hashlib.sha256(key.encode()).hexdigest()[:20]}-{generation}"
 
 
 def generation_of(name: str) -> int:
