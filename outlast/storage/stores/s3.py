@@ -8,8 +8,7 @@ from botocore import exceptions
 
 from outlast.core.errors import Outage, OutlastError
 from outlast.storage.stores.base import StoredObject
-from outlast.storage.stores.bucket import SMALL_BODY, Bucket, code_of, md5, status_of
-from outlast.storage.stores.direct import DirectRequests
+from outlast.storage.stores.bucket import Bucket, code_of, md5, status_of
 from outlast.storage.stores.keys import check_folder, check_key
 
 PAGE = 1000
@@ -26,34 +25,25 @@ class S3Store(Bucket):
         self.prefix = check_key(folder.strip("/")) + "/" if folder.strip("/") else ""
         """Empty, or ends in `/`."""
         super().__init__(bucket)
-        self._direct = DirectRequests(self)
         self._bucket_seen = False
 
     def get(self, key: str) -> bytes | None:
-        name = self._name(key)
-        status, data = self._direct.send("GET", name)
-        if status == 404 and b"<Code>NoSuchKey<" in data:
-            return None
-        if status == 200:
-            return data
         with self.errors():
             try:
-                return self.client.get_object(Bucket=self.bucket, Key=name)["Body"].read()
+                return self.client.get_object(Bucket=self.bucket, Key=self._name(key))["Body"].read()
             except self.client.exceptions.NoSuchKey:
                 return None
 
     def exists(self, key: str) -> bool:
-        status = self._direct.send("HEAD", self._name(key)).status
-        if status not in (200, 404):
-            with self.errors():
-                try:
-                    self.client.head_object(Bucket=self.bucket, Key=self._name(key))
-                    status = 200
-                except exceptions.ClientError as error:
-                    if status_of(error) != 404:
-                        raise
-        # The answer to HEAD has no body to say whether it is the bucket that is missing.
-        found = status == 200 or (not self._bucket_seen and self.get(key) is not None)
+        with self.errors():
+            try:
+                self.client.head_object(Bucket=self.bucket, Key=self._name(key))
+                found = True
+            except exceptions.ClientError as error:
+                if status_of(error) != 404:
+                    raise
+                # The answer to HEAD has no body, so only a GET can say that the whole bucket is missing.
+                found = not self._bucket_seen and self.get(key) is not None
         self._bucket_seen = True
         return found
 
@@ -122,26 +112,16 @@ class S3Store(Bucket):
         return self.prefix + check_key(key)
 
     def _write(self, key: str, data: bytes, if_absent: bool) -> bool:
-        name, checksum = self._name(key), md5(data)
-
-        def is_taken(status: int) -> bool:
-            return if_absent and (status == 412 or (status in BUSY and self.exists(key)))
-
-        if len(data) <= SMALL_BODY:
-            headers = {"Content-MD5": checksum} | ({"If-None-Match": "*"} if if_absent else {})
-            status = self._direct.send("PUT", name, data, headers).status
-            if status == 200 or is_taken(status):
-                self._bucket_seen = True
-                return status == 200
         condition: dict[str, Any] = {"IfNoneMatch": "*"} if if_absent else {}
         with self.errors():
             try:
                 self.client.put_object(
-                    Bucket=self.bucket, Key=name, Body=data, ContentMD5=checksum, **condition
+                    Bucket=self.bucket, Key=self._name(key), Body=data, ContentMD5=md5(data), **condition
                 )
             except exceptions.ClientError as error:
-                if not is_taken(status_of(error)):
-                    raise
-                return False
+                status = status_of(error)
+                if if_absent and (status == 412 or (status in BUSY and self.exists(key))):
+                    return False
+                raise
         self._bucket_seen = True
         return True
