@@ -94,11 +94,9 @@ class WorkerHost:
                 held.push_async_callback(self._reloader.close)
             asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(STORE_THREADS, "outlast"))
             logs.hide(self.runtime.app.secret_values())
-            with rpc.explained():
+            with rpc.explained():  # This names a missing namespace or a refused key.
                 request = DescribeNamespaceRequest(namespace=self.client.namespace)
-                self._namespace = (
-                    await self.client.workflow_service.describe_namespace(request)
-                ).namespace_info
+                await self.client.workflow_service.describe_namespace(request)
             await self._refuse_another_store()
             await refuse_first_release(self.client, self.settings.task_queue, self.settings.home)
             await check_ready(self.runtime)
@@ -108,7 +106,7 @@ class WorkerHost:
     async def work_beside_steps(self) -> None:
         """Runs for as long as the worker polls."""
         await asyncio.gather(
-            take_over(self.client, self._namespace.id, self.identity, self._attempts.inherited),
+            take_over(self.client, self._attempts.inherited),
             keep_house(self.client, self.runtime, self.options),
         )
 

@@ -112,8 +112,7 @@ class OutlastPlugin(SimplePlugin):
                     await stack.enter_async_context(upgrading(host.client, self._store, shared))
                 beside = self._workers_beside(config, host)
             except BaseException:
-                # The worker will never run, and `async with Worker(…)` would wait for its shutdown for ever.
-                worker._shutdown_complete_event.set()
+                await _end_unstarted(worker, next)
                 raise
             self.side_workers += beside
             queues = [worker.task_queue, *(each.task_queue for each in beside[1:])]
@@ -185,6 +184,18 @@ def _with_activities(config: WorkerConfig, host: WorkerHost) -> WorkerConfig:
     sticky = config["sticky_queue_schedule_to_start_timeout"]
     config["sticky_queue_schedule_to_start_timeout"] = min(sticky, STICKY_TIMEOUT)
     return config
+
+
+async def _end_unstarted(worker: Worker, run: Callable[[Worker], Awaitable[None]]) -> None:
+    """Starts the worker and cancels it before it polls.
+
+    `Worker.shutdown`, which `async with` calls, would wait for ever on a worker that was never run.
+    """
+    running = asyncio.ensure_future(run(worker))
+    while not (worker.is_running or running.done()):
+        await asyncio.sleep(0)
+    running.cancel()
+    await asyncio.gather(running, return_exceptions=True)
 
 
 async def _run_together(workers: list[Worker], runs: list[Awaitable[None]]) -> None:

@@ -2,7 +2,7 @@
 
 Temporal learns of a dead worker only by timeouts. The successor knows better, since it holds the dead one's
 lock. So each worker notes its activities' attempts in the home, and the next one fails those attempts.
-Nothing depends on this: whatever it misses times out as usual.
+Nothing depends on this: whatever it misses, such as a workflow task, times out as usual.
 """
 
 import asyncio
@@ -18,18 +18,12 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 from temporalio import activity
 from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.enums.v1 import WorkflowTaskFailedCause
-from temporalio.api.workflowservice.v1 import (
-    GetWorkflowExecutionHistoryReverseRequest,
-    ResetStickyTaskQueueRequest,
-    RespondWorkflowTaskFailedRequest,
-)
+from temporalio.api.workflowservice.v1 import ResetStickyTaskQueueRequest
 from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from outlast.core.error_kinds import WORKER_RESTARTED
-from outlast.temporal.identity import Identity
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +88,7 @@ def _parse(lines: bytes) -> Iterator[NotedAttempt]:
             yield NotedAttempt.model_validate_json(line)
 
 
-async def take_over(client: Client, namespace_id: str, ours: Identity, attempts: list[NotedAttempt]) -> None:
+async def take_over(client: Client, attempts: list[NotedAttempt]) -> None:
     """Fail the predecessor's attempts. Temporal refuses the token of any that has ended or moved on."""
     runs: dict[tuple[str, str], list[NotedAttempt]] = defaultdict(list)
     for attempt in attempts:
@@ -104,10 +98,9 @@ async def take_over(client: Client, namespace_id: str, ours: Identity, attempts:
     async def release(run: WorkflowExecution, attempts: list[NotedAttempt]) -> None:
         async with turns:
             with suppress(RPCError):
-                # Or its next workflow task would wait for the dead worker, which has the workflow cached.
+                # Temporal would first offer the next workflow task to the dead worker, which had it cached.
                 reset = ResetStickyTaskQueueRequest(namespace=client.namespace, execution=run)
                 await client.workflow_service.reset_sticky_task_queue(reset)
-                await _fail_workflow_task(client, namespace_id, run, ours)
             for attempt in reversed(attempts):
                 with suppress(RPCError):
                     await client.get_async_activity_handle(task_token=attempt.token).fail(_failure(attempt))
@@ -126,44 +119,3 @@ def _failure(attempt: NotedAttempt) -> ApplicationError:
         non_retryable=attempt.is_step,
         next_retry_delay=timedelta(milliseconds=1),
     )
-
-
-async def _fail_workflow_task(
-    client: Client, namespace_id: str, run: WorkflowExecution, ours: Identity
-) -> None:
-    request = GetWorkflowExecutionHistoryReverseRequest(
-        namespace=client.namespace, execution=run, maximum_page_size=1
-    )
-    last = (await client.workflow_service.get_workflow_execution_history_reverse(request)).history.events[0]
-    started = last.workflow_task_started_event_attributes
-    theirs = Identity.parse(started.identity)
-    if theirs and theirs.worker == ours.worker and theirs != ours:
-        # The SDK never shows a workflow task's token, so it is put together as the server does it. A server
-        # that does it otherwise refuses this one.
-        fields: dict[int, str | int] = {
-            1: namespace_id,
-            2: run.workflow_id,
-            3: run.run_id,
-            4: started.scheduled_event_id,
-        }
-        failed = RespondWorkflowTaskFailedRequest(
-            namespace=client.namespace,
-            task_token=_protobuf({**fields, 5: 1, 10: last.event_id, 11: last.version}),
-            cause=WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_WORKFLOW_WORKER_UNHANDLED_FAILURE,
-            identity=str(ours),
-        )
-        failed.failure.message = _DIED
-        await client.workflow_service.respond_workflow_task_failed(failed)
-
-
-def _protobuf(fields: dict[int, str | int]) -> bytes:
-    return b"".join(
-        _varint(number << 3) + _varint(value)
-        if isinstance(value, int)
-        else _varint(number << 3 | 2) + _varint(len(value.encode())) + value.encode()
-        for number, value in fields.items()
-    )
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)

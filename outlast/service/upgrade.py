@@ -2,6 +2,9 @@
 
 The run is reset to its start. That keeps its id, input and parent, and Temporal sends its signals again.
 What only the old history knew (approvals, decisions, messages not yet stored) is put in the store first.
+
+This module is frozen. It stays only so that tasks which 0.1.0 left in flight can go on, and is not to grow.
+Later releases keep their workflows' commands compatible instead, with `workflow.patched`.
 """
 
 import asyncio
