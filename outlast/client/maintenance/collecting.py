@@ -54,8 +54,10 @@ class _Folder:
     """Of an upload's newest object."""
     dependants: set[str] = field(default_factory=set)
     """The folders of the tasks that read this one's files. They must go first."""
-    merged_by: str | None = None
-    """The folder of a parent that has yet to merge this child, and would if it were resumed."""
+    kept_with: str | None = None
+    """The folder of a parent that may yet start or merge this child. The child stays as long as it does."""
+    never_began: bool = False
+    """Whether it is a child that its parent asked for and that never took a step, such as a tenth attempt."""
 
 
 async def gc(client: Client, older_than: timedelta, dry_run: bool) -> GcReport:
@@ -98,8 +100,10 @@ def _read(store: Store, prefix: str) -> _Folder:
         latest = task_store.latest()
         folder.task, folder.end = task_store.task, task_store.end(latest.step if latest else None)
         parent = TaskStore(store, request.parent).latest() if request.parent else None
-        if parent and is_unmerged(parent, request.task):
-            folder.merged_by = task_prefix(parent.task)
+        was_resumed = any(use.kind == "start" for use in folder.uses.values())
+        folder.never_began = bool(parent) and not (latest or folder.end or was_resumed)
+        if parent and (folder.never_began or is_unmerged(parent, request.task)):
+            folder.kept_with = task_prefix(parent.task)
     elif not any(store.list(prefix + STEPS, limit=1)):  # With steps, it is a damaged task and no upload.
         folder.written_at = max((found.modified for found in store.list(prefix)), default=None)
     return folder
@@ -111,6 +115,8 @@ async def _is_due(server: Temporal, folder: _Folder, older_than: timedelta) -> b
     description = await rpc.describe(server, folder.task)
     if rpc.is_open(description):
         return False
+    if folder.never_began:
+        return True  # It has no age of its own, and `kept_with` holds it until its parent is due.
 
     starts = [use for use in folder.uses.values() if use.kind in ("start", "run")]
     runs = [use.of for use in starts if use.kind == "run"]
@@ -156,7 +162,7 @@ def _unneeded(folders: dict[str, _Folder]) -> dict[str, _Folder]:
         free = {
             prefix: folder
             for prefix, folder in folders.items()
-            if folder.dependants <= folders.keys() and (not folder.merged_by or folder.merged_by in folders)
+            if folder.dependants <= folders.keys() and (not folder.kept_with or folder.kept_with in folders)
         }
         if len(free) == len(folders):
             return free
@@ -181,7 +187,7 @@ def _remove(store: Store, due: list[_Folder], dry_run: bool) -> GcReport:
 
     folders = _unneeded({folder.prefix: folder for folder in due})
     if not dry_run:  # A parent is sealed before its unmerged children go, or a resume could miss them.
-        parents = {folder.merged_by for folder in folders.values()}
+        parents = {folder.kept_with for folder in folders.values()}
         folders = _unneeded({p: folder for p, folder in folders.items() if p not in parents or seal(folder)})
     with ThreadPoolExecutor(THREADS) as pool:
         while free := [folder for folder in folders.values() if folder.dependants <= removed.keys()]:
