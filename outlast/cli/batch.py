@@ -171,7 +171,7 @@ async def _own_app(app: str | None) -> "ReloadingApp | None":
         return None
     if app is None and embedded.running(new_client().settings.home):
         with connected() as stack:
-            if await stack.standing_project():
+            if await stack.project_with_worker():
                 return None
     return reloading(Project.of_app(app))
 

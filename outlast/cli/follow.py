@@ -129,7 +129,7 @@ async def follow(stack: Services, task: str, *, from_step: int = 0, as_json: boo
     except asyncio.CancelledError:
         with suppress(OSError):  # The terminal may be what has gone.
             terminal.note("")
-            terminal.note(f"Task {task} is left as it is. Come back with: {stack.way_back(task)}")
+            terminal.note(f"Task {task} is left as it is. Come back with: {stack.watch_command(task)}")
         raise
 
     ending = f"{task} {status.state}"

@@ -28,7 +28,7 @@ async def worker(app: AppSource = None, *, general: options.GeneralOptions) -> N
     project = Project.of_app(general.app_source(app))
     loaded = reloading(project)
     with suppress(asyncio.CancelledError), connected() as stack:
-        async with stack.standing(project, loaded):
+        async with stack.main_worker(project, loaded):
             _show_temporal(stack)
             await asyncio.Future()
 
@@ -42,7 +42,7 @@ async def dev(app: AppSource = None, port: Port = 8765, *, general: options.Gene
     project = Project.of_app(general.app_source(app))
     loaded = reloading(project)
     with suppress(asyncio.CancelledError), connected() as stack:
-        async with stack.standing(project, loaded):
+        async with stack.main_worker(project, loaded):
             _show("Agents", ", ".join(loaded.app.agents))
             _show("Store", stack.client.store.url)
             _show_temporal(stack)

@@ -105,7 +105,7 @@ def start(given: TaskOptions, limits: options.LimitOptions, app: options.AppOfTa
 
     async def work() -> None:
         with connected() as stack:
-            await stack.address(app, given.agent)
+            await stack.choose_project(app, given.agent)
             task = await new.start(stack)
             await _wait_until_begun(stack, task)
             terminal.result(task)
@@ -228,7 +228,7 @@ async def fork(
     with connected() as stack:
         existed = await _exists(stack, id)
         if app:
-            await stack.address(app, agent)
+            await stack.choose_project(app, agent)
         project = stack.client.settings.project
         new = await stack.client.fork(
             task,

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -22,6 +22,7 @@ HOST = "127.0.0.1"
 DEFAULT_PORTS = (7233, 8233)
 START_TIMEOUT_S = 60
 STOP_TIMEOUT_S = 5
+POLL_S = 0.01
 READY_BANNER = "Metrics:"
 """The last line that the server prints once it serves."""
 
@@ -49,17 +50,14 @@ def running(home: Path) -> EmbeddedServer | None:
     return server if server and state.process(server) and state.ready() else None
 
 
-def database_at_rest(home: Path) -> Path | None:
-    """The server's database, unless the server is up or did not stop in good order. It may not exist yet."""
-    state = _State(home)
-    return state.database if state.stopped.exists() or not state.database.exists() else None
+def ensure(home: Path, while_starting: Callable[[], object] = lambda: None) -> EmbeddedServer:
+    """The home's server, started if need be. It outlives this process.
 
-
-def ensure(home: Path) -> EmbeddedServer:
-    """The home's server, started if need be. It outlives this process."""
+    `while_starting` is work that the caller would do next anyway. It is called only if there is a wait.
+    """
     state = _State(home)
     with state.locked():
-        return state.ensure()
+        return state.ensure(while_starting)
 
 
 def stop(home: Path) -> None:
@@ -70,14 +68,14 @@ def stop(home: Path) -> None:
 
 
 @contextmanager
-def shared(home: Path) -> Iterator[EmbeddedServer]:
+def shared(home: Path, while_starting: Callable[[], object] = lambda: None) -> Iterator[EmbeddedServer]:
     """Use the home's server. The last user to leave stops it, unless it is one that `stays`."""
     state = _State(home)
     # The kernel drops a lock when its holder dies, so a killed user is not counted.
     presence = state.lock("users", fcntl.LOCK_SH)
     try:
         with presence:
-            yield ensure(home)
+            yield ensure(home, while_starting)
     finally:
         with state.locked():
             server = state.recorded()
@@ -112,7 +110,6 @@ class _State:
         self.database = self.directory / "temporal.db"
         self.record = self.directory / "server.json"
         self.log = self.directory / "server.log"
-        self.stopped = self.directory / "stopped"
 
     @contextmanager
     def lock(self, name: str, mode: int) -> Iterator[None]:
@@ -157,13 +154,14 @@ class _State:
     def ready(self) -> bool:
         return READY_BANNER in self.output()
 
-    def ensure(self) -> EmbeddedServer:
+    def ensure(self, while_starting: Callable[[], object]) -> EmbeddedServer:
         server = self.recorded()
         if server and self.process(server) and self.comes_up(server):
             return server
         # Another program may take a port between our look at it and the server's start.
         for _ in range(3):
             server = self.start((server.port, server.ui_port) if server else DEFAULT_PORTS)
+            while_starting()
             if self.comes_up(server):
                 return server
         last_words = preview(self.output().strip().rpartition("\n")[2], 200)
@@ -174,7 +172,6 @@ class _State:
 
     def start(self, preferred: tuple[int, int]) -> EmbeddedServer:
         port, ui_port = _free_ports(preferred)
-        self.stopped.unlink(missing_ok=True)
         with self.log.open("wb") as log:
             process = subprocess.Popen(
                 command(self.database, port, ui_port),
@@ -196,7 +193,7 @@ class _State:
         """Wait until the server is ready, or has ended."""
         deadline = time.monotonic() + START_TIMEOUT_S
         while not self.ready():
-            time.sleep(0.02)
+            time.sleep(POLL_S)
             if not self.process(server):
                 return False
             if time.monotonic() > deadline:
@@ -211,16 +208,13 @@ class _State:
         server = self.recorded()
         if not server or not (process := self.process(server)):
             return
-        for end in (process.terminate, process.kill):
-            with suppress(psutil.NoSuchProcess):
-                end()
-            deadline = time.monotonic() + STOP_TIMEOUT_S
-            while time.monotonic() < deadline:
-                if _has_ended(process):
-                    if end == process.terminate:
-                        self.stopped.touch()
-                    return
-                time.sleep(0.02)
+        # Every write is on disk before the server answers, so killing it loses nothing. On SIGTERM it would
+        # first sleep for a second, to let load balancers notice.
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+        deadline = time.monotonic() + STOP_TIMEOUT_S
+        while not _has_ended(process) and time.monotonic() < deadline:
+            time.sleep(POLL_S)
 
 
 def _has_ended(process: psutil.Process) -> bool:

@@ -49,8 +49,8 @@ async def test_leave_a_run_and_come_back(script, app, home, tmp_path):
         await terminal.shows("Approve? [y/n]")
         terminal.type("\x03")
         assert await terminal.exit_code() == 130
-    way_back = shlex.split(terminal.text.partition("Come back with: ")[2])
-    assert way_back == ["outlast", "watch", "t", "--app", str(app)]
+    watch_command = shlex.split(terminal.text.partition("Come back with: ")[2])
+    assert watch_command == ["outlast", "watch", "t", "--app", str(app)]
     assert "Traceback" not in terminal.text
     assert embedded.running(home) is None
 
@@ -58,7 +58,7 @@ async def test_leave_a_run_and_come_back(script, app, home, tmp_path):
     assert "echo one >> log" in (await outlast("log", "t")).stdout
     assert "+one" in (await outlast("diff", "t")).stdout
     [approval] = await read_json("approvals")
-    assert shlex.join(way_back) in (await outlast("approve", "t", approval["id"])).stderr
+    assert shlex.join(watch_command) in (await outlast("approve", "t", approval["id"])).stderr
     assert f"Task t is unfinished and belongs to {app}" in await refusal("watch", "t", "--app", "other.py")
 
     assert (await outlast("watch", "t")).stdout == "Shipped.\n"
@@ -134,7 +134,7 @@ async def test_run_uses_a_running_dev_and_takes_over_from_it(script, app, home):
 
 
 async def test_a_stopped_server_is_listed_as_it_would_list_itself(script, app, home, monkeypatch):
-    def never(home):
+    def never(*_):
         raise AssertionError("The server was started")
 
     async def listings():
@@ -145,15 +145,24 @@ async def test_a_stopped_server_is_listed_as_it_would_list_itself(script, app, h
         assert await listings() == [[], []]
 
     script(lambda request: call("deploy", target="prod") if request.prompt == "Ship" else "Hello.")
+    await outlast("run", "Greet", "--id", "greet", "--app", app, "--label", "team=a")
+    with embedded.shared(home):
+        [[live], _] = await listings()
+    with monkeypatch.context() as patch:
+        patch.setattr(embedded, "ensure", never)
+        [[stored], approvals] = await listings()
+    times = {"started_at": None, "ended_at": None}
+    assert (stored | times, approvals) == (live | times, []) and stored["state"] == "completed"
+
+    # Only Temporal knows the state of an open task.
+    await outlast("start", "Ship", "--id", "ship", "--app", app)
+    assert [task["state"] for task in await read_json("list")] == ["running", "completed"]
     with embedded.shared(home):
         async with running(*App.load(str(app)).agents.values()) as client:
-            await client.run("Greet")
             await client.start("Ship")
             await until_async(client.approvals)
         live = await listings()
-
-    monkeypatch.setattr(embedded, "ensure", never)
     stopped = await listings()
     assert stopped == live
-    assert [task["state"] for task in stopped[0]] == ["waiting", "completed"]
+    assert [task["state"] for task in stopped[0]] == ["waiting", "running", "completed"]
     assert [approval["arguments"] for approval in stopped[1]] == [{"target": "prod"}]
