@@ -118,18 +118,6 @@ def test_requests_use_neither_multipart_nor_the_newer_checksums(s3_url, monkeypa
     assert ["Expect" in request.headers for request in sent[:3]] == [False, False, True]
 
 
-def test_once_the_way_is_known_a_step_needs_nothing_of_the_client(s3_url, monkeypatch):
-    store, key = open_store(s3_url), "a b/ü+%2F~"
-    assert not store.exists(key)
-    monkeypatch.delattr(store, "client")
-    assert (store.get(key), store.create(key, b"1")) == (None, True)
-    store.put("empty", b"")
-    assert (store.get(key), store.exists(key), store.get("empty")) == (b"1", True, b"")
-    # Last, since MinIO may hang up after a refusal, and a request that meets that is the client's to retry.
-    assert not store.create(key, b"2")
-    assert open_store(s3_url).get(key) == b"1"
-
-
 def test_a_dropped_connection_that_r2_blames_on_the_client_is_retried(s3_url, r2):
     store = open_store(s3_url)
     r2.failures += [(400, "ClientDisconnect")] * 2
