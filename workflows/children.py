@@ -14,6 +14,7 @@ from outlast.core.contracts import (
     STATUS_MEMO,
     TASK_WORKFLOW,
     TITLE_MEMO,
+    Child,
     State,
     Status,
     TaskInput,
@@ -32,11 +33,13 @@ from outlast.core.protocol import (
 )
 from outlast.workflows.dispatch import cancel_and_wait, uninterrupted
 from outlast.workflows.outcome import outcome_of
-from outlast.workflows.updates import INBOX_SIGNAL, Updates
+from outlast.workflows.updates import CHILD_REPORT_SIGNAL, INBOX_SIGNAL, Updates
 
 MAX_RUNNING = 8
 MAX_SHOWN = 100
 LONGEST_PAUSE_S = 600
+MAX_REPORTED_APPROVALS = 32
+MAX_REPORTED_WAITS = 5
 
 
 class Children:
@@ -140,6 +143,41 @@ async def started(
         with suppress(FailureError):
             await cancel_and_wait([await uninterrupted(start)])
         raise
+
+
+class Reports:
+    """In a child: tells its parent its state, and what it needs of a person.
+
+    Each report lengthens the parent's history, and a parent cannot continue as new while it has children. So
+    a child that keeps waiting for times or events stops reporting each wait.
+    """
+
+    def __init__(self, parent: str, status: Callable[[], Status]) -> None:
+        self._status = status
+        self._is_waiting = self._is_quiet = self._waits_for_events = False
+        # A child that has continued as new has lost its count, and has run long enough to have used it up.
+        self._waits = MAX_REPORTED_WAITS if workflow.info().continued_run_id else 0
+        self._updates = Updates(parent, CHILD_REPORT_SIGNAL, self._report)
+
+    def note(self, wait: Wait | None) -> None:
+        """To be called after each change, with what the child now waits for."""
+        was_waiting, self._is_waiting = self._is_waiting, bool(wait and (wait.seconds or wait.event))
+        if wait and self._is_waiting and not was_waiting:
+            self._waits += 1
+            self._is_quiet = self._waits > MAX_REPORTED_WAITS and workflow.patched("quiet-waits")
+            self._waits_for_events |= self._is_quiet and wait.event is not None
+
+    def _report(self) -> ChildReport:
+        status = self._status()
+        state = "running" if status.ended else status.state
+        if self._is_quiet and state != "paused" and not (status.approvals or status.question):
+            # A parent passes its events on only to an attempt that is reported as waiting.
+            state = "waiting" if self._waits_for_events else "running"
+        return ChildReport(
+            child=Child(id=status.id, agent="", title="", state=state),
+            approvals=status.approvals[:MAX_REPORTED_APPROVALS],
+            question=status.question,
+        )
 
 
 def take_report(state: RunState, report: ChildReport) -> None:

@@ -15,11 +15,12 @@ from outlast.core.contracts import (
     PARENT_MEMO,
     TASK_WORKFLOW,
     TITLE_MEMO,
-    Child,
+    TOO_DEEP,
     Failure,
     State,
     Status,
     TaskInput,
+    as_received,
     explain,
     is_task_id,
 )
@@ -38,18 +39,17 @@ from outlast.core.protocol import (
     StepInput,
     StepResult,
 )
+from outlast.workflows.children import Reports
 from outlast.workflows.dispatch import call, call_holder, raise_if_cancelled, uninterrupted
 from outlast.workflows.handlers import TaskHandlers
 from outlast.workflows.handoff import hand_off
 from outlast.workflows.loop import Loop
 from outlast.workflows.outcome import failure_of, outcome_of
 from outlast.workflows.state import history_is_full, is_over
-from outlast.workflows.updates import CHILD_REPORT_SIGNAL, Updates
 from outlast.workflows.versions import require_this_protocol
 from outlast.workflows.webhook import Announcer
 
 END_ATTEMPTS = 25
-MAX_REPORTED_APPROVALS = 32
 MAX_INPUT_BYTES = 2_090_000
 """Just under Temporal's 2 MiB for a payload, since the first activity carries the input and a little more."""
 
@@ -62,7 +62,7 @@ class AgentTask(TaskHandlers):
         require_this_protocol()
         begun = isinstance(carried, dict) and "state" in carried
         super().__init__(ContinueState.model_validate(carried) if begun else _not_begun(), begun)
-        self._reports: Updates | None = None
+        self._reports: Reports | None = None
 
     @workflow.run
     async def run(self, body: Any = None, carried: Any = None) -> Status:
@@ -93,7 +93,7 @@ class AgentTask(TaskHandlers):
         """The first agent works here, and each later one in a child."""
         state, inbox = self._state, self._inbox
         if state.root and (parent := workflow.info().parent) and not self._reports:
-            self._reports = Updates(parent.workflow_id, CHILD_REPORT_SIGNAL, self._report)
+            self._reports = Reports(parent.workflow_id, self.status)
         while not is_over(state, inbox):
             if state.last.handoffs == 0:
                 await Loop(state, inbox, self._publish).run()
@@ -169,15 +169,13 @@ class AgentTask(TaskHandlers):
                 asyncio.ensure_future(self._signals.store())  # noqa: RUF006 (the workflow holds its tasks)
         return status
 
+    def _publish(self) -> None:
+        super()._publish()
+        if self._reports:
+            self._reports.note(self._state.last.wait)
+
     async def _drain(self) -> None:
         await workflow.wait_condition(lambda: workflow.all_handlers_finished() and self._announcer.idle)
-
-    def _report(self) -> ChildReport:
-        status = self.status()
-        child = Child(id=status.id, agent="", title="", state="running" if status.ended else status.state)
-        return ChildReport(
-            child=child, approvals=status.approvals[:MAX_REPORTED_APPROVALS], question=status.question
-        )
 
 
 def _not_begun() -> ContinueState:
@@ -189,6 +187,8 @@ def _not_begun() -> ContinueState:
 def _parse_input(body: Any) -> TaskInput:
     if not is_task_id(workflow.info().workflow_id):
         raise ApplicationError(f"A task's id is 1 to {MAX_ID_BYTES} bytes of printable text", type=BAD_ID)
+    if (body := as_received(body)) == TOO_DEEP:
+        raise ApplicationError("The input is nested too deeply", type=BAD_INPUT)
     try:
         given = TaskInput.model_validate(body)
     except ValidationError as error:

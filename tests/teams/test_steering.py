@@ -6,6 +6,7 @@ import pytest
 
 from outlast import delegate
 from outlast.testing import call
+from outlast.workflows.children import MAX_REPORTED_WAITS
 from tests.support.waiting import until_async
 from tests.teams.support import by_prompt, delegating, files_of, member, states, write
 
@@ -198,3 +199,20 @@ async def test_a_child_that_is_paused_by_its_own_id_stays_paused(deployment):
     assert (await deployment.until(approval.task, lambda status: not status.approvals)).state == "paused"
     await client.resume(approval.task)
     assert (await client.wait(task)).result.startswith("shipped")
+
+
+@pytest.mark.parametrize(
+    "wait", [call("sleep", seconds=0.01), call("wait_for_event", name="ci", timeout_s=0.01)]
+)
+async def test_a_childs_waits_do_not_fill_its_leads_history(deployment, wait):
+    deployment.script(by_prompt(lead=[delegating("child")], child=[*[wait] * 9, call("ship")]))
+    await deployment.serve(member())
+    client = deployment.client
+    task = await client.start("lead")
+
+    [approval] = await deployment.approvals(task)
+    events = (await (await deployment.handle(task)).fetch_history()).events
+    reports = sum(event.HasField("workflow_execution_signaled_event_attributes") for event in events)
+    assert reports <= 2 * MAX_REPORTED_WAITS + 3
+    await client.approve(task, approval.id)
+    assert (await client.wait(task)).state == "completed"
