@@ -12,7 +12,7 @@ from temporalio.exceptions import ActivityError, ApplicationError
 
 from outlast.activities.signals import SignalActivities
 from outlast.activities.steps import StepActivities
-from outlast.core.contracts import Approval, Decided, Decision, Failure, Verdict, explain
+from outlast.core.contracts import Approval, Decided, Decision, Failure, Verdict, as_received, explain
 from outlast.core.error_kinds import BAD_EDIT, UNKNOWN_APPROVAL
 from outlast.core.protocol import EditCheck, Inbox, Run, RunState
 from outlast.workflows.dispatch import call
@@ -42,7 +42,7 @@ class Approvals:
 
     def parse(self, body: Any) -> Decision:
         try:
-            return Decision.model_validate(body)
+            return Decision.model_validate(as_received(body))
         except ValidationError as error:
             raise ApplicationError(f"Not a decision: {explain(error)}", type="bad_decision") from None
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ValidationError
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
-from outlast.core.contracts import Decided, Say, SentEvent, Status, Verdict, explain
+from outlast.core.contracts import Decided, Say, SentEvent, Status, Verdict, as_received, explain
 from outlast.core.error_kinds import UNKNOWN_APPROVAL
 from outlast.core.protocol import ChildReport, ContinueState, Inbox, RunState
 from outlast.workflows.approvals import Approvals
@@ -50,7 +50,7 @@ class TaskHandlers:
 
     async def _receive(self, kind: type[BaseModel], body: Any) -> None:
         try:
-            kind.model_validate(body)
+            kind.model_validate(as_received(body))
         except ValidationError as error:
             workflow.logger.warning("Ignored a signal: %s", explain(error))
             return

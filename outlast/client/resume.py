@@ -23,7 +23,7 @@ from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import Request
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use
-from outlast.temporal import rpc
+from outlast.temporal import history, rpc
 
 ENDING_TIMEOUT_S = 30
 ENDING_POLL_S = 0.1
@@ -120,7 +120,7 @@ class Resumer(Launcher):
         if not ended:
             raise stored.unknown_task(task_store.task)
         client = await self.temporal()
-        given = await signals.input_of(client, await signals.history(client, ended.id, ended.run_id))
+        given = await history.input_of(client, await history.events(client, ended.id, ended.run_id))
         if (await rpc.published_status(ended)).agent or (given and given.stored):
             raise stored.wrong_store(task_store)
         if not given:

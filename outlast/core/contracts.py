@@ -1,5 +1,6 @@
 """The JSON that other services exchange with a task through Temporal."""
 
+import json
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -30,6 +31,7 @@ MAX_EDIT_BYTES = 30_000
 MAX_CONTEXT_BYTES = 32_000
 MAX_ID_BYTES = 200
 MAX_ATTEMPTS = 16
+TOO_DEEP = "[JSON that is nested too deeply to be read]"
 
 State = Literal["running", "waiting", "paused", "completed", "failed", "cancelled"]
 
@@ -42,6 +44,20 @@ def check_nesting(arguments: dict[str, Any]) -> dict[str, Any]:
         if not level:
             return arguments
     raise ValueError(f"nested more than {MAX_NESTING} levels deep")
+
+
+def as_received(body: Any) -> Any:
+    """What a task makes of the JSON that another service sent it through Temporal.
+
+    A lone surrogate becomes `?`. JavaScript and Java send one when they cut a text inside an emoji.
+    A body that is nested too deeply to be passed on becomes `TOO_DEEP`, which no contract accepts.
+    """
+    try:
+        return from_json(json.dumps(body, ensure_ascii=False).encode(errors="replace"))
+    except (RecursionError, ValueError):
+        return TOO_DEEP
+    except TypeError:  # The body was not JSON at all, which validating it will say.
+        return body
 
 
 def plain_json(value: Any) -> Any:

@@ -1,5 +1,6 @@
-"""Shortening and masking text."""
+"""Shortening, masking and hashing text."""
 
+import hashlib
 from collections.abc import Iterable
 
 MASK = "[secret]"
@@ -19,6 +20,12 @@ def clip(text: str, limit: int) -> str:
         return text
     half = limit // 2
     return f"{text[:half]}\n[… {len(text) - 2 * half:,} characters left out …]\n{text[len(text) - half :]}"
+
+
+def digest(data: str | bytes, length: int = 64) -> str:
+    """The first `length` hex digits of the SHA-256. Stored keys and names are made of these."""
+    encoded = data.encode(errors="surrogatepass") if isinstance(data, str) else data
+    return hashlib.sha256(encoded).hexdigest()[:length]
 
 
 def mask(text: str, secrets: Iterable[str]) -> str:

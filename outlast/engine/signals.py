@@ -9,7 +9,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import ValidationError
 from pydantic_core import to_json
@@ -18,13 +18,13 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
-from outlast.core.contracts import STATUS_MEMO, Decision, Question, Say, SentEvent, Status, TaskInput
+from outlast.core.contracts import STATUS_MEMO, Decision, Question, Say, SentEvent, Status
 from outlast.core.faults import fault_point
 from outlast.core.text import well_formed
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import MessageId, StoredMessage
 from outlast.storage.checkpoints.task_store import TaskStore, numbered
-from outlast.temporal import rpc
+from outlast.temporal import history, rpc
 
 WITH_A_CHILD = 0
 """Stands for the number of a message that answered a child's question, and is stored with that child."""
@@ -45,26 +45,26 @@ class _Signal(NamedTuple):
 
 async def store_signals(client: Client, task_store: TaskStore, run_id: str) -> None:
     """First the message in the run's input, which its first step may not have stored yet."""
-    events = await history(client, task_store.task, run_id)
-    if is_from_older_release(events):
+    events = await history.events(client, task_store.task, run_id)
+    if history.is_from_first_release(events):
         return  # That release numbered its messages itself.
     run = events[0].workflow_execution_started_event_attributes.original_execution_run_id
-    given = await input_of(client, events)
+    given = await history.input_of(client, events)
     if given and given.say and not await asyncio.to_thread(task_store.upgrade, run):
         await asyncio.to_thread(store_first_message, task_store, given.say, run)
 
     signals = _signals(events)
-    if signals and (status := signals[-1].status) and await decode(client, [status]) is None:
+    if signals and (status := signals[-1].status) and await history.decode(client, [status]) is None:
         # Or the messages that this client cannot read would be skipped as malformed.
         raise rpc.undecodable(task_store.task, "its status is in an unknown encoding")
     done = await asyncio.to_thread(task_store.highest, f"signals/{run}") or 0
     for position, signal in enumerate(signals[done:], done + 1):
-        body, default_id = await decode(client, signal.payloads), f"{run}:{position}"
+        body, default_id = await history.decode(client, signal.payloads), f"{run}:{position}"
         with suppress(ValidationError):  # The workflow has logged it.
             if signal.name == "event":
                 await asyncio.to_thread(_store_event, task_store, SentEvent.model_validate(body), default_id)
                 continue
-            shown = await decode(client, [signal.status]) if signal.status else None
+            shown = await history.decode(client, [signal.status]) if signal.status else None
             question = Status.model_validate(shown).question if shown else None
             await asyncio.to_thread(_store_say, task_store, Say.model_validate(body), default_id, question)
         fault_point("message.stored")
@@ -101,44 +101,10 @@ def stored_message(task_store: TaskStore, say: Say, default_id: str | None) -> S
 
 
 async def decision_time(client: Client, task: str, run_id: str, decision: Decision) -> datetime | None:
-    for event in await history(client, task, run_id):
-        signal = event.workflow_execution_signaled_event_attributes
-        if signal.signal_name == "decide":
-            with suppress(ValidationError):
-                if Decision.model_validate(await decode(client, signal.input.payloads)) == decision:
-                    return event.event_time.ToDatetime(UTC)
+    async for event, sent in history.decisions(client, await history.events(client, task, run_id)):
+        if sent == decision:
+            return event.event_time.ToDatetime(UTC)
     return None
-
-
-async def history(client: Client, task: str, run_id: str) -> Sequence[HistoryEvent]:
-    with rpc.explained():
-        handle = client.get_workflow_handle(task, run_id=run_id)
-        return (await handle.fetch_history(rpc_timeout=rpc.RPC_TIMEOUT)).events
-
-
-async def input_of(client: Client, events: Sequence[HistoryEvent]) -> TaskInput | None:
-    """None if it is malformed, or if the run continues another."""
-    body = await decode(client, events[0].workflow_execution_started_event_attributes.input.payloads)
-    try:
-        return TaskInput.model_validate(body)
-    except ValidationError:
-        return None
-
-
-def is_from_older_release(events: Sequence[HistoryEvent]) -> bool:
-    """This release's workflow records a marker in its first workflow task."""
-    for event, following in zip(events, [*events[1:], HistoryEvent()], strict=True):
-        if event.HasField("workflow_task_completed_event_attributes"):
-            return not following.HasField("marker_recorded_event_attributes")
-    return False
-
-
-async def decode(client: Client, payloads: Sequence[Payload]) -> Any:
-    """The first of the arguments, as the workflow gets it. None if it cannot be read."""
-    try:
-        return (await client.data_converter.decode(payloads[:1]))[0]
-    except (LookupError, RuntimeError, ValueError):
-        return None
 
 
 def _signals(events: Sequence[HistoryEvent]) -> list[_Signal]:
@@ -149,7 +115,7 @@ def _signals(events: Sequence[HistoryEvent]) -> list[_Signal]:
         upserted = event.workflow_properties_modified_event_attributes.upserted_memo.fields
         if status := upserted.get(STATUS_MEMO):
             shown.append((at, status))
-        signal = event.workflow_execution_signaled_event_attributes
+        signal = history.signal_of(event)
         if signal.signal_name in ("say", "event"):
             # By time, not by place: a signal that comes during a workflow task is listed after that task.
             status = next(status for since, status in reversed(shown) if since <= at)

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, suppress
 from datetime import timedelta
 from typing import Any
 
+from temporalio.contrib.pydantic import PydanticPayloadConverter
 from temporalio.converter import DataConverter, DefaultPayloadConverter
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker, WorkerConfig, WorkflowRunner
@@ -211,11 +212,8 @@ async def _run_together(workers: list[Worker], runs: list[Awaitable[None]]) -> N
 def _for_pydantic(theirs: DataConverter | None) -> DataConverter:
     """A payload converter of the user's own is left as it is."""
     theirs = theirs or DataConverter.default
-    return (
-        converter.with_pydantic(theirs)
-        if theirs.payload_converter_class is DefaultPayloadConverter
-        else theirs
-    )
+    is_temporals = theirs.payload_converter_class in (DefaultPayloadConverter, PydanticPayloadConverter)
+    return converter.with_pydantic(theirs) if is_temporals else theirs
 
 
 def _passing_outlast_through(runner: WorkflowRunner | None) -> WorkflowRunner:

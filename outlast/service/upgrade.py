@@ -34,7 +34,7 @@ from outlast.storage.checkpoints.records import Upgrade
 from outlast.storage.checkpoints.task_store import TaskStore, numbered
 from outlast.storage.checkpoints.views import call_key
 from outlast.storage.stores.base import Store
-from outlast.temporal import rpc, workers
+from outlast.temporal import history, rpc, workers
 from outlast.temporal.identity import Identity
 
 logger = logging.getLogger(__name__)
@@ -122,8 +122,8 @@ async def upgrade(client: Client, task_store: TaskStore) -> None:
     described = await rpc.describe(client, task_store.task)
     if not (described and rpc.is_open(described)):
         return
-    events = await signals.history(client, task_store.task, described.run_id)
-    if not signals.is_from_older_release(events):
+    events = await history.events(client, task_store.task, described.run_id)
+    if not history.is_from_first_release(events):
         return
     old = await _read(client, events)
     # A reset forgets a request to cancel. The task takes no step before that has been made again.
@@ -180,14 +180,14 @@ class _OldRun:
 
 async def _read(client: Client, events: Sequence[HistoryEvent]) -> _OldRun:
     old, inputs = _OldRun(), events[0].workflow_execution_started_event_attributes.input.payloads
-    if carried := await signals.decode(client, inputs[1:]):
+    if carried := await history.decode(client, inputs[1:]):
         mail = carried["mail"]
         old.messages_before, old.paused = mail.get("said", 0), mail.get("paused", False)
         old.decisions = {key: Decided.model_validate(each) for key, each in mail.get("decisions", {}).items()}
         old.note_asked(carried["progress"].get("asked", []))
     else:
         with suppress(ValidationError, AttributeError):
-            old.messages.append(Say.model_validate((await signals.decode(client, inputs)).get("say")))
+            old.messages.append(Say.model_validate((await history.decode(client, inputs)).get("say")))
 
     for event in events:
         signal = event.workflow_execution_signaled_event_attributes
@@ -197,7 +197,7 @@ async def _read(client: Client, events: Sequence[HistoryEvent]) -> _OldRun:
             or event.workflow_execution_update_completed_event_attributes.outcome.success.payloads
         )
         old.signals += signal.signal_name in ("say", "event")
-        if not isinstance(body := await signals.decode(client, payloads), dict):
+        if not isinstance(body := await history.decode(client, payloads), dict):
             continue
         with suppress(ValidationError):
             if signal.signal_name == "say":

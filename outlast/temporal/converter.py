@@ -4,42 +4,64 @@ import dataclasses
 import json
 import pkgutil
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
-from temporalio.contrib.pydantic import PydanticPayloadConverter
-from temporalio.converter import DataConverter, PayloadCodec
+from temporalio.contrib.pydantic import PydanticJSONPlainPayloadConverter
+from temporalio.converter import (
+    CompositePayloadConverter,
+    DataConverter,
+    DefaultPayloadConverter,
+    JSONPlainPayloadConverter,
+    PayloadCodec,
+)
 
+from outlast.core.contracts import TOO_DEEP
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
 from outlast.core.workers import AgentInfo
 
 
-class _LenientConverter(PydanticPayloadConverter):
-    """Reads lone surrogates as `?`. JavaScript and Java send one when they cut a text inside an emoji.
+class _JsonConverter(PydanticJSONPlainPayloadConverter):
+    """Pydantic's converter, but the JSON that pydantic refuses goes through the standard library unchanged.
 
-    Pydantic refuses such JSON, and Temporal would then drop the signal, or retry the workflow task for ever.
+    That is text with a lone surrogate, and very deep nesting. Temporal's default converter carries both, so a
+    user's own workflows may rely on it. A converter that raised would stall the workflow or drop the signal.
     """
 
-    def from_payloads(self, payloads: Sequence[Payload], type_hints: list[type] | None = None) -> list[Any]:
+    def to_payload(self, value: Any) -> Payload | None:
         try:
-            return super().from_payloads(payloads, type_hints)
-        except ValidationError:
-            return super().from_payloads([_without_lone_surrogates(each) for each in payloads], type_hints)
+            return super().to_payload(value)
+        except PydanticSerializationError:
+            data = json.dumps(value, separators=(",", ":"), default=to_jsonable_python)
+            return Payload(metadata={"encoding": self.encoding.encode()}, data=data.encode())
+
+    def from_payload(self, payload: Payload, type_hint: type | None = None) -> Any:
+        try:
+            return super().from_payload(payload, type_hint)
+        except ValidationError as error:
+            if error.errors()[0]["type"] != "json_invalid":
+                raise
+        try:
+            value = json.loads(payload.data)
+        except RecursionError:
+            value = TOO_DEEP
+        return TypeAdapter(type_hint or Any).validate_python(value)
 
 
-def _without_lone_surrogates(payload: Payload) -> Payload:
-    if payload.metadata.get("encoding") != b"json/plain":
-        return payload
-    data = json.dumps(json.loads(payload.data), ensure_ascii=False).encode(errors="replace")
-    return Payload(metadata=payload.metadata, data=data)
+class _PayloadConverter(CompositePayloadConverter):
+    def __init__(self) -> None:
+        defaults = DefaultPayloadConverter.default_encoding_payload_converters
+        super().__init__(
+            *(_JsonConverter() if isinstance(each, JSONPlainPayloadConverter) else each for each in defaults)
+        )
 
 
 def with_pydantic(converter: DataConverter) -> DataConverter:
-    return dataclasses.replace(converter, payload_converter_class=_LenientConverter)
+    return dataclasses.replace(converter, payload_converter_class=_PayloadConverter)
 
 
 def copy_with_pydantic(client: Client) -> Client:
@@ -75,9 +97,8 @@ def require_pydantic(converter: DataConverter) -> None:
     """A worker uses its client's converter, which a plugin cannot replace any more."""
     sample, payloads = AgentInfo(name="sample"), converter.payload_converter
     try:
-        with warnings.catch_warnings(
-            action="error"
-        ):  # Temporal's default takes it for pydantic 1, and warns.
+        # Temporal's default converter takes the sample for a model of pydantic 1, and only warns.
+        with warnings.catch_warnings(action="error"):
             payloads.from_payloads(payloads.to_payloads([sample]), [AgentInfo])
     except Exception:
         raise OutlastError(

@@ -12,8 +12,8 @@ from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 from temporalio.workflow import NondeterminismError
 
 from outlast import Limits, maintenance
-from outlast.engine.signals import is_from_older_release
 from outlast.service.plugin import WORKFLOWS
+from outlast.temporal.history import is_from_first_release
 from tests.compatibility.app import AGENTS, script
 from tests.compatibility.record import RECORDED
 from tests.support.deployment import replay, replay_since
@@ -66,7 +66,7 @@ async def test_replay_notices_a_changed_loop(monkeypatch):
 def test_only_the_first_releases_runs_are_migrated(name):
     tasks = [history for history in histories(name) if workflow_type(history) == "AgentTask"]
 
-    assert {is_from_older_release(history.events) for history in tasks} == {name == MIGRATED}
+    assert {is_from_first_release(history.events) for history in tasks} == {name == MIGRATED}
 
 
 async def test_the_first_releases_webhooks_go_on():

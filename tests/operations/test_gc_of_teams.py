@@ -113,3 +113,16 @@ async def test_a_task_keeps_its_source_only_until_it_has_taken_the_files(deploym
         await deployment.approvals(copy)
     assert await collect(client) == [source.id]
     await assert_whole(client, copy)
+
+
+@pytest.mark.parametrize("wins", [True, False])
+async def test_attempts_that_never_began_go_with_their_task(deployment, client, wins):
+    """Only eight run at a time, so the last two are still waiting for their turn when the task ends."""
+    task = await client.start("wait", attempts=10, verify="true")
+    approvals = await deployment.approvals(task, 8)
+    assert await collect(client) == []
+    await (client.approve(task, approvals[0].id) if wins else client.cancel(task))
+    await client.wait(task)
+
+    assert len(await collect(client)) == 11
+    assert list(client.store.list("tasks/")) == []

@@ -18,9 +18,9 @@ from temporalio.worker import Replayer
 from outlast import Client
 from outlast.agents.app import App
 from outlast.core.settings import Settings
-from outlast.engine.signals import is_from_older_release
 from outlast.service.plugin import WORKFLOWS
 from outlast.service.worker import serving
+from outlast.temporal.history import is_from_first_release
 from outlast.testing import ScriptedModel
 from tests.support.sandboxes import destroy_sandboxes, live_sandboxes
 from tests.support.waiting import until, until_async
@@ -50,7 +50,7 @@ async def replay_since(temporal, time, converter=pydantic_data_converter, but=()
         async for run in client.list_workflows(f"StartTime >= '{time.isoformat()}'")
         if run.workflow_type in names and run.id not in but
     ]
-    await replay([each for each in histories if not is_from_older_release(each.events)], converter)
+    await replay([each for each in histories if not is_from_first_release(each.events)], converter)
 
 
 class WorkerProcess:

@@ -5,10 +5,11 @@ import uuid
 from datetime import timedelta
 
 import pytest
+from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
 from temporalio.client import Client as TemporalClient
-from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSearchAttributes
+from temporalio.common import RawValue, SearchAttributeKey, SearchAttributePair, TypedSearchAttributes
 
 from outlast import File, Manifest, OutlastError, ToolContext, tool
 from outlast.maintenance import gc
@@ -174,6 +175,33 @@ async def test_text_that_was_cut_inside_an_emoji_is_not_lost(deployment):
     await handle.result()
     event, answer = await deployment.results(task)
     assert [model.requests[0].prompt, json.loads(event.text), answer.text] == [read] * 3
+
+
+def nested(start, levels):
+    """Written out by hand, since no JSON encoder goes as deep as another language's may."""
+    data = f"{start}{'[' * levels}{']' * levels}}}".encode()
+    return RawValue(Payload(metadata={"encoding": b"json/plain"}, data=data))
+
+
+async def test_deeply_nested_input_is_refused_and_such_signals_are_ignored(deployment):
+    deployment.script([call("wait_for_event", name="ci"), lambda request: request.last_result])
+    await deployment.serve(member())
+    client, plain = deployment.client, await TemporalClient.connect(deployment.temporal.address)
+    deployment.converter = (await client.temporal()).data_converter
+
+    async def start(body):
+        queue = client.settings.task_queue
+        return await plain.start_workflow("AgentTask", body, id=uuid.uuid4().hex, task_queue=queue)
+
+    waiting = await start({"prompt": "Wait."})
+    for levels in (100, 250, 600, 5000):
+        status = await client.wait((await start(nested('{"prompt": "Go", "context": ', levels))).id)
+        assert status.error.kind == "bad_input" and "nested" in status.error.message
+    for levels in (250, 5000):
+        await waiting.signal("event", nested('{"name": "ci", "data": ', levels))
+        await waiting.signal("decide", nested('{"approval": "a", "approved": true, "arguments": ', levels))
+    await waiting.signal("event", {"name": "ci", "data": "green"})
+    assert "green" in (await client.wait(waiting.id)).result
 
 
 async def test_apply_names_the_tasks_whose_changes_it_does_not_bring(deployment, edit, tmp_path):

@@ -1,10 +1,12 @@
 """Outlast inside a user's own worker, with their client and codec."""
 
 import asyncio
+import json
 import sys
 import uuid
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import pytest
 from temporalio import activity, workflow
@@ -44,6 +46,33 @@ class Shop:
     async def run(self) -> str:
         order = await workflow.execute_activity(todays_order, start_to_close_timeout=timedelta(seconds=30))
         return (await run_task(f"Brew {order.item}")).status.result
+
+
+@activity.defn
+async def repeat(order: Order, extra: Any) -> list[Any]:
+    return [order.item, extra]
+
+
+@workflow.defn
+class Echo:
+    @workflow.run
+    async def run(self, order: Order, extra: Any) -> list[Any]:
+        timeout = timedelta(seconds=30)
+        return await workflow.execute_activity(repeat, args=[order, extra], start_to_close_timeout=timeout)
+
+
+async def test_the_users_own_payloads_arrive_as_they_would_without_the_plugin(deployment, temporal):
+    deployment.script([])
+    queue = deployment.client.settings.task_queue
+    theirs = await Temporal.connect(temporal.address, plugins=[OutlastPlugin()])
+    cut, deep = "cut \ud83d", json.loads("[" * 300 + "]" * 300)
+
+    async with Worker(theirs, task_queue=queue, workflows=[Echo], activities=[repeat]):
+        for client in (theirs, await Temporal.connect(temporal.address)):
+            for item, extra in [(cut, {cut: [cut]}), ("tea", deep)]:
+                options = {"id": uuid.uuid4().hex, "task_queue": queue}
+                echoed = await client.execute_workflow(Echo.run, args=[Order(item), extra], **options)
+                assert echoed == [item, extra]
 
 
 async def test_the_users_workflows_and_activities_run_beside_ours(deployment, temporal):

@@ -9,7 +9,7 @@ from temporalio.client import WorkflowExecution
 
 from outlast.client import status as statuses
 from outlast.client.types import TaskSummary
-from outlast.core.contracts import LABELS_MEMO, PARENT_MEMO, TITLE_MEMO, State, Status
+from outlast.core.contracts import LABELS_MEMO, PARENT_MEMO, TITLE_MEMO, State, Status, as_received
 from outlast.core.text import preview
 from outlast.storage.checkpoints.records import Request, now
 from outlast.storage.stores.keys import task_prefix
@@ -49,8 +49,8 @@ async def from_execution(execution: WorkflowExecution) -> Row:
             status.agent,
             await execution.memo_value(PARENT_MEMO, None, type_hint=str),
         )
-        summary.labels = status.labels or await execution.memo_value(
-            LABELS_MEMO, {}, type_hint=dict[str, str]
+        summary.labels = status.labels or as_received(
+            await execution.memo_value(LABELS_MEMO, {}, type_hint=dict[str, str])
         )
         summary.state = status.state if is_open else (await statuses.outcome_of(execution)).state
     except Exception as error:  # A payload codec may raise anything.
