@@ -273,7 +273,7 @@ class Services:
         # The task's app is no longer where it was, so `source` is taken for its new place.
         return named.model_copy(update={"name": tasks_own.name})
 
-    async def project_with_worker(self, agent: str | None) -> Project | None:
+    async def project_with_worker(self, agent: str | None = None) -> Project | None:
         """The project of a running `outlast dev` or `outlast worker`, for a command that names no app.
 
         It is the one that runs nearest to this directory. If an agent is named, only workers that have that
