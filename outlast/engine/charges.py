@@ -1,48 +1,75 @@
-"""What a task has paid for that is in no checkpoint yet.
+"""What a task has paid for model requests, until a committed checkpoint has counted it.
 
-A charge normally goes into the next checkpoint from memory. When that checkpoint may be far off, or made by
-another worker, the charge is stored beside the last one. Whichever checkpoint follows that one counts it,
-and since only one can follow, it is counted once.
+A checkpoint counts every charge that its parent had not counted. So a step that is dropped needs no refund:
+whichever checkpoint takes its place counts the same charges.
+
+When the next checkpoint may be far off, or made by another worker, the charges are also stored beside the
+last one. Only one checkpoint can follow that one, so they still count once.
 """
 
 import asyncio
+from datetime import datetime
 
 from outlast.core.contracts import Usage
-from outlast.storage.checkpoints.records import StoredCharges
+from outlast.storage.checkpoints.records import Checkpoint, StoredCharges
 from outlast.storage.checkpoints.task_store import TaskStore
 
 
 class Charges:
     def __init__(self, task_store: TaskStore) -> None:
         self._task_store = task_store
-        self._in_memory = Usage()
-        self._stored: dict[int, StoredCharges] = {}
+        self._paid: dict[int, Usage] = {}
+        """This worker's charges, numbered in order."""
+        self._last = 0
+        self._counted: dict[tuple[int, datetime], int] = {}
+        """The number of the last charge that each of our checkpoints counts, by its step and time."""
+        self._stored: dict[int, int] = {}
+        """The number of the last charge that we have stored beside a checkpoint, by its step."""
+        self._found: dict[int, StoredCharges] = {}
+        """What earlier workers stored beside a checkpoint, by its step. We add our broken replies to it."""
 
     def add(self, usage: Usage) -> None:
-        self._in_memory += usage
+        self._last += 1
+        self._paid[self._last] = usage
 
-    def take(self) -> Usage:
-        """Those in memory. Add them again if the checkpoint that takes them is dropped."""
-        taken, self._in_memory = self._in_memory, Usage()
-        return taken
+    def since(self, parent: Checkpoint) -> Usage:
+        """What the checkpoint after `parent` has to count."""
+        counted = self._counted.get((parent.step, parent.at), 0)
+        ours = (usage for number, usage in self._paid.items() if number > counted)
+        return sum(ours, self._found_beside(parent).usage)
 
-    def stored(self, after: int) -> StoredCharges:
-        return self._stored.get(after) or StoredCharges()
+    def broken_replies_since(self, parent: Checkpoint) -> int:
+        return self._found_beside(parent).broken_replies
 
-    def total(self, after: int) -> Usage:
-        return self._in_memory + self.stored(after).usage
+    def note_counted(self, checkpoint: Checkpoint) -> None:
+        """A step has made this checkpoint, with all charges so far."""
+        self._counted[checkpoint.step, checkpoint.at] = self._last
 
-    async def load(self, after: int) -> None:
-        """Needed unless this worker has held the task since that step."""
-        if record := await asyncio.to_thread(self._task_store.charges, after):
-            self._stored = {after: record}
+    def note_committed(self, checkpoint: Checkpoint) -> None:
+        """Forget the charges that the checkpoint counts. Another worker's counts those that we had stored."""
+        step = checkpoint.step
+        stored = max((last for beside, last in self._stored.items() if beside < step), default=0)
+        counted = self._counted.get((step, checkpoint.at), stored)
+        self._paid = {number: usage for number, usage in self._paid.items() if number > counted}
+        self._counted = {key: last for key, last in self._counted.items() if key[0] >= step}
+        self._stored = {beside: last for beside, last in self._stored.items() if beside >= step}
+        self._found = {beside: found for beside, found in self._found.items() if beside >= step}
 
-    async def store(self, after: int, *, broken_replies: int = 0) -> None:
-        if self._in_memory == Usage() and not broken_replies:
+    async def load(self, step: int) -> None:
+        """Read what is stored beside a checkpoint. A worker that has held the task since then need not."""
+        found = await asyncio.to_thread(self._task_store.charges, step)
+        if found and step not in self._stored:
+            self._found[step] = found
+
+    async def store(self, parent: Checkpoint, *, broken_replies: int = 0) -> None:
+        if not broken_replies and self._stored.get(parent.step, 0) >= max(self._paid, default=0):
             return
-        before = self.stored(after)
-        record = StoredCharges(
-            usage=before.usage + self.take(), broken_replies=before.broken_replies + broken_replies
+        found = self._found_beside(parent)
+        self._found[parent.step] = found = found.but(broken_replies=found.broken_replies + broken_replies)
+        self._stored[parent.step] = self._last
+        await asyncio.to_thread(
+            self._task_store.put_charges, parent.step, found.but(usage=self.since(parent))
         )
-        self._stored = {after: record}  # First, so that it still counts here if the store is away.
-        await asyncio.to_thread(self._task_store.put_charges, after, record)
+
+    def _found_beside(self, parent: Checkpoint) -> StoredCharges:
+        return self._found.get(parent.step) or StoredCharges()

@@ -57,8 +57,6 @@ class StepContext:
     _sandbox: TaskSandbox
     activity_attempt: int = 1
     started: datetime = field(default_factory=now)
-    counted: Usage = field(default_factory=Usage)
-    """The charges that this step's checkpoint includes. They go back to `charges` if it is dropped."""
 
     @property
     def parent(self) -> Checkpoint:
@@ -135,8 +133,7 @@ class StepContext:
 
     def checkpoint(self, kind: StepKind, summary: str, state: TaskState, **fields: Any) -> Checkpoint:
         """The step's checkpoint. It has the parent's files and sandbox, unless `fields` has others."""
-        parent, self.counted = self.parent, self.charges.take()
-        spent = self.counted + self.charges.stored(parent.step).usage
+        parent, spent = self.parent, self.charges.since(self.parent)
         # A call that ran in parallel began before its parent ended, and the parent has counted that time.
         seconds = max(0.0, (now() - max(self.started, parent.at)).total_seconds())
         inherited = {name: getattr(parent, name) for name in ("workspace", "home", "sandbox", "run")}
@@ -152,6 +149,7 @@ class StepContext:
             spent=spent if spent.tokens else None,
             **(inherited | fields),
         )
+        self.charges.note_counted(checkpoint)
         return self._with_layers(checkpoint)
 
     def _with_layers(self, checkpoint: Checkpoint) -> Checkpoint:

@@ -28,14 +28,15 @@ async def end(runtime: Runtime, step: StepInput, effects: Effects, may_be_commit
     if session.head and step.state == "completed" and not may_be_committed:
         latest: Checkpoint | None = session.head.checkpoint
     elif latest := await asyncio.to_thread(session.task_store.latest):
+        session.charges.note_committed(latest)  # A cancel may have come between two tries at its commit.
         await session.charges.load(latest.step)
     # If this worker was frozen meanwhile, `latest` belongs to a run that has resumed the task since.
     return await effects.perform(_end_at, runtime, session, latest, step, effects)
 
 
 async def _stop_work(session: Session) -> None:
-    await session.leave()  # A cancel may have come between two tries at a commit.
     await session.drop_work()
+    await session.leave()  # This stores the charges, in case no further checkpoint is written.
     session.calls.abandon()
     if session.sandbox.handle and session.sandbox.handle.interrupted:
         # This comes before any read, so that a cancel stops the command even if the store is away.
@@ -67,7 +68,7 @@ async def _end_at(
 
 async def _save(session: Session, latest: Checkpoint, step: StepInput, effects: Effects) -> Checkpoint:
     """Also counts model requests that gave no reply, so that the last checkpoint has all usage."""
-    has_charges = bool(session.charges.total(latest.step).tokens)
+    has_charges = bool(session.charges.since(latest).tokens)
     if not (has_charges or (latest.sandbox and latest.sandbox.has_unsaved_state)):
         return latest
     ctx = session.context(await session.load(latest.step), step, effects)
@@ -78,7 +79,6 @@ async def _save(session: Session, latest: Checkpoint, step: StepInput, effects: 
             saved = ctx.checkpoint("usage", "counted unfinished model requests", ctx.state)
         return (await session.commit(ctx, saved)).checkpoint if isinstance(saved, Checkpoint) else latest
     except (Error, TimeoutError) as error:
-        session.charges.add(ctx.counted)
         if step.state == "completed":
             raise
         logger.warning("The sandbox could not be saved: %r", error)  # A cancel must not wait for that.

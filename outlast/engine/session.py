@@ -12,7 +12,7 @@ These invariants hold in every order of events. `tests/engine/test_session.py` t
    request drops it, together with the work that started early behind it.
 4. A step has no effect outside the sandbox until its parent is committed and its activity has come.
 5. After `stop_early_starts(n)`, no step starts early until the workflow asks for one later than step n.
-6. Each charge is counted once: by the checkpoint that took it, or by a later one if that was dropped.
+6. Each charge is counted by one committed checkpoint, also if the step that paid it is dropped.
 """
 
 import asyncio
@@ -22,7 +22,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from outlast.core.contracts import Usage
 from outlast.core.error_kinds import SUPERSEDED
 from outlast.core.errors import Error, Outage
 from outlast.core.faults import fault_point
@@ -102,6 +101,7 @@ class Session:
         has_finished = any(work.ctx.parent.step == step.after and work.checkpoint for work in self._chain[:1])
         if may_be_committed and not has_finished:
             if committed := await asyncio.to_thread(self.task_store.checkpoint, step.after + 1):
+                self.charges.note_committed(committed)
                 return Advanced(committed)
             await self.charges.load(step.after)
         head = await self.load(step.after)
@@ -114,7 +114,8 @@ class Session:
 
     def begin_at(self, head: LoadedCheckpoint) -> None:
         """Go on from a run's first checkpoint, which `begin` has committed."""
-        self.head, self.head_at, self._asked_for = head, time.monotonic(), head.checkpoint.step
+        self._move_head(head)
+        self.head_at, self._asked_for = time.monotonic(), head.checkpoint.step
         self._start_early()
 
     def stop_early_starts(self, step: int) -> None:
@@ -151,7 +152,7 @@ class Session:
             del self._chain[0]
         # Work that started early has already loaded this checkpoint, and a long conversation is slow to copy.
         loaded = next((work.ctx.head for work in self._chain[:1] if work.ctx.parent is ours), None)
-        head = self.head = loaded or ctx.head.then([stored])
+        self._move_head(head := loaded or ctx.head.then([stored]))
         self.head_at = time.monotonic()
         self.calls.keep_only(stored.state)
         if ours.sandbox and ours.sandbox.step == ours.step:
@@ -161,11 +162,7 @@ class Session:
     async def leave(self) -> None:
         """The step's last activity was cancelled. Finished work is kept, for a retry to commit."""
         self._asked_for = None
-        if self._chain and self._chain[0].checkpoint:
-            # Its checkpoint may or may not have been written. Charges that are stored beside the parent
-            # count only if it was not, so they count once either way.
-            self._take_back_charges(self._chain[0])
-        else:
+        if not (self._chain and self._chain[0].checkpoint):
             await self.drop_work()
         await self._store_charges()
 
@@ -175,8 +172,6 @@ class Session:
         for work in dropped:
             work.task.cancel()
         await asyncio.gather(*(work.task for work in dropped), return_exceptions=True)
-        for work in dropped:
-            self._take_back_charges(work)
 
     async def close(self) -> None:
         """The sandbox and its command go on, for the next worker."""
@@ -200,7 +195,7 @@ class Session:
     async def _join(
         self, run: StepFunction, head: LoadedCheckpoint, step: StepInput, activity_attempt: int
     ) -> Advanced:
-        self.head = head
+        self._move_head(head)
         while self._chain and not self._chain[0].is_for(run, head.checkpoint, step):
             await self.drop_work()
         self._chain = self._chain or [self._start(run, head, step, activity_attempt)]
@@ -247,12 +242,12 @@ class Session:
             self._chain.append(self._start(run, head, StepInput(task=parent.task, after=parent.step)))
             fault_point("step.started_early", parent.step + 1)
 
-    def _take_back_charges(self, work: Work) -> None:
-        self.charges.add(work.ctx.counted)
-        work.ctx.counted = Usage()
+    def _move_head(self, head: LoadedCheckpoint) -> None:
+        self.head = head
+        self.charges.note_committed(head.checkpoint)
 
     async def _store_charges(self) -> None:
         """The next worker counts what is stored. An outage of the store must not fail a cancel, though."""
         if self.head:
             with suppress(Error):
-                await self.charges.store(self.head.checkpoint.step)
+                await self.charges.store(self.head.checkpoint)

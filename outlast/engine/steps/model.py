@@ -156,7 +156,7 @@ def _compaction_may_help(ctx: StepContext, refusal: ContextOverflow | RequestRef
 
 def _check_limits(ctx: StepContext) -> None:
     has_prices = ctx.models.listing(ctx.agent.model_config).has_prices
-    charged = ctx.charges.total(ctx.parent.step)
+    charged = ctx.charges.since(ctx.parent)
     limits.check_before_model(ctx.agent, ctx.state, charged, has_prices=has_prices)
 
 
@@ -164,7 +164,7 @@ def _check_limits(ctx: StepContext) -> None:
 async def _spending(ctx: StepContext) -> AsyncIterator[tuple[Budget, Span]]:
     """Gives model requests what the limits have left, charges and traces them, and bounds their retries."""
     charges, started = ctx.charges, time.monotonic()
-    left = limits.remaining(ctx.agent, ctx.state, charges.total(ctx.parent.step))
+    left = limits.remaining(ctx.agent, ctx.state, charges.since(ctx.parent))
     deadline = asyncio.get_running_loop().time() + (left.seconds or math.inf)
     endpoint = ctx.models.endpoint(ctx.agent.model_config)
 
@@ -181,7 +181,7 @@ async def _spending(ctx: StepContext) -> AsyncIterator[tuple[Budget, Span]]:
     except Outage as outage:
         if is_broken := isinstance(outage, BrokenReply):  # Waiting for a server is free.
             charges.add(Usage(seconds=time.monotonic() - started))
-        await ctx.effects.perform(charges.store, ctx.parent.step, broken_replies=int(is_broken))
+        await ctx.effects.perform(charges.store, ctx.parent, broken_replies=int(is_broken))
         raise _retry_or_give_up(ctx, outage) from None
 
 
@@ -190,7 +190,7 @@ def _retry_or_give_up(ctx: StepContext, outage: Outage) -> Outage | OutlastError
     if attempts:
         is_last = ctx.activity_attempt >= attempts
     else:
-        is_last = ctx.charges.stored(ctx.parent.step).broken_replies >= MAX_BROKEN_REPLIES
+        is_last = ctx.charges.broken_replies_since(ctx.parent) >= MAX_BROKEN_REPLIES
     if is_last:
         return OutlastError("model_unavailable", f"{outage} (gave up after {ctx.activity_attempt} attempts)")
     if outage.retry_after is None:

@@ -34,7 +34,7 @@ async def save(ctx: StepContext) -> StepOutcome:
             state = with_warnings(ctx.state, warnings)
             return ctx.checkpoint("sandbox", "saved the sandbox", state, **after._asdict())
         processes_alive = after is not None and after.sandbox.processes_alive
-    await ctx.charges.store(ctx.parent.step)
+    await ctx.charges.store(ctx.parent)
     return NothingToSave(processes_alive)
 
 
