@@ -1,9 +1,10 @@
 """The runnable code in a reply's Markdown."""
 
-import hashlib
 from dataclasses import dataclass
 
 from markdown_it import MarkdownIt
+
+from outlast.core.text import digest
 
 _PYTHON = {"python", "python3", "py"}
 _SHELL = {"sh", "bash", "shell"}
@@ -19,7 +20,7 @@ class CodeBlock:
         """The block as a shell command, so that the shell's approvals and guardrails cover it."""
         if self.language == "shell":
             return self.code
-        end = f"END_{hashlib.sha256(self.code.encode()).hexdigest()[:8]}"
+        end = f"END_{digest(self.code, 8)}"
         # From a file, so that a traceback shows the lines.
         return (
             f"cat > /tmp/code_block.py <<'{end}'\n{self.code}\n{end}\n"

@@ -1,7 +1,6 @@
 """Many tasks, a few at a time. A batch keeps no state of its own: its tasks' ids lead back to them."""
 
 import asyncio
-import hashlib
 import json
 import os
 import re
@@ -19,7 +18,7 @@ from outlast.core.contracts import Failure, Input, Limits, Name, State, Status, 
 from outlast.core.error_kinds import COLLECTED, INTERRUPTED, NOT_A_TASK, UNKNOWN_TASK
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.jsonl import BadLines, read_lines
-from outlast.core.text import well_formed
+from outlast.core.text import digest, well_formed
 from outlast.manifests import Manifest
 from outlast.storage.checkpoints.task_store import TaskStore
 
@@ -66,7 +65,7 @@ def stable_id(label: str, *identity: object) -> str:
     """A task's id that is the same whenever `identity`, which is JSON, is."""
     text = unicodedata.normalize("NFC", json.dumps(identity, sort_keys=True, ensure_ascii=False))
     readable = re.sub(r"[^A-Za-z0-9_.]+", "-", label).strip("-")[:64] or "task"
-    return f"{readable}-{hashlib.sha256(well_formed(text).encode()).hexdigest()[:16]}"
+    return f"{readable}-{digest(well_formed(text), 16)}"
 
 
 def read_batch(

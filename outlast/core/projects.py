@@ -1,6 +1,5 @@
 """Projects: on the embedded server each app has a task queue of its own, so that two apps never meet."""
 
-import hashlib
 import os
 import re
 import sys
@@ -8,6 +7,8 @@ from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel, ValidationError
+
+from outlast.core.text import digest
 
 GENERAL = ""
 """The source of the general agent. With options, its source is their JSON."""
@@ -48,7 +49,7 @@ class Project(BaseModel, frozen=True):
     @classmethod
     def noted_by_first_release(cls, home: Path, task: str) -> Self | None:
         """Release 0.1 had no projects, but noted each task's app in the home."""
-        note = home / "apps" / "tasks" / hashlib.sha256(os.fsencode(task)).hexdigest()[:32]
+        note = home / "apps" / "tasks" / digest(os.fsencode(task), 32)
         return cls.of_app(os.fsdecode(note.read_bytes())) if note.exists() else None
 
     def save(self, home: Path) -> None:
@@ -98,7 +99,7 @@ def _is_file(source: str) -> bool:
 
 def _name(stem: str, key: str) -> str:
     readable = re.sub(r"[^A-Za-z0-9]+", "-", stem)[:40].strip("-")
-    return f"{readable}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:10]}"
+    return f"{readable}-{digest(os.fsencode(key), 10)}"
 
 
 def _record(home: Path, name: str) -> Path:

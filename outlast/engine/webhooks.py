@@ -1,6 +1,5 @@
 """Webhooks, signed by the Standard Webhooks scheme."""
 
-import hashlib
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING
 from outlast.core.contracts import Event
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import Settings
+from outlast.core.text import digest
 
 if TYPE_CHECKING:
     from standardwebhooks import Webhook
@@ -33,7 +33,7 @@ async def send(settings: Settings, delivery: str, event: Event) -> None:
     import httpx2
 
     body, sent_at = event.model_dump_json(), datetime.now(UTC)
-    message_id = f"msg_{hashlib.sha256(delivery.encode()).hexdigest()[:32]}"
+    message_id = f"msg_{digest(delivery, 32)}"
     headers = {
         "content-type": "application/json",
         "webhook-id": message_id,

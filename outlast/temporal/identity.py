@@ -1,7 +1,6 @@
 """Names for a deployment and for a worker, which stay the same across restarts."""
 
 import fcntl
-import hashlib
 import itertools
 import os
 import re
@@ -14,11 +13,12 @@ from pathlib import Path
 from typing import Self
 
 from outlast.core.settings import Settings
+from outlast.core.text import digest
 
 
 def deployment_id(store_id: str, namespace: str, task_queue: str) -> str:
     """Workers that share all three share their sandboxes, and leave all others alone."""
-    return _digest(store_id, namespace, task_queue)
+    return _id_of(store_id, namespace, task_queue)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def claim_identity(settings: Settings, server: str, store: str, process: str) ->
     host = socket.gethostname()
     (settings.home / "workers").mkdir(mode=0o700, parents=True, exist_ok=True)
     for slot in itertools.count():
-        worker = _digest(host, str(settings.home), server, settings.project_queue, str(slot))
+        worker = _id_of(host, str(settings.home), server, settings.project_queue, str(slot))
         with _lock_file(settings.home, worker).open("a") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -79,5 +79,5 @@ def _lock_file(home: Path, worker: str) -> Path:
     return home / "workers" / f"{worker}.lock"
 
 
-def _digest(*parts: str) -> str:
-    return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()[:12]
+def _id_of(*parts: str) -> str:
+    return digest(os.fsencode("\0".join(parts)), 12)

@@ -1,12 +1,12 @@
 """A request as a script sees it."""
 
-import hashlib
 import json
 from dataclasses import dataclass, field
 
+from outlast.core.text import digest
 from outlast.models import summary
 from outlast.models.config import Api
-from outlast.models.wire import Json, digest
+from outlast.models.wire import Json
 
 _IMAGE_TOKENS = 800
 
@@ -57,7 +57,7 @@ class ModelRequest:
 
 
 def seal_for(url: str, api: str, model: object) -> str:
-    return hashlib.sha256(f"{url} {api} {model}".encode()).hexdigest()[:8]
+    return digest(f"{url} {api} {model}", 8)
 
 
 def signature(call_id: str) -> str:
@@ -67,4 +67,4 @@ def signature(call_id: str) -> str:
 def thinking_signature(request: ModelRequest, earlier_messages: list[Json]) -> str:
     """Binds thinking to all that came before it, as new Claude models do."""
     prefix = [request.body.get("system"), request.body.get("tools"), earlier_messages]
-    return signature(request.seal + digest(json.dumps(prefix, sort_keys=True)))
+    return signature(request.seal + digest(json.dumps(prefix, sort_keys=True), 24))

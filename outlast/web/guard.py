@@ -15,6 +15,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from outlast.core.errors import OutlastError
+from outlast.core.text import digest
 from outlast.web.errors import failure
 from outlast.web.roles import check_role
 from outlast.web.tokens import AccessTokens
@@ -52,7 +53,7 @@ _HEADERS = {
 
 def cookie_name(request: Request) -> str:
     """One for each port, so that two desks on a host leave each other signed in."""
-    return "outlast-" + hashlib.sha256(request.headers.get("host", "").encode()).hexdigest()[:8]
+    return "outlast-" + digest(request.headers.get("host", ""), 8)
 
 
 class Guard:

@@ -6,7 +6,6 @@ it runs again after an interruption, as one with no network does.
 """
 
 import asyncio
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +17,7 @@ from outlast.agents.tools import network as network_tool
 from outlast.core.contracts import Decided
 from outlast.core.error_kinds import BAD_SNAPSHOT, WORKSPACE_LIMIT
 from outlast.core.errors import OutlastError
-from outlast.core.text import preview
+from outlast.core.text import digest, preview
 from outlast.engine.effects import Effects
 from outlast.engine.in_flight import UNKNOWN, InFlightCalls
 from outlast.engine.sandboxes.lease import Lease, SandboxState, WrongCheckpoint
@@ -184,7 +183,7 @@ class Commands:
             if mark and mark.owner != lease.guest.guest_id:
                 return _unknown(lease)
 
-        name = hashlib.sha256(f"{command.key}/{command.operation.model_dump_json()}".encode()).hexdigest()
+        name = digest(f"{command.key}/{command.operation.model_dump_json()}")
         lease.handle.close_gate()
         claim = None if command.is_marked_first else partial(self._claim, command, lease)
         gate = CommandGate(await proxy.open_gate(self._step, name, command.policy), self._effects, claim)

@@ -1,7 +1,6 @@
 """Makes and removes a deployment's sandboxes. Each task's own is in `task_sandbox.py`."""
 
 import asyncio
-import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from outlast.agents.agent import Agent
 from outlast.core.errors import Error
 from outlast.core.faults import fault_point
 from outlast.core.settings import Settings
-from outlast.core.text import preview
+from outlast.core.text import digest, preview
 from outlast.engine.sandboxes.network import Networks
 from outlast.engine.sandboxes.overlays import overlays_at
 from outlast.engine.sandboxes.profile import profile_of, provider_of, sandbox_name
@@ -41,7 +40,7 @@ class SandboxManager:
         """Marks the placeholders of secrets in this store's files, whichever task or queue restores them."""
         if not self._placeholder_tag:
             store_id = await asyncio.to_thread(identify, self.store)
-            self._placeholder_tag = hashlib.sha256(store_id.encode()).hexdigest()[:8]
+            self._placeholder_tag = digest(store_id, 8)
         return self._placeholder_tag
 
     def next_name(self, parent: Checkpoint, agent: Agent) -> str:

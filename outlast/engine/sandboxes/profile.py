@@ -1,12 +1,12 @@
 """From an agent to the sandbox that it needs."""
 
-import hashlib
 import os
 from collections.abc import Sequence
 
 from outlast.agents.agent import Agent
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
+from outlast.core.text import digest
 from outlast.guest import wire
 from outlast.sandboxes.operations import Environment
 
@@ -21,19 +21,19 @@ def profile_of(agent: Agent, settings: Settings) -> str:
     if agent.may_use_network:
         facts.append(f"may request more: {agent.may_request_network}")
     secrets = sorted([*agent.plain_secrets, *map(repr, agent.host_secrets)])
-    return hashlib.sha256(repr([*facts, secrets]).encode()).hexdigest()[:8]
+    return digest(repr([*facts, secrets]), 8)
 
 
 def setup_of(agent: Agent) -> str:
     """Names the agent's setup commands. Empty if it has none."""
     commands = agent.sandbox_config.setup
-    return hashlib.sha256(repr(commands).encode()).hexdigest()[:8] if commands else ""
+    return digest(repr(commands), 8) if commands else ""
 
 
 def sandbox_name(deployment: str, task: str, profile: str, generation: int) -> str:
     """A retry adopts the sandbox that has this name, so releases whose sandboxes differ use other names."""
     key = f"{deployment}/{task}/{profile}/{wire.VERSION}"
-    return f"outlast-{hashlib.sha256(key.encode()).hexdigest()[:20]}-{generation}"
+    return f"outlast-{digest(key, 20)}-{generation}"
 
 
 def generation_of(name: str) -> int:

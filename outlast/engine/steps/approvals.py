@@ -13,12 +13,12 @@ from outlast.agents.tools.definition import AnyTool
 from outlast.agents.tools.registry import Allowed, Refused
 from outlast.core.contracts import Approval, Decided
 from outlast.core.conversation import ToolCall
-from outlast.core.text import clip, mask
+from outlast.core.text import clip, digest, mask
 from outlast.engine.context import StepContext
 from outlast.engine.outcomes import NeedsApproval
 from outlast.engine.steps.calls import call_of, screen
 from outlast.storage.checkpoints.records import CallResult, now
-from outlast.storage.checkpoints.task_store import TaskStore, digest
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.views import call_key
 
 MAX_ASKED_AT_ONCE = 32

@@ -2,8 +2,8 @@
 
 import re
 
+from outlast.core.text import digest
 from outlast.storage.checkpoints.records import Checkpoint, TaskState
-from outlast.storage.checkpoints.task_store import digest
 from outlast.storage.checkpoints.views import call_key
 
 

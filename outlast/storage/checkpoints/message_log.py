@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from itertools import count
 
+from outlast.core.text import digest
 from outlast.storage.checkpoints.records import MessageId, StoredMessage
-from outlast.storage.checkpoints.task_store import TaskStore, digest, numbered
+from outlast.storage.checkpoints.task_store import TaskStore, numbered
 
 
 class MessageLog:

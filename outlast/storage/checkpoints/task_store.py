@@ -1,12 +1,12 @@
 """One task's records in the store. Blocking."""
 
-import hashlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 from outlast.core.contracts import Decided
 from outlast.core.errors import OutlastError
+from outlast.core.text import digest
 from outlast.storage.checkpoints.codec import R, decode, encode
 from outlast.storage.checkpoints.records import (
     CallResult,
@@ -194,11 +194,6 @@ class TaskStore:
 
 def numbered(folder: str, number: int) -> str:
     return f"{folder}/{_COUNTDOWN - number:010d}"
-
-
-def digest(text: str) -> str:
-    """Any text as a part of a key."""
-    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def content_digest(message: StoredMessage) -> str:

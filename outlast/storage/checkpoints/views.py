@@ -4,9 +4,8 @@ from pydantic_core import to_json
 
 from outlast.core.contracts import Question, SandboxStatus, Status, WorkspaceRef
 from outlast.core.protocol import NextCall, StepResult
-from outlast.core.text import clip
+from outlast.core.text import clip, digest
 from outlast.storage.checkpoints.records import Checkpoint, End, Pending, TaskState
-from outlast.storage.checkpoints.task_store import digest
 
 MAX_SIDE_BY_SIDE = 16
 MAX_INLINE_RESULT_BYTES = 32_000

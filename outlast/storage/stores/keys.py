@@ -1,16 +1,16 @@
 """Where a task's objects are kept."""
 
-import hashlib
 import re
 
 from outlast.core.errors import OutlastError
+from outlast.core.text import digest
 
 TASKS = "tasks/"
 
 
 def task_prefix(task: str) -> str:
     """The task's folder. Any id is safe: the hash tells ids apart, and the rest is for people to read."""
-    return f"{TASKS}{readable_name(task) or 'task'}-{hashlib.sha256(task.encode()).hexdigest()[:16]}/"
+    return f"{TASKS}{readable_name(task) or 'task'}-{digest(task, 16)}/"
 
 
 def readable_name(task: str) -> str:
