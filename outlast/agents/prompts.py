@@ -185,6 +185,16 @@ def child_merged(answer: str, changed: Sequence[str], conflicts: Sequence[str], 
     return "\n\n".join([answer, files, *told])
 
 
+def files_synced(changed: Sequence[str], conflicts: Sequence[str], notes: Sequence[str]) -> str:
+    files = (
+        f"These files were changed outside your workspace, and the changes are now merged into it: "
+        f"{_listed(changed, ', ')}\nRead them again before you edit them, and keep those changes."
+    )
+    return "\n\n".join(
+        [files, *map(well_formed, notes), *([merge_conflicts(conflicts)] if conflicts else [])]
+    )
+
+
 def merge_conflicts(conflicts: Sequence[str]) -> str:
     return "Merge conflicts, which you must resolve:\n" + _listed(conflicts, "\n")
 

@@ -34,40 +34,50 @@ def pin(store: Store, task: str, references: Sequence[WorkspaceRef]) -> tuple[Or
 
 def merge(snapshots: Snapshots, task: str, origins: Sequence[Origin]) -> tuple[Snapshot, list[str]]:
     """The first workspace with the changes of the others, owned by `task`. Also returns the conflicts."""
-    history, conflicts = _History(snapshots), []
-    merged = snapshots.adopt(task, Snapshot(), history.files(origins[0]))
-    for index, origin in enumerate(origins[1:], 1):
-        base = history.merge_base(task, origins[:index], origin)
-        result = snapshots.merge(task, base, merged, history.files(origin), origin.task)
-        merged = result.snapshot
-        conflicts += [f"{conflict.path}: {conflict.reason}" for conflict in result.conflicts]
-    return merged, conflicts
+    history = _History(snapshots, task)
+    return history.merge(snapshots.adopt(task, Snapshot(), history.files(origins[0])), origins)
 
 
 class _History:
     """Which task began from which, as far as `gc` has left them."""
 
-    def __init__(self, snapshots: Snapshots) -> None:
-        self._snapshots, self._store = snapshots, snapshots.store
+    def __init__(self, snapshots: Snapshots, task: str) -> None:
+        self._snapshots, self._store, self._task = snapshots, snapshots.store, task
         self._request = cache(lambda task: TaskStore(self._store, task).request())
 
     def files(self, origin: Origin) -> Snapshot:
         return TaskStore(self._store, origin.task).at(origin.step).workspace
 
-    def merge_base(self, task: str, ours: Sequence[Origin], theirs: Origin) -> Snapshot:
+    def merge(self, first: Snapshot, origins: Sequence[Origin]) -> tuple[Snapshot, list[str]]:
+        """`first` has the files of the first origin."""
+        merged, conflicts = first, list[str]()
+        for index, origin in enumerate(origins[1:], 1):
+            base = self._merge_base(origins[:index], origin)
+            result = self._snapshots.merge(self._task, base, merged, self.files(origin), origin.task)
+            merged = result.snapshot
+            conflicts += map(str, result.conflicts)
+        return merged, conflicts
+
+    def _merge_base(self, ours: Sequence[Origin], theirs: Origin) -> Snapshot:
         our_steps, their_steps = self._ancestors(ours), self._ancestors([theirs])
         common = [
             Origin(task=name, step=min(step, our_steps[name]))
             for name, step in their_steps.items()
             if name in our_steps
         ]
-        if common:  # The latest of them has the most ancestors.
-            return self.files(max(common, key=lambda origin: len(self._ancestors([origin]))))
+        if common:  # As in git, several latest ancestors are merged into one.
+            latest = [one for one in common if not any(self._precedes(one, other) for other in common)]
+            return self.merge(self.files(latest[0]), latest)[0]
         # Their changes are those since their first files, and the files that our side never had.
         first = self.files(self._starts(their_steps)[-1])
         had = {""}.union(*(self._snapshots.entries(self.files(start)) for start in self._starts(our_steps)))
         new = (path for path in self._snapshots.entries(first) if path not in had and parent_of(path) in had)
-        return self._snapshots.write_files(task, first, {p: None for p in new if not in_git(parent_of(p))})
+        return self._snapshots.write_files(
+            self._task, first, {p: None for p in new if not in_git(parent_of(p))}
+        )
+
+    def _precedes(self, one: Origin, other: Origin) -> bool:
+        return one != other and self._ancestors([other]).get(one.task, -1) >= one.step
 
     def _ancestors(self, origins: Sequence[Origin]) -> dict[str, int]:
         """The tasks whose files led to these, nearest first, each with the last step that counts."""

@@ -88,6 +88,26 @@ def test_otherwise_their_commits_are_on_a_branch(merge, tmp_path, ours, theirs):
     assert run("head -1 src/a") == "child"
 
 
+@pytest.mark.parametrize("format", ["sha1", "sha256"])
+def test_children_that_repack_add_only_their_new_objects(snapshots, tmp_path, format):
+    def run(name, start, script):
+        snapshots.export(start, tmp_path / name)
+        sh(tmp_path / name, script)
+        return snapshots.extend(name, Snapshot(), read_tree(tmp_path / name, ""))
+
+    history = "head -c 1000000 /dev/urandom > big; git add big; git commit -qm big; git gc -q"
+    ours = base = run("lead", Snapshot(), f"export GIT_DEFAULT_HASH={format}{START}{history}")
+    for n in range(6):
+        work = (
+            f"echo {n} > new{n}; git add .; git commit -qm child{n}; git gc -q" if n else "git repack -qadf"
+        )
+        ours = snapshots.merge("lead", base, ours, run(f"c{n}", base, work), f"c{n}").snapshot
+
+    assert ours.bytes - base.bytes < 20_000
+    snapshots.export(ours, tmp_path / "merged")
+    assert sh(tmp_path / "merged", "git fsck --strict --no-dangling; git show c1:new1 c5:new5") == "1\n5"
+
+
 def test_branches_tags_and_the_stash_stay_reachable(merge):
     theirs = f"""
         git checkout -qb fix/it; {COMMIT}; git tag -am tag v1; git branch taken

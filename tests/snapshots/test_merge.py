@@ -116,14 +116,14 @@ CONFLICTS = {
     ),
     "changed and removed": ([file("f")], [file("f", b"1")], [gone("f")], {"f": b"1"}),
     "removed and changed": ([file("f/g")], [gone("f")], [file("f/g", b"2")], {"f/g": b"2"}),
-    "file and directory": ([], [file("f")], [file("f/g/h", b"2")], {"f": b"x", "f~coder-1/g/h": b"2"}),
+    "file and directory": ([], [file("f")], [file("f/g/h", b"2")], {"f~ours": b"x", "f/g/h": b"2"}),
     "directory and file": (
         [file("f/g")],
         [file("f/h")],
         [file("f", b"2")],
         {"f/h": b"x", "f~coder-1": b"2"},
     ),
-    "symlink and directory": ([], [symlink("f", "/etc")], [file("f/g")], {"f~coder-1/g": b"x"}),
+    "symlink and directory": ([], [symlink("f", "/etc")], [file("f/g")], {"f/g": b"x"}),
     "symlink and file": ([], [symlink("f", "a")], [file("f")], {"f~coder-1": b"x"}),
     "two renames": (
         [file("f")],
@@ -151,11 +151,67 @@ def test_a_conflict_is_reported_once_and_leaves_both_sides_readable(merge, snaps
     assert not conflict.theirs_at or snapshots.entry(merged.snapshot, conflict.theirs_at)
 
 
-def test_without_git_both_versions_are_kept(merge, monkeypatch):
-    monkeypatch.setenv("PATH", "/nonexistent")
-    merged, files = merge([file("f", text())], [file("f", text(n1="a"))], [file("f", text(n9="b"))])
-    assert "no git" in merged.conflicts[0].reason
-    assert files == {"f": text(n1="a"), "f~coder-1": text(n9="b")}
+def test_a_new_file_follows_its_directory_only_if_all_of_it_moved(merge):
+    base = [file(path, text(path)) for path in ("old/a", "old/b", "half/c", "half/deep/stays")]
+    moves = [
+        gone("old"),
+        gone("half/c"),
+        *(file(f"new/{p[-1]}", text(p)) for p in ("old/a", "old/b", "half/c")),
+    ]
+    merged, files = merge(base, moves, [file("old/added"), file("half/added", b"2")])
+    assert sorted(files) == ["half/added", "half/deep/stays", "new/a", "new/added", "new/b", "new/c"]
+    [conflict] = merged.conflicts
+    assert "old/added" in conflict.reason and conflict.path == "new/added"
+
+
+def test_a_file_is_never_moved_onto_an_unchanged_one(merge):
+    base = [file("old/a", text()), file("new/b", b"stays")]
+    merged, files = merge(base, [gone("old"), file("new/a", text())], [file("old/b", b"added")])
+    assert files == {"new/a": text(), "new/b": b"stays", "new/b~coder-1": b"added"}
+    assert merged.conflicts
+
+
+def test_merge_attributes_count_and_name_no_program(merge, tmp_path, monkeypatch):
+    (tmp_path / ".gitconfig").write_text(f'[merge "mine"]\ndriver = touch {tmp_path}/ran\n')
+    monkeypatch.setenv("HOME", str(tmp_path))
+    attributes = file("p/.gitattributes", b"NEWS merge=union\nlock -merge\ncode merge=mine\n")
+
+    def side(news, **edits):
+        return [file("p/NEWS", news), file("p/lock", text(**edits)), file("p/code", text(**edits))]
+
+    merged, files = merge([attributes, *side(b"")], side(b"1\n", n1="a"), side(b"2\n", n9="b"))
+    assert (files["p/NEWS"], files["p/code"]) == (b"1\n2\n", text(n1="a", n9="b"))
+    assert (files["p/lock"], files["p/lock~coder-1"]) == (text(n1="a"), text(n9="b"))
+    assert [conflict.path for conflict in merged.conflicts] == ["p/lock"]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_four_thousand_moved_files_get_their_edits_from_a_few_runs_of_git(merge, monkeypatch):
+    names = [f"p{n % 40}/m{n}.py" for n in range(4000)]
+    runs, run = [], subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda *a, **k: runs.append(a) or run(*a, **k))
+    merged, files = merge(
+        [file(f"old/{name}", text(name)) for name in names],
+        [gone("old"), *(file(f"new/{name}", text(name)) for name in names)],
+        [file(f"old/{name}", text(name, n5="edited")) for name in names],
+    )
+    assert files == {f"new/{name}": text(name, n5="edited") for name in names}
+    assert not merged.conflicts and len(runs) < 6
+
+
+@pytest.mark.parametrize("in_use", [False, True])
+def test_an_ignored_database_and_its_journal_come_from_one_side(snapshots, in_use):
+    start = [file(".gitignore", b"*.db*\nout/\n"), file("app.db", b"0"), file("app.db-wal", b"0")]
+    base = snapshots.extend("parent", Snapshot(), [*start, file("out/a", b"0")])
+    ours = base if in_use else snapshots.extend("parent", base, [file("app.db-wal", b"more rows")])
+    read = [file("app.db", b"checkpointed"), gone("app.db-wal"), file("app.db-shm")]
+    theirs = snapshots.extend("child", base, [*read, file("out/a", b"1"), file("out/b", b"1")])
+
+    merged = snapshots.merge("parent", base, ours, theirs, "child", in_use=in_use)
+
+    built = {"out/a": b"0" if in_use else b"1", "out/b": b"1"}
+    assert contents(snapshots, merged.snapshot) == contents(snapshots, ours) | built
+    assert "app.db, app.db-wal" in merged.notes[0]
 
 
 def test_build_output_of_both_sides_is_no_conflict(merge):
@@ -211,7 +267,7 @@ def test_eight_merges_cost_the_change_and_not_the_tree(snapshots, store, monkeyp
     assert store.meter["bytes_written"] < 8000
 
 
-PATHS = st.sampled_from(["a", "b", "d", "d/a", "d/e", "d/e/a"])
+PATHS = st.sampled_from(["a", "b", "d", "d/a", "d/e", "d/e/a", "f/a", "f/b", "f/c"])
 EDITS = st.lists(
     st.tuples(PATHS, st.sampled_from(["write", "edit", "remove", "chmod", "move"]), PATHS), max_size=4
 )
@@ -219,12 +275,10 @@ EDITS = st.lists(
 
 def edited(files, edits, side):
     """`files`, which maps paths to content and mode, after the edits that make sense."""
-    start, files = files, dict(files)
+    files = dict(files)
     for number, (path, edit, other) in enumerate(edits):
         target = other if edit == "move" else path
         is_free = not any(f"{p}/".startswith(f"{target}/") or target.startswith(f"{p}/") for p in files)
-        # Git takes a new file at an old path for an edit, and may carry it along a rename. We report it.
-        is_free &= target not in start
         if edit == "write" and is_free:
             files[path] = text(f"{side} {number} wrote"), 0o644
         elif path in files:
@@ -246,7 +300,7 @@ def merged_by_git(repository, sides):
     """Each file's content and mode, or None if git finds a conflict."""
 
     def git(*arguments, stdin=b""):
-        command = ["git", "-C", repository, "-c", "merge.directoryRenames=false", *arguments]
+        command = ["git", "-C", repository, *arguments]
         return subprocess.run(command, input=stdin, capture_output=True)
 
     stream = b""
@@ -269,7 +323,7 @@ def merged_by_git(repository, sides):
 @pytest.mark.parametrize("examples", [40, pytest.param(1000, marks=pytest.mark.slow)])
 def test_merges_agree_with_git(snapshots, tmp_path, examples):
     subprocess.run(["git", "init", "-q", "--bare", tmp_path / "git"], check=True)
-    start = {path: (text(f"{path} had"), 0o644) for path in ("a", "d/a", "d/e/a")}
+    start = {path: (text(f"{path} had"), 0o644) for path in ("a", "d/a", "d/e/a", "f/a", "f/b")}
 
     def snapshot(task, base, before, after):
         folders = [

@@ -76,12 +76,14 @@ def _merge(ctx: StepContext, key: str, child: Child) -> CallResult:
     base = task_store.at(0).workspace
     label = f"{child.agent}-{key.replace('.', '-')}"
     try:
-        merged = ctx.snapshots.merge(ctx.task, base, ctx.parent.workspace, last.workspace, label)
+        merged = ctx.snapshots.merge(
+            ctx.task, base, ctx.parent.workspace, last.workspace, label, in_use=ctx.parent.has_processes
+        )
     except OutlastError as error:
         if error.kind != WORKSPACE_LIMIT:
             raise
         return result.but(text=f"{answer}\n\n{prompts.child_failed(child.id, error.message)}")
-    conflicts = [f"{conflict.path}: {conflict.reason}" for conflict in merged.conflicts]
+    conflicts = [*map(str, merged.conflicts)]
     if paths := ", ".join(conflict.path for conflict in merged.conflicts[:20]):
         warnings += (preview(f"Step {ctx.step}: merge conflict in {paths}", 160),)
     return result.but(

@@ -46,7 +46,8 @@ def _next_event(ctx: StepContext, name: str) -> CallResult | None:
 async def _ask(ctx: StepContext, key: str, wanted: AskUser) -> CallResult | Wait:
     asked = question_id(ctx.task, key)
     for number, message in (await unread(ctx)).items():
-        if message.reply_to == asked and message.media:  # A result cannot hold a PDF, so it stays a message.
+        # A result cannot hold a PDF or changes to merge, so such an answer stays a message.
+        if message.reply_to == asked and (message.media or message.merge):
             return CallResult(text=prompts.ANSWER_FOLLOWS)
         if message.reply_to == asked:
             return CallResult(text=message.text if message.text.strip() else prompts.NO_ANSWER, answer=number)

@@ -124,6 +124,8 @@ class TaskState(Record):
     messages_read: int = Field(default=0, alias="heard")
     answers: tuple[int, ...] = ()
     """The unread messages that `ask_user` has returned, which are not read a second time."""
+    synced: dict[str, int] | None = None
+    """For each source of `Incoming` changes, the number of the last that the workspace has."""
     events_read: dict[str, int] = {}
     """By the events' name. In an attempt, those of its parent have `PARENTS_EVENT` before the name."""
     attempts: int = 0
@@ -285,6 +287,11 @@ class Checkpoint(Record):
     at: datetime = Field(default_factory=now)
 
     @property
+    def has_processes(self) -> bool:
+        """Whether background processes may be running in the task's sandbox."""
+        return bool(self.sandbox and self.sandbox.workspace_token and self.sandbox.processes_alive)
+
+    @property
     def sandbox_generation(self) -> int:
         """Names the next new sandbox. It changes only when a step uses one, so one can start early."""
         return 1 + max(self.sandbox.step if self.sandbox else 0, self.state.resumed_at)
@@ -332,6 +339,19 @@ class CallResult(Record):
     """The `after` hooks have run; do not run them again."""
 
 
+class Incoming(Record):
+    """Changes to files that were made outside a task. They are merged in when its message is read."""
+
+    base: Snapshot
+    files: Snapshot
+    """`base` with the changes. The task, or one that it was forked from, has stored both."""
+    at: str = ""
+    """Only changes at this path of the workspace count, and none in a `.git`."""
+    source: str | None = None
+    number: int = 0
+    """Changes from one `source` are numbered from 1. A task merges each number once."""
+
+
 class StoredMessage(Record):
     """A person's message, or an event with its data as JSON."""
 
@@ -340,6 +360,7 @@ class StoredMessage(Record):
     by: str | None = None
     id: str | None = None
     reply_to: str | None = None
+    merge: tuple[Incoming, ...] | None = None
     interrupts: bool = False
     """It came with a resume or a fork, so the calls that had not run are not run."""
 

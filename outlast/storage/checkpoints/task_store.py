@@ -126,7 +126,7 @@ class TaskStore:
 
     def add_text(self, message: StoredMessage) -> str:
         """Store a message that is too large for a signal, and return its hash."""
-        name = content_digest(message)
+        name = digest(message.model_dump_json()) if message.merge else content_digest(message)
         self.add(f"texts/{name}", message)
         return name
 

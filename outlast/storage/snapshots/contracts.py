@@ -46,9 +46,12 @@ class Entry(NamedTuple):
 class Conflict(NamedTuple):
     path: str
     reason: str
-    """For a model or a person: what each side did, and where both versions can be read."""
+    """For a model or a person: what each side did."""
     theirs_at: str | None = None
     """Where their version is, if it is a file of its own."""
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.reason}" + (f"; theirs is at {self.theirs_at}" if self.theirs_at else "")
 
 
 class Merged(NamedTuple):

@@ -1,6 +1,6 @@
 """Reads the refs, commits and index of a git repository that lies in a snapshot.
 
-A sandbox wrote these files, so git itself never runs on them, and what cannot be parsed counts as absent.
+A sandbox wrote these files, so git never runs in this repository. What cannot be parsed counts as absent.
 """
 
 import hashlib
@@ -21,6 +21,9 @@ MAX_COMMIT_BYTES = 2**20
 _OBJECT_ID = "[0-9a-f]{40}(?:[0-9a-f]{24})?"
 _PACKED_REF = re.compile(rf"^({_OBJECT_ID}) (refs/\S+)$", re.MULTILINE)
 _INDEX_HEADER = struct.Struct(">4sII")
+_PACK_INDEX_START = b"\377tOc\0\0\0\2"
+_PACK_IDS = len(_PACK_INDEX_START) + 256 * 4
+"""Where the ids begin in a pack's index. Their number comes just before."""
 _STAT_BYTES = 40
 _MODE = slice(24, 28)
 _EXTENDED, _STAGE, _NAME_LENGTH = 0x4000, 0x3000, 0xFFF
@@ -77,7 +80,7 @@ class Repository:
         """None if it is damaged, or of a kind that does not list every file: split or sparse."""
         data = self._tree.read(f"{self.directory}/index", MAX_INDEX_BYTES)
         try:
-            return _parse_index(data, hashlib.new(self._hash_name).digest_size) if data else []
+            return _parse_index(data, hashlib.new(self.hash_name).digest_size) if data else []
         except (ValueError, IndexError, struct.error):
             return None
 
@@ -86,12 +89,20 @@ class Repository:
         return data.decode(errors="surrogateescape").strip()
 
     def has(self, object_id: str) -> bool:
-        if self._tree.get(self._loose(object_id)):
-            return True
-        packs = (
-            path for path in self._tree.inside(f"{self.directory}/objects/pack") if path.endswith(".idx")
-        )
-        return any(bytes.fromhex(object_id) in self._tree.read(path, MAX_INDEX_BYTES) for path in packs)
+        return self._tree.get(self._loose(object_id)) is not None or bytes.fromhex(object_id) in self._packed
+
+    def objects_in(self, pack: str) -> set[bytes]:
+        """The ids that a pack's index lists. `pack` is its path with no suffix."""
+        data, size = self._tree.read(f"{pack}.idx", MAX_INDEX_BYTES), hashlib.new(self.hash_name).digest_size
+        if not data.startswith(_PACK_INDEX_START):
+            return set()
+        end = min(_PACK_IDS + size * int.from_bytes(data[_PACK_IDS - 4 : _PACK_IDS]), len(data))
+        return {data[start : start + size] for start in range(_PACK_IDS, end, size)}
+
+    @cached_property
+    def _packed(self) -> set[bytes]:
+        paths = self._tree.inside(f"{self.directory}/objects/pack")
+        return set().union(*(self.objects_in(path[:-4]) for path in paths if path.endswith(".idx")))
 
     def commit(self, object_id: str) -> Commit | None:
         """A commit that is stored loose, as new ones are."""
@@ -140,10 +151,10 @@ class Repository:
         return f"{self.directory}/objects/{object_id[:2]}/{object_id[2:]}"
 
     def _hash(self, data: bytes | bytearray) -> bytes:
-        return hashlib.new(self._hash_name, data, usedforsecurity=False).digest()
+        return hashlib.new(self.hash_name, data, usedforsecurity=False).digest()
 
     @cached_property
-    def _hash_name(self) -> str:
+    def hash_name(self) -> str:
         return "sha256" if re.search(r"(?i)objectformat\s*=\s*sha256", self.text("config")) else "sha1"
 
 

@@ -21,6 +21,7 @@ from outlast.storage.snapshots.contracts import Entry
 FILE, EXECUTABLE, SYMLINK = "100644", "100755", "120000"
 _CONFIG = """\
 [core]
+    repositoryFormatVersion = 1
     compression = 0
     quotePath = false
     protectHFS = false
@@ -40,8 +41,9 @@ class GitFile(NamedTuple):
 
 
 class ScratchRepository:
-    def __init__(self, work_tree: Path) -> None:
-        self.work_tree = work_tree
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.work_tree = directory / "files"
         """It is empty. Git reads any `.gitattributes` files that are put here."""
         self._git = programs.find("git")
 
@@ -68,7 +70,7 @@ class ScratchRepository:
             [self._git, *arguments],
             cwd=self.work_tree,
             env={
-                "GIT_DIR": str(self.work_tree.parent),
+                "GIT_DIR": str(self.directory),
                 "GIT_WORK_TREE": str(self.work_tree),
                 "GIT_CONFIG_NOSYSTEM": "1",
                 "GIT_ATTR_NOSYSTEM": "1",
@@ -84,14 +86,14 @@ class ScratchRepository:
 
 
 @contextmanager
-def scratch_repository() -> Iterator[ScratchRepository]:
+def scratch_repository(hash_name: str = "sha1") -> Iterator[ScratchRepository]:
     with TemporaryDirectory(prefix="outlast-git-") as name:
         git_dir = Path(name)
         for directory in ("objects", "refs", "files"):
             (git_dir / directory).mkdir()
         (git_dir / "HEAD").write_text("ref: refs/heads/main\n")
-        (git_dir / "config").write_text(_CONFIG)
-        yield ScratchRepository(git_dir / "files")
+        (git_dir / "config").write_text(f"{_CONFIG}[extensions]\n    objectFormat = {hash_name}\n")
+        yield ScratchRepository(git_dir)
 
 
 def git_mode(entry: Entry) -> str:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 
 from outlast.core.errors import OutlastError
@@ -16,11 +16,13 @@ from outlast.storage.snapshots.export import export_tree
 from outlast.storage.snapshots.git import in_git
 from outlast.storage.snapshots.ignore import Ignored
 from outlast.storage.snapshots.layers import Layer, LayerStack, decode, written
-from outlast.storage.snapshots.merge.files import FileMerge
 from outlast.storage.snapshots.merge.repositories import RepositoriesMerge
 from outlast.storage.snapshots.merge.result import MergeResult
+from outlast.storage.snapshots.merge.trees import TreeMerge
+from outlast.storage.snapshots.merge.versions import Version
 from outlast.storage.snapshots.objects import Cache, Objects, compress, digest
-from outlast.storage.snapshots.tree import Tree
+from outlast.storage.snapshots.scratch import git_mode
+from outlast.storage.snapshots.tree import Tree, is_directory
 from outlast.storage.snapshots.writer import Writer, group_name
 from outlast.storage.stores.base import Store
 from outlast.storage.stores.keys import task_prefix
@@ -84,16 +86,30 @@ class Snapshots:
                 put(path, entry._replace(link_group=group))
             return self._commit(task, under, writer)
 
-    def merge(self, task: str, base: Snapshot, ours: Snapshot, theirs: Snapshot, label: str) -> Merged:
+    def merge(
+        self,
+        task: str,
+        base: Snapshot,
+        ours: Snapshot,
+        theirs: Snapshot,
+        label: str,
+        *,
+        only: str | None = None,
+        in_use: bool = False,
+    ) -> Merged:
         """`ours`, with what `theirs` changed since `base`. `label` names their side in markers and branches.
 
         `ours` must be the task's own. The result needs nothing of the task that made `theirs`.
+        With `only`, their changes count just at that path, and not in `.git`.
+        `in_use` says that processes are running among our files.
         """
         trees = self.tree(base), self.tree(ours), self.tree(theirs)
         changed = trees[2].changed_since(trees[0])
+        if only is not None:
+            changed = [p for p in changed if f"{p}/".startswith(f"{only}/".lstrip("/")) and not in_git(p)]
         with self._writer(task, ours) as writer:
             result = MergeResult(writer, label)
-            files = FileMerge(result, *trees, [path for path in changed if not in_git(path)])
+            files = TreeMerge(result, *trees, [path for path in changed if not in_git(path)], in_use)
             repositories = RepositoriesMerge(result, *trees, [path for path in changed if in_git(path)])
             repositories.remove()  # A directory that they removed is empty only without its `.git`.
             files.run()
@@ -113,6 +129,23 @@ class Snapshots:
                     writer.take(path, entry)
                 else:
                     writer.draft.set(path, None)
+            return self._commit(task, base, writer)
+
+    def write_versions(self, task: str, base: Snapshot, files: Mapping[str, Version | None]) -> Snapshot:
+        """Writes files and symlinks over whatever is in their way, or removes those given as None."""
+        now = time.time_ns()
+        with self._writer(task, base) as writer:
+            for path, version in sorted(files.items(), key=lambda item: (item[1] is not None, item[0])):
+                if version is None:
+                    writer.add(Change(path, "gone"))
+                    continue
+                for parent in accumulate(path.split("/")[:-1], "{}/{}".format):
+                    if not is_directory(writer.draft.get(parent)):
+                        writer.add(Change(parent, "dir", 0o755, now))
+                if version.entry and git_mode(version.entry) == version.mode:
+                    writer.take(path, version.entry._replace(link_group=""))
+                else:
+                    writer.add(version.change(path, now))
             return self._commit(task, base, writer)
 
     def embed(self, snapshot: Snapshot, checkpoint_key: str) -> tuple[Snapshot, dict[str, str]]:

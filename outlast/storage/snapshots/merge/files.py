@@ -1,225 +1,232 @@
-"""Merges all that lies outside `.git`."""
+"""The one merge of files, which git does. Its result is written into a snapshot or into a directory.
 
-from collections.abc import Callable
-from functools import cached_property
+Git is given only the paths that changed, so a merge costs the change and not the tree.
+"""
+
+import hashlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count, islice
 from typing import NamedTuple
 
-from outlast.storage.snapshots.contracts import Entry
-from outlast.storage.snapshots.git import in_git
-from outlast.storage.snapshots.ignore import Ignored
-from outlast.storage.snapshots.merge.lines import MAX_TEXT_BYTES, MergedText, NotMergeable, merge_lines
-from outlast.storage.snapshots.merge.renames import Renames
-from outlast.storage.snapshots.merge.result import MergeResult
-from outlast.storage.snapshots.tree import Tree, is_directory, is_file
+from outlast.storage.snapshots.contracts import Conflict
+from outlast.storage.snapshots.draft import MAX_NAME_BYTES, parent_of
+from outlast.storage.snapshots.merge.versions import MAX_TEXT_BYTES, Version, blob_id, same, split_batch
+from outlast.storage.snapshots.scratch import FILE, GitFile, ScratchRepository, scratch_repository, unescaped
+
+MAX_LABEL = 80
+_OURS, _THEIRS = "2", "3"
+"""Git's numbers for the sides of a path that has a conflict."""
 
 
-class Versions(NamedTuple):
-    """One path on each side, or one file under the name that it has there."""
+class Sides(NamedTuple):
+    """One path in each of the three trees."""
 
-    base: Entry | None
-    ours: Entry | None
-    theirs: Entry | None
+    base: Version | None
+    ours: Version | None
+    theirs: Version | None
 
 
-class FileMerge:
-    def __init__(self, result: MergeResult, base: Tree, ours: Tree, theirs: Tree, changed: list[str]) -> None:
-        self._result, self._label = result, result.label
-        self._base, self._ours, self._theirs = base, ours, theirs
-        self._changed = changed
-        self._same = base.same
-        self._ignored_by = Ignored(ours), Ignored(theirs)
-        self._kept_by_products: list[str] = []
-        self._kept_directories: list[str] = []
+class MergedFiles(NamedTuple):
+    files: dict[str, Version | None]
+    """What to write over our files. None removes one."""
+    conflicts: list[Conflict]
 
-    def run(self) -> None:
-        versions = {path: self._versions(path) for path in self._changed}
-        self._follow_renames(versions)
-        paths = sorted(versions)
-        for path in reversed(paths):  # A directory is empty only once what was in it has gone.
-            self._remove(path, versions[path])
-        for path in paths:
-            base, _, theirs = versions[path]
-            if theirs and theirs.kind == "dir":
-                self._add_directory(path, base, theirs)
-            elif theirs:
-                self._add_file(path, _no_directory(base), _no_directory(versions[path].ours), theirs)
-        self._result.note(
-            "Both sides changed these ignored files, and ours were kept", self._kept_by_products
+
+def merge_files(
+    changes: Mapping[str, Sides],
+    labels: tuple[str, str],
+    *,
+    ours: Callable[[str], Version | None] = lambda _: None,
+    base_files: Callable[[str], Iterable[str]] = lambda _: (),
+) -> MergedFiles:
+    """`changes` has the paths that they changed, and those that we added or removed.
+
+    `labels` name our side and theirs. `ours` looks up any file of ours, and `base_files` lists the files that
+    the base has below a directory.
+    """
+    files: dict[str, Version | None] = {}
+    contested = {}
+    for path, sides in changes.items():
+        # A path that is in all three trees is part of no move, so one side's edit to it simply stands.
+        if all(sides) and (same(sides.base, sides.theirs) or same(sides.ours, sides.theirs)):
+            continue
+        if all(sides) and same(sides.base, sides.ours):
+            files[path] = sides.theirs
+        elif any(sides):
+            contested[path] = sides
+    if all(same(sides.base, sides.ours) for sides in contested.values()):
+        return MergedFiles(files | {path: sides.theirs for path, sides in contested.items()}, [])
+    if all(same(sides.base, sides.theirs) for sides in contested.values()):
+        return MergedFiles(files, [])
+    with scratch_repository() as git:
+        merged = _GitMerge(git, contested, labels, ours).run(base_files)
+    return MergedFiles(files | merged.files, merged.conflicts)
+
+
+def find_moves(removed: Mapping[str, Version], added: Mapping[str, Version]) -> dict[str, str]:
+    """The new path of each removed file that git takes to have moved."""
+    if not (removed and added):
+        return {}
+    with scratch_repository() as git:
+        git.commit(
+            {
+                name: (GitFile(path, version.mode, version.blob()) for path, version in side.items())
+                for name, side in (("before", removed), ("after", added))
+            }
         )
-        self._result.note(
-            f"{self._label} removed or moved these directories, which stay for the files that ours has there",
-            self._kept_directories[::-1],
+        options = ("-r", "-z", "-M", "-l0", "--no-rename-empty", "--diff-filter=R", "--name-status")
+        rows = [*map(unescaped, _fields(git.run("diff-tree", *options, "before", "after")))]
+    return dict(zip(rows[1::3], rows[2::3], strict=True))
+
+
+def plain_label(label: str) -> str:
+    """The label as it can stand in the name of a file or a branch."""
+    plain = re.sub(r"[^A-Za-z0-9_]+", "-", label).strip("-") or "theirs"
+    if re.fullmatch("base|ours|head|config|objects|refs|files|[0-9a-f]{40}", plain, re.IGNORECASE):
+        plain = f"task-{plain}"  # Git would take the name for something else.
+    if len(plain) <= MAX_LABEL:
+        return plain
+    return f"{plain[: MAX_LABEL - 9]}-{hashlib.sha256(plain.encode()).hexdigest()[:8]}"
+
+
+def name_beside(path: str, label: str, is_taken: Callable[[str], object]) -> str:
+    """A free name for another version of the path."""
+    directory, slash, name = path.rpartition("/")
+    stem = os.fsdecode(os.fsencode(name.removesuffix(f"~{label}"))[: MAX_NAME_BYTES - MAX_LABEL - 16])
+    first = f"{directory}{slash}{stem}~{label}"
+    names = (f"{first}-{number}" if number > 1 else first for number in count(1))
+    return next(name for name in names if not is_taken(name))
+
+
+class _GitMerge:
+    def __init__(
+        self,
+        git: ScratchRepository,
+        changes: Mapping[str, Sides],
+        labels: tuple[str, str],
+        ours: Callable[[str], Version | None],
+    ) -> None:
+        self._git, self._changes, self._labels, self._ours = git, changes, labels, ours
+        self._removed = [path for path, sides in changes.items() if sides.base and not all(sides)]
+        self._known: dict[str, Version] = {}
+        """The versions that git was given, by the id of their blob."""
+        self._files: dict[str, Version | None] = {}
+
+    def run(self, base_files: Callable[[str], Iterable[str]]) -> MergedFiles:
+        anchors = self._anchors(base_files)
+        names = enumerate(("base", *self._labels))
+        self._git.commit({name: self._tree(side, anchors) for side, name in names})
+        self._write_attributes()
+        output = self._git.run("merge-tree", "--write-tree", "-z", *self._labels, exit_codes=(0, 1))
+        fields = iter(_fields(output))
+        self._read_files(tree=next(fields))
+        stages: defaultdict[str, dict[str, tuple[str, str]]] = defaultdict(dict)
+        while row := next(fields, ""):
+            details, _, path = row.partition("\t")
+            mode, blob, stage = details.split()
+            stages[unescaped(path)][stage] = mode, blob
+        conflicts = self._read_conflicts(fields, stages)
+        return MergedFiles(self._files, conflicts + self._spare_unchanged_files())
+
+    def _anchors(self, base_files: Callable[[str], Iterable[str]]) -> set[str]:
+        """An unchanged file for each directory that lost some, or git would think that all of it moved."""
+        found = (
+            next((path for path in base_files(directory) if path not in self._changes), None)
+            for directory in _directories_of(self._removed) - {""}
         )
+        return set(filter(None, found))
 
-    def their_work(self) -> tuple[str, ...]:
-        """The paths that they changed, less directories and ignored files."""
-        ignored = self._ignored_by[1]
-        return tuple(
-            path
-            for path in self._changed
-            if any(_no_directory(side.get(path)) for side in (self._base, self._theirs)) and not ignored(path)
+    def _tree(self, side: int, anchors: Iterable[str]) -> Iterator[GitFile]:
+        yield from (GitFile(path, FILE, b"") for path in anchors)
+        for path, sides in self._changes.items():
+            if version := sides[side]:
+                # Where nothing was removed, nothing has moved, and git needs no content of a new file.
+                is_needed = self._removed or (sides.ours and sides.theirs)
+                content = version.blob() if is_needed else b"\0" + os.fsencode(path)
+                self._known[blob_id(content)] = version
+                yield GitFile(path, version.mode, content)
+
+    def _write_attributes(self) -> None:
+        """Ours count, as in `git merge`. They can name only git's own drivers, since no other is set up."""
+        for directory in _directories_of(self._changes):
+            path = f"{directory}/.gitattributes".lstrip("/")
+            if (version := self._ours(path)) and (text := version.text()):
+                with suppress(OSError):  # The path may be too long for this disk.
+                    (self._git.work_tree / directory).mkdir(parents=True, exist_ok=True)
+                    (self._git.work_tree / path).write_bytes(text)
+
+    def _read_files(self, tree: str) -> None:
+        rows = _fields(self._git.run("diff-tree", "-r", "-z", self._labels[0], tree))
+        results = {
+            unescaped(path): row.split()[1::2] for row, path in zip(rows[::2], rows[1::2], strict=True)
+        }
+        if new := {blob for mode, blob in results.values() if int(mode) and blob not in self._known}:
+            batch = self._git.run("cat-file", "--batch", input="\n".join(new).encode())
+            self._known |= {blob: Version.of(content) for blob, content in split_batch(batch).items()}
+        for path, (mode, blob) in results.items():
+            self._files[path] = replace(self._known[blob], mode=mode) if int(mode) else None
+
+    def _read_conflicts(
+        self, fields: Iterator[str], stages: Mapping[str, Mapping[str, tuple[str, str]]]
+    ) -> list[Conflict]:
+        """Each of git's messages is a number of paths, those paths, a type and a sentence."""
+        conflicts: dict[str, Conflict] = {}
+        for number in fields:
+            paths = [*map(unescaped, islice(fields, int(number)))]
+            kind, message = next(fields), next(fields)
+            if not kind.startswith("CONFLICT") or paths[0] in conflicts:
+                continue
+            if kind in ("CONFLICT (contents)", "CONFLICT (binary)") and _THEIRS in stages.get(paths[0], ()):
+                conflicts[paths[0]] = self._content_conflict(paths[0], stages[paths[0]])
+            else:
+                reason = re.sub(r"^CONFLICT \(.*?\): |\s+Version .* left in tree\.$", "", message.strip())
+                conflicts[paths[0]] = Conflict(paths[0], reason.removesuffix("."))
+        return [*conflicts.values()]
+
+    def _content_conflict(self, path: str, stages: Mapping[str, tuple[str, str]]) -> Conflict:
+        cause = f"Both sides {'changed' if len(stages) == 3 else 'added'} it"
+        result = self._files.get(path, self._changes.get(path, Sides(None, None, None)).ours)
+        ours = self._known.get(stages[_OURS][1]) if _OURS in stages else None
+        mode, blob = stages[_THEIRS]
+        if not (result and ours and blob in self._known and result.id == ours.id):
+            return Conflict(path, f"{cause}, and the changes overlap")
+        # Git leaves their version only in its index, and neither a snapshot nor a directory has one.
+        beside = name_beside(path, self._labels[1], self._is_taken)
+        self._files[beside] = theirs = replace(self._known[blob], mode=mode)
+        why = (
+            "is too large to merge"
+            if max(ours.size, theirs.size) > MAX_TEXT_BYTES
+            else "has no lines to merge"
         )
+        return Conflict(path, f"{cause}, and it {why}", beside)
 
-    def _versions(self, path: str) -> Versions:
-        return Versions(self._base.get(path), self._ours.get(path), self._theirs.get(path))
+    def _spare_unchanged_files(self) -> list[Conflict]:
+        """Git does not know our unchanged files, so it may have moved a file onto one of them."""
+        conflicts = []
+        for path in [path for path in self._files if path not in self._changes]:
+            is_too_long = len(os.fsencode(path.rpartition("/")[2])) > MAX_NAME_BYTES
+            if is_too_long or self._ours(path):
+                beside = name_beside(path, self._labels[1], self._is_taken)
+                self._files[beside] = self._files.pop(path)
+                conflicts.append(Conflict(path, "A file that had to move cannot have this name", beside))
+        return conflicts
 
-    def _follow_renames(self, versions: dict[str, Versions]) -> None:
-        """Brings the three versions of each renamed file together, under its new name."""
-        contested = [
-            path
-            for path, (base, ours, _) in versions.items()
-            if is_file(base) and not self._same(base, ours) and not self._is_by_product(path)
-        ]
-        by_us = self._renames(self._ours, lambda: self._our_changes, contested)
-        by_them = self._renames(self._theirs, lambda: self._changed, contested)
-        for old in contested:
-            base, ours, theirs = versions[old]
-            our_path, their_path = by_us.get(old), by_them.get(old)
-            if our_path and our_path == their_path:
-                versions[our_path] = versions[our_path]._replace(base=base)
-            elif our_path and their_path:
-                reason = f"We renamed it to {our_path}, and {self._label} to {their_path}; both are there"
-                self._result.conflict(old, reason, their_path)
-            elif our_path and not is_file(theirs):
-                self._result.conflict(our_path, f"{self._label} removed {old}, which we renamed to this")
-            elif their_path and not is_file(ours):
-                reason = f"We removed {old}, which {self._label} renamed to this"
-                self._result.conflict(their_path, reason, their_path)
-            elif our_path and not self._theirs.get(our_path):
-                del versions[old]
-                versions[our_path] = Versions(base, self._ours.get(our_path), theirs)
-            elif their_path and not self._ours.get(their_path):
-                versions[old] = Versions(ours, ours, theirs)  # Our edit moves away, so the old path can go.
-                versions[their_path] = Versions(base, ours, self._theirs.get(their_path))
-
-    def _renames(self, side: Tree, changed: Callable[[], list[str]], paths: list[str]) -> dict[str, str]:
-        missing = [path for path in paths if not is_file(side.get(path))]
-        if not missing:
-            return {}
-        removed, added = {}, {}
-        for path in changed():
-            before, after = self._base.get(path), side.get(path)
-            if before and is_file(before) and not is_file(after):
-                removed[path] = before
-            elif after and is_file(after) and not is_file(before) and not self._is_by_product(path):
-                added[path] = after
-        return Renames(side.content, removed, added).find(missing)
-
-    @cached_property
-    def _our_changes(self) -> list[str]:
-        return [path for path in sorted(self._ours.stack.differences(self._base.stack)) if not in_git(path)]
-
-    def _remove(self, path: str, versions: Versions) -> None:
-        """Takes away what they removed, or replaced by a directory, or a directory by something else."""
-        base, ours, theirs = versions
-        if not base or not ours or is_directory(ours) != is_directory(base):
-            return
-        if theirs and is_directory(theirs) == is_directory(base):
-            return
-        if base.kind == "dir":
-            if self._result.is_empty(path):
-                self._result.remove(path)
-            elif not theirs and not all(map(self._is_by_product, self._added_by_us(path))):
-                self._kept_directories.append(path)
-        elif self._same(base, ours):
-            self._result.remove(path)
-        elif not theirs and not self._is_by_product(path):
-            self._result.conflict(path, f"We changed it, and {self._label} removed it; ours is in place")
-
-    def _added_by_us(self, directory: str) -> list[str]:
-        return [path for path in self._ours.inside(directory) if not self._base.get(path)]
-
-    def _add_directory(self, path: str, base: Entry | None, theirs: Entry) -> None:
-        ours = self._result.get(path)
-        if ours and ours.kind == "dir":
-            if base and base.kind == "dir":
-                self._result.take(path, ours._replace(mode=_merged_mode(base, ours, theirs)))
-        elif not is_directory(base):
-            self._result.add_directory(path, theirs)
-
-    def _add_file(self, path: str, base: Entry | None, ours: Entry | None, theirs: Entry) -> None:
-        """Also for symlinks and pipes."""
-        result = self._result
-        if is_directory(result.get(path)):
-            if not self._keeps_ours(path):
-                result.set_aside(path, theirs, f"It is a directory in ours, and a {theirs.kind} in theirs")
-        elif ours and base and self._same(base, ours):
-            self._replace(path, theirs)
-        elif ours:
-            self._merge_both(path, base, ours, theirs)
-        elif not base:
-            result.take(path, theirs)
-        elif not self._is_by_product(path):
-            at = result.take(path, theirs)
-            result.conflict(path, f"We removed it, and {self._label} changed it; theirs is at {at}", at)
-
-    def _merge_both(self, path: str, base: Entry | None, ours: Entry, theirs: Entry) -> None:
-        same_content = self._base.same_content
-        mode = _merged_mode(base, ours, theirs)
-        if base and self._same(base, theirs):  # They only renamed it.
-            self._replace(path, ours)
-        elif ours.kind != theirs.kind:
-            self._set_aside(path, ours, theirs, f"It is a {ours.kind} in ours, and a {theirs.kind} in theirs")
-        elif same_content(ours, theirs) or (base and same_content(base, theirs)):
-            self._replace(path, _with_mode(ours, mode))
-        elif base and same_content(base, ours):
-            self._replace(path, _with_mode(theirs, mode))
-        elif base or not self._keeps_ours(path):
-            cause = f"Both sides {'changed' if base else 'added'} it"
-            try:
-                merged = self._merge_text(base, ours, theirs)
-            except NotMergeable as why:
-                self._set_aside(path, ours, theirs, f"{cause}, and {why}")
-                return
-            if not merged.has_conflicts:
-                self._result.write(path, merged.content, mode)
-            elif not self._keeps_ours(path):
-                at = self._result.write(path, merged.content, mode)
-                self._result.conflict(at, f"{cause}; the lines that differ are between conflict markers")
-
-    def _merge_text(self, base: Entry | None, ours: Entry, theirs: Entry) -> MergedText:
-        if ours.kind != "file":
-            raise NotMergeable(f"it is a {ours.kind}")
-        if any(entry and entry.size > MAX_TEXT_BYTES for entry in (base, ours, theirs)):
-            raise NotMergeable("it is too large to merge")
-        content = self._base.content
-        return merge_lines(content(base) if base else b"", content(ours), content(theirs), self._label)
-
-    def _replace(self, path: str, entry: Entry) -> None:
-        if self._same(self._result.get(path), entry):
-            return
-        # A source must be newer than what we built from it. The time of a hard link is that of its group.
-        is_source = not entry.link_group and not self._is_by_product(path)
-        self._result.take(path, entry._replace(mtime_ns=self._result.now_ns) if is_source else entry)
-
-    def _set_aside(self, path: str, ours: Entry, theirs: Entry, cause: str) -> None:
-        if not self._keeps_ours(path):
-            at = self._result.take(path, ours)  # It is there already, unless they renamed it.
-            self._result.set_aside(at, theirs, cause)
-
-    def _keeps_ours(self, path: str) -> bool:
-        """Build output that both sides made is no conflict."""
-        if is_by_product := bool(self._result.get(path)) and self._is_by_product(path):
-            self._kept_by_products.append(path)
-        return is_by_product
-
-    def _is_by_product(self, path: str) -> bool:
-        """Whether either side ignores the path."""
-        directory = is_directory(self._ours.get(path) or self._theirs.get(path))
-        return any(ignored(path, directory) for ignored in self._ignored_by)
+    def _is_taken(self, path: str) -> bool:
+        return bool(self._files.get(path) or self._ours(path))
 
 
-def _no_directory(entry: Entry | None) -> Entry | None:
-    return None if is_directory(entry) else entry
+def _directories_of(paths: Iterable[str]) -> set[str]:
+    found = {""}
+    for path in paths:
+        while (path := parent_of(path)) not in found:
+            found.add(path)
+    return found
 
 
-def _merged_mode(base: Entry | None, ours: Entry, theirs: Entry) -> int:
-    """Each bit is merged by itself, so modes never conflict."""
-    if not base or base.kind != ours.kind:
-        return ours.mode | theirs.mode & 0o111
-    flipped = base.mode ^ theirs.mode
-    return ours.mode & ~flipped | theirs.mode & flipped
-
-
-def _with_mode(entry: Entry, mode: int) -> Entry:
-    return entry if mode == entry.mode else entry._replace(mode=mode, link_group="")
+def _fields(output: bytes) -> list[str]:
+    return os.fsdecode(output).split("\0")[:-1]

@@ -6,6 +6,7 @@ from itertools import count
 
 from outlast.storage.snapshots.draft import parent_of
 from outlast.storage.snapshots.git import Repository, git_directories, in_git
+from outlast.storage.snapshots.merge.packs import take_new_objects
 from outlast.storage.snapshots.merge.result import MergeResult
 from outlast.storage.snapshots.tree import Tree, is_file
 
@@ -95,15 +96,30 @@ class _RepositoryMerge:
     def _take_objects(self) -> None:
         """All that we lack, since their commits may build on some that we have pruned."""
         prefix = self._directory + "/"
+        new = {}
         for path in sorted(self._their_tree.stack.differences(self._our_tree.stack)):
             entry = self._their_tree.get(path)
             is_object = path.startswith(prefix) and _OBJECT.fullmatch(path, len(prefix))
             if is_object and entry and entry.kind == "file" and not self._our_tree.get(path):
+                new[path] = entry
+        packs = [path.removesuffix(".pack") for path in new if path.endswith(".pack")]
+        reduced = set(filter(self._take_part_of, packs))
+        for path, entry in new.items():
+            if path.rpartition(".")[0] not in reduced:
                 self._result.take(path, entry)
         # A commit that they fetched without its parents must be known as such.
         base, ours, theirs = (set(r.text("shallow").split()) for r in (self._base, self._ours, self._theirs))
-        if new := set(filter(re.compile("[0-9a-f]{40,64}").fullmatch, theirs - base - ours)):
-            self._write("shallow", "\n".join(sorted(ours | new)))
+        if cut := set(filter(re.compile("[0-9a-f]{40,64}").fullmatch, theirs - base - ours)):
+            self._write("shallow", "\n".join(sorted(ours | cut)))
+
+    def _take_part_of(self, pack: str) -> bool:
+        """Takes only the objects that we lack. False if the whole pack is to be taken."""
+        objects = self._theirs.objects_in(pack)
+        wanted = {name for name in objects if not self._ours.has(name.hex())}
+        # The mark of a partial clone's pack says that what its objects refer to may be missing.
+        if wanted == objects or (wanted and self._their_tree.get(f"{pack}.promisor")):
+            return False
+        return not wanted or take_new_objects(self._result, self._their_tree, self._theirs, pack, wanted)
 
     def _keep_head(self, head: str) -> None:
         label = self._result.label
