@@ -88,3 +88,37 @@ def test_a_large_file_takes_bounded_memory_and_an_edit_one_chunk(snapshots, stor
     store.meter.clear()
     snapshots.extend("t", snapshot, [large._replace(content=[hashes[0], body + b"!", *hashes[2:]])])
     assert store.meter["bytes_written"] < CHUNK_BYTES + 32_000
+
+
+@pytest.mark.parametrize(("start", "steps"), [(0, 2000), (2 * CHUNK_BYTES - 50_000, 100)])
+def test_appending_to_a_log_stores_in_proportion_to_what_was_appended(snapshots, store, start, steps):
+    log = noise(start)
+    snapshot = snapshots.write_files("t", Snapshot(), {"log": log})
+    store.meter.clear()
+    for step in range(steps):
+        log += noise(1000, step)
+        snapshot = snapshots.write_files("t", snapshot, {"log": log})
+    # A chunk is stored once more when it is full.
+    assert store.meter["bytes_written"] < 7 * steps * 1000 + bool(start) * CHUNK_BYTES
+    store.meter.clear()
+    assert contents(Snapshots(store), snapshot) == {"log": log}
+    assert store.meter.requests < 45
+
+
+@pytest.mark.parametrize("start", [40_000, 300_000, CHUNK_BYTES - 3000, CHUNK_BYTES + 40_000])
+def test_a_file_that_has_grown_is_a_file_like_any_other(snapshots, store, start):
+    log, grown = noise(start), Snapshot()
+    for step in range(6):
+        log += noise(1000, step)
+        grown = snapshots.write_files("t", grown, {"log": log})
+    assert len(snapshots.entry(grown, "log").pieces) > 2
+    assert snapshots.changed_paths(grown, snapshots.write_files("other", Snapshot(), {"log": log})) == []
+
+    for edited in (b"!" + log[1:], log[:-1] + b"!", log[:-1500] + b"!" + log[-1499:] + b"more", log[:-1500]):
+        snapshot = snapshots.write_files("t", grown, {"log": edited})
+        assert contents(Snapshots(store), snapshot) == {"log": edited}
+        assert snapshots.changed_paths(grown, snapshot) == ["log"]
+    if len(log) > CHUNK_BYTES:
+        hashes = [hashlib.sha256(chunk).hexdigest() for chunk in (log[:CHUNK_BYTES], log[CHUNK_BYTES:])]
+        copied = snapshots.extend("t", grown, [Change("copy", "file", 0o644, size=len(log), content=hashes)])
+        assert contents(Snapshots(store), copied) == {"log": log, "copy": log}

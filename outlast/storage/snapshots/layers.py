@@ -30,8 +30,11 @@ class Layer:
 
     @cached_property
     def chunks(self) -> dict[str, Piece]:
-        large = (entry for entry in self.index.values() if entry and entry.size > CHUNK_BYTES)
-        return {piece.key: piece for entry in large for piece in entry.pieces}
+        return {piece.key: piece for entry in self.large_files for piece in entry.pieces}
+
+    @cached_property
+    def large_files(self) -> list[Entry]:
+        return [entry for entry in self.index.values() if entry and entry.size > CHUNK_BYTES]
 
     @cached_property
     def linked(self) -> list[str]:
@@ -106,6 +109,13 @@ class LayerStack:
 
     def chunk(self, key: str) -> Piece | None:
         return next((layer.chunks[key] for layer in self.layers if key in layer.chunks), None)
+
+    def split_chunks(self) -> Iterator[tuple[Piece, ...]]:
+        """The last chunks of large files that are stored in several pieces, the newest first."""
+        for layer in reversed(self.layers):
+            for entry in layer.large_files:
+                if len(pieces := entry.pieces[entry.size // CHUNK_BYTES :]) > 1:
+                    yield pieces
 
     def differences(self, other: "LayerStack") -> list[str]:
         """The paths whose entries differ. Only the layers that the two do not share are gone through."""

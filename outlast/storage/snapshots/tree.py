@@ -47,10 +47,14 @@ class Tree:
     def same_content(self, one: Entry, other: Entry) -> bool:
         if (one.kind, one.size, one.target) != (other.kind, other.size, other.target):
             return False
-        # A large file's pieces are named by its content. A small one may lie in any pack.
-        return one.pieces == other.pieces or (
-            one.size <= CHUNK_BYTES and self.content(one) == self.content(other)
-        )
+        if one.pieces == other.pieces:
+            return True
+        # A large file's whole chunks are named by their content. The rest may be stored in any pieces.
+        whole = one.size // CHUNK_BYTES if one.size > CHUNK_BYTES else 0
+        if one.pieces[:whole] != other.pieces[:whole]:
+            return False
+        ends = (b"".join(self._objects.read(entry.pieces[whole:])) for entry in (one, other))
+        return next(ends) == next(ends)
 
     def same(self, one: Entry | None, other: Entry | None) -> bool:
         """Whether the two agree in kind, mode and content. Times do not count."""

@@ -2,9 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Self
 
+from outlast.storage.snapshots import appends
 from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
 from outlast.storage.snapshots.contracts import Entry, Piece
 from outlast.storage.snapshots.draft import Draft, bad
@@ -82,10 +83,15 @@ class Writer:
         mode &= 0o7777
         content = b""
         pieces: tuple[Piece, ...] = ()
+        # Hard links are left out, since all the names of one file must get the same pieces.
+        old = None if link_group or size < appends.MIN_BYTES else self.draft.stack.get(path)
         if size > CHUNK_BYTES:
-            pieces = tuple(self._large(change, n, chunk) for n, chunk in enumerate(_chunks(change)))
+            chunks = enumerate(_chunks(change))
+            pieces = tuple(piece for n, chunk in chunks for piece in self._chunk(change, n, chunk, old))
         else:
             content = _whole(change)
+            if old and 0 < old.size <= size and (pieces := self._appended(old, content)):
+                content = b""
         if link_group:
             # Names come from the sandbox. Bound to the content, a name cannot join files that differ.
             identity = ascii((mode, mtime_ns)) + "".join(piece.key for piece in pieces)
@@ -97,15 +103,36 @@ class Writer:
             for pack in self._packer.add(SmallFile(path, entry, content)):
                 self._place_new(pack)
 
-    def _large(self, change: Change, number: int, chunk: bytes | str) -> Piece:
+    def _appended(self, old: Entry, content: bytes) -> tuple[Piece, ...]:
+        """The pieces of a small file that seems to grow at its end. Empty for any other file."""
+        leading, key = appends.leading_pieces(old.pieces, content), old.pieces[0].key
+        if key.startswith(SHARED):
+            # Comparing would fetch a whole pack. Content of this size takes an upload in any case.
+            seems_to_grow = len(content) > max(old.size, INLINE_BYTES)
+        else:
+            seems_to_grow = len(content) > old.size and content.startswith(
+                next(self._objects.read(old.pieces))
+            )
+        return (
+            tuple(appends.extended(leading, content, self._uploads.add)) if leading or seems_to_grow else ()
+        )
+
+    def _chunk(self, change: Change, number: int, chunk: bytes | str, old: Entry | None) -> Sequence[Piece]:
+        """A chunk of a large file is one piece. Only the last may be several, if the file has grown."""
         size = min(CHUNK_BYTES, change.size - number * CHUNK_BYTES)
         key = shared_key(chunk if isinstance(chunk, str) else digest(chunk))
         known = self.draft.stack.chunk(key)
         if known and known.size == size:
-            return known
+            return [known]
         if isinstance(chunk, str):
+            for pieces in self.draft.stack.split_chunks():
+                is_as_long = sum(piece.size for piece in pieces) == size
+                if is_as_long and digest(b"".join(self._objects.stream(pieces))) == chunk:
+                    return pieces
             raise bad(change.path, "it names a chunk that the last snapshot does not have")
-        return Piece(self._uploads.add(chunk, key), 0, size)
+        if old and size < CHUNK_BYTES and (leading := appends.leading_pieces(old.pieces[number:], chunk)):
+            return appends.extended(leading, chunk, self._uploads.add)
+        return [Piece(self._uploads.add(chunk, key), 0, size)]
 
     def _place_new(self, pack: Pack) -> None:
         index = self.draft.index
