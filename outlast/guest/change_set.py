@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from hashlib import sha256
 
-from .index import Entry, parent, settled, signature
+from .index import IndexEntry, parent, settled, signature
 from .scan import KINDS, Scan, skip_reason
 from .secrets import TEXT_PROBE_BYTES, Secrets, is_text
 from .tree import Tree
@@ -32,7 +32,7 @@ class ChangeSet:
         prefix = tree.root + "/"
         self.tree = tree
         self._secrets = secrets
-        self._updates: dict[str, Entry | None] = {}
+        self._updates: dict[str, IndexEntry | None] = {}
         # To be read again next time, with an event or without.
         self._unsettled = {location[len(prefix) :] for location in mapped if location.startswith(prefix)}
         self._reported = tree.skipped_paths
@@ -206,11 +206,11 @@ class _Unreadable(OSError):
     """Raised only before anything of the path has been sent."""
 
 
-def _entry(status: os.stat_result, group: str, before_ns: int) -> Entry:
+def _entry(status: os.stat_result, group: str, before_ns: int) -> IndexEntry:
     """`before_ns` is a time no later than that at which `status` was taken."""
     kind = KINDS[stat.S_IFMT(status.st_mode)]
     size = status.st_size if kind == "file" else 0
-    entry = Entry(kind, stat.S_IMODE(status.st_mode), status.st_mtime_ns, size, group=group)
+    entry = IndexEntry(kind, stat.S_IMODE(status.st_mode), status.st_mtime_ns, size, group=group)
     if settled(status.st_ctime_ns, before_ns):
         entry.signature = signature(status)
     if kind != "dir" and status.st_nlink > 1:

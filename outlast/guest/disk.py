@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Iterable
 
-    from .children import ChildProcesses
+    from .child_processes import ChildProcesses
     from .environment import Environment
     from .secrets import Secrets
     from .wire import Message

@@ -9,7 +9,7 @@ TICK_NS = 20_000_000
 WHOLE_SECONDS_TICK_NS = 2_000_000_000
 
 
-class Entry:
+class IndexEntry:
     """One path as the snapshot has it, and how it looked on disk at the time."""
 
     __slots__ = (
@@ -40,7 +40,7 @@ class Entry:
     def fields(self) -> list[object]:
         return [self.kind, self.mode, self.mtime_ns, self.size, self.target, self.group]
 
-    def same_as(self, other: Entry | None) -> bool:
+    def same_as(self, other: IndexEntry | None) -> bool:
         return other is not None and self.fields() == other.fields() and self.digests == other.digests
 
     def matches(self, status: os.stat_result) -> bool:
@@ -65,7 +65,7 @@ def parent(path: str) -> str:
 
 class Index:
     def __init__(self) -> None:
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, IndexEntry] = {}
         self.children: dict[str, set[str]] = {}  # The paths in each directory that has any.
         self.size = 0
         self.linked: set[str] = set()
@@ -73,7 +73,7 @@ class Index:
         # Files with no watch of their own, which could be changed through a hard link without an event.
         self.unwatched: set[str] = set()
 
-    def put(self, path: str, entry: Entry | None) -> None:
+    def put(self, path: str, entry: IndexEntry | None) -> None:
         old = self.entries.pop(path, None)
         if old:
             siblings = self.children[parent(path)]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 
 from .change_set import ChangeSet
-from .index import Entry, Index, parent
+from .index import Index, IndexEntry, parent
 from .restore import restore
 from .tree import NEVER, Tree
 from .watcher import DirtyPaths
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .secrets import Secrets
     from .wire import Item
 
-WHITEOUT = Entry("symlink", 0o777, 0, target="/.outlast-whiteout").fields()
+WHITEOUT = IndexEntry("symlink", 0o777, 0, target="/.outlast-whiteout").fields()
 QUICK_CHECK_PATHS = 500
 
 
@@ -40,7 +40,7 @@ class Overlay(Tree):
 
     def restore(self, items: Iterable[Item], secrets: Secrets) -> None:
         changes = (
-            ([item[0], *Entry("gone", 0, 0).fields()], b"") if _is_whiteout(item) else (item, data)
+            ([item[0], *IndexEntry("gone", 0, 0).fields()], b"") if _is_whiteout(item) else (item, data)
             for item, data in items
         )
         restore(self, changes, secrets, fresh=False, shared=True)

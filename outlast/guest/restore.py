@@ -9,7 +9,7 @@ from contextlib import suppress
 from hashlib import sha256
 from itertools import chain
 
-from .index import Entry, Index, parent, settled, signature
+from .index import Index, IndexEntry, parent, settled, signature
 from .linux import write_all
 from .secrets import Secrets, is_text
 from .tree import Tree
@@ -32,7 +32,7 @@ def restore(
     writer = _Writer(tree, secrets, fresh)
     try:
         for (path, *fields), data in items:
-            entry = Entry(*fields)
+            entry = IndexEntry(*fields)
             chunks = _chunks(entry, data, items)
             with tolerate:
                 writer.apply(path, entry, chunks)
@@ -46,7 +46,7 @@ def restore(
         tree.dirty = DirtyPaths()
 
 
-def _chunks(entry: Entry, data: bytes, items: Iterator[Item]) -> Iterator[bytes]:
+def _chunks(entry: IndexEntry, data: bytes, items: Iterator[Item]) -> Iterator[bytes]:
     if entry.size <= CHUNK_BYTES:
         yield data
     else:
@@ -54,7 +54,7 @@ def _chunks(entry: Entry, data: bytes, items: Iterator[Item]) -> Iterator[bytes]
             yield next(items)[1]
 
 
-def _digested(entry: Entry, chunks: Iterator[bytes]) -> Iterator[bytes]:
+def _digested(entry: IndexEntry, chunks: Iterator[bytes]) -> Iterator[bytes]:
     for chunk in chunks:
         entry.digests += (sha256(chunk).hexdigest(),)
         yield chunk
@@ -74,12 +74,12 @@ class _Writer:
             self._empty("")
         self._index = tree.index
         self._opened = {""}  # Directories that get their mode and mtime at the end.
-        self._files: list[Entry] = []
+        self._files: list[IndexEntry] = []
         self._groups: dict[str, list[str]] = {}
         for path in self._index.linked:
             self._groups.setdefault(self._index.entries[path].group, []).append(path)
 
-    def apply(self, path: str, entry: Entry, chunks: Iterator[bytes]) -> None:
+    def apply(self, path: str, entry: IndexEntry, chunks: Iterator[bytes]) -> None:
         if self._tree.excluded and self._tree.is_excluded(path):
             return
         if entry.kind == "gone" and not self._index.is_directory(parent(path)):
@@ -148,7 +148,7 @@ class _Writer:
                 os.chmod(location, stat.S_IMODE(mode) | 0o700)
         self._opened.add(path)
 
-    def _write_file(self, path: str, entry: Entry, chunks: Iterator[bytes]) -> None:
+    def _write_file(self, path: str, entry: IndexEntry, chunks: Iterator[bytes]) -> None:
         fd = os.open(f"{self._root}/{path}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             chunks = _digested(entry, chunks)
@@ -173,7 +173,7 @@ class _Writer:
             self._tree.stored_secrets[path] = stored
         return self._secrets.filler().stream(chunks)
 
-    def _link(self, path: str, entry: Entry) -> None:
+    def _link(self, path: str, entry: IndexEntry) -> None:
         members = self._groups.setdefault(entry.group, [])
         location = f"{self._root}/{path}"
         for member in reversed(members):

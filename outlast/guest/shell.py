@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 
 from . import linux
-from .children import ChildProcess, ChildProcesses
+from .child_processes import ChildProcess, ChildProcesses
 from .environment import Environment, resolve
 from .jobs import Jobs
 from .output import Capture, OutputStream

@@ -12,7 +12,7 @@ import threading
 from contextlib import suppress
 
 from . import linux, wire
-from .children import ChildProcess, ChildProcesses
+from .child_processes import ChildProcess, ChildProcesses
 from .connection import Connection
 from .environment import UNATTENDED, Environment
 

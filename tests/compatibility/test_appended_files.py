@@ -1,0 +1,48 @@
+"""Release 0.2.0 reads a file that is stored as its appended pieces, and builds on its snapshot."""
+
+import subprocess
+import sys
+
+from outlast.storage.snapshots import Snapshot, Snapshots
+from outlast.storage.snapshots.changes import CHUNK_BYTES
+from outlast.storage.stores import open_store
+from tests.compatibility import releases
+from tests.snapshots.trees import contents, noise
+
+COPY_AND_EDIT = """
+import sys
+from outlast.storage.snapshots import Snapshot, Snapshots
+from outlast.storage.stores import open_store
+
+snapshots = Snapshots(open_store(sys.argv[1]))
+snapshot = snapshots.adopt("old", Snapshot(), Snapshot.model_validate_json(sys.argv[2]))
+for name in ("short", "long"):
+    content = b"".join(snapshots.read(snapshot, name))
+    snapshot = snapshots.write_files("old", snapshot, {f"{name}.read": content})
+for number in range(20):
+    snapshot = snapshots.write_files("old", snapshot, {"other": bytes(number)})
+print(snapshot.model_dump_json())
+"""
+
+
+def test_the_last_release_reads_and_copies_a_file_that_has_grown(last_release, tmp_path):
+    store = open_store(str(tmp_path))
+    snapshots, snapshot, logs = (
+        Snapshots(store),
+        Snapshot(),
+        {"short": noise(40_000), "long": noise(CHUNK_BYTES)},
+    )
+    for step in range(12):
+        logs = {name: log + noise(1000, step) for name, log in logs.items()}
+        snapshot = snapshots.write_files("new", snapshot, logs)
+    assert all(len(snapshots.entry(snapshot, name).pieces) > 2 for name in logs)
+
+    command = [sys.executable, "-c", COPY_AND_EDIT, store.url, snapshot.model_dump_json()]
+    copied = subprocess.check_output(command, cwd=last_release, env=releases.environment(last_release))
+    store.delete(found.key for found in store.list("tasks/") if found.key.startswith("tasks/new-"))
+    read = {f"{name}.read": log for name, log in logs.items()}
+    assert contents(Snapshots(store), Snapshot.model_validate_json(copied)) == {
+        **logs,
+        **read,
+        "other": bytes(19),
+    }
