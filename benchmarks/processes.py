@@ -5,10 +5,13 @@ import subprocess
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
 from benchmarks.results import ROOT
+
+T = TypeVar("T")
 
 
 async def until(condition: Callable[[], object], timeout_s: float = 120, every_s: float = 0.02) -> None:
@@ -66,7 +69,7 @@ class Process:
 
 
 @asynccontextmanager
-async def sampling(read: Callable[[], int], every_s: float) -> AsyncIterator[list[int]]:
+async def sampling(read: Callable[[], T], every_s: float) -> AsyncIterator[list[T]]:
     """The values of `read` while the block runs."""
     samples = [read()]
 

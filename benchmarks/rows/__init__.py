@@ -15,6 +15,7 @@ ROWS = (
     "crowd",
     "waiting",
     "long_task",
+    "long_request",
     "features",
     "commands",
     "demo",
