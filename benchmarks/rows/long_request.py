@@ -30,8 +30,17 @@ async def run(rig: Rig) -> Result:
     sizes = [f"{(first + window / 2) * PAIR_KB:.0f} KB" for first in cpu]
     early, late = cpu.values()
     return Result(
-        table=[["The request", "Worker's CPU for a pair"], [sizes[0], duration(early)], [sizes[1], duration(late)]],
+        table=[
+            ["The request", "Worker's CPU for a pair"],
+            [sizes[0], duration(early)],
+            [sizes[1], duration(late)],
+        ],
         targets=[
-            target(f"A pair's CPU at {sizes[1]}", "1.3x that at the start", times(late / early), late <= 1.3 * early)
+            target(
+                f"A pair's CPU at {sizes[1]}",
+                "1.3x that at the start",
+                times(late / early),
+                late <= 1.3 * early,
+            )
         ],
     )

@@ -15,13 +15,13 @@ _NAMES = {
     bool: "True or False",
     Callable: "a function",
 }
-_hints = cache(get_type_hints)
+_hints: Callable[[type], dict[str, Any]] = cache(get_type_hints)
 
 
 def wrong_type(instance: Any) -> str | None:
     """What is wrong with the first field whose value does not fit. Text is not quoted: it may be a key."""
     for name, hint in _hints(type(instance)).items():
-        value = getattr(instance, name, None)
+        value: Any = getattr(instance, name, None)
         if name == "_" or _fits(value, hint):
             continue
         problem = f"`{name}` takes {_wanted(hint)}"

@@ -22,6 +22,7 @@ STEPPED_IN = "A person stepped in."
 MERGE_ONLY = "Merge the workspaces."
 ANSWER_FOLLOWS = "The answer is in the next message."
 NO_ANSWER = "The person gave no answer. Use your own judgement."
+MESSAGE_REFUSED = "A person sent a message, which a guardrail refused, so you cannot read it."
 NO_EVENT = "Timed out: the event did not come."
 WAIT_INTERRUPTED = "The wait ended early, because a person has sent you a message."
 SANDBOX_KEEPS_DYING = (
@@ -31,10 +32,10 @@ SANDBOX_KEEPS_DYING = (
 
 
 def instructions(
-    agent: Agent, programs: Sequence[str] | None = None, protected: Sequence[Sequence[str]] = ()
+    own: str, agent: Agent, programs: Sequence[str] | None = None, protected: Sequence[Sequence[str]] = ()
 ) -> str:
-    """The same text at every step, so that the server can cache it."""
-    parts = [agent.instructions if isinstance(agent.instructions, str) else ""]
+    """The agent's own, and then the same text at every step, so that the server can cache it."""
+    parts = [own]
     if agent.sandbox_tools:
         facts = [
             "You work in a sandbox. Commands and relative paths start at /workspace.",

@@ -60,6 +60,8 @@ class ToolResult(_Frozen):
     images: tuple[Image, ...] = ()
     notices: tuple[str, ...] = ()
     """What Outlast tells the model beside the result, such as that the sandbox is a new one."""
+    from_person: str | None = None
+    """The part of this that a person said, which a compaction keeps: an answer, a refusal or an edit."""
 
     @property
     def full_text(self) -> str:

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import replace
 
 from outlast.agents import prompts
 from outlast.agents.agent import Agent
 from outlast.core.contracts import Usage
 from outlast.core.conversation import UserMessage
+from outlast.core.errors import OutlastError
 from outlast.core.projects import Project
 from outlast.core.protocol import Begin, StepInput
 from outlast.engine import signals, transitions
@@ -21,6 +23,7 @@ from outlast.engine.first import (
 )
 from outlast.engine.runtime import Runtime
 from outlast.engine.session import Session
+from outlast.engine.steps.handoff import add_manifest
 from outlast.engine.steps.messages import Closed, close_calls, unread
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
 from outlast.storage.checkpoints.records import PARENTS_EVENT, Checkpoint, Request, Upgrade
@@ -52,7 +55,9 @@ async def begin(
         head = await session.commit(ctx, await _fork(runtime, ctx, request, start))
     else:
         first = await asyncio.to_thread(first_checkpoint, runtime, request, given, run)
-        head = await session.commit(context(LoadedCheckpoint(first, request, task_store)), first)
+        ctx = context(LoadedCheckpoint(first, request, task_store))
+        await _screen_prompt(ctx, ctx.agent)
+        head = await session.commit(ctx, first)
 
     # A late worker of an earlier run may take the next step first. Once ours is in, that run is fenced off.
     while head.checkpoint.run != run or (upgrade and not head.checkpoint.state.resumed_at):
@@ -62,6 +67,17 @@ async def begin(
             break
         head = await effects.perform(session.commit, ctx, resumed)
     return head, upgrade
+
+
+async def _screen_prompt(ctx: StepContext, agent: Agent) -> None:
+    """Nothing is committed if a guardrail refuses, so `resume` cannot get past it."""
+    if not (agent.input_guardrails and (prompt := ctx.head.request.prompt).strip()):
+        return
+    tool_ctx = replace(ctx.tool_context(), agent=agent.name, deps=agent.deps)
+    if refused := await ctx.app.registry(agent.name).screen_input(prompt, tool_ctx):
+        raise OutlastError(
+            "input_refused", ctx.app.preview(f"A guardrail refused the prompt: {refused.reason}", 1000)
+        )
 
 
 async def _fork(runtime: Runtime, ctx: StepContext, request: Request, start: Begin) -> Checkpoint:
@@ -102,7 +118,8 @@ async def _resume(runtime: Runtime, ctx: StepContext, request: Request, start: B
         "usage_at_handoff": state.usage if state.usage_at_handoff or agent.name != state.agent else None,
         "turns_before": state.usage.turns if follows_up else state.turns_before,
     }
-    interrupts = any(message.interrupts for message in waiting)
+    # An answer to a question is left for the call that asked it.
+    interrupts = any(message.interrupts or not message.reply_to for message in waiting)
     return await _go_on(runtime, ctx, agent, interrupts, start.run, "resumed", raised)
 
 
@@ -135,6 +152,8 @@ async def _go_on(
 ) -> Checkpoint:
     state, messages, call = Closed(ctx.state)
     other_agent = agent.name != state.agent
+    if other_agent:
+        await _screen_prompt(ctx, agent)
     if other_agent or interrupts:
         state, messages, call = await close_calls(ctx)
         state = transitions.take_over(agent, state).but(next="model")
@@ -149,4 +168,8 @@ async def _go_on(
     sandbox = ctx.parent.sandbox and ctx.parent.sandbox.retired()
     if sandbox and ctx.parent.task != ctx.task:
         sandbox = sandbox.but(name="")  # The task that was forked may still be at work in that sandbox.
-    return ctx.checkpoint("resume", summary, state, messages=messages, sandbox=sandbox, call=call, run=run)
+    state, workspace, described = await add_manifest(ctx, state, ctx.parent.workspace)
+    messages += described
+    return ctx.checkpoint(
+        "resume", summary, state, messages=messages, workspace=workspace, sandbox=sandbox, call=call, run=run
+    )

@@ -17,7 +17,7 @@ from outlast.engine.requests import check_same_request, request_from_input
 from outlast.engine.runtime import Runtime
 from outlast.engine.sandboxes.profile import secrets_of
 from outlast.manifests.cloneable import allowed_clone
-from outlast.manifests.resolve import combine, describe, overlay, resolve
+from outlast.manifests.resolve import combine, describe, fill_in, overlay, resolve
 from outlast.storage.checkpoints.manifest import Resolved
 from outlast.storage.checkpoints.records import Checkpoint, Request, TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -69,7 +69,7 @@ def first_checkpoint(runtime: Runtime, request: Request, given: TaskInput, run: 
     )
     conflicts: list[str] = []
     if request.parent:
-        first, manifest = _from_parent(runtime, request, first)
+        first, manifest = _from_parent(runtime, request, agent, first)
     else:
         manifest, conflicts = _own_files(runtime, request, agent)
 
@@ -139,13 +139,17 @@ def _own_files(runtime: Runtime, request: Request, agent: Agent) -> tuple[Resolv
     return combine(task, snapshots, store, own, request.manifest, agent.mountable), conflicts
 
 
-def _from_parent(runtime: Runtime, request: Request, first: Checkpoint) -> tuple[Checkpoint, Resolved]:
+def _from_parent(
+    runtime: Runtime, request: Request, agent: Agent, first: Checkpoint
+) -> tuple[Checkpoint, Resolved]:
     """A sub-agent points at its parent's workspace and home. Nothing is copied."""
     [origin] = request.workspaces
     parent = TaskStore(runtime.store, origin.task).at(origin.step)
     # The child gets a sandbox of its own. The record tells it which setups have changed the workspace.
     sandbox = parent.sandbox and parent.sandbox.retired(name="", guest_id="", step=0, is_new=False)
     state = first.state.but(protected=parent.state.protected)
-    return first.but(home=parent.home, sandbox=sandbox, state=state), Resolved(
-        snapshot=parent.workspace, mounts=parent.state.mounts
-    )
+    files = Resolved(snapshot=parent.workspace, mounts=parent.state.mounts)
+    lead = runtime.app.agents.get(parent.state.agent)
+    if agent.manifest and (own := agent.manifest.without(lead.manifest if lead else None)):
+        files = fill_in(files, own, request.task, runtime.snapshots, runtime.store)
+    return first.but(home=parent.home, sandbox=sandbox, state=state), files

@@ -197,14 +197,24 @@ def _accept_transfer(agent: Agent, state: TaskState, result: CallResult) -> tupl
     return state, result.but(text=problem, is_error=True)
 
 
-def _result_message(state: TaskState, reply: Reply, call: Pending, result: CallResult) -> Message:
-    message = ToolResult(
-        call_id=reply.calls[call.index].id if call.source == "call" else "",
+def as_message(call_id: str, result: CallResult) -> ToolResult:
+    decision, said = result.decision, result.text if result.answer and not result.is_error else None
+    if decision and not decision.approved and not decision.expired:
+        said = prompts.rejected(decision)
+    elif decision and decision.arguments is not None:
+        said = "\n".join(filter(None, [prompts.edited(decision), said]))
+    return ToolResult(
+        call_id=call_id,
         text=result.text,
         is_error=result.is_error,
         images=result.images,
         notices=result.notices,
+        from_person=said,
     )
+
+
+def _result_message(state: TaskState, reply: Reply, call: Pending, result: CallResult) -> Message:
+    message = as_message(reply.calls[call.index].id if call.source == "call" else "", result)
     if call.source == "code":
         return UserMessage(text=prompts.code_output(message.full_text, not result.is_error))
     if call.source == "verify":

@@ -74,6 +74,11 @@ class Manifest:
                 return found
         raise missing(f"Cannot include {shown(path)}: no attached directory has it.")
 
+    def without(self, other: "Manifest | None") -> "Manifest":
+        """Less the entries that the other has too."""
+        theirs = other.entries if other else {}
+        return Manifest({at or ".": entry for at, entry in self.entries.items() if theirs.get(at) != entry})
+
     def __or__(self, other: "Manifest") -> "Manifest":
         """Both manifests in one."""
         placed = _place([*self.entries.items(), *other.entries.items()])

@@ -7,6 +7,7 @@ store, so what reaches a worker from outside is only ever a `Resolved`, which `c
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from posixpath import basename, dirname
 from tempfile import TemporaryDirectory
 
 from outlast.core.settings import Settings
@@ -30,6 +31,7 @@ __all__ = [
     "bucket_mounts",
     "combine",
     "describe",
+    "fill_in",
     "overlay",
     "resolve",
 ]
@@ -107,6 +109,26 @@ def overlay(task: str, snapshots: Snapshots, under: Resolved, over: Resolved) ->
         mounts=mounts,
         notices=under.notices + over.notices,
     )
+
+
+def fill_in(present: Resolved, manifest: Manifest, task: str, snapshots: Snapshots, store: Store) -> Resolved:
+    """A workspace that is in use, with what the manifest has and it lacks. Nothing in it is replaced."""
+    new = resolve(manifest, task, snapshots, store)
+    ours, theirs = snapshots.entries(present.snapshot), snapshots.entries(new.snapshot)
+    # The files of two repositories at one place cannot be mixed, so the present one is kept whole.
+    shared = ours.keys() & theirs.keys()
+    repositories = {dirname(path) for path in shared if basename(path) == ".git"}
+    kept = {path for path in shared if not ours[path].kind == theirs[path].kind == "dir"}
+    kept |= {path for path in theirs if dirname(path) in repositories}
+    if outermost := sorted(path for path in kept if kept.isdisjoint(parents(path))):
+        names = ", ".join(map(shown, outermost[:5]))
+        new = new.model_copy(
+            update={
+                "snapshot": snapshots.write_files(task, new.snapshot, dict.fromkeys(outermost)),
+                "notices": (*new.notices, f"The workspace keeps its own, and not the manifest's: {names}"),
+            }
+        )
+    return overlay(task, snapshots, present, new)
 
 
 def describe(resolved: Resolved, snapshots: Snapshots) -> str:

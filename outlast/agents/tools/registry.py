@@ -16,7 +16,7 @@ from outlast.core.contracts import check_nesting, explain
 from outlast.core.conversation import ToolCall
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.secrets import without_secrets
-from outlast.core.text import preview
+from outlast.core.text import preview, well_formed
 from outlast.models.base import ToolSpec
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def describe_error(error: BaseException) -> str:
     return without_secrets(str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}")
 
 
-async def refusal(guardrails: Iterable[Callback], arguments: Mapping[str, Any], **extras: Any) -> str | None:
+async def _refusal(guardrails: Iterable[Callback], arguments: Mapping[str, Any], **extras: Any) -> str | None:
     """The reason of the first guardrail that refuses. One that raises an error refuses too."""
     for guardrail in guardrails:
         try:
@@ -107,6 +107,27 @@ class Registry:
     async def has(self, name: str) -> bool:
         return self.is_own(name) or name in await self._all()
 
+    async def instructions(self, ctx: ToolContext) -> str:
+        """The agent's own, without what Outlast adds."""
+        agent = self._agent
+        if not callable(agent.instructions):
+            return agent.instructions or ""
+        try:
+            text = await ask(agent.instructions, {}, ctx=ctx, agent=agent)
+            if not isinstance(text, str):
+                raise ToolError(f"it returned {type(text).__name__}, not text")
+        except Outage:
+            raise
+        except Exception as error:
+            message = f"The function in {agent.name}'s `instructions` failed: {describe_error(error)}"
+            raise OutlastError("bad_instructions", preview(message, 1000)) from None
+        return well_formed(text)
+
+    async def screen_input(self, text: str, ctx: ToolContext) -> Refused | None:
+        """Whether the model may read a prompt, or what a person has sent."""
+        reason = await _refusal(self._agent.input_guardrails, {}, ctx=ctx, text=text)
+        return Refused(reason) if reason else None
+
     async def offered(self, ctx: ToolContext) -> list[ToolSpec]:
         tools = (await self._all()).values()
         return [ToolSpec(t.name, t.description, t.parameters) for t in tools if await _is_enabled(t, ctx)]
@@ -126,7 +147,7 @@ class Registry:
             return Refused(f"Invalid arguments for {tool.name}: {error}")
 
         guardrails = (*self._agent.guardrails, *tool.guardrails)
-        if reason := await refusal(guardrails, arguments, ctx=ctx, tool=tool.name):
+        if reason := await _refusal(guardrails, arguments, ctx=ctx, tool=tool.name):
             return Refused(f"A guardrail refused this call: {reason}")
         return Allowed(tool, given, arguments, await _is_gated(tool, arguments, ctx))
 

@@ -4,7 +4,7 @@ import asyncio
 from typing import NamedTuple
 
 from outlast.agents import prompts
-from outlast.core.conversation import Message, ToolResult, UserMessage
+from outlast.core.conversation import Message, UserMessage
 from outlast.core.error_kinds import WORKSPACE_LIMIT
 from outlast.core.errors import OutlastError
 from outlast.core.text import mask, preview
@@ -31,13 +31,24 @@ async def unread(ctx: StepContext) -> dict[int, StoredMessage]:
     return await asyncio.to_thread(lambda: {n: each for n, each in stored if n not in ctx.state.answers})
 
 
+async def refusal_of(ctx: StepContext, message: StoredMessage) -> str | None:
+    """The warning for the task's status, if an input guardrail keeps this message from the model."""
+    if not ctx.agent.input_guardrails:
+        return None
+    if refused := await ctx.registry.screen_input(message.text, ctx.tool_context()):
+        return ctx.app.preview(f"Step {ctx.step}: a guardrail refused a message: {refused.reason}", 160)
+    return None
+
+
 async def read_messages(ctx: StepContext) -> StepOutcome:
     stored, question = await unread(ctx), held_back(ctx.parent)
-    messages = [
-        UserMessage(text=s.text, media=s.media, source="person", by=s.by)
-        for s in stored.values()
-        if s.text.strip()
-    ]
+    messages, warnings = [], []
+    for each in (each for each in stored.values() if each.text.strip()):
+        if warning := await refusal_of(ctx, each):
+            messages.append(UserMessage(text=prompts.MESSAGE_REFUSED))
+            warnings.append(warning)
+        else:
+            messages.append(UserMessage(text=each.text, media=each.media, source="person", by=each.by))
     # Empty text releases only what its sender saw. A message of format 1 has no id, and names nothing.
     goes_on = question and any(each.reply_to == question.id or not each.id for each in stored.values())
     if not (messages or goes_on):
@@ -45,6 +56,7 @@ async def read_messages(ctx: StepContext) -> StepOutcome:
 
     state, closing, call = await close_calls(ctx) if messages else Closed(ctx.state)
     state = state.but(messages_read=max([*stored, *state.answers]), answers=())
+    state = transitions.with_warnings(state, warnings)
     workspace = ctx.parent.workspace
     if incoming := [changes for each in stored.values() for changes in each.merge or ()]:
         workspace, state, notices = await asyncio.to_thread(_merge, ctx, state, incoming)
@@ -109,13 +121,8 @@ async def close_calls(ctx: StepContext) -> Closed:
         if result.decision:
             tool = preview(call.name) if call else "shell"
             decided = CallRecord(key=key, tool=tool, outcome=result.outcome, decision=result.decision)
-        message = ToolResult(
-            call_id=call.id if call else "",
-            text=mask(result.text, ctx.app.secret_values()),
-            is_error=result.is_error,
-            images=result.images,
-            notices=result.notices,
-        )
+        masked = result.but(text=mask(result.text, ctx.app.secret_values()))
+        message = transitions.as_message(call.id if call else "", masked)
         if call:
             results.append(message)
         elif earlier:

@@ -27,8 +27,6 @@ from outlast.models.workarounds import after_compaction
 from outlast.storage.checkpoints.live import LiveOutput
 from outlast.storage.checkpoints.records import EnvelopeRef, TaskState
 
-COMPACT_AT = 0.8
-"""The share of the context window at which the conversation is compacted."""
 MAX_COMPACTIONS_IN_A_ROW = 10
 MAX_BROKEN_REPLIES = 5
 """For one step, unless the model's `attempts` sets another bound."""
@@ -101,8 +99,9 @@ async def _request(ctx: StepContext) -> CompletionRequest:
     agent = ctx.agent
     origin = ctx.models.endpoint(agent.model_config).origin
     programs = ctx.sandbox.programs(agent)
+    instructions = await ctx.registry.instructions(ctx.tool_context())
     return CompletionRequest(
-        instructions=prompts.instructions(agent, programs, ctx.state.protected),
+        instructions=prompts.instructions(instructions, agent, programs, ctx.state.protected),
         messages=ctx.head.context,
         tools=[] if agent.code else await ctx.registry.offered(ctx.tool_context()),
         cache_key=hashlib.sha256(ctx.parent.task.encode()).hexdigest()[:32],
@@ -141,8 +140,7 @@ def _needs_compaction(ctx: StepContext) -> bool:
     context, state = ctx.head.context, ctx.state
     since_reply = takewhile(lambda message: message.role != "assistant", reversed(context))
     added = sum(len(m.text) + sum(map(clipping.media_size, media_of(m))) for m in since_reply) // 3
-    window = ctx.models.listing(ctx.agent.model_config).context_window
-    is_full = state.context_tokens + added > COMPACT_AT * window
+    is_full = state.context_tokens + added > ctx.models.listing(ctx.agent.model_config).compact_at
     return is_full and state.compactions == 0 and compaction.worth_compacting(context)
 
 

@@ -22,6 +22,7 @@ from outlast.engine.sandboxes.commands import SandboxTooOld
 from outlast.engine.steps import approvals, hooks, limits, protect, required_tools, waits
 from outlast.engine.steps.calls import call_of, screen
 from outlast.engine.steps.delegate import delegate
+from outlast.engine.steps.handoff import add_manifest
 from outlast.engine.steps.save import retire, run_setup
 from outlast.engine.workspace import NotYet, TooEarly
 from outlast.sandboxes.operations import Shell
@@ -55,6 +56,10 @@ async def run_tool(ctx: StepContext) -> StepOutcome:
     state, messages = transitions.after_result(ctx.app, ctx.state, ctx.head.reply, result)
     if not state.pending and pending.source != "verify":  # Nothing may come between a reply's results.
         messages += await _brief(ctx, result.workspace or ctx.parent.workspace)
+    state, workspace, described = await add_manifest(ctx, state, result.workspace or ctx.parent.workspace)
+    result, messages = result.but(workspace=workspace), (*messages, *described)
+    if state.mounts != ctx.state.mounts and (sandbox := result.sandbox or ctx.parent.sandbox):
+        result = result.but(sandbox=sandbox.retired())  # A sandbox gets its mounts when it is made.
     tool = preview(call_of(ctx, ctx.head.reply, pending).name)
     return ctx.checkpoint(
         "tool",

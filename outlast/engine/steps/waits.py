@@ -8,7 +8,7 @@ from outlast.core.contracts import Question
 from outlast.core.protocol import Wait
 from outlast.core.text import clip, mask
 from outlast.engine.context import StepContext
-from outlast.engine.steps.messages import unread
+from outlast.engine.steps.messages import refusal_of, unread
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import PARENTS_EVENT, CallResult
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -49,6 +49,8 @@ async def _ask(ctx: StepContext, key: str, wanted: AskUser) -> CallResult | Wait
         # A result cannot hold a PDF or changes to merge, so such an answer stays a message.
         if message.reply_to == asked and (message.media or message.merge):
             return CallResult(text=prompts.ANSWER_FOLLOWS)
+        if message.reply_to == asked and message.text.strip() and (warning := await refusal_of(ctx, message)):
+            return CallResult(text=prompts.MESSAGE_REFUSED, is_error=True, answer=number, warnings=(warning,))
         if message.reply_to == asked:
             return CallResult(text=message.text if message.text.strip() else prompts.NO_ANSWER, answer=number)
     secrets = ctx.app.secret_values()

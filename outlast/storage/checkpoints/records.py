@@ -170,6 +170,8 @@ class TaskState(Record):
     """How often each call, by a hash, has failed since the last one that worked."""
 
     mounts: tuple[StoredMount, ...] = ()
+    manifests_added: tuple[str, ...] | None = None
+    """The agents, after the first, whose manifests have been added to the workspace."""
     granted_hosts: tuple[str, ...] = ()
     """What people have approved through `request_network`."""
     answer: tuple[Any] | None = None

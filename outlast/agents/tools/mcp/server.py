@@ -90,7 +90,7 @@ class MCPServer:
             timeout_s=timeout_s,
         )
         # The server's tools are made later, so this one shows a mistake in their options now.
-        Tool(print, "MCPServer", "", {}, dict, **self._options)
+        Tool(print, "MCPServer", "", {}, dict).with_options(**self._options)
         self._refresh_s = refresh_s
         self._link: Link | None = None
         self._listing: asyncio.Task[Sequence[AnyTool]] | None = None

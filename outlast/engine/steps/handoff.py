@@ -1,0 +1,39 @@
+"""The files of an agent that takes a task over, by a handoff, a resume or a fork."""
+
+import asyncio
+
+from outlast.agents.project import Briefing
+from outlast.core.conversation import Message, UserMessage
+from outlast.core.text import preview
+from outlast.engine import transitions
+from outlast.engine.context import StepContext
+from outlast.manifests import Manifest
+from outlast.manifests.resolve import Resolved, describe, fill_in
+from outlast.storage.checkpoints.records import TaskState
+from outlast.storage.snapshots import Snapshot
+
+WithFiles = tuple[TaskState, Snapshot, tuple[Message, ...]]
+
+
+async def add_manifest(ctx: StepContext, state: TaskState, workspace: Snapshot) -> WithFiles:
+    """If `state` has a new agent, add what the task lacks of its manifest, and tell the model."""
+    if state.agent == ctx.state.agent or not (manifest := ctx.app.agent(state.agent).manifest):
+        return state, workspace, ()
+    return await asyncio.to_thread(_add, ctx, manifest, state, workspace)
+
+
+def _add(ctx: StepContext, manifest: Manifest, state: TaskState, workspace: Snapshot) -> WithFiles:
+    # An entry comes once, so that a file which the task has deleted or moved does not come back.
+    earlier = (ctx.head.task_store.at(0).agent, *(state.manifests_added or ()))
+    for agent in filter(None, map(ctx.app.agents.get, earlier)):
+        manifest = manifest.without(agent.manifest)
+    if not manifest:
+        return state, workspace, ()
+
+    present = Resolved(snapshot=workspace, mounts=state.mounts)
+    filled = fill_in(present, manifest, ctx.task, ctx.snapshots, ctx.store)
+    state = state.but(mounts=filled.mounts, manifests_added=(*earlier[1:], state.agent))
+    state = transitions.with_warnings(state, [preview(line, 160) for line in filled.notices])
+    briefing = Briefing(ctx.snapshots, filled.snapshot, ctx.head.context, ctx.app.secret_values())
+    tree = UserMessage(text=describe(filled, ctx.snapshots))
+    return state, filled.snapshot, (tree, *briefing.for_paths(manifest.entries))
