@@ -1,11 +1,12 @@
 """Asking a model for one reply. Outages are not retried here: Temporal owns those retries."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Iterable, Iterator
 
 from cachetools import LRUCache
 
-from outlast.core.conversation import Workarounds
+from outlast.core.conversation import Workarounds, media_of
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
 from outlast.models import apis, workarounds
@@ -74,7 +75,9 @@ class Models:
         endpoint, listing = self.endpoint(model), self.listing(model)
         await self._transport.ready(endpoint)
         outgoing = Outgoing(request, endpoint, model.options).with_workarounds(request.workarounds)
-        body = apis.encode(outgoing)
+        # An image may have to be made smaller, which takes too long for the event loop.
+        may_block = endpoint.api == "messages" and any(map(media_of, request.messages))
+        body = await asyncio.to_thread(apis.encode, outgoing) if may_block else apis.encode(outgoing)
         fallbacks = _Fallbacks(may_change_api=model.api is None)
         budget = budget or Budget()
         while True:

@@ -12,6 +12,8 @@ from outlast.models.outgoing import without_media
 
 SHORTEST = 200
 """No text is clipped below this."""
+_STILL_OF_USE = 1000
+"""Other texts are clipped to this before any of a person's is touched."""
 _FRAME = 40
 _IMAGE = 4000
 """An image costs about a thousand tokens, whatever its bytes."""
@@ -38,20 +40,27 @@ def media_size(file: Image | Media) -> int:
     return max(_IMAGE, len(file.base64) // _PDF_BYTES_PER_CHARACTER) if file.media_type == PDF else _IMAGE
 
 
-def fit(messages: Sequence[Message], goal: int) -> list[Message]:
+def fit(messages: Sequence[Message], goal: int, *, spare_people: bool = False) -> list[Message]:
     """Clip the longest texts until the messages come to about `goal`, or nothing is left to clip."""
-    limit = max(goal, SHORTEST)
+    lowest = _STILL_OF_USE if spare_people else SHORTEST // _FAVOUR
+    limit = max(goal, SHORTEST, lowest)
     while True:
-        clipped = [_clipped(message, limit) for message in messages]
-        if limit == SHORTEST // _FAVOUR or size(clipped, image_bytes=True) <= goal:
+        clipped = [m if spare_people and _is_from_a_person(m) else _clipped(m, limit) for m in messages]
+        if limit == lowest or size(clipped, image_bytes=True) <= goal:
             return clipped
-        limit = max(limit * 3 // 4, SHORTEST // _FAVOUR)
+        limit = max(limit * 3 // 4, lowest)
+
+
+def _is_from_a_person(message: Message) -> bool:
+    if message.role == "user":
+        return message.source in ("prompt", "person")
+    return message.role == "tool" and message.from_person is not None
 
 
 def _clipped(message: Message, limit: int) -> Message:
     if message.role == "assistant":
         return _clipped_reply(message, max(limit, SHORTEST))
-    is_favoured = message.role == "user" and message.source != "outlast"
+    is_favoured = _is_from_a_person(message) or (message.role == "user" and message.source != "outlast")
     limit = limit * _FAVOUR if is_favoured else max(limit, SHORTEST)
     if message.role == "user" and message.source == "summary":
         replies, notes = summary.split_heading(message.text)

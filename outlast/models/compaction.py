@@ -1,9 +1,10 @@
 """Making a long conversation short: old messages become notes, and the rest is clipped only if it must be."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
-from outlast.core.conversation import Message, UserMessage
+from outlast.core.conversation import Message, ToolCall, UserMessage
 from outlast.core.text import clip
 from outlast.models import summary, wire
 from outlast.models.base import CompletionRequest, ContextOverflow
@@ -61,7 +62,9 @@ async def compact(
     enough = min(room, before * 9 // 10) if refused else room
     if size(context, image_bytes=refused) > enough:
         goal = min(room, before) // 3 if refused else room // 2
-        clipped = fit(context, goal)
+        clipped = fit(context, goal, spare_people=True)
+        if size(clipped, image_bytes=refused) > enough:
+            clipped = fit(context, goal)
         if size(clipped, image_bytes=refused) > enough:  # Hundreds of calls at once, or reasoning.
             clipped = fit(await _fold(context, room, summariser, keep_latest=False), goal)
         context = clipped
@@ -91,7 +94,10 @@ class _Split:
 
 
 def _split(messages: Sequence[Message], scale: int, *, keep_latest: bool = True) -> _Split:
-    """People's messages and the latest exchanges each get an eighth of `scale`, and at least the last one."""
+    """The latest exchanges get an eighth of `scale`, and at least the last one. People's words get half.
+
+    Without `keep_latest`, which is the last resort, no exchange is kept and people's words get an eighth.
+    """
     prompt = next((m for m in messages if m.role == "user" and m.source == "prompt"), None)
     earlier = next((m for m in messages if m.role == "user" and m.source == "summary"), None)
     project: list[Message] = [m for m in messages if m.role == "user" and m.source == "project"]
@@ -109,14 +115,30 @@ def _split(messages: Sequence[Message], scale: int, *, keep_latest: bool = True)
     else:
         cut = 1 + max(index for index, message in enumerate(rest) if message.role != "user")
 
-    people: list[Message] = []
-    budget = max(scale // 8, _LITTLE)
-    for message in reversed(rest[:cut]):
-        if message.role == "user" and message.source in ("person", "prompt"):
-            if (budget := budget - size([message])) < 0 and people:
-                break
-            people.insert(0, message)
+    people = _within(list(_what_people_said(rest[:cut])), max(scale // (2 if keep_latest else 8), _LITTLE))
     return _Split([prompt] if prompt else [], project, people, earlier, rest[:cut], rest[cut:])
+
+
+def _what_people_said(messages: Sequence[Message]) -> Iterator[Message]:
+    """Their messages, and what they said of a call. That call is about to go, so it is quoted too."""
+    calls: dict[str, ToolCall] = {}
+    for message in messages:
+        if message.role == "assistant":
+            calls = {call.id: call for call in message.calls}
+        elif message.role == "user" and message.source in ("person", "prompt"):
+            yield message
+        elif message.role == "tool" and message.from_person:
+            text = summary.about_call(calls[message.call_id], message.from_person)
+            yield UserMessage(text=text, source="person")
+
+
+def _within(messages: list[Message], budget: int) -> list[Message]:
+    """The last one, and as many others as fit. The longest go first, since the notes cover them too."""
+    sizes = [size([message]) for message in messages]
+    shortest_first = sorted(range(len(messages) - 1), key=lambda index: (sizes[index], -index))
+    totals = accumulate(sizes[index] for index in shortest_first)
+    kept = [index for index, total in zip(shortest_first, totals, strict=True) if total <= budget]
+    return [*(messages[index] for index in sorted(kept)), *messages[-1:]]
 
 
 async def _fold(
@@ -124,7 +146,7 @@ async def _fold(
 ) -> list[Message]:
     scale = min(size(messages), room)
     split = _split(messages, scale, keep_latest=keep_latest)
-    if not split.gain:
+    if split.gain <= 0:
         return list(messages)
     replies, earlier = summary.split_heading(split.summary.text if split.summary else "")
     replies += sum(message.role == "assistant" for message in split.old)

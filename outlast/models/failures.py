@@ -19,8 +19,6 @@ _NO_QUOTA = {
     "insufficient_quota",
     "credit_balance_exhausted",
     "organization_usage_limit_exceeded",
-    "organization_spend_limit_exceeded",
-    "project_spend_limit_exceeded",
     "billing_hard_limit_reached",
     "billing_not_active",
     "billing_error",
@@ -61,7 +59,9 @@ _SAYS_TOO_LONG = re.compile(
     r"|request too large",
     re.IGNORECASE,
 )
-_SAYS_NO_QUOTA = re.compile(r"credit balance is too low|reached your specified .{0,20}usage limits", re.I)
+_SAYS_NO_QUOTA = re.compile(
+    r"credit balance is too low|reached your specified .{0,20}usage limits|spend(ing)?[ _](limit|cap)", re.I
+)
 _SAYS_BAD_KEY = re.compile(r"API key not valid|pass a valid API key|API key expired", re.I)
 _SAYS_BAD_CALL = re.compile(r"error parsing tool call|failed to parse (tool call|input at pos)", re.I)
 _SAYS_UNSUPPORTED = re.compile(r"not supported|does not support|jinja", re.I)
@@ -76,6 +76,9 @@ def shown(text: str, endpoint: Endpoint) -> str:
 def classify(failure: ServerError, endpoint: Endpoint) -> OutlastError | Outage | CallRejected:
     layers = _layers(failure.body)
     codes = [str(layer[name]) for layer in layers for name in ("code", "type", "status") if layer.get(name)]
+    # Anthropic's `type` is coarse: a spending limit and a rate limit differ only here.
+    finer = (layer.get("details") for layer in layers)
+    codes += [str(each["error_code"]) for each in finer if isinstance(each, dict) and each.get("error_code")]
     messages = [layer.get("message") or layer.get("detail") for layer in layers]
     details = ": ".join(str(message) for message in messages if message) or str(failure.body or "no message")
     details, param = details[:10_000], layers[-1].get("param")
@@ -86,7 +89,7 @@ def classify(failure: ServerError, endpoint: Endpoint) -> OutlastError | Outage 
     if "tool_use_failed" in codes or _SAYS_BAD_CALL.search(details):
         written = well_formed(clip(str(layers[-1].get("failed_generation") or ""), 2000))
         return CallRejected(f"{words}\nYou wrote: {written}" if written else words)
-    if _NO_QUOTA.intersection(codes) or status == 402 or _SAYS_NO_QUOTA.search(details):
+    if _NO_QUOTA.intersection(codes) or status == 402 or _SAYS_NO_QUOTA.search(" ".join([details, *codes])):
         return OutlastError("no_quota", f"The model account is out of quota; add some and resume. {said}")
     if status == 401 or _SAYS_BAD_KEY.search(details):
         fix = f"check {endpoint.key_variable}" if endpoint.key_variable else "give the model an api_key_env"

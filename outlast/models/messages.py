@@ -6,7 +6,7 @@ from itertools import groupby
 
 from outlast.core.conversation import Image, Message, Reply, ToolCall, ToolResult
 from outlast.core.media import PDF, Media
-from outlast.models import wire
+from outlast.models import images, wire
 from outlast.models.base import Tokens
 from outlast.models.outgoing import Outgoing
 from outlast.models.servers import Quirk
@@ -19,6 +19,8 @@ _FEWER_TOKENS = 4096
 _THINKING = ("thinking", "redacted_thinking")
 _WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 """The one version that every Claude takes. Later ones also run code on the server."""
+_AFTER_THE_RESULT = "[The tool's result ends here. What follows is the user's next message.]"
+_IMAGE_TOO_LARGE = "The image here is too large to send, and could not be made smaller, so you cannot see it."
 _BLOCK_SIZE = 4
 """What a block adds to the output, in characters, beside its deltas."""
 
@@ -40,6 +42,7 @@ def fields(outgoing: Outgoing) -> Json:
     for is_reply, run in groupby(outgoing.messages, lambda message: message.role == "assistant"):
         blocks = [block for message in run for block in _blocks(message, outgoing.prefix)]
         messages.append({"role": "assistant" if is_reply else "user", "content": blocks})
+    _keep_searches_whole(messages, can_search=request.web_search)
     # Thinking counts towards the limit, which must exceed its budget.
     thinking = (options.get("thinking") or {}).get("budget_tokens") or 0
     usual = _FEWER_TOKENS if Quirk.SHORT_REPLIES in outgoing.quirks else MAX_TOKENS
@@ -49,6 +52,43 @@ def fields(outgoing: Outgoing) -> Json:
         "tools": tools or None,
         "messages": messages,
     }
+
+
+def _keep_searches_whole(messages: list[Json], *, can_search: bool) -> None:
+    """Claude may search and call a tool in one reply. The search then runs at the start of the next reply.
+
+    The server allows nothing but tool results between the two, and refuses either half without the other.
+    """
+    contents: list[list[Json]] = [*(message["content"] for message in messages), [], []]
+    begun: set[str] = set()
+    for index, message in enumerate(messages):
+        blocks = message["content"]
+        if message["role"] == "user" or not (begun or any(map(_search_id, blocks))):
+            continue
+        begun |= {block["id"] for block in blocks if block["type"] == "server_tool_use"}
+        ended = {block["tool_use_id"] for block in blocks if "tool_use_id" in block}
+        halves, begun = ended - begun, begun - ended  # A compaction may have taken the first half.
+        between, after = contents[index + 1 : index + 3]
+        is_interrupted = between and between[0]["type"] != "tool_result"
+        never_ran = after and begun.isdisjoint(map(_search_id, after))
+        if is_interrupted or never_ran or (between and not after and not can_search):
+            halves, begun = halves | begun, set()
+        elif begun and between:
+            messages[index + 1]["content"] = _as_results_only(between)
+        kept = [block for block in blocks if _search_id(block) not in halves]
+        message["content"] = kept or _text_block(wire.EMPTY_REPLY)
+
+
+def _search_id(block: Json) -> str | None:
+    """The id that a search and its result share. Only for the blocks of a reply."""
+    return block.get("id" if block["type"] == "server_tool_use" else "tool_use_id")
+
+
+def _as_results_only(blocks: list[Json]) -> list[Json]:
+    *results, last = (block for block in blocks if block["type"] == "tool_result")
+    if others := [block for block in blocks if block["type"] != "tool_result"]:
+        last = {**last, "content": [*last["content"], *_text_block(_AFTER_THE_RESULT), *others]}
+    return [*results, last]
 
 
 def _blocks(message: Message, prefix: str) -> list[Json]:
@@ -87,10 +127,15 @@ def _tool_result(result: ToolResult) -> Json:
 
 
 def _media_block(file: Image | Media) -> Json:
-    source = {"type": "base64", "media_type": file.media_type, "data": file.base64}
     if isinstance(file, Media) and file.media_type == PDF:
-        return {"type": "document", "title": file.name, "source": source}
-    return {"type": "image", "source": source}
+        return {"type": "document", "title": file.name, "source": _source(file)}
+    if image := images.fitted(file):
+        return {"type": "image", "source": _source(image)}
+    return _text_block(f"[{_IMAGE_TOO_LARGE}]")[0]
+
+
+def _source(file: Image | Media) -> Json:
+    return {"type": "base64", "media_type": file.media_type, "data": file.base64}
 
 
 class Reader(wire.Reader):

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
 
 DEFAULT_CONTEXT_WINDOW = 272_000
+COMPACT_AT = 0.8
+"""The share of the context window at which a conversation is compacted."""
 
 _CLOSED_MODEL = re.compile(r"gpt-(?!oss)|o\d|claude|gemini|grok")
 """Behind an unknown address these are still their maker's. An open model there may be free, and smaller."""
@@ -26,6 +29,8 @@ class Listing:
     """What is known of one model on one server."""
 
     context_window: int
+    compact_at: int
+    """The size of the conversation, in tokens, at which it is compacted."""
     own_prices: Prices | None
     entry: "tuple[Provider, ModelInfo] | None"
 
@@ -76,7 +81,14 @@ def listing_of(model: Model, settings: Settings) -> Listing:
     endpoint = locate(model, settings)
     entry = _look_up(endpoint.model, endpoint.address)
     window = model.context_window or (entry and entry[1].context_window) or DEFAULT_CONTEXT_WINDOW
-    return Listing(window, model.prices, entry)
+    # Past a tier, every token of a request costs more. A user who wants that sets `context_window`.
+    tiers = _tier_starts(entry[1]) if entry and not (model.context_window or model.prices) else []
+    return Listing(window, int(COMPACT_AT * min([window, *tiers])), model.prices, entry)
+
+
+def _tier_starts(info: "ModelInfo") -> list[int]:
+    price = info.get_prices(datetime.now(UTC)).input_mtok
+    return [tier.start for tier in getattr(price, "tiers", ())]
 
 
 @cache

@@ -27,7 +27,7 @@ class Quirk(StrEnum):
     SIGNED_CALLS = "signed_calls"
     """Each call needs a thought signature, also one that another model made."""
     REASONED_CALLS = "reasoned_calls"
-    """Each message with calls needs `reasoning_content`, also one that another model wrote."""
+    """Each reply needs `reasoning_content`, also one that another model wrote."""
     TOOLS_WITHOUT_REASONING = "tools_without_reasoning"
     SHORT_REPLIES = "short_replies"
     """Our default `max_tokens` is more than the model can write."""

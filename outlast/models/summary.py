@@ -2,6 +2,9 @@
 
 import re
 
+from outlast.core.conversation import ToolCall
+from outlast.core.text import clip
+
 INSTRUCTIONS = """\
 You keep notes for an AI agent whose conversation has grown too long. Your notes replace the record that you \
 are given, and the agent must be able to go on from them alone. Merge earlier notes with the record. Keep:
@@ -23,3 +26,8 @@ def split_heading(text: str) -> tuple[int, str]:
     """How many replies a message stands for, and its notes. A message that is no summary stands for none."""
     heading = _HEADING.match(text)
     return (int(heading[1]), text[heading.end() :]) if heading else (0, text)
+
+
+def about_call(call: ToolCall, said: str) -> str:
+    """What a person said of a call that the notes have replaced."""
+    return f"[To your earlier call {call.name} {clip(call.arguments, 2000)}, the reply was:]\n{said}"

@@ -14,6 +14,11 @@ _SAYS_UNKNOWN_FIELD = re.compile(
     r"(field|param|propert|argument|input|key)",
     re.IGNORECASE,
 )
+_SAYS_TOO_MANY_FILES = re.compile(
+    r"(too (many|much)|many-|(at most|maximum of|more than|up to) \d+|(number|maximum) of)[ \w]{0,12}"
+    r"(image|media|document|PDF|page)",
+    re.IGNORECASE,
+)
 _SAYS_OPAQUE = re.compile(r"encrypted|signature|thinking|reasoning|\bitem\b", re.IGNORECASE)
 
 
@@ -48,6 +53,11 @@ def guesses(refusal: RequestRefused, sent: Outgoing) -> Iterator[Workarounds]:
     if _SAYS_OPAQUE.search(refusal.details):
         yield plain
     with_media = [index for index, message in enumerate(messages) if media_of(message)]
+    if _SAYS_TOO_MANY_FILES.search(refusal.details):  # The model needs the newest ones most.
+        shown = [index for index in with_media if index not in known.hidden_media]
+        while len(shown) > 1:
+            shown = shown[len(shown) // 2 :]
+            yield _hiding(known, [index for index in with_media if index < shown[0]])
     last_reply = max((i for i, message in enumerate(messages) if message.role == "assistant"), default=0)
     yield _hiding(known, [index for index in with_media if index >= last_reply])
     yield plain

@@ -224,6 +224,12 @@ class MessagesAnswer(Answer):
 
     def _blocks(self) -> Iterator[tuple[Json, list[Json]]]:
         """Each block, with the deltas that make it up."""
+        last = self.request.body["messages"][-1]
+        if last["role"] == "assistant":  # The reply goes on with the search at which it paused.
+            yield (
+                {"type": "web_search_tool_result", "tool_use_id": last["content"][-1]["id"], "content": []},
+                [],
+            )
         if thought := self.turn.reasoning:
             signed = thinking_signature(self.request, self.request.body["messages"])
             yield (

@@ -5,10 +5,11 @@ import pytest
 
 from outlast.core.conversation import Image, Reply, ToolCall, ToolResult, UserMessage
 from outlast.core.errors import Outage
-from outlast.models.base import ContextOverflow
+from outlast.models.base import ContextOverflow, Tokens
 from outlast.models.budget import Budget, OverBudget
 from outlast.models.clipping import size
 from outlast.models.compaction import compact, worth_compacting
+from outlast.models.config import Model
 from outlast.testing import ScriptedModel, call, error, refuse, say
 from tests.models.support import PROMPT, ask, request, served_by, step, stored
 
@@ -202,3 +203,23 @@ async def test_each_refusal_shrinks_until_nothing_can(models, api):
     assert sizes == sorted(set(sizes), reverse=True)
     assert sizes[-1] < 3000
     assert {each.turn for each in server.requests if not each.is_compaction} == {50}
+
+
+async def test_what_people_said_is_the_last_to_be_summarised_or_clipped(models):
+    said = [UserMessage(text=f"Rule {n}. ".ljust(1000, "."), source="person") for n in range(10)]
+    pasted = UserMessage(text="x" * 60_000, source="person")
+    with ScriptedModel([], summary="Built it.") as server:
+        model = served_by(server, "chat", context_window=10_000)
+        assert (await compacted(models, model, [PROMPT, *said, *exchanges(25)]))[1:11] == said
+        assert (await compacted(models, model, [PROMPT, *said[:9], pasted, said[9], *exchanges(25)]))[
+            1:11
+        ] == said
+        long = UserMessage(text="x" * 30_000, source="person")
+        assert long in await compacted(models, model, [PROMPT, *exchanges(1, 100_000), long])
+
+
+def test_a_conversation_is_compacted_before_its_tokens_cost_more(models):
+    listing = models.listing(Model())
+    prices = [listing.cost(Tokens(input=count)) / count for count in (1000, listing.compact_at, 1_000_000)]
+    assert prices[0] == pytest.approx(prices[1]) and prices[2] > prices[1]
+    assert models.listing(Model(context_window=1_000_000)).compact_at == 800_000

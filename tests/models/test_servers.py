@@ -282,3 +282,14 @@ def test_web_search_is_refused_where_the_server_has_none(models, monkeypatch):
     monkeypatch.setenv("CEREBRAS_API_KEY", "key")
     with pytest.raises(OutlastError, match="no hosted search"):
         models.check(Model("m", base_url="https://api.cerebras.ai/v1"), web_search=True)
+
+
+@pytest.mark.parametrize(("streamed", "requests"), [("", 2), (None, 3)])
+async def test_reasoning_that_was_empty_goes_back_to_a_server_that_demands_it(models, streamed, requests):
+    piece = {"index": 0, "id": "c1", "function": {"name": "shell", "arguments": "{}"}}
+    with picky(
+        deepseek, events(chunk("tool_calls", reasoning_content=streamed, tool_calls=[piece]))
+    ) as server:
+        model = served_by(server, "chat")
+        await ask(models, model, await step(models, model, [PROMPT]))
+    assert len(server.bodies) == requests and server.bodies[-1]["messages"][2]["reasoning_content"] == ""

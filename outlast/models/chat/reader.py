@@ -175,7 +175,9 @@ class Reader(wire.Reader):
         return whole
 
     def reply(self, claim_id: ClaimId) -> Reply:
-        texts = wire.storable({name: "".join(parts) for name, parts in self._texts.items() if any(parts)})
+        texts = wire.storable({name: "".join(parts) for name, parts in self._texts.items()})
+        # A server may demand its reasoning back even when that is empty.
+        texts = {name: text for name, text in texts.items() if text or name.startswith("reasoning")}
         if "refusal" in texts:
             raise ServerError({"code": "refusal", "message": texts["refusal"]})
         message = {"content": None, **self._opaque, **texts, "role": "assistant"}

@@ -63,7 +63,8 @@ def _messages(outgoing: Outgoing) -> Iterator[Json]:
                 images.append({"type": "text", "text": f"An image from the result of {message.call_id}:"})
                 images.append({"type": "image_url", "image_url": {"url": wire.data_url(image)}})
         elif message.role == "assistant":
-            yield _own(message.items[0], dropped) if message.items else _rebuilt(message, outgoing.quirks)
+            reply = _own(message.items[0], dropped) if message.items else _rebuilt(message)
+            yield _with_demanded_fields(reply, outgoing.quirks)
         else:
             yield {"role": "user", "content": _content(message)}
     if images:
@@ -95,16 +96,21 @@ def _own(message: Json, dropped: frozenset[str]) -> Json:
     return kept
 
 
-def _rebuilt(reply: Reply, quirks: Collection[str]) -> Json:
+def _rebuilt(reply: Reply) -> Json:
     if not reply.calls:
         return {"content": reply.text or wire.EMPTY_REPLY, "role": "assistant"}
-    signature = {"extra_content": _NO_SIGNATURE} if Quirk.SIGNED_CALLS in quirks else {}
-    reasoning = {"reasoning_content": ""} if Quirk.REASONED_CALLS in quirks else {}
-    calls = [
-        {**signature, "function": wire.sendable(call), "id": call.id, "type": "function"}
-        for call in reply.calls
-    ]
-    return {"content": reply.text or None, **reasoning, "role": "assistant", "tool_calls": calls}
+    calls = [{"function": wire.sendable(call), "id": call.id, "type": "function"} for call in reply.calls]
+    return {"content": reply.text or None, "role": "assistant", "tool_calls": calls}
+
+
+def _with_demanded_fields(reply: Json, quirks: Collection[str]) -> Json:
+    """Stand-ins for what another model never wrote, or the server left out of its own reply."""
+    if Quirk.REASONED_CALLS in quirks:
+        reply = {"reasoning_content": "", **reply}
+    calls = reply.get("tool_calls")
+    if Quirk.SIGNED_CALLS in quirks and calls and not any("extra_content" in call for call in calls):
+        reply = {**reply, "tool_calls": [{"extra_content": _NO_SIGNATURE, **call} for call in calls]}
+    return reply
 
 
 def _alternating(messages: list[Json]) -> list[Json]:
