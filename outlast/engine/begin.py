@@ -23,6 +23,7 @@ from outlast.engine.first import (
 )
 from outlast.engine.runtime import Runtime
 from outlast.engine.session import Session
+from outlast.engine.steps.calls import call_of
 from outlast.engine.steps.handoff import add_manifest
 from outlast.engine.steps.messages import Closed, close_calls, unread
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
@@ -118,9 +119,15 @@ async def _resume(runtime: Runtime, ctx: StepContext, request: Request, start: B
         "usage_at_handoff": state.usage if state.usage_at_handoff or agent.name != state.agent else None,
         "turns_before": state.usage.turns if follows_up else state.turns_before,
     }
-    # An answer to a question is left for the call that asked it.
-    interrupts = any(message.interrupts or not message.reply_to for message in waiting)
+    interrupts = any(message.interrupts for message in waiting) or (bool(waiting) and _acts_next(ctx))
     return await _go_on(runtime, ctx, agent, interrupts, start.run, "resumed", raised)
+
+
+def _acts_next(ctx: StepContext) -> bool:
+    """Whether the next call would run something. One that only waits looks for messages itself."""
+    if not ctx.state.pending or ctx.state.agent not in ctx.app.agents:
+        return False
+    return not ctx.registry.waits(call_of(ctx, ctx.head.reply, ctx.state.pending[0]).name)
 
 
 def _upgraded(runtime: Runtime, ctx: StepContext, run: str) -> Checkpoint:

@@ -104,6 +104,9 @@ class Registry:
         """As against one that a server lists."""
         return name in self._tools
 
+    def waits(self, name: str) -> bool:
+        return name in self._tools and self._tools[name].waits
+
     async def has(self, name: str) -> bool:
         return self.is_own(name) or name in await self._all()
 
