@@ -139,6 +139,8 @@ def _write(path: str, content: str, secrets: Secrets) -> tuple[int, str]:
 def _edit(path: str, old: str, new: str, replace_all: bool, secrets: Secrets) -> int:
     if not old:
         raise Mistake("the text to replace is empty")
+    if old == new:
+        raise Mistake("the new text is the same as the old, so nothing would change")
     data = read_for_edit(path, adding=new)
     edited, count = _replace(data, old.encode(), new.encode(), replace_all)
     if not count:

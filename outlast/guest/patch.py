@@ -25,7 +25,7 @@ def run_as_command(arguments: Sequence[str]) -> int:
 
 def apply_patch(patch: str, directory: str, variables: dict[str, str], secrets: Secrets) -> tuple[bool, str]:
     """Whether it was applied, and what to tell the model."""
-    given = ""
+    given, notes = "", []
     try:
         files = parse(patch)
         with _Transaction() as transaction:
@@ -33,12 +33,13 @@ def apply_patch(patch: str, directory: str, variables: dict[str, str], secrets: 
                 given = file.path
                 paths = (resolve(path, directory, variables) for path in (file.path, file.new_path))
                 _apply(file, *paths, transaction=transaction, secrets=secrets)
+                notes += [f"Note: in {file.new_path}, {hunk.note}" for hunk in file.hunks if hunk.note]
             transaction.commit()
     except (OSError, ValueError) as error:
         where = f"{given[:500]}: " if given else ""
         return False, f"Error: the patch changed nothing. {where}{explain(error, given, directory)}"
     letters = {"Add": "A", "Delete": "D", "Update": "M"}
-    listing = "\n".join(f"{letters[file.action]} {file.new_path}" for file in files)
+    listing = "\n".join([*(f"{letters[file.action]} {file.new_path}" for file in files), *notes])
     return True, f"Success. Updated the following files:\n{listing}"
 
 
@@ -46,9 +47,11 @@ def _apply(file: FilePatch, path: str, new_path: str, *, transaction: _Transacti
     if file.action == "Delete":
         transaction.remove(path)
         return
+    if file.action == "Add" and os.path.lexists(path):
+        raise Mistake("it exists; use `*** Update File`, or delete it earlier in the patch to replace it")
     if file.new_path != file.path:
         transaction.move(path, new_path)
-    elif file.action == "Update" and not any(hunk.lines for hunk in file.hunks):
+    elif file.action == "Update" and all(hunk.side("+") == hunk.side("-") for hunk in file.hunks):
         raise Mistake("the patch has no change for it")
     if file.action == "Update" and not file.hunks:
         return
@@ -57,9 +60,9 @@ def _apply(file: FilePatch, path: str, new_path: str, *, transaction: _Transacti
     try:
         new = apply_hunks(old.decode(errors="surrogateescape"), file.hunks).encode(errors="surrogateescape")
     except NoMatch as missing:
-        lines = str(missing)
+        problem, lines = missing.args
         help = f"{lines[:2000]}\n{nearest_match(old, lines, secrets)}"
-        raise Mistake("these lines are not there, or not below the hunk before them", help) from None
+        raise Mistake(problem, help) from None
     check_masks(old, new, secrets)
     transaction.write(new_path, new)
 

@@ -16,6 +16,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 
 from .text_files import Mistake
 
@@ -25,6 +26,10 @@ if TYPE_CHECKING:
 
 BEGIN, END, END_OF_FILE, MOVE = "*** Begin Patch", "*** End Patch", "*** End of File", "*** Move to:"
 HEADER = re.compile(r"\*\*\* (Add|Delete|Update) File:(.*)")
+NOT_THERE = "these lines are not there, or not below the hunk before them"
+OTHER_INDENTATION = (
+    "these lines have another indentation in the file; give every line of the hunk its real one"
+)
 BOM = "\ufeff"
 # Models often type the ASCII look-alike of a dash, a quote or a space.
 LOOK_ALIKES = str.maketrans(
@@ -43,6 +48,7 @@ class Hunk:
         self.anchors: list[str] = []
         self.lines: list[str] = []  # Each begins with a space, `-` or `+`.
         self.at_end = False
+        self.note = ""  # What the model should check, once the hunk is applied.
 
     def side(self, without: str) -> list[str]:
         return [line[1:] for line in self.lines if line[0] != without]
@@ -79,7 +85,7 @@ class FilePatch:
 
 
 class NoMatch(Exception):
-    """Its argument is the text that a hunk expects and the file lacks."""
+    """Its arguments are the problem, and the text that a hunk expects and the file lacks."""
 
 
 def parse(patch: str) -> list[FilePatch]:
@@ -115,6 +121,7 @@ def apply_hunks(text: str, hunks: list[Hunk]) -> str:
     result, position = [bom], 0
     for hunk in hunks:
         start = _locate(hunk, bare, position)
+        _check_indentation(hunk, bare, start)
         result += lines[position:start]
         position = start
         for line in hunk.lines:
@@ -136,18 +143,53 @@ def _locate(hunk: Hunk, lines: list[str], start: int) -> int:
             places = (*range(after, len(lines)), *reversed(range(after)))
             found = next((at for at in places if anchor.strip() in lines[at]), None)
         if found is None:
-            raise NoMatch(anchor)
+            raise NoMatch(NOT_THERE, anchor)
         start, after = max(found, start), max(found + 1, after)
     while old := hunk.side(without="+"):
         last = len(lines) - len(old)
         # The anchor's line may be repeated as the first of the context.
         places = (*range(after, last + 1), *range(start, min(after, last + 1)))
         if (found := _find(old, lines, places[::-1] if hunk.at_end else places)) is not None:
+            if not (hunk.anchors or hunk.at_end):
+                _note_twin(hunk, lines, found)
             return found
         if hunk.lines[-1] != " ":
-            raise NoMatch("\n".join(old))
+            raise NoMatch(NOT_THERE, "\n".join(old))
         hunk.lines.pop()  # A blank line may only set the hunk apart from the next.
     return after if hunk.anchors and not hunk.at_end else len(lines)
+
+
+def _note_twin(hunk: Hunk, lines: list[str], found: int) -> None:
+    """The format takes the first place that fits, which may not be the one that the model meant."""
+    matched = lines[found : found + len(hunk.side(without="+"))]
+    with suppress(ValueError):
+        twin = lines.index(matched[0], found + 1)
+        while lines[twin : twin + len(matched)] != matched:
+            twin = lines.index(matched[0], twin + 1)
+        hunk.note = f"a hunk was applied at line {found + 1}, but its lines were also at line {twin + 1}."
+
+
+def _check_indentation(hunk: Hunk, lines: list[str], start: int) -> None:
+    """A hunk may be found in spite of its indentation, but its new lines are written as they are.
+
+    They are not shifted to fit: a model that leaves out the space before a context line has them right.
+    """
+    added = [line[1:] for line in hunk.lines if line[0] == "+" and line[1:].strip()]
+    old = [line for line in hunk.lines if line[0] != "+"]
+    pairs = [(given, real) for given, real in zip(old, lines[start : start + len(old)]) if real.strip()]
+    # The lines that are replaced say most about how the new ones are indented.
+    telling = [(given, real) for given, real in pairs if given[0] == "-"] or pairs
+    if added and any(_indentation(given[1:]) != _indentation(real) for given, real in telling):
+        raise NoMatch(OTHER_INDENTATION, "\n".join(hunk.side(without="+")))
+    if added and hunk.anchors and not (old or hunk.at_end):
+        real = _indentation(lines[start - 1])
+        is_too_shallow = len(_indentation(added[0])) < len(real) + lines[start - 1].rstrip().endswith(":")
+        if is_too_shallow and _indentation(hunk.anchors[-1]) != real:
+            raise NoMatch(OTHER_INDENTATION, hunk.anchors[-1])
+
+
+def _indentation(line: str) -> str:
+    return line[: len(line) - len(line.lstrip())].translate(LOOK_ALIKES)
 
 
 def _find(wanted: list[str], lines: list[str], places: Sequence[int]) -> int | None:

@@ -36,6 +36,8 @@ UPDATES = {
     "exact before loose": (b"  a\na \na\n", "@@\n-a\n+x", b"  a\na \nx\n"),
     "loose context is kept": (b"\ta \nb\n", "@@\n a\n-b\n+x", b"\ta \nx\n"),
     "blank between hunks": (b"a\nb\n\nc\n", "@@\n-a\n+x\n\n@@\n b\n\n-c\n+y\n", b"x\nb\n\ny\n"),
+    "removal without indentation": (b"a\n  b\nc\n", "@@\n-b", b"a\nc\n"),
+    "anchor without indentation": (b"  f:\n    a\n", "@@ f:\n+    b", b"  f:\n    b\n    a\n"),
     "look-alikes": ("it\u2019s\nb\n".encode(), "@@\n it's\n-b\n+x", "it\u2019s\nx\n".encode()),
 }
 
@@ -49,6 +51,33 @@ def test_update(tmp_path, before, hunks, after, newline):
     assert (tmp_path / "file").read_bytes() == after
 
 
+METHOD = b"class A:\n    def f(self):\n        x = 1\n        return x\n"
+
+
+@pytest.mark.parametrize(
+    "hunk",
+    [
+        "@@ def f(self):\n-x = 1\n+x = 2\n return x",
+        "@@\n def f(self):\n-    x = 1\n+    x = 2",
+        "@@\n-\t\tx = 1\n+\t\tx = 2",
+        "@@\n x = 1\n+x += 1",
+        "@@ def f(self):\n+    y = 0",
+    ],
+)
+def test_new_lines_that_would_be_indented_wrongly_are_refused(tmp_path, hunk):
+    (tmp_path / "a.py").write_bytes(METHOD)
+    ok, text = apply_patch(patch(f"*** Update File: a.py\n{hunk}"), str(tmp_path), {}, Secrets())
+    assert not ok and "another indentation" in text and "\t    " in text.partition("nearest match")[2]
+    assert (tmp_path / "a.py").read_bytes() == METHOD
+
+
+def test_the_model_is_told_if_a_hunk_fits_in_two_places(tmp_path):
+    (tmp_path / "a.py").write_bytes(TWINS)
+    change = patch("*** Update File: a.py\n-    return 1\n+    return 2")
+    first, second = (apply_patch(change, str(tmp_path), {}, Secrets())[1] for _ in range(2))
+    assert "applied at line 2, but its lines were also at line 5" in first and "Note" not in second
+
+
 GOOD = "*** Add File: d/new\n+n\n*** Delete File: b\n*** Update File: a\n*** Move to: e/moved\n@@\n-one\n+1\n"
 MISTAKES = {
     "*** Update File: c\n@@\n-three  x\n+3": "nearest match is at line 1",
@@ -59,6 +88,9 @@ MISTAKES = {
     "*** Add File: c/below\n+x": "Not a directory",
     "*** Update File: c\n*** Move to: d/new": "exists",
     "*** Update File: c": "no change",
+    "*** Update File: c\n@@\n three": "no change",
+    "*** Add File: c\n+3": "c: it exists",
+    "*** Add File: d/new\n+again": "d/new: it exists",
     "*** Add File: f\nno plus": "line 11 of the patch",
 }
 
