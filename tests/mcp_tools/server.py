@@ -1,4 +1,4 @@
-"""A real MCP server: `server.py DIRECTORY [PORT [sessions]]`.
+"""A real MCP server: `server.py DIRECTORY [PORT [sessions|sse]]`.
 
 It serves the tools in DIRECTORY/tools.json, two to a page, and notes each call in DIRECTORY/calls.
 """
@@ -12,9 +12,12 @@ import anyio
 import mcp_types as types
 import uvicorn
 from mcp.server import Server
+from mcp.server.sse import SseServerTransport
 from mcp.server.stdio import stdio_server
 from mcp.shared.exceptions import MCPError
+from starlette.applications import Starlette
 from starlette.responses import PlainTextResponse
+from starlette.routing import Mount, Route
 
 directory = Path(sys.argv[1])
 
@@ -60,8 +63,19 @@ async def serve_stdio():
         await server.run(read, write, server.create_initialization_options())
 
 
+def sse_app():
+    transport = SseServerTransport("/messages/")
+
+    async def stream(request):
+        async with transport.connect_sse(request.scope, request.receive, request._send) as (read, write):
+            await server.run(read, write, server.create_initialization_options())
+        return PlainTextResponse("")
+
+    return Starlette(routes=[Route("/mcp", stream), Mount("/messages/", transport.handle_post_message)])
+
+
 def serve_http(port, sessions):
-    app = server.streamable_http_app()
+    app = sse_app() if "sse" in sys.argv else server.streamable_http_app()
 
     async def guarded(scope, receive, send):
         if scope["type"] == "http":

@@ -82,6 +82,22 @@ async def test_rules_come_from_the_app_and_errors_hold_no_key(host, caplog):
         await MCPServer(f"{host.url}/nothing", headers=HEADERS).tools()
 
 
+@over("sse")
+async def test_a_server_that_has_only_sse_works_also_after_a_restart(host):
+    host.offer("echo")
+    server = host.client()
+    [echo] = await server.tools()
+    assert await echo(n=1) == 'echo got {"n": 1}'
+    await host.start()
+    assert await echo(n=2) == 'echo got {"n": 2}'
+
+    with pytest.raises(OutlastError, match="404; check its URL"):
+        await MCPServer(f"{host.url}/absent", headers=HEADERS).tools()
+    host.kill()
+    with pytest.raises(Outage, match="cannot be reached"):
+        await host.client().tools()
+
+
 @over("sessions")
 async def test_a_server_that_restarts_or_is_down(host):
     host.offer("echo")

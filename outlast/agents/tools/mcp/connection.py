@@ -14,6 +14,7 @@ import anyio
 import httpx2
 import mcp
 import mcp_types
+from mcp.client.sse import sse_client
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import MCPError, SessionNotFoundError
@@ -27,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 MAX_PAGES = 1000
 MAX_MESSAGE_BYTES = 64 * 2**20
+_MAY_HAVE_ONLY_SSE = (400, 404, 405)
+"""How a server of the older transport answers a POST to its address."""
 _NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 _NOT_A_TOOL_SERVER = (mcp_types.METHOD_NOT_FOUND, mcp_types.INVALID_REQUEST, mcp_types.PARSE_ERROR)
 # The SDK also uses these for a lost connection, a gateway's error and an answer that it cannot read.
@@ -174,7 +177,19 @@ class _Connection:
         return Outage("mcp_unreachable", f"{target} cannot be reached ({cause})")
 
     async def _own(self) -> None:
-        transport = self._stdio() if self._target.command else self._http()
+        try:
+            await self._hold(self._stdio() if self._target.command else self._http())
+            if not self._settled.is_set() and self._status in _MAY_HAVE_ONLY_SSE:
+                first = self._failure, self._status
+                await self._hold(self._sse())
+                if not self._settled.is_set() and self._status not in (401, 403):
+                    self._failure, self._status = first
+        finally:
+            self.usable, self._client = False, None
+            self._settled.set()
+
+    async def _hold(self, transport: Any) -> None:
+        """Connect, and stay connected until this connection is done or fails."""
         # A result that breaks its own schema is still the result of a call that ran.
         client = mcp.Client(transport, cache=None, validate_tool_results=False, message_handler=self._heard)
         try:
@@ -187,31 +202,33 @@ class _Connection:
             self._failure = error
             while isinstance(self._failure, BaseExceptionGroup):
                 self._failure = self._failure.exceptions[0]
-        finally:
-            self.usable, self._client = False, None
-            self._settled.set()
 
     async def _heard(self, message: object) -> None:
         if isinstance(message, mcp_types.ToolListChangedNotification):
             self._on_change()
 
-    @asynccontextmanager
-    async def _http(self) -> AsyncIterator[Any]:
+    def _http_client(self, method: str) -> httpx2.AsyncClient:
+        """It notes the status of requests with this method, which says why a server cannot be used."""
+
         async def sent(request: httpx2.Request) -> None:
-            if request.method == "POST":
+            if request.method == method:
                 self._status = 0
 
         async def answered(response: httpx2.Response) -> None:
-            if response.request.method == "POST":
+            if response.request.method == method:
                 self._status = response.status_code
 
+        return httpx2.AsyncClient(
+            headers=dict(self._target.headers),
+            timeout=httpx2.Timeout(self._target.timeout_s, read=None),
+            limits=httpx2.Limits(max_connections=None),
+            event_hooks={"request": [sent], "response": [answered]},
+        )
+
+    @asynccontextmanager
+    async def _http(self) -> AsyncIterator[Any]:
         async with (
-            httpx2.AsyncClient(
-                headers=dict(self._target.headers),
-                timeout=httpx2.Timeout(self._target.timeout_s, read=None),
-                limits=httpx2.Limits(max_connections=None),
-                event_hooks={"request": [sent], "response": [answered]},
-            ) as http,
+            self._http_client("POST") as http,
             streamable_http_client(
                 self._target.url,
                 http_client=http,
@@ -222,32 +239,50 @@ class _Connection:
             yield streams
 
     @asynccontextmanager
-    async def _stdio(self) -> AsyncIterator[Any]:
-        program, *arguments = self._target.command
-        parameters = mcp.StdioServerParameters(
-            command=program, args=arguments, env=dict(self._target.env), cwd=self._target.cwd
+    async def _sse(self) -> AsyncIterator[Any]:
+        transport = sse_client(
+            self._target.url,
+            httpx_client_factory=lambda *_, **__: self._http_client("GET"),
+            max_sse_event_size=MAX_MESSAGE_BYTES,
         )
+        async with transport as (read, write), self._until_it_ends(read) as relayed:
+            yield relayed, write
+
+    @asynccontextmanager
+    async def _until_it_ends(self, messages: Any) -> AsyncIterator[Any]:
+        """Retires the connection when they end. The SDK would only fail the next call, in doubt."""
         send, receive = anyio.create_memory_object_stream[Any]()
 
-        # The SDK shows that a process has ended only by failing the next call, which is then in doubt.
-        async def relay(messages: Any) -> None:
+        async def relay() -> None:
             with send:
                 async for message in messages:
                     await send.send(message)
                 self.retire()
 
+        with receive:
+            relaying = asyncio.create_task(relay())
+            try:
+                yield receive
+            finally:
+                relaying.cancel()
+                await asyncio.gather(relaying, return_exceptions=True)
+
+    @asynccontextmanager
+    async def _stdio(self) -> AsyncIterator[Any]:
+        program, *arguments = self._target.command
+        parameters = mcp.StdioServerParameters(
+            command=program, args=arguments, env=dict(self._target.env), cwd=self._target.cwd
+        )
         errors, errors_in = os.pipe()
         logging_errors = threading.Thread(target=self._log, args=(errors,), daemon=True)
         logging_errors.start()
         try:
-            with open(errors_in, "w") as log, receive:
-                async with stdio_client(parameters, log) as (read, write):
-                    relaying = asyncio.create_task(relay(read))
-                    try:
-                        yield receive, write
-                    finally:
-                        relaying.cancel()
-                        await asyncio.gather(relaying, return_exceptions=True)
+            with open(errors_in, "w") as log:
+                async with (
+                    stdio_client(parameters, log) as (read, write),
+                    self._until_it_ends(read) as relayed,
+                ):
+                    yield relayed, write
         finally:
             await asyncio.to_thread(logging_errors.join, 1)
 

@@ -56,7 +56,7 @@ class MCPServer:
     ) -> None:
         """
         Args:
-            server: A URL for streamable HTTP, or a command as a list for stdio.
+            server: A URL for streamable HTTP or SSE, or a command as a list for stdio.
             prefix: With "docs", the model sees the tool `search` as `docs_search`.
             allow: The only tools to offer.
             idempotent: Which tools may be run again. The server's own hints are never believed.
