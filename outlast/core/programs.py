@@ -26,6 +26,7 @@ PACKAGES = {
     "rg": ("ripgrep", "15.2.0"),
     "weed": ("seaweedfs", "4.18"),
     "temporal": ("temporalio-cli", "1.7.0"),
+    "uv": ("uv", "0.12.21"),
 }
 """Each program's conda-forge package and version."""
 

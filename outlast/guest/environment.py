@@ -12,7 +12,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .wire import Message
 
-DEFAULTS = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
+DEFAULTS = {
+    "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    "LANG": "C.UTF-8",
+    "PIP_BREAK_SYSTEM_PACKAGES": "1",  # Debian's pip would refuse even an install in the home.
+}
 UNATTENDED = {
     "TERM": "dumb",
     "PAGER": "cat",
@@ -26,6 +30,17 @@ UNATTENDED = {
     "PIP_NO_INPUT": "1",
     "PYTHONUNBUFFERED": "1",
 }
+# A global install goes to the home, which is writable and is kept for the task's next sandbox.
+INSTALL_ROOTS = {
+    "NPM_CONFIG_PREFIX": ".local",
+    "CARGO_INSTALL_ROOT": ".cargo",
+    "PNPM_HOME": ".local/share/pnpm",
+}
+HOME_PATH = (".local/bin", ".cargo/bin", ".local/share/pnpm", "go/bin", ".bun/bin", ".deno/bin")
+COREPACK_IN_HOME = (
+    'case $1 in enable | disable) verb=$1; shift; set -- "$verb" --install-directory ~/.local/bin "$@";; esac'
+)
+"""Corepack has no variable for this, and would write beside its own program."""
 CA_VARIABLES = (
     "SSL_CERT_FILE",
     "REQUESTS_CA_BUNDLE",
@@ -58,12 +73,15 @@ class Environment:
         taken = home in (self.top, *(os.path.join(self.top, name) for name in TEMPORARY))
         usable = _is_within(home, self.top) and not (taken or _is_within(home, workspace))
         self.home = home if usable and os.access(home, os.W_OK) else os.path.join(state_dir, "home")
+        self._programs = os.path.join(state_dir, "bin")
+        self._own_path = [*(os.path.join(self.home, each) for each in HOME_PATH), self._programs]
 
     def configure(self, settings: Message) -> None:
         os.makedirs(self.home, exist_ok=True)
         variables = {**DEFAULTS, **os.environ, **UNATTENDED, "HOME": self.home, "PWD": self.workspace}
         if settings["ca_certificates"]:
             variables.update(dict.fromkeys(CA_VARIABLES, self._trust(settings["ca_certificates"])))
+        self._prepare_for_installs(variables)
         for name, value in settings["variables"].items():
             variables[name] = _expand(value, {name: "", **variables})
         self.variables = variables
@@ -73,23 +91,35 @@ class Environment:
                 config.write(GIT_IDENTITY)
 
     def find(self, program: str) -> str | None:
+        """Not among those that commands have installed, so that none of them can replace the shell."""
         directories = f"{self.variables['PATH']}:{DEFAULTS['PATH']}".split(":")
-        paths = (os.path.join(self.workspace, directory, program) for directory in directories)
+        of_the_machine = (each for each in directories if each not in self._own_path)
+        paths = (os.path.join(self.workspace, directory, program) for directory in of_the_machine)
         return next((path for path in paths if os.access(path, os.X_OK)), None)
+
+    def _prepare_for_installs(self, variables: dict[str, str]) -> None:
+        for name, root in INSTALL_ROOTS.items():
+            variables.setdefault(name, os.path.join(self.home, root))
+        variables["PATH"] = ":".join([*self._own_path, variables["PATH"]])
+        for name in ("bin", "lib"):  # Corepack and npx fail if these are missing.
+            with suppress(OSError):
+                os.makedirs(os.path.join(self.home, ".local", name))
 
     def _provide_programs(self) -> None:
         """Models take for granted that `python` and `apply_patch` are commands."""
-        programs = os.path.join(self.state_dir, "bin")
-        python3 = None if self.find("python") else self.find("python3")
-        self.variables["PATH"] += f":{programs}"
-        command = " ".join(map(quote, [*self._guest_command, "apply_patch"]))
+        if self._programs not in self.variables["PATH"].split(":"):  # The agent has set a PATH of its own.
+            self.variables["PATH"] += f":{self._programs}"
+        scripts = {"apply_patch": "exec " + " ".join(map(quote, [*self._guest_command, "apply_patch"]))}
+        if corepack := self.find("corepack"):
+            scripts["corepack"] = f"{COREPACK_IN_HOME}\nexec {quote(corepack)}"
         with suppress(OSError):  # They are there already, or the disk is full.
-            os.makedirs(programs)
-            with open(os.path.join(programs, "apply_patch"), "x") as script:
-                script.write(f'#!/bin/sh\nexec {command} "$@"\n')
-                os.fchmod(script.fileno(), 0o755)
-            if python3:
-                os.symlink(python3, os.path.join(programs, "python"))
+            os.makedirs(self._programs)
+            for name, command in scripts.items():
+                with open(os.path.join(self._programs, name), "x") as script:
+                    script.write(f'#!/bin/sh\n{command} "$@"\n')
+                    os.fchmod(script.fileno(), 0o755)
+            if python3 := None if self.find("python") else self.find("python3"):
+                os.symlink(python3, os.path.join(self._programs, "python"))
 
     def _trust(self, certificates: str) -> str:
         system = b""

@@ -80,7 +80,7 @@ async def test_a_variable_can_extend_another(fresh):
     variables = {"V": "/tmp/v", "PATH": "${V}/bin:$PATH", "NEW": "src:$NEW", "PASSWORD": "pa$$word$x"}
     box = await fresh.load(variables=variables)
     path, *others = (await box.check("ls; printenv PATH NEW PASSWORD")).text.split()
-    assert path.startswith(f"/tmp/v/bin:{os.defpath}") and others == ["src:", "pa$$word$x"]
+    assert path.startswith("/tmp/v/bin:") and path.endswith(os.defpath) and others == ["src:", "pa$$word$x"]
 
 
 async def test_a_progress_bar_does_not_hide_a_warning(box):

@@ -10,7 +10,12 @@ from pathlib import Path
 
 from outlast.sandboxes.provider import WORKSPACE, SandboxSpec
 from outlast.sandboxes.providers.host import buckets
-from outlast.sandboxes.providers.host.toolchains import SYSTEM_PATH, Toolchains, find_toolchains
+from outlast.sandboxes.providers.host.toolchains import (
+    SYSTEM_PATH,
+    SYSTEM_SETTINGS,
+    Toolchains,
+    find_toolchains,
+)
 
 GUEST_STATE = "/run/outlast"
 RESOLVER = "10.0.2.3"
@@ -23,21 +28,6 @@ _SYSTEM_PYTHONS = ("/usr/local/bin/python3", "/usr/bin/python3")
 WRITABLE = {"workspace": WORKSPACE, "state": GUEST_STATE, "home": _HOME, "tmp": "/tmp", "var-tmp": "/var/tmp"}
 """Where each directory of the sandbox appears. All are on disk, so that filling one takes no memory."""
 
-# Only what toolchains need: much else in /etc, such as pip.conf or gitconfig, may hold a token.
-_ETC = (
-    *(
-        "alternatives",
-        "ld.so.cache",
-        "ld.so.conf",
-        "ld.so.conf.d",
-        "localtime",
-        "os-release",
-        "debian_version",
-    ),
-    *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "pki/tls/certs", "pki/tls/cert.pem", "pki/ca-trust"),
-    *("ca-certificates/extracted", "crypto-policies", "protocols", "services", "mime.types", "fonts"),
-    *("terminfo", "java", "java-*", "maven/m2.conf", "maven/logging", "python3*", "perl"),
-)
 _NO_TOOLCHAIN = ("/usr/src", "/usr/local/src", "/usr/etc", "/usr/local/etc", "/usr/local/var", "/usr/home")
 _TOOLCHAIN = re.compile(r"/usr(/local)?(/(s?bin|lib\w*|share|include))?|.*/(site|dist)-packages")
 
@@ -103,7 +93,7 @@ def _show_system(view: View, private: Sequence[Path]) -> None:
             view.arguments += ["--symlink", os.readlink(top), str(top)]
         elif top.exists():
             view.arguments += ["--ro-bind", str(top), str(top)]
-    for pattern in _ETC:
+    for pattern in SYSTEM_SETTINGS:
         for path in Path("/etc").glob(pattern):
             view.arguments += ["--ro-bind-try", str(path), str(path)]
     imported = [

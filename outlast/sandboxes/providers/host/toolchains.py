@@ -1,4 +1,4 @@
-"""The toolchains that the worker's user has installed outside /usr, which a local sandbox sees read-only.
+"""What a local sandbox sees outside /usr, read-only: the user's toolchains, and some of /etc.
 
 Only their own files are shown. The settings beside them, such as Cargo's credentials, are not.
 """
@@ -18,6 +18,24 @@ from outlast.core.errors import OutlastError
 logger = logging.getLogger(__name__)
 
 SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+SYSTEM_SETTINGS = (
+    # The system and its libraries
+    *("alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "os-release", "debian_version"),
+    *("localtime", "timezone", "locale.alias", "protocols", "services", "rpc", "netconfig", "shells"),
+    *("mime.types", "magic", "terminfo", "inputrc", "manpath.config", "xml", "sgml"),
+    # Certificates
+    *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "pki/tls/certs", "pki/tls/cert.pem", "pki/ca-trust"),
+    *("pki/java", "ca-certificates/extracted", "crypto-policies"),
+    # Languages
+    *("java", "java-*", "maven/m2.conf", "maven/logging", "python3*", "perl", "clang*", "dotnet", "mono"),
+    *("php/*/cli/conf.d", "php/*/mods-available", "php.d", "fpc*.cfg", "octave.conf", "clojure"),
+    *("R/Makeconf", "R/Renviron", "R/ldpaths", "R/repositories"),
+    # Browsers, documents and images
+    *("chromium.d", "chromium/master_preferences", "chromium/chromium.conf", "firefox-esr", "fonts"),
+    *("groff", "texmf", "ghostscript", "papersize", "libreoffice", "ImageMagick-*", "matplotlibrc"),
+    *("vim", "gdb", "X11/rgb.txt", "postgresql-common/createcluster.conf", "postgresql-common/user_clusters"),
+)
+"""What programs in /usr need of /etc. Much else there, such as pip.conf or gitconfig, may hold a token."""
 
 
 @dataclass
