@@ -54,8 +54,10 @@ bench-docs: $(INSTALLED) ## Write the latest benchmark results into docs/perform
 	$(BIN)/python -m benchmarks.publish
 
 # bracex is left free: its current release needs Python 3.11.5, and Debian 12 has 3.11.2.
+# cbor2 and cryptography are left free on Intel Macs, for which their current releases have no wheels.
 constraints: $(INSTALLED) ## Pin what is installed in .venv
-	$(BIN)/python -m pip list --format freeze $(addprefix --exclude=,outlast pip setuptools uv bracex) > constraints.txt
+	$(BIN)/python -m pip list --format freeze $(addprefix --exclude=,outlast pip setuptools uv bracex) \
+		| sed -E '/^(cbor2|cryptography)==/s/$$/; sys_platform != "darwin" or platform_machine != "x86_64"/' > constraints.txt
 	@touch $(RUNTIME) $(INSTALLED)
 
 $(RUNTIME): constraints.txt | $(BIN)/pip

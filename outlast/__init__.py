@@ -1,10 +1,16 @@
 """Durable AI agent tasks: the conversation and the files are committed together at every step."""
 
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
 if sys.platform == "win32":  # Or the first sign would be a missing `fcntl`.
     sys.exit("Outlast needs Linux or macOS. On Windows, run it in WSL 2: `wsl --install`.")
+
+# In a clone, `workflows`, `activities`, `starter.py` and `worker.py` are links to the top level. Where git
+# could make no links, as on Windows, those modules are looked for at the top level itself.
+if not os.path.isdir(os.path.join(__path__[0], "workflows")):
+    __path__.insert(0, os.path.dirname(__path__[0]))
 
 if TYPE_CHECKING:
     from outlast.agents.agent import Agent as Agent

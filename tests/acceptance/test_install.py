@@ -4,16 +4,17 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import venv
 import zipfile
 from pathlib import Path
 
 import pytest
+import temporalio
 
 from tests.cli.support import AtTerminal, processes_in
 
 ROOT = Path(__file__).parents[2]
+DEPENDENCIES = str(Path(temporalio.__file__).parents[1])
 pytestmark = pytest.mark.timeout(600)
 
 
@@ -57,7 +58,7 @@ def install(requirement, directory, *, dependencies=False):
     pip("--python", python, "install", *([] if dependencies else ["--no-deps"]), requirement)
     if not dependencies:
         [packages] = directory.glob("lib/*/site-packages")
-        (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+        (packages / "dependencies.pth").write_text(DEPENDENCIES)
     location = run(python, "-c", "import outlast.workflows as w; print(w.__file__)", cwd=directory).stdout
     assert Path(location).is_relative_to(directory)
     return directory / "bin" / "outlast"
@@ -120,6 +121,39 @@ async def test_from_a_git_url_at_a_terminal(repository, project, tmp_path):
         await terminal.shows("so it is not published")
         await terminal.shows("files are exactly right")
         assert await terminal.exit_code() == 0
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("way", ["wheel", "editable", "sdist"])
+def test_from_a_clone_without_symlinks(repository, tmp_path, way):
+    clone = source = tmp_path / "clone"
+    run("git", "clone", "--config", "core.symlinks=false", repository, clone)
+    assert (clone / "outlast/starter.py").read_text() == "../starter.py"
+    if way == "sdist":
+        run(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, clone)
+        [source] = tmp_path.glob("*.tar.gz")
+    venv.create(directory := tmp_path / "venv", symlinks=True)
+    python = directory / "bin" / "python"
+    pip("--python", python, "install", "--no-deps", *(["--editable"] if way == "editable" else []), source)
+    [packages] = directory.glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(DEPENDENCIES)
+
+    assert "approve" in run(directory / "bin" / "outlast", "--help", cwd=directory).stdout
+    where = "import outlast.worker, outlast.workflows.task as task; print(task.__file__)"
+    location = run(python, "-c", where, cwd=directory).stdout
+    assert Path(location).is_relative_to(clone if way == "editable" else directory)
+    assert "Serve agents" in run(python, "worker.py", "--help", cwd=clone).stdout
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize(
+    "platform", ["x86_64-apple-darwin", "aarch64-apple-darwin", "aarch64-manylinux_2_28"]
+)
+def test_every_pinned_dependency_has_a_wheel_for(platform, tmp_path):
+    """Without one, installing needs a compiler, and for `cryptography` Rust too."""
+    pip("install", "--target", tmp_path, "uv")
+    options = ["--python-platform", platform, "--only-binary", ":all:", "--constraint", "constraints.txt"]
+    run(tmp_path / "bin/uv", "pip", "compile", "pyproject.toml", "--extra", "anthropic", *options, cwd=ROOT)
 
 
 @pytest.mark.slow
