@@ -81,7 +81,7 @@ async def run(rig: Rig) -> Result:
     place = {"OUTLAST_HOME": str(settings.home), "OUTLAST_STORE": settings.store_url}
     rig.cleanup.enter_context(patch.dict(os.environ, place, OUTLAST_TASK_QUEUE=outlast.queue))
     serve = [sys.executable, "starter.py", "serve", "--port", str(port)]
-    await rig.start(serve, ready="#token=", OUTLAST_TOKENS=f"bench:{token}")
+    await rig.start(serve, ready="Desk", OUTLAST_TOKENS=f"bench:{token}")
     headers = {"Authorization": f"Bearer {token}"}
     async with httpx2.AsyncClient(
         base_url=f"http://{HOST}:{port}/api/", headers=headers, timeout=600

@@ -37,9 +37,9 @@ class _Server(uvicorn.Server):
 async def serve(
     client: Client, *, host: str = "127.0.0.1", port: int = 8765, announce: Callable[[str], object] = print
 ) -> None:
-    """Serve until cancelled. Once it listens, `announce` gets the link that signs a browser in.
+    """Serve until cancelled. Once it listens, `announce` gets its link.
 
-    Port 0 takes any free one.
+    That link signs a browser in, unless `OUTLAST_TOKENS` names the tokens. Port 0 takes any free one.
     """
     settings = WebSettings.load()
     tokens = AccessTokens.load(
@@ -57,8 +57,9 @@ async def serve(
     )
     server = _Server(config)
     with _listen(host, port) as listener, reserving_desk(client.settings.home, listener.getsockname()[1]):
-        # In the fragment, which a browser sends to no server, so that no log can hold it.
-        announce(f"http://{_reachable(host)}:{listener.getsockname()[1]}/#token={quote(tokens.own, safe='')}")
+        # The token goes in the fragment, which a browser sends to no server.
+        sign_in = f"#token={quote(tokens.own, safe='')}" if tokens.own else ""
+        announce(f"http://{_reachable(host)}:{listener.getsockname()[1]}/{sign_in}")
         serving = asyncio.create_task(server.serve([listener]))
         try:
             await asyncio.shield(serving)

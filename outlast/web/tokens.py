@@ -14,7 +14,7 @@ from outlast.core.errors import OutlastError
 from outlast.web.roles import ROLES, Role
 
 OWNER = "owner"
-"""The name of the home's own token."""
+"""The name of the home's own token, which exists only where no tokens are named."""
 TOKEN_FILE = "web-token"
 MIN_LENGTH = 24
 MIN_DISTINCT = 8
@@ -25,20 +25,18 @@ _FIX = "make one with `openssl rand -hex 24`"
 
 
 class AccessTokens:
-    def __init__(self, by_name: dict[str, str], roles: dict[str, Role]) -> None:
+    def __init__(self, by_name: dict[str, str], roles: dict[str, Role], own: str | None = None) -> None:
         self._by_name, self._roles = by_name, roles
+        self.own = own
+        """The home's own token, which is the only one that may be printed."""
 
     @classmethod
     def load(cls, home: Path, named: str = "") -> "AccessTokens":
-        others, roles = _parse(named)
+        by_name, roles = _parse(named)
+        if by_name:
+            return cls(by_name, roles)
         own = _own_token(home / TOKEN_FILE)
-        if own in others.values():
-            raise OutlastError("bad_setting", f"OUTLAST_TOKENS repeats the home's own token; {_FIX}")
-        return cls({OWNER: own, **others}, {OWNER: "all", **roles})
-
-    @property
-    def own(self) -> str:
-        return self._by_name[OWNER]
+        return cls({OWNER: own}, {OWNER: "all"}, own)
 
     def name_of(self, token: str) -> str | None:
         return _match(token, self._by_name)
@@ -90,8 +88,6 @@ def _parse(setting: str) -> tuple[dict[str, str], dict[str, Role]]:
             problem = f"has an unknown role; give one of {', '.join(ROLES)}"
         elif not _is_strong(token):
             problem = f"needs a token of {MIN_LENGTH} or more random letters and digits; {_FIX}"
-        elif name == OWNER:
-            problem = f"is named {OWNER!r}, as the home's own token is; give it another name"
         elif name in tokens or token in tokens.values():
             problem = "repeats an earlier name or token; give each person their own"
         else:

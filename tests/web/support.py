@@ -9,7 +9,8 @@ from outlast.web import serve
 
 OPS, LEAD = "ops-0123456789abcdefghijklmn", "lead-0123456789abcdefghijklm"
 READER, JUDGE = "reader-0123456789abcdefghijk", "judge+0123456789/abcdefghij="
-NAMED_TOKENS = f"ops:{OPS}, lead:{LEAD}, reader:{READER}:read, judge:{JUDGE}:decide"
+OWNER = "owner-0123456789abcdefghijkl"
+NAMED_TOKENS = f"owner:{OWNER}, ops:{OPS}, lead:{LEAD}, reader:{READER}:read, judge:{JUDGE}:decide"
 MARKUP = "<img src=x onerror=alert(1)><b id=injected>bold"
 
 
@@ -59,8 +60,10 @@ class Desk:
         link = asyncio.get_running_loop().create_future()
         self.serving = asyncio.create_task(serve(Client(), port=port, announce=link.set_result))
         await asyncio.wait([link, self.serving], return_when=asyncio.FIRST_COMPLETED)
-        self.link = link.result() if link.done() else self.serving.result()
-        self.url, self.token = self.link.split("/#token=")
+        announced = link.result() if link.done() else self.serving.result()
+        self.url, _, fragment = announced.rpartition("/")
+        self.token = fragment.removeprefix("#token=") or OWNER
+        self.link = f"{self.url}/#token={self.token}"
         self.port = urlsplit(self.url).port
 
     async def stop(self):

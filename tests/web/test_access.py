@@ -1,9 +1,11 @@
 """Tokens, other sites, limits, and the server's own start and stop."""
 
 import asyncio
+import re
 import signal
 import stat
 
+import httpx
 import pytest
 
 from outlast import Client, OutlastError
@@ -101,6 +103,21 @@ def test_a_pass_ends_with_its_time_or_its_token(home):
     assert tokens.holder_of("9" + given, "api") is None
 
 
+async def test_with_named_tokens_there_is_no_other_and_none_is_announced(home, monkeypatch):
+    earlier = AccessTokens.load(home).own
+    monkeypatch.setenv("OUTLAST_TOKENS", f"ops:{OPS}")
+    link = asyncio.get_running_loop().create_future()
+    serving = asyncio.create_task(serve(Client(), port=0, announce=link.set_result))
+    try:
+        assert re.fullmatch(r"http://127\.0\.0\.1:\d+/", await link)
+        async with httpx.AsyncClient(base_url=await link, trust_env=False) as http:
+            assert (await http.get("/openapi.json", headers=bearer(earlier))).status_code == 401
+            assert (await http.get("/openapi.json", headers=bearer(OPS))).status_code == 200
+    finally:
+        serving.cancel()
+        await asyncio.gather(serving, return_exceptions=True)
+
+
 def test_the_own_token_is_private_and_lasts(home):
     token = AccessTokens.load(home).own
     assert stat.S_IMODE((home / TOKEN_FILE).stat().st_mode) == 0o600
@@ -118,7 +135,6 @@ def test_the_own_token_is_private_and_lasts(home):
         OPS,
         f":{OPS}",
         f"{OPS}:a",
-        f"owner:{OPS}",
         f"a:{OPS},b:{OPS}",
         f"a:{OPS} x",
         f"a:{OPS}:admin",
