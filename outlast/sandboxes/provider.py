@@ -54,6 +54,13 @@ class SandboxSpec:
     def is_open(self) -> bool:
         return self.policy is not None and self.policy.is_open
 
+    @property
+    def disk_bytes(self) -> int:
+        """How much the sandbox's files may take. The checkpoint that it starts with always fits."""
+        if self.config.disk_mb:
+            return max(self.config.disk_mb * 2**20, self.restored_bytes)
+        return self.restored_bytes + 10 * 2**30
+
 
 @dataclass(frozen=True)
 class Listed:

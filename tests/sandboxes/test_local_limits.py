@@ -1,4 +1,4 @@
-"""A local sandbox can neither fill the machine's disk nor run for ever. Every writer here has a bound."""
+"""A sandbox can neither fill the machine's disk nor run for ever. Every writer here has a bound."""
 
 import pytest
 
@@ -8,8 +8,6 @@ from tests.sandboxes import worker
 from tests.sandboxes.harness import on
 from tests.sandboxes.test_local import have_ended, needs_root, processes_of
 from tests.support.waiting import until_async
-
-pytestmark = on("local")
 
 # 600 MB at most, slowly enough to be caught on a busy machine.
 WRITER = """
@@ -23,6 +21,7 @@ print("wrote it all")
 """
 
 
+@on("local", "docker")
 async def test_a_command_that_fills_the_disk_is_stopped_and_all_else_goes_on(fleet):
     box = await fleet.start(disk_mb=30)
     await box.output("(while :; do date >> /tmp/server.log; sleep 0.02; done) >/dev/null & echo $! > server")
@@ -41,6 +40,7 @@ async def test_a_command_that_fills_the_disk_is_stopped_and_all_else_goes_on(fle
     assert await box.output("head -c 20000000 /dev/zero > /tmp/fits; sleep 0.1; echo fits") == "fits"
 
 
+@on("local")
 async def test_the_disk_limit_needs_no_root(fleet):
     needs_root()
     box, script = fleet.plan(disk_mb=30), WRITER.format(then="")
@@ -48,6 +48,7 @@ async def test_the_disk_limit_needs_no_root(fleet):
     assert "over its disk limit" in process.communicate()[0]
 
 
+@on("local")
 async def test_a_small_disk_is_not_filled_whatever_the_limit(fleet, home):
     needs_root()
     small_disk = [
@@ -63,6 +64,7 @@ async def test_a_small_disk_is_not_filled_whatever_the_limit(fleet, home):
     assert "over its disk limit" in output and "No space left" not in output
 
 
+@on("local")
 async def test_a_sandbox_whose_worker_is_gone_for_good_ends_by_itself(fleet, home, monkeypatch):
     monkeypatch.setattr(local.LocalProvider, "_abandoned_after_s", 3)
     box = await fleet.start()

@@ -49,10 +49,6 @@ class DockerProvider(Provider):
     def validate(self, config: Sandbox) -> None:
         if config.gpu:
             raise OutlastError("bad_sandbox", "the docker sandbox cannot have a GPU: use modal")
-        if config.disk_mb:
-            raise OutlastError(
-                "bad_sandbox", "the docker sandbox cannot have `disk_mb`: limit the engine's disk"
-            )
 
     def validate_policy(self, config: Sandbox, policy: Policy) -> None:
         Proxy.validate(policy)

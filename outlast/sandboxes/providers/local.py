@@ -40,7 +40,6 @@ _SOCKET = "guest.sock"
 _NEEDED = [_SOCKET, *bubblewrap.WRITABLE]
 _OWN_PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 _NOBODY = 65534
-_DISK_BYTES = 10 * 2**30
 _ABANDONED_AFTER_S = 3600
 _USE_DOCKER = "set OUTLAST_SANDBOX=docker"
 # Holds the guest back until the supervisor has set its limits and its network.
@@ -161,7 +160,7 @@ def _refuse_what_cannot_be_held(config: Sandbox) -> None:
 def _plan_jail(
     view: bubblewrap.View, spec: SandboxSpec, listen_fd: int, user: int | None, abandoned_after_s: float
 ) -> Jail:
-    config, restored = spec.config, spec.restored_bytes
+    config = spec.config
     bwrap = programs.find("bwrap").resolve()
     libraries = bwrap.parent.parent / "lib"  # conda-forge's build loads libcap from there
     guest = serve_command(
@@ -179,7 +178,7 @@ def _plan_jail(
         "sources": [*view.sources, str(bwrap), *([str(libraries)] if libraries.exists() else [])],
         "user": user,
         "memory_bytes": config.memory_mb * 2**20,
-        "disk_bytes": max(config.disk_mb * 2**20, restored) if config.disk_mb else _DISK_BYTES + restored,
+        "disk_bytes": spec.disk_bytes,
         "writable": list(bubblewrap.WRITABLE),
         "disk_mark": f"state/{DISK_LIMIT_MARK}",
         "max_processes": config.max_processes,

@@ -12,9 +12,10 @@ from docker.errors import APIError, ImageNotFound, NotFound
 from docker.types import Mount
 
 from outlast.core.errors import Outage, OutlastError
+from outlast.guest.wire import DISK_LIMIT_MARK
 from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.provider import WORKSPACE, SandboxSpec
-from outlast.sandboxes.providers.host import buckets, firewall
+from outlast.sandboxes.providers.host import buckets, firewall, limits
 from outlast.sandboxes.providers.host.direct_route import firewall_rules
 
 PYTHON = "python3"
@@ -24,7 +25,6 @@ NETWORK = "outlast"
 _HOME = "/home/agent"
 _CONFLICT = 409
 
-_REAP_ORPHANS = "import signal\nsignal.signal(signal.SIGCHLD, signal.SIG_IGN)\nwhile True: signal.pause()"
 _DESCRIBE = (
     "import sys; print(sys.version_info >= (3, 8), open('/proc/self/mounts').read().count(' fuse.rclone '))"
 )
@@ -39,7 +39,7 @@ def build(
         api.create_container(
             image,
             name=name,
-            entrypoint=[PYTHON, "-I", "-S", "-c", _REAP_ORPHANS],
+            entrypoint=_first_process(spec),
             user=f"{USER}:{USER}",
             hostname="sandbox",
             environment={"HOME": _HOME},
@@ -55,6 +55,12 @@ def build(
     _start(api, name, image, len(spec.mounts))
     if spec.policy and spec.is_open:
         _add_firewall(api, name, image, labels, spec.policy)
+
+
+def _first_process(spec: SandboxSpec) -> list[str]:
+    source, mark = Path(limits.__file__).read_text(), f"{GUEST_STATE}/{DISK_LIMIT_MARK}"
+    writable = [WORKSPACE, _HOME, GUEST_STATE, "/tmp", "/var/tmp"]
+    return [PYTHON, "-I", "-S", "-c", source, str(spec.disk_bytes), mark, *writable]
 
 
 def _fetch(api: APIClient, image: str) -> None:

@@ -1,16 +1,18 @@
 """Holds a local sandbox to its memory and its disk space, without root, cgroups or quotas: by watching it.
 
 Processes are found and signalled through the sandbox's own /proc, which shows no others.
+
+Docker has no disk limit on most file systems. So this file's source also runs as the first process of each
+container, and must work alone on Python 3.8.
 """
 
 from __future__ import annotations
 
 import os
 import stat
+import sys
 import time
 from contextlib import suppress
-
-from . import linux
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ SLACK_BYTES = 16 * 2**20
 """What a sandbox that is over its limit may still write, so that it can clean up."""
 RUNAWAY_BYTES = 4 * 2**30
 FASTEST_BYTES_A_SECOND = 4 * 2**30
-SHORTEST_ROUND_S = 0.02
+SHORTEST_ROUND_S, LONGEST_ROUND_S = 0.02, 0.5
 WRITTEN = (b"wchar:", b"write_bytes:")  # The first misses writes through a mapping, the second a tmpfs.
 
 
@@ -61,6 +63,8 @@ class Processes:
             yield from (status for _, status in _listing(f"{self._proc}/{pid}/fd", follow_symlinks=True))
 
     def kill(self, pid: str) -> None:
+        from . import linux  # A container has only this one file.
+
         with suppress(OSError):
             process = os.open(f"{self._proc}/{pid}", os.O_RDONLY)
             linux.send_signal(process, linux.SIGKILL)
@@ -70,6 +74,23 @@ class Processes:
         with suppress(OSError):
             return list(filter(str.isdigit, os.listdir(self._proc)))
         return []
+
+
+class ContainerProcesses(Processes):
+    """A container's processes, as its first one sees them, without those that are Outlast's own."""
+
+    def kill(self, pid: str) -> None:
+        with suppress(OSError):
+            os.kill(int(pid), 9)
+
+    def _ids(self) -> list[str]:
+        return [pid for pid in super()._ids() if not self._is_ours(pid)]
+
+    def _is_ours(self, pid: str) -> bool:
+        """Whether it is the guest, or was started from outside, as a relay is. Those have no parent here."""
+        with suppress(OSError), open(f"{self._proc}/{pid}/status", "rb") as status:
+            return any(line in (b"Name:\toutlast-guest\n", b"PPid:\t0\n") for line in status)
+        return False
 
 
 def hold_memory(processes: Processes, limit: int) -> None:
@@ -174,3 +195,19 @@ def _listing(directory: str, follow_symlinks: bool) -> Iterator[tuple[str, os.st
         for entry in entries:
             with suppress(OSError):
                 yield entry.path, entry.stat(follow_symlinks=follow_symlinks)
+
+
+def _keep_container(limit: str, mark: str, *directories: str) -> None:
+    """Reaps orphans and holds the disk limit. The container ends when this returns."""
+    import signal
+
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    # The first process of a container gets only the signals that it handles, and Python handles this one.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    disk = DiskLimit(ContainerProcesses("/proc"), list(directories), int(limit), mark)
+    while disk.hold():
+        time.sleep(min(disk.safe_wait_s(), LONGEST_ROUND_S))
+
+
+if __name__ == "__main__":
+    _keep_container(*sys.argv[1:])
