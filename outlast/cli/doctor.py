@@ -23,6 +23,7 @@ from outlast.core.queues import project_queue
 if TYPE_CHECKING:
     from outlast.agents.agent import Agent
     from outlast.agents.app import App
+    from outlast.storage.checkpoints.manifest import StoredMount
 
 _MARKS = {"ok": ("✓", "green"), "failed": ("✗", "red"), "skipped": ("-", "dim")}
 
@@ -55,6 +56,19 @@ async def doctor(app: AppSource = None, as_json: options.Json = False) -> None:
     if as_json:
         result_json(findings)
     raise typer.Exit(Exit.FAILED if any(finding.outcome == "failed" for finding in findings) else Exit.OK)
+
+
+def _mounts_of(agent: "Agent") -> "tuple[StoredMount, ...]":
+    """Those of its manifest, and those that it lets a task ask for."""
+    from outlast.manifests import Mount
+    from outlast.manifests.mounts import stored_mount
+
+    own = agent.manifest.entries.items() if agent.manifest else ()
+    granted = (
+        (f"mountable-{number}", Mount(each) if isinstance(each, str) else each)
+        for number, each in enumerate(agent.mountable)
+    )
+    return tuple(stored_mount(path, entry) for path, entry in [*own, *granted] if isinstance(entry, Mount))
 
 
 class _Examination:
@@ -118,6 +132,9 @@ class _Examination:
                         f"{store.url} ignores If-None-Match, which checkpoints need; use R2, S3 or MinIO"
                     )
                     raise OutlastError("bad_store", message)
+                if key not in (found.key for found in store.list("doctor/")):
+                    message = f"{store.url} does not list what was written to it; check AWS_ENDPOINT_URL"
+                    raise OutlastError("bad_store", message)
             finally:
                 store.delete([key])
 
@@ -134,7 +151,8 @@ class _Examination:
         providers = Providers(self._settings, "doctor", (agent.sandbox_config for agent in agents))
         for provider in validated_providers(providers, agents):
             await provider.check()
-        for agent in {profile_of(agent, self._settings): agent for agent in reversed(agents)}.values():
+        kinds = {(profile_of(agent, self._settings), _mounts_of(agent)): agent for agent in reversed(agents)}
+        for agent in kinds.values():
             try:
                 await self._run_a_command(agent)
             except Error as error:
@@ -142,16 +160,18 @@ class _Examination:
         return ", ".join(sorted(providers.opened))
 
     async def _run_a_command(self, agent: "Agent") -> None:
-        """In the agent's own sandbox, but without its `setup`, which needs a task's files."""
+        """In the agent's sandbox, with its mounts, but without its `setup`, which needs a task's files."""
         from outlast.engine.sandboxes.profile import environment_of
+        from outlast.manifests.mounts import bucket_mounts
         from outlast.temporal.identity import deployment_id
         from outlast.testing.fleet import Fleet
 
         environment_of(agent, self._settings, ())  # Reads its certificates.
         # The same for every run, so that each one removes what a killed one left.
         deployment = deployment_id(str(self._settings.home), "", "doctor")
+        mounts = await asyncio.to_thread(bucket_mounts, _mounts_of(agent), self._client.store)
         async with aclosing(Fleet(agent.sandbox_config, deployment)) as fleet:
-            outcome = await (await fleet.start()).run("true")
+            outcome = await (await fleet.start(mounts=mounts)).run("true")
         if not outcome.ok:
             raise OutlastError("bad_sandbox", f"its sandbox cannot run a command: {outcome.text}")
 

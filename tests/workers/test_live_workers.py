@@ -66,3 +66,28 @@ async def test_doctor_tries_each_agents_own_sandbox(deployment):
 
     assert sandbox["outcome"] == "failed" and sandbox["detail"].startswith("Agent 'starved'")
     assert deployment.sandboxes() == []
+
+
+@pytest.mark.parametrize("option", ["manifest=Manifest({'data': Mount(URL)})", "mountable=[URL]"])
+async def test_doctor_tries_an_agents_mounts(deployment, s3_url, option):
+    deployment.script([])
+    app = deployment.write_app(f"""
+        from outlast import Agent, Manifest, Mount
+        URL = "s3://no-such-bucket/data"
+        plain, reader = Agent("plain"), Agent("reader", {option})
+    """)
+
+    sandbox = (await findings(app, code=1))["sandbox"]
+
+    assert sandbox["outcome"] == "failed" and sandbox["detail"].startswith("Agent 'reader'")
+    assert "mount" in sandbox["detail"] and deployment.sandboxes() == []
+
+
+async def test_doctor_refuses_an_endpoint_that_ends_in_the_bucket(deployment, s3_url, minio):
+    deployment.script([])
+    deployment.configure(store=s3_url)
+    deployment.setenv(AWS_ENDPOINT_URL=f"{minio.endpoint}/{s3_url.split('/')[2]}/")
+
+    store = (await findings(code=1))["store"]
+
+    assert store["outcome"] == "failed" and "must not end in a bucket" in store["detail"]

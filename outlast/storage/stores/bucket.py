@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 import boto3
 from botocore import exceptions
@@ -59,7 +60,14 @@ class Bucket(ABC):
             self.session = boto3.Session(keys[0], keys[1]) if keys else boto3.Session()
             self.region: str | None = region or self.session.region_name
             self.client = self._connect(endpoint)
-            if self.client.meta.endpoint_url.rstrip("/").endswith(".r2.cloudflarestorage.com"):
+            address = urlsplit(self.client.meta.endpoint_url)
+            is_r2 = (address.hostname or "").endswith(".r2.cloudflarestorage.com")
+            last = address.path.rstrip("/").rpartition("/")[2]
+            if last == name or (is_r2 and last):
+                # Cloudflare shows a bucket's address in this form. With it, objects can be written and read,
+                # under the wrong keys, but no listing finds them.
+                raise ValueError(f"the endpoint's address must not end in a bucket: leave out /{last}")
+            if is_r2:
                 # R2 refuses the names of AWS regions, which a profile or variable meant for AWS may set.
                 self.region = "auto"
                 self.client = self._connect(endpoint)
