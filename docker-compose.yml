@@ -126,6 +126,11 @@ services:
     environment:
       <<: *store-key
       WEED_MASTER_VOLUME_GROWTH_COPY_1: "1"
+      # The gateway also has a gRPC port, which takes new access keys from anyone and cannot be turned off.
+      # These make that port require TLS and give it no certificate, so that it serves nobody.
+      WEED_GRPC_S3_CERT: /dev/null
+      WEED_GRPC_S3_KEY: /dev/null
+      WEED_GRPC_CA: /dev/null
     ports: ["127.0.0.1:8333:8333"]
     volumes: ["s3:/data"]
     healthcheck:
@@ -155,8 +160,8 @@ services:
       OPENAI_BASE_URL: ${OPENAI_BASE_URL:-https://api.openai.com/v1}
       OUTLAST_MODEL: ${OUTLAST_MODEL:-}
       OUTLAST_SANDBOX: local
-      # No sandbox may be given these: it could approve its own calls there.
-      OUTLAST_RESERVED_HOSTS: temporal,temporal-ui,desk
+      # No sandbox may be given these hosts: it could approve its own calls there, or change its checkpoints.
+      OUTLAST_RESERVED_HOSTS: temporal,temporal-ui,desk,s3
       OUTLAST_METRICS_ADDRESS: 0.0.0.0:9464
     volumes: ["${OUTLAST_APP_DIR:-./examples}:/app:ro"]
     # What bubblewrap needs to make each sandbox's namespaces. There is no Docker socket and no capability.

@@ -24,14 +24,23 @@ FILLED_IN = {
 }
 
 
-def config(**variables):
-    """`docker-compose config` in a copy of the project, with .env.example filled in as given."""
+def env_file(**variables):
+    """.env.example, filled in as given."""
     text = (ROOT / ".env.example").read_text()
     for name, value in variables.items():
         text, count = re.subn(f"(?m)^#?{name}=.*", f"{name}={value}", text)
         assert count == 1, f".env.example lacks {name}"
+    return text
+
+
+def temporal_settings():
+    return dict(re.findall(r"(?m)^([\w.]+):\n  - value: (.*)", (ROOT / "deploy/temporal.yaml").read_text()))
+
+
+def config(**variables):
+    """`docker-compose config` in a copy of the project."""
     with tempfile.TemporaryDirectory() as project:
-        Path(project, ".env").write_text(text)
+        Path(project, ".env").write_text(env_file(**variables))
         shutil.copy(ROOT / "docker-compose.yml", project)
         command = [programs.find("docker-compose"), "config", "--format", "json"]
         return subprocess.run(command, cwd=project, env={"HOME": project}, capture_output=True, text=True)
@@ -86,13 +95,14 @@ class Service:
 def s3_server(directory):
     """The version of SeaweedFS that the file names, with its bucket. Gives the swaps that reach it."""
     port, version = free_port(), services()["s3"]["image"].rpartition(":")[2]
-    swaps = {"s3:8333": f"127.0.0.1:{port}", "8333": str(port)}
+    swaps = {"s3:8333": f"127.0.0.1:{port}", "18333": str(free_port()), "8333": str(port)}
     assert programs.PACKAGES["weed"] == ("seaweedfs", version)
     weed = programs.find("weed")
     server = Service(services()["s3"], {**swaps, "/data": str(directory)}, directory)
     # In a container it has its inner ports to itself.
     inner = [f"{part}.port{grpc}" for part in ("master", "volume", "filer") for grpc in ("", ".grpc")]
-    server.command = [weed, *server.command, *(f"-{name}={free_port()}" for name in [*inner, "s3.port.grpc"])]
+    server.command = [weed, *server.command, *(f"-{name}={free_port()}" for name in inner)]
+    server.command.append(f"-s3.port.grpc={swaps['18333']}")
     with server.up():
         Service(services()["s3-bucket"], swaps, directory).run()
         yield swaps

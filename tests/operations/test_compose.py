@@ -2,9 +2,12 @@
 
 import asyncio
 import re
+import socket
+import ssl
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
+from itertools import pairwise
 
 import httpx2
 import pytest
@@ -12,8 +15,9 @@ import pytest
 from outlast.client.maintenance import check, gc
 from outlast.core.errors import OutlastError
 from outlast.storage.stores import open_store
+from outlast.temporal import embedded
 from outlast.testing import call, say
-from tests.operations.compose import FILLED_IN, Service, config, s3_server, services
+from tests.operations.compose import FILLED_IN, Service, config, s3_server, services, temporal_settings
 from tests.stores import test_contract
 from tests.support.deployment import ROOT
 from tests.support.servers import free_port
@@ -77,6 +81,27 @@ def test_the_store_asks_for_its_key(store, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another")
     with pytest.raises(OutlastError, match="refused"):
         open_store(store.url).get("outlast.json")
+
+
+def test_the_stores_grpc_port_serves_nobody_and_no_sandbox_may_be_given_the_store(s3):
+    address, tls = ("127.0.0.1", int(s3["18333"])), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    tls.set_alpn_protocols(["h2"])
+    with socket.create_connection(address, timeout=30) as plain, suppress(ConnectionResetError):
+        plain.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        assert plain.recv(100) == b"", "a gRPC server answers with its settings"
+    with socket.create_connection(address, timeout=1) as connection, pytest.raises(OSError):
+        tls.wrap_socket(connection)
+
+    reserved = services()["worker"]["environment"]["OUTLAST_RESERVED_HOSTS"].split(",")
+    on_its_network = {name for name, service in services().items() if "default" in service["networks"]}
+    assert set(reserved) == on_its_network - JOBS - {"worker"}
+
+
+def test_temporal_has_the_embedded_servers_settings_and_fairness(tmp_path):
+    command = embedded.command(tmp_path / "temporal.db", 1, 2)
+    tuned = dict(value.split("=") for flag, value in pairwise(command) if flag == "--dynamic-config-value")
+    assert temporal_settings() == tuned | {"matching.enableFairness": "true"}
 
 
 @pytest.mark.parametrize("unset", sorted(FILLED_IN.keys() - {"OPENAI_API_KEY"}))
