@@ -5,6 +5,7 @@ ROWS = (
     "pairs",
     "crash",
     "start",
+    "attach",
     "distance",
     "edits",
     "transfer",

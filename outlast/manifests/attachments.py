@@ -33,22 +33,21 @@ class MountedAttachment:
         self.size = 0
         self.objects: dict[str, Path | None] = {prefix: None}
         """The file for each key, or None for the marker that keeps an empty folder."""
-        for change, local in self.source.files():
-            if change.path == at:
+        for path, kind, size in sorted(self.source.listing()):
+            local = self.source.paths[path].local
+            if path == at:
                 continue
-            key = prefix + change.path.removeprefix(f"{at}/")
-            if change.kind not in ("file", "dir"):
-                raise invalid(
-                    f"{shown(local)} is a {change.kind}, which a mount cannot hold. Copy it instead."
-                )
+            key = prefix + path.removeprefix(f"{at}/")
+            if kind not in ("file", "dir"):
+                raise invalid(f"{shown(local)} is a {kind}, which a mount cannot hold. Copy it instead.")
             if key != well_formed(key) or len(key.encode()) >= MAX_KEY_BYTES:
                 raise invalid(f"{shown(local)} has a name that a bucket cannot hold. Copy it instead.")
             self.objects.pop(key.rpartition("/")[0] + "/", None)
-            if change.kind == "dir":
+            if kind == "dir":
                 self.objects[f"{key}/"] = None
             else:
                 self.objects[key] = Path(local)
-                self.size += change.size
+                self.size += size
 
     def upload(self, sent: Callable[[int], None]) -> None:
         from outlast.manifests.s3 import S3Bucket

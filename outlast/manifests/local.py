@@ -2,29 +2,27 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
+from stat import S_IFMT, S_IRUSR, S_ISREG
 from typing import NamedTuple
 
+from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
 from outlast.manifests.entries import Local
-from outlast.manifests.git.repository import OBJECT_FILE
 from outlast.manifests.paths import invalid, join, listed, matches, missing, shown
 from outlast.manifests.selection import SECRETS_FILE, Selection
-from outlast.storage.snapshots.changes import Change
-from outlast.storage.snapshots.disk import read_tree
+from outlast.storage.snapshots.changes import Change, Kind
+from outlast.storage.snapshots.disk import KINDS, read_path
 from outlast.storage.stores.base import Store
 
 MANY = 4
 
 
-class _Part(NamedTuple):
-    """A tree on disk, and where it goes in the workspace."""
-
-    root: Path
-    at: str
-    only: Callable[[str], object] | None = None
+class OnDisk(NamedTuple):
+    local: str
+    stat: os.stat_result
 
 
 class LocalSource:
@@ -40,37 +38,46 @@ class LocalSource:
             raise invalid(
                 f"{shown(entry.path)} is where Outlast keeps its own data. Attach another directory."
             )
+        self._user = os.geteuid()
         self.left_out: list[str] = []
         self.lfs_pointers: list[str] = []
         self.state = ""
         """What the model is told of a checkout's uncommitted work."""
-        self._parts = [_Part(self.root, at)]
+        self.paths: dict[str, OnDisk] = {}
+        """By path in the workspace."""
+        self._add(at, str(self.root))
         if self.root.is_dir():
             include = [path for pattern in entry.include for path in self._find(os.fspath(pattern))]
             options = {"trusted": entry.trusted, "folder_gets_git": folder_gets_git}
             self._select(Selection(self.root, scratch, include=include, private=private, **options))
+        elif not self.root.is_file():
+            raise OutlastError(
+                "bad_file", f"Cannot read {shown(entry.path)}: it is neither a file nor a directory."
+            )
 
-    def read(self) -> Iterator[Change]:
-        return (change for change, _ in self._walk())
+    def listing(self) -> Iterator[tuple[str, Kind, int]]:
+        for path, (_, found) in self.paths.items():
+            kind = KINDS[S_IFMT(found.st_mode)]
+            yield path, kind, found.st_size if kind == "file" else 0
 
-    def listing(self) -> Iterator[Change]:
-        return (change for change, _ in self.files())
+    def read(self, without: Container[str] = ()) -> Iterator[Change]:
+        # In the order of a walk, so that each pack of small files can be stored as soon as it is full.
+        for path in sorted((path for path in self.paths if path not in without), key=lambda p: p.split("/")):
+            if change := read_path(self.paths[path].local, path, self._at):
+                yield change
 
-    def files(self) -> Iterator[tuple[Change, str]]:
-        """The listing, with each path's place on disk."""
-        for change, part in self._walk():
-            local = f"{part.root}/{change.path.removeprefix(part.at).lstrip('/')}".rstrip("/")
-            if change.kind == "file" and not os.access(local, os.R_OK):
+    def _add(self, path: str, local: str) -> None:
+        try:
+            found = os.lstat(local)
+        except OSError as error:
+            raise missing(f"Cannot attach {shown(local)}: {error.strerror}.") from None
+        if S_ISREG(found.st_mode):
+            is_own = found.st_uid == self._user and found.st_mode & S_IRUSR
+            if not (is_own or os.access(local, os.R_OK)):
                 raise missing(f"Cannot attach {shown(local)}: Permission denied.")
-            yield change, local
-
-    def _walk(self) -> Iterator[tuple[Change, _Part]]:
-        seen: set[str] = set()  # Two object directories may hold the same file.
-        for part in self._parts:
-            for change in read_tree(part.root, part.at, only=part.only):
-                if change.path not in seen:
-                    seen.add(change.path)
-                    yield change, part
+        elif S_IFMT(found.st_mode) not in KINDS:  # A socket or a device.
+            return
+        self.paths[path] = OnDisk(local, found)
 
     def _find(self, pattern: str) -> list[str]:
         if found := matches(self.root, pattern):
@@ -79,11 +86,17 @@ class LocalSource:
 
     def _select(self, selection: Selection) -> None:
         in_workspace = partial(join, self._at)
-        self._parts = [_Part(self.root, self._at, selection.chosen.__contains__)]
+        prefix, root = self._at and f"{self._at}/", str(self.root).rstrip("/")
+        for path in sorted(selection.chosen):
+            self._add(prefix + selection.spelled(path), f"{root}/{path}")
         for path, git_dir in selection.make_git_dirs().items():
-            self._parts.append(_Part(git_dir.path, in_workspace(path)))
-            for objects in filter(Path.is_dir, git_dir.object_dirs):
-                self._parts.append(_Part(objects, in_workspace(join(path, "objects")), OBJECT_FILE.fullmatch))
+            at = prefix + selection.spelled(path)
+            for own in (git_dir.path, *git_dir.path.rglob("*")):
+                self._add(posixpath.normpath(join(at, str(own.relative_to(git_dir.path)))), str(own))
+            for name, file in git_dir.borrowed.items():
+                if (folder := join(at, f"objects/{posixpath.dirname(name)}")) not in self.paths:
+                    self._add(folder, str(file.parent))
+                self._add(join(at, f"objects/{name}"), str(file))
         self.left_out = [*map(in_workspace, selection.left_out)]
         self.lfs_pointers = [*map(in_workspace, selection.lfs_pointers)]
         if selection.uncommitted is not None:

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import NamedTuple, Protocol
 
 from outlast.manifests.paths import clash, invalid, is_plain, join, missing, parents, shown
-from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
+from outlast.storage.snapshots.changes import CHUNK_BYTES, Change, Kind
 
 READ_AHEAD = 16
 """How many small objects are fetched at once."""
@@ -66,8 +66,9 @@ class ObjectSource:
             if self.objects.setdefault(path, what) != what:
                 raise clash(path, f"is both a file and a folder in {self.label}")
 
-    def listing(self) -> Iterator[Change]:
-        return (_change(path, listed) for path, listed in self.objects.items())
+    def listing(self) -> Iterator[tuple[str, Kind, int]]:
+        for path, listed in self.objects.items():
+            yield (path, "file", listed.size) if listed else (path, "dir", 0)
 
     def read(self) -> Iterator[Change]:
         ahead: deque[tuple[str, ListedObject | None, Future[bytes] | None]] = deque()

@@ -4,12 +4,15 @@ A worker resolves its agent's manifest. A starter resolves the task's, with its 
 store, so what reaches a worker from outside is only ever a `Resolved`, which `combine` does not trust.
 """
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from posixpath import basename, dirname
 from tempfile import TemporaryDirectory
 
+from outlast.core.error_kinds import CORRUPT_OBJECT
+from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
 from outlast.core.text import well_formed
 from outlast.manifests.attachments import MountedAttachment
@@ -19,9 +22,10 @@ from outlast.manifests.manifest import Manifest, is_mounted
 from outlast.manifests.mounts import bucket_mounts, check_allowed, check_apart_from_store, stored_mount
 from outlast.manifests.outline import outline
 from outlast.manifests.paths import clash, invalid, missing, parents, shown, split_s3_folder, within
+from outlast.manifests.reuse import LastAttachment
 from outlast.manifests.sources import Source, open_source
 from outlast.storage.checkpoints.manifest import Resolved, StoredMount
-from outlast.storage.snapshots import Change, Snapshot, Snapshots
+from outlast.storage.snapshots import Change, Entry, Snapshot, Snapshots
 from outlast.storage.stores.base import Store
 
 __all__ = [
@@ -48,6 +52,12 @@ def resolve(
     sources: dict[str, Source] = {}
     attachments: list[MountedAttachment] = []
     mounts: list[StoredMount] = []
+    roots = [
+        (at, os.path.realpath(entry.path))
+        for at, entry in manifest.entries.items()
+        if isinstance(entry, Local)
+    ]
+    last = LastAttachment(Settings.load().home, snapshots, roots) if roots else None
     with TemporaryDirectory(prefix="outlast-manifest-") as scratch:
         # Local paths first: a slip in one should not wait for a clone.
         ordered = sorted(manifest.entries.items(), key=lambda item: not isinstance(item[1], Local))
@@ -64,8 +74,7 @@ def resolve(
         _check_room(mounts, kinds)
 
         meter.begin(size + sum(attachment.size for attachment in attachments))
-        changes = (change for at in sorted(sources) for change in sources[at].read() if change.path)
-        snapshot = snapshots.extend(task, Snapshot(), map(meter.watch, changes))
+        snapshot = _store(task, snapshots, sources, last, meter)
         for attachment in attachments:
             attachment.upload(meter.add)
     local = {at: source for at, source in sources.items() if isinstance(source, LocalSource)}
@@ -137,6 +146,34 @@ def describe(resolved: Resolved, snapshots: Snapshots) -> str:
     return "\n".join([tree, *resolved.notices])
 
 
+def _store(
+    task: str,
+    snapshots: Snapshots,
+    sources: Mapping[str, Source],
+    last: LastAttachment | None,
+    meter: "_Meter",
+) -> Snapshot:
+    def store(unchanged: Mapping[str, Entry]) -> Snapshot:
+        meter.done = sum(entry.size for entry in unchanged.values())
+        ordered = (sources[at] for at in sorted(sources))
+        streams = (each.read(unchanged) if isinstance(each, LocalSource) else each.read() for each in ordered)
+        changes = (meter.watch(change) for stream in streams for change in stream if change.path)
+        return snapshots.create(task, changes, unchanged)
+
+    if last is None:
+        return store({})
+    local = (source for source in sources.values() if isinstance(source, LocalSource))
+    files = {path: found.stat for source in local for path, found in source.paths.items()}
+    try:
+        snapshot = store(last.unchanged(files))
+    except OutlastError as error:
+        if error.kind != CORRUPT_OBJECT:
+            raise
+        snapshot = store({})  # `gc` has just removed the last attachment's content.
+    last.remember(snapshot, files)
+    return snapshot
+
+
 def _is_nested(at: str, manifest: Manifest) -> bool:
     above = (manifest.entries.get(parent) for parent in ["", *parents(at)])
     return any(entry and not isinstance(entry, Dir) for entry in above)
@@ -155,6 +192,7 @@ def _open_mount(at: str, entry: Mount, task: str, store: Store) -> StoredMount:
 def _survey(sources: Mapping[str, Source]) -> tuple[dict[str, str], int]:
     """The kind of every path and the bytes in all. Two sources may share directories and nothing else."""
     settings = Settings.load()
+    max_files, max_bytes = settings.max_files, settings.max_workspace_bytes
     kinds: dict[str, str] = {"": "dir"}
     size = 0
 
@@ -166,10 +204,10 @@ def _survey(sources: Mapping[str, Source]) -> tuple[dict[str, str], int]:
     for at, source in sources.items():
         for parent in parents(at):
             claim(parent, "dir")
-        for change in source.listing():
-            claim(change.path, change.kind)
-            size += change.size
-            if len(kinds) - 1 > settings.max_files or size > settings.max_workspace_bytes:
+        for path, kind, own_size in source.listing():
+            claim(path, kind)
+            size += own_size
+            if len(kinds) - 1 > max_files or size > max_bytes:
                 raise invalid(
                     f"With {shown(at)} the workspace has more than {settings.max_files:,} paths "
                     f"(OUTLAST_MAX_FILES) or {settings.max_workspace_bytes:,} bytes "

@@ -5,14 +5,17 @@ A checkout comes as git sees it. Secrets files and virtual environments stay beh
 
 import os
 import re
-from collections.abc import Collection, Iterable
+import unicodedata
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
 
 from outlast.manifests.git.checkout import Checkout, GitDirectory
 from outlast.manifests.git.repository import LocalRepository, is_git_dir
-from outlast.manifests.paths import join, missing, parents, shown, within
+from outlast.manifests.instructions import copy_enclosing
+from outlast.manifests.paths import join, missing, parents, shown
 
 SECRETS_FILE = re.compile(
     r"\.env(?!.*\.(example|sample|template|dist|defaults)$)([._-].*)?|.+\.env|\.envrc|\.git-credentials",
@@ -27,6 +30,10 @@ class _GitView:
 
     tracked: set[str]
     untracked: set[str]
+    fold: Callable[[str], str]
+    """Gives all the spellings of a path that are one file on this disk the same form."""
+    by_folded: dict[str, str]
+    """The tracked paths by that form. Empty on a disk where each spelling is a file of its own."""
 
     def has(self, path: str) -> bool:
         return path in self.tracked or path in self.untracked
@@ -59,6 +66,8 @@ class Selection:
         self.uncommitted: list[str] | None = None
         """Known if the root is a checkout of this machine's user."""
 
+        self._names_in_index: dict[str, str] = {}
+        """For the paths whose last name the disk spells in another way than git's index."""
         self._bare: dict[str, GitDirectory] = {}
         self._checkouts: dict[str, Checkout] = {}
         """Those that get a `.git`."""
@@ -70,13 +79,21 @@ class Selection:
         if trusted and (top := self._checkouts.get("")):
             self.uncommitted = [*top.modified(), *sorted(top.untracked & self.chosen)]
 
+    def spelled(self, path: str) -> str:
+        """A chosen path as git's index spells it, which is how it lies in the workspace."""
+        if not (self._names_in_index and path):
+            return path
+        parent, _, name = path.rpartition("/")
+        return join(self.spelled(parent), self._names_in_index.get(path, name))
+
     def make_git_dirs(self) -> dict[str, GitDirectory]:
         """What stands in the place of each `.git` and bare repository. Call it once."""
         git_dirs = dict(self._bare)
         for directory, checkout in self._checkouts.items():
-            own = [self.root / path for path in self.left_out if within(path, directory)]
-            has_secrets = any(SECRETS_FILE.fullmatch(path.name) for path in own)
-            git_dirs[join(directory, ".git")] = checkout.for_sandbox(own, has_secrets)
+            git_dirs[join(directory, ".git")] = git_dir = checkout.for_sandbox()
+            if checkout.root != checkout.top:
+                folder = str(checkout.root.relative_to(checkout.top))
+                copy_enclosing(checkout.top, folder, git_dir.path, partial(_without_secrets, checkout))
         return git_dirs
 
     def _walk(self, view: _GitView | None) -> None:
@@ -93,6 +110,8 @@ class Selection:
                 path, is_dir = join(directory, name), child.is_dir(follow_symlinks=False)
                 if child.path in self._private:
                     continue
+                if view and view.by_folded and path not in view.tracked:
+                    self._match_spelling(path, children, view)
                 named = whole or path in self._included
                 stays = not named and (excluded or _stays_behind(path, child, view))
                 if stays and path not in self._above_included:
@@ -101,6 +120,14 @@ class Selection:
                 self.chosen.add(path)
                 if is_dir:
                     pending.append((path, view, named, stays))
+
+    def _match_spelling(self, path: str, siblings: Collection[str], view: _GitView) -> None:
+        """Takes the path for a tracked one that differs only in spelling, unless that one is there too."""
+        if tracked := view.by_folded.get(view.fold(path)):
+            name = tracked.rpartition("/")[2]
+            if name == path.rpartition("/")[2] or name not in siblings:
+                view.tracked.add(path)
+                self._names_in_index[path] = name
 
     def _enter_repository(self, directory: str, names: Iterable[str], outer: _GitView | None) -> _GitView:
         local = self.root / directory
@@ -130,7 +157,12 @@ class Selection:
             _with_parents(join(directory, name) for name in names)
             for names in (checkout.tracked, checkout.untracked)
         )
-        return _GitView(tracked, untracked)
+
+        def fold(path: str) -> str:
+            return unicodedata.normalize("NFC", path.lower() if checkout.ignores_case else path)
+
+        folds = checkout.ignores_case or checkout.precomposes
+        return _GitView(tracked, untracked, fold, {fold(path): path for path in tracked} if folds else {})
 
     def _add_bare(self, directory: str, view: _GitView | None) -> bool:
         """False unless it is a bare repository. One that is tracked is a test's data, and comes as it is."""
@@ -139,13 +171,16 @@ class Selection:
             return False
         if not (is_git_dir(local) and (repository := LocalRepository.open(local, self._boundary))):
             return False
-        self._bare[directory] = GitDirectory.copy_of(repository, self._new_scratch(), repository.config())
-        self._bare[directory].seal(("core.bare", "true"))
+        self._bare[directory] = copy = GitDirectory.copy_of(
+            repository, self._new_scratch(), repository.config()
+        )
+        copy.keep_only_reachable(copy.git(copy.path, copy.path))
+        copy.seal(("core.bare", "true"))
         return True
 
     def _list(self, directory: str) -> dict[str, os.DirEntry[str]]:
         try:
-            with os.scandir(self.root / directory) as children:
+            with os.scandir(os.path.join(self.root, directory).removesuffix("/") or "/") as children:
                 return {child.name: child for child in children}
         except OSError as error:
             raise missing(f"Cannot attach {shown(self.root / directory)}: {error.strerror}.") from None
@@ -163,7 +198,11 @@ def _stays_behind(path: str, found: os.DirEntry[str], view: _GitView | None) -> 
     if view and path not in view.untracked:
         # Git lists no empty directory, ignored or not, and there is nothing in one to keep back.
         return not os.access(found.path, os.R_OK) or bool(os.listdir(found.path))
-    return any(os.path.lexists(f"{found.path}/{marker}") for marker in ENVIRONMENT_MARKERS)
+    return any(os.access(f"{found.path}/{marker}", os.F_OK) for marker in ENVIRONMENT_MARKERS)
+
+
+def _without_secrets(checkout: Checkout, paths: list[str]) -> list[str]:
+    return [path for path in checkout.visible(paths) if not SECRETS_FILE.fullmatch(os.path.basename(path))]
 
 
 def _with_parents(paths: Iterable[str]) -> set[str]:

@@ -13,13 +13,13 @@ from outlast.manifests.git.clone import clone
 from outlast.manifests.local import LocalSource
 from outlast.manifests.objects import ObjectSource
 from outlast.manifests.paths import invalid, shown, split_s3
-from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
+from outlast.storage.snapshots.changes import CHUNK_BYTES, Change, Kind
 from outlast.storage.stores.base import Store
 
 
 class Source(Protocol):
-    def listing(self) -> Iterator[Change]:
-        """The changes, whose content is not to be read."""
+    def listing(self) -> Iterator[tuple[str, Kind, int]]:
+        """Each path, with its kind and its size."""
 
     def read(self) -> Iterator[Change]: ...
 
@@ -62,4 +62,5 @@ class Inline:
     def read(self) -> Iterator[Change]:
         yield self.change
 
-    listing = read
+    def listing(self) -> Iterator[tuple[str, Kind, int]]:
+        yield self.change.path, self.change.kind, self.change.size

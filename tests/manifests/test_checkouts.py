@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from outlast.agents.project import Briefing
 from outlast.core.errors import OutlastError
 from outlast.manifests import File, Git, Local, Manifest
 from outlast.manifests.git.config import without_login
@@ -100,12 +101,76 @@ def test_a_checkout_comes_as_git_sees_it(attach, tmp_path, user):
         "git add -f .env; git commit -qm x; git reset -q HEAD~; git gc -q",
         "git add -f .env; git reset -q; echo DEBUG=1 >> .env",
         "git stash -qa; git stash apply -q; echo DEBUG=1 >> .env",
+        "git stash -qa",
+        "git stash -qa; git gc -q",
+        "git add -f .env; git reset -q; rm .env",
+        "git add -f .env; git gc -q; git reset -q; rm .env",
+        "mv .env notes; git add notes; git commit -qm x; git gc -q; git reset -q --hard HEAD~",
     ],
 )
 def test_a_secret_that_was_added_by_mistake_is_not_among_the_objects(attach, tmp_path, slip):
     repo = repository(tmp_path / "repo", {".gitignore": ".env"})
     sh(repo, f"echo {KEY} > .env; {slip}; echo 1 > staged; git add staged")
     assert KEY not in attach(repo).sh("git fsck; git show :staged; git cat-file --batch-all-objects --batch")
+
+
+def test_a_bare_repository_keeps_back_what_no_ref_leads_to(attach, tmp_path):
+    repository(tmp_path / "origin", {"a": ""})
+    sh(
+        tmp_path / "repo",
+        f"git clone -q --bare ../origin r.git; echo {KEY} | git -C r.git hash-object -w --stdin",
+    )
+    assert KEY not in attach(tmp_path / "repo").sh(
+        "cd r.git; git fsck; git cat-file --batch-all-objects --batch"
+    )
+
+
+def test_a_rebase_can_be_finished_in_the_sandbox(attach, tmp_path):
+    repo = repository(tmp_path / "repo", {"a": "1", "b": "1"})
+    sh(
+        repo,
+        """git checkout -q --detach; echo 2 > a; git commit -qam Two; touch c; git add c; git commit -qm Three
+        mine=$(git rev-parse HEAD); git checkout -q main; echo 3 > a; git commit -qam Main
+        git checkout -q $mine; echo unsaved > b; ! git rebase --autostash main""",
+    )
+    finish = "git add a; GIT_EDITOR=true git rebase --continue >&2; git log --format=%s; cat b"
+    assert attach(repo).sh(finish).split() == ["Three", "Two", "Main", "first", "unsaved"]
+
+
+def test_where_case_is_ignored_files_come_as_git_spells_them(attach, tmp_path):
+    files = {".gitignore": "*.pem\nbuild/\n", "README.md": "1", "src/a.py": "1", "caf\u00e9": ""}
+    repo = write_tree(repository(tmp_path / "repo", files), {"Server.PEM": KEY, "Build/out": KEY})
+    sh(repo, "git config core.ignorecase true; mv README.md Readme.MD; mv src SRC; touch SRC/New.py")
+    (repo / "caf\u00e9").rename(repo / "cafe\u0301")
+    got = attach(repo)
+    assert got.files == {*files, "src/New.py"}
+    assert got.resolved.notices[0].startswith("Left out: repo/Build/, repo/Server.PEM (")
+    assert got.sh("git status -s") == "?? src/New.py"
+
+
+def test_a_folder_brings_the_instructions_and_skills_above_it(attach, bench, tmp_path):
+    files = {
+        ".gitignore": "private.md\n",
+        "docs/guide.md": "Root. @rules.md @../private.md @../.env",
+        "docs/rules.md": "Imported.",
+        "docs/other.md": KEY,
+        ".claude/skills/release/SKILL.md": "",
+        ".claude/skills/release/run.sh": "echo released",
+        "services/CLAUDE.md": "Services.",
+        "services/web/AGENTS.md": KEY,
+        "services/api/AGENTS.md": "Own.",
+    }
+    repo = write_tree(repository(tmp_path / "big", files), {"private.md": KEY, ".env": KEY})
+    (repo / "AGENTS.md").symlink_to("docs/guide.md")
+    got = attach(repo / "services/api")
+
+    _, root, skills, services, own = Briefing(bench.snapshots, got.resolved.snapshot, (), ()).at_start()
+    assert "in /workspace/repo (the folder services/api of a larger repository)" in root.text
+    assert [told.text.split()[-1] for told in (root, services, own)] == ["Imported.", "Services.", "Own."]
+    assert "/workspace/repo/.git/enclosing/.claude/skills/release/SKILL.md" in skills.text
+    assert got.sh("sh .git/enclosing/.claude/skills/release/run.sh; git status -s") == "released"
+    assert got.files == {"AGENTS.md"}
+    assert got.leaks == []
 
 
 def test_any_other_directory_comes_without_env_files_and_virtual_environments(attach, bench, tmp_path):
@@ -216,6 +281,7 @@ KINDS = {
     "alternates": "git clone -q --shared ../origin ../between; git clone -q --shared ../between .",
     "sparse": "git clone -q ../origin .; git sparse-checkout set --sparse-index src",
     "partial": "git clone -q --filter=blob:none file://$PWD/../origin .",
+    "treeless": "git clone -q --filter=tree:0 file://$PWD/../origin .",
     "split index": "git clone -q ../origin .; git update-index --split-index --index-version 4",
     "separate git dir": "git clone -q --separate-git-dir ../elsewhere ../origin .",
     "sha256": "git init -q --object-format=sha256; echo 1 > a; git add a; git commit -qm first",
@@ -226,18 +292,26 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("extra", ["notes", ".env"], ids=["objects copied", "objects repacked"])
-def test_git_says_the_same_in_the_sandbox(attach, tmp_path, kind, extra):
+@pytest.mark.parametrize("repacked", [False, True], ids=["objects copied", "objects repacked"])
+def test_git_says_the_same_in_the_sandbox(attach, tmp_path, kind, repacked):
     origin = repository(tmp_path / "origin", {"src/a": "1\n", "docs/b": "1\n"})
     sh(origin, "echo 2 > src/a; git commit -qam second; git config uploadpack.allowFilter true")
     sh(tmp_path / "repo", KINDS[kind])
     look = "git status -sb; git log --all --format='%H %s'; git diff; git status | grep -c unmerged || true"
     expected = sh(tmp_path / "repo", look)
-    (tmp_path / "repo" / extra).touch()
+    (tmp_path / "repo/.env").write_text(KEY)
+    if repacked:  # One pack gets the secret, and all that the repository has.
+        sh(
+            tmp_path / "repo",
+            """git hash-object -w .env; packs=$(git rev-parse --git-path objects/pack)
+            old=$(find $packs -type f); all=$(git cat-file --batch-all-objects --batch-check='%(objectname)')
+            new=$(echo "$all" | git pack-objects -q $packs/pack)
+            case $old in *promisor*) touch $packs/pack-$new.promisor; esac; rm -f $old; git prune-packed""",
+        )
     got = attach(tmp_path / "repo")
-    (got.root / "notes").unlink(missing_ok=True)
     shutil.rmtree(origin)
     assert got.sh(look) == expected
+    assert KEY not in got.sh("git cat-file --batch-all-objects --batch")
     got.sh("git fsck; echo 1 > more; git add -A; git commit -qm more")
 
 

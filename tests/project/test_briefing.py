@@ -31,6 +31,41 @@ def bodies(messages):
     return {message.by: message.text.split("\n\n", 1)[-1] for message in messages}
 
 
+def test_skills_are_found_in_either_folder_and_in_groups(briefing):
+    files = {
+        ".agents/skills/release/SKILL.md": SKILL,
+        ".claude/skills/review/SKILL.md": "",
+        ".claude/skills/review/examples/SKILL.md": "Part of the skill above.",
+        ".claude/skills/data/sql/migrate/SKILL.md": "",
+    }
+    links = {".claude/skills/release": "../../.agents/skills/release", ".claude/skills/loop": "."}
+    [message] = briefing(files, links).at_start()
+    assert [line.split()[1] for line in message.text.splitlines()[1:]] == ["release", "migrate", "review"]
+
+
+def test_an_instruction_file_brings_the_files_that_it_imports(briefing):
+    text = "See @docs/rules.md. Ask @ann, a@b.md, or @/etc/passwd. `@b.md`\n```\n@b.md\n```"
+    files = {
+        "CLAUDE.md": text,
+        "docs/rules.md": "Tabs. @more.md @../CLAUDE.md",
+        "docs/more.md": "LF.",
+        "b.md": "No.",
+    }
+    assert bodies(briefing(files).at_start()) == {
+        "CLAUDE.md": f"{text}\n\n[Imported from /workspace/docs/rules.md]\nTabs. @more.md @../CLAUDE.md\n\n"
+        "[Imported from /workspace/docs/more.md]\nLF."
+    }
+
+
+def test_imports_share_the_room_for_instructions(briefing):
+    files = {f"{n}.md": "A rule.\n" * 2000 for n in range(5)}
+    [message] = briefing(files | {".claude/CLAUDE.md": " ".join(f"@../{name}" for name in files)}).at_start()
+    assert len(message.text) < MAX_INSTRUCTION_BYTES + 1000
+    assert message.text.endswith(
+        "4.md]\n[The rest does not fit here. Read it from line 1 before you work there.]"
+    )
+
+
 def test_the_start_tells_of_each_project_and_not_of_its_subdirectories(briefing):
     files = {
         "repo/.git/HEAD": "ref: refs/heads/fix/login\n",

@@ -6,21 +6,28 @@ keeps them word for word. Each names its file in `by`, so the conversation is th
 
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
-from outlast.agents.project.files import ProjectFiles
-from outlast.agents.project.skills import skills_in
+from outlast.agents.project.files import Head, ProjectFiles, in_workspace
+from outlast.agents.project.skills import Skill, skills_in
 from outlast.core.conversation import Message, UserMessage
 from outlast.core.text import mask, preview, well_formed
+from outlast.manifests.instructions import (
+    ENCLOSING,
+    FOLDER_PATH,
+    INSTRUCTION_FILES,
+    MAX_IMPORT_DEPTH,
+    SKILL_FOLDERS,
+    imports,
+)
 from outlast.manifests.outline import UNOPENED
-from outlast.manifests.paths import join, parents
+from outlast.manifests.paths import MAX_PATH_LENGTH, join, parents, quoted
 from outlast.sandboxes.provider import WORKSPACE
 from outlast.storage.snapshots import Snapshot, Snapshots
 
-INSTRUCTION_FILES = ("AGENTS.override.md", "AGENTS.md", "CLAUDE.md")
-"""Of these, a directory's first that is not empty counts."""
-SKILLS = ".agents/skills"
 MAX_INSTRUCTION_BYTES = 32 * 2**10
-"""Of all instruction files in a conversation."""
+"""Of all instruction files in a conversation, with the files that they import."""
+MAX_IMPORTS = 50
 MAX_SKILL_LIST_BYTES = 16 * 2**10
 MAX_PROJECTS = 20
 """Told about at the start. The others come when the model works in them."""
@@ -61,9 +68,19 @@ class Briefing:
                 if posixpath.basename(directory) in UNOPENED or self._files.kind(directory) != "dir":
                     break
                 directories[directory] = None
-        return [
-            message for each in directories for message in (*self._instructions(each), *self._skills(each))
-        ]
+        return [message for directory in directories for message in self._for_directory(directory)]
+
+    def _for_directory(self, directory: str) -> Iterator[UserMessage]:
+        """A folder that was attached without the rest of its repository has that repository's files first."""
+        scope = _absolute(directory)
+        if folder := self._files.head(join(directory, f".git/{FOLDER_PATH}"), MAX_PATH_LENGTH):
+            inherited_scope = f"{scope} (the folder {quoted(folder.text)} of a larger repository)"
+            for above in ("", *parents(folder.text)):
+                copy = join(join(directory, f".git/{ENCLOSING}"), above)
+                yield from self._instructions(copy, inherited_scope)
+                yield from self._skills(copy)
+        yield from self._instructions(directory, scope)
+        yield from self._skills(directory)
 
     def _repositories(self) -> list[str]:
         """The outermost ones: a submodule belongs to its project."""
@@ -89,46 +106,66 @@ class Briefing:
                 return path
         return None
 
-    def _instructions(self, directory: str) -> Iterator[UserMessage]:
+    def _instructions(self, directory: str, scope: str) -> Iterator[UserMessage]:
         if any(well_formed(join(directory, name)) in self._told for name in INSTRUCTION_FILES):
             return
         if (path := self._instruction_file(directory)) is None:
             return
         used = sum(len(text.encode()) for by, text in self._told.items() if by.endswith(INSTRUCTION_FILES))
-        head = self._files.head(path, max(MAX_INSTRUCTION_BYTES - used, 0))
-        assert head
-        heading = (
-            f"The project's instructions for all work in {_absolute(directory)}, from {_absolute(path)}. "
+        parts = [
+            f"The project's instructions for all work in {scope}, from {_absolute(path)}. "
             "Follow them. The user's words come first, and then the instructions nearest to a file."
-        )
-        if "\0" in head.text:
-            body = "[The file is not UTF-8 text. Convert it and read it before you work there.]"
-        elif head.is_whole:
-            body = head.text.strip()
-        else:
-            lines = head.text.split("\n")[:-1]
-            rest = f"[The rest does not fit here. Read it from line {len(lines) + 1} before you work there.]"
-            body = "\n".join([*lines, rest])
-        yield self._tell(path, f"{heading}\n\n{body}")
+        ]
+        for file in islice(self._with_imports(path, set(), MAX_IMPORT_DEPTH), MAX_IMPORTS):
+            head = self._files.head(file, max(MAX_INSTRUCTION_BYTES - used, 0))
+            assert head
+            parts.append(("" if file == path else f"[Imported from {_absolute(file)}]\n") + _body(head))
+            used += len(parts[-1].encode())
+        yield self._tell(path, "\n\n".join(parts))
+
+    def _with_imports(self, path: str, seen: set[str], depth: int) -> Iterator[str]:
+        """The file, and then those that it names as `@path`. Each comes once."""
+        real = self._files.real(path)
+        if real in seen or not (head := self._files.head(path, MAX_INSTRUCTION_BYTES)):
+            return
+        seen.add(real)
+        yield path
+        for name in imports(head.text) if depth else ():
+            if target := in_workspace(name, posixpath.dirname(real)):
+                yield from self._with_imports(target, seen, depth - 1)
 
     def _skills(self, directory: str) -> Iterator[UserMessage]:
-        folder = join(directory, SKILLS)
-        if well_formed(folder) in self._told:
+        folders = [path for name in SKILL_FOLDERS if self._files.kind(path := join(directory, name))]
+        if any(well_formed(folder) in self._told for folder in folders):
             return
+        # A project that serves several agents has copies of its skills, or symlinks to them.
+        skills: dict[tuple[str, str], Skill] = {}
         lines, room = [], MAX_SKILL_LIST_BYTES
-        for skill in skills_in(self._files, folder):
+        for skill in (skill for folder in folders for skill in skills_in(self._files, folder)):
+            if skills.setdefault((skill.name, skill.description), skill) is not skill:
+                continue
             line = f"- {skill.name} ({_absolute(skill.path)}): {skill.description}".removesuffix(": ")
             if (room := room - len(line.encode())) < 0:
-                lines.append(f"[There are more in {_absolute(folder)}.]")
+                lines.append(f"[There are more in {' and '.join(map(_absolute, folders))}.]")
                 break
             lines.append(line)
         if lines:
             heading = "The project has these skills. When one fits your work, read its file and follow it."
-            yield self._tell(folder, "\n".join([heading, *lines]))
+            yield self._tell(folders[0], "\n".join([heading, *lines]))
 
     def _tell(self, path: str, text: str) -> UserMessage:
         self._told[well_formed(path)] = text = mask(text, self._secrets)
         return UserMessage(text=text, source="project", by=well_formed(path))
+
+
+def _body(head: Head) -> str:
+    if "\0" in head.text:
+        return "[The file is not UTF-8 text. Convert it and read it before you work there.]"
+    if head.is_whole:
+        return head.text.strip()
+    lines = head.text.split("\n")[:-1]
+    rest = f"[The rest does not fit here. Read it from line {len(lines) + 1} before you work there.]"
+    return "\n".join([*lines, rest])
 
 
 def _absolute(path: str) -> str:

@@ -39,9 +39,15 @@ class ProjectFiles:
     def kind(self, path: str) -> str | None:
         return self._find(path)[1]
 
+    def real(self, path: str) -> str:
+        """The path without symlinks."""
+        return self._find(path)[0]
+
     def names(self, directory: str) -> list[str]:
         real, kind = self._find(directory)
-        paths = self.entries if kind == "dir" else ()
+        if kind != "dir":
+            return []
+        paths = self._snapshots.tree(self._snapshot).inside(real) if real else self.entries
         return [name for parent, name in map(posixpath.split, paths) if parent == real]
 
     def head(self, path: str, max_bytes: int) -> Head | None:

@@ -8,6 +8,7 @@ from outlast.agents.project.files import ProjectFiles
 from outlast.core.text import preview
 
 MAX_FRONT_MATTER_BYTES = 16 * 2**10
+MAX_GROUP_DEPTH = 3
 MAX_NAME_BYTES = 64
 MAX_DESCRIPTION_BYTES = 1024
 
@@ -23,13 +24,16 @@ class Skill(NamedTuple):
     path: str
 
 
-def skills_in(files: ProjectFiles, directory: str) -> Iterator[Skill]:
+def skills_in(files: ProjectFiles, directory: str, depth: int = MAX_GROUP_DEPTH) -> Iterator[Skill]:
+    """A folder without a SKILL.md may be a group of skills."""
     for folder in files.names(directory):
         path = f"{directory}/{folder}/SKILL.md"
         if head := files.head(path, MAX_FRONT_MATTER_BYTES):
             fields = front_matter(head.text)
             name = preview(fields.get("name") or folder, MAX_NAME_BYTES)
             yield Skill(name, preview(fields.get("description", ""), MAX_DESCRIPTION_BYTES), path)
+        elif depth:
+            yield from skills_in(files, f"{directory}/{folder}", depth - 1)
 
 
 def front_matter(text: str) -> dict[str, str]:

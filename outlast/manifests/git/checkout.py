@@ -5,18 +5,19 @@ that the original's configuration or hooks name is ever run, and git says the sa
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from outlast.manifests.git import config, lfs, patterns
 from outlast.manifests.git.command import NO_USER_CONFIG, GitCommand, nul_joined
-from outlast.manifests.git.repository import OTHER_HEADS, LocalRepository
+from outlast.manifests.git.objects import reachable_files
+from outlast.manifests.git.repository import LocalRepository
 from outlast.manifests.paths import is_plain
 
 FOLDER_BASE = "OUTLAST_FOLDER_BASE"
 """In a folder's `.git`: the commit of the larger repository from which its first commit was cut."""
 ATTRIBUTES = "info/inherited-attributes"
-MAX_SECRET_BYTES = 2**20
 FOLDER_KEYS = (*config.FORMAT_KEYS, "core.filemode", "core.symlinks", "core.autocrlf", "core.eol")
 
 
@@ -27,6 +28,8 @@ class GitDirectory:
         self.path = path
         self.settings = settings
         self.object_dirs = list(object_dirs)
+        self.borrowed: dict[str, Path] = {}
+        """After `keep_only_reachable`, the files of `object_dirs` that go with it, by their names there."""
         for name in ("objects/info", "objects/pack", "refs", "info"):
             (path / name).mkdir(parents=True)
         self.write("HEAD", "ref: refs/heads/main\n")
@@ -43,22 +46,17 @@ class GitDirectory:
         copy.write(ATTRIBUTES, os.fsdecode(repository.patterns("attributes", setting("core.attributesfile"))))
         return copy
 
-    def git(self, work_tree: Path, directory: Path) -> GitCommand:
+    def git(self, work_tree: Path, directory: Path, **options: str) -> GitCommand:
         variables = {**NO_USER_CONFIG, "GIT_DIR": str(self.path), "GIT_WORK_TREE": str(work_tree)}
-        return GitCommand(directory, variables, {"core.attributesFile": str(self.path / ATTRIBUTES)})
+        return GitCommand(
+            directory, variables, {"core.attributesFile": str(self.path / ATTRIBUTES), **options}
+        )
 
     def write(self, name: str, text: str) -> None:
         (self.path / name).write_bytes(os.fsencode(text))
 
     def keep_only_reachable(self, git: GitCommand) -> None:
-        """Pack what its refs and its index lead to, and borrow nothing else."""
-        heads = "".join(f"{commit}\n" for commit in map(git.commit_id, OTHER_HEADS) if commit)
-        options = ("--quiet", "--all", "--indexed-objects", "--missing=allow-any", "--window=0")
-        pack = self.path / "objects/pack/pack"
-        name = git.text("pack-objects", *options, "--delta-base-offset", pack, input=heads.encode())
-        if any(key.endswith(".promisor") for key, _ in self.settings):
-            self.write(f"objects/pack/pack-{name}.promisor", "")  # A partial clone may lack objects.
-        self.object_dirs.clear()
+        self.borrowed = reachable_files(git, self.path, self.object_dirs)
 
     def seal(self, *settings: tuple[str, str]) -> None:
         """Make it ready for the sandbox. Git must not run in it here after this."""
@@ -72,14 +70,17 @@ class Checkout:
 
         With no `repository`, because the `.git` leads nowhere, the `.gitignore` files still count.
         """
-        self.root, self._top, self._scratch = root, top, scratch
+        self.root, self.top, self._scratch = root, top, scratch
         self._original = repository.config() if repository else []
         self._copy = (
             GitDirectory.copy_of(repository, scratch / "copy", self._original)
             if repository
             else GitDirectory(scratch / "copy", [], [])
         )
-        self._git = self._copy.git(top, root)
+        # These describe this machine's disk, so they count here, and are not for the sandbox.
+        self.ignores_case = config.is_true(self._original, "core.ignorecase")
+        self.precomposes = config.is_true(self._original, "core.precomposeunicode")
+        self._git = self._copy.git(top, root, **{"core.ignoreCase": str(self.ignores_case)})
         if (self._copy.path / "index").exists():
             # As one file that lists every path, which is how `diff` learns what is tracked.
             self._git.run("update-index", "--no-split-index", "--no-untracked-cache", "--force-write-index")
@@ -99,15 +100,17 @@ class Checkout:
         """The tracked files with changes that are not committed. Ask before `for_sandbox`."""
         options = ("--porcelain", "-z", "--no-renames", "--untracked-files=no", "--ignore-submodules=all")
         rows = (self._git.ask("status", *options, "--", ".") or "").split("\0")[:-1]
-        return [os.path.relpath(self._top / row[3:], self.root) for row in rows]
+        return [os.path.relpath(self.top / row[3:], self.root) for row in rows]
 
-    def for_sandbox(self, left_out: Sequence[Path], has_secrets: bool) -> GitDirectory:
-        """`has_secrets` says that a secrets file is left out. Git may still hold an earlier version of it."""
-        result = self._copy if self.root == self._top else self._cut_out_folder()
+    def visible(self, paths: list[str]) -> list[str]:
+        """The files at or below these paths that git does not ignore. All are relative to `top`."""
+        git = replace(self._git, directory=self.top)
+        return git.names("--literal-pathspecs", "ls-files", "-zco", "--exclude-standard", "--", *paths)
+
+    def for_sandbox(self) -> GitDirectory:
+        result = self._copy if self.root == self.top else self._cut_out_folder()
         git = result.git(self.root, self.root)
-        # Walking a long history is slow, so the objects are copied as they are whenever that is safe.
-        if result is not self._copy or has_secrets or self._has_content_of(left_out):
-            result.keep_only_reachable(git)
+        result.keep_only_reachable(git)
         # Without their filter, such as git-crypt, these would look modified and be committed in the clear.
         filters = {key.split(".")[1] for key, _ in self._original if key.startswith("filter.")} - {"lfs"}
         if filtered := [name for kind in filters if _is_word(kind) for name in self._filtered_by(kind)]:
@@ -116,30 +119,17 @@ class Checkout:
         result.seal(("core.attributesFile", f".git/{ATTRIBUTES}"), *(lfs.CONFIG if uses_lfs else ()))
         return result
 
-    def _has_content_of(self, files: Sequence[Path]) -> bool:
-        """Whether one of them was once staged, stashed or committed, if only by mistake."""
-        small = [
-            file
-            for file in files
-            if file.is_file() and 0 < file.stat().st_size <= MAX_SECRET_BYTES and os.access(file, os.R_OK)
-        ]
-        names = b"".join(bytes(file) + b"\n" for file in small if str(file).isprintable())
-        if not names:
-            return False
-        ids = self._git.run("-c", "core.safecrlf=false", "hash-object", "--stdin-paths", input=names)
-        return b" blob " in self._git.run("cat-file", "--batch-check", input=ids)
-
     def _filtered_by(self, kind: str) -> list[str]:
         # From the top, since older versions of git match no attribute from inside a folder.
-        found = self._copy.git(self._top, self._top).names("ls-files", "-z", "--", f":(attr:filter={kind})")
-        paths = (self._top / name for name in found if is_plain(name))
+        found = self._copy.git(self.top, self.top).names("ls-files", "-z", "--", f":(attr:filter={kind})")
+        paths = (self.top / name for name in found if is_plain(name))
         return [str(path.relative_to(self.root)) for path in paths if path.is_relative_to(self.root)]
 
     def _cut_out_folder(self) -> GitDirectory:
         """A repository of the folder alone, with one commit. The history would show the other folders."""
         settings = [(key, value) for key, value in self._copy.settings if key in FOLDER_KEYS]
         folder = GitDirectory(self._scratch / "folder", settings, self._copy.object_dirs)
-        git, name = folder.git(self.root, self.root), self.root.relative_to(self._top)
+        git, name = folder.git(self.root, self.root), self.root.relative_to(self.top)
         self._inherit_patterns(folder)
         if branch := self._git.ask("symbolic-ref", "--quiet", "HEAD"):
             git.run("symbolic-ref", "HEAD", branch)
@@ -160,8 +150,8 @@ class Checkout:
 
     def _inherit_patterns(self, folder: GitDirectory) -> None:
         """Give the folder the ignore rules and attributes that it had from above, weakest first."""
-        names, own = self.root.relative_to(self._top).parts, self._copy.path
-        above = [(names[depth:], self._top.joinpath(*names[:depth])) for depth in range(len(names))]
+        names, own = self.root.relative_to(self.top).parts, self._copy.path
+        above = [(names[depth:], self.top.joinpath(*names[:depth])) for depth in range(len(names))]
         ignores = [(names, own / "info/exclude"), *((rest, path / ".gitignore") for rest, path in above)]
         attributes = [
             (names, own / ATTRIBUTES),

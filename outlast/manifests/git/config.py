@@ -36,6 +36,10 @@ def list_config(git: GitCommand, *options: str, input: bytes = b"") -> Config:
     return [(key, value if has_value else "true") for key, has_value, value in rows]
 
 
+def is_true(config: Config, key: str) -> bool:
+    return dict(config).get(key, "").lower() in ("true", "yes", "on", "1")
+
+
 def portable(config: Config) -> Config:
     return list(_portable(config))
 

@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from outlast.core.errors import OutlastError
-from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
+from outlast.storage.snapshots.changes import CHUNK_BYTES, Change, Kind
+
+KINDS: dict[int, Kind] = {
+    stat.S_IFREG: "file",
+    stat.S_IFDIR: "dir",
+    stat.S_IFLNK: "symlink",
+    stat.S_IFIFO: "fifo",
+}
 
 
 def read_tree(
@@ -24,29 +31,40 @@ def read_tree(
     top = True
     while pending:
         local, path = pending.pop()
-        try:
-            found = os.lstat(local)
-            mode, mtime_ns = stat.S_IMODE(found.st_mode), found.st_mtime_ns
-            if stat.S_ISDIR(found.st_mode):
-                if path:
-                    yield Change(path, "dir", mode, mtime_ns)
-                prefix = path and path + "/"
-                below = prefix[len(at) :].lstrip("/")
-                names = (name for name in os.listdir(local) if not only or only(below + name))
-                pending += [(f"{local}/{name}", prefix + name) for name in sorted(names, reverse=True)]
-            elif stat.S_ISREG(found.st_mode):
-                group = f"{at}:{found.st_dev}:{found.st_ino}" if found.st_nlink > 1 else ""
-                content = _content(local, found.st_size, progress)
-                yield Change(path, "file", mode, mtime_ns, found.st_size, "", group, content)
-            elif top:
-                raise _unreadable(str(source), "it is neither a file nor a directory")
-            elif stat.S_ISLNK(found.st_mode):
-                yield Change(path, "symlink", mode, mtime_ns, target=os.readlink(local))
-            elif stat.S_ISFIFO(found.st_mode):
-                yield Change(path, "fifo", mode, mtime_ns)
-        except OSError as error:
-            raise _unreadable(local, error.strerror) from error
+        change = read_path(local, path, at, progress)
+        if top and not (change and change.kind in ("file", "dir")):
+            raise _unreadable(str(source), "it is neither a file nor a directory")
+        if change and (path or change.kind != "dir"):
+            yield change
+        if change and change.kind == "dir":
+            prefix = path and path + "/"
+            below = prefix[len(at) :].lstrip("/")
+            try:
+                names = [name for name in os.listdir(local) if not only or only(below + name)]
+            except OSError as error:
+                raise _unreadable(local, error.strerror) from error
+            pending += [(f"{local}/{name}", prefix + name) for name in sorted(names, reverse=True)]
         top = False
+
+
+def read_path(local: str, path: str, at: str, progress: Callable[[int], None] | None = None) -> Change | None:
+    """One path of the tree that lies at `at`, or None for a socket or a device."""
+    try:
+        found = os.lstat(local)
+        kind, mode, mtime_ns = (
+            KINDS.get(stat.S_IFMT(found.st_mode)),
+            stat.S_IMODE(found.st_mode),
+            found.st_mtime_ns,
+        )
+        if kind == "file":
+            group = f"{at}:{found.st_dev}:{found.st_ino}" if found.st_nlink > 1 else ""
+            content = _content(local, found.st_size, progress)
+            return Change(path, kind, mode, mtime_ns, found.st_size, "", group, content)
+        return kind and Change(
+            path, kind, mode, mtime_ns, target=os.readlink(local) if kind == "symlink" else ""
+        )
+    except OSError as error:
+        raise _unreadable(local, error.strerror) from error
 
 
 def _content(local: str, size: int, progress: Callable[[int], None] | None) -> Iterator[bytes]:

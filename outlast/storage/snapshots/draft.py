@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from itertools import chain
 from typing import NamedTuple, get_args
 
@@ -71,6 +72,12 @@ class Draft:
         old = self._replace(path, entry)
         if old and old.kind == "dir" and not (entry and entry.kind == "dir"):
             self._empty(path)
+
+    def add_files(self, files: Mapping[str, Entry]) -> None:
+        """Adds files that an earlier draft has admitted, at paths that are free."""
+        self.index.update(files)
+        self._files += len(files)
+        self._bytes += sum(entry.size for entry in files.values())
 
     def finish(self) -> Index:
         """What differs from the base."""

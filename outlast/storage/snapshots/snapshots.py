@@ -53,6 +53,17 @@ class Snapshots:
                 writer.add(change)
             return self._commit(task, base, writer)
 
+    def create(self, task: str, changes: Iterable[Change], stored: Mapping[str, Entry]) -> Snapshot:
+        """A snapshot of `changes`, and of other files whose content is in shared objects already.
+
+        The changes must make the directories of those files. A missing object is a `corrupt_object`.
+        """
+        with self._writer(task, Snapshot()) as writer:
+            for change in changes:
+                writer.add(change)
+            writer.take_files(stored)
+            return self._commit(task, Snapshot(), writer)
+
     def write_files(self, task: str, base: Snapshot, files: Mapping[str, bytes | None]) -> Snapshot:
         """Writes files, or removes those given as None. A file that exists keeps its mode."""
         now = time.time_ns()

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
 from outlast.storage.snapshots import appends
@@ -61,6 +61,12 @@ class Writer:
                 self._uploads.keep(key)
             else:
                 self._borrowed.add(key)
+
+    def take_files(self, files: Mapping[str, Entry]) -> None:
+        """`take` for many new files, whose content is all shared. No change may follow."""
+        self.draft.add_files(files)
+        for key in {piece.key for entry in files.values() for piece in entry.pieces}:
+            self._uploads.keep(key)
 
     def finish(self) -> Index:
         """What differs from the base."""

@@ -1,0 +1,88 @@
+"""Attaching a directory again without reading the files that have not changed.
+
+The home keeps a note of the last snapshot of the same directories, with each file's inode and change time.
+As in git's index, a file is unchanged if those and its size, mode and modification time are the same.
+"""
+
+import hashlib
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from stat import S_IMODE
+from tempfile import NamedTemporaryFile
+
+from pydantic import BaseModel, ValidationError
+
+from outlast.core.errors import OutlastError
+from outlast.storage.snapshots import Entry, Snapshot, Snapshots
+from outlast.storage.snapshots.objects import SHARED
+from outlast.storage.snapshots.writer import INLINE_BYTES
+
+SETTLED_NS = 2 * 10**9
+"""A file that changed this recently could change again within one tick of the disk's clock, unnoticed."""
+MAX_NOTES = 32
+
+
+class _Note(BaseModel):
+    snapshot: Snapshot
+    stamps: list[int]
+    """For each path of the snapshot, in order: a hash of its inode and change time, or 0."""
+
+
+class LastAttachment:
+    """Make it before the files are looked at."""
+
+    def __init__(self, home: Path, snapshots: Snapshots, sources: object) -> None:
+        """The `repr` of `sources` tells one set of directories from another."""
+        self._snapshots = snapshots
+        name = hashlib.sha256(ascii((snapshots.store.url, sources)).encode()).hexdigest()[:32]
+        self._file = home / "attached" / name
+        self._settled_before = time.time_ns() - SETTLED_NS
+
+    def unchanged(self, files: Mapping[str, os.stat_result]) -> dict[str, Entry]:
+        """The stored entries that still stand for these files, by their paths in the workspace."""
+        try:
+            note = _Note.model_validate_json(self._file.read_bytes())
+            entries = self._snapshots.entries(note.snapshot)
+        except (OSError, ValidationError, OutlastError):  # There is no note, or its task has been removed.
+            return {}
+        same: dict[str, Entry] = {}
+        outdated: set[str] = set()
+        for (path, entry), stamp in zip(entries.items(), note.stamps, strict=False):
+            now = files.get(path)
+            if (
+                now
+                and stamp == _stamp(now)
+                and entry[:4] == ("file", S_IMODE(now.st_mode), now.st_mtime_ns, now.st_size)
+            ):
+                same[path] = entry
+            else:
+                outdated.update(piece.key for piece in entry.pieces)
+        # A pack that holds anything else is not used, or the task would keep content that it was not given.
+        return {
+            path: entry
+            for path, entry in same.items()
+            if entry.pieces and (key := entry.pieces[0].key) not in outdated and key.startswith(SHARED)
+        }
+
+    def remember(self, snapshot: Snapshot, files: Mapping[str, os.stat_result]) -> None:
+        if snapshot.bytes <= INLINE_BYTES:
+            return
+        stamps = [
+            _stamp(seen) if (seen := files.get(path)) and seen.st_ctime_ns < self._settled_before else 0
+            for path in self._snapshots.entries(snapshot)
+        ]
+        folder = self._file.parent
+        with suppress(OSError):  # Without a note, the next attachment only takes longer.
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with NamedTemporaryFile("w", dir=folder, delete=False) as draft:
+                draft.write(_Note(snapshot=snapshot, stamps=stamps).model_dump_json())
+            os.replace(draft.name, self._file)
+            for old in sorted(folder.iterdir(), key=os.path.getmtime)[:-MAX_NOTES]:
+                old.unlink()
+
+
+def _stamp(found: os.stat_result) -> int:
+    return hash((found.st_ino, found.st_ctime_ns))
