@@ -68,6 +68,7 @@ async def test_rules_come_from_the_app_and_errors_hold_no_key(host, caplog):
     with pytest.raises(ToolError, match=r"^bad key \[secret\]$") as refusal:
         await tools["refuse"](text="bad key open-sesame")
     assert type(refusal.value) is ToolError
+    assert await tools["answer"](content=[{"type": "text", "text": "key: open-sesame"}]) == "key: [secret]"
     large = "x" * 2_000_000
     assert await tools["answer"](content=[{"type": "text", "text": large}]) == clip(
         large, MAX_TEXT_CHARACTERS

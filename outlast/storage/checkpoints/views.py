@@ -1,6 +1,8 @@
 """A checkpoint as the workflow and as people see it."""
 
-from pydantic_core import to_json
+from contextlib import suppress
+
+from pydantic_core import from_json, to_json
 
 from outlast.core.contracts import Question, SandboxStatus, Status, WorkspaceRef
 from outlast.core.protocol import NextCall, StepResult
@@ -40,13 +42,27 @@ def held_back(checkpoint: Checkpoint) -> Question | None:
         answer = state.answer[0]
         kind, text = "accept", answer if isinstance(answer, str) else to_json(answer).decode()
     else:
-        kind, text = "go_on", "\n".join(call.summary for call in state.pending) or "Go on?"
+        kind, text = "go_on", "\n".join(_whole(checkpoint, call) for call in state.pending) or "Go on?"
     return Question(
         id=question_id(checkpoint.task, str(state.reply_step)),
         task=checkpoint.task,
         kind=kind,
         text=clip(text, MAX_QUESTION_CHARACTERS),
     )
+
+
+def _whole(checkpoint: Checkpoint, pending: Pending) -> str:
+    """A summary has only the start of one argument, and a person who lets a call run must see all of it."""
+    reply = next((message for message in checkpoint.messages if message.role == "assistant"), None)
+    if reply is None or pending.source == "verify":
+        return pending.summary
+    if pending.source == "code":
+        return reply.text if pending.index == 0 else ""
+    call = reply.calls[pending.index]
+    with suppress(ValueError, AttributeError):
+        if [f"{call.name}: {value}" for value in from_json(call.arguments).values()] == [pending.summary]:
+            return pending.summary
+    return f"{call.name}: {call.arguments}"
 
 
 def result_at(checkpoint: Checkpoint) -> StepResult:

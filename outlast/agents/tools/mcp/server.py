@@ -155,6 +155,7 @@ class MCPServer:
             text, images = result_parts(result)
             if result.is_error:
                 raise ToolError(self._target.masked(text) or "The tool failed, and gave no reason.")
+            text = self._target.without_keys(text)
             return [text, *images] if images else text or None
 
         options: ToolOptions = {

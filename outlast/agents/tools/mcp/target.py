@@ -12,6 +12,7 @@ from outlast.core.text import mask, preview
 
 SHORTEST_SECRET = 4
 """Masking a value such as "1" would garble every message."""
+_NAMES_A_KEY = re.compile(r"(key|secret|token|password|credentials?|authorization|cookie)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,6 +67,12 @@ class Target:
             url.password or "",
         ]
         return mask(text, [secret for secret in secrets if len(secret) >= SHORTEST_SECRET])
+
+    def without_keys(self, result: str) -> str:
+        """A result may rightly hold a setting such as a path, so only the values of keys are masked in it."""
+        given = [*self.env.items(), *self.headers.items(), *parse_qsl(urlsplit(self.url).query)]
+        keys = [value.rpartition(" ")[2] for name, value in given if _NAMES_A_KEY.search(name)]
+        return mask(result, [key for key in keys if len(key) >= 2 * SHORTEST_SECRET])
 
 
 def _invalid(problem: str) -> OutlastError:
