@@ -137,7 +137,7 @@ def _result_of(advanced: Advanced, session: Session) -> StepResult:
         case outcomes.NothingToSave(processes_alive):
             result.processes_alive = result.unsaved = processes_alive
             result.sandbox = None
-        case outcomes.NothingToRead():
+        case outcomes.Interrupted() | outcomes.NothingToRead():
             pass
         case unknown:
             assert_never(unknown)

@@ -13,8 +13,9 @@ from temporalio.exceptions import TimeoutError as TimedOut
 
 from outlast.core.error_kinds import HELD_ELSEWHERE, WORKER_RESTARTED, WORKER_STOPPED, WRONG_WORKER
 from outlast.core.markdown import one_line
-from outlast.core.protocol import Options, RunState, StepInput
+from outlast.core.protocol import Inbox, Options, RunState, StepInput, StepResult
 from outlast.core.queues import holder_queue
+from outlast.workflows.state import is_interrupted
 
 T = TypeVar("T")
 
@@ -80,6 +81,49 @@ async def call_holder(
                 raise
             if step.state == "running":
                 raise_if_cancelled()
+
+
+async def call_interruptibly(
+    activity: Callable[[Any, StepInput], Awaitable[StepResult]],
+    step: StepInput,
+    summary: str,
+    state: RunState,
+    inbox: Inbox,
+    **limits: Any,
+) -> StepResult:
+    """Run a step. If a person interrupts meanwhile, schedule it a second time, with `interrupt` set.
+
+    The second activity joins the first one's work, as a retry would, and stops it. Cancelling the first would
+    be too slow, because a worker learns of that only from a heartbeat.
+    """
+    results: list[StepResult] = []
+
+    def is_due() -> bool:
+        return is_interrupted(state, inbox) and not step.interrupt
+
+    async def interrupt() -> None:
+        await workflow.wait_condition(is_due)
+        second = step.model_copy(update={"interrupt": True, "hold": True})
+        with suppress(ActivityError):  # The first activity reports what is wrong with the step.
+            results.append(await call_holder(activity, second, f"interrupt: {summary}", state, **limits))
+            if len(results) == 1:
+                first.reschedule(0)  # This cancels the first, which may be waiting for its next retry.
+
+    async def end_interrupting() -> None:
+        if is_due():
+            await cancel_and_wait([interrupting])
+        interrupting.cancel()
+
+    interrupting = asyncio.create_task(interrupt())
+    try:
+        async with asyncio.timeout(None) as first:
+            results.append(await call_holder(activity, step, summary, state, **limits))
+    except (Exception, asyncio.CancelledError):
+        if not first.expired():
+            await end_interrupting()
+            raise
+    await end_interrupting()
+    return max(results, key=lambda result: result.step)
 
 
 def _holder_is_gone(cause: BaseException | None) -> bool:

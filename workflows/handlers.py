@@ -50,11 +50,16 @@ class TaskHandlers:
 
     async def _receive(self, kind: type[BaseModel], body: Any) -> None:
         try:
-            kind.model_validate(as_received(body))
+            sent = kind.model_validate(as_received(body))
         except ValidationError as error:
             workflow.logger.warning("Ignored a signal: %s", explain(error))
             return
-        self._inbox.received += 1  # At once, so that the next model call waits for it.
+        # Release 0.2.0 ignored a signal with this field, and its histories have to replay.
+        if "interrupt" in sent.model_fields_set and not workflow.patched("interrupts"):
+            return
+        self._inbox.received += 1  # This comes before any wait, so that no model call overtakes the message.
+        if isinstance(sent, Say) and sent.interrupt:
+            self._inbox.interrupted = self._inbox.received
         if await self._until_begun():
             await self._signals.store()
 

@@ -42,6 +42,7 @@ async def hand_off(state: RunState, inbox: Inbox, changed: Callable[[], None]) -
         return Inbox(
             received=inbox.received,
             stored=inbox.stored,
+            interrupted=inbox.interrupted,
             decisions={approval: inbox.decisions[approval] for approval in decided},
             paused=inbox.paused,
             hand_back=history_is_full(state.options.max_history_events + _EVENTS_TO_START_A_CHILD),

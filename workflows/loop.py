@@ -8,7 +8,14 @@ from temporalio import workflow
 
 from outlast.core.protocol import Inbox, RunState, next_step
 from outlast.workflows.children import Children
-from outlast.workflows.state import decision_on_next_call, has_unread, history_is_full, holds_sandbox, is_over
+from outlast.workflows.state import (
+    decision_on_next_call,
+    has_unread,
+    history_is_full,
+    holds_sandbox,
+    is_interrupted,
+    is_over,
+)
 from outlast.workflows.steps import Steps
 
 
@@ -32,6 +39,8 @@ class Loop:
         state, inbox, steps = self._state, self._inbox, self._steps
         handoffs = state.last.handoffs
         while not is_over(state, inbox) and state.last.handoffs == handoffs:
+            if is_interrupted(state, inbox):
+                await self._stop_children()
             if self._is_blocked():
                 await self._wait()
             else:
@@ -46,7 +55,11 @@ class Loop:
 
     def _is_blocked(self) -> bool:
         state, inbox = self._state, self._inbox
-        if self._is_paused() or self._children.running:
+        if self._is_paused():
+            return True
+        if is_interrupted(state, inbox):
+            return False
+        if self._children.running:
             return True
         if state.last.wait:
             return inbox.received == state.polled and not self._steps.timed_out
@@ -94,6 +107,12 @@ class Loop:
         """A new run inherits no children, so it waits for them."""
         is_full = self._inbox.hand_back or history_is_full(self._state.options.max_history_events)
         return is_full and not self._children.running
+
+    async def _stop_children(self) -> None:
+        """Sub-agents that have completed are still merged. Attempts start anew once the message is read."""
+        await self._children.cancel()
+        if self._state.last.next == "attempts":
+            self._state.batch = []
 
     async def _stop_background_work(self) -> None:
         await self._children.cancel()

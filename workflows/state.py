@@ -10,6 +10,11 @@ def has_unread(state: RunState, inbox: Inbox) -> bool:
     return inbox.received > state.read
 
 
+def is_interrupted(state: RunState, inbox: Inbox) -> bool:
+    """An interrupt holds until its message has been read."""
+    return inbox.interrupted > state.read
+
+
 def is_over(state: RunState, inbox: Inbox) -> bool:
     """A message that comes in during the final answer reopens the task."""
     return state.last.next == "failed" or (state.last.next == "done" and not has_unread(state, inbox))

@@ -13,8 +13,8 @@ from outlast.activities.sandbox import SandboxActivities
 from outlast.activities.signals import SignalActivities
 from outlast.activities.steps import StepActivities
 from outlast.core.protocol import Inbox, RunState, StepInput, StepName, StepResult
-from outlast.workflows.dispatch import call_holder, cancel_and_wait, raise_if_cancelled
-from outlast.workflows.state import decision_on_next_call, has_unread, holds_sandbox
+from outlast.workflows.dispatch import call_holder, call_interruptibly, cancel_and_wait, raise_if_cancelled
+from outlast.workflows.state import decision_on_next_call, has_unread, holds_sandbox, is_interrupted
 
 LONGEST_REPLY = timedelta(hours=2)
 PROCESSES_STOPPED = "The sandbox's background processes were stopped during this wait. Its files are kept."
@@ -159,7 +159,7 @@ class Steps:
         self._announce(summary)
         holding = None if step.hold else asyncio.create_task(self._hold_on_input(step))
         try:
-            result = await call_holder(activity, step, summary, self._state, **limits)
+            result = await call_interruptibly(activity, step, summary, self._state, self._inbox, **limits)
         except (Exception, asyncio.CancelledError):
             await cancel_and_wait([holding] if holding else [])
             raise
@@ -191,6 +191,7 @@ class Steps:
     def _step(self, **fields: Any) -> StepInput:
         state, inbox = self._state, self._inbox
         fields.setdefault("hold", inbox.paused or has_unread(state, inbox))
+        fields["interrupt"] = is_interrupted(state, inbox)
         return StepInput(task=state.task, after=state.last.step, store=state.options.store, **fields)
 
     def _move_to(self, result: StepResult) -> None:

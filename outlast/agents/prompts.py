@@ -18,6 +18,10 @@ OUTCOME_UNKNOWN = (
 )
 ONLY_COMMENTARY = "Go on: call a tool, or give your final answer."
 NOT_RUN = "Not run: a person stepped in before this call."
+CUT_OFF_WHILE_WRITING = (
+    "Outcome unknown: the command may have changed something outside the workspace before it was stopped. "
+    "Check before you repeat it."
+)
 STEPPED_IN = "A person stepped in."
 MERGE_ONLY = "Merge the workspaces."
 ANSWER_FOLLOWS = "The answer is in the next message."

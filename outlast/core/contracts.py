@@ -1,6 +1,7 @@
 """The JSON that other services exchange with a task through Temporal."""
 
 import json
+import operator
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -143,6 +144,8 @@ class Say(Input):
     """A message that is sent again with the same id is read once."""
     reply_to: Id | None = None
     """The question that this answers. By default, the one that is open when Temporal takes the signal."""
+    interrupt: Annotated[StrictBool, Field(exclude_if=operator.not_)] = False
+    """Stop the reply or the command under way. With empty text, the task then waits for a message."""
 
 
 class SentEvent(Input):

@@ -144,6 +144,8 @@ class StepInput(Wire):
     """Attempts made under earlier activities, before the step moved to another queue."""
     hold: bool = False
     """A pause or a message is waiting, so the step after this one must not start early."""
+    interrupt: bool = False
+    """A person has interrupted the task, so the step stops what it is doing and starts nothing new."""
 
     decision: Decided | None = None
     tool_version: str | None = None
@@ -226,6 +228,8 @@ class Inbox(Shared):
     received: int = 0
     """Counts messages and events. Their content goes from history straight to the store."""
     stored: int = 0
+    interrupted: int = 0
+    """What `received` came to with the latest interrupt."""
     decisions: dict[str, Decided] = {}
     paused: bool = False
     parent_paused: bool = False

@@ -1,5 +1,7 @@
 """All that a step is given. It knows nothing of the session that runs it, or of Temporal."""
 
+import asyncio
+import functools
 import hashlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -19,7 +21,7 @@ from outlast.core.workers import WorkerInfo
 from outlast.engine.charges import Charges
 from outlast.engine.effects import Effects
 from outlast.engine.in_flight import InFlightCalls
-from outlast.engine.outcomes import StepOutcome
+from outlast.engine.outcomes import Interrupted, StepOutcome
 from outlast.engine.sandboxes.commands import Commands
 from outlast.engine.sandboxes.task_sandbox import TaskSandbox
 from outlast.engine.telemetry.tracer import Tracer
@@ -57,6 +59,8 @@ class StepContext:
     _sandbox: TaskSandbox
     activity_attempt: int = 1
     started: datetime = field(default_factory=now)
+    interrupted: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when a person interrupts the task. The step should stop what it is doing, and start nothing new."""
 
     @property
     def parent(self) -> Checkpoint:
@@ -113,7 +117,9 @@ class StepContext:
 
     @property
     def sandbox(self) -> Commands:
-        return Commands(self._sandbox, self.calls, self.effects, self.app, self.head, self.decision)
+        return Commands(
+            self._sandbox, self.calls, self.effects, self.app, self.head, self.decision, self.interrupted
+        )
 
     async def other_workers(self) -> list[WorkerInfo]:
         return await self._services.other_workers()
@@ -164,3 +170,21 @@ class StepContext:
         workspace, home = embed(checkpoint.workspace), embed(checkpoint.home)
         sandbox = checkpoint.sandbox and checkpoint.sandbox.with_snapshots(embed)
         return checkpoint.but(workspace=workspace, home=home, sandbox=sandbox, layers=layers or None)
+
+
+def cancelled_by_interrupt(run: StepFunction) -> StepFunction:
+    """For a kind of step that has nothing to keep if it is stopped half-way, such as a model call."""
+
+    @functools.wraps(run)
+    async def step(ctx: StepContext) -> StepOutcome:
+        running, interrupt = asyncio.ensure_future(run(ctx)), asyncio.ensure_future(ctx.interrupted.wait())
+        try:
+            if not ctx.interrupted.is_set():
+                await asyncio.wait([running, interrupt], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            interrupt.cancel()
+            if running.cancel():
+                await asyncio.wait([running])
+        return Interrupted() if running.cancelled() else running.result()
+
+    return step

@@ -26,6 +26,11 @@ class Failed:
 
 
 @dataclass(frozen=True)
+class Interrupted:
+    """A person stopped the step, and nothing of it is worth keeping."""
+
+
+@dataclass(frozen=True)
 class NothingToRead:
     """No message has come that changes the conversation."""
 
@@ -37,5 +42,5 @@ class NothingToSave:
     processes_alive: bool = False
 
 
-NoCheckpoint = NeedsApproval | Wait | NeedsCompaction | Failed | NothingToRead | NothingToSave
+NoCheckpoint = NeedsApproval | Wait | NeedsCompaction | Failed | Interrupted | NothingToRead | NothingToSave
 StepOutcome = Checkpoint | NoCheckpoint

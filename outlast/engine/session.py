@@ -109,7 +109,8 @@ class Session:
             advanced = await self._join(run, head, step, activity_attempt)
             if advanced.stopped or not self.calls.runs_in_parallel_after(advanced.checkpoint):
                 return advanced
-            step = StepInput(task=step.task, after=advanced.checkpoint.step, hold=not self._may_start_early)
+            hold, after = not self._may_start_early, advanced.checkpoint.step
+            step = StepInput(task=step.task, after=after, hold=hold, interrupt=step.interrupt)
             head = await self.load(step.after)
 
     def begin_at(self, head: LoadedCheckpoint) -> None:
@@ -202,6 +203,8 @@ class Session:
         work, self._asked_for = self._chain[0], step.after + 1
         if step.hold:
             self.stop_early_starts(work.ctx.step)
+        if step.interrupt:
+            work.ctx.interrupted.set()
         work.confirmed.set()
         fault_point("step.joined", work.ctx.step)
         self._start_early()

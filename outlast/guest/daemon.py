@@ -15,7 +15,7 @@ from .environment import Environment
 from .output import OutputStream
 from .restore import restore
 from .secrets import Secrets
-from .shell import ShellRunner
+from .shell import Interrupt, ShellRunner
 from .toolbox import PROGRAMS
 from .wire import Refusal
 
@@ -60,6 +60,7 @@ class Daemon:
         self._last: LastOperation | None = None
         self._unfinished_load: tuple[str | None, str] | None = None
         self._highest_step = -1
+        self._interrupt = Interrupt(-1)
         self._step_lock = threading.Lock()
         self._lock = threading.Lock()
         self._transferring: Connection | None = None
@@ -82,7 +83,12 @@ class Daemon:
             connections = [connection for connection in connections if connection.is_open()]
 
     def _converse(self, connection: Connection) -> None:
-        handlers = {"hello": self._hello, "load": self._load, "run": self._run}
+        handlers = {
+            "hello": self._hello,
+            "load": self._load,
+            "run": self._run,
+            "interrupt": self._request_interrupt,
+        }
         try:
             while True:
                 request, _ = connection.receive()
@@ -107,6 +113,18 @@ class Daemon:
 
     def _hello(self, connection: Connection, request: Message) -> Message:
         return {"type": "hello", "version": wire.VERSION, "guest_id": self._guest_id}
+
+    def _request_interrupt(self, connection: Connection, request: Message) -> Message:
+        """Stop the step's operation. If that has not arrived yet, it will not be started."""
+        self._refuse_if_superseded(request["step"])
+        self._interrupt_of(request["step"]).request()
+        return {"type": "done"}
+
+    def _interrupt_of(self, step: int) -> Interrupt:
+        with self._step_lock:
+            if self._interrupt.step != step:
+                self._interrupt = Interrupt(step)
+            return self._interrupt
 
     def _load(self, connection: Connection, request: Message) -> Message:
         workspace_token, over = request["workspace_token"], request["over"]
@@ -213,10 +231,13 @@ class Daemon:
 
     def _perform(self, last: LastOperation, operation: Message) -> None:
         try:
-            if operation["op"] == "shell":
-                last.outcome = self._shell.run(f"step-{last.step}", operation, last.live)
-            elif operation["op"] == "sync":
+            interrupt = self._interrupt_of(last.step)
+            if operation["op"] == "sync":
                 last.outcome = {"text": "", "ok": True}
+            elif interrupt.is_requested:
+                last.outcome = {"text": "Not run: a person interrupted.", "ok": False, "interrupted": True}
+            elif operation["op"] == "shell":
+                last.outcome = self._shell.run(f"step-{last.step}", operation, last.live, interrupt)
             else:
                 from .files import perform
 

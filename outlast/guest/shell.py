@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import select
 import signal
+import socket
 import time
 from contextlib import suppress
 
@@ -38,6 +39,22 @@ OVER_DISK_LIMIT = (
 )
 
 
+class Interrupt:
+    """A person's request to stop a step's operation. `select.poll` can wait for it."""
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+        self.is_requested = False
+        self._reader, self._writer = socket.socketpair()
+
+    def request(self) -> None:
+        self.is_requested = True
+        self._writer.close()
+
+    def fileno(self) -> int:
+        return self._reader.fileno()
+
+
 class ShellRunner:
     def __init__(self, environment: Environment, secrets: Secrets) -> None:
         self._environment = environment
@@ -50,7 +67,7 @@ class ShellRunner:
         masker = self._secrets.masker()
         try:
             outcome = self._run(
-                "setup", command, self._environment.workspace, SETUP_TIMEOUT_S, OutputStream()
+                "setup", command, self._environment.workspace, SETUP_TIMEOUT_S, OutputStream(), Interrupt(0)
             )
         except (OSError, ValueError) as error:
             outcome = {"ok": False, "text": masker.mask(str(error))}
@@ -58,7 +75,7 @@ class ShellRunner:
             shown, said = masker.mask(command)[:200], outcome["text"][-1500:]
             raise Refusal("setup_failed", f"Fix the sandbox's setup command `{shown}`, which failed: {said}")
 
-    def run(self, name: str, operation: Message, live: OutputStream) -> Message:
+    def run(self, name: str, operation: Message, live: OutputStream, interrupt: Interrupt) -> Message:
         if self._secrets and MASK.decode() in operation["script"]:
             return {"ok": False, "text": MASK_IN_SCRIPT}
         directory = self._environment.workspace
@@ -66,9 +83,17 @@ class ShellRunner:
             directory = os.path.abspath(resolve(operation["workdir"], directory, self._environment.variables))
             if not os.path.isdir(directory):
                 raise ValueError(f"workdir: {directory} is not a directory.")
-        return self._run(name, operation["script"], directory, operation["timeout_s"], live)
+        return self._run(name, operation["script"], directory, operation["timeout_s"], live, interrupt)
 
-    def _run(self, name: str, script: str, directory: str, timeout_s: float, live: OutputStream) -> Message:
+    def _run(
+        self,
+        name: str,
+        script: str,
+        directory: str,
+        timeout_s: float,
+        live: OutputStream,
+        interrupt: Interrupt,
+    ) -> Message:
         stem = os.path.join(self._environment.state_dir, name)
         capture, screen = Capture(stem + ".log"), Screen()
         # Masked twice, since dropping colour codes can join the parts of a secret.
@@ -80,7 +105,9 @@ class ShellRunner:
 
         try:
             child = self._start(stem + ".sh", script, directory)
-            in_time, output_ended = _supervise(child, timeout_s, lambda data: record(raw.feed(data)))
+            in_time, output_ended = _supervise(
+                child, timeout_s, interrupt, lambda data: record(raw.feed(data))
+            )
         finally:
             with suppress(OSError):
                 os.unlink(stem + ".sh")
@@ -94,6 +121,8 @@ class ShellRunner:
             code = child.process.returncode
             code = 128 - code if code < 0 else code
             notes = [f"[exit code {code}]"] if code or not text else []
+        elif interrupt.is_requested:
+            notes = ["[a person interrupted the command; it and its children were ended]"]
         else:
             notes = [f"[timed out after {timeout_s:g} s; the command and its children were ended]"]
         if output_ended:
@@ -105,7 +134,13 @@ class ShellRunner:
             notes.append(OVER_DISK_LIMIT)
         if notes and text and not text.endswith("\n"):
             text += "\n"
-        return {"text": text + "\n".join(notes), "ok": code == 0, "exit_code": code}
+        interrupted = interrupt.is_requested and not in_time
+        return {
+            "text": text + "\n".join(notes),
+            "ok": code == 0,
+            "exit_code": code,
+            "interrupted": interrupted,
+        }
 
     def _start(self, script_file: str, script: str, directory: str) -> ChildProcess:
         environment = self._environment
@@ -144,17 +179,20 @@ class ShellRunner:
                 os.unlink(self._outputs.pop(0)[0])
 
 
-def _supervise(child: ChildProcess, timeout_s: float, sink: Callable[[bytes], None]) -> tuple[bool, bool]:
-    """Pass the child's output on until it exits. Tell if that was in time, and if the output has ended."""
+def _supervise(
+    child: ChildProcess, timeout_s: float, interrupt: Interrupt, sink: Callable[[bytes], None]
+) -> tuple[bool, bool]:
+    """Pass the child's output on until it exits. Tell if it exited by itself, and if the output has ended."""
     output = child.output.fileno()
     poll = select.poll()
     poll.register(output, select.POLLIN)
     poll.register(child.ended, select.POLLIN)
-    waiting = {output, child.ended}
+    poll.register(interrupt, select.POLLIN)
+    waiting = {output, child.ended, interrupt.fileno()}
 
-    def pump(until: int, seconds: float) -> bool:
+    def pump(until: int, seconds: float, or_until: int | None = None) -> bool:
         deadline = time.monotonic() + seconds
-        while until in waiting:
+        while until in waiting and (or_until is None or or_until in waiting):
             left = deadline - time.monotonic()
             for fd, _ in poll.poll(min(max(left, 0), 3600) * 1000):
                 data = os.read(fd, 2**20)
@@ -167,7 +205,7 @@ def _supervise(child: ChildProcess, timeout_s: float, sink: Callable[[bytes], No
                 break
         return until not in waiting
 
-    in_time = pump(child.ended, timeout_s)
+    in_time = pump(child.ended, timeout_s, or_until=interrupt.fileno())
     if not in_time:
         groups = child.groups()
         _signal(groups, signal.SIGTERM)

@@ -139,6 +139,11 @@ class Guest:
         stored, done = await self._download(frame, {wire.WORKSPACE: store, **overlays}, last="done")
         return Ran(_outcome(done), _token(done, "workspace_token"), stored.pop(wire.WORKSPACE), stored)
 
+    async def interrupt(self, step: int) -> None:
+        """Stop that step's operation, or keep it from starting. `run` still returns what it did."""
+        await self._frames.send(wire.frame({"type": "interrupt", "step": step}))
+        _expect(await self._frames.receive(_in(HELLO_TIMEOUT_S)), "done")
+
     def terminal(self) -> Terminal:
         """For a person's command. The guest takes no more requests on this connection."""
         return Terminal(self._frames)

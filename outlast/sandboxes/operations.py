@@ -65,6 +65,8 @@ class Outcome(BaseModel):
     """All that the model reads: bounded, masked, and with any exit code or timeout mark."""
     ok: bool
     exit_code: int | None = None
+    interrupted: bool = False
+    """A person stopped the operation, or kept it from starting."""
     image: Image | None = None
     skipped_paths: tuple[str, ...] = ()
     """New paths that a snapshot cannot hold, each with the reason."""

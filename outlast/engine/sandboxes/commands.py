@@ -32,7 +32,7 @@ from outlast.sandboxes.operations import Operation, Outcome, Read, Shell, Sync, 
 from outlast.sandboxes.provider import SandboxLost
 from outlast.storage.checkpoints.live import LiveOutput
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
-from outlast.storage.checkpoints.records import CallResult
+from outlast.storage.checkpoints.records import CallResult, CallStarted
 
 MAX_LOSSES = 4
 """How often a command may take its sandbox down with it before the model is told."""
@@ -66,9 +66,10 @@ class Commands:
         app: App,
         head: LoadedCheckpoint,
         decision: Decided | None,
+        interrupted: asyncio.Event,
     ) -> None:
         self._sandbox, self._calls, self._effects, self._app = sandbox, calls, effects, app
-        self._head, self._decision = head, decision
+        self._head, self._decision, self._interrupted = head, decision, interrupted
         self._parent, self._step = head.checkpoint, head.checkpoint.step + 1
         self._manager, self._networks = sandbox.manager, sandbox.manager.networks
 
@@ -179,7 +180,7 @@ class Commands:
     ) -> CallResult | WrongCheckpoint:
         """The command starts at once, and the proxy holds back its requests until they are safe to send."""
         if lease.is_new and not command.is_marked_first:
-            mark = await asyncio.to_thread(self._head.task_store.call_started, command.key)
+            mark = await self._mark_of(command)
             if mark and mark.owner != lease.guest.guest_id:
                 return _unknown(lease)
 
@@ -201,6 +202,9 @@ class Commands:
         lease.spoiled = True  # The proxy holds back the command's request until the sandbox is destroyed.
         return _unknown(lease)
 
+    async def _mark_of(self, command: _Command) -> CallStarted | None:
+        return await asyncio.to_thread(self._head.task_store.call_started, command.key)
+
     async def _claim(self, command: _Command, lease: Lease) -> bool:
         guest = lease.guest.guest_id
         return await self._calls.claim(self._effects, command.key, self._step, guest, self._decision)
@@ -213,7 +217,16 @@ class Commands:
             if command.live:
                 output.write(as_text(masker.feed(text.encode())))
 
+        async def stop_when_interrupted() -> None:
+            await self._interrupted.wait()
+            await lease.interrupt()
+
+        stopping = asyncio.create_task(stop_when_interrupted())
         try:
+            if self._interrupted.is_set():
+                await (
+                    stopping
+                )  # The guest must know first, so that it joins the command but does not start it.
             with LiveOutput(self._head.task_store, self._step) as output:
                 ran = await lease.run(command.operation, show)
         except OutlastError as error:
@@ -227,15 +240,20 @@ class Commands:
                 warnings=(preview(f"Step {self._step} was undone: {error}", 160),),
                 **lease.unchanged()._asdict(),
             )
+        finally:
+            stopping.cancel()
         if isinstance(ran, WrongCheckpoint):
             return ran
-        return CallResult(
+        result = CallResult(
             text=ran.outcome.text,
             is_error=not ran.outcome.ok,
             images=(ran.outcome.image,) if ran.outcome.image else (),
             notices=tuple(self._notices(ran.outcome)),
             **ran.after._asdict(),
         )
+        if ran.outcome.interrupted and await self._mark_of(command):
+            return result.but(outcome="unknown", notices=(*result.notices, prompts.CUT_OFF_WHILE_WRITING))
+        return result
 
     def _notices(self, outcome: Outcome) -> Iterator[str]:
         if outcome.skipped_paths:

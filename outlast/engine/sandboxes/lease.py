@@ -1,16 +1,19 @@
 """What a worker knows of a task's sandbox, and one step's use of it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
 from outlast.agents.agent import Agent
+from outlast.core.errors import Error
 from outlast.engine.sandboxes.manager import SandboxManager
 from outlast.engine.sandboxes.network import CommandGate
 from outlast.engine.sandboxes.overlays import home_key, homes_at, overlays_at
 from outlast.engine.sandboxes.profile import profile_of, secrets_of, setup_of
+from outlast.sandboxes.errors import Superseded
 from outlast.sandboxes.guest_client import HOME, Guest, Stale
 from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.operations import Operation, Outcome
@@ -114,6 +117,15 @@ class Lease:
             temporary_files=ran.outcome.temporary_files,
         )
         return Executed(ran.outcome, SandboxState(workspace, home, sandbox))
+
+    async def interrupt(self) -> None:
+        """Stop the step's operation. This takes a second connection, since `run` is waiting on the first."""
+        with suppress(Error, Superseded):  # If the guest is gone or has moved on, `run` reports that.
+            guest = await self._manager.connect(self.handle.provider, self.handle.name)
+            try:
+                await guest.interrupt(self.step)
+            finally:
+                await guest.close()
 
     def unchanged(self) -> SandboxState:
         """For a step that ran nothing, or whose changes are refused."""

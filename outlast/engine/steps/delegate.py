@@ -37,8 +37,10 @@ async def delegate(ctx: StepContext, key: str, call: Delegate, later: LaterCalls
             k: c for k, c in (await later()).items() if c.agent in ctx.agent.subagent_names
         }
         return Wait(call=key, children=await ctx.effects.perform(asyncio.to_thread, _prepare, ctx, calls))
-    if own == batch[0] and (
-        starved := await asyncio.to_thread(child_tasks.restart_starved, ctx, ctx.input.children)
+    if (
+        own == batch[0]
+        and not ctx.interrupted.is_set()
+        and (starved := await asyncio.to_thread(child_tasks.restart_starved, ctx, ctx.input.children))
     ):
         return Wait(call=key, children=starved)
     return await asyncio.to_thread(_merge, ctx, key, ctx.input.children[batch.index(own)])

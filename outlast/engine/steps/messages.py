@@ -51,10 +51,12 @@ async def read_messages(ctx: StepContext) -> StepOutcome:
             messages.append(UserMessage(text=each.text, media=each.media, source="person", by=each.by))
     # Empty text releases only what its sender saw. A message of format 1 has no id, and names nothing.
     goes_on = question and any(each.reply_to == question.id or not each.id for each in stored.values())
-    if not (messages or goes_on):
+    # An interrupt with no text stops the task until its sender says how to go on.
+    stops = ctx.input.interrupt and bool(stored) and not messages and ctx.state.next == "model"
+    if not (messages or goes_on or stops):
         return NothingToRead()
 
-    state, closing, call = await close_calls(ctx) if messages else Closed(ctx.state)
+    state, closing, call = await close_calls(ctx) if messages or stops else Closed(ctx.state)
     state = state.but(messages_read=max([*stored, *state.answers]), answers=())
     state = transitions.with_warnings(state, warnings)
     workspace = ctx.parent.workspace
@@ -63,7 +65,8 @@ async def read_messages(ctx: StepContext) -> StepOutcome:
         closing += tuple(UserMessage(text=notice) for notice in notices if messages)
         state = state if messages else state.but(notices=(*state.notices, *notices))
     state, added = transitions.after_messages(state, messages)
-    summary = messages[-1].text if messages else "go on"
+    state = state.but(next="input") if stops else state
+    summary = messages[-1].text if messages else "interrupted" if stops else "go on"
     return ctx.checkpoint(
         "message", summary, state, messages=(*closing, *added), call=call, workspace=workspace
     )

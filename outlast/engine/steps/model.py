@@ -14,7 +14,7 @@ from outlast.core.conversation import Reply, Workarounds, media_of
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.faults import fault_point
 from outlast.engine import transitions
-from outlast.engine.context import StepContext
+from outlast.engine.context import StepContext, cancelled_by_interrupt
 from outlast.engine.outcomes import NeedsCompaction, StepOutcome
 from outlast.engine.steps import calls, limits, required_tools
 from outlast.engine.telemetry.tracer import Span
@@ -33,6 +33,7 @@ MAX_BROKEN_REPLIES = 5
 MAX_BACKOFF_S = 30
 
 
+@cancelled_by_interrupt
 async def call_model(ctx: StepContext) -> StepOutcome:
     models, model = ctx.models, ctx.agent.model_config
     await required_tools.for_model(ctx)
@@ -69,6 +70,7 @@ async def call_model(ctx: StepContext) -> StepOutcome:
     )
 
 
+@cancelled_by_interrupt
 async def compact(ctx: StepContext) -> StepOutcome:
     models, model = ctx.models, ctx.agent.model_config
     _check_limits(ctx)

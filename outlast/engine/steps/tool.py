@@ -133,6 +133,9 @@ async def _settle(ctx: StepContext, pending: Pending, ahead: int = 0) -> Ran | N
 
     await required_tools.for_call(ctx, pending, call)
     screened = await screen(ctx, call, tool_ctx)
+    if isinstance(screened, Allowed) and _is_called_off(ctx, key, screened):
+        not_run = CallResult(text=prompts.NOT_RUN, is_error=True, outcome="refused")
+        return await _earlier_result(ctx, key, tool_ctx) or not_run
     if isinstance(screened, Allowed) and approvals.must_ask(ctx, screened):
         # A new approval runs the model's own arguments, so it must not show an earlier one's edit.
         screened = screened if call is asked else await screen(ctx, asked, tool_ctx)
@@ -159,7 +162,17 @@ async def _earlier_result(ctx: StepContext, key: str, tool_ctx: ToolContext) -> 
 
 def _is_under_way(ctx: StepContext, key: str) -> bool:
     """A call that waits is settled several times, and its `before` hooks run only the first time."""
-    return ctx.input.waited or any(unmerged_key(ctx.parent, child.id) == key for child in ctx.input.children)
+    return ctx.input.waited or _has_child(ctx, key)
+
+
+def _has_child(ctx: StepContext, key: str) -> bool:
+    return any(unmerged_key(ctx.parent, child.id) == key for child in ctx.input.children)
+
+
+def _is_called_off(ctx: StepContext, key: str, call: Allowed) -> bool:
+    """After an interrupt no call starts. Only the guest knows whether a command has, so it decides those."""
+    may_be_running = call.tool.in_sandbox and not approvals.must_ask(ctx, call)
+    return ctx.interrupted.is_set() and not (may_be_running or ctx.input.waited or _has_child(ctx, key))
 
 
 async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> Ran:
@@ -173,7 +186,9 @@ async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> Ran:
     if isinstance(wanted, Delegate):
         return await delegate(ctx, key, wanted, partial(_later_delegations, ctx))
     if call.tool.waits:
-        return await waits.poll(ctx, key, wanted)
+        polled = await waits.poll(ctx, key, wanted)
+        is_cut_short = isinstance(polled, Wait) and ctx.interrupted.is_set()
+        return CallResult(text=prompts.WAIT_INTERRUPTED) if is_cut_short else polled
     if isinstance(wanted, Shell):
         wanted.timeout_s = min(wanted.timeout_s, call.tool.timeout_s)
     # An `after` hook may be there to redact the output, and it sees that only at the end.
