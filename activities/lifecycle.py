@@ -12,7 +12,7 @@ from outlast.core.error_kinds import NEEDS_ANOTHER_WORKER
 from outlast.core.errors import OutlastError
 from outlast.core.protocol import Begin, Begun, StepInput, StepResult
 from outlast.core.queues import project_queue
-from outlast.engine import begin, end, signals
+from outlast.engine import begin, end, senders, signals
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import Upgrade
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -43,6 +43,8 @@ class LifecycleActivities(Activities):
         with self.only_if_right_for(step):
             session, follows_on = await self.session_for(step)
             with self.joined(session):
+                if step.state == "cancelled":
+                    await senders.record_cancel(activity.client(), session.task_store, _run_id())
                 return await end.end(self.runtime, step, self.effects, may_be_committed=not follows_on)
 
     @activity.defn
@@ -65,6 +67,9 @@ class LifecycleActivities(Activities):
                 asyncio.to_thread(MessageLog(session.task_store).count),
             )
             checkpoint, request = head.checkpoint, head.request
+            if not start.input.stored and checkpoint.run == start.run:
+                is_first = checkpoint.step == 0
+                await senders.record_start(activity.client(), session.task_store, _run_id(), is_first=is_first)
             unread = bool(start.input.say) or messages > checkpoint.state.messages_read
             if start.hold or unread or upgrade:
                 session.stop_early_starts(checkpoint.step)
@@ -100,3 +105,9 @@ class LifecycleActivities(Activities):
             return False
         listed = await workers.pollers(activity.client(), info.task_queue, settings.home)
         return any(not (each and each.worker == self.worker) for each in listed)
+
+
+def _run_id() -> str:
+    run_id = activity.info().workflow_run_id
+    assert run_id, "A task's workflow schedules these activities"
+    return run_id

@@ -45,6 +45,8 @@ class Conversation:
             yield from body
         if entry.usage and not self._brief:
             yield line((MARGIN + ", ".join(filter(None, [entry.model, views.spending(entry.usage)])), "dim"))
+        for action in entry.actions:
+            yield line((MARGIN + views.action(action), "magenta"))
 
     def _heading(self, entry: "LogEntry", changed: bool) -> Text:
         title, style = {

@@ -1,6 +1,5 @@
 """Arguments and options that several commands share."""
 
-import getpass
 import json
 import os
 import sys
@@ -143,10 +142,9 @@ def labels(given: list[str] | None) -> dict[str, str]:
 
 
 def who(by: str | None) -> str:
-    try:
-        return by or getpass.getuser()
-    except (KeyError, OSError):  # A container's user may have no name.
-        return f"uid {os.getuid()}"
+    from outlast.storage.checkpoints.actions import Actor
+
+    return by or Actor.user().name
 
 
 def prompt(given: str | None, file: Path | None) -> str:

@@ -93,18 +93,18 @@ def send(
     return work()
 
 
-async def pause(task: options.Task) -> None:
+async def pause(task: options.Task, by: options.By = None) -> None:
     """Stop a task after its current step, and release its sandbox."""
     with connected() as stack:
-        await stack.client.pause(task)
+        await stack.client.pause(task, by=by)
         terminal.note(f"{task} pauses after its current step; `{terminal.command('resume', task)}` goes on.")
         await stack.warn_if_no_worker(task)
 
 
-async def cancel(task: options.Task) -> None:
+async def cancel(task: options.Task, by: options.By = None) -> None:
     """End a task and any command that it is running. Its files stay."""
     with connected() as stack:
-        await stack.client.cancel(task)
+        await stack.client.cancel(task, by=by)
         with suppress(TimeoutError):
             if await stack.has_worker(task):
                 await asyncio.wait_for(stack.client.wait(task), CANCEL_WAIT_S)

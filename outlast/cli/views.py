@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.text import Text
@@ -11,6 +11,20 @@ from rich.text import Text
 from outlast.cli.terminal import block, command, count, line, visible
 from outlast.core.contracts import Approval, Child, Decided, Question, Retrying, SandboxStatus, Status, Usage
 
+if TYPE_CHECKING:
+    from outlast.client import Action
+
+_ACTIONS = {
+    "start": "started",
+    "fork": "forked",
+    "resume": "resumed",
+    "message": "message sent",
+    "answer": "answered",
+    "pause": "paused",
+    "cancel": "cancelled",
+    "approve": "approval sent for",
+    "reject": "rejection sent for",
+}
 STATE_STYLES = {
     "running": "cyan",
     "waiting": "yellow",
@@ -34,6 +48,11 @@ def age(since: datetime) -> str:
 
 def moment(at: datetime) -> str:
     return f"{at.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
+def action(done: "Action") -> str:
+    what = _ACTIONS[done.kind] + (f" {done.approval}" if done.approval else "")
+    return f"{what} by {done.by} ({'verified' if done.verified else 'claimed'}) at {moment(done.at)}"
 
 
 def usage(used: Usage) -> str:

@@ -12,8 +12,11 @@ from outlast.client.types import (
     TaskSummary,
     Update,
 )
+from outlast.storage.checkpoints.actions import Action, Actor
 
 __all__ = [
+    "Action",
+    "Actor",
     "Applied",
     "ApplyConflict",
     "Client",

@@ -8,12 +8,13 @@ from typing import Any
 from temporalio import client as temporalio
 
 from outlast.client import stored
-from outlast.client.inputs import checked
+from outlast.client.inputs import By, actor, checked, name_of
 from outlast.client.reader import TaskReader
 from outlast.core.contracts import Decided, Decision, Failure, Verdict
 from outlast.core.error_kinds import BAD_EDIT, UNKNOWN_APPROVAL
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
+from outlast.storage.checkpoints.actions import ActionKind, ActionLog
 from outlast.temporal import rpc
 
 ANSWER_TIMEOUT_S = 6
@@ -27,31 +28,29 @@ class Decider(TaskReader):
         task: str,
         approval: str,
         *,
-        by: str | None = None,
+        by: By = None,
         reason: str | None = None,
         arguments: dict[str, Any] | None = None,
     ) -> Decided | None:
         """See `decide`."""
-        decision = checked(
-            Decision, approval=approval, approved=True, by=by, reason=reason, arguments=arguments
-        )
-        return await self.decide(task, decision)
+        decision = checked(Decision, approval=approval, approved=True, reason=reason, arguments=arguments)
+        return await self.decide(task, decision, by=by)
 
     async def reject(
-        self, task: str, approval: str, *, by: str | None = None, reason: str | None = None
+        self, task: str, approval: str, *, by: By = None, reason: str | None = None
     ) -> Decided | None:
         """See `decide`."""
-        return await self.decide(
-            task, checked(Decision, approval=approval, approved=False, by=by, reason=reason)
-        )
+        decision = checked(Decision, approval=approval, approved=False, reason=reason)
+        return await self.decide(task, decision, by=by)
 
-    async def decide(self, task: str, decision: Decision) -> Decided | None:
+    async def decide(self, task: str, decision: Decision, *, by: By = None) -> Decided | None:
         """Returns the decision that won, which is an earlier one if there was one.
 
         Returns None if no worker has answered yet. The decision then waits in Temporal, in order.
         """
         task_store, client = self._task_store(task), await self.temporal()
-        decision = decision.model_copy(update={"id": decision.id or secrets.token_hex(8)})
+        by, id = by or decision.by, decision.id or secrets.token_hex(8)
+        decider, decision = actor(by), decision.model_copy(update={"id": id, "by": name_of(by)})
         description = await self._describe(task)
         root = await _root_of(client, description, decision.approval) if description else None
         sent, decided = False, None
@@ -61,6 +60,9 @@ class Decider(TaskReader):
             # A run that replaces an older release's lists its approvals only once it has begun.
             is_beginning = has_worker and not (await rpc.published_status(root)).agent
             if sent := is_beginning or await _is_listed(root, decision.approval):
+                log = ActionLog(self._task_store(root.id))
+                kind: ActionKind = "approve" if decision.approved else "reject"
+                await asyncio.to_thread(log.add, kind, decider, f"decide/{decision.approval}/{id}", approval=decision.approval)
                 await _send(handle, decision)
             verdict = await _verdict(handle, decision, has_worker)
             if verdict.refusal and verdict.refusal.kind == BAD_EDIT:

@@ -11,9 +11,13 @@ from outlast.core.error_kinds import BAD_INPUT
 from outlast.core.errors import OutlastError
 from outlast.core.media import MediaSource, read_media
 from outlast.core.text import well_formed
+from outlast.storage.checkpoints.actions import Actor
 from outlast.storage.checkpoints.records import StoredMessage
 
 M = TypeVar("M", bound=BaseModel)
+
+By = str | Actor | None
+"""Who acts. A plain name is recorded as claimed, and so is the default: the user that runs the program."""
 
 MAX_TEXT_CHARACTERS = 64_000_000
 
@@ -23,6 +27,14 @@ def checked(kind: type[M], **fields: Any) -> M:
         return kind(**fields)
     except ValidationError as error:
         raise OutlastError(BAD_INPUT, explain(error)) from None
+
+
+def actor(by: By) -> Actor:
+    return by if isinstance(by, Actor) else checked(Actor, name=by) if by else Actor.user()
+
+
+def name_of(by: By) -> str | None:
+    return by.name if isinstance(by, Actor) else by
 
 
 def checked_text(text: str) -> str:

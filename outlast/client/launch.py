@@ -14,7 +14,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from outlast.client import stored
 from outlast.client.apply import ApplyHistory
-from outlast.client.inputs import checked, checked_text, message_content
+from outlast.client.inputs import By, actor, checked, checked_text, message_content
 from outlast.client.steering import Steering
 from outlast.core import markdown
 from outlast.core.contracts import (
@@ -47,6 +47,7 @@ from outlast.core.turnstile import Turnstile
 from outlast.engine.requests import check_same_request, request_from
 from outlast.manifests import Manifest
 from outlast.manifests.resolve import Resolved, resolve
+from outlast.storage.checkpoints.actions import FIRST, ActionLog, Actor
 from outlast.storage.checkpoints.records import Origin, Request, StoredMessage
 from outlast.storage.checkpoints.task_store import TaskStore, content_digest
 from outlast.storage.checkpoints.uses import Use
@@ -83,6 +84,7 @@ class Launcher(Steering):
         context: Any = None,
         labels: Mapping[str, str] | None = None,
         background: bool = False,
+        by: By = None,
         progress: Progress | None = None,
         notice: Callable[[str], None] = logger.warning,
     ) -> str:
@@ -124,7 +126,7 @@ class Launcher(Steering):
             )
 
         project = self.settings.project
-        await self._launch(task_store, given, request, project, is_new=id is None, background=background)
+        await self._launch(task_store, given, request, project, actor(by), is_new=id is None, background=background)
         await asyncio.to_thread(ApplyHistory(self.settings.home).remember_sources, task_store, tree)
         return task_store.task
 
@@ -135,7 +137,7 @@ class Launcher(Steering):
         *,
         say: str | None = None,
         media: Sequence[MediaSource] = (),
-        by: str | None = None,
+        by: By = None,
         agent: str | None = None,
         id: str | None = None,
         limits: Limits | None = None,
@@ -172,7 +174,7 @@ class Launcher(Steering):
             )
 
         await self._launch(
-            task_store, given, request, project, is_new=id is None, like=await self._describe(task)
+            task_store, given, request, project, actor(by), is_new=id is None, like=await self._describe(task)
         )
         return task_store.task
 
@@ -189,6 +191,7 @@ class Launcher(Steering):
         given: TaskInput,
         make: Callable[[], Request],
         project: str | None,
+        by: Actor,
         *,
         is_new: bool,
         like: temporalio.WorkflowExecutionDescription | None = None,
@@ -213,7 +216,10 @@ class Launcher(Steering):
             ours = make()
             if (standing := task_store.add_request(ours)) is not ours:
                 check_same_request(self.snapshots, standing, ours, given)
-            return None if has_begun else standing
+            if has_begun:
+                return None
+            ActionLog(task_store).add("fork" if standing.forked_from else "start", by, FIRST)
+            return standing
 
         if request := await asyncio.to_thread(store_request):
             with suppress(WorkflowAlreadyStartedError):

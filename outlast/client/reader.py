@@ -24,6 +24,7 @@ from outlast.core.error_kinds import COLLECTED, NOT_A_TASK
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import Settings
 from outlast.core.workers import AgentInfo, WorkerInfo
+from outlast.storage.checkpoints.actions import Action, ActionLog
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Entry, FileDiff, Snapshot, Snapshots
 from outlast.storage.stores import open_store
@@ -152,6 +153,12 @@ class TaskReader:
     async def log(self, task: str, *, first: int = 0, last: int | None = None) -> builtins.list[LogEntry]:
         """Every step, whatever has been compacted since."""
         return await asyncio.to_thread(lambda: [*stored.log(self._task_store(task), first, last)])
+
+    async def actions(self, task: str) -> builtins.list[Action]:
+        """Who started, steered and decided for the task, oldest first. `log` has the same, by step."""
+        task_store = self._task_store(task)
+        await asyncio.to_thread(stored.last_step, task_store)  # It refuses an unknown task.
+        return await asyncio.to_thread(ActionLog(task_store).all)
 
     async def model_request(self, task: str, step: int | None = None) -> dict[str, Any]:
         """The body of the request that the model answered at that step. By default, at its last reply."""

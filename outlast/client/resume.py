@@ -9,7 +9,7 @@ from temporalio import client as temporalio
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from outlast.client import stored
-from outlast.client.inputs import message_content
+from outlast.client.inputs import By, actor, message_content
 from outlast.client.launch import Launcher
 from outlast.client.steering import was_sent
 from outlast.core.contracts import STATUS_MEMO, Limits, Say
@@ -19,6 +19,7 @@ from outlast.core.media import MediaSource
 from outlast.core.protocol import PROTOCOL_MEMO
 from outlast.engine import signals
 from outlast.engine.requests import request_from_input
+from outlast.storage.checkpoints.actions import ActionLog
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import Request
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -38,7 +39,7 @@ class Resumer(Launcher):
         media: Sequence[MediaSource] = (),
         limits: Limits | None = None,
         agent: str | None = None,
-        by: str | None = None,
+        by: By = None,
         message_id: str | None = None,
         project: str | None = None,
     ) -> None:
@@ -59,11 +60,11 @@ class Resumer(Launcher):
                     raise OutlastError(
                         "still_running", f"Task {task} has not ended, so its limits and agent stand"
                     )
-                if await self._unpause(task_store, say if message or media else None):
+                if await self._unpause(task_store, say if message or media else None, by):
                     return None
             else:
                 with suppress(WorkflowAlreadyStartedError):
-                    return await self._start_again(task_store, say, agent, limits, project)
+                    return await self._start_again(task_store, say, agent, limits, project, by)
 
     async def _is_under_way(self, task: str) -> bool:
         """False once the task has ended. One that is about to is waited for."""
@@ -85,12 +86,12 @@ class Resumer(Launcher):
         with suppress(temporalio.RPCError):
             await handle.terminate(reason="Cancelled before it began", rpc_timeout=rpc.RPC_TIMEOUT)
 
-    async def _unpause(self, task_store: TaskStore, say: Say | None) -> bool:
+    async def _unpause(self, task_store: TaskStore, say: Say | None, by: By) -> bool:
         """False if the task has ended meanwhile."""
         try:
             if say:
-                await self._send(task_store, "say", say)
-            await self._signal(task_store.task, "resume")
+                await self._say(task_store, say, by)
+            await self._hold(task_store.task, "resume", by)
         except OutlastError as error:
             if error.kind != TASK_ENDED:
                 raise
@@ -98,11 +99,15 @@ class Resumer(Launcher):
         return True
 
     async def _start_again(
-        self, task_store: TaskStore, say: Say | None, agent: str | None, limits: Limits, project: str | None
+        self, task_store: TaskStore, say: Say | None, agent: str | None, limits: Limits, project: str | None, by: By
     ) -> None:
         ended = await self._describe(task_store.task)
         request = await asyncio.to_thread(task_store.request) or await self._first_request(task_store, ended)
         await asyncio.to_thread(task_store.uses.add, Use(kind="start"))
+        log = ActionLog(task_store)
+        await asyncio.to_thread(log.add, "resume", actor(by))
+        if say:
+            await asyncio.to_thread(log.add, "message", actor(by), f"say/{say.id}")
         if ended:
             await signals.store_signals(await self.temporal(), task_store, ended.run_id)
         project = project or await self._project_of(task_store)

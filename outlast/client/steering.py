@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import secrets
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from temporalio import client as temporalio
 
 from outlast.client import stored
-from outlast.client.inputs import checked, message_content
+from outlast.client.inputs import By, actor, checked, name_of, message_content
 from outlast.client.reader import TaskReader
 from outlast.core.contracts import Say, SentEvent, plain_json
 from outlast.core.error_kinds import BAD_INPUT, TASK_ENDED, WRONG_STORE
@@ -16,6 +17,7 @@ from outlast.core.errors import Error, OutlastError
 from outlast.core.media import MediaSource
 from outlast.core.text import preview
 from outlast.engine import signals
+from outlast.storage.checkpoints.actions import ActionLog
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import StoredMessage
 from outlast.storage.checkpoints.task_store import TaskStore, content_digest
@@ -34,7 +36,7 @@ class Steering(TaskReader):
         text: str,
         *,
         media: Sequence[MediaSource] = (),
-        by: str | None = None,
+        by: By = None,
         id: str | None = None,
         reply_to: str | None = None,
     ) -> None:
@@ -44,17 +46,11 @@ class Steering(TaskReader):
         that question is no longer open.
         """
         task_store, content = self._task_store(task), await message_content(text, media)
-        say = await self._message(task_store, content, by, id=id, reply_to=reply_to)
+        say = await self._message(task_store, content, by, id=secrets.token_hex(8) if id is None else id, reply_to=reply_to)
         assert say and content
         if await was_sent(MessageLog(task_store), id, content):
             return
-        if reply_to and (description := await self._describe(task)) and rpc.is_open(description):
-            question = (await rpc.published_status(description)).question
-            if not question or question.id != reply_to:
-                raise OutlastError(
-                    "question_closed", f"Task {task} has no open question {preview(reply_to)!r}"
-                )
-        if await self._send(task_store, "say", say):
+        if await self._say(task_store, say, by):
             await was_sent(MessageLog(task_store), id, content)  # Another sender may have taken the id.
 
     async def send(self, task: str, name: str, data: Any = None, *, id: str | None = None) -> None:
@@ -67,24 +63,45 @@ class Steering(TaskReader):
         log, content = MessageLog(task_store, name), signals.stored_event(event, "")
         if len(content.text.encode()) > MAX_SIGNAL_BYTES:
             raise OutlastError("too_long", f"The event's data is over {MAX_SIGNAL_BYTES:,} bytes")
-        if not await was_sent(log, id, content) and await self._send(task_store, "event", event):
+        if await was_sent(log, id, content):
+            return
+        if await self._send(task_store, await self._open_run(task), "event", event):
             await was_sent(log, id, content)
 
-    async def pause(self, task: str) -> None:
+    async def pause(self, task: str, *, by: By = None) -> None:
         """Stop after the step under way, and release the sandbox."""
-        await self._signal(task, "pause")
+        await self._hold(task, "pause", by)
 
-    async def cancel(self, task: str) -> None:
+    async def cancel(self, task: str, *, by: By = None) -> None:
         """End the task, and any command that it is running. Its last checkpoint stays."""
+        log, run = ActionLog(self._task_store(task)), await self._open_run(task)
+        await asyncio.to_thread(log.add, "cancel", actor(by), f"cancel/{run.run_id}")
         await self._tell(task, lambda handle: handle.cancel(rpc_timeout=rpc.RPC_TIMEOUT))
 
+    async def _hold(self, task: str, name: Literal["pause", "resume"], by: By) -> None:
+        log = ActionLog(self._task_store(task))
+        await self._open_run(task)
+        await asyncio.to_thread(log.add, name, actor(by))
+        await self._signal(task, name)
+
+    async def _say(self, task_store: TaskStore, say: Say, by: By) -> bool:
+        """Returns whether the store has the message already."""
+        run = await self._open_run(task_store.task)
+        question = (await rpc.published_status(run)).question
+        if say.reply_to and not (question and question.id == say.reply_to):
+            message = f"Task {run.id} has no open question {preview(say.reply_to)!r}"
+            raise OutlastError("question_closed", message)
+        log = ActionLog(task_store)
+        await asyncio.to_thread(log.add, "answer" if question else "message", actor(by), f"say/{say.id}")
+        return await self._send(task_store, run, "say", say)
+
     async def _message(
-        self, task_store: TaskStore, content: StoredMessage | None, by: str | None, **ids: str | None
+        self, task_store: TaskStore, content: StoredMessage | None, by: By, **ids: str | None
     ) -> Say | None:
         """A long text, or one with media, goes to the store, so that workflow history stays small."""
         if content is None:
             return None
-        say = checked(Say, text=content.text, by=by, **ids)
+        say = checked(Say, text=content.text, by=name_of(by), **ids)
         if len(say.text) <= MAX_INLINE_MESSAGE and not content.media:
             return say
         description = await self._describe(task_store.task)
@@ -98,10 +115,12 @@ class Steering(TaskReader):
         name = await asyncio.to_thread(task_store.add_text, content)
         return say.model_copy(update={"text": preview(say.text, 200), "stored": name})
 
-    async def _send(self, task_store: TaskStore, name: str, body: Say | SentEvent) -> bool:
+    async def _send(
+        self, task_store: TaskStore, run: temporalio.WorkflowExecution, name: str, body: Say | SentEvent
+    ) -> bool:
         """Temporal gives the order. Returns whether the store has it already."""
-        run_id = await self._signal(task_store.task, name, body.model_dump(mode="json", exclude_none=True))
-        return await self._store_at_once(task_store, run_id)
+        await self._signal(task_store.task, name, body.model_dump(mode="json", exclude_none=True))
+        return await self._store_at_once(task_store, run.run_id)
 
     async def _store_at_once(self, task_store: TaskStore, run_id: str) -> bool:
         """So that what the run was sent outlasts it, even with no worker."""
@@ -113,26 +132,28 @@ class Steering(TaskReader):
             logger.debug("A worker will store the message, which Temporal has: %s", error)
         return False
 
-    async def _signal(self, task: str, name: str, *body: object) -> str:
-        return await self._tell(
-            task, lambda handle: handle.signal(name, args=body, rpc_timeout=rpc.RPC_TIMEOUT)
-        )
+    async def _signal(self, task: str, name: str, *body: object) -> None:
+        await self._tell(task, lambda handle: handle.signal(name, args=body, rpc_timeout=rpc.RPC_TIMEOUT))
 
     async def _tell(
         self, task: str, send: Callable[[temporalio.WorkflowHandle[Any, Any]], Awaitable[None]]
-    ) -> str:
-        """Returns the id of the run that was open."""
-        self._task_store(task)
+    ) -> None:
+        with rpc.explained():
+            try:
+                return await send((await self.temporal()).get_workflow_handle(task))
+            except temporalio.RPCError as error:
+                if not rpc.is_gone(error):
+                    raise
+        raise await self._has_ended(task)
+
+    async def _open_run(self, task: str) -> temporalio.WorkflowExecution:
         if (description := await self._describe(task)) and rpc.is_open(description):
-            with rpc.explained():
-                try:
-                    await send((await self.temporal()).get_workflow_handle(task))
-                    return description.run_id
-                except temporalio.RPCError as error:
-                    if not rpc.is_gone(error):
-                        raise
+            return description
+        raise await self._has_ended(task)
+
+    async def _has_ended(self, task: str) -> OutlastError:
         state = (await self.status(task)).state
-        raise OutlastError(TASK_ENDED, f"Task {task} has ended ({state}); `outlast resume` starts it again")
+        return OutlastError(TASK_ENDED, f"Task {task} has ended ({state}); `outlast resume` starts it again")
 
 
 async def was_sent(log: MessageLog, message_id: str | None, content: StoredMessage) -> bool:

@@ -1,5 +1,6 @@
 """A task as the store alone tells it, which needs neither a worker nor Temporal. Blocking."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from outlast.agents.code_blocks import code_blocks
@@ -11,6 +12,7 @@ from outlast.core.error_kinds import UNKNOWN_TASK, WRONG_STORE
 from outlast.core.errors import OutlastError
 from outlast.core.queues import project_of_queue
 from outlast.core.text import preview
+from outlast.storage.checkpoints.actions import Action, ActionLog
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import Checkpoint, StoredMessage
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -68,9 +70,16 @@ def checkpoint_at(task_store: TaskStore, step: int | None) -> Checkpoint:
 
 
 def log(task_store: TaskStore, first: int, last: int | None) -> Iterator[LogEntry]:
-    end = last_step(task_store)
-    if end is not None:
-        yield from map(log_entry, task_store.between(max(first, 0), end if last is None else min(last, end)))
+    if (end := last_step(task_store)) is None:
+        return
+    request, actions = task_store.request(), defaultdict[int, list[Action]](list)
+    own_first = min(request.forked_from.step + 1, end) if request and request.forked_from else 0
+    for action in ActionLog(task_store).all():
+        actions[own_first if action.after is None else action.after].append(action)
+    for checkpoint in task_store.between(max(first, 0), end if last is None else min(last, end)):
+        entry = log_entry(checkpoint)
+        entry.actions = actions[entry.step]
+        yield entry
 
 
 def log_entry(checkpoint: Checkpoint) -> LogEntry:

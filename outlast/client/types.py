@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from outlast.core.contracts import Approval, Question, State, Status, Usage
 from outlast.core.conversation import Message
+from outlast.storage.checkpoints.actions import Action
 from outlast.storage.checkpoints.records import CallRecord, StepKind
 
 
@@ -76,6 +77,8 @@ class LogEntry(BaseModel):
     """The tokens and cost of the model requests since the step before, unfinished ones included."""
     workspace: str
     """Differs from the step before if files changed."""
+    actions: list[Action] = []
+    """Who acted on the task between this step and the next. `watch` gives a step before they are known."""
 
 
 class Output(BaseModel):

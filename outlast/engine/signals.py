@@ -21,6 +21,7 @@ from temporalio.service import RPCError
 from outlast.core.contracts import STATUS_MEMO, Decision, Question, Say, SentEvent, Status
 from outlast.core.faults import fault_point
 from outlast.core.text import well_formed
+from outlast.storage.checkpoints.actions import ActionLog, Actor
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import MessageId, StoredMessage
 from outlast.storage.checkpoints.task_store import TaskStore, numbered
@@ -39,6 +40,7 @@ _MAY_HAVE_UNSTORED = set(WorkflowExecutionStatus) - {
 class _Signal(NamedTuple):
     name: str
     payloads: Sequence[Payload]
+    identity: str
     status: Payload | None
     """What the task showed when Temporal took the signal."""
 
@@ -66,7 +68,11 @@ async def store_signals(client: Client, task_store: TaskStore, run_id: str) -> N
                 continue
             shown = await history.decode(client, [signal.status]) if signal.status else None
             question = Status.model_validate(shown).question if shown else None
-            await asyncio.to_thread(_store_say, task_store, Say.model_validate(body), default_id, question)
+            say = Say.model_validate(body)
+            # If `Client` sent the message, it has recorded the actor under this id already, and that stands.
+            by, id = Actor.claimed(say.by or signal.identity), f"say/{say.id or default_id}"
+            await asyncio.to_thread(ActionLog(task_store).add, "answer" if question else "message", by, id)
+            await asyncio.to_thread(_store_say, task_store, say, default_id, question)
         fault_point("message.stored")
     if len(signals) > done:
         await asyncio.to_thread(note_stored, task_store, run, len(signals))
@@ -119,7 +125,7 @@ def _signals(events: Sequence[HistoryEvent]) -> list[_Signal]:
         if signal.signal_name in ("say", "event"):
             # By time, not by place: a signal that comes during a workflow task is listed after that task.
             status = next(status for since, status in reversed(shown) if since <= at)
-            signals.append(_Signal(signal.signal_name, signal.input.payloads, status))
+            signals.append(_Signal(signal.signal_name, signal.input.payloads, signal.identity, status))
     return signals
 
 

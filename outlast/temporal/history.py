@@ -20,6 +20,12 @@ async def events(client: Client, task: str, run_id: str) -> Sequence[HistoryEven
         return (await handle.fetch_history(rpc_timeout=rpc.RPC_TIMEOUT)).events
 
 
+async def first_event(client: Client, task: str, run_id: str) -> HistoryEvent:
+    with rpc.explained():
+        handle = client.get_workflow_handle(task, run_id=run_id)
+        return await anext(handle.fetch_history_events(page_size=1, rpc_timeout=rpc.RPC_TIMEOUT))
+
+
 async def last_events(client: Client, task: str, run_id: str, count: int) -> list[HistoryEvent]:
     """About `count` events from the end of the history, oldest first."""
     request = GetWorkflowExecutionHistoryReverseRequest(

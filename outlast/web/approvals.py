@@ -89,10 +89,10 @@ async def decision(
 )
 async def decide(client: Outlast, task: TaskId, body: DecisionBody, by: Caller) -> Response:
     """Approve, approve with other arguments, or reject. The first decision wins; repeating it is safe."""
-    winner = await client.decide(task, Decision(**dict(body), by=by))
+    winner = await client.decide(task, Decision(**dict(body)), by=by)
     answer: DecisionOutcome | AlreadyDecided = DecisionOutcome(decision=winner)
     code = 200 if winner else 202
-    if winner and not _is_same(winner, body, by):
+    if winner and not _is_same(winner, body, by.name):
         answer, code = AlreadyDecided(kind="already_decided", message=_told(winner), decision=winner), 409
     return Response(answer.model_dump_json(), code, media_type="application/json")
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import Depends, Query, Request
 
-from outlast.client import Client
+from outlast.client import Actor, Client
 from outlast.core.errors import OutlastError
 from outlast.web.tokens import AccessTokens
 
@@ -22,8 +22,8 @@ async def _tokens(request: Request) -> AccessTokens:
     return tokens
 
 
-async def _caller(request: Request) -> str:
-    return str(request.state.by)
+async def _caller(request: Request) -> Actor:
+    return Actor(name=request.state.by, verified=True)
 
 
 async def _labels(
@@ -40,8 +40,8 @@ async def _labels(
 Labels = Annotated[dict[str, str], Depends(_labels)]
 Outlast = Annotated[Client, Depends(_client)]
 KnownTokens = Annotated[AccessTokens, Depends(_tokens)]
-Caller = Annotated[str, Depends(_caller)]
-"""The name of the request's token."""
+Caller = Annotated[Actor, Depends(_caller)]
+"""The owner of the request's token."""
 
 # In the query, since an id may be `a/b` or `..`, which browsers and proxies rewrite in a path.
 TaskId = Annotated[str, Query(alias="id", description="The task's id.")]

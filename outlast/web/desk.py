@@ -31,13 +31,13 @@ async def sign_in(request: Request, response: Response, tokens: KnownTokens, by:
     """Trade a token for what a browser keeps in its place. Withdrawing the token ends the session."""
     response.set_cookie(
         cookie_name(request),
-        tokens.issue(by, "page", SESSION_S),
+        tokens.issue(by.name, "page", SESSION_S),
         max_age=SESSION_S,
         httponly=True,
         samesite="strict",
         secure=request.headers.get("origin", "").startswith("https:"),
     )
-    return Session(key=tokens.issue(by, "api", SESSION_S))
+    return Session(key=tokens.issue(by.name, "api", SESSION_S))
 
 
 @router.get("/api/about")
@@ -45,7 +45,7 @@ async def about(request: Request, client: Outlast, tokens: KnownTokens, by: Call
     settings: WebSettings = request.app.state.settings
     link = await asyncio.to_thread(_workflows_page, client, settings)
     return About(
-        name=by, role=tokens.role_of(by), temporal_ui=link, max_upload_bytes=settings.max_upload_bytes
+        name=by.name, role=tokens.role_of(by.name), temporal_ui=link, max_upload_bytes=settings.max_upload_bytes
     )
 
 

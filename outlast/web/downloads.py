@@ -81,7 +81,7 @@ async def ticket(
         name for name in ("id", "path", "step", "since", "all", "changed") if name in request.query_params
     ]
     url = f"/api/task/{of}?" + "&".join(f"{name}={quoted(exact_path(request, name))}" for name in names)
-    return Ticket(url=f"{url}&ticket={tokens.issue(by, f'download {url}', TICKET_S)}")
+    return Ticket(url=f"{url}&ticket={tokens.issue(by.name, f'download {url}', TICKET_S)}")
 
 
 async def _download(name: str, content: Iterable[bytes]) -> StreamingResponse:

@@ -6,6 +6,7 @@ only the desk's own code. The one that opens the API stays in the page's storage
 
 import base64
 import hashlib
+import logging
 import re
 from pathlib import Path
 
@@ -16,15 +17,20 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from outlast.core.errors import OutlastError
 from outlast.core.text import digest
+from outlast.core.text import preview
 from outlast.web.errors import failure
 from outlast.web.roles import check_role
 from outlast.web.tokens import AccessTokens
+
+logger = logging.getLogger("outlast.desk")
 
 STATIC = Path(__file__).with_name("static")
 START_PATH = "/api/tasks"
 DOWNLOAD_PATHS = ("/api/task/file", "/api/task/patch", "/api/task/archive")
 SESSION_PATH = "/api/session"
 MAX_BODY_BYTES = 16 * 2**20
+_POLLED = ("/api/attention", "/api/board", "/api/inbox", "/api/task/pending", "/api/workers")
+"""What each open page asks for every few seconds. These would drown the log, so they are debug lines."""
 
 
 def _inline(tag: str, page: str) -> str:
@@ -67,6 +73,7 @@ class Guard:
 
         async def send_safely(message: Message) -> None:
             if message["type"] == "http.response.start":
+                _log(request, message["status"])
                 headers = MutableHeaders(scope=message)
                 for name, value in _HEADERS.items():
                     headers.setdefault(name, value)
@@ -130,6 +137,17 @@ class Guard:
         if response.status_code == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         return response
+
+
+def _log(request: Request, status: int) -> None:
+    """Of the query, only the task's id is logged, since the rest may hold a ticket."""
+    by, task = getattr(request.state, "by", "-"), request.query_params.get("id")
+    address = request.client.host if request.client else "-"
+    about = f" task={preview(task, 200)!r}" if task else ""
+    path = preview(request.scope["path"], 200)
+    is_routine = status < 400 and (path in _POLLED or path.startswith("/static/"))
+    level = logging.DEBUG if is_routine else logging.INFO
+    logger.log(level, "%s %r %d by=%r from=%s%s", request.method, path, status, by, address, about)
 
 
 def _check_site(request: Request) -> None:

@@ -13,7 +13,7 @@ from outlast.core.errors import OutlastError
 from outlast.manifests import Manifest
 from outlast.web.bodies import Start, Started
 from outlast.web.checkouts import not_worth_sending, restore_modes
-from outlast.web.context import Outlast
+from outlast.web.context import Caller, Outlast
 from outlast.web.guard import MAX_BODY_BYTES, START_PATH
 from outlast.web.uploads import content_type, uploaded
 
@@ -39,7 +39,7 @@ def _request_body() -> dict[str, Any]:
 
 
 @router.post(START_PATH, status_code=201, openapi_extra=_request_body())
-async def start(request: Request, client: Outlast) -> Started:
+async def start(request: Request, client: Outlast, by: Caller) -> Started:
     """Start a task.
 
     In a form, each of `files` lands at `/workspace/<its name>`. Each of `tree` is named by its
@@ -47,14 +47,14 @@ async def start(request: Request, client: Outlast) -> Started:
     `limits`, `labels` and `context` are JSON.
     """
     if content_type(request) == "application/json":
-        return Started(id=await client.start(**dict(await _from_json(request))))
+        return Started(id=await client.start(**dict(await _from_json(request)), by=by))
     async with uploaded(request, client.settings.max_files) as form:
         given = _from_fields(form.fields)
         for attachment in form.attachments.values():
             await asyncio.to_thread(restore_modes, attachment)
         manifest = Manifest.of_files(form.attachments.values(), trusted=False)
         # The task's outline has the notices, so they need not fill the server's log.
-        return Started(id=await client.start(**dict(given), manifest=manifest, notice=logger.debug))
+        return Started(id=await client.start(**dict(given), manifest=manifest, by=by, notice=logger.debug))
 
 
 @router.post("/api/tasks/left-out")

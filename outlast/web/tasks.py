@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Header, Query
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
-from outlast.client import LogEntry, PendingAction
+from outlast.client import Action, LogEntry, PendingAction
 from outlast.core.contracts import Failure, SentEvent, Status
 from outlast.core.errors import Outage, OutlastError
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -47,6 +47,12 @@ async def family(client: Outlast, task: TaskId) -> Relative:
 async def pending(client: Outlast, task: TaskId) -> list[PendingAction]:
     """What was accepted for this task, and has yet to take effect."""
     return await client.pending(task)
+
+
+@router.get("/task/actions")
+async def actions(client: Outlast, task: TaskId) -> list[Action]:
+    """Who started, steered and decided for this task, oldest first."""
+    return await client.actions(task)
 
 
 @router.get("/task/log")
@@ -106,9 +112,9 @@ async def send(client: Outlast, task: TaskId, body: SentEvent) -> None:
 
 
 @router.post("/task/pause", status_code=204)
-async def pause(client: Outlast, task: TaskId) -> None:
+async def pause(client: Outlast, task: TaskId, by: Caller) -> None:
     """Stop after the step under way."""
-    await client.pause(task)
+    await client.pause(task, by=by)
 
 
 @router.post("/task/resume", status_code=204)
@@ -118,9 +124,9 @@ async def resume(client: Outlast, task: TaskId, by: Caller, body: Resume | None 
 
 
 @router.post("/task/cancel", status_code=204)
-async def cancel(client: Outlast, task: TaskId) -> None:
+async def cancel(client: Outlast, task: TaskId, by: Caller) -> None:
     """End the task and any command that it is running. Its last checkpoint stays."""
-    await client.cancel(task)
+    await client.cancel(task, by=by)
 
 
 @router.post("/task/fork", status_code=201)

@@ -13,6 +13,7 @@ from outlast.client import Client
 from outlast.client.maintenance.folders import ATTACHMENTS, THREADS, task_prefixes
 from outlast.core.error_kinds import CORRUPT_OBJECT
 from outlast.core.errors import OutlastError
+from outlast.storage.checkpoints.actions import Action
 from outlast.storage.checkpoints.codec import decode
 from outlast.storage.checkpoints.records import (
     CallResult,
@@ -51,6 +52,7 @@ _RECORDS: dict[str, type[Record]] = {
     "decisions": StoredDecision,
     "upgrades": Upgrade,
     "charges": StoredCharges,
+    "actions": Action,
 }
 _CALL_RECORDS: dict[str, type[Record]] = {"mark": CallStarted, "returned": CallResult}
 
