@@ -47,6 +47,8 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "doctor": doctor.doctor,
         "check": upkeep.check,
         "gc": upkeep.gc,
+        "delete": upkeep.delete,
+        "usage": upkeep.usage,
     },
 }
 

@@ -69,7 +69,9 @@ class LifecycleActivities(Activities):
             checkpoint, request = head.checkpoint, head.request
             if not start.input.stored and checkpoint.run == start.run:
                 is_first = checkpoint.step == 0
-                await senders.record_start(activity.client(), session.task_store, _run_id(), is_first=is_first)
+                await senders.record_start(
+                    activity.client(), session.task_store, _run_id(), is_first=is_first
+                )
             unread = bool(start.input.say) or messages > checkpoint.state.messages_read
             if start.hold or unread or upgrade:
                 session.stop_early_starts(checkpoint.step)

@@ -75,6 +75,8 @@ class Agent:
     max_tokens: int | None = None
     max_seconds: float | None = None
     max_cost: float | None = None
+    ceiling: Limits | None = None
+    """The most that one task may use, over all its resumes. No caller can raise it."""
 
     verify: str | None = None
     """A command that must pass before the task may complete."""

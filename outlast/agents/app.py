@@ -45,11 +45,12 @@ class App:
 
     def _check_prices(self, first: Agent) -> None:
         """A cost limit covers the whole chain, so every model in it needs prices."""
-        chain = [first] if first.max_cost else []
+        option = "`max_cost`" if first.max_cost else "a `ceiling` on cost"
+        chain = [first] if first.max_cost or (first.ceiling and first.ceiling.cost) else []
         for agent in chain:
             if not listing_of(agent.model_config, Settings.load()).has_prices:
                 raise OutlastError(
-                    "bad_app", f"{first.name} has `max_cost`, so {agent.name}'s model needs prices"
+                    "bad_app", f"{first.name} has {option}, so {agent.name}'s model needs prices"
                 )
             chain += [
                 target

@@ -1,7 +1,6 @@
 """Arguments and options that several commands share."""
 
 import json
-import os
 import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass

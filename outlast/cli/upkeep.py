@@ -1,19 +1,25 @@
-"""Commands that look after the store."""
+"""Commands that look after the store, and account for what is in it."""
 
 import re
-from datetime import timedelta
-from typing import Annotated
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal
+from rich.text import Text
 from typer import Option
 
 from outlast.cli import options
 from outlast.cli.running import Exit
-from outlast.cli.stack import connected, new_client
-from outlast.cli.terminal import count, note, result, result_json
+from outlast.cli.stack import connected, listing, new_client
+from outlast.cli.terminal import count, line, note, out, result, result_json, show, table
 from outlast.core.errors import OutlastError
 
+if TYPE_CHECKING:
+    from outlast.client import Spending
+    from outlast.client.maintenance import GcReport
+
+_LONGEST_AGE = timedelta(days=36_500)
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
@@ -25,10 +31,52 @@ async def gc(
     """Remove ended tasks from the store, keeping all that other tasks need."""
     from outlast.client import maintenance
 
-    if not (age := re.fullmatch(r"(\d{1,6}(?:\.\d+)?)([smhdw])", older_than)):
-        raise OutlastError("bad_input", "--older-than takes a number and one of s, m, h, d or w, such as 30d")
+    age = _age("--older-than", older_than)
     with connected() as stack:
-        report = await maintenance.gc(stack.client, timedelta(**{_UNITS[age[2]]: float(age[1])}), dry_run)
+        report = await maintenance.gc(stack.client, age, dry_run)
+    _show_removed(report, "Would remove" if dry_run else "Removed", as_json)
+
+
+async def delete(task: options.Task, as_json: options.Json = False) -> None:
+    """Remove an ended task and its sub-agents from the store and from Temporal. It cannot be undone."""
+    with connected() as stack:
+        _show_removed(await stack.client.delete(task), "Removed", as_json)
+
+
+async def usage(
+    by: Annotated[str, Option(metavar="GROUP", help="person, agent or label:KEY.")] = "agent",
+    since: Annotated[
+        str | None, Option(metavar="AGE", help="Only that far back, such as 30d or 12h.")
+    ] = None,
+    labels: options.Labels = None,
+    as_json: options.Json = False,
+) -> None:
+    """Report what the stored tasks have spent on models."""
+    start, wanted = datetime.now(UTC) - _age("--since", since) if since else None, options.labels(labels)
+    with listing() as client:
+        rows = await client.usage(by, since=start, labels=wanted)
+    if as_json:
+        result_json(rows)
+    elif not rows:
+        note("Nothing has been spent.")
+    else:
+        headings = [by.removeprefix("label:").upper(), "TASKS", "TURNS", "TOKENS IN", "TOKENS OUT", "COST"]
+        show(out, table(out, headings, map(_spending_row, rows)))
+
+
+def _spending_row(row: "Spending") -> list[Text]:
+    counts = (row.tasks, row.turns, row.input_tokens, row.output_tokens)
+    cost = f"{'at least ' if row.cost_is_partial else ''}{row.cost:,.4f}"
+    return [line(text) for text in (row.name or "(none)", *(f"{each:,}" for each in counts), cost)]
+
+
+def _age(option: str, text: str) -> timedelta:
+    if not (age := re.fullmatch(r"(\d{1,6}(?:\.\d+)?)([smhdw])", text)):
+        raise OutlastError("bad_input", f"{option} takes a number and one of s, m, h, d or w, such as 30d")
+    return min(timedelta(**{_UNITS[age[2]]: float(age[1])}), _LONGEST_AGE)
+
+
+def _show_removed(report: "GcReport", verb: str, as_json: bool) -> None:
     if as_json:
         result_json(report)
         return
@@ -37,7 +85,7 @@ async def gc(
     amounts = (
         f"{count(len(report.tasks), 'task')}: {count(report.objects, 'object')}, {decimal(report.bytes)}"
     )
-    note(f"{'Would remove' if dry_run else 'Removed'} {amounts}.")
+    note(f"{verb} {amounts}.")
 
 
 async def check(as_json: options.Json = False) -> None:

@@ -2,6 +2,7 @@
 
 from outlast.client.apply import Applied, ApplyConflict
 from outlast.client.client import Client
+from outlast.client.spending import Spending
 from outlast.client.types import (
     LogEntry,
     OpenApproval,
@@ -25,6 +26,7 @@ __all__ = [
     "OpenQuestion",
     "Output",
     "PendingAction",
+    "Spending",
     "StatusChange",
     "TaskSummary",
     "Update",

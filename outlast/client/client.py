@@ -7,6 +7,7 @@ from typing import Any
 
 from outlast.client.apply import Applied, Applier, ApplyHistory
 from outlast.client.decisions import Decider
+from outlast.client.maintenance import GcReport, deleting
 from outlast.client.resume import Resumer
 from outlast.core.contracts import Status
 from outlast.core.error_kinds import BAD_INPUT
@@ -47,6 +48,13 @@ class Client(Resumer, Decider):
             return applier.merge(since) if branch is None else applier.branch(branch)
 
         return await asyncio.to_thread(apply)
+
+    async def delete(self, task: str) -> GcReport:
+        """Remove an ended task and its children from the store and from Temporal. Its id stays taken.
+
+        Raises `still_needed`, and removes nothing, while another task reads its steps or files.
+        """
+        return await deleting.delete(self, self._task_store(task).task)
 
     async def attached(self, task: str) -> dict[str, Path]:
         """Where `apply` puts the task's changes: local paths, by their path in the workspace."""

@@ -62,7 +62,9 @@ class Decider(TaskReader):
             if sent := is_beginning or await _is_listed(root, decision.approval):
                 log = ActionLog(self._task_store(root.id))
                 kind: ActionKind = "approve" if decision.approved else "reject"
-                await asyncio.to_thread(log.add, kind, decider, f"decide/{decision.approval}/{id}", approval=decision.approval)
+                await asyncio.to_thread(
+                    log.add, kind, decider, f"decide/{decision.approval}/{id}", approval=decision.approval
+                )
                 await _send(handle, decision)
             verdict = await _verdict(handle, decision, has_worker)
             if verdict.refusal and verdict.refusal.kind == BAD_EDIT:

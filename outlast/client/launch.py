@@ -126,7 +126,9 @@ class Launcher(Steering):
             )
 
         project = self.settings.project
-        await self._launch(task_store, given, request, project, actor(by), is_new=id is None, background=background)
+        await self._launch(
+            task_store, given, request, project, actor(by), is_new=id is None, background=background
+        )
         await asyncio.to_thread(ApplyHistory(self.settings.home).remember_sources, task_store, tree)
         return task_store.task
 

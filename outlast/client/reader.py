@@ -4,6 +4,7 @@ import asyncio
 import builtins
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -11,12 +12,13 @@ from typing import Any
 
 from temporalio import client as temporalio
 
-from outlast.client import pending, stored
+from outlast.client import pending, spending, stored
 from outlast.client import status as statuses
 from outlast.client.changes import changes_between
 from outlast.client.export import export
 from outlast.client.listing import TaskIndex, inbox, sources
 from outlast.client.model_requests import model_request
+from outlast.client.spending import Spending
 from outlast.client.types import LogEntry, OpenApproval, OpenQuestion, PendingAction, TaskSummary, Update
 from outlast.client.watch import watch
 from outlast.core.contracts import TASK_WORKFLOW, State, Status, is_task_id
@@ -134,6 +136,19 @@ class TaskReader:
     async def questions(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[OpenQuestion]:
         """What all tasks wait for a person to answer, with `say`."""
         return inbox.questions(await self.index.open(), labels)
+
+    async def usage(
+        self, by: str = "agent", *, since: datetime | None = None, labels: Mapping[str, str] | None = None
+    ) -> builtins.list[Spending]:
+        """What the stored tasks have spent, by `person`, `agent` or `label:KEY`.
+
+        A task's person is the one who started or forked it. `since` leaves out earlier steps.
+        """
+        spending.check_grouping(by)
+        since = since and since.astimezone()
+        tasks = await self.index.find(labels=labels)
+        ids = [task.id for task in tasks if not (since and task.ended_at and task.ended_at < since)]
+        return await asyncio.to_thread(spending.report, self.store, ids, by, since)
 
     async def has_worker(self, task_queue: str | None = None) -> bool:
         """Whether a worker has polled lately. One that was just killed on another machine still counts."""

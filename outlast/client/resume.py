@@ -99,7 +99,13 @@ class Resumer(Launcher):
         return True
 
     async def _start_again(
-        self, task_store: TaskStore, say: Say | None, agent: str | None, limits: Limits, project: str | None, by: By
+        self,
+        task_store: TaskStore,
+        say: Say | None,
+        agent: str | None,
+        limits: Limits,
+        project: str | None,
+        by: By,
     ) -> None:
         ended = await self._describe(task_store.task)
         request = await asyncio.to_thread(task_store.request) or await self._first_request(task_store, ended)

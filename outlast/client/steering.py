@@ -9,7 +9,7 @@ from typing import Any, Literal
 from temporalio import client as temporalio
 
 from outlast.client import stored
-from outlast.client.inputs import By, actor, checked, name_of, message_content
+from outlast.client.inputs import By, actor, checked, message_content, name_of
 from outlast.client.reader import TaskReader
 from outlast.core.contracts import Say, SentEvent, plain_json
 from outlast.core.error_kinds import BAD_INPUT, TASK_ENDED, WRONG_STORE
@@ -46,7 +46,9 @@ class Steering(TaskReader):
         that question is no longer open.
         """
         task_store, content = self._task_store(task), await message_content(text, media)
-        say = await self._message(task_store, content, by, id=secrets.token_hex(8) if id is None else id, reply_to=reply_to)
+        say = await self._message(
+            task_store, content, by, id=secrets.token_hex(8) if id is None else id, reply_to=reply_to
+        )
         assert say and content
         if await was_sent(MessageLog(task_store), id, content):
             return

@@ -288,6 +288,12 @@ class Usage(Reported):
             return Usage.model_validate(sums | {"cost": None, "partial_cost": sums["cost"]})
         return Usage.model_validate(sums)
 
+    def __sub__(self, earlier: "Usage") -> "Usage":
+        """What has been used since an earlier total."""
+        rest = {name: round(self.towards(name) - earlier.towards(name), 9) for name in Usage.model_fields}
+        unpriced = {"cost": None, "partial_cost": rest["cost"]} if None in (self.cost, earlier.cost) else {}
+        return Usage.model_validate(rest | unpriced)
+
 
 class Failure(Reported):
     kind: str

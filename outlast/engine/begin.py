@@ -11,7 +11,7 @@ from outlast.core.conversation import UserMessage
 from outlast.core.errors import OutlastError
 from outlast.core.projects import Project
 from outlast.core.protocol import Begin, StepInput
-from outlast.engine import signals, transitions
+from outlast.engine import ceilings, signals, transitions
 from outlast.engine.context import StepContext
 from outlast.engine.effects import Effects
 from outlast.engine.first import (
@@ -89,6 +89,7 @@ async def _fork(runtime: Runtime, ctx: StepContext, request: Request, start: Beg
     parents_events = {PARENTS_EVENT + name: number for name, number in state.events_read.items()}
     fresh = {
         "usage": Usage(),
+        "ceilings": ceilings.for_child(state) if request.parent else ceilings.for_fork(state, agent),
         "turns_before": 0,
         "limits": inherited if agent.name == state.agent else limits_for(agent, request, given),
         "messages_read": 0,
@@ -120,7 +121,8 @@ async def _resume(runtime: Runtime, ctx: StepContext, request: Request, start: B
         "turns_before": state.usage.turns if follows_up else state.turns_before,
     }
     interrupts = any(message.interrupts for message in waiting) or (bool(waiting) and _acts_next(ctx))
-    return await _go_on(runtime, ctx, agent, interrupts, start.run, "resumed", raised)
+    resumed = await _go_on(runtime, ctx, agent, interrupts, start.run, "resumed", raised)
+    return resumed.but(state=ceilings.refreshed(runtime.app.agents, resumed.state))
 
 
 def _acts_next(ctx: StepContext) -> bool:

@@ -12,7 +12,7 @@ from outlast.core.error_kinds import BAD_INPUT, WRONG_STORE
 from outlast.core.errors import OutlastError
 from outlast.core.faults import fault_point
 from outlast.core.text import preview
-from outlast.engine import lineage, transitions
+from outlast.engine import ceilings, lineage, transitions
 from outlast.engine.requests import check_same_request, request_from_input
 from outlast.engine.runtime import Runtime
 from outlast.engine.sandboxes.profile import secrets_of
@@ -147,7 +147,7 @@ def _from_parent(
     parent = TaskStore(runtime.store, origin.task).at(origin.step)
     # The child gets a sandbox of its own. The record tells it which setups have changed the workspace.
     sandbox = parent.sandbox and parent.sandbox.retired(name="", guest_id="", step=0, is_new=False)
-    state = first.state.but(protected=parent.state.protected)
+    state = first.state.but(protected=parent.state.protected, ceilings=ceilings.for_child(parent.state))
     files = Resolved(snapshot=parent.workspace, mounts=parent.state.mounts)
     lead = runtime.app.agents.get(parent.state.agent)
     if agent.manifest and (own := agent.manifest.without(lead.manifest if lead else None)):

@@ -12,6 +12,7 @@ from outlast.agents.app import App
 from outlast.core.contracts import Failure, explain
 from outlast.core.conversation import Message, Reply, ToolCall, ToolResult, UserMessage
 from outlast.core.text import preview
+from outlast.engine import ceilings
 from outlast.models.wire import digest
 from outlast.storage.checkpoints.records import CallResult, Check, Pending, TaskState
 
@@ -116,6 +117,7 @@ def take_over(agent: Agent, state: TaskState) -> TaskState:
         for check in state.checks
     )
     protected = tuple(dict.fromkeys(filter(None, (*state.protected, tuple(agent.protect)))))
+    state = ceilings.with_ceiling_of(agent, state)
     state = state.but(agent=agent.name, tools=agent.tool_names, transfer=None, answer=None, auto_replies=0)
     return with_check(agent, state.but(checks=checks, protected=protected), agent.verify)
 

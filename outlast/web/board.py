@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query
+from pydantic import AwareDatetime
 
-from outlast.client import TaskSummary
+from outlast.client import Spending, TaskSummary
 from outlast.core.contracts import State
 from outlast.web.bodies import Board
 from outlast.web.context import MAX_AGE_S, Labels, Outlast
@@ -57,6 +58,17 @@ async def board(client: Outlast, by: Selected) -> Board:
         agents=sorted({task.agent for task in everything if task.agent}),
         labels=label_choices(everything),
     )
+
+
+@router.get("/usage")
+async def usage(
+    client: Outlast,
+    labels: Labels,
+    by: Annotated[str, Query(max_length=100, description="`person`, `agent` or `label:KEY`.")] = "agent",
+    since: Annotated[AwareDatetime | None, Query(description="Leave out earlier steps.")] = None,
+) -> list[Spending]:
+    """What the stored tasks have spent on models, dearest first."""
+    return await client.usage(by, since=since, labels=labels)
 
 
 def label_choices(tasks: Iterable[TaskSummary]) -> list[str]:

@@ -45,7 +45,10 @@ async def about(request: Request, client: Outlast, tokens: KnownTokens, by: Call
     settings: WebSettings = request.app.state.settings
     link = await asyncio.to_thread(_workflows_page, client, settings)
     return About(
-        name=by.name, role=tokens.role_of(by.name), temporal_ui=link, max_upload_bytes=settings.max_upload_bytes
+        name=by.name,
+        role=tokens.role_of(by.name),
+        temporal_ui=link,
+        max_upload_bytes=settings.max_upload_bytes,
     )
 
 

@@ -17,6 +17,7 @@ _KINDS = {
     409: [
         "no_checkpoint",
         "still_running",
+        "still_needed",
         "task_ended",
         "task_exists",
         "question_closed",

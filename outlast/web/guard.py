@@ -16,8 +16,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from outlast.core.errors import OutlastError
-from outlast.core.text import digest
-from outlast.core.text import preview
+from outlast.core.text import digest, preview
 from outlast.web.errors import failure
 from outlast.web.roles import check_role
 from outlast.web.tokens import AccessTokens

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Depends, Header, Query
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from outlast.client import Action, LogEntry, PendingAction
+from outlast.client.maintenance import GcReport
 from outlast.core.contracts import Failure, SentEvent, Status
 from outlast.core.errors import Outage, OutlastError
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -127,6 +128,12 @@ async def resume(client: Outlast, task: TaskId, by: Caller, body: Resume | None 
 async def cancel(client: Outlast, task: TaskId, by: Caller) -> None:
     """End the task and any command that it is running. Its last checkpoint stays."""
     await client.cancel(task, by=by)
+
+
+@router.delete("/task")
+async def delete(client: Outlast, task: TaskId) -> GcReport:
+    """Remove an ended task and its children, from the store and from Temporal."""
+    return await client.delete(task)
 
 
 @router.post("/task/fork", status_code=201)

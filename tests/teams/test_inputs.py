@@ -130,7 +130,7 @@ async def test_workspaces_merge_after_gc_has_taken_their_ancestor(deployment, ed
     async def is_due(server, folder, older_than):
         return folder.task == first.task
 
-    monkeypatch.setattr("outlast.client.maintenance.collecting._is_due", is_due)
+    monkeypatch.setattr("outlast.client.maintenance.collecting.is_due", is_due)
     assert (await gc(deployment.client, timedelta(0), dry_run=False)).tasks == [first.task]
 
     assert (await merged(deployment, left, right))["f"].split()[::4] == ["one", "five", "nine"]

@@ -9,8 +9,8 @@ from itertools import filterfalse
 
 from pydantic import BaseModel, ValidationError
 
-from outlast.client import Client
 from outlast.client.maintenance.folders import ATTACHMENTS, THREADS, task_prefixes
+from outlast.client.reader import TaskReader
 from outlast.core.error_kinds import CORRUPT_OBJECT
 from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints.actions import Action
@@ -64,7 +64,7 @@ class CheckReport(BaseModel):
     """One line for each object that is damaged or missing."""
 
 
-async def check(client: Client) -> CheckReport:
+async def check(client: TaskReader) -> CheckReport:
     """Read every object once, and verify its hash and all that it refers to."""
     return await asyncio.to_thread(_Check(client.store).run)
 

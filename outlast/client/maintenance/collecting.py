@@ -11,8 +11,8 @@ from pydantic import BaseModel
 from temporalio.client import Client as Temporal
 from temporalio.service import RPCError
 
-from outlast.client import Client
 from outlast.client.maintenance.folders import ATTACHMENTS, STEPS, THREADS, keys_below, task_prefixes
+from outlast.client.reader import TaskReader
 from outlast.core.error_kinds import COLLECTED, CORRUPT_OBJECT
 from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints.child_ids import is_unmerged
@@ -43,7 +43,7 @@ class GcReport(BaseModel):
 
 
 @dataclass
-class _Folder:
+class Folder:
     prefix: str
     uses: dict[int, Use]
     task: str = ""
@@ -60,7 +60,7 @@ class _Folder:
     """Whether it is a child that its parent asked for and that never took a step, such as a tenth attempt."""
 
 
-async def gc(client: Client, older_than: timedelta, dry_run: bool) -> GcReport:
+async def gc(client: TaskReader, older_than: timedelta, dry_run: bool) -> GcReport:
     """Remove the tasks that ended more than `older_than` ago and that no remaining task needs."""
     if older_than < timedelta(0):
         raise OutlastError("bad_input", "The age of the tasks to remove cannot be negative")
@@ -68,29 +68,29 @@ async def gc(client: Client, older_than: timedelta, dry_run: bool) -> GcReport:
     if await asyncio.to_thread(store.exists, ROOT_KEY):
         await asyncio.to_thread(identify, store)  # A newer format may hold references that we cannot see.
 
-    async def judge(prefix: str) -> _Folder | None:
+    async def judge(prefix: str) -> Folder | None:
         async with slots:
             try:
-                folder = await asyncio.to_thread(_read, store, prefix)
+                folder = await asyncio.to_thread(read_folder, store, prefix)
             except OutlastError as error:
                 if error.kind not in (COLLECTED, CORRUPT_OBJECT):
                     raise
                 logger.warning("Left %s alone: %s", prefix, error)
                 return None
-            if not folder.sealed and not await _is_due(server, folder, older_than):
+            if not folder.sealed and not await is_due(server, folder, older_than):
                 return None
-            folder.dependants = await asyncio.to_thread(_dependants, store, folder.uses.values())
+            folder.dependants = await asyncio.to_thread(dependants, store, folder.uses.values())
             return folder
 
     prefixes = await asyncio.to_thread(task_prefixes, store)
     due = [folder for folder in await asyncio.gather(*map(judge, prefixes)) if folder]
-    return await asyncio.to_thread(_remove, store, due, dry_run)
+    return await asyncio.to_thread(remove, store, due, dry_run)
 
 
-def _read(store: Store, prefix: str) -> _Folder:
+def read_folder(store: Store, prefix: str) -> Folder:
     # The uses come first: whatever changes after this makes the seal fail.
     uses = Uses(store, prefix)
-    folder = _Folder(prefix, uses.all())
+    folder = Folder(prefix, uses.all())
     seal = next((use for use in folder.uses.values() if use.kind == "seal"), None) or uses.tombstone()
     if seal:
         folder.task, folder.sealed = seal.of, True
@@ -109,9 +109,11 @@ def _read(store: Store, prefix: str) -> _Folder:
     return folder
 
 
-async def _is_due(server: Temporal, folder: _Folder, older_than: timedelta) -> bool:
+async def is_due(server: Temporal, folder: Folder, older_than: timedelta | None) -> bool:
+    """Whether the task ended that long ago. With None, a person has named it, and any end will do."""
     if not folder.task:
-        return bool(folder.written_at and now() - folder.written_at > max(older_than, ABANDONED_AFTER))
+        age = max(older_than or ABANDONED_AFTER, ABANDONED_AFTER)
+        return bool(folder.written_at and now() - folder.written_at > age)
     description = await rpc.describe(server, folder.task)
     if rpc.is_open(description):
         return False
@@ -125,10 +127,14 @@ async def _is_due(server: Temporal, folder: _Folder, older_than: timedelta) -> b
         ended_at, confirmed = description.close_time, True
     elif folder.end:
         ended_at, confirmed = folder.end.at, False
+    elif older_than is None and description and description.close_time and not runs:
+        ended_at, confirmed = description.close_time, False  # It ended before any worker saw it.
     else:
         return False
     if starts and starts[-1].at > ended_at and not (confirmed and starts[-1].kind == "run"):
         return False  # It is being resumed.
+    if older_than is None:
+        return True
     return now() - ended_at >= (older_than if confirmed else max(older_than, UNCONFIRMED_AFTER))
 
 
@@ -143,7 +149,7 @@ async def _knows(server: Temporal, task: str, run: str) -> bool:
     return True
 
 
-def _dependants(store: Store, uses: Iterable[Use]) -> set[str]:
+def dependants(store: Store, uses: Iterable[Use]) -> set[str]:
     """A fork or a child reads its origin for as long as it exists, and a copy until its first checkpoint."""
     found = set()
     for use in uses:
@@ -156,7 +162,7 @@ def _dependants(store: Store, uses: Iterable[Use]) -> set[str]:
     return found
 
 
-def _unneeded(folders: dict[str, _Folder]) -> dict[str, _Folder]:
+def _unneeded(folders: dict[str, Folder]) -> dict[str, Folder]:
     """Those that only others of them need."""
     while True:
         free = {
@@ -169,14 +175,14 @@ def _unneeded(folders: dict[str, _Folder]) -> dict[str, _Folder]:
         folders = free
 
 
-def _remove(store: Store, due: list[_Folder], dry_run: bool) -> GcReport:
+def remove(store: Store, due: list[Folder], dry_run: bool) -> GcReport:
     removed: dict[str, str] = {}
     objects = size = 0
 
-    def seal(folder: _Folder) -> Use | None:
+    def seal(folder: Folder) -> Use | None:
         return Uses(store, folder.prefix).seal(folder.task, folder.uses)
 
-    def remove(folder: _Folder) -> list[StoredObject] | None:
+    def remove_one(folder: Folder) -> list[StoredObject] | None:
         found = list(store.list(folder.prefix))
         if not dry_run:
             if not (sealed := seal(folder)):
@@ -191,7 +197,7 @@ def _remove(store: Store, due: list[_Folder], dry_run: bool) -> GcReport:
         folders = _unneeded({p: folder for p, folder in folders.items() if p not in parents or seal(folder)})
     with ThreadPoolExecutor(THREADS) as pool:
         while free := [folder for folder in folders.values() if folder.dependants <= removed.keys()]:
-            for folder, found in zip(free, pool.map(remove, free), strict=True):
+            for folder, found in zip(free, pool.map(remove_one, free), strict=True):
                 del folders[folder.prefix]
                 if found is not None:
                     removed[folder.prefix] = folder.task

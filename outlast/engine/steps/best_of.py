@@ -63,6 +63,7 @@ async def _adopt(ctx: StepContext, winner: Child) -> Checkpoint:
     state = latest.state.but(
         **{name: getattr(ctx.state, name) for name in _OWN},
         usage=ctx.state.usage + spent,
+        ceilings=ctx.state.ceilings,
         events_read={
             key.removeprefix(PARENTS_EVENT): number
             for key, number in latest.state.events_read.items()

@@ -7,13 +7,16 @@ from outlast.agents.agent import Agent
 from outlast.core.contracts import Limits, Usage
 from outlast.core.error_kinds import LIMIT_REACHED
 from outlast.core.errors import OutlastError
+from outlast.engine import ceilings
 from outlast.storage.checkpoints.records import TaskState
 
 _HIGHER = "`outlast resume ID --max-{name} N` goes on with a higher one"
+_FIXED = "only a change to `ceiling` in the app raises that"
 
 
 def check_before_model(agent: Agent, state: TaskState, also_used: Usage, *, has_prices: bool) -> None:
-    if state.limits.cost and not has_prices:
+    limits = [state.limits, *(ceiling.limits for ceiling in ceilings.in_force(state).values())]
+    if any(each.cost for each in limits) and not has_prices:
         raise OutlastError(
             "no_prices",
             f"The task has a cost limit, but the prices of agent {agent.name!r}'s model are not known; "
@@ -41,7 +44,7 @@ def reached(agent: Agent, state: TaskState, name: str) -> OutlastError:
     """The error for the limit called `name` that has the least left."""
     scope = _tightest(agent, state, name)
     amount = f"{getattr(scope.limits, name):,.10g} {name.replace('cost', 'in cost')}"
-    message = f"{scope.whose} reached its limit of {amount}; {scope.way_on.format(name=name)}"
+    message = f"{scope.whose} reached {scope.what} of {amount}; {scope.way_on.format(name=name)}"
     return OutlastError(LIMIT_REACHED[name], message)
 
 
@@ -76,13 +79,14 @@ def raised(used: Usage, more: Limits) -> Limits:
 
 
 class _Scope(NamedTuple):
-    """The whole task, or one agent's part of it."""
+    """Limits on the whole task, or on one agent's part of it."""
 
     limits: Limits
     before: Usage
-    """What had been used when it began."""
+    """The part of the task's usage that does not count."""
     whose: str
     way_on: str
+    what: str = "its limit"
 
     def left(self, name: str, used: Usage) -> float:
         limit: float | None = getattr(self.limits, name)
@@ -90,7 +94,12 @@ class _Scope(NamedTuple):
 
 
 def _scopes(agent: Agent, state: TaskState) -> list[_Scope]:
-    scopes = [_Scope(state.limits, Usage(turns=state.turns_before), "The task", _HIGHER)]
+    """The ceilings come first, so that they are named when a limit is reached at the same time."""
+    scopes = [
+        _Scope(each.limits, each.used_before - each.used_by_parents, f"Agent {name!r}", _FIXED, "its ceiling")
+        for name, each in ceilings.in_force(ceilings.with_ceiling_of(agent, state)).items()
+    ]
+    scopes.append(_Scope(state.limits, Usage(turns=state.turns_before), "The task", _HIGHER))
     if before := state.usage_at_handoff:
         before = before.model_copy(update={"turns": max(before.turns, state.turns_before)})
         again = "`outlast resume ID` gives it as much again"

@@ -63,10 +63,10 @@ class ActionLog:
     def add(self, kind: ActionKind, by: Actor, id: str | None = None, *, approval: str | None = None) -> None:
         """Of several actions with one `id`, the first stands. So a request that is sent again counts once."""
         after = None if id == FIRST else self._task_store.highest("steps")
-        action = Action(
-            kind=kind, by=by.name, verified=by.verified, approval=approval, after=after
+        action = Action(kind=kind, by=by.name, verified=by.verified, approval=approval, after=after)
+        self._task_store.store.create(
+            self._task_store.prefix + _key(id or secrets.token_hex(8)), encode(action)
         )
-        self._task_store.store.create(self._task_store.prefix + _key(id or secrets.token_hex(8)), encode(action))
 
     def first(self) -> Action | None:
         """None for a task from before actions were recorded."""

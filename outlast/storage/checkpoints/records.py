@@ -109,6 +109,18 @@ class Transfer(Record):
     note: str
 
 
+class Ceiling(Record):
+    """An agent's `ceiling`, as it binds one task."""
+
+    limits: Limits
+    whole_task: bool = False
+    """It binds whichever agent is at work. Otherwise it binds only its own agent."""
+    used_before: Usage = Usage()
+    """What the task had used when that agent first took over, which does not count."""
+    used_by_parents: Usage = Usage()
+    """What had counted against it when this sub-agent or attempt began."""
+
+
 class TaskState(Record):
     """All that decides the next step."""
 
@@ -141,6 +153,8 @@ class TaskState(Record):
 
     usage: Usage = Usage()
     limits: Limits = Limits()
+    ceilings: dict[str, Ceiling] | None = None
+    """By the name of the agent."""
     turns_before: int = 0
     """The turns used before the latest follow-up, which gets the whole turn limit again."""
     usage_at_handoff: Usage | None = None

@@ -87,5 +87,6 @@ def _collected(seal: Use) -> OutlastError:
     what = f"task {seal.of}" if seal.of else "an unfinished upload with this id"
     return OutlastError(
         error_kinds.COLLECTED,
-        f"`outlast gc` removed {what} on {seal.at:%Y-%m-%d}; start a new task with another id",
+        f"`outlast delete` or `outlast gc` removed {what} on {seal.at:%Y-%m-%d}; "
+        "start a new task with another id",
     )
