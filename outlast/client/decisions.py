@@ -10,11 +10,12 @@ from temporalio import client as temporalio
 from outlast.client import stored
 from outlast.client.inputs import By, actor, checked, name_of
 from outlast.client.reader import TaskReader
+from outlast.client.steering import record
 from outlast.core.contracts import Decided, Decision, Failure, Verdict
 from outlast.core.error_kinds import BAD_EDIT, UNKNOWN_APPROVAL
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
-from outlast.storage.checkpoints.actions import ActionKind, ActionLog
+from outlast.storage.checkpoints.actions import ActionKind
 from outlast.temporal import rpc
 
 ANSWER_TIMEOUT_S = 6
@@ -50,7 +51,7 @@ class Decider(TaskReader):
         """
         task_store, client = self._task_store(task), await self.temporal()
         by, id = by or decision.by, decision.id or secrets.token_hex(8)
-        decider, decision = actor(by), decision.model_copy(update={"id": id, "by": name_of(by)})
+        decision = decision.model_copy(update={"id": id, "by": name_of(by) and actor(by).name})
         description = await self._describe(task)
         root = await _root_of(client, description, decision.approval) if description else None
         sent, decided = False, None
@@ -60,10 +61,13 @@ class Decider(TaskReader):
             # A run that replaces an older release's lists its approvals only once it has begun.
             is_beginning = has_worker and not (await rpc.published_status(root)).agent
             if sent := is_beginning or await _is_listed(root, decision.approval):
-                log = ActionLog(self._task_store(root.id))
                 kind: ActionKind = "approve" if decision.approved else "reject"
-                await asyncio.to_thread(
-                    log.add, kind, decider, f"decide/{decision.approval}/{id}", approval=decision.approval
+                await record(
+                    self._task_store(root.id),
+                    kind,
+                    by,
+                    f"decide/{decision.approval}/{id}",
+                    approval=decision.approval,
                 )
                 await _send(handle, decision)
             verdict = await _verdict(handle, decision, has_worker)

@@ -99,7 +99,8 @@ def _by_agent(
     before = at(first - 1).state.usage if first > steps.start else Usage()
     if _has_children(task_store):
         # The running total takes in the children's, so only each step's own record tells them apart.
-        yield from ((step.agent, step.spent) for step in task_store.between(first, latest.step) if step.spent)
+        for step in task_store.between(first, latest.step):
+            yield step.agent, (step.spent or Usage()) + Usage(turns=int(step.kind == "model"))
     elif latest.state.usage_at_handoff:
         totals = [(step.agent, step.state.usage) for step in task_store.between(first, latest.step)]
         for (_, earlier), (agent, later) in pairwise([("", before), *totals]):

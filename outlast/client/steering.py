@@ -17,7 +17,7 @@ from outlast.core.errors import Error, OutlastError
 from outlast.core.media import MediaSource
 from outlast.core.text import preview
 from outlast.engine import signals
-from outlast.storage.checkpoints.actions import ActionLog
+from outlast.storage.checkpoints.actions import ActionKind, ActionLog
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import StoredMessage
 from outlast.storage.checkpoints.task_store import TaskStore, content_digest
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 MAX_INLINE_MESSAGE = 1000
 MAX_SIGNAL_BYTES = 500_000
+RECORD_TIMEOUT_S = 5
 
 
 class Steering(TaskReader):
@@ -76,14 +77,14 @@ class Steering(TaskReader):
 
     async def cancel(self, task: str, *, by: By = None) -> None:
         """End the task, and any command that it is running. Its last checkpoint stays."""
-        log, run = ActionLog(self._task_store(task)), await self._open_run(task)
-        await asyncio.to_thread(log.add, "cancel", actor(by), f"cancel/{run.run_id}")
+        task_store, run = self._task_store(task), await self._open_run(task)
+        await record(task_store, "cancel", by, f"cancel/{run.run_id}")
         await self._tell(task, lambda handle: handle.cancel(rpc_timeout=rpc.RPC_TIMEOUT))
 
     async def _hold(self, task: str, name: Literal["pause", "resume"], by: By) -> None:
-        log = ActionLog(self._task_store(task))
+        task_store = self._task_store(task)
         await self._open_run(task)
-        await asyncio.to_thread(log.add, name, actor(by))
+        await record(task_store, name, by)
         await self._signal(task, name)
 
     async def _say(self, task_store: TaskStore, say: Say, by: By) -> bool:
@@ -93,8 +94,7 @@ class Steering(TaskReader):
         if say.reply_to and not (question and question.id == say.reply_to):
             message = f"Task {run.id} has no open question {preview(say.reply_to)!r}"
             raise OutlastError("question_closed", message)
-        log = ActionLog(task_store)
-        await asyncio.to_thread(log.add, "answer" if question else "message", actor(by), f"say/{say.id}")
+        await record(task_store, "answer" if question else "message", by, f"say/{say.id}")
         return await self._send(task_store, run, "say", say)
 
     async def _message(
@@ -156,6 +156,24 @@ class Steering(TaskReader):
     async def _has_ended(self, task: str) -> OutlastError:
         state = (await self.status(task)).state
         return OutlastError(TASK_ENDED, f"Task {task} has ended ({state}); `outlast resume` starts it again")
+
+
+async def record(
+    task_store: TaskStore, kind: ActionKind, by: By, id: str | None = None, *, approval: str | None = None
+) -> None:
+    """A task can be stopped or steered while the store is away. Temporal's history then has the sender."""
+    who = actor(by)
+
+    def add() -> None:
+        if task_store.request():
+            ActionLog(task_store).add(kind, who, id, approval=approval)
+
+    try:
+        await asyncio.wait_for(asyncio.to_thread(add), RECORD_TIMEOUT_S)
+    except (Error, TimeoutError) as error:
+        logger.warning(
+            "The store has no record of this %s by %s: %s", kind, who.name, str(error) or "no answer"
+        )
 
 
 async def was_sent(log: MessageLog, message_id: str | None, content: StoredMessage) -> bool:

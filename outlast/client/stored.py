@@ -1,6 +1,5 @@
 """A task as the store alone tells it, which needs neither a worker nor Temporal. Blocking."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from outlast.agents.code_blocks import code_blocks
@@ -72,14 +71,23 @@ def checkpoint_at(task_store: TaskStore, step: int | None) -> Checkpoint:
 def log(task_store: TaskStore, first: int, last: int | None) -> Iterator[LogEntry]:
     if (end := last_step(task_store)) is None:
         return
-    request, actions = task_store.request(), defaultdict[int, list[Action]](list)
-    own_first = min(request.forked_from.step + 1, end) if request and request.forked_from else 0
-    for action in ActionLog(task_store).all():
-        actions[own_first if action.after is None else action.after].append(action)
+    actions = _actions_by_step(task_store, end)
     for checkpoint in task_store.between(max(first, 0), end if last is None else min(last, end)):
         entry = log_entry(checkpoint)
-        entry.actions = actions[entry.step]
+        entry.actions = actions.get(entry.step, [])
         yield entry
+
+
+def _actions_by_step(task_store: TaskStore, end: int) -> dict[int, list[Action]]:
+    """A fork's log also has the actions that led to the steps that it shares with its origin."""
+    request, own_first, actions = task_store.request(), 0, dict[int, list[Action]]()
+    if request and (origin := request.forked_from):
+        earlier = _actions_by_step(TaskStore(task_store.store, origin.task), origin.step)
+        actions = {step: each for step, each in earlier.items() if step < max(origin.step, 1)}
+        own_first = min(origin.step + 1, end)
+    for action in ActionLog(task_store).all():
+        actions.setdefault(own_first if action.after is None else action.after, []).append(action)
+    return actions
 
 
 def log_entry(checkpoint: Checkpoint) -> LogEntry:

@@ -57,6 +57,7 @@ async def test_each_request_is_counted_once_for_its_person_agent_and_label(deplo
     assert "label:KEY" in await refusal("usage", "--by", "team")
 
 
+@pytest.mark.acceptance
 async def test_delete_removes_a_task_and_its_children_once_nothing_needs_them(deployment, client, desk):
     temporal, store = await client.temporal(), client.store
     kept, team = await client.run("help", agent="coder"), await client.run("lead")

@@ -77,7 +77,9 @@ class Gitea(Server):
         return response.raise_for_status().json()
 
     def _run(self, *arguments):
-        done = subprocess.run(self._gitea(*arguments), env=self._environment(), capture_output=True, text=True)
+        done = subprocess.run(
+            self._gitea(*arguments), env=self._environment(), capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stdout + done.stderr
 
     def _gitea(self, *arguments):
