@@ -130,7 +130,7 @@ async def cancel(client: Outlast, task: TaskId, by: Caller) -> None:
     await client.cancel(task, by=by)
 
 
-@router.delete("/task")
+@router.post("/task/delete")
 async def delete(client: Outlast, task: TaskId) -> GcReport:
     """Remove an ended task and its children, from the store and from Temporal."""
     return await client.delete(task)

@@ -11,7 +11,7 @@ from outlast.testing import call
 from tests.cli.support import outlast, read_json, refusal
 from tests.support.waiting import until_async
 from tests.teams.support import by_prompt, delegating, member, write
-from tests.web.support import JUDGE, bearer
+from tests.web.support import JUDGE
 
 PRICED = Model("priced", prices=Prices(input=1, output=2))
 TEAM = by_prompt(
@@ -77,10 +77,8 @@ async def test_delete_removes_a_task_and_its_children_once_nothing_needs_them(de
     assert "no task" in await refusal("delete", "missing")
     assert f"{fork} was forked from it" in await refusal("delete", team.id)
     assert (await client.status(team.id)).state == "completed"
-    assert (
-        await desk.http.delete("/api/task", params={"id": fork}, headers=bearer(JUDGE))
-    ).status_code == 403
-    assert (await desk.http.delete("/api/task", params={"id": fork})).json()["tasks"] == [fork]
+    assert (await desk.post("delete", fork, JUDGE)).status_code == 403
+    assert (await desk.post("delete", fork)).json()["tasks"] == [fork]
 
     assert (await read_json("delete", team.id))["tasks"] == sorted(family)
 
