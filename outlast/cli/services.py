@@ -27,7 +27,7 @@ async def worker(app: AppSource = None, *, general: options.GeneralOptions) -> N
     configure_logging()
     project = Project.of_app(general.app_source(app))
     loaded = reloading(project)
-    with suppress(asyncio.CancelledError), connected() as stack:
+    with suppress(asyncio.CancelledError), connected(may_serve=True) as stack:
         async with stack.main_worker(project, loaded):
             _show_temporal(stack)
             await asyncio.Future()
@@ -41,7 +41,7 @@ async def dev(app: AppSource = None, port: Port = 8765, *, general: options.Gene
     configure_logging()
     project = Project.of_app(general.app_source(app))
     loaded = reloading(project)
-    with suppress(asyncio.CancelledError), connected() as stack:
+    with suppress(asyncio.CancelledError), connected(may_serve=True) as stack:
         async with stack.main_worker(project, loaded):
             _show("Agents", ", ".join(loaded.app.agents))
             _show("Store", stack.client.store.url)

@@ -9,7 +9,6 @@ import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,7 +39,7 @@ def new_client() -> "Client":
 def connected(*, may_serve: bool = False) -> Iterator["Services"]:
     """Uses the configured Temporal server, or else the embedded one.
 
-    With `may_serve`, the worker's modules are imported while the embedded server starts, since both are slow.
+    With `may_serve`, what a worker needs is loaded while the embedded server starts, since both are slow.
     """
     from outlast.core.settings import Settings
     from outlast.temporal import embedded, rpc
@@ -54,9 +53,14 @@ def connected(*, may_serve: bool = False) -> Iterator["Services"]:
     except OSError as error:
         message = f"Cannot make {home}: {error.strerror}; set OUTLAST_HOME to a directory"
         raise OutlastError("bad_setting", message) from None
-    module = "outlast.service.worker" if may_serve else "outlast.client"
-    with embedded.shared(home, while_starting=partial(import_module, module)) as server:
+    with embedded.shared(home, while_starting=_load_worker if may_serve else new_client) as server:
         yield Services(new_client(), server)
+
+
+def _load_worker() -> None:
+    from outlast.service.worker import preload
+
+    preload()
 
 
 @contextmanager

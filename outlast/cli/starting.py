@@ -127,7 +127,7 @@ def run(
     new, source = NewTask(given, limits), general.app_source(app)
 
     async def work() -> None:
-        with connected() as stack:
+        with connected(may_serve=True) as stack:
             if source != app and not stack.server:
                 raise OutlastError(
                     "bad_input",

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import signal
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from temporalio import activity, workflow
@@ -12,9 +12,18 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from outlast.agents.app import App
 from outlast.agents.reloading import ReloadingApp
+from outlast.core.errors import Error
 from outlast.core.settings import Settings
+from outlast.models.client import Models
+from outlast.models.config import Model
 from outlast.service.plugin import CAPACITY, OutlastPlugin
 from outlast.temporal import rpc
+
+
+def preload() -> None:
+    """Loads now what a worker with the default model would load as it starts. Blocking."""
+    with suppress(Error):  # The app may have models of its own. If not, the worker reports the error.
+        Models(Settings.load()).warm([Model()])
 
 
 @asynccontextmanager
