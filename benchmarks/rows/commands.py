@@ -1,4 +1,4 @@
-"""Commands with nothing configured, in a home that has one ended task."""
+"""Commands with nothing configured, in a home whose tasks have ended."""
 
 import os
 import subprocess
@@ -32,9 +32,10 @@ async def run(rig: Rig) -> Result:
         subprocess.run(command, cwd=home, env=env, stdin=subprocess.DEVNULL, capture_output=True, check=True)
         return time.monotonic() - began
 
-    seconds = {"run": seconds_of("run", Job(pairs=1).prompt)}
-    for command in ("list", "approvals", "--help"):
-        seconds[command] = median(seconds_of(command) for _ in range(rig.scale(3, quick=1)))
+    seconds = {
+        command: median(seconds_of(command, *arguments) for _ in range(rig.scale(3, quick=1)))
+        for command, *arguments in (["run", Job(pairs=1).prompt], ["list"], ["approvals"], ["--help"])
+    }
     slowest, loaded = max(seconds["list"], seconds["approvals"]), sorted(imports_of_help() & set(SDKS))
     return Result(
         table=[
@@ -42,6 +43,9 @@ async def run(rig: Rig) -> Result:
             *([f"`outlast {name}`", duration(took)] for name, took in seconds.items()),
         ],
         targets=[
+            target(
+                "`outlast run`, with nothing configured", "2 s", duration(seconds["run"]), seconds["run"] <= 2
+            ),
             target("`list` or `approvals`, with nothing configured", "1 s", duration(slowest), slowest <= 1),
             target("`outlast --help`", "imports no SDK", ", ".join(loaded) or "none", not loaded),
         ],

@@ -5,6 +5,7 @@ server, so each app is a *project* with a task queue of its own.
 """
 
 import asyncio
+import gc
 import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
@@ -58,9 +59,14 @@ def connected(*, may_serve: bool = False) -> Iterator["Services"]:
 
 
 def _load_worker() -> None:
-    from outlast.service.worker import preload
+    gc.disable()  # Imports make many objects and no garbage, so each collection would only cost time.
+    try:
+        from outlast.service.worker import preload
 
-    preload()
+        preload()
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from importlib import import_module
 
 from temporalio import activity, workflow
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
@@ -16,14 +17,17 @@ from outlast.core.errors import Error
 from outlast.core.settings import Settings
 from outlast.models.client import Models
 from outlast.models.config import Model
+from outlast.sandboxes.launch import serve_command
 from outlast.service.plugin import CAPACITY, OutlastPlugin
 from outlast.temporal import rpc
 
 
 def preload() -> None:
-    """Loads now what a worker with the default model would load as it starts. Blocking."""
+    """Loads now what a worker with the default model and sandbox would load as it starts. Blocking."""
     with suppress(Error):  # The app may have models of its own. If not, the worker reports the error.
         Models(Settings.load()).warm([Model()])
+    serve_command(compiled=True)  # This compiles the guest, once for the process.
+    import_module("outlast.sandboxes.network.authority")
 
 
 @asynccontextmanager
