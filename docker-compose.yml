@@ -139,9 +139,12 @@ services:
 
   s3-bucket:
     <<: *outlast
-    command: [python, /deploy/bucket.py]
+    command: [python, /deploy/bucket.py, /s3-volume]
+    # It sets a flag on files that are SeaweedFS's, which takes root with Docker's usual capabilities.
+    user: "0"
+    cap_drop: [NET_RAW]
     environment: *connections
-    volumes: ["./deploy:/deploy:ro"]
+    volumes: ["./deploy:/deploy:ro", "s3:/s3-volume"]
     depends_on:
       s3: {condition: service_healthy}
 

@@ -162,6 +162,7 @@ class OutlastPlugin(SimplePlugin):
 
 _INHERITED = (
     "identity",
+    "build_id",
     "interceptors",
     "workflow_runner",
     "max_heartbeat_throttle_interval",

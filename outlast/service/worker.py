@@ -21,6 +21,9 @@ from outlast.sandboxes.launch import serve_command
 from outlast.service.plugin import CAPACITY, OutlastPlugin
 from outlast.temporal import rpc
 
+BUILD_ID = "outlast"
+"""Given none, Temporal's SDK makes one by hashing every loaded module, which takes a tenth of a second."""
+
 
 def preload() -> None:
     """Loads now what a worker with the default model and sandbox would load as it starts. Blocking."""
@@ -49,7 +52,12 @@ async def serving(
     # native module just then. The tests check our workflows by replaying their tasks inside it.
     runner = UnsandboxedWorkflowRunner()
     worker = Worker(
-        client, task_queue=settings.project_queue, plugins=[plugin], workflow_runner=runner, **CAPACITY
+        client,
+        task_queue=settings.project_queue,
+        plugins=[plugin],
+        workflow_runner=runner,
+        build_id=BUILD_ID,
+        **CAPACITY,
     )
     async with worker:  # A failed check, or a fatal error in polling, ends the block.
         await plugin.is_serving.wait()

@@ -1,4 +1,4 @@
-"""Programs that follow the manual of release 0.1.0 work with this one."""
+"""Programs that follow the manual of an earlier release work with this one."""
 
 import re
 import subprocess
@@ -13,36 +13,41 @@ from tests.examples.conftest import run  # noqa: F401
 INTERFACE = releases.ROOT / "tests/compatibility/interface.py"
 
 
+@pytest.fixture(params=["first_release", "last_release"])
+def earlier(request):
+    return request.getfixturevalue(request.param)
+
+
 def manual(release):
     return "\n".join(page.read_text() for page in [release / "README.md", *release.glob("docs/**/*.md")])
 
 
 @pytest.mark.acceptance
-def test_no_name_parameter_command_option_route_or_field_is_gone(first_release):
+def test_no_name_parameter_command_option_route_or_field_is_gone(earlier):
     old, new = (
         set(
             subprocess.check_output(
                 [sys.executable, "-P", INTERFACE], env=releases.environment(release), text=True
             ).splitlines()
         )
-        for release in (first_release, releases.ROOT)
+        for release in (earlier, releases.ROOT)
     )
 
-    assert "outlast apply" in new - old and "outlast.Client.fork(say=)" in old
+    assert "outlast apply" in new and "outlast.Client.fork(say=)" in old
     # That route still takes them. It passes its query on, and so does not declare it.
     assert old - new <= {"post /api/task/ticket?path", "post /api/task/ticket?step"}
 
 
-def test_no_setting_is_gone(first_release):
+def test_no_setting_is_gone(earlier):
     """Another test holds this release's manual to the code."""
-    old, new = (set(re.findall(r"OUTLAST_\w+", manual(each))) for each in (first_release, releases.ROOT))
+    old, new = (set(re.findall(r"OUTLAST_\w+", manual(each))) for each in (earlier, releases.ROOT))
 
     assert "OUTLAST_STORE" in old and old <= new
 
 
-def test_the_manuals_apps_load(first_release, tmp_path, monkeypatch):
+def test_the_manuals_apps_load(earlier, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.path", list(sys.path))
-    blocks = re.findall(r"(?s)```python\n(.*?)```", manual(first_release))
+    blocks = re.findall(r"(?s)```python\n(.*?)```", manual(earlier))
     apps = [block for block in blocks if re.search(r"^\w+ = Agent\(", block, re.MULTILINE)]
     assert len(apps) > 10
 

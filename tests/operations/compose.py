@@ -96,6 +96,7 @@ def s3_server(directory):
     """The version of SeaweedFS that the file names, with its bucket. Gives the swaps that reach it."""
     port, version = free_port(), services()["s3"]["image"].rpartition(":")[2]
     swaps = {"s3:8333": f"127.0.0.1:{port}", "18333": str(free_port()), "8333": str(port)}
+    swaps["/s3-volume"] = str(directory)
     assert programs.PACKAGES["weed"] == ("seaweedfs", version)
     weed = programs.find("weed")
     server = Service(services()["s3"], {**swaps, "/data": str(directory)}, directory)

@@ -124,6 +124,8 @@ def test_a_task_goes_through_a_killed_worker_container_and_an_approval(compose):
     assert result.startswith("shipped|kept\nonce\n") and "apart" in result, result
     assert "ops" in str(decided)
     on_desk("outlast", "check")
+    listed = compose("exec", "-T", "s3", "sh", "-c", "find /data -type f -exec lsattr {} +").splitlines()
+    assert listed and all("S" in line.split()[0] for line in listed), "the store's writes are synchronous"
     logs = compose("logs", "desk")
     assert "8765" in logs and "token=" not in logs and TOKEN not in logs
     assert on_desk("find", "/home/outlast", "-name", "web-token") == ""
