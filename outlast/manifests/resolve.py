@@ -57,7 +57,7 @@ def resolve(
         for at, entry in manifest.entries.items()
         if isinstance(entry, Local)
     ]
-    last = LastAttachment(Settings.load().home, snapshots, roots) if roots else None
+    last = LastAttachment(snapshots, roots) if roots else None
     with TemporaryDirectory(prefix="outlast-manifest-") as scratch:
         # Local paths first: a slip in one should not wait for a clone.
         ordered = sorted(manifest.entries.items(), key=lambda item: not isinstance(item[1], Local))

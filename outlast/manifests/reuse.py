@@ -4,18 +4,19 @@ The home keeps a note of the last snapshot of the same directories, with each fi
 As in git's index, a file is unchanged if those and its size, mode and modification time are the same.
 """
 
-import hashlib
 import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from stat import S_IMODE
 from tempfile import NamedTemporaryFile
+from typing import Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from outlast.core.errors import OutlastError
+from outlast.core.settings import Settings
+from outlast.core.text import digest
 from outlast.storage.snapshots import Entry, Snapshot, Snapshots
 from outlast.storage.snapshots.objects import SHARED
 from outlast.storage.snapshots.writer import INLINE_BYTES
@@ -24,8 +25,36 @@ SETTLED_NS = 2 * 10**9
 """A file that changed this recently could change again within one tick of the disk's clock, unnoticed."""
 MAX_NOTES = 32
 
+M = TypeVar("M", bound=BaseModel)
 
-class _Note(BaseModel):
+
+class Notes(Generic[M]):
+    """What the last attachment of something found out. Without it, the next one only takes longer."""
+
+    def __init__(self, kind: type[M], about: object) -> None:
+        """The `repr` of `about` tells one note from another."""
+        self._kind = kind
+        self._file = Settings.load().home / "attached" / digest(ascii((kind.__name__, about)), 32)
+
+    def read(self) -> M | None:
+        try:
+            return self._kind.model_validate_json(self._file.read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    def write(self, note: M) -> None:
+        folder = self._file.parent
+        with suppress(OSError):
+            folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder.mkdir(exist_ok=True)
+            with NamedTemporaryFile("w", dir=folder, delete=False) as draft:
+                draft.write(note.model_dump_json())
+            os.replace(draft.name, self._file)
+            for old in sorted(folder.iterdir(), key=os.path.getmtime)[:-MAX_NOTES]:
+                old.unlink()
+
+
+class _Stamps(BaseModel):
     snapshot: Snapshot
     stamps: list[int]
     """For each path of the snapshot, in order: a hash of its inode and change time, or 0."""
@@ -34,19 +63,18 @@ class _Note(BaseModel):
 class LastAttachment:
     """Make it before the files are looked at."""
 
-    def __init__(self, home: Path, snapshots: Snapshots, sources: object) -> None:
-        """The `repr` of `sources` tells one set of directories from another."""
+    def __init__(self, snapshots: Snapshots, directories: object) -> None:
         self._snapshots = snapshots
-        name = hashlib.sha256(ascii((snapshots.store.url, sources)).encode()).hexdigest()[:32]
-        self._file = home / "attached" / name
+        self._notes = Notes(_Stamps, (snapshots.store.url, directories))
         self._settled_before = time.time_ns() - SETTLED_NS
 
     def unchanged(self, files: Mapping[str, os.stat_result]) -> dict[str, Entry]:
         """The stored entries that still stand for these files, by their paths in the workspace."""
+        if (note := self._notes.read()) is None:
+            return {}
         try:
-            note = _Note.model_validate_json(self._file.read_bytes())
             entries = self._snapshots.entries(note.snapshot)
-        except (OSError, ValidationError, OutlastError):  # There is no note, or its task has been removed.
+        except OutlastError:  # Its task has been removed.
             return {}
         same: dict[str, Entry] = {}
         outdated: set[str] = set()
@@ -74,14 +102,7 @@ class LastAttachment:
             _stamp(seen) if (seen := files.get(path)) and seen.st_ctime_ns < self._settled_before else 0
             for path in self._snapshots.entries(snapshot)
         ]
-        folder = self._file.parent
-        with suppress(OSError):  # Without a note, the next attachment only takes longer.
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with NamedTemporaryFile("w", dir=folder, delete=False) as draft:
-                draft.write(_Note(snapshot=snapshot, stamps=stamps).model_dump_json())
-            os.replace(draft.name, self._file)
-            for old in sorted(folder.iterdir(), key=os.path.getmtime)[:-MAX_NOTES]:
-                old.unlink()
+        self._notes.write(_Stamps(snapshot=snapshot, stamps=stamps))
 
 
 def _stamp(found: os.stat_result) -> int:

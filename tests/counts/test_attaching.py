@@ -8,6 +8,7 @@ import time
 import pytest
 
 from outlast.manifests import Local, Manifest, local, reuse
+from outlast.manifests.git import objects
 from outlast.manifests.resolve import resolve
 from outlast.storage.snapshots import Snapshots, packs
 from outlast.storage.snapshots.collect import collect
@@ -44,6 +45,39 @@ def test_one_more_commit_does_not_store_the_history_again(attach, meter, tmp_pat
     meter.clear()
     attach("second", repo)
     assert meter["bytes_written"] < MB / 10
+
+
+def test_a_history_is_walked_once_and_the_objects_are_always_the_reachable_ones(
+    attach, snapshots, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(objects, "NOTED_FROM", 0)
+    listed, among = [], objects._among
+    monkeypatch.setattr(objects, "_among", lambda *given: listed.append(given) or among(*given))
+    repo = repository(tmp_path / "repo", {"a": ""})
+    commit = "echo $N > a; git commit -qam $N"
+    moves = [
+        "git gc -q",
+        commit,
+        "echo $N > a; git stash -q; git repack -qd",
+        "git tag -am tag first; echo $N > b; git add b; git repack -qd",
+        "git rm -qf b",
+        "git tag -d first",
+        f"git checkout -qb side; {commit}; git repack -qd",
+        "git checkout -q main; git branch -qD side",
+        f"{commit} --amend",
+        "git stash pop -q || git checkout -q HEAD a; git gc -q --prune=now",
+        f"echo {'1' * 40} > .git/refs/heads/broken",
+    ]
+    for number, move in enumerate(moves):
+        sh(repo, move, N=str(number))
+        listed.clear()
+        snapshots.export(attach(f"task-{number}", repo), tmp_path / str(number))
+        assert move != commit or not listed
+        sent = sh(
+            tmp_path / f"{number}/repo", "git cat-file --batch-all-objects --batch-check='%(objectname)'"
+        )
+        walk = "git rev-list --objects --no-object-names --ignore-missing --branches --tags --indexed-objects"
+        assert set(sent.split()) == set(sh(repo, walk).split()), move
 
 
 @pytest.fixture
