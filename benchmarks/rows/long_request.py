@@ -1,6 +1,7 @@
 """The worker's CPU for a pair, at the start of a task and once the model's request has grown to 650 KB."""
 
 from bisect import bisect
+from statistics import median
 from time import monotonic
 
 from benchmarks.contenders import Outlast
@@ -16,19 +17,19 @@ WARM_UP = 3
 
 
 async def run(rig: Rig) -> Result:
-    pairs, window, rounds = rig.scale((165, 30, 3), quick=(16, 5, 1))
+    pairs, window, rounds = rig.scale((165, 30, 7), quick=(16, 5, 1))
     outlast = await Outlast.warmed_up(rig)
-    cpu = {WARM_UP: 0.0, pairs - window: 0.0}
+    cpu: dict[int, list[float]] = {WARM_UP: [], pairs - window: []}
     for _ in range(rounds):
         job = Job(pairs=pairs)
         async with sampling(lambda: (monotonic(), outlast.worker.cpu_s), 0.005) as samples:
             await outlast.run(job)
         used = [samples[bisect(samples, (at,)) - 1][1] for at in rig.arrivals.of(job)]
         for first in cpu:
-            cpu[first] += (used[first + window] - used[first]) / window / rounds
+            cpu[first].append((used[first + window] - used[first]) / window)
 
     sizes = [f"{(first + window / 2) * PAIR_KB:.0f} KB" for first in cpu]
-    early, late = cpu.values()
+    early, late = map(median, cpu.values())
     return Result(
         table=[
             ["The request", "Worker's CPU for a pair"],
