@@ -4,8 +4,8 @@ import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, aclosing
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -13,12 +13,14 @@ from outlast.cli import options
 from outlast.cli.apps import load_app
 from outlast.cli.running import Exit
 from outlast.cli.services import AppSource
-from outlast.cli.stack import Services, connected, new_client
-from outlast.cli.terminal import line, out, result_json, show
+from outlast.cli.stack import Services, connected, new_client, warnings_only
+from outlast.cli.terminal import line, note, out, result_json, show
 from outlast.core.error_kinds import UNKNOWN_AGENT, WRONG_STORE
 from outlast.core.errors import Error, OutlastError
 from outlast.core.projects import Project
 from outlast.core.queues import project_queue
+from outlast.core.secrets import without_secrets
+from outlast.core.text import mask
 
 if TYPE_CHECKING:
     from outlast.agents.agent import Agent
@@ -39,18 +41,25 @@ class _Skipped(Exception):
     pass
 
 
-async def doctor(app: AppSource = None, as_json: options.Json = False) -> None:
+async def doctor(
+    app: AppSource = None,
+    live: Annotated[
+        bool, typer.Option("--live", help="Also run one tiny task with your model. It costs a few tokens.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
     """Check the app, keys, store, sandbox, Temporal and workers."""
-    findings = []
     with ExitStack() as held:
-        for part, examine in _Examination(app, held).parts().items():
+        examination = _Examination(app, held)
+        findings = examination.findings
+        for part, examine in examination.parts(live).items():
             try:
                 finding = Finding(part, "ok", await examine())
             except Error as error:
                 finding = Finding(part, "failed", str(error))
             except _Skipped as reason:
                 finding = Finding(part, "skipped", str(reason))
-            findings.append(finding)
+            findings.append(finding := replace(finding, detail=examination.masked(finding.detail)))
             if not as_json:
                 show(out, [line(_MARKS[finding.outcome], (f" {part:<9}", "bold"), finding.detail)])
     if as_json:
@@ -77,8 +86,9 @@ class _Examination:
         self._settings = self._client.settings
         self._loaded: App | None = None
         self._stack: Services | None = None
+        self.findings: list[Finding] = []
 
-    def parts(self) -> dict[str, Callable[[], Awaitable[str]]]:
+    def parts(self, live: bool) -> dict[str, Callable[[], Awaitable[str]]]:
         return {
             "app": self._load,
             "model": self._model,
@@ -86,7 +96,12 @@ class _Examination:
             "sandbox": self._sandbox,
             "temporal": self._temporal,
             "worker": self._worker,
+            **({"live": self._live} if live else {}),
         }
+
+    def masked(self, text: str) -> str:
+        """People paste the report into issues, and other programs' errors may quote a key."""
+        return without_secrets(mask(text, self._loaded.secret_values() if self._loaded else ()))
 
     @property
     def _app(self) -> "App":
@@ -210,3 +225,16 @@ class _Examination:
                 UNKNOWN_AGENT, f"No worker has {', '.join(missing)}; restart them with this app"
             )
         return f"{len(ours)} serving {', '.join(sorted(served))} on the task queue {queue!r}"
+
+    async def _live(self) -> str:
+        from outlast.cli.live_check import LiveCheck
+
+        # The live task brings its own worker.
+        if failed := [
+            each.part for each in self.findings if each.outcome == "failed" and each.part != "worker"
+        ]:
+            raise _Skipped(f"needs the {failed[0]}; nothing was spent")
+        check = LiveCheck(self._app.agent(None), self._settings)
+        note(check.spending())
+        with warnings_only():
+            return await check.run()
