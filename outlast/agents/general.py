@@ -42,7 +42,9 @@ and change nothing."""
 ATTENDED = {"attended": True}
 """The `context` of a task whose starter waits at a terminal. In any other, a question could wait for ever."""
 
-_ask_if_attended = ask_user.with_options(enabled=lambda ctx: ctx.context == ATTENDED)
+_ask_if_attended = ask_user.with_options(
+    enabled=lambda ctx: isinstance(ctx.context, dict) and ATTENDED.items() <= ctx.context.items()
+)
 
 
 class GeneralOptions(BaseModel):
@@ -54,6 +56,7 @@ class GeneralOptions(BaseModel):
     network: bool | tuple[str, ...] = False
     setup: tuple[str, ...] = ()
     image: str | None = None
+    cloneable: tuple[str, ...] = ()
 
 
 def general_agent(options: str = "{}") -> Agent:
@@ -63,5 +66,10 @@ def general_agent(options: str = "{}") -> Agent:
     except ValidationError as error:
         raise OutlastError("bad_input", f"The general agent's options: {explain(error)}") from None
     return Agent(
-        "general", INSTRUCTIONS, model=given.model, sandbox=sandbox, tools=[_ask_if_attended, request_network]
+        "general",
+        INSTRUCTIONS,
+        model=given.model,
+        sandbox=sandbox,
+        cloneable=given.cloneable,
+        tools=[_ask_if_attended, request_network],
     )

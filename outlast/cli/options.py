@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import TypeAdapter, ValidationError
 from typer import Argument, Option
@@ -106,6 +106,14 @@ class GeneralOptions(OptionGroup):
         str | None,
         Option(metavar="NAME", help="A Docker or Modal image, or an E2B template.", rich_help_panel=_GENERAL),
     ] = None
+    cloneable: Annotated[
+        list[str] | None,
+        Option(
+            metavar="URL",
+            help="A repository that a task's --git may name. Repeatable.",
+            rich_help_panel=_GENERAL,
+        ),
+    ] = None
 
     def app_source(self, app: str | None) -> str | None:
         """The app to serve: the one that is named, or the general agent with these options."""
@@ -127,6 +135,16 @@ def _network(values: list[str]) -> bool | list[str]:
                 raise OutlastError("bad_input", f"Give --network either hosts or `{host}`, not both")
             return switch
     return hosts
+
+
+def json_value(what: str, text: str) -> Any:
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is no JSON number")
+
+    try:
+        return json.loads(text, parse_constant=refuse)
+    except (ValueError, RecursionError) as error:
+        raise OutlastError("bad_input", f"{what} is not JSON: {error}") from None
 
 
 def labels(given: list[str] | None) -> dict[str, str]:

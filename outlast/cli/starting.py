@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -51,6 +51,13 @@ class TaskOptions(OptionGroup):
         list[str] | None,
         Option("--mount", metavar="PATH", help="Mount a directory there, read-only, from the S3 store."),
     ] = None
+    git: Annotated[
+        str | None, Option(metavar="URL", help="Have the worker clone a repository to /workspace/<its name>.")
+    ] = None
+    git_ref: Annotated[str | None, Option(metavar="REF", help="The branch, tag or commit to clone.")] = None
+    context: Annotated[
+        str | None, Option(metavar="JSON", help="What tools and instructions read as `ctx.context`.")
+    ] = None
     verify: options.Verify = None
     attempts: options.Attempts = 1
     labels: options.Labels = None
@@ -64,6 +71,11 @@ class NewTask:
         self._limits = limits.parse()
         self._prompt = options.prompt(given.prompt, given.prompt_file)
         self._labels = options.labels(given.labels)
+        self._context = None if given.context is None else options.json_value("--context", given.context)
+        if given.git_ref and not given.git:
+            raise OutlastError("bad_input", "--git-ref needs --git")
+        ref = {"ref": given.git_ref} if given.git_ref else {}
+        self._git = None if given.git is None else {"url": given.git, **ref}
 
     async def start(self, stack: Services, *, attended: bool = False) -> str:
         """`attended` tells the general agent that a person is there to answer its questions."""
@@ -90,7 +102,8 @@ class NewTask:
                 verify=given.verify,
                 attempts=given.attempts,
                 labels=self._labels,
-                context=ATTENDED if attended else None,
+                git=self._git,
+                context=ATTENDED if attended and self._context is None else self._context,
                 progress=progress,
                 notice=terminal.note,
             )
@@ -134,7 +147,16 @@ def run(
                     "With TEMPORAL_ADDRESS set, `run` starts no worker for the general agent: "
                     "give --model, --network, --setup and --image to `outlast worker`",
                 )
-            async with stack.working(source, given.id, given.agent):
+            served = source
+            # Whoever starts the general agent may say what it clones. A running worker has its own list.
+            may_serve_general = stack.server and not app
+            if (
+                given.git
+                and may_serve_general
+                and (source or not await stack.project_with_worker(given.agent))
+            ):
+                served = replace(general, cloneable=[*(general.cloneable or ()), given.git]).app_source(None)
+            async with stack.working(served, given.id, given.agent):
                 task = await new.start(stack, attended=app is None and terminal.has_a_person())
                 terminal.note(f"Task {task}", "bold")
                 await follow(stack, task, as_json=as_json)

@@ -1,7 +1,6 @@
 """Commands that decide for a task, talk to it or stop it."""
 
 import asyncio
-import json
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -82,7 +81,7 @@ def send(
     ] = None,
 ) -> Work:
     """Send an event. One that comes before the agent waits for it is kept."""
-    value = _json("The event's data", options.text_of(data))
+    value = options.json_value("The event's data", options.text_of(data))
 
     async def work() -> None:
         with connected() as stack:
@@ -142,18 +141,8 @@ async def _see_it_end(stack: Services, task: str, queue: str) -> None:
                 await provider.destroy(sandbox.name)
 
 
-def _json(what: str, text: str) -> Any:
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is no JSON number")
-
-    try:
-        return json.loads(text, parse_constant=refuse)
-    except (ValueError, RecursionError) as error:
-        raise OutlastError("bad_input", f"{what} is not JSON: {error}") from None
-
-
 def _json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := _json("--arguments", text), dict):
+    if not isinstance(value := options.json_value("--arguments", text), dict):
         raise OutlastError("bad_input", '--arguments takes a JSON object, such as {"target": "staging"}')
     return value
 

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import subprocess
 import urllib.request
 
 import pytest
@@ -166,3 +167,15 @@ async def test_a_stopped_server_is_listed_as_it_would_list_itself(script, app, h
     assert stopped == live
     assert [task["state"] for task in stopped[0]] == ["waiting", "running", "completed"]
     assert [approval["arguments"] for approval in stopped[1]] == [{"target": "prod"}]
+
+
+@pytest.mark.acceptance
+async def test_run_clones_the_repository_that_it_is_given(script, tmp_path):
+    commit = "git add . && git -c user.name=A -c user.email=a@example.com commit -m Note"
+    steps = f"git init shop && cd shop && echo old > n && {commit} && git tag v1 && echo new > n && {commit}"
+    subprocess.run(steps, shell=True, cwd=tmp_path, check=True)
+    script([call("shell", command="cat shop/n"), lambda request: request.last_result])
+
+    run = await outlast("run", "Read it.", "--git", (tmp_path / "shop").as_uri(), "--git-ref", "v1")
+
+    assert "old" in run.stdout.split()
