@@ -62,7 +62,7 @@ async def batch(
             while unprinted and unprinted[0].id in results:
                 terminal.result_json(results[unprinted.popleft().id], indent=None)
 
-        with connected() as stack:
+        with connected(may_serve=True) as stack:
             async with stack.working(app, await _first_unfinished(stack, tasks), loaded=loaded):
                 await follow_batch(stack, tasks, concurrency, retry_failed, print_in_order)
     except BadLines as error:

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import hashlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -16,7 +15,7 @@ from outlast.agents.tools.registry import Registry
 from outlast.core.contracts import Decided, Usage
 from outlast.core.protocol import StepInput
 from outlast.core.settings import Settings
-from outlast.core.text import preview
+from outlast.core.text import digest, preview
 from outlast.core.workers import WorkerInfo
 from outlast.engine.charges import Charges
 from outlast.engine.effects import Effects
@@ -129,9 +128,7 @@ class StepContext:
         return ToolContext(
             task_id=self.task,
             agent=self.state.agent,
-            idempotency_key=hashlib.sha256(f"{self.state.nonce}/{self.task}/{call}".encode()).hexdigest()[
-                :32
-            ],
+            idempotency_key=digest(f"{self.state.nonce}/{self.task}/{call}", 32),
             deps=self.agent.deps,
             context=self.head.request.context,
             files=Files(stored, [mount.path for mount in self.state.mounts]),

@@ -11,9 +11,8 @@ from outlast.agents.agent import Agent
 from outlast.agents.app import App
 from outlast.core.contracts import Failure, explain
 from outlast.core.conversation import Message, Reply, ToolCall, ToolResult, UserMessage
-from outlast.core.text import preview
+from outlast.core.text import digest, preview
 from outlast.engine import ceilings
-from outlast.models.wire import digest
 from outlast.storage.checkpoints.records import CallResult, Check, Pending, TaskState
 
 MAX_WARNINGS = 3

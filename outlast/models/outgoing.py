@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from outlast.core.conversation import Message, Reply, UserMessage, Workarounds
+from outlast.core.text import digest
 from outlast.models import wire
 from outlast.models.base import CompletionRequest
 from outlast.models.endpoint import Endpoint
@@ -41,7 +42,7 @@ class Outgoing:
         if self.endpoint.api != "messages":
             return ""
         request = self.request
-        return wire.digest(wire.encode({"": [request.instructions, request.tools, request.web_search]}))
+        return digest(wire.encode({"": [request.instructions, request.tools, request.web_search]}), 24)
 
     @cached_property
     def messages(self) -> list[Message]:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from outlast.core.conversation import Message, UserMessage
 from outlast.core.error_kinds import MODEL_REFUSED
 from outlast.core.errors import OutlastError
-from outlast.core.text import clip
-from outlast.models import summary, wire
+from outlast.core.text import clip, digest
+from outlast.models import summary
 from outlast.models.base import CompletionRequest, ContextOverflow, RequestRefused
 from outlast.models.budget import Budget
 from outlast.models.client import Models
@@ -75,7 +75,7 @@ class Summariser:
 
     async def _notes_on(self, text: str) -> str:
         """A rate limit may let only one part through at a time, so a retry must not begin again."""
-        key, known = wire.digest(f"{self._request.cache_key} {text}"), self._models.notes
+        key, known = digest(f"{self._request.cache_key} {text}"), self._models.notes
         if key not in known:
             known[key] = clip(await self._ask(text), _LONGEST_NOTES)
         return known[key]

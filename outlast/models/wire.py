@@ -1,6 +1,5 @@
 """What all three APIs need: calls and text in a form that servers take back."""
 
-import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
@@ -11,6 +10,7 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from outlast.core.conversation import Image, Message, Reply, ToolCall
 from outlast.core.media import Media
+from outlast.core.text import digest
 from outlast.models.base import Tokens
 
 Json = dict[str, Any]
@@ -74,10 +74,6 @@ def storable(value: Any) -> Any:
     return json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
 
 
-def digest(data: str | bytes) -> str:
-    return hashlib.sha256(data.encode(errors="replace") if isinstance(data, str) else data).hexdigest()[:24]
-
-
 def id_claimer(messages: Sequence[Message]) -> ClaimId:
     """A function that keeps a server's call id if it is new to the conversation, and else makes one."""
     earlier = [call.id for message in messages if message.role == "assistant" for call in message.calls]
@@ -89,7 +85,7 @@ def id_claimer(messages: Sequence[Message]) -> ClaimId:
         call_id = wanted if isinstance(wanted, str) else ""
         while not call_id or call_id in taken:
             # Derived from the last id, so it is the same in every run and unlike any compacted id.
-            call_id = latest = f"call_{digest(latest)}"
+            call_id = latest = f"call_{digest(latest, 24)}"
         taken.add(call_id)
         return call_id
 
@@ -122,12 +118,12 @@ def sendable(call: ToolCall) -> Json:
 
 def portable_id(call_id: str, *, short: bool = False) -> str:
     if short:
-        return digest(call_id)[:9]
-    return call_id if _PORTABLE_ID.fullmatch(call_id) else f"call_{digest(call_id)}"
+        return digest(call_id, 9)
+    return call_id if _PORTABLE_ID.fullmatch(call_id) else f"call_{digest(call_id, 24)}"
 
 
 def cache_key(key: str) -> str:
-    return key if len(key) <= 64 else digest(key)
+    return key if len(key) <= 64 else digest(key, 24)
 
 
 def data_url(file: Image | Media) -> str:

@@ -1,7 +1,6 @@
 """The steps that call the model: for a reply, and for a compaction."""
 
 import asyncio
-import hashlib
 import math
 import time
 from collections.abc import AsyncIterator
@@ -13,6 +12,7 @@ from outlast.core.contracts import Usage
 from outlast.core.conversation import Reply, Workarounds, media_of
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.faults import fault_point
+from outlast.core.text import digest
 from outlast.engine import transitions
 from outlast.engine.context import StepContext, cancelled_by_interrupt
 from outlast.engine.outcomes import NeedsCompaction, StepOutcome
@@ -106,7 +106,7 @@ async def _request(ctx: StepContext) -> CompletionRequest:
         instructions=prompts.instructions(instructions, agent, programs, ctx.state.protected),
         messages=ctx.head.context,
         tools=[] if agent.code else await ctx.registry.offered(ctx.tool_context()),
-        cache_key=hashlib.sha256(ctx.parent.task.encode()).hexdigest()[:32],
+        cache_key=digest(ctx.parent.task, 32),
         web_search=agent.web_search,
         workarounds=ctx.state.workarounds.get(origin) or Workarounds(),
     )
@@ -115,7 +115,7 @@ async def _request(ctx: StepContext) -> CompletionRequest:
 def _recording(ctx: StepContext, state: TaskState, sent: Outgoing) -> tuple[TaskState, str | None]:
     """Also returns the request's envelope if the checkpoint must hold it, which is when it has changed."""
     envelope = wire.encode(Envelope.of(sent).model_dump()).decode()
-    ref = EnvelopeRef(step=ctx.step, digest=wire.digest(envelope))
+    ref = EnvelopeRef(step=ctx.step, digest=digest(envelope, 24))
     if state.envelope and state.envelope.digest == ref.digest:
         return state, None
     return state.but(envelope=ref), envelope
