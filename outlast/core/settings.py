@@ -53,6 +53,8 @@ class Settings(EnvSettings):
 
     max_files: PositiveInt = 500_000
     max_workspace_bytes: PositiveInt = 50 * 2**30
+    max_kept_bytes: int = Field(default=4 * 2**30, ge=0)
+    """Of the workspaces that the `local` provider keeps for later sandboxes."""
 
     release_after_s: float = Field(default=10, ge=0)
     """How long a waiting task keeps its sandbox."""

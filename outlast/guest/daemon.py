@@ -12,6 +12,7 @@ from . import wire
 from .connection import Connection
 from .disk import Disk
 from .environment import Environment
+from .inventory import InventoryFile
 from .output import OutputStream
 from .restore import restore
 from .secrets import Secrets
@@ -49,12 +50,13 @@ class LastOperation:
 
 
 class Daemon:
-    def __init__(self, environment: Environment) -> None:
+    def __init__(self, environment: Environment, inventory_fd: int | None) -> None:
         self._guest_id = os.urandom(16).hex()
         self._environment = environment
         self._secrets = Secrets()
         self._shell = ShellRunner(environment, self._secrets)
         self._disk = Disk(environment, self._secrets, self._shell.children)
+        self._inventory = InventoryFile(inventory_fd, self._disk.workspace)
         self._workspace_token: str | None = None
         self._first_token: str | None = None
         self._last: LastOperation | None = None
@@ -96,6 +98,7 @@ class Daemon:
                 if request["type"] == "attach":
                     from .terminal import attach
 
+                    self._inventory.close()
                     return attach(connection, request, self._environment, self._shell.children)
                 try:
                     answer = handlers[request["type"]](connection, request)
@@ -139,11 +142,13 @@ class Daemon:
             self._workspace_token, self._last = None, None
             self._unfinished_load = (over, workspace_token)
             self._configure(request["environment"])
-            with self._receiving(connection) as items:
-                restore(self._disk.workspace, items, self._secrets, fresh=over is None)
             if over is None:
+                self._restore_workspace(connection, request)
                 self._set_up(connection, request)
                 self._first_token = workspace_token
+            else:
+                with self._receiving(connection) as items:
+                    restore(self._disk.workspace, items, self._secrets, fresh=False)
             self._workspace_token, self._unfinished_load = workspace_token, None
         return {"type": "done"}
 
@@ -156,6 +161,15 @@ class Daemon:
     def _take_secrets(self, secrets: dict[str, str]) -> None:
         self._environment.variables.update(secrets)
         self._secrets.add(secrets)
+
+    def _restore_workspace(self, connection: Connection, request: Message) -> None:
+        """From nothing, or from a kept tree if that is the one which the worker has compared with."""
+        kept, label = self._inventory.take_label() == request["kept"], request["label"]
+        with self._receiving(connection, kept=kept) as items:
+            workspace, secrets = self._disk.workspace, self._secrets
+            is_exact = restore(workspace, items, secrets, fresh=True, kept=kept, for_inventory=bool(label))
+        self._inventory.record(label if is_exact else "", from_empty=not kept)
+        self._inventory.close()
 
     def _set_up(self, connection: Connection, request: Message) -> None:
         """The overlays come last, so that setup commands find the same home in every sandbox."""
@@ -173,9 +187,9 @@ class Daemon:
                 self._disk.overlays[name].restore(items, self._secrets)
 
     @contextmanager
-    def _receiving(self, connection: Connection) -> Iterator[Iterator[Item]]:
+    def _receiving(self, connection: Connection, kept: bool = False) -> Iterator[Iterator[Item]]:
         with self._transfer(connection):
-            connection.send(wire.frame({"type": "send"}))
+            connection.send(wire.frame({"type": "send", "kept": kept}))
             items = connection.items()
             try:
                 yield items

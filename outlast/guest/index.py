@@ -24,16 +24,26 @@ class IndexEntry:
         "target",
     )
 
-    def __init__(self, kind: str, mode: int, mtime_ns: int, size: int = 0, target: str = "", group: str = ""):
+    def __init__(
+        self,
+        kind: str,
+        mode: int,
+        mtime_ns: int,
+        size: int = 0,
+        target: str = "",
+        group: str = "",
+        digests: tuple[str, ...] = (),
+        signature: tuple[int, ...] | None = None,
+    ) -> None:
         self.kind = kind
         self.mode = mode
         self.mtime_ns = mtime_ns
         self.size = size
         self.target = target
         self.group = group
-        self.digests: tuple[str, ...] = ()
+        self.digests = digests
         # While `stat` gives this, a file's content is the same. None if only reading it can tell.
-        self.signature: tuple[int, ...] | None = None
+        self.signature = signature
         # Set if the file has other names, perhaps outside the workspace.
         self.shared_inode: int | None = None
 

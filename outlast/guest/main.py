@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import gc
 import os
 import socket
 import sys
@@ -39,6 +40,7 @@ def _start(
     state_dir: str,
     listen_fd: str = "",
     abandoned_after_s: str = "",
+    inventory_fd: str = "",
 ) -> None:
     workspace, state_dir = os.path.realpath(workspace), os.path.realpath(state_dir)
     os.makedirs(state_dir, mode=0o700, exist_ok=True)
@@ -51,7 +53,10 @@ def _start(
         listener.set_inheritable(False)
         os.chdir("/")
         os.umask(0o022)
-        daemon = Daemon(Environment(workspace, state_dir, command))
+        gc.set_threshold(100_000)  # By default the collector would go through a large index again and again.
+        daemon = Daemon(
+            Environment(workspace, state_dir, command), int(inventory_fd) if inventory_fd else None
+        )
         daemon.serve(listener, float(abandoned_after_s) if abandoned_after_s else None)
         os.write(2, b"no worker came back to it\n")
         os._exit(0)

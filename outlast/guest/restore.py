@@ -9,7 +9,7 @@ from contextlib import suppress
 from hashlib import sha256
 from itertools import chain
 
-from .index import Index, IndexEntry, parent, settled, signature
+from .index import TICK_NS, Index, IndexEntry, parent, settled, signature
 from .linux import write_all
 from .secrets import Secrets, is_text
 from .tree import Tree
@@ -18,43 +18,61 @@ from .wire import CHUNK_BYTES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Iterator
+    from typing import Iterable, Iterator
 
     from .wire import Item
 
 
 def restore(
-    tree: Tree, items: Iterator[Item], secrets: Secrets, *, fresh: bool, shared: bool = False
-) -> None:
-    """A `fresh` tree is emptied first. In a `shared` one, other users' files are left as they are."""
+    tree: Tree,
+    items: Iterator[Item],
+    secrets: Secrets,
+    *,
+    fresh: bool,
+    kept: bool = False,
+    shared: bool = False,
+    for_inventory: bool = False,
+) -> bool:
+    """Returns whether the index now holds exactly what is on disk.
+
+    A `fresh` tree is one that no command has touched. It is emptied first, unless it is a `kept` one, which
+    its index describes. In a `shared` tree, other users' files are left as they are.
+    """
     tree.dirty.everything = True
     tolerate = suppress(*[PermissionError] if shared else [])
+    if fresh and not kept:
+        tree.watcher.forget(tree.index.entries)
+        tree.index, tree.skipped_paths = Index(), {}
     writer = _Writer(tree, secrets, fresh)
     try:
-        for (path, *fields), data in items:
-            entry = IndexEntry(*fields)
-            chunks = _chunks(entry, data, items)
+        if fresh and not kept:
+            writer.empty("")
+        for item, data in items:
+            entry = IndexEntry(*item[1:])
+            chunks = (data,) if entry.size <= CHUNK_BYTES else _chunks(entry, items)
             with tolerate:
-                writer.apply(path, entry, chunks)
+                writer.apply(item[0], entry, chunks)
             for _ in chunks:  # Those of a path that was not written.
                 pass
     finally:
+        writer.close_directories(tolerate)
+        if for_inventory:  # A change in the same tick of the clock would not show in a signature.
+            time.sleep(TICK_NS / 1e9)
         # Both kinds are restored before the first command, so no process can have changed a file meanwhile.
-        writer.finish(tolerate, trust_stat=fresh or shared)
-    if fresh and writer.indexed_everything:
-        tree.watcher.drain(DirtyPaths())  # Every event so far is the restore's own.
-        tree.dirty = DirtyPaths()
+        writer.check_signatures(trust_stat=fresh or shared)
+    if not (fresh and writer.indexed_everything):
+        return False
+    tree.watcher.drain(DirtyPaths())  # Every event so far is the restore's own.
+    tree.dirty = DirtyPaths()
+    return True
 
 
-def _chunks(entry: IndexEntry, data: bytes, items: Iterator[Item]) -> Iterator[bytes]:
-    if entry.size <= CHUNK_BYTES:
-        yield data
-    else:
-        for _ in range(0, entry.size, CHUNK_BYTES):
-            yield next(items)[1]
+def _chunks(entry: IndexEntry, items: Iterator[Item]) -> Iterator[bytes]:
+    for _ in range(0, entry.size, CHUNK_BYTES):
+        yield next(items)[1]
 
 
-def _digested(entry: IndexEntry, chunks: Iterator[bytes]) -> Iterator[bytes]:
+def _digested(entry: IndexEntry, chunks: Iterable[bytes]) -> Iterator[bytes]:
     for chunk in chunks:
         entry.digests += (sha256(chunk).hexdigest(),)
         yield chunk
@@ -68,18 +86,14 @@ class _Writer:
         self._secrets = secrets
         self._fresh = fresh
         os.makedirs(self._root, exist_ok=True)
-        if fresh:
-            tree.watcher.forget(tree.index.entries)
-            tree.index, tree.skipped_paths = Index(), {}
-            self._empty("")
         self._index = tree.index
         self._opened = {""}  # Directories that get their mode and mtime at the end.
-        self._files: list[IndexEntry] = []
+        self._written: list[IndexEntry] = []
         self._groups: dict[str, list[str]] = {}
         for path in self._index.linked:
             self._groups.setdefault(self._index.entries[path].group, []).append(path)
 
-    def apply(self, path: str, entry: IndexEntry, chunks: Iterator[bytes]) -> None:
+    def apply(self, path: str, entry: IndexEntry, chunks: Iterable[bytes]) -> None:
         if self._tree.excluded and self._tree.is_excluded(path):
             return
         if entry.kind == "gone" and not self._index.is_directory(parent(path)):
@@ -105,14 +119,18 @@ class _Writer:
                 os.mkfifo(location)
                 os.chmod(location, entry.mode)
             os.utime(location, ns=(entry.mtime_ns, entry.mtime_ns), follow_symlinks=False)
+            entry.signature = signature(os.lstat(location))
+        self._written.append(entry)
         self._index.put(path, entry)
 
-    def finish(self, tolerate: suppress, trust_stat: bool) -> None:
+    def close_directories(self, tolerate: suppress) -> None:
         for path in sorted(self._opened, reverse=True):  # Children first, while they can still be reached.
             with tolerate:
                 self._close(path)
+
+    def check_signatures(self, trust_stat: bool) -> None:
         now = time.time_ns()
-        for entry in self._files:
+        for entry in self._written:
             if not (trust_stat and entry.signature and settled(entry.signature[0], now)):
                 entry.signature = None
 
@@ -134,6 +152,8 @@ class _Writer:
         self._tree.watcher.watch(directory)  # As late as it can be read, to spare the events.
         if entry and not entry.mode & stat.S_IRUSR:
             os.chmod(location, entry.mode)
+        if entry:
+            entry.signature = signature(os.lstat(location))
 
     def _make_directory(self, path: str) -> None:
         location = f"{self._root}/{path}"
@@ -148,7 +168,7 @@ class _Writer:
                 os.chmod(location, stat.S_IMODE(mode) | 0o700)
         self._opened.add(path)
 
-    def _write_file(self, path: str, entry: IndexEntry, chunks: Iterator[bytes]) -> None:
+    def _write_file(self, path: str, entry: IndexEntry, chunks: Iterable[bytes]) -> None:
         fd = os.open(f"{self._root}/{path}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             chunks = _digested(entry, chunks)
@@ -162,16 +182,19 @@ class _Writer:
             entry.signature = signature(os.fstat(fd))
         finally:
             os.close(fd)
-        self._files.append(entry)
 
     def _with_secrets(self, path: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
         first = next(chunks)
         chunks = chain([first], chunks)
-        if not is_text(first):
-            return chunks
-        if stored := self._secrets.found_in(first):
-            self._tree.stored_secrets[path] = stored
-        return self._secrets.filler().stream(chunks)
+        if is_text(first):
+            if stored := self._secrets.found_in(first):
+                self._tree.stored_secrets[path] = stored
+            filler = self._secrets.filler()
+            yield from filler.stream(chunks)
+            if stored or filler.count:
+                self._tree.restored_with_secrets.add(path)
+        else:
+            yield from chunks
 
     def _link(self, path: str, entry: IndexEntry) -> None:
         members = self._groups.setdefault(entry.group, [])
@@ -197,10 +220,10 @@ class _Writer:
         with suppress(FileNotFoundError):
             if not stat.S_ISDIR(os.lstat(location).st_mode):
                 os.unlink(location)
-            elif self._empty(path):
+            elif self.empty(path):
                 os.rmdir(location)
 
-    def _empty(self, top: str) -> bool:
+    def empty(self, top: str) -> bool:
         """Empty a directory. False if an excluded path remains in it."""
         excluded = self._tree.excluded
         directories = [top]

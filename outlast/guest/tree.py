@@ -29,6 +29,8 @@ class Tree:
         self.skipped_paths: dict[str, str] = {}
         # The secrets that the store already had, by path, because the user attached them.
         self.stored_secrets: dict[str, set[bytes]] = {}
+        # The files that a restore wrote with a secret's value in them, attached or filled in.
+        self.restored_with_secrets: set[str] = set()
         self.drains = 0
         self._watch_from = watch_from
         self._is_mount_point = linux.is_mount_point(root)

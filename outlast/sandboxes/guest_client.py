@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from outlast.core.errors import OutlastError
 from outlast.core.faults import fault_point
@@ -52,6 +52,13 @@ class Ran(Generic[T]):
     """Only those that changed."""
 
 
+class FromKept(NamedTuple):
+    """The changes that turn the kept tree with this label into the wanted workspace."""
+
+    label: str
+    changes: Source
+
+
 class Guest:
     def __init__(self, frames: Frames, guest_id: str) -> None:
         self._frames = frames
@@ -82,25 +89,33 @@ class Guest:
         overlays: Mapping[str, Source] | None = None,
         over: str | None = None,
         undo_setup: Callable[[Iterable[Change]], Iterable[Change]] | None = None,
+        label: str = "",
+        from_kept: FromKept | None = None,
     ) -> None:
         """Make the guest hold `workspace_token`: from nothing, with the setup commands, or over `over`.
 
         `changes` is not called if the guest holds `workspace_token`, or its last operation began from there.
         `undo_setup` is given what the setup commands changed, and returns the changes that put it back.
-        It and `overlays` count only in a load from nothing.
+        With a `label`, the provider may keep the workspace under it. `from_kept` takes the place of `changes`
+        if the guest finds that tree unchanged. These three and `overlays` count only in a load from nothing.
         """
         overlays = overlays or {}
         request = {
             "step": step,
             "workspace_token": workspace_token,
             "over": over,
+            "label": label,
+            "kept": from_kept.label if from_kept else None,
             "overlays": list(overlays),
             "environment": environment.model_dump(),
         }
         patience = WORK_TIMEOUT_S + wire.SETUP_TIMEOUT_S * len(environment.setup)
         await self._frames.send(wire.frame({"type": "load", "undo_setup": bool(undo_setup), **request}))
-        if _expect(await self._frames.receive(_in(patience)), "send", "done").type == "done":
+        answer = _expect(await self._frames.receive(_in(patience)), "send", "done")
+        if answer.type == "done":
             return
+        if from_kept and answer.message.get("kept"):
+            changes = from_kept.changes
         await self._upload(wire.WORKSPACE, changes, environment)
         if undo_setup and over is None:
             first = await self._frames.receive(_in(patience))

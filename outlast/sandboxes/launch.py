@@ -37,14 +37,18 @@ def serve_command(
     state_dir: str = STATE_DIR,
     listen_fd: int | None = None,
     abandoned_after_s: float | None = None,
+    inventory_fd: int | None = None,
     compiled: bool = False,
 ) -> list[str]:
     """Run the guest in the foreground, on an inherited listening socket or else on one in `state_dir`.
 
     With `abandoned_after_s`, it exits once no worker has been connected for that long.
+    `inventory_fd` is an inherited file, opened to read and to append, that describes a kept workspace.
     `compiled` spares a third of the start, and needs `python` to be of the worker's own minor version.
     """
-    options = ("" if option is None else str(option) for option in (listen_fd, abandoned_after_s))
+    options = (
+        "" if option is None else str(option) for option in (listen_fd, abandoned_after_s, inventory_fd)
+    )
     return _command(python, _bundle(compiled), "serve", workspace, state_dir, *options)
 
 

@@ -1,7 +1,7 @@
 """What a sandbox provider must do. Everything that behaves alike everywhere is in the guest."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import ClassVar, Protocol
@@ -35,6 +35,16 @@ class BucketMount:
 
 
 @dataclass(frozen=True)
+class KeptTree:
+    """The workspace of an earlier sandbox, as its restore left it."""
+
+    label: str
+    """The worker's name for the snapshot."""
+    missing: frozenset[str]
+    """The snapshot's paths that are no longer there."""
+
+
+@dataclass(frozen=True)
 class SandboxSpec:
     name: str
     """At most 63 of `a-z0-9-`, and unique across deployments."""
@@ -45,6 +55,8 @@ class SandboxSpec:
     """What the sandbox may reach at first. None if it will never have a network."""
     restored_bytes: int = 0
     """The size of the files that it is about to get."""
+    rank_kept_tree: Callable[[KeptTree], float] | None = None
+    """For a provider that keeps trees: what one is worth to this sandbox, if above zero. It may block."""
 
     def __post_init__(self) -> None:
         if self.policy is None and self.config.network:
@@ -129,6 +141,10 @@ class Provider(NamedProvider, ABC):
     def proxy(self, name: str) -> Proxy:
         """For a provider that `has_proxy`."""
         raise NotImplementedError
+
+    def kept_tree(self, name: str) -> KeptTree | None:
+        """The tree that the sandbox was made with. The answer must not come from inside the sandbox."""
+        return None
 
     async def check(self) -> None:
         """Raise an error that says how to fix it, if no sandbox could be made."""

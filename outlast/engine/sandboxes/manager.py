@@ -11,6 +11,7 @@ from outlast.core.errors import Error
 from outlast.core.faults import fault_point
 from outlast.core.settings import Settings
 from outlast.core.text import digest, preview
+from outlast.engine.sandboxes.kept_trees import Restore
 from outlast.engine.sandboxes.network import Networks
 from outlast.engine.sandboxes.overlays import overlays_at
 from outlast.engine.sandboxes.profile import profile_of, provider_of, sandbox_name
@@ -59,6 +60,7 @@ class SandboxManager:
         mounts = await asyncio.to_thread(bucket_mounts, stored, self.store) if stored else ()
         policy = self.networks.policy(agent, parent.state.granted_hosts)
         files = [parent.workspace, *overlays_at(parent, agent, in_new_sandbox=True).values()]
+        restore = Restore(self.snapshots, parent.workspace, agent)
         spec = SandboxSpec(
             self.next_name(parent, agent),
             parent.task,
@@ -66,6 +68,7 @@ class SandboxManager:
             mounts,
             policy,
             restored_bytes=sum(snapshot.bytes for snapshot in files),
+            rank_kept_tree=restore.rank if restore.is_large else None,
         )
         await self.providers.get(provider_of(agent, self.settings)).create(spec)
         fault_point("sandbox.created", parent.step + 1)

@@ -12,6 +12,7 @@ from outlast.core.contracts import SandboxStatus
 from outlast.core.errors import Error
 from outlast.core.faults import fault_point
 from outlast.engine.effects import Effects
+from outlast.engine.sandboxes.kept_trees import Restore
 from outlast.engine.sandboxes.lease import Lease, SandboxHandle
 from outlast.engine.sandboxes.manager import SandboxManager
 from outlast.engine.sandboxes.overlays import overlays_at
@@ -291,6 +292,11 @@ class TaskSandbox:
         mounts = [mount.path for mount in parent.state.mounts]
         tag = await self.manager.placeholder_tag() if agent.plain_secrets else ""
         overlays = overlays_at(parent, agent, in_new_sandbox=True)
+        restore, label, from_kept = Restore(snapshots, workspace, agent), "", None
+        if restore.is_large and not (over or mounts):
+            kept = self.manager.providers.get(handle.provider).kept_tree(handle.name)
+            label = await asyncio.to_thread(restore.label)
+            from_kept = await asyncio.to_thread(restore.from_kept, kept) if kept else None
         await handle.guest.load(
             step=parent.step + 1,
             workspace_token=token,
@@ -301,6 +307,8 @@ class TaskSandbox:
             ),
             overlays={name: partial(snapshots.changes, files) for name, files in overlays.items()},
             undo_setup=undo if parent.sandbox and setup_of(agent) in parent.sandbox.set_up else None,
+            label=label,
+            from_kept=from_kept,
         )
         fault_point("sandbox.restored", parent.step + 1)
 

@@ -22,7 +22,15 @@ from outlast.sandboxes.network.control import Proxy, launch_command
 from outlast.sandboxes.network.hosts import EVERY_PUBLIC_HOST
 from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.network.protocol import PROXY_ADDRESS
-from outlast.sandboxes.provider import WORKSPACE, Channel, Listed, Provider, SandboxLost, SandboxSpec
+from outlast.sandboxes.provider import (
+    WORKSPACE,
+    Channel,
+    KeptTree,
+    Listed,
+    Provider,
+    SandboxLost,
+    SandboxSpec,
+)
 from outlast.sandboxes.providers.host import bubblewrap, buckets, firewall, supervisor
 from outlast.sandboxes.providers.host.channel import GuardedChannel
 from outlast.sandboxes.providers.host.direct_route import firewall_rules
@@ -32,6 +40,7 @@ from outlast.sandboxes.providers.host.directory import (
     in_thread,
     list_directories,
 )
+from outlast.sandboxes.providers.host.kept_trees import KeptTrees, described, inventory_of
 from outlast.sandboxes.providers.host.plan import Jail
 from outlast.sandboxes.providers.host.toolchains import find_toolchains
 from outlast.sandboxes.sockets import connect_in, listen_in
@@ -82,16 +91,31 @@ class LocalProvider(Provider):
     def proxy(self, name: str) -> Proxy:
         return Proxy(self._directory(name).path)
 
+    def kept_tree(self, name: str) -> KeptTree | None:
+        return described(self._directory(name).path)
+
     async def destroy(self, name: str) -> None:
-        await in_thread(_destroy, self._directory(name))
+        await in_thread(self._destroy, self._directory(name))
 
     async def list(self) -> list[Listed]:
+        await in_thread(self._kept_trees.trim)  # Every worker's sweep comes by here.
         return await in_thread(list_directories, self.settings.home / "sandboxes", self.deployment)
 
     @property
     def _abandoned_after_s(self) -> float:
         """When a sandbox with no worker ends by itself: well after a waiting task would have released it."""
         return max(_ABANDONED_AFTER_S, 2 * (self.settings.release_after_s + self.settings.keep_processes_s))
+
+    @property
+    def _kept_trees(self) -> KeptTrees:
+        return KeptTrees(self.settings.home / "trees", self.settings.max_kept_bytes)
+
+    def _destroy(self, directory: SandboxDirectory) -> None:
+        if directory.path.exists():
+            with directory.locked():
+                directory.stop()
+                self._kept_trees.keep(directory.path)
+                directory.remove()
 
     def _directory(self, name: str) -> SandboxDirectory:
         return SandboxDirectory(self.settings.home / "sandboxes", name)
@@ -107,14 +131,17 @@ class LocalProvider(Provider):
         user = _NOBODY if os.geteuid() == 0 else None
         mounts = buckets.prepare(directory.path, spec.mounts, user=user or os.geteuid(), shared=bool(user))
         private = [self.settings.home, Path(self.settings.store_url.removeprefix("file://")).expanduser()]
+        if spec.rank_kept_tree and not spec.mounts:
+            self._kept_trees.give(directory.path, spec.rank_kept_tree)
         view = bubblewrap.lay_out(directory.path, spec, private, user)
         _workspace_mark(directory).touch()
-        with ExitStack() as sockets:
-            fds = [sockets.enter_context(listen_in(directory.path, _SOCKET)).fileno()]
-            jail = _plan_jail(view, spec, fds[0], user, self._abandoned_after_s)
+        with ExitStack() as opened:
+            fds = [opened.enter_context(listen_in(directory.path, _SOCKET)).fileno()]
+            fds.append(opened.enter_context(inventory_of(directory.path).open("a+b")).fileno())
+            jail = _plan_jail(view, spec, fds[:], user, self._abandoned_after_s)
             if spec.policy:
-                fds.append(sockets.enter_context(Proxy(directory.path).prepare()).fileno())
-                _plan_network(jail, spec.policy, control_fd=fds[1])
+                fds.append(opened.enter_context(Proxy(directory.path).prepare()).fileno())
+                _plan_network(jail, spec.policy, control_fd=fds[-1])
             try:
                 directory.start_supervisor({"mounts": mounts, "jail": jail, "needs": _NEEDED}, tuple(fds))
             except StartFailed as failure:
@@ -158,9 +185,10 @@ def _refuse_what_cannot_be_held(config: Sandbox) -> None:
 
 
 def _plan_jail(
-    view: bubblewrap.View, spec: SandboxSpec, listen_fd: int, user: int | None, abandoned_after_s: float
+    view: bubblewrap.View, spec: SandboxSpec, guest_fds: list[int], user: int | None, abandoned_after_s: float
 ) -> Jail:
     config = spec.config
+    listen_fd, inventory_fd = guest_fds
     bwrap = programs.find("bwrap").resolve()
     libraries = bwrap.parent.parent / "lib"  # conda-forge's build loads libcap from there
     guest = serve_command(
@@ -168,13 +196,14 @@ def _plan_jail(
         workspace=WORKSPACE,
         state_dir=bubblewrap.GUEST_STATE,
         listen_fd=listen_fd,
+        inventory_fd=inventory_fd,
         abandoned_after_s=abandoned_after_s,
         compiled=Path(view.python).resolve().name == _OWN_PYTHON,
     )
     return {
         "bwrap": str(bwrap),
         "arguments": [*view.arguments, "--", *_GATE, *guest],
-        "listen_fd": listen_fd,
+        "guest_fds": guest_fds,
         "sources": [*view.sources, str(bwrap), *([str(libraries)] if libraries.exists() else [])],
         "user": user,
         "memory_bytes": config.memory_mb * 2**20,
@@ -259,9 +288,3 @@ def _connect(directory: SandboxDirectory) -> tuple[socket.socket, list[Path]]:
             return connect_in(directory.path, _SOCKET), buckets.writable(directory.path)
     last_words = directory.last_logged(supervisor.JAIL) or directory.last_logged(supervisor.PROXY)
     raise SandboxLost(f"sandbox {directory.path.name} is gone" + (f": {last_words}" if last_words else ""))
-
-
-def _destroy(directory: SandboxDirectory) -> None:
-    if directory.path.exists():
-        with directory.locked():
-            directory.remove()

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from outlast.storage.snapshots.changes import CHUNK_BYTES
@@ -126,6 +126,11 @@ class LayerStack:
             shared += 1
         mentioned = set().union(*(layer.index for layer in (*self.layers[shared:], *other.layers[shared:])))
         return [path for path in mentioned if self.get(path) != other.get(path)]
+
+    def sample(self, count: int) -> list[str]:
+        mentioned = chain.from_iterable(layer.index for layer in self.layers)
+        step = max(1, sum(len(layer.index) for layer in self.layers) // count)
+        return [path for path in islice(mentioned, 0, None, step) if self.get(path)]
 
     def links(self, groups: set[str]) -> Iterator[str]:
         """The paths in these groups of hard links."""

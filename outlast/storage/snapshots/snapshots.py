@@ -188,6 +188,10 @@ class Snapshots:
         """Every path, sorted."""
         return self._stack(snapshot).flatten()
 
+    def sample(self, snapshot: Snapshot, count: int) -> list[str]:
+        """About that many of the paths, from all over the tree."""
+        return self._stack(snapshot).sample(count)
+
     def read(self, snapshot: Snapshot, path: str) -> Iterator[bytes]:
         """A file's content. Symlinks are not followed."""
         entry = self.entry(snapshot, path)
@@ -197,8 +201,18 @@ class Snapshots:
 
     def changes(self, snapshot: Snapshot, since: Snapshot | None = None) -> Iterator[Change]:
         """What turns `since` into `snapshot`: removals, then directories and links, then files."""
-        tree = self.tree(snapshot)
-        changed = set(tree.stack.differences(self._stack(since or Snapshot())))
+        if since is None:
+            yield from self._stream(self.entries(snapshot))
+        else:
+            yield from self.changes_at(snapshot, self.differences(snapshot, since))
+
+    def differences(self, one: Snapshot, other: Snapshot) -> set[str]:
+        """The paths whose entries differ in any way, times too. No content is read."""
+        return set(self._stack(one).differences(self._stack(other)))
+
+    def changes_at(self, snapshot: Snapshot, paths: Iterable[str]) -> Iterator[Change]:
+        """What turns a tree into `snapshot`, if the two differ only at these paths."""
+        tree, changed = self.tree(snapshot), set(paths)
         gone = sorted(path for path in changed if not tree.get(path) and tree.is_directory(parent_of(path)))
         # Hard links are made together, and writing in a directory disturbs its mtime.
         groups = {entry.link_group for entry in map(tree.get, changed) if entry} - {""}

@@ -59,7 +59,7 @@ def lay_out(directory: Path, spec: SandboxSpec, private: Sequence[Path], owner: 
     _show_system(view, private)
 
     for name, target in WRITABLE.items():
-        (directory / name).mkdir(mode=0o700)
+        (directory / name).mkdir(mode=0o700, exist_ok=True)  # The workspace may be a kept one.
         if owner is not None:
             os.chown(directory / name, owner, owner)
         view.bind(directory / name, target, writable=True)

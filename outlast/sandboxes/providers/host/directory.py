@@ -8,7 +8,6 @@ import os
 import re
 import select
 import subprocess
-import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -20,7 +19,7 @@ from pydantic import BaseModel, ValidationError
 
 from outlast.core.errors import Outage, OutlastError
 from outlast.sandboxes.provider import Listed
-from outlast.sandboxes.providers.host import buckets, supervisor
+from outlast.sandboxes.providers.host import buckets, files, supervisor
 from outlast.sandboxes.providers.host.plan import Plan
 
 _RECORD = "sandbox.json"
@@ -108,6 +107,11 @@ class SandboxDirectory:
         (self.path / _RECORD).unlink(missing_ok=True)
         self.path.rmdir()
 
+    def stop(self) -> None:
+        """Under the lock: end the sandbox's processes and mounts, and leave its files."""
+        self._stop_supervisor()
+        buckets.unmount(self.path)
+
     def is_kept(self) -> bool:
         """Whether the supervisor runs, with all that it started."""
         with self._liveness_pipe() as liveness_pipe:
@@ -147,10 +151,9 @@ class SandboxDirectory:
             return False
 
     def _clear(self) -> None:
-        self._stop_supervisor()
-        buckets.unmount(self.path)
+        self.stop()
         try:
-            self._empty()
+            files.remove_all(str(self.path), but=_RECORD)
         except OSError as error:
             raise Outage("sandbox_stuck", f"cannot remove sandbox {self.path.name}: {error}") from None
 
@@ -165,36 +168,6 @@ class SandboxDirectory:
             dropped.register(liveness_pipe, select.POLLERR)
             if not dropped.poll(_STOP_TIMEOUT_S * 1000):
                 raise Outage("sandbox_stuck", f"the processes of sandbox {self.path.name} do not end")
-
-    def _empty(self) -> None:
-        """Remove everything but the record, however deep or read-only.
-
-        Each subdirectory is moved to the top before it is entered. That bounds the length of paths, and
-        since the kernel refuses to move a mount point, nothing is ever deleted through one.
-        """
-        pending = [str(self.path)]
-        while pending:
-            current = pending.pop()
-            is_top = current == str(self.path)
-            with os.scandir(current) as listing:
-                entries = [entry for entry in listing if not (is_top and entry.name == _RECORD)]
-            for entry in entries:
-                if entry.is_dir(follow_symlinks=False):
-                    pending.append(self._lift(entry.path))
-                else:
-                    os.unlink(entry.path)
-            if not is_top:
-                os.rmdir(current)
-
-    def _lift(self, directory: str) -> str:
-        lifted = f"{self.path}/{uuid.uuid4().hex}"
-        try:
-            os.rename(directory, lifted)
-        except PermissionError:
-            os.chmod(directory, 0o700)
-            os.rename(directory, lifted)
-        os.chmod(lifted, 0o700)
-        return lifted
 
     @contextmanager
     def _liveness_pipe(self) -> Iterator[int | None]:

@@ -24,7 +24,8 @@ class DirectRoute(TypedDict):
 class Jail(TypedDict):
     bwrap: str
     arguments: list[str]
-    listen_fd: int
+    guest_fds: list[int]
+    """The descriptors that the guest inherits."""
     sources: list[str]
     """Paths that bubblewrap must reach."""
     user: int | None

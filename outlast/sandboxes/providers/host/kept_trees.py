@@ -1,0 +1,178 @@
+"""The workspaces of removed sandboxes, kept in the home so that a later sandbox needs only the difference.
+
+A kept tree holds nothing but files that a restore wrote and no command changed; see `guest/inventory.py`.
+Several workers may share a home. A tree is taken or removed by whoever has its lock.
+"""
+
+import fcntl
+import json
+import logging
+import mmap
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from outlast.guest.index import TICK_NS
+from outlast.sandboxes.provider import KeptTree
+from outlast.sandboxes.providers.host import files
+
+logger = logging.getLogger(__name__)
+
+MAX_TREES = 16
+MAX_AGE_S = 24 * 3600
+BYTES_A_PATH = 4096
+"""What a path takes on disk beyond its content, roughly."""
+
+_WORKSPACE, _SUMMARY = "workspace", "kept.json"
+
+
+class _Summary(NamedTuple):
+    label: str
+    missing: list[str]
+    paths: int
+    bytes: int
+
+
+class KeptTrees:
+    """Its methods block. `sandbox` is always a sandbox's directory, which the caller has locked."""
+
+    def __init__(self, directory: Path, max_bytes: int) -> None:
+        self._directory, self._max_bytes = directory, max_bytes
+
+    def give(self, sandbox: Path, rank: Callable[[KeptTree], float]) -> None:
+        """Move the best tree into the new sandbox, if any is of use. Of equal ones the newest is the best."""
+        ranked = [(rank(tree), path) for path in self._newest_first() if (tree := described(path))]
+        for worth, path in sorted(ranked, key=lambda each: -each[0]):
+            with _locked(path) as is_ours:
+                if is_ours and worth > 0 and all((path / name).exists() for name in _parts()):
+                    for name in reversed(_parts()):
+                        os.rename(path / name, sandbox / name)
+                    files.remove_all(str(path))
+                    path.rmdir()
+                    return
+
+    def keep(self, sandbox: Path) -> None:
+        """Take the workspace of a sandbox whose processes have ended, if it is worth keeping."""
+        try:
+            listed = inventory_of(sandbox)
+            if not (listed.exists() and listed.stat().st_size and self._max_bytes):
+                return
+            self._directory.mkdir(mode=0o700, exist_ok=True)
+            if not _shows_every_change(self._directory):
+                return
+            files.prune(str(sandbox), *_parts())
+            if (summary := _summary(sandbox)) and summary.paths and _size(summary) <= self._room():
+                (sandbox / "tree").mkdir(mode=0o700)
+                for name in _parts():
+                    os.rename(sandbox / name, sandbox / "tree" / name)
+                os.rename(sandbox / "tree", self._directory / uuid.uuid4().hex)
+                self.trim()
+        except OSError as error:
+            logger.info("The files of sandbox %s are not kept: %s", sandbox.name, error)
+
+    def trim(self) -> None:
+        """Remove the oldest trees past the bounds, and any that a crash or a restart has left unusable."""
+        paths, kept = self._newest_first(), 0
+        room = self._room() if paths else 0
+        for path in paths:
+            try:
+                summary = _summary(path)
+                is_young = time.time() - path.stat().st_mtime < MAX_AGE_S
+                if summary and is_young and kept < MAX_TREES and _size(summary) <= room:
+                    kept, room = kept + 1, room - _size(summary)
+                    continue
+                with _locked(path) as is_ours:
+                    if is_ours:
+                        (path / _SUMMARY).unlink(missing_ok=True)
+                        files.remove_all(str(path))
+                        path.rmdir()
+            except FileNotFoundError:
+                pass  # A sandbox has taken it.
+            except OSError as error:
+                logger.warning("The kept files in %s cannot be removed: %s", path, error)
+
+    def _room(self) -> int:
+        """A cache must not be what fills the disk."""
+        return min(self._max_bytes, shutil.disk_usage(self._directory).free // 2)
+
+    def _newest_first(self) -> list[Path]:
+        times = {}
+        for path in self._directory.glob("*"):
+            with suppress(FileNotFoundError):
+                times[path] = path.stat().st_mtime_ns
+        return sorted(times, key=times.__getitem__, reverse=True)
+
+
+def described(directory: Path) -> KeptTree | None:
+    """The tree in a sandbox's directory, or in one of the kept ones."""
+    summary = _summary(directory)
+    return KeptTree(summary.label, frozenset(summary.missing)) if summary else None
+
+
+def inventory_of(directory: Path) -> Path:
+    return directory / _inventory_name()
+
+
+@cache
+def _inventory_name() -> str:
+    """Files are not synced to disk, so an inventory counts only until the machine restarts."""
+    return "inventory-" + Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def _parts() -> tuple[str, str, str]:
+    return _WORKSPACE, _inventory_name(), _SUMMARY
+
+
+def _summary(directory: Path) -> _Summary | None:
+    with suppress(OSError, ValueError, TypeError):
+        if inventory_of(directory).exists():
+            return _Summary(**json.loads((directory / _SUMMARY).read_bytes()))
+    return None
+
+
+def _size(summary: _Summary) -> int:
+    return summary.bytes + summary.paths * BYTES_A_PATH
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[bool]:
+    """False if the tree is gone, or someone else has its lock."""
+    try:
+        lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    except (FileNotFoundError, NotADirectoryError):
+        yield False
+        return
+    try:
+        is_ours = False
+        with suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_ours = path.exists()
+        yield is_ours
+    finally:
+        os.close(lock)
+
+
+@cache
+def _shows_every_change(directory: Path) -> bool:
+    """Whether this disk moves a file's change time at a rename, and at a write through a mapping.
+
+    A tmpfs misses the second, if the page was read first.
+    """
+    with TemporaryDirectory(dir=directory.parent, prefix=".probe-") as scratch:
+        mapped, moved = Path(scratch, "mapped"), Path(scratch, "moved")
+        for path in (mapped, moved):
+            path.write_bytes(b"a")
+        before = [path.stat().st_ctime_ns for path in (mapped, moved)]
+        time.sleep(TICK_NS / 1e9)
+        with mapped.open("r+b") as file, mmap.mmap(file.fileno(), 1) as mapping:
+            mapping[0] += 1
+        moved = moved.rename(moved.with_name("renamed"))
+        after = [path.stat().st_ctime_ns for path in (mapped, moved)]
+    return all(later > earlier and later % 10**9 for earlier, later in zip(before, after, strict=True))

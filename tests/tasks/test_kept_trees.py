@@ -1,0 +1,182 @@
+"""A removed sandbox's workspace serves the next sandbox, which must not be able to tell."""
+
+import os
+import random
+
+import pytest
+
+from outlast import Agent
+from outlast.engine.sandboxes import kept_trees
+from outlast.sandboxes import guest_client
+from outlast.sandboxes.providers.host import kept_trees as host
+from outlast.testing import call
+from tests.support.waiting import until_async
+
+DESCRIBE = """python3 - <<'END'
+import hashlib, os, stat
+for top, directories, files in os.walk("."):
+    directories.sort()
+    for path in sorted(os.path.join(top, name) for name in [*directories, *files]):
+        found = os.lstat(path)
+        content = os.readlink(path).encode() if os.path.islink(path) else b""
+        if stat.S_ISREG(found.st_mode):
+            content = open(path, "rb").read() + bytes(found.st_nlink)
+        attributes = os.listxattr(path, follow_symlinks=False)
+        print(ascii(path), found.st_mode, found.st_mtime_ns, hashlib.md5(content).hexdigest()[:8], attributes)
+print(os.listxattr("."))
+END"""
+
+TAMPERING = [
+    "echo left behind > p/a/new; mkdir -p p/b/deep/er; chmod 0 p/b/deep",
+    "cp -p p/a/0 /tmp/was; printf X | dd of=p/a/0 conv=notrunc; touch -r /tmp/was p/a/0",
+    "mv p/a p/swap; mv p/b p/a; mv p/swap p/b",
+    "mv p/c/1 p/c/swap; mv p/c/2 p/c/1; mv p/c/swap p/c/2",
+    "rm -r p/c/inner; ln -s /etc p/c/inner",
+    "rm p/b/1; mkdir p/b/1",
+    "ln p/b/2 p/twin; echo more >> p/twin; rm p/twin",
+    "ln -sfn elsewhere p/link; echo more >> p/hard",
+    "chmod 777 p/read-only; chmod +x p/a/2",
+    "python3 -c \"import os; [os.setxattr(p, 'user.note', b'x') for p in ('.', 'p', 'p/c', 'p/a/1')]\"",
+    "python3 -c \"import mmap; f = open('p/c/0', 'r+b'); m = mmap.mmap(f.fileno(), 0); m[0] += 1\"",
+    "ls -l /proc/[0-9]*/fd | grep inventory",
+]
+
+
+@pytest.fixture
+def project(tmp_path):
+    root = tmp_path / "p"
+    for directory in ("a", "b", "c", "c/inner", "read-only", "plenty"):
+        (root / directory).mkdir(parents=True)
+        for name in range(40 if directory == "plenty" else 3):
+            # Enough for a pack, since the content of a layer differs from task to task.
+            (root / directory / str(name)).write_text(f"{directory} {name}\n" * 1000)
+    (root / "link").symlink_to("a/0")
+    (root / os.fsdecode(b"caf\xe9")).write_text("a name that is not UTF-8")
+    (root / "linked").write_text("two names")
+    os.link(root / "linked", root / "hard")
+    (root / "read-only").chmod(0o555)
+    return root
+
+
+@pytest.fixture
+def sent(deployment, monkeypatch):
+    """The files that are sent to sandboxes. The model runs the next of `deployment.commands`."""
+    deployment.home.mkdir(exist_ok=True)
+    if not host._shows_every_change(deployment.home / "trees"):
+        pytest.skip("This disk's change times miss some writes, so no tree is kept on it.")
+    paths, encode = [], guest_client.encode
+
+    def noting(tree, changes, environment):
+        for change in changes:
+            if tree == "workspace" and change.kind == "file":
+                paths.append(change.path)
+            yield change
+
+    monkeypatch.setattr(kept_trees, "MIN_PATHS", 10)
+    monkeypatch.setattr(guest_client, "encode", lambda *given: encode(given[0], noting(*given), given[2]))
+
+    def script(request):
+        return request.last_result if request.turn % 2 else call("shell", command=commands.pop(0))
+
+    commands = deployment.commands = []
+    deployment.script(script)
+    return paths
+
+
+async def run(deployment, command, **options):
+    deployment.commands.append(command)
+    status = await deployment.client.run("Work.", **options)
+    assert status.state == "completed", status
+    await until_async(lambda: not list(deployment.home.glob("sandboxes/*")))
+    return status
+
+
+def trees(deployment):
+    return list(deployment.home.glob("trees/*/workspace"))
+
+
+async def test_nothing_that_a_task_did_reaches_the_next_one(deployment, project, sent):
+    await deployment.serve(Agent("coder"))
+    cold = (await run(deployment, DESCRIBE, files=[project])).result
+    assert len(sent) == 58
+
+    shuffled = random.Random(os.environ.get("OUTLAST_TEST_SEED", 0)).sample(TAMPERING, len(TAMPERING))
+    for commands in (shuffled[:4], shuffled[4:8], shuffled[8:]):
+        sent.clear()
+        status = await run(
+            deployment, "\n".join([DESCRIBE, "{", *commands, "true; } 2>/dev/null"]), files=[project]
+        )
+        assert status.result == cold
+        assert 0 < len(sent) < 20 and not any("plenty" in path for path in sent)
+    assert (await run(deployment, DESCRIBE, files=[project])).result == cold
+    assert len(trees(deployment)) == 1
+
+
+async def test_a_follow_up_and_a_fork_get_only_the_difference(deployment, project, sent):
+    await deployment.serve(Agent("coder"))
+    client = deployment.client
+    first = await run(
+        deployment, f"rm -r p/b; echo edited > p/a/0; echo new > p/new\n{DESCRIBE}", files=[project]
+    )
+    sent.clear()
+    deployment.commands.append(DESCRIBE)
+    await client.resume(first.id, "Again.")
+    assert (await client.wait(first.id)).result.endswith(first.result)
+    assert sorted(sent) == ["p/a/0", "p/hard", "p/linked", "p/new"]
+
+    await until_async(lambda: trees(deployment))
+    sent.clear()
+    deployment.commands.append("cat p/b/0 p/a/0 | uniq; ls p/new 2>/dev/null || true")
+    assert (await client.wait(await client.fork(first.id, 0))).result == "b 0\na 0\n"
+    assert sorted(sent) == ["p/a/0", "p/b/0", "p/b/1", "p/b/2", "p/hard", "p/linked"]
+
+
+@pytest.mark.parametrize("damage", ["edited", "removed", "added", "restarted", "collected"])
+async def test_a_tree_that_cannot_be_vouched_for_is_not_used(deployment, project, sent, damage):
+    await deployment.serve(Agent("coder"))
+    cold = await run(deployment, DESCRIBE, files=[project])
+    [tree] = trees(deployment)
+    if damage == "edited":
+        (tree / "p/plenty/7").write_text("changed on the worker")
+    elif damage == "removed":
+        (tree / "p/plenty/7").unlink()
+    elif damage == "added":
+        (tree / "stray").touch()
+    elif damage == "restarted":
+        host.inventory_of(tree.parent).rename(tree.parent / "inventory-of-another-boot")
+    else:
+        summary = tree.parent / "kept.json"
+        summary.write_text(summary.read_text().replace("/layers/", "-gone/layers/"))
+    sent.clear()
+    assert (await run(deployment, DESCRIBE, files=[project])).result == cold.result
+    assert len(sent) == 58
+
+
+async def test_a_secret_is_not_kept(deployment, project, sent):
+    deployment.setenv(TOKEN="a-secret-value")
+    await deployment.serve(Agent("coder", secrets=["TOKEN"]))
+    first = await run(deployment, "echo $TOKEN > p/plenty/token", files=[project])
+    deployment.commands.append('test "$(cat p/plenty/token)" = "$TOKEN" && echo filled')
+    await deployment.client.resume(first.id, "Again.")
+    assert (await deployment.client.wait(first.id)).result.endswith("filled\n")
+    [tree] = await until_async(lambda: trees(deployment))
+    assert (tree / "p/plenty/0").exists()
+    assert not [
+        path for path in tree.parent.rglob("*") if path.is_file() and b"a-secret" in path.read_bytes()
+    ]
+
+
+async def test_unrelated_trees_are_left_alone_and_the_oldest_goes_first(deployment, tmp_path, sent):
+    deployment.configure(max_kept_bytes=2 * 25 * host.BYTES_A_PATH)
+    await deployment.serve(Agent("coder"))
+    for name in ("one", "two", "three"):
+        (tmp_path / name).mkdir()
+        for number in range(20):
+            (tmp_path / name / str(number)).write_text(name)
+        await run(deployment, "true", files=[tmp_path / name])
+    assert sorted(name for tree in trees(deployment) for name in os.listdir(tree)) == ["three", "two"]
+
+    for tree in trees(deployment):
+        os.utime(tree.parent, (0, 0))
+    host.KeptTrees(deployment.home / "trees", 2**30).trim()
+    assert os.listdir(deployment.home / "trees") == []
