@@ -17,6 +17,8 @@ from pydantic import BaseModel, Field
 from outlast.testing import ModelRequest, ScriptedModel, Turn, call, say
 
 EDIT_AND_PRINT = "echo {n} >> notes.txt; printf '%04095d\\n' {n}"
+DEPLOY, ANSWER = "<deploy>", "<answer>"
+"""In place of a command: a call that needs approval, and a final answer that a follow-up can continue."""
 
 
 class Job(BaseModel):
@@ -57,6 +59,8 @@ def reply(job: Job, request: ModelRequest) -> Turn:
         return reduce(add, (call("delegate", agent="coder", task=part.prompt) for part in job.delegates))
     if turn < job.pairs:
         command = job.commands[turn % len(job.commands)].replace("{n}", str(turn + 1))
+        if command in (DEPLOY, ANSWER):
+            return call("deploy") if command == DEPLOY else say("Done.")
         if "exec_command" in request.tools:  # The plugin's shell tool, spared its default login shell.
             return call("exec_command", cmd=command, login=False)
         return call("shell", command=command)

@@ -12,6 +12,8 @@ ROWS = (
     "large_file",
     "sharing",
     "subagents",
+    "warm",
+    "fan_out",
     "proxy",
     "crowd",
     "waiting",
