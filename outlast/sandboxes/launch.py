@@ -1,7 +1,10 @@
 """The commands that start the guest. They carry its source, so a sandbox needs nothing but Python."""
 
+import ast
 import base64
+import io
 import marshal
+import tokenize
 import zlib
 from functools import cache
 from importlib.resources import files
@@ -72,6 +75,20 @@ def _bundle(compiled: bool) -> str:
         if file.name.endswith(".py"):
             module = f"guest.{file.name.removesuffix('.py')}".removesuffix(".__init__")
             source = file.read_text(encoding="utf-8")
-            modules[module] = compile(source, module, "exec", optimize=0) if compiled else source
+            modules[module] = compile(source, module, "exec", optimize=2) if compiled else _bare(source)
     # Every Python that the guest runs on reads version 4 of the format.
     return base64.b64encode(zlib.compress(marshal.dumps(modules, 4), 9)).decode()
+
+
+def _bare(source: str) -> str:
+    """The source without comments and docstrings, on the same lines. Modal limits a command to 64 KiB."""
+    lines = source.split("\n")
+    for token in tokenize.generate_tokens(io.StringIO(source).readline):
+        if token.type == tokenize.COMMENT:
+            lines[token.start[0] - 1] = token.line[: token.start[1]].rstrip()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            first, last = node.lineno - 1, node.end_lineno or node.lineno
+            lines[first:last] = [lines[first][: node.col_offset] + "0", *[""] * (last - first - 1)]
+    # A statement before `from __future__` would be an error.
+    return "\n".join(lines).removeprefix("0")
