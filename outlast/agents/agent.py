@@ -1,5 +1,7 @@
 """An agent: instructions, a model, tools, and the rules that end its work."""
 
+import math
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -8,14 +10,17 @@ from typing import Any, Literal
 from pydantic import BaseModel, PydanticUserError, ValidationError
 
 from outlast.agents.field_types import wrong_type
+from outlast.agents.tools.builtin import handoff, shell
 from outlast.agents.tools.callbacks import ABOUT_A_CALL, Callback, check_callback
 from outlast.agents.tools.definition import AnyTool, Tool, Toolset
 from outlast.agents.tools.network import request_network
+from outlast.agents.tools.waits import delegate
 from outlast.agents.tools.web_search import WebSearch
 from outlast.core.contracts import Limits, explain
 from outlast.core.errors import OutlastError
 from outlast.manifests import Git, Manifest, Mount
 from outlast.manifests.cloneable import grants
+from outlast.manifests.mounts import stored_mount
 from outlast.models.config import Model
 from outlast.sandboxes.config import Sandbox
 from outlast.sandboxes.network.secrets import Secret
@@ -105,18 +110,25 @@ class Agent:
                 check_callback(callback, f"Agent {self.name!r}: {role}", available)
 
     def _problem(self) -> str | None:
-        if problem := wrong_type(self):
+        if problem := wrong_type(self) or (wrong_type(self.code) if self.code else None):
             return problem
         _ = self.limits  # Raises for a limit that is not positive.
         for option in ("approval_timeout_s", "verify_rounds", "verify_timeout_s"):
-            if (value := getattr(self, option)) is not None and not value > 0:
-                return f"`{option}` must be above 0"
+            if (value := getattr(self, option)) is not None and not 0 < value < math.inf:
+                return f"`{option}` must be above 0, and finite"
         if not re.fullmatch(r"\w[\w .-]{0,63}", self.name):
             return "a name is 1 to 64 letters, digits, spaces, dots, _ or -"
         for glob in self.protect:
             if not isinstance(glob, str) or not re.fullmatch(r"[^\s#].*", glob) or ".." in glob.split("/"):
                 return f"{glob!r} in `protect` is no glob; give one such as 'repo/tests/**'"
         grants(self.cloneable)
+        for url in (each for each in self.mountable if isinstance(each, str)):
+            stored_mount("mount", Mount(url))
+        for name in self.secret_names:  # The message must not quote it, since it may be the value.
+            if not name.isidentifier() or (name not in os.environ and name in os.environ.values()):
+                return "`secrets` takes the names of variables, such as 'GH_TOKEN', and not their values"
+        if self.verify and not self.verify.strip():
+            return "`verify` is blank, so it would always pass"
         if self.output:
             try:
                 self.output.model_json_schema()
@@ -125,7 +137,12 @@ class Agent:
         names = [item.name for item in self.tools if isinstance(item, Tool)]
         if twice := {name for name in names if names.count(name) > 1}:
             return f"two tools are named {twice.pop()!r}"
-        if self.code and (not self.uses_sandbox or self.code.max_auto_replies < 0):
+        functions = [item.function for item in self.tools if isinstance(item, Tool)]
+        for option, needs_it in (("handoffs", handoff), ("subagents", delegate)):
+            if needs_it.function in functions and not getattr(self, option):
+                return f"the tool `{needs_it.name}` needs `{option}`"
+        has_shell = self.sandbox_tools or shell.function in functions
+        if self.code and (not has_shell or self.code.max_auto_replies < 0):
             return "a code conversation needs the shell, and `max_auto_replies` must not be negative"
         if self.code and (self.handoffs or self.subagents or not self.code.stop_word.strip()):
             return "a code conversation needs a stop word, and has no tool with which to hand off or delegate"

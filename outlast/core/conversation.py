@@ -19,6 +19,8 @@ class UserMessage(_Frozen):
     file in the workspace that `by` names, such as an AGENTS.md."""
     by: str | None = None
     media: tuple[Media, ...] = ()
+    from_person: str | None = None
+    """As in a `ToolResult`, for the output of a code block."""
 
 
 class ToolCall(_Frozen):

@@ -217,7 +217,9 @@ def as_message(call_id: str, result: CallResult) -> ToolResult:
 def _result_message(state: TaskState, reply: Reply, call: Pending, result: CallResult) -> Message:
     message = as_message(reply.calls[call.index].id if call.source == "call" else "", result)
     if call.source == "code":
-        return UserMessage(text=prompts.code_output(message.full_text, not result.is_error))
+        return UserMessage(
+            text=prompts.code_output(message.full_text, not result.is_error), from_person=message.from_person
+        )
     if call.source == "verify":
         command = state.checks[call.index].command
         return UserMessage(text=prompts.check_output(command, message.full_text, not result.is_error))

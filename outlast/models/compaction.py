@@ -127,6 +127,8 @@ def _what_people_said(messages: Sequence[Message]) -> Iterator[Message]:
             calls = {call.id: call for call in message.calls}
         elif message.role == "user" and message.source in ("person", "prompt"):
             yield message
+        elif message.role == "user" and message.from_person:
+            yield UserMessage(text=message.from_person, source="person")
         elif message.role == "tool" and message.from_person:
             text = summary.about_call(calls[message.call_id], message.from_person)
             yield UserMessage(text=text, source="person")

@@ -12,6 +12,7 @@ from pydantic import (
     PositiveInt,
     field_validator,
 )
+from pydantic_core import PydanticSerializationError, to_json
 
 Api = Literal["responses", "chat", "messages"]
 
@@ -59,6 +60,10 @@ class Model(BaseModel):
     def _check_options(cls, options: dict[str, Any]) -> dict[str, Any]:
         if taken := options.keys() & _RESERVED_FIELDS:
             raise ValueError(f"Outlast sets {', '.join(sorted(taken))} itself")
+        try:
+            to_json(options)
+        except PydanticSerializationError as error:
+            raise ValueError(f"they must be JSON ({error})") from None
         return options
 
     @field_validator("headers")

@@ -22,7 +22,7 @@ async def live_report(code):
 def left_behind(deployment):
     return [
         *deployment.sandboxes(),
-        *(each.key for each in deployment.client.store.list("tasks/") if each.size > 999),
+        *(each.key for each in deployment.client.store.list("tasks/")),
     ]
 
 

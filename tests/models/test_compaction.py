@@ -214,6 +214,8 @@ async def test_what_people_said_is_the_last_to_be_summarised_or_clipped(models):
         assert (await compacted(models, model, [PROMPT, *said[:9], pasted, said[9], *exchanges(25)]))[
             1:11
         ] == said
+        refused = UserMessage(text="Your code failed: Never.", from_person="Never.")
+        assert (await compacted(models, model, [PROMPT, refused, *exchanges(25)]))[1].text == "Never."
         long = UserMessage(text="x" * 30_000, source="person")
         assert long in await compacted(models, model, [PROMPT, *exchanges(1, 100_000), long])
 

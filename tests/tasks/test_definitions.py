@@ -21,6 +21,7 @@ from outlast import (
     tool,
 )
 from outlast.agents.app import App
+from outlast.agents.tools.builtin import handoff
 from outlast.core.markdown import one_line
 from outlast.core.text import preview
 
@@ -132,6 +133,12 @@ def test_files_stay_inside_the_workspace(path, error):
         (lambda: Agent("a", secrets=[None]), "not None"),
         (lambda: Agent("a", verify=["make", "test"]), "`verify` takes text"),
         (lambda: Agent("a", verify_rounds=0), "above 0"),
+        (lambda: Agent("a", approval_timeout_s=float("inf")), "finite"),
+        (lambda: Agent("a", verify=" "), "always pass"),
+        (lambda: Agent("a", mountable=["data/"]), "s3://"),
+        (lambda: Agent("a", secrets=["sk-live-1234"]), "^(?!.*1234).*not their values"),
+        (lambda: Agent("a", tools=[handoff]), "needs `handoffs`"),
+        (lambda: Agent("a", code=CodeConversation(stop_word=None)), "`stop_word` takes text"),
         (lambda: Agent("a", code=True), "a CodeConversation"),
         (lambda: Agent("a", code=CodeConversation(), sandbox_tools=False), "needs the shell"),
         (lambda: Agent("a", sandbox_tools="no"), "True or False"),

@@ -1,5 +1,6 @@
 """`@tool`: a typed function, and the rules under which a model may call it."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -90,8 +91,11 @@ class Tool(Generic[P, R]):
             raise OutlastError("bad_tool", f"{self.name}: {problem}")
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
             raise OutlastError("bad_tool", f"Tool name {self.name!r} must be 1 to 64 letters, digits, _ or -")
-        if self.timeout_s <= 0 or (self.approval_timeout_s is not None and self.approval_timeout_s <= 0):
-            raise OutlastError("bad_tool", f"{self.name}: a timeout must be above 0")
+        expiry = self.approval_timeout_s
+        if not (self.timeout_s > 0 and (expiry is None or 0 < expiry < math.inf)):
+            raise OutlastError(
+                "bad_tool", f"{self.name}: a timeout must be above 0, and an approval's finite"
+            )
         given = ABOUT_A_CALL
         for role, callback, available in [
             ("needs_approval", self.needs_approval, given),
