@@ -6,6 +6,7 @@ import os
 import re
 from contextlib import suppress
 
+from .trust import JAVA_OPTIONS, trust
 from .wire import TEMPORARY
 
 TYPE_CHECKING = False
@@ -41,22 +42,6 @@ COREPACK_IN_HOME = (
     'case $1 in enable | disable) verb=$1; shift; set -- "$verb" --install-directory ~/.local/bin "$@";; esac'
 )
 """Corepack has no variable for this, and would write beside its own program."""
-CA_VARIABLES = (
-    "SSL_CERT_FILE",
-    "REQUESTS_CA_BUNDLE",
-    "CURL_CA_BUNDLE",
-    "GIT_SSL_CAINFO",
-    "PIP_CERT",
-    "NODE_EXTRA_CA_CERTS",
-    "AWS_CA_BUNDLE",
-    "CARGO_HTTP_CAINFO",
-)
-SYSTEM_CA_FILES = (
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/ssl/cert.pem",
-)
 VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 GIT_IDENTITY = b"[user]\nname = Agent\nemail = agent@sandbox.invalid\n"
 
@@ -79,11 +64,15 @@ class Environment:
     def configure(self, settings: Message) -> None:
         os.makedirs(self.home, exist_ok=True)
         variables = {**DEFAULTS, **os.environ, **UNATTENDED, "HOME": self.home, "PWD": self.workspace}
+        java_option = ""
         if settings["ca_certificates"]:
-            variables.update(dict.fromkeys(CA_VARIABLES, self._trust(settings["ca_certificates"])))
+            bundles, java_option = trust(settings["ca_certificates"], self.state_dir)
+            variables.update(bundles)
         self._prepare_for_installs(variables)
         for name, value in settings["variables"].items():
             variables[name] = _expand(value, {name: "", **variables})
+        if java_option:  # The agent's own options come last, so that they win.
+            variables[JAVA_OPTIONS] = f"{java_option} {variables.get(JAVA_OPTIONS, '')}".strip()
         self.variables = variables
         self._provide_programs()
         if not _is_within(variables["HOME"], self.workspace):
@@ -120,17 +109,6 @@ class Environment:
                     os.fchmod(script.fileno(), 0o755)
             if python3 := None if self.find("python") else self.find("python3"):
                 os.symlink(python3, os.path.join(self._programs, "python"))
-
-    def _trust(self, certificates: str) -> str:
-        system = b""
-        for path in (os.environ.get("SSL_CERT_FILE", ""), *SYSTEM_CA_FILES):
-            with suppress(OSError), open(path, "rb") as file:
-                system = file.read()
-                break
-        bundle = os.path.join(self.state_dir, "ca-certificates.pem")
-        with open(bundle, "wb") as sink:
-            sink.write(system + b"\n" + certificates.encode())
-        return bundle
 
 
 def resolve(path: str, directory: str, variables: dict[str, str]) -> str:

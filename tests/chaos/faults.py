@@ -27,6 +27,8 @@ WEIGHTS = {
     "destroy_sandbox": 24,
     "restart_temporal": 1,
     "restart_minio": 2,
+    "stall_temporal": 2,
+    "stall_minio": 3,
     "terminate_and_resume": 10,
     "cancel_and_resume": 6,
     "pause_and_resume": 8,
@@ -45,9 +47,9 @@ OVERLAP = 0.3
 
 
 class Faults:
-    def __init__(self, rig, app, temporal, minio, people, chance):
+    def __init__(self, rig, app, temporal, minio, shop, people, chance):
         self._rig, self._app, self._temporal, self._minio = rig, app, temporal, minio
-        self._people, self._chance = people, chance
+        self._shop, self._people, self._chance = shop, people, chance
         self._workers = {}
         self._striking = False
         self._under_way = set()
@@ -140,6 +142,12 @@ class Faults:
     async def restart_minio(self):
         return await self._restart(self._minio)
 
+    async def stall_temporal(self):
+        return await self._stall(self._temporal, once="GET /prices")
+
+    async def stall_minio(self):
+        return await self._stall(self._minio, once="GET /basket")
+
     async def terminate_and_resume(self):
         """Its person resumes it."""
 
@@ -221,6 +229,15 @@ class Faults:
         server.kill()
         await asyncio.sleep(self._chance.uniform(0, 1.5) * HEARTBEAT_TIMEOUT_S)
         await asyncio.to_thread(server.start)
+        return True
+
+    async def _stall(self, server, once):
+        """Where it can, the stall begins at the request that tells that an order is about to be sent."""
+        before = self._shop.requests.count(once)
+        with suppress(TimeoutError):
+            await until_async(lambda: self._shop.requests.count(once) > before, timeout=15, every=0.02)
+        with server.stalled():
+            await asyncio.sleep(self._chance.uniform(1.5, 4))
         return True
 
     def _serving(self):

@@ -124,10 +124,17 @@ def _write_in_background(at):
 
 
 def _post(at):
-    """The first command only reads, so it may run again. The second changes no file, so it may be lost."""
-    order = f"label=order-{at.number}&task=$(cat {BACKGROUND}/task)"
-    return shell(f"curl -sS {at.shop}/prices >> log; sleep {at.seconds}; {STATE}") + shell(
-        f'curl -sS -d "{order}" {at.shop}/orders; sleep {at.seconds}'
+    """The first command only reads, so it may run again. The others change no file, so they may be lost."""
+    order, hurried = (
+        f"label={kind}-{at.number}&task=$(cat {BACKGROUND}/task)" for kind in ("order", "hurry")
+    )
+    # This client gives up after a second. It looks for its order before it tries again.
+    post = f'curl -s -m 1 -o /dev/null -d "{hurried}" {at.shop}/orders'
+    is_there = f'sleep 0.3; curl -s "{at.shop}/orders?{hurried}" | grep -q yes'
+    return (
+        shell(f"curl -sS {at.shop}/prices >> log; sleep {at.seconds}; {STATE}")
+        + shell(f'curl -sS -d "{order}" {at.shop}/orders; sleep {at.seconds}')
+        + shell(f"curl -sS {at.shop}/basket; sleep 0.2; until {post} || {{ {is_there}; }}; do :; done")
     )
 
 

@@ -59,10 +59,10 @@ async def run(options, directory, temporal, minio):
         sweep_every_s=3,
     )
     people = People(rig)
-    faults = Faults(rig, options.app, temporal, minio, people, random.Random(options.seed))
     async with rig, asyncio.TaskGroup() as group:
         shop = rig.cleanup.enter_context(_shop(rig))
         rig.setenv(SHOP=shop.host)
+        faults = Faults(rig, options.app, temporal, minio, shop, people, random.Random(options.seed))
         for n in range(options.tasks):
             plans[f"Plan {n}"] = plan(f"{options.seed}/{n}", options.turns, shop.url)
         comparison = _Comparison(rig, people, faults, options)
@@ -87,6 +87,10 @@ def _shop(rig):
             order = dict(parse_qsl(request.body.decode()))
             with (rig.outside / "effects").open("a") as effects:
                 effects.write(json.dumps(order | {"key": order["label"]}) + "\n")
+        elif asked := dict(parse_qsl(request.path.partition("?")[2])):
+            return (
+                b"yes" if asked["label"] in [each["label"] for each in rig.effects(asked["task"])] else b"no"
+            )
         return f"{request.method} {request.path}\n".encode()
 
     return WebServer(rig.directory / "shop", respond=respond)
@@ -167,6 +171,9 @@ class _Comparison:
                     "steps": actual.ending[-1],
                     "effects": len(actual.effects),
                     "outcomes unknown": len(actual.unknown),
+                    "commands with a dropped request": sum(
+                        "never sent" in str(each.notices) for each in results
+                    ),
                     "new sandboxes": sum(NEW_SANDBOX in "".join(result.notices) for result in results),
                 }
             )

@@ -2,6 +2,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.network.rig import Rig
+from tests.support import docker
 from tests.support.web_server import WebServer
 
 
@@ -13,3 +15,18 @@ def new_server(tmp_path_factory):
             return stack.enter_context(WebServer(tmp_path_factory.mktemp("web"), respond=respond, **options))
 
         yield start
+
+
+@pytest.fixture
+async def rig(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with ExitStack() as stack:
+        yield Rig(tmp_path, stack)
+
+
+@pytest.fixture(params=["local", "docker"])
+def provider(request, deployment):
+    deployment.configure(sandbox=request.param)
+    if request.param == "docker":
+        deployment.configure(docker_image=docker.image_with_tools())
+    return request.param

@@ -1,9 +1,12 @@
-"""A worker dies while the proxy holds a request. Real processes are killed."""
+"""A worker dies, or a server stalls, while the proxy holds a request. The processes are real."""
 
 import json
+from contextlib import ExitStack
 
 import pytest
 
+from outlast import Agent, Sandbox
+from outlast.agents.tools.network import DELAYED
 from outlast.testing import call
 from tests.support.waiting import until_async
 
@@ -44,3 +47,31 @@ async def test_only_the_command_of_the_reply_that_is_stored_reaches_out(deployme
     # The worker dies before or after the reply's commit, so either reply may be the one that stands.
     stands = "first" if next(paths, None) else "second"
     assert (result.text, web.requests) == ("hello", [f"GET /{stands}"])
+
+
+@pytest.mark.parametrize("stalling", ["store", "temporal"])
+@pytest.mark.parametrize(
+    ("command", "limit"), [("curl -sS -m 2", {}), ("curl -sS", {"timeout_s": 2})], ids=["client", "command"]
+)
+async def test_a_request_that_timed_out_in_a_stall_is_never_sent(
+    deployment, minio, s3_url, new_server, stalling, command, limit
+):
+    web, server = new_server(), minio if stalling == "store" else deployment.temporal
+    deployment.configure(store=s3_url)
+    with ExitStack() as stall:
+
+        def order(request):
+            stall.enter_context(server.stalled())
+            return call("shell", command=f"{command} -d x {web.url}/first", **limit)
+
+        again = call("shell", command=f"curl -sS -d x {web.url}/second")
+        deployment.script([call("shell", command="true"), order, again, "Done."])
+        await deployment.serve(Agent("coder", sandbox=Sandbox(network=[web.host])))
+        task = await deployment.client.start("Work.")
+        await until_async(lambda: [*deployment.home.glob("sandboxes/*/delayed*")], 60)
+    await deployment.client.wait(task)
+
+    _, first, second = await deployment.results(task)
+    [notice] = first.notices
+    assert notice.startswith(DELAYED) and f" {web.host}: held for" in notice and "never sent" in notice
+    assert (second.text, web.requests) == ("hello", ["POST /second"])

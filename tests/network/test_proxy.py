@@ -2,130 +2,59 @@
 
 import asyncio
 import base64
-import http.client
 import os
 import socket
-import ssl
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from urllib.parse import urlsplit
 
 import pytest
 
-from outlast.sandboxes.guest_client import Stale
-from outlast.sandboxes.network.control import Proxy
+from outlast.sandboxes.errors import Stale
 from outlast.sandboxes.network.hosts import Host
 from outlast.sandboxes.network.policy import Policy
-from outlast.sandboxes.network.proxy.server import ProxyServer, accept_forever, in_background
 from outlast.sandboxes.network.proxy.upstream import Route
-from outlast.sandboxes.network.secrets import Credential, Secret
-
-VALUE = "ghp_0123456789abcdefSECRET"
-
-
-class Rig:
-    def __init__(self, directory, stack):
-        self.stack = stack
-        self.proxy = Proxy(directory)
-        self.server = ProxyServer(directory, listen=lambda address, accept: None)
-        self._until_closed(self.server.serve_workers, self.proxy.prepare())
-        self.address = self.listen(self.server.accept)
-
-    def listen(self, accept):
-        listener = socket.create_server(("127.0.0.2", 0))
-        self._until_closed(partial(accept_forever, accept=accept), listener)
-        return listener.getsockname()
-
-    async def gate(self, *servers, step=1, command="c", secret_for=None, trusted=True):
-        policy = Policy(
-            tuple(Host.parse(getattr(server, "host", server)) for server in servers),
-            (Credential(Secret("TOKEN", [secret_for.host]), VALUE),) if secret_for else (),
-            ca_certificates="".join(
-                each.ca.read_text() for each in servers if trusted and hasattr(each, "ca")
-            ),
-        )
-        gate = await self.proxy.open_gate(step, command, policy)
-        self.stack.callback(gate.close)
-        return gate
-
-    def client(self, server, ca=None):
-        if not hasattr(server, "ca"):
-            return http.client.HTTPConnection(*self.address, timeout=30)
-        context = ssl.create_default_context(cadata=ca or self.proxy.certificate())
-        context.verify_flags |= ssl.VERIFY_X509_STRICT
-        context.set_alpn_protocols(["http/1.1"])
-        client = http.client.HTTPSConnection(*self.address, context=context, timeout=30)
-        client.set_tunnel(server.host)
-        return client
-
-    def send(self, server, method="GET", path="/", *, ca=None, **options):
-        def exchange():
-            with closing(self.client(server, ca)) as client:
-                client.request(method, path if hasattr(server, "ca") else server.url + path, **options)
-                response = client.getresponse()
-                return response.status, response.read()
-
-        return asyncio.ensure_future(asyncio.to_thread(exchange))
-
-    def _until_closed(self, serve, listener):
-        def run():
-            with suppress(OSError):
-                serve(listener)
-
-        in_background(run)
-        self.stack.enter_context(listener)
-        self.stack.callback(listener.shutdown, socket.SHUT_RDWR)
-
-
-@pytest.fixture
-async def rig(tmp_path):
-    with ExitStack() as stack:
-        yield Rig(tmp_path, stack)
-
-
-async def is_held(request):
-    done, _ = await asyncio.wait([request], timeout=0.15)
-    return not done
+from outlast.sandboxes.network.secrets import Secret
+from tests.network.rig import VALUE, Rig, is_held
 
 
 @pytest.mark.parametrize("tls", [False, True])
 async def test_reads_wait_for_the_step_and_writes_for_its_mark(rig, new_server, tls):
     web = new_server(lambda request: request.body or b"hello", tls=tls)
-    gate = await rig.gate(web)
+    permit = await rig.permit(web)
     read = rig.send(web)
     assert await is_held(read) and web.received == []
 
-    gate.allow_reads()
+    permit.allow_reads()
     assert await read == (200, b"hello")
     assert await rig.send(web, "POST", "/repo.git/git-upload-pack", body=b"want") == (200, b"want")
     upload = os.urandom(3 * 2**20)
     write = rig.send(web, "POST", "/a?/git-upload-pack", body=upload)
-    assert await gate.write_waits() and await is_held(write) and len(web.received) == 2
+    assert await permit.write_waits() and await is_held(write) and len(web.received) == 2
 
-    gate.close()  # The worker dies, and the next one is told of the held write.
-    gate = await rig.gate(web)
-    assert await gate.write_waits()
-    gate.allow_writes()
+    permit.close()  # The worker dies, and the next one is told of the held write.
+    permit = await rig.permit(web)
+    assert await permit.write_waits()
+    permit.allow_writes()
     assert await write == (200, upload)
 
 
 async def test_a_late_worker_does_not_close_the_gate_and_a_dropped_command_sends_nothing(rig, new_server):
     web = new_server()
-    (await rig.gate(web, step=5)).allow_writes()
+    (await rig.permit(web, step=5)).allow_writes()
     assert await rig.send(web, "PUT", "/first") == (200, b"hello")
-    (await rig.gate(step=3)).allow_reads()
-    await rig.gate(step=5, command="never confirmed")
+    (await rig.permit(step=3)).allow_reads()
+    await rig.permit(step=5, command="never confirmed")
     assert await rig.send(web, "PUT", "/second") == (200, b"hello")
 
-    (await rig.gate(web, step=6, command="refused by the guest")).withdraw()
+    (await rig.permit(web, step=6, command="refused by the guest")).withdraw()
     assert await rig.send(web, "PUT", "/third") == (200, b"hello")
 
-    await rig.gate(web, step=7, command="dropped")
+    await rig.permit(web, step=7, command="dropped")
     _, dropped = await asyncio.open_connection(*rig.address)
     dropped.write(f"GET {web.url}/dropped HTTP/1.1\r\nHost: {web.host}\r\n\r\n".encode())
     with pytest.raises(Stale):
-        await rig.gate(web, step=7, command="wanted")
+        await rig.permit(web, step=7, command="wanted")
     dropped.close()
     assert web.requests == ["PUT /first", "PUT /second", "PUT /third"]
 
@@ -138,19 +67,19 @@ async def test_each_step_gates_the_bytes_of_a_tunnel_that_is_open_already(rig):
                 connection.sendall(data)
 
     host = "{}:{}".format(*rig.listen(greet_and_echo))
-    gate = await rig.gate(host)
-    gate.allow_reads()
+    permit = await rig.permit(host)
+    permit.allow_reads()
     reader, writer = await asyncio.open_connection(*rig.address)
     writer.write(f"CONNECT {host} HTTP/1.1\r\nHost: {host}\r\n\r\n".encode())
     assert (await reader.readuntil(b"hi")).startswith(b"HTTP/1.1 200")
     for step in (2, 3):
         writer.write(b"ping")
         echo = asyncio.ensure_future(reader.readexactly(4))
-        assert await gate.write_waits() and await is_held(echo)
-        gate.allow_writes()
+        assert await permit.write_waits() and await is_held(echo)
+        permit.allow_writes()
         assert await echo == b"ping"
-        gate = await rig.gate(host, step=step)
-        gate.allow_reads()
+        permit = await rig.permit(host, step=step)
+        permit.allow_reads()
     writer.write_eof()
     assert await reader.read() == b""
     writer.close()
@@ -158,7 +87,7 @@ async def test_each_step_gates_the_bytes_of_a_tunnel_that_is_open_already(rig):
 
 async def test_a_refusal_names_the_host_to_the_client_and_to_the_step(rig, new_server):
     listed, other, secure = new_server(), new_server(), new_server(tls=True)
-    (await rig.gate(listed)).allow_writes()
+    (await rig.permit(listed)).allow_writes()
     for _ in range(2):
         status, text = await rig.send(other)
         assert status == 403 and other.host.encode() in text
@@ -166,7 +95,7 @@ async def test_a_refusal_names_the_host_to_the_client_and_to_the_step(rig, new_s
         await rig.send(secure)
 
     named = [f"{other.host}: it is not listed", f"{secure.host}: it is not listed"]
-    assert [rig.proxy.refusals(step) for step in (1, 1, 2)] == [named, named, []]
+    assert [(await rig.proxy.report(step)).refusals for step in (1, 1, 2)] == [named, named, []]
     assert other.received == secure.received == []
 
 
@@ -176,7 +105,7 @@ async def test_a_secret_goes_to_its_host_alone_and_does_not_come_back(rig, new_s
         return str(request.headers).encode()
 
     own, other = new_server(echo, tls=tls), new_server(echo, tls=tls)
-    (await rig.gate(own, other, secret_for=own)).allow_writes()
+    (await rig.permit(own, other, secret_for=own)).allow_writes()
     placeholder = Secret("TOKEN", [own.host]).placeholder
 
     def login(password):
@@ -216,20 +145,20 @@ async def test_a_server_that_the_proxy_cannot_verify_gets_no_secret_and_is_left_
     rig, new_server
 ):
     plain, secret = new_server(tls=True), new_server(tls=True)
-    gate = await rig.gate(plain, secret, secret_for=secret, trusted=False)
-    gate.allow_reads()
+    permit = await rig.permit(plain, secret, secret_for=secret, trusted=False)
+    permit.allow_reads()
     status, text = await rig.send(secret)
     assert status == 502 and b"certificate verify failed" in text and secret.received == []
 
     unseen = rig.send(plain, ca=plain.ca.read_text())
-    assert await gate.write_waits()
-    gate.allow_writes()
+    assert await permit.write_waits()
+    permit.allow_writes()
     assert await unseen == (200, b"hello")
 
 
 async def test_a_request_cannot_name_another_host_than_the_one_that_was_checked(rig, new_server):
     secure, plain = new_server(tls=True), new_server()
-    (await rig.gate(secure, plain)).allow_writes()
+    (await rig.permit(secure, plain)).allow_writes()
     assert (await rig.send(secure, headers={"Host": "127.0.0.3"}))[0] == 400
     assert (await rig.send(secure, path=plain.url))[0] == 400
     await rig.send(plain, headers={"Host": "127.0.0.3"})
@@ -238,7 +167,7 @@ async def test_a_request_cannot_name_another_host_than_the_one_that_was_checked(
 
 async def test_one_connection_serves_several_hosts_and_outlasts_their_connections(rig, new_server):
     first, second = new_server(), new_server(lambda request: None)
-    (await rig.gate(first, second)).allow_writes()
+    (await rig.permit(first, second)).allow_writes()
 
     def fetch_all():
         with closing(rig.client(first)) as client:
@@ -259,12 +188,12 @@ async def test_an_upgraded_connection_counts_as_a_write_and_carries_both_ways(ri
             connection.sendall(connection.recv(100).upper())
 
     host = "{}:{}".format(*rig.listen(switch))
-    gate = await rig.gate(host)
-    gate.allow_reads()
+    permit = await rig.permit(host)
+    permit.allow_reads()
     reader, writer = await asyncio.open_connection(*rig.address)
     writer.write(f"GET http://{host}/ HTTP/1.1\r\nHost: {host}\r\nUpgrade: websocket\r\n\r\n".encode())
-    assert await gate.write_waits()
-    gate.allow_writes()
+    assert await permit.write_waits()
+    permit.allow_writes()
     await reader.readuntil(b"\r\n\r\nhi")
     writer.write(b"ping")
     assert await reader.read() == b"PING"
@@ -276,11 +205,11 @@ async def test_traffic_goes_on_through_the_next_proxy(rig, new_server, tmp_path,
     web, heads = new_server(tls=tls), []
     (tmp_path / "next").mkdir()
     following = Rig(tmp_path / "next", rig.stack)
-    (await following.gate(web, trusted=False)).allow_writes()
+    (await following.permit(web, trusted=False)).allow_writes()
 
     def record(connection):
         heads.append(connection.recv(1000, socket.MSG_PEEK))
-        following.server.accept(connection)
+        following.accept(connection)
 
     # Private hosts are reached directly, so the test has to choose this route itself.
     url, direct = "http://me:p%40ss@{}:{}".format(*rig.listen(record)), Route.to
@@ -290,6 +219,6 @@ async def test_traffic_goes_on_through_the_next_proxy(rig, new_server, tmp_path,
         return replace(route, next_proxy=urlsplit(url)) if policy.credentials else route
 
     monkeypatch.setattr(Route, "to", to)
-    (await rig.gate(web, secret_for=web)).allow_writes()
+    (await rig.permit(web, secret_for=web)).allow_writes()
     assert await rig.send(web) == (200, b"hello")
     assert base64.b64encode(b"me:p@ss") in heads[0] and "Proxy-Authorization" not in web.received[0].headers

@@ -33,14 +33,6 @@ def marks(deployment):
     return [*deployment.directory.glob("store/**/calls/*.mark")]
 
 
-@pytest.fixture(params=["local", "docker"])
-def provider(request, deployment):
-    deployment.configure(sandbox=request.param)
-    if request.param == "docker":
-        deployment.configure(docker_image=docker.image_with_tools())
-    return request.param
-
-
 async def test_a_list_a_secret_and_a_grant(deployment, provider, new_server):
     api = new_server(lambda request: request.headers["Authorization"].encode(), tls=True)
     own_loopback, unlisted = new_server(address="127.0.0.1"), new_server(address="127.0.0.3")

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from outlast.agents.prompts import NEW_SANDBOX, OUTCOME_UNKNOWN
+from outlast.agents.tools.network import DELAYED
 
 AT_MOST_ONCE = ("charge", "deploy", "shell")
 """A command has a label only if it posts one."""
@@ -52,7 +53,9 @@ async def outcome_of(rig, task):
                 tools |= {label: name for name, given in calls.values() if (label := _label(given))}
             elif message.role == "tool":
                 line["error"] = message.is_error
-                line["notices"] = [notice for notice in message.notices if NEW_SANDBOX not in notice]
+                line["notices"] = [
+                    each for each in message.notices if NEW_SANDBOX not in each and DELAYED not in each
+                ]
                 if message.text == OUTCOME_UNKNOWN:
                     unknown[len(conversation)] = _label(calls[message.call_id][1])
             conversation.append(line)

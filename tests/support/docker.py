@@ -1,5 +1,6 @@
 """A real Docker engine, and test images made from this machine's own programs so that none is pulled."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -44,7 +45,13 @@ def image_with_tools():
     return _built("tools", python=True, tools=True)
 
 
-def _built(tag, python, tools=False):
+def image_with_build_tools():
+    """With Java, Maven, Go, ssh, tar and gzip too."""
+    image_with_tools()
+    return _built("build-tools", python=True, tools=True, more=_add_build_tools)
+
+
+def _built(tag, python, tools=False, more=lambda tar: None):
     """Built once for each engine."""
     if not PYTHON.exists() or not shutil.which("ldd"):
         pytest.skip(f"the Docker test image is made from a Linux machine's {PYTHON}")
@@ -55,7 +62,7 @@ def _built(tag, python, tools=False):
             client.images.get(name)
             return name
         with tempfile.NamedTemporaryFile() as archive:
-            _pack(archive, python, tools)
+            _pack(archive, python, tools, more)
             client.api.import_image_from_file(
                 archive.name, *name.split(":"), changes=["ENV PATH=/usr/bin:/bin"]
             )
@@ -68,7 +75,7 @@ def provider_environment(tmp_path, live=False):
     yield {"OUTLAST_SANDBOX": "docker", "OUTLAST_DOCKER_IMAGE": name}, Sandbox(provider="docker", image=name)
 
 
-def _pack(archive, python, tools):
+def _pack(archive, python, tools, more):
     programs = [path for name in PROGRAMS.split() if (path := shutil.which(name, path="/usr/bin:/bin"))]
     library = PYTHON.resolve().parent.parent / "lib" / PYTHON.resolve().name
     if python:
@@ -95,6 +102,7 @@ def _pack(archive, python, tools):
             tar.add(library, filter=needed)
         if tools:
             _add_node_and_pip(tar)
+        more(tar)
         temporary = tarfile.TarInfo("tmp")
         temporary.type, temporary.mode = tarfile.DIRTYPE, 0o1777
         tar.addfile(temporary)
@@ -111,3 +119,25 @@ def _add_node_and_pip(tar):
     is_debians = npm.is_relative_to("/usr/share/nodejs")
     tar.add("/usr/share/nodejs" if is_debians else npm.parents[1])
     tar.add("/usr/share/python-wheels")
+
+
+def _add_build_tools(tar):
+    java, go, maven = (Path(shutil.which(name)).resolve() for name in ("java", "go", "mvn"))
+    programs = [shutil.which(name) for name in ("ssh", "tar", "gzip", "expr", "nproc")]
+    libraries = [java.parents[1] / "lib" / name for name in ("server/libjvm.so", "libzip.so")]
+    linked = subprocess.run(["ldd", go, *programs, *libraries], capture_output=True, text=True).stdout
+    tar.dereference = True
+    for path in {*programs, *re.findall(r"((?:/usr)?/lib(?:64)?/(?!jvm)\S+) \(0x", linked)}:
+        tar.add(path)
+    for tree in (java.parents[1], maven.parents[1], go.parent):
+        for folder, _, names in os.walk(tree, followlinks=True):
+            if not re.search(r"/(jmods|man|docs|legal|include)(/|$)", folder):
+                for path in filter(os.path.isfile, (os.path.join(folder, name) for name in names)):
+                    tar.add(path)
+    (tools := tarfile.TarInfo(f"{go.parents[1]}/pkg/tool".lstrip("/"))).type = tarfile.DIRTYPE
+    tools.mode = 0o755
+    tar.addfile(tools)
+    for program in (java, go, maven):
+        link = tarfile.TarInfo(f"usr/bin/{program.name}")
+        link.type, link.linkname = tarfile.SYMTYPE, str(program)
+        tar.addfile(link)

@@ -3,10 +3,12 @@
 import fcntl
 import os
 import random
+import signal
 import socket
 import subprocess
 import tempfile
 import uuid
+from contextlib import contextmanager
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
@@ -66,6 +68,16 @@ class Server:
         except BaseException:
             self.kill()
             raise
+
+    @contextmanager
+    def stalled(self):
+        """The server keeps its connections, and answers nothing."""
+        process = self.process
+        process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            process.send_signal(signal.SIGCONT)
 
     def kill(self):
         """As `kill -9`."""

@@ -50,8 +50,9 @@ class WebServer(ThreadingHTTPServer):
     request_queue_size = 128
 
     def __init__(self, directory, *, address="127.0.0.2", tls=False, respond=lambda request: None):
+        """An `address` such as `repo.localhost` gives the server a name."""
         require("curl")  # The commands that tests give a sandbox reach this server with it.
-        super().__init__((address, 0), _Handler)
+        super().__init__(("127.0.0.1" if address.endswith("localhost") else address, 0), _Handler)
         self.root, self.respond, self.received = directory / "files", respond, []
         self.root.mkdir(parents=True, exist_ok=True)
         self.host = f"{address}:{self.server_port}"

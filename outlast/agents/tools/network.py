@@ -7,6 +7,17 @@ from pydantic import AfterValidator, Field
 
 from outlast.agents.tools.definition import tool
 from outlast.sandboxes.network.hosts import EVERY_PUBLIC_HOST, Host
+from outlast.sandboxes.network.protocol import Delay
+
+DELAYED = (
+    "Outlast held back requests while it waited to save the task's state. If that made a command time out, "
+    "neither the command nor the server is at fault."
+)
+_OUTCOMES = {
+    "dropped": "Its client gave up, so it was never sent, and never will be. It is safe to send it again.",
+    "abandoned": "It was then sent, but its client gave up on the answer. Check before you send it again.",
+    "sent": "It was then sent. Check before you send it again.",
+}
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,11 @@ def request_network(hosts: Hosts, reason: str) -> Grant:
 
 def granted(grant: Grant) -> str:
     return f"Commands can now reach {', '.join(grant.hosts)}."
+
+
+def delayed(delays: list[Delay]) -> str:
+    lines = [f"- {each.request}: held for {each.seconds:g} s. {_OUTCOMES[each.outcome]}" for each in delays]
+    return "\n".join([DELAYED, *lines])
 
 
 def refused(refusals: list[str], may_request: bool) -> str:

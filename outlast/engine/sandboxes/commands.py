@@ -21,7 +21,7 @@ from outlast.core.text import digest, preview
 from outlast.engine.effects import Effects
 from outlast.engine.in_flight import UNKNOWN, InFlightCalls
 from outlast.engine.sandboxes.lease import Lease, SandboxState, WrongCheckpoint
-from outlast.engine.sandboxes.network import CommandGate
+from outlast.engine.sandboxes.network import CommandPermit
 from outlast.engine.sandboxes.overlays import keeps_home, keeps_temporary_files
 from outlast.engine.sandboxes.profile import profile_of
 from outlast.engine.sandboxes.task_sandbox import TaskSandbox
@@ -162,10 +162,13 @@ class Commands:
             result = await self._run_behind_proxy(command, lease, proxy)
         else:
             result = await self._execute(command, lease)
-        if isinstance(result, CallResult) and (refusals := proxy.refusals(self._step)):
-            notice = network_tool.refused(refusals, self.agent.may_request_network)
-            return result.but(notices=(*result.notices, notice))
-        return result
+        if isinstance(result, WrongCheckpoint):
+            return result
+        refusals, delays = await proxy.report(self._step)
+        notices = [network_tool.refused(refusals, self.agent.may_request_network)] if refusals else []
+        if delays := [delay for delay in delays if result.is_error or delay.outcome != "sent"]:
+            notices.append(network_tool.delayed(delays))
+        return result.but(notices=(*result.notices, *notices))
 
     async def _update_providers_policy(self, policy: Policy, lease: Lease) -> None:
         """A grant, or a secret's new value, takes effect in the sandbox that is running."""
@@ -185,16 +188,18 @@ class Commands:
                 return _unknown(lease)
 
         name = digest(f"{command.key}/{command.operation.model_dump_json()}")
-        lease.handle.close_gate()
+        lease.handle.close_permit()
         claim = None if command.is_marked_first else partial(self._claim, command, lease)
-        gate = CommandGate(await proxy.open_gate(self._step, name, command.policy), self._effects, claim)
-        lease.handle.gate = gate
+        permit = CommandPermit(
+            await proxy.open_permit(self._step, name, command.policy), self._effects, claim
+        )
+        lease.handle.permit = permit
         running = asyncio.create_task(self._execute(command, lease))
         try:
-            await asyncio.wait([running, gate.may_write], return_when=asyncio.FIRST_COMPLETED)
-            if running.done() or await gate.may_write:
+            await asyncio.wait([running, permit.may_write], return_when=asyncio.FIRST_COMPLETED)
+            if running.done() or await permit.may_write:
                 if isinstance(result := await running, WrongCheckpoint):
-                    gate.withdraw()
+                    permit.withdraw()
                 return result
         finally:
             running.cancel()

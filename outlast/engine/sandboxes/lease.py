@@ -10,7 +10,7 @@ from typing import NamedTuple
 from outlast.agents.agent import Agent
 from outlast.core.errors import Error
 from outlast.engine.sandboxes.manager import SandboxManager
-from outlast.engine.sandboxes.network import CommandGate
+from outlast.engine.sandboxes.network import CommandPermit
 from outlast.engine.sandboxes.overlays import home_key, homes_at, overlays_at
 from outlast.engine.sandboxes.profile import profile_of, secrets_of, setup_of
 from outlast.sandboxes.errors import Superseded
@@ -35,15 +35,15 @@ class SandboxHandle:
     """An operation was started, and may still be running."""
     warnings: tuple[str, ...] = ()
     """From removing the sandbox that this one replaces."""
-    gate: CommandGate | None = None
+    permit: CommandPermit | None = None
     """The last command's, until its step is committed."""
     policy: tuple[str, Policy] | None = None
     """A guest, and the policy that this worker last gave the provider for it."""
 
-    def close_gate(self, *, committed: bool = False) -> None:
-        if self.gate:
-            self.gate.close(committed=committed)
-            self.gate = None
+    def close_permit(self, *, committed: bool = False) -> None:
+        if self.permit:
+            self.permit.close(committed=committed)
+            self.permit = None
 
 
 class SandboxState(NamedTuple):

@@ -2,62 +2,64 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from urllib.parse import urlsplit
 
 from outlast.agents.agent import Agent
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
 from outlast.engine.effects import Effects
 from outlast.engine.sandboxes.profile import certificates_of, provider_of
-from outlast.sandboxes.network.control import Gate, Proxy, proxy_variables
+from outlast.manifests import Git
+from outlast.sandboxes.network.control import Permit, Proxy, proxy_variables
 from outlast.sandboxes.network.hosts import Host
 from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.network.reserved import reserved_hosts
-from outlast.sandboxes.network.secrets import Credential
+from outlast.sandboxes.network.secrets import Credential, git_logins
 from outlast.sandboxes.operations import Environment
 from outlast.sandboxes.provider import Provider, SandboxLost
 from outlast.sandboxes.registry import Providers
 
 _NO_STEP = 0
-"""Before every command's step, so that a late worker's setup cannot open a command's gate."""
+"""Before every command's step, so that a late worker's setup cannot widen a command's permit."""
 
 
-class CommandGate:
+class CommandPermit:
     """Lets a command's requests through the proxy as they become safe. It outlasts the command, because
     the command's background processes may go on sending.
     """
 
-    def __init__(self, gate: Gate, effects: Effects, claim: Callable[[], Awaitable[bool]] | None) -> None:
+    def __init__(self, permit: Permit, effects: Effects, claim: Callable[[], Awaitable[bool]] | None) -> None:
         """`claim` marks the call, and is None if the call is marked already."""
-        self._gate, self._effects, self._claim = gate, effects, claim
+        self._permit, self._effects, self._claim = permit, effects, claim
         self.may_write = asyncio.create_task(effects.perform(self._open))
         """Ends with False if the call's mark names another sandbox."""
 
     def withdraw(self) -> None:
         """The command never started."""
-        self._gate.withdraw()
+        self._permit.withdraw()
 
     def close(self, *, committed: bool) -> None:
         """A committed command never runs again, so nothing that it left running has to wait for a mark."""
         if committed:
-            self._gate.allow_writes()
-        self._gate.close()
+            self._permit.allow_writes()
+        self._permit.close()
         if not self.may_write.cancel() and not self.may_write.cancelled():
             self.may_write.exception()  # The step has raised this error, or had finished before it came.
 
     async def _open(self) -> bool:
         if self._claim:
-            self._gate.allow_reads()
-            if not await self._gate.write_waits():
+            self._permit.allow_reads()
+            if not await self._permit.write_waits():
                 raise SandboxLost("the sandbox's proxy has ended")
             if not await self._claim():
                 return False
         return await self._effects.perform(self._allow_writes)
 
     async def _allow_writes(self) -> bool:
-        self._gate.allow_writes()
+        self._permit.allow_writes()
         return True
 
 
@@ -107,20 +109,24 @@ class Networks:
             certificates += "\n" + proxy.certificate()
         elif agent.sandbox_config.proxy:
             variables |= proxy_variables(agent.sandbox_config.proxy)
-        changes = {"variables": variables | base.variables, "ca_certificates": certificates}
+        logins = _git_variables(git_logins(agent.host_secrets, agent.sandbox_config.hosts), base.variables)
+        changes = {"variables": variables | base.variables | logins, "ca_certificates": certificates}
         return base.model_copy(update=changes)
 
     async def open_without_marks(self, agent: Agent, granted: Sequence[str], sandbox: str) -> None:
         """For what is no step: setup commands, which run again in every sandbox, and a person's shell."""
         proxy = self.proxy(agent, sandbox)
         if proxy and (policy := self.policy(agent, granted)) and policy.hosts:
-            gate = await proxy.open_gate(_NO_STEP, "no step", policy)
-            gate.allow_writes()
-            gate.close()
+            permit = await proxy.open_permit(_NO_STEP, "no step", policy)
+            permit.allow_writes()
+            permit.close()
 
     def _own_policy(self, agent: Agent) -> Policy:
         config = agent.sandbox_config
-        credentials = [Credential(each, os.environ.get(each.name, "").strip()) for each in agent.host_secrets]
+        credentials = [
+            Credential(each, os.environ.get(each.name, "").strip(), _git_hosts(agent, each.name))
+            for each in agent.host_secrets
+        ]
         return Policy(
             hosts=config.hosts,
             credentials=tuple(credentials),
@@ -135,3 +141,19 @@ class Networks:
 
     def _provider(self, agent: Agent) -> Provider:
         return self.providers.get(provider_of(agent, self.settings))
+
+
+def _git_hosts(agent: Agent, variable: str) -> tuple[str, ...]:
+    """The hosts from which the agent's repositories are cloned with the token in that variable."""
+    entries = [*(agent.manifest.entries.values() if agent.manifest else ()), *agent.cloneable]
+    urls = [entry.url for entry in entries if isinstance(entry, Git) and entry.token_env == variable]
+    return tuple(urlsplit(url).hostname or "" for url in urls)
+
+
+def _git_variables(settings: Iterable[tuple[str, str]], given: Mapping[str, str]) -> dict[str, str]:
+    """Git's settings as variables, numbered after those that the agent has `given` in this way."""
+    count, variables = given.get("GIT_CONFIG_COUNT", ""), {}
+    for number, (key, value) in enumerate(settings, int(count) if count.isdecimal() else 0):
+        variables[f"GIT_CONFIG_KEY_{number}"], variables[f"GIT_CONFIG_VALUE_{number}"] = key, value
+        variables["GIT_CONFIG_COUNT"] = str(number + 1)
+    return variables

@@ -144,7 +144,7 @@ class TaskSandbox:
         kept = stored.sandbox
         if kept and kept.guest_id == ours.guest_id and not kept.is_retired:
             if self.handle:
-                self.handle.close_gate(committed=True)
+                self.handle.close_permit(committed=True)
             return
         await self.disconnect()
         self.handle = None
@@ -155,7 +155,7 @@ class TaskSandbox:
 
     async def disconnect(self) -> None:
         if self.handle:
-            self.handle.close_gate()
+            self.handle.close_permit()
         if self.handle and self.handle.guest:
             guest, self.handle.guest = self.handle.guest, None
             await guest.close()

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from outlast.sandboxes.network.hosts import Host
+from outlast.sandboxes.network.hosts import LOCALHOST, Host
 from outlast.sandboxes.network.protocol import AUTHORITY_CERTIFICATE, AUTHORITY_KEY
 
 _ISSUER = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Outlast sandbox proxy")])
@@ -51,8 +51,9 @@ def server_context(directory: Path, host: Host) -> ssl.SSLContext:
     assert isinstance(issuer_key, ec.EllipticCurvePrivateKey)
     key = ec.generate_private_key(ec.SECP256R1())
     # Through a proxy, npm checks the certificate of an address against the name `localhost`.
-    address, name = host.address, x509.DNSName("localhost" if host.address else host.name)
-    names = [name, x509.IPAddress(address)] if address else [name]
+    aliases = LOCALHOST if host.name in LOCALHOST else ["localhost"] if host.address else []
+    hosts = map(Host, dict.fromkeys([host.name, *aliases]))
+    names = [x509.IPAddress(each.address) if each.address else x509.DNSName(each.name) for each in hosts]
     certificate = (
         _certificate_for(_SUBJECT, key, issuer_key)
         .add_extension(x509.SubjectAlternativeName(names), critical=False)

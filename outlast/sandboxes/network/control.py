@@ -7,6 +7,7 @@ import socket
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from outlast.core.errors import OutlastError
 from outlast.sandboxes.errors import SandboxLost, Stale
@@ -41,6 +42,12 @@ def launch_command(*arguments: str) -> tuple[list[str], dict[str, str]]:
     ], variables
 
 
+class Report(NamedTuple):
+    refusals: list[str]
+    """Each is a host and the reason."""
+    delays: list[protocol.Delay]
+
+
 class Proxy:
     """The proxy of the sandbox whose directory this is."""
 
@@ -73,8 +80,8 @@ class Proxy:
         except FileNotFoundError:
             raise self._lost() from None
 
-    async def open_gate(self, step: int, command: str, policy: Policy) -> "Gate":
-        """Hold the sandbox's traffic for a command that is about to start, or join that command's gate.
+    async def open_permit(self, step: int, command: str, policy: Policy) -> "Permit":
+        """Hold the sandbox's traffic for a command that is about to start, or join that command's permit.
 
         Raises `Stale` if the sandbox has begun a command that was never confirmed.
         """
@@ -89,7 +96,7 @@ class Proxy:
             with suppress(OSError):  # A timeout is one too.
                 answer = await asyncio.wait_for(reader.readline(), _OPEN_TIMEOUT_S)
                 if answer == protocol.HOLDING:
-                    return Gate(reader, writer)
+                    return Permit(reader, writer)
                 if answer == protocol.OCCUPIED:
                     raise Stale("The sandbox has begun another command")
             raise self._lost()
@@ -97,21 +104,30 @@ class Proxy:
             writer.close()
             raise
 
-    def refusals(self, step: int) -> list[str]:
-        """The hosts refused since the command before, with the reasons. Asking again gives the same."""
-        taken = self._directory / f"{protocol.REFUSALS}.{step}"
+    async def report(self, step: int) -> Report:
+        """What the proxy refused or delayed since the command before. Asking again gives the same."""
+        if (self._directory / protocol.LOG).exists():
+            with suppress(OSError), connect_in(self._directory, protocol.CONTROL_SOCKET) as control:
+                control.shutdown(socket.SHUT_WR)
+                control.setblocking(False)
+                await asyncio.wait_for(asyncio.get_running_loop().sock_recv(control, 1), _OPEN_TIMEOUT_S)
+        delays = [protocol.Delay(*json.loads(line)) for line in self._take(protocol.DELAYS, step)]
+        return Report(self._take(protocol.REFUSALS, step), delays)
+
+    def _take(self, name: str, step: int) -> list[str]:
+        taken = self._directory / f"{name}.{step}"
         with suppress(FileNotFoundError):
             if not taken.exists():
-                (self._directory / protocol.REFUSALS).rename(taken)
-            return [*dict.fromkeys(taken.read_text().splitlines())]
+                (self._directory / name).rename(taken)
+            return taken.read_text().splitlines()
         return []
 
     def _lost(self) -> SandboxLost:
         return SandboxLost(f"the proxy of sandbox {self._directory.name} is gone")
 
 
-class Gate:
-    """One command's gate. Closing this leaves the gate as it is, for another worker to join."""
+class Permit:
+    """One command's permit. Closing this leaves the permit as it is, for another worker to join."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader

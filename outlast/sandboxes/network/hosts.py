@@ -10,6 +10,8 @@ from typing import Self
 Address = IPv4Address | IPv6Address
 
 WEB_PORTS = (80, 443)
+LOCALHOST = ("localhost", "127.0.0.1", "::1")
+"""Three spellings of one host."""
 
 PRIVATE_IPV4 = (
     *("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16", "172.16.0.0/12"),
@@ -43,6 +45,8 @@ def parse_address(text: str) -> Address:
 def lookup(name: str) -> list[Address]:
     """The addresses of a name. There are none if it does not resolve."""
     try:
+        # Not every resolver knows that the names below `localhost` are this machine's.
+        name = "localhost" if name.endswith(".localhost") else name
         found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
     except socket.gaierror:
         return []
@@ -106,6 +110,11 @@ class Host:
         return self.address.is_loopback if self.address else self.name == "localhost"
 
     @property
+    def is_localhost(self) -> bool:
+        """Whether programs look for it at 127.0.0.1 or ::1, without asking a name server or a proxy."""
+        return self.name in LOCALHOST or (self.name.endswith(".localhost") and not self.is_pattern)
+
+    @property
     def is_private(self) -> bool:
         """A private address, or a name that public DNS cannot hold, so no stranger decides where it leads."""
         if address := self.address:
@@ -116,9 +125,12 @@ class Host:
     def is_metadata(self) -> bool:
         return is_metadata(self.address) if self.address else self.name in _METADATA_NAMES
 
+    def has_name_of(self, other: "Host") -> bool:
+        return self.name == other.name or (self.name in LOCALHOST and other.name in LOCALHOST)
+
     def names(self, target: "Host") -> bool:
         """Whether the name matches, and the port if there is one. `*.x` leaves out `x` itself."""
-        matches = target.name.endswith(self.name[1:]) if self.is_pattern else target.name == self.name
+        matches = target.name.endswith(self.name[1:]) if self.is_pattern else self.has_name_of(target)
         return matches and self.port in (None, target.port)
 
     def allows(self, target: "Host") -> bool:

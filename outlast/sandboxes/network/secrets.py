@@ -2,12 +2,18 @@
 
 import base64
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 
 from outlast.core.errors import OutlastError
 from outlast.sandboxes.network.hosts import EVERY_PUBLIC_HOST, Host
+
+BEARER = "Authorization: Bearer {}"
+GIT_USER = "x-access-token"
+"""GitHub wants this name with an app's token. Other forges take any name."""
+_ONLY_FOR_GIT = ("github.com", "bitbucket.org")
+"""Their APIs are at other hosts."""
 
 
 @dataclass(frozen=True)
@@ -17,7 +23,7 @@ class Secret:
     hosts: Sequence[str]
     """The only hosts that get the value. The sandbox's `network` must allow them too."""
     _: KW_ONLY
-    header: str = "Authorization: Bearer {}"
+    header: str = BEARER
     """What Modal and E2B send, since they set a whole header and cannot replace a placeholder."""
 
     def __post_init__(self) -> None:
@@ -53,6 +59,26 @@ class Credential:
 
     secret: Secret
     value: str = field(repr=False)
+    git_hosts: tuple[str, ...] = ()
+    """The names from which the agent clones with this secret."""
+
+    def header_for(self, domain: str) -> tuple[str, str]:
+        """The header that a hosted provider sets, and its value. Git's servers refuse Bearer."""
+        name, _, template = self.secret.header.partition(": ")
+        if self.secret.header == BEARER and domain in (*_ONLY_FOR_GIT, *self.git_hosts):
+            return name, "Basic " + base64.b64encode(f"{GIT_USER}:{self.value}".encode()).decode()
+        return name, template.replace("{}", self.value)
+
+
+def git_logins(secrets: Sequence[Secret], listed: Sequence[Host]) -> Iterator[tuple[str, str]]:
+    """Settings that make git answer a secret's hosts with the placeholder, where it would ask a person."""
+    # Git takes the first login that fits, and a token for git is hardly one with a header of its own.
+    for secret in sorted(secrets, key=lambda secret: secret.header != BEARER):
+        helper = f"!f() {{ echo username={GIT_USER}; echo password={secret.placeholder}; }}; f"
+        # A secret's host with no port stands for every port, while git's URLs name one.
+        for host in dict.fromkeys([*map(Host.parse, secret.hosts), *filter(secret.is_for, listed)]):
+            for scheme in ("https", "http") if host.is_loopback or host.is_localhost else ("https",):
+                yield f"credential.{scheme}://{host}.helper", helper
 
 
 def reveal(header: bytes, credentials: Sequence[Credential]) -> bytes:

@@ -2,8 +2,8 @@
 
 import subprocess
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import EnvSettings
 from outlast.sandboxes.config import Sandbox
 from outlast.sandboxes.launch import relay_command
+from outlast.sandboxes.network import protocol
 from outlast.sandboxes.network.control import Proxy, launch_command
 from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.provider import WORKSPACE, Channel, Listed, Provider, SandboxLost, SandboxSpec
@@ -170,7 +171,8 @@ class DockerProvider(Provider):
         try:
             container.build(self._api, unfinished, image, spec, labels, directory.path)
             if spec.policy:
-                _start_proxy(directory, unfinished)
+                with _starting_proxy(directory, unfinished):
+                    container.set_up_network(self._api, unfinished, image, labels, spec.policy)
             self._api.rename(unfinished, name)
         except Exception:
             self._remove(unfinished)
@@ -222,15 +224,14 @@ def _container_name(name: str) -> str:
     return f"outlast-{name}"
 
 
-def _start_proxy(directory: SandboxDirectory, container_name: str) -> None:
-    """It needs no supervisor, since it ends with its connection to the container."""
-    with (
-        Proxy(directory.path).prepare() as control,
-        open(directory.path / f"{supervisor.PROXY}.log", "wb") as log,
-    ):
+@contextmanager
+def _starting_proxy(directory: SandboxDirectory, container_name: str) -> Iterator[None]:
+    """The proxy starts while the block runs. It needs no supervisor, since it ends with its container."""
+    with Proxy(directory.path).prepare() as control, open(directory.path / protocol.LOG, "wb") as log:
         argv, env = launch_command("docker", str(control.fileno()), container_name, container.PYTHON)
-        started = subprocess.run(
-            argv,
+        # The shell detaches the proxy from the worker. Python may not fork for that on macOS.
+        shell = subprocess.Popen(
+            ["/bin/sh", "-c", '"$@" &', "sh", *argv],
             env=env,
             cwd=directory.path,
             stdin=subprocess.DEVNULL,
@@ -239,7 +240,10 @@ def _start_proxy(directory: SandboxDirectory, container_name: str) -> None:
             pass_fds=[control.fileno()],
             start_new_session=True,
         )
-    if not started.stdout:
+    with shell:
+        yield
+        is_ready = shell.communicate()[0]
+    if not is_ready:
         cause = directory.last_logged(supervisor.PROXY) or "its container ended"
         raise Outage("sandbox_start", f"the sandbox's proxy did not start: {cause}")
 

@@ -42,12 +42,12 @@ def headers_by_domain(policy: Policy) -> dict[str, dict[str, str]]:
         if not any(entry.allows(target) for entry in policy.hosts):
             continue
         for credential in policy.credentials_for(target):
-            header, _, template = credential.secret.header.partition(": ")
+            header, value = credential.header_for(domain)
             headers = found.setdefault(domain, {})
             if header.lower() in map(str.lower, headers):
                 problem = f"two secrets set the header {header} for {domain}: give one another `header`"
                 raise OutlastError("unsupported", problem)
-            headers[header] = template.replace("{}", credential.value)
+            headers[header] = value
     return found
 
 

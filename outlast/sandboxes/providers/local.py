@@ -21,7 +21,7 @@ from outlast.sandboxes.launch import serve_command
 from outlast.sandboxes.network.control import Proxy, launch_command
 from outlast.sandboxes.network.hosts import EVERY_PUBLIC_HOST
 from outlast.sandboxes.network.policy import Policy
-from outlast.sandboxes.network.protocol import PROXY_ADDRESS
+from outlast.sandboxes.network.protocol import PROXY_ADDRESS, RESOLVER_ADDRESS
 from outlast.sandboxes.provider import (
     WORKSPACE,
     Channel,
@@ -218,7 +218,13 @@ def _plan_jail(
 
 def _plan_network(jail: Jail, policy: Policy, control_fd: int) -> None:
     argv, env = launch_command("local")
-    jail["proxy"] = {"argv": argv, "env": env, "control_fd": control_fd, "address": PROXY_ADDRESS}
+    jail["proxy"] = {
+        "argv": argv,
+        "env": env,
+        "control_fd": control_fd,
+        "address": PROXY_ADDRESS,
+        "resolver": None if policy.is_open else RESOLVER_ADDRESS,
+    }
     if policy.is_open:
         rules = firewall_rules(policy, resolvers=bubblewrap.RESOLVER)
         jail["direct_route"] = {"slirp": _slirp(), "firewall": [firewall.__file__, json.dumps(rules)]}

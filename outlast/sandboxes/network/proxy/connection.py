@@ -2,34 +2,36 @@
 
 import re
 import select
-import socket
 import ssl
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import h11
 
 from outlast.sandboxes.network.hosts import EVERY_PUBLIC_HOST, Host
 from outlast.sandboxes.network.policy import HostRefused
+from outlast.sandboxes.network.protocol import Delay
+from outlast.sandboxes.network.proxy.client import TLS_HANDSHAKE, Client, ClientGone, tunnel
 from outlast.sandboxes.network.proxy.exchange import ProxiedExchange, only_reads
-from outlast.sandboxes.network.proxy.gates import Gates
-from outlast.sandboxes.network.proxy.streams import Peer, tunnel, wait_for
+from outlast.sandboxes.network.proxy.hold import Hold
+from outlast.sandboxes.network.proxy.permits import Permits
+from outlast.sandboxes.network.proxy.streams import Peer, race, wait_for
 from outlast.sandboxes.network.proxy.upstream import Route
 
 _ABSOLUTE_URL = re.compile(rb"(https?)://([^/?#@]+)([/?].*)?", re.IGNORECASE)
 _HTTP_REQUEST = re.compile(rb"(GET|HEAD|OPTIONS|POST|PUT|PATCH|DELETE) /")
-_TLS_HANDSHAKE = b"\x16\x03"
-_PEEK_BYTES = 2**14
 
 
 @dataclass(frozen=True)
 class ProxyContext:
     """What all the connections of one sandbox use."""
 
-    gates: Gates
+    permits: Permits
     server_context: Callable[[Host], ssl.SSLContext]
     record_refusal: Callable[[HostRefused], None]
+    record_delay: Callable[[Delay], None]
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,9 @@ class _BadRequest(Exception):
 
 
 class Connection:
-    def __init__(self, client: socket.socket, shared: ProxyContext) -> None:
-        self._client = Peer(client, h11.SERVER)
-        self._shared, self._gates = shared, shared.gates
+    def __init__(self, client: Client, shared: ProxyContext) -> None:
+        self._client, self._shared = client, shared
+        self._hold = Hold(client, shared.permits, shared.record_delay)
         self._origin: _Origin | None = None
         """The one server that requests can be for, once the client believes that it talks to that server."""
         self._server: tuple[_Origin, Route, Peer] | None = None
@@ -58,6 +60,9 @@ class Connection:
                 self._carry(target, announce=False)
             else:
                 self._serve_requests()
+            self._hold.finish()
+        except ClientGone:
+            self._hold.finish(abandoned=True)
         except HostRefused as refusal:
             self._shared.record_refusal(refusal)
             self._answer(403, f"The sandbox's network policy refuses {refusal}.")
@@ -68,13 +73,13 @@ class Connection:
         except h11.ProtocolError:
             self._fail("the request or the response is not valid HTTP/1.1")  # h11's words may quote a secret.
         finally:
-            self._client.socket.close()
+            self._client.close()
             self._drop_server()
 
     def _serve_requests(self) -> None:
-        while isinstance(request := self._client.receive(), h11.Request):
+        while isinstance(request := race(self._client.receive()), h11.Request):
             if request.method == b"CONNECT" and not self._origin:
-                self._client.receive()
+                race(self._client.receive())
                 self._carry(_parse_target(request.target, 443), announce=True)
                 return
             self._forward(request)
@@ -83,72 +88,76 @@ class Connection:
 
     def _carry(self, target: Host, *, announce: bool) -> None:
         """Read what goes to `target` as HTTP where that can be done. All else is a tunnel, and may write."""
-        policy = self._gates.wait_to_read()
+        client, plain, secure = self._client, _Origin(target, tls=False), _Origin(target, tls=True)
+        policy = self._hold.wait(f"a connection to {target}", write=False)
         route, entry = Route.to(target, policy), policy.entry_for(target)
         has_secret = bool(policy.credentials_for(target))
         web_only = entry.port is None and not policy.is_open
         may_inspect = has_secret or entry != EVERY_PUBLIC_HOST
-        with ExitStack() as cleanup:
-            server = cleanup.enter_context(route.tcp())
-            if announce:
-                self._client.send(h11.Response(status_code=200, headers=[], reason=b"Connection established"))
-            early = self._client.http.trailing_data[0]
-            opening = self._opening(server) if may_inspect and not early else b""
-            if _HTTP_REQUEST.match(opening):
-                # A next proxy takes plain HTTP as requests, and not through the tunnel that it has opened.
-                return self._inspect(_Origin(target, tls=False), route, None if route.next_proxy else server)
-            if opening.startswith(_TLS_HANDSHAKE) and (web_only or has_secret or self._is_https(opening)):
-                verified = _verified(route, server)
-                # With a secret the request fails and says why, since the client could not add the value.
-                if verified or has_secret:
-                    return self._inspect(_Origin(target, tls=True), route, verified)
-                # The client may know an authority that the proxy does not, so let it judge the certificate.
-                server = cleanup.enter_context(route.tcp())
-            elif web_only:
-                raise HostRefused(
-                    target, f"only HTTP is allowed there; other protocols need the entry {target}"
-                )
-            return tunnel(self._client.socket, server, self._gates.wait_to_write, from_client=early)
+        server = self._use(plain, route, route.tcp())
+        is_http_library = client.http.their_http_version == b"1.1"
+        if announce:
+            race(client.send(h11.Response(status_code=200, headers=[], reason=b"Connection established")))
+            client.begin_again()
+        opening = self._opening(server) if may_inspect and not client.http.trailing_data[0] else b""
+        if _HTTP_REQUEST.match(opening):
+            if route.next_proxy:  # It takes plain HTTP as requests, and not through the tunnel.
+                self._drop_server()
+            return self._inspect(plain)
+        if opening.startswith(TLS_HANDSHAKE) and (
+            web_only or has_secret or _is_https(opening, is_http_library)
+        ):
+            try:
+                race(route.start_tls(self._use(secure, route, server)), client.watch())
+            except ssl.SSLCertVerificationError:
+                self._drop_server()
+            # With a secret the request fails and says why, since the client could not add the value.
+            if self._server or has_secret:
+                return self._inspect(secure)
+            # The client may know an authority that the proxy does not, so let it judge the certificate.
+            server = self._use(plain, route, route.tcp())
+        elif web_only:
+            raise HostRefused(target, f"only HTTP is allowed there; other protocols need the entry {target}")
+        self._hold.check()
+        return tunnel(client, server, partial(self._wait_to_send, target))
 
-    def _opening(self, server: socket.socket) -> bytes:
+    def _opening(self, server: Peer) -> bytes:
         """The client's first bytes, left unread. None of them if the server speaks first, as in SSH."""
-        client = self._client.socket
-        if client not in wait_for((client, select.POLLIN), (server, select.POLLIN)):
-            return b""
-        if not (opening := client.recv(_PEEK_BYTES, socket.MSG_PEEK)):
-            raise ConnectionAbortedError
-        return opening
+        if (opening := self._client.peek()) is None and not server.http.trailing_data[0]:
+            wait_for((self._client.socket, select.POLLIN), (server.socket, select.POLLIN))
+            opening = self._client.peek()
+        if opening == b"":
+            raise ClientGone
+        return opening or b""
 
-    def _is_https(self, hello: bytes) -> bool:
-        """Node names no protocol in its TLS hello. Tools that tunnel other protocols ask in HTTP/1.0."""
-        is_http_library = self._client.http.their_http_version == b"1.1"
-        return b"http/1.1" in hello or (is_http_library and b"\x02h2" not in hello)
-
-    def _inspect(self, origin: _Origin, route: Route, server: socket.socket | None) -> None:
+    def _inspect(self, origin: _Origin) -> None:
         self._origin = origin
-        self._server = (origin, route, Peer(server, h11.CLIENT)) if server else None
-        client = self._client.socket
         if origin.tls:
-            client = self._shared.server_context(origin.host).wrap_socket(client, server_side=True)
-        self._client = Peer(client, h11.SERVER)
+            race(self._client.start_tls(self._shared.server_context(origin.host)))
         self._serve_requests()
+
+    def _wait_to_send(self, target: Host) -> None:
+        self._hold.wait(f"data for {target}", write=True)
+        self._hold.finish()
 
     def _forward(self, request: h11.Request) -> None:
         origin, authority, path = self._locate(request)
-        policy = self._gates.wait_to_read()
+        name = f"{request.method[:16].decode()} to {origin.host}"
+        policy = self._hold.wait(name, write=False)
         route = (
             self._server[1] if self._server and self._server[0] == origin else Route.to(origin.host, policy)
         )
         if not only_reads(request):
-            self._gates.wait_to_write()
+            self._hold.wait(name, write=True)
         server = self._connect(origin, route)
         headers = [(b"Host", authority)]
         if route.next_proxy and not origin.tls:
             path, headers = b"http://" + authority + path, headers + route.proxy_login
         credentials = policy.credentials_for(origin.host) if origin.tls or route.is_loopback else []
-        ProxiedExchange(self._client, server, self._gates.wait_to_write).relay(
-            request, path, headers, credentials
-        )
+        self._hold.check()
+        exchange = ProxiedExchange(self._client, server, partial(self._wait_to_send, origin.host))
+        exchange.relay(request, path, headers, credentials)
+        self._hold.finish()
         self._server_is_reused = False
         if not server.reuse():
             self._drop_server()
@@ -158,7 +167,8 @@ class Connection:
         if origin := self._origin:
             authority = dict(request.headers).get(b"host", str(origin.host).encode())
             # Servers that share an address choose the site by this header, and not by the TLS name.
-            if _parse_target(authority, 1).name != origin.host.name or not request.target.startswith(b"/"):
+            is_same = origin.host.has_name_of(_parse_target(authority, 1))
+            if not (is_same and request.target.startswith(b"/")):
                 raise _BadRequest(f"it is for another host than {origin.host.name}")
             return origin, authority, request.target
         if not (url := _ABSOLUTE_URL.fullmatch(request.target)):
@@ -172,7 +182,13 @@ class Connection:
             self._server_is_reused = True
             return self._server[2]
         self._drop_server()
-        server = Peer(route.tls() if origin.tls else route.first_hop(), h11.CLIENT)
+        if not origin.tls:
+            return self._use(origin, route, route.first_hop())
+        server = self._use(origin, route, route.tcp())
+        race(route.start_tls(server), self._client.watch())
+        return server
+
+    def _use(self, origin: _Origin, route: Route, server: Peer) -> Peer:
         self._server = origin, route, server
         return server
 
@@ -182,30 +198,32 @@ class Connection:
         self._server, self._server_is_reused = None, False
 
     def _fail(self, cause: str) -> None:
+        self._hold.finish()
         # A server may close a kept connection just as a request leaves. Clients try again if we hang up too.
-        if not self._server_is_reused:
+        if not (self._server_is_reused and self._client.http.our_state is h11.SEND_RESPONSE):
             self._answer(502, f"The sandbox's proxy could not reach the server: {cause}.")
 
     def _answer(self, status: int, text: str) -> None:
-        """Does nothing if a response has begun. Some clients show only the reason, so it has the text too."""
+        """If no response can begin, the connection is reset instead."""
         if self._client.http.our_state is not h11.SEND_RESPONSE:
+            if self._client.http.our_state not in (h11.DONE, h11.MUST_CLOSE):
+                self._client.reset()
             return
         body = text.encode("ascii", "replace") + b"\n"
-        reason = b" ".join(body.split())
+        reason = b" ".join(body.split())  # Some clients show only this.
         headers = [
             ("Content-Type", "text/plain"),
             ("Content-Length", str(len(body))),
             ("Connection", "close"),
         ]
         with suppress(OSError, h11.ProtocolError):
-            self._client.send(h11.Response(status_code=status, reason=reason, headers=headers))
-            self._client.send(h11.Data(data=body))
+            race(self._client.send(h11.Response(status_code=status, reason=reason, headers=headers)))
+            race(self._client.send(h11.Data(data=body)))
 
 
-def _verified(route: Route, server: socket.socket) -> ssl.SSLSocket | None:
-    with suppress(ssl.SSLCertVerificationError):
-        return route.tls(server)
-    return None
+def _is_https(hello: bytes, is_http_library: bool) -> bool:
+    """Node names no protocol in its TLS hello. Tools that tunnel other protocols ask in HTTP/1.0."""
+    return b"http/1.1" in hello or (is_http_library and b"\x02h2" not in hello)
 
 
 def _parse_target(authority: bytes, default_port: int) -> Host:

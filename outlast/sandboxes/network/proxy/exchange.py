@@ -1,13 +1,17 @@
 """One HTTP request and its response, on their way through the proxy."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
+from inspect import GEN_CLOSED, getgeneratorstate
 
 import h11
 
-from outlast.guest.secrets import Masker, spellings
-from outlast.sandboxes.network.proxy.streams import Peer, tunnel
+from outlast.guest.secrets import Masker
+from outlast.sandboxes.network.proxy import masking
+from outlast.sandboxes.network.proxy.client import Client, tunnel
+from outlast.sandboxes.network.proxy.streams import Flow, Peer, race
 from outlast.sandboxes.network.secrets import Credential, reveal
 
 Headers = list[tuple[bytes, bytes]]
@@ -28,83 +32,106 @@ def only_reads(request: h11.Request) -> bool:
 
 
 class ProxiedExchange:
-    def __init__(self, client: Peer, server: Peer, before_write: Callable[[], None]) -> None:
+    def __init__(self, client: Client, server: Peer, before_write: Callable[[], object]) -> None:
         self._client, self._server, self._before_write = client, server, before_write
-        self._revealed: list[str] = []
-        """What the server is told and the sandbox must not see, should the server send it back."""
+        self._secrets: list[str] = []
+        """What the server may know and the sandbox must not see."""
 
     def relay(
         self, request: h11.Request, target: bytes, own_headers: Headers, credentials: Sequence[Credential]
     ) -> None:
         """`own_headers` replace those of the same name."""
-        headers = self._with_secrets(_forwarded(request), credentials)
-        if self._revealed:
-            own_headers = [*own_headers, (b"Accept-Encoding", b"identity")]  # Or it could not be masked.
+        headers = _forwarded(request)
+        if credentials:
+            revealed = [(name, reveal(value, credentials)) for name, value in headers]
+            self._secrets = masking.secret_texts(credentials, were_sent=revealed != headers)
+            # Both headers ask for compression, which would hide a secret in the answer.
+            headers = _without(revealed, b"sec-websocket-extensions")
+            own_headers = [*own_headers, (b"Accept-Encoding", b"identity")]
         headers = [*own_headers, *_without(headers, *(name.lower() for name, _ in own_headers))]
-        self._server.send(h11.Request(method=request.method, target=target, headers=headers))
-        self._send_body()
-        self._relay_response(has_body=request.method != b"HEAD")
-
-    def _with_secrets(self, headers: Headers, credentials: Sequence[Credential]) -> Headers:
-        if not credentials:
-            return headers
-        sent = [(name, reveal(value, credentials)) for name, value in headers]
-        if changed := [value for name, value in sent if (name, value) not in headers]:
-            self._revealed += [
-                value.split()[-1].decode() for value in changed if value[:6].lower() == b"basic "
-            ]
-            self._revealed += [each for credential in credentials for each in spellings(credential.value)]
-        return sent
-
-    def _send_body(self) -> None:
         if self._client.http.they_are_waiting_for_100_continue:
-            self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
-        while isinstance(event := self._client.receive(), h11.Data):
+            race(self._client.send(h11.InformationalResponse(status_code=100, headers=[])))
+
+        upload = self._upload(h11.Request(method=request.method, target=target, headers=headers))
+        download = self._download(is_head=request.method == b"HEAD")
+        race(upload, download)
+        if getgeneratorstate(upload) == GEN_CLOSED:
+            race(download, self._client.watch())
+        else:
+            race(upload)
+        if self._client.http.our_state is h11.SWITCHED_PROTOCOL:
+            mask = partial(masking.blanked, secrets=self._secrets)
+            tunnel(self._client, self._server, self._before_write, mask)
+
+    def _upload(self, request: h11.Request) -> Flow[None]:
+        yield from self._server.send(request)
+        while isinstance(event := (yield from self._client.receive()), h11.Data):
             try:
-                self._server.send(event)
+                yield from self._server.send(event)
             except OSError:
                 return  # A server may answer and hang up before it has read the whole body.
         with suppress(OSError):
-            self._server.send(h11.EndOfMessage())
+            yield from self._server.send(h11.EndOfMessage())
 
-    def _relay_response(self, has_body: bool) -> None:
-        while isinstance(response := self._server.receive(), h11.InformationalResponse):
+    def _download(self, is_head: bool) -> Flow[None]:
+        while isinstance(response := (yield from self._server.receive()), h11.InformationalResponse):
             if response.status_code == 101:
-                return self._switch_protocols(response)
+                switching = h11.InformationalResponse(status_code=101, headers=self._headers_of(response))
+                yield from self._client.send(switching)
+                return
         if not isinstance(response, h11.Response):
             raise ConnectionError("it hung up without an answer")
-        headers = self._masked(_forwarded(response))
-        if self._revealed and has_body:
-            headers = _without(headers, b"content-length")
-        reason = self._mask(response.reason)
-        self._client.send(h11.Response(status_code=response.status_code, reason=reason, headers=headers))
-        masker = Masker(self._revealed)
-        while isinstance(event := self._server.receive(), h11.Data):
-            self._send_data(masker.feed(event.data))
-        self._send_data(masker.flush())
-        return self._client.send(h11.EndOfMessage())
+        headers, fields = self._headers_of(response), dict(response.headers)
+        encoding = b",".join(value for name, value in response.headers if name == b"content-encoding").lower()
+        if not self._secrets or is_head or response.status_code in (204, 304):
+            yield from self._stream(response, headers)
+        elif not masking.is_compressed(encoding):
+            yield from self._stream(response, _without(headers, b"content-length"))
+        elif b"content-length" in fields:
+            yield from self._send_compressed(response, headers)
+        else:
+            yield from self._stream(response, _without(headers, b"content-encoding"), masking.Inflater())
+        yield from self._client.send(h11.EndOfMessage())
 
-    def _switch_protocols(self, response: h11.InformationalResponse) -> None:
-        headers = self._masked(_forwarded(response))
-        self._client.send(h11.InformationalResponse(status_code=101, headers=headers))
-        tunnel(
-            self._client.socket,
-            self._server.socket,
-            self._before_write,
-            from_client=self._client.http.trailing_data[0],
-            from_server=self._server.http.trailing_data[0],
+    def _stream(
+        self, response: h11.Response, headers: Headers, inflater: masking.Inflater | None = None
+    ) -> Flow[None]:
+        yield from self._send_head(response, headers)
+        masker = Masker(self._secrets)
+        while isinstance(event := (yield from self._server.receive()), h11.Data):
+            yield from self._send_body(
+                map(masker.feed, inflater.feed(event.data) if inflater else [event.data])
+            )
+        if inflater:
+            inflater.finish()
+        yield from self._send_body([masker.flush()])
+
+    def _send_compressed(self, response: h11.Response, headers: Headers) -> Flow[None]:
+        """It may be a file whose checksum matters, so its bytes change only if it holds a secret."""
+        with masking.spool() as original, masking.spool() as masked:
+            while isinstance(event := (yield from self._server.receive()), h11.Data):
+                original.write(event.data)
+            if has_secret := masking.recompress_masked(original, self._secrets, masked):
+                headers = _without(headers, b"content-length", b"content-encoding")
+                headers += [(b"Content-Length", b"%d" % masked.tell()), (b"Content-Encoding", b"gzip")]
+            yield from self._send_head(response, headers)
+            yield from self._send_body(masking.chunks(masked if has_secret else original))
+
+    def _send_head(self, response: h11.Response, headers: Headers) -> Flow[None]:
+        reason = masking.masked(response.reason, self._secrets)
+        return self._client.send(
+            h11.Response(status_code=response.status_code, reason=reason, headers=headers)
         )
 
-    def _send_data(self, data: bytes) -> None:
-        if data:
-            self._client.send(h11.Data(data=data))
+    def _send_body(self, pieces: Iterable[bytes]) -> Flow[None]:
+        for piece in filter(None, pieces):
+            yield from self._client.send(h11.Data(data=piece))
 
-    def _masked(self, headers: Headers) -> Headers:
-        return [(name, self._mask(value)) for name, value in headers] if self._revealed else headers
-
-    def _mask(self, text: bytes) -> bytes:
-        masker = Masker(self._revealed)
-        return masker.feed(text) + masker.flush()
+    def _headers_of(self, response: h11.Response | h11.InformationalResponse) -> Headers:
+        headers = _forwarded(response)
+        if not self._secrets:
+            return headers
+        return [(name, masking.masked(value, self._secrets)) for name, value in headers]
 
 
 def _forwarded(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:

@@ -1,46 +1,110 @@
-"""Moving bytes and HTTP events over blocking sockets, plain or TLS."""
+"""Moving bytes and HTTP events over sockets, plain or TLS, in both directions at once.
+
+Each direction is a flow: a generator that yields what it waits for. One thread runs all the flows of a
+connection, since threads cannot share a TLS socket.
+"""
 
 import select
 import socket
 import ssl
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Generator
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import h11
 
 CHUNK_BYTES = 2**18
+WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _TLS_RECORD_BYTES = 2**14
-_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
+T = TypeVar("T")
 Wait = tuple[socket.socket, int]
-"""A socket, and the poll event to wait for."""
+"""A socket, and the poll events to wait for. An error on the socket ends the wait too."""
+Flow = Generator[Wait | None, None, T]
+"""It yields None to give the other flows a turn."""
 
 
-def wait_for(*waits: Wait) -> list[socket.socket]:
-    """The sockets that are ready, once there is one."""
+def wait_for(*waits: Wait, timeout_s: float | None = None) -> list[socket.socket]:
+    """The sockets that are ready, once there is one or the time is up."""
+    events: dict[int, int] = {}
+    for each, wanted in waits:
+        events[each.fileno()] = events.get(each.fileno(), 0) | wanted
     poll = select.poll()
-    for waited in {each for each, _ in waits}:
-        poll.register(waited, sum({event for each, event in waits if each is waited}))
-    ready = {descriptor for descriptor, _ in poll.poll()}
+    for descriptor, wanted in events.items():
+        poll.register(descriptor, wanted)
+    ready = dict(poll.poll(None if timeout_s is None else max(0, timeout_s) * 1000))
     return [each for each, _ in waits if each.fileno() in ready]
 
 
-class Peer:
-    """One end of an HTTP/1.1 connection."""
+def race(*flows: Flow[T], patience_s: float | None = None) -> T:
+    """Run the flows until one of them ends, and return its result. The others can be run further later."""
+    while True:
+        try:
+            waits = [next(flow) for flow in flows]
+        except StopIteration as ended:
+            result: T = ended.value
+            return result
+        if None not in waits and not wait_for(*filter(None, waits), timeout_s=patience_s):
+            raise TimeoutError("it does not answer")
 
-    def __init__(self, connection: socket.socket, our_role: Any) -> None:
+
+class Peer:
+    """One end of a connection. It carries HTTP/1.1 events, or bytes once it is a tunnel."""
+
+    def __init__(self, connection: socket.socket, our_role: Any = h11.CLIENT) -> None:
+        connection.setblocking(False)
         self.socket = connection
         self.http = h11.Connection(our_role, max_incomplete_event_size=CHUNK_BYTES)
 
-    def receive(self) -> object:
+    @property
+    def is_tls(self) -> bool:
+        return isinstance(self.socket, ssl.SSLSocket)
+
+    def begin_again(self) -> None:
+        """For when the connection starts to carry the traffic of one server, such as after `CONNECT`."""
+        early = self.http.trailing_data[0]
+        self.http = h11.Connection(self.http.our_role, max_incomplete_event_size=CHUNK_BYTES)
+        if early:
+            self.http.receive_data(early)
+
+    def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> Flow[None]:
+        """As the client of `server_name`, or as the server if there is none."""
+        self.socket = secured = context.wrap_socket(
+            self.socket,
+            server_side=server_name is None,
+            server_hostname=server_name,
+            do_handshake_on_connect=False,
+        )
+        while True:
+            try:
+                return secured.do_handshake()
+            except ssl.SSLWantReadError:
+                yield secured, select.POLLIN
+            except ssl.SSLWantWriteError:
+                yield secured, select.POLLOUT
+
+    def read(self) -> Flow[bytes]:
+        """Some bytes, or none when the other end has sent its last."""
+        yield None
+        while (data := self._read_now()) is None:
+            yield self.socket, select.POLLIN
+        return data
+
+    def write(self, data: bytes) -> Flow[None]:
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[self.socket.send(rest) :]
+            except WOULD_BLOCK:
+                yield self.socket, select.POLLOUT
+
+    def receive(self) -> Flow[object]:
         while (event := self.http.next_event()) is h11.NEED_DATA:
-            self.http.receive_data(self._read())
+            self.http.receive_data((yield from self.read()))
         return event
 
-    def send(self, event: h11.Event) -> None:
-        if data := self.http.send(event):
-            self.socket.sendall(data)
+    def send(self, event: h11.Event) -> Flow[None]:
+        return self.write(self.http.send(event) or b"")
 
     def reuse(self) -> bool:
         """Get ready for the next request, if the connection can take one."""
@@ -49,76 +113,17 @@ class Peer:
         return reusable
 
     def has_hung_up(self) -> bool:
-        """For an idle server, which has nothing to say but that."""
-        with self._not_blocking():
-            try:
-                self.socket.recv(1)
-            except OSError as error:
-                return not isinstance(error, _WOULD_BLOCK)
-        return True
+        """For an idle server, which has nothing else to say."""
+        try:
+            return self._read_now() is not None
+        except OSError:
+            return True
 
-    def _read(self) -> bytes:
+    def _read_now(self) -> bytes | None:
         """TLS gives one record at a time. Taking all that have come makes a download much cheaper."""
-        parts = [self.socket.recv(CHUNK_BYTES)]
-        if len(parts[0]) == _TLS_RECORD_BYTES:
-            with self._not_blocking(), suppress(*_WOULD_BLOCK):
-                while parts[-1] and len(parts) < CHUNK_BYTES // _TLS_RECORD_BYTES:
-                    parts.append(self.socket.recv(CHUNK_BYTES))
-        return b"".join(parts)
-
-    @contextmanager
-    def _not_blocking(self) -> Iterator[None]:
-        self.socket.setblocking(False)
-        try:
-            yield
-        finally:
-            self.socket.setblocking(True)
-
-
-class _Flow:
-    """One direction of a tunnel."""
-
-    def __init__(
-        self, source: socket.socket, sink: socket.socket, unsent: bytes, before_send: Callable[[], None]
-    ) -> None:
-        self._source, self._sink, self._before_send = source, sink, before_send
-        self._unsent = memoryview(unsent)
-        self.ended = False
-
-    def advance(self) -> Wait | None:
-        """Move some bytes, or say what that must wait for."""
-        try:
-            if self._unsent:
-                self._before_send()
-                self._unsent = self._unsent[self._sink.send(self._unsent) :]
-            elif data := self._source.recv(CHUNK_BYTES):
-                self._unsent = memoryview(data)
-            elif isinstance(self._sink, ssl.SSLSocket):
-                raise ConnectionAbortedError  # Python cannot close one direction of TLS.
-            else:
-                self._sink.shutdown(socket.SHUT_WR)
-                self.ended = True
-        except _WOULD_BLOCK:
-            return (self._sink, select.POLLOUT) if self._unsent else (self._source, select.POLLIN)
-        return None
-
-
-def tunnel(
-    client: socket.socket,
-    server: socket.socket,
-    before_write: Callable[[], None],
-    *,
-    from_client: bytes = b"",
-    from_server: bytes = b"",
-) -> None:
-    """Copy both ways until both have ended. One thread does it, since TLS sockets cannot be shared."""
-    client.setblocking(False)
-    server.setblocking(False)
-    flows = [
-        _Flow(client, server, from_client, before_write),
-        _Flow(server, client, from_server, lambda: None),
-    ]
-    while flows := [flow for flow in flows if not flow.ended]:
-        waits = [wait for flow in flows if (wait := flow.advance())]
-        if len(waits) == len(flows):
-            wait_for(*waits)
+        parts: list[bytes] = []
+        with suppress(*WOULD_BLOCK):
+            parts.append(self.socket.recv(CHUNK_BYTES))
+            while len(parts[-1]) == _TLS_RECORD_BYTES and len(parts) < CHUNK_BYTES // _TLS_RECORD_BYTES:
+                parts.append(self.socket.recv(CHUNK_BYTES))
+        return b"".join(parts) if parts else None

@@ -12,7 +12,7 @@ import h11
 
 from outlast.sandboxes.network.hosts import Address, Host, is_private, lookup
 from outlast.sandboxes.network.policy import Policy
-from outlast.sandboxes.network.proxy.streams import Peer
+from outlast.sandboxes.network.proxy.streams import Flow, Peer, race
 
 _CONNECT_TIMEOUT_S = 20
 
@@ -45,7 +45,7 @@ class Route:
         login = unquote(f"{self.next_proxy.username}:{self.next_proxy.password or ''}")
         return [(b"Proxy-Authorization", b"Basic " + base64.b64encode(login.encode()))]
 
-    def first_hop(self) -> socket.socket:
+    def first_hop(self) -> Peer:
         """To the host, or to the next proxy if there is one."""
         if proxy := self.next_proxy:
             return _connect(proxy.hostname or "", proxy.port or 80)
@@ -57,24 +57,30 @@ class Route:
                 failure = error
         raise failure
 
-    def tcp(self) -> socket.socket:
-        connection = self.first_hop()
-        if self.next_proxy:
-            proxy, where = Peer(connection, h11.CLIENT), str(self.target).encode()
-            proxy.send(
-                h11.Request(method="CONNECT", target=where, headers=[(b"Host", where), *self.proxy_login])
-            )
-            proxy.send(h11.EndOfMessage())
-            answer = proxy.receive()
-            if not (isinstance(answer, h11.Response) and answer.status_code == 200):
-                connection.close()
-                raise OSError(f"the next proxy answered {getattr(answer, 'status_code', 'nothing')}")
-        return connection
+    def tcp(self) -> Peer:
+        server = self.first_hop()
+        if not self.next_proxy:
+            return server
+        try:
+            race(self._ask_for_tunnel(server), patience_s=3 * _CONNECT_TIMEOUT_S)
+        except BaseException:
+            server.socket.close()
+            raise
+        server.begin_again()
+        return server
 
-    def tls(self, connection: socket.socket | None = None) -> ssl.SSLSocket:
+    def start_tls(self, server: Peer) -> Flow[None]:
         """Raises `ssl.SSLCertVerificationError` unless the server proves that it is the target."""
-        context = _client_context(self.ca_certificates)
-        return context.wrap_socket(connection or self.tcp(), server_hostname=self.target.name)
+        return server.start_tls(_client_context(self.ca_certificates), self.target.name)
+
+    def _ask_for_tunnel(self, proxy: Peer) -> Flow[None]:
+        where = str(self.target).encode()
+        headers = [(b"Host", where), *self.proxy_login]
+        yield from proxy.send(h11.Request(method="CONNECT", target=where, headers=headers))
+        yield from proxy.send(h11.EndOfMessage())
+        answer = yield from proxy.receive()
+        if not (isinstance(answer, h11.Response) and answer.status_code == 200):
+            raise OSError(f"the next proxy answered {getattr(answer, 'status_code', 'nothing')}")
 
 
 def _next_proxy(target: Host, policy: Policy) -> SplitResult | None:
@@ -85,12 +91,11 @@ def _next_proxy(target: Host, policy: Policy) -> SplitResult | None:
     return urlsplit(url if "//" in url else f"//{url}") if url else None
 
 
-def _connect(host: str, port: int) -> socket.socket:
+def _connect(host: str, port: int) -> Peer:
     connection = socket.create_connection((host, port), _CONNECT_TIMEOUT_S)
-    connection.settimeout(None)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    return connection
+    return Peer(connection)
 
 
 @lru_cache(maxsize=2)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from outlast.sandboxes.network.protocol import RESOLVER_ADDRESS
 from outlast.sandboxes.provider import WORKSPACE, SandboxSpec
 from outlast.sandboxes.providers.host import buckets
 from outlast.sandboxes.providers.host.toolchains import (
@@ -65,7 +66,7 @@ def lay_out(directory: Path, spec: SandboxSpec, private: Sequence[Path], owner: 
         view.bind(directory / name, target, writable=True)
     for index, mount in enumerate(spec.mounts):
         view.bind(buckets.point(directory, index), f"{WORKSPACE}/{mount.path}", writable=not mount.read_only)
-    for name, text in _made_up_files(has_direct_route=spec.is_open).items():
+    for name, text in _made_up_files(spec).items():
         (directory / name).write_text(text)
         (directory / name).chmod(0o644)
         view.bind(directory / name, f"/etc/{name}")
@@ -147,11 +148,12 @@ def _show_own_python(view: View) -> None:
         view.hide(packages)
 
 
-def _made_up_files(has_direct_route: bool) -> dict[str, str]:
+def _made_up_files(spec: SandboxSpec) -> dict[str, str]:
+    resolver = RESOLVER if spec.is_open else RESOLVER_ADDRESS[0]
     return {
         "passwd": f"agent:x:{_USER_ID}:{_USER_ID}::{_HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
         "group": f"agent:x:{_USER_ID}:\nnogroup:x:65534:\n",
         "hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
         "nsswitch.conf": "hosts: files dns\n",
-        "resolv.conf": f"nameserver {RESOLVER}\n" if has_direct_route else "",
+        "resolv.conf": f"nameserver {resolver}\n" if spec.policy else "",
     }

@@ -1,10 +1,12 @@
 """How a Docker sandbox's container is built: made, started, checked and given its firewall."""
 
+import inspect
 import io
 import json
 import tarfile
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from types import ModuleType
 from typing import Any
 
 from docker import APIClient
@@ -14,8 +16,10 @@ from docker.types import Mount
 from outlast.core.errors import Outage, OutlastError
 from outlast.guest.wire import DISK_LIMIT_MARK
 from outlast.sandboxes.network.policy import Policy
+from outlast.sandboxes.network.protocol import RESOLVER_ADDRESS
+from outlast.sandboxes.network.proxy.bridge import HAND_OVER_SOCKET
 from outlast.sandboxes.provider import WORKSPACE, SandboxSpec
-from outlast.sandboxes.providers.host import buckets, firewall, limits
+from outlast.sandboxes.providers.host import buckets, firewall, interception, limits
 from outlast.sandboxes.providers.host.direct_route import firewall_rules
 
 PYTHON = "python3"
@@ -51,10 +55,18 @@ def build(
     except APIError as error:
         if error.status_code != _CONFLICT:
             raise
-    api.put_archive(name, "/", _own_directories(spec))
+    api.put_archive(name, "/", _own_files(spec, _passwd(api, name) if spec.policy else None))
     _start(api, name, image, len(spec.mounts))
-    if spec.policy and spec.is_open:
-        _add_firewall(api, name, image, labels, spec.policy)
+
+
+def set_up_network(api: APIClient, name: str, image: str, labels: dict[str, str], policy: Policy) -> None:
+    """From other containers, so that the sandbox's own never has the right to undo it."""
+    resolver = [] if policy.is_open else [str(part) for part in RESOLVER_ADDRESS]
+    _run_beside(api, name, image, labels, interception, HAND_OVER_SOCKET, *resolver)
+    if policy.is_open:
+        # The engine asks its name servers from inside the container, and does not say which they are.
+        rules = firewall_rules(policy, resolvers="0.0.0.0/0")
+        _run_beside(api, name, image, labels, firewall, json.dumps(rules))
 
 
 def _first_process(spec: SandboxSpec) -> list[str]:
@@ -83,7 +95,14 @@ def _fetch(api: APIClient, image: str) -> None:
 def _host_config(api: APIClient, spec: SandboxSpec, mounts: Path) -> Any:
     config = spec.config
     memory = config.memory_mb * 2**20
+    # The proxy answers for every name, and its bridge listens on the listed hosts' own ports.
+    behind_proxy = {
+        "dns": [RESOLVER_ADDRESS[0]],
+        "dns_search": ["."],
+        "sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"},
+    }
     return api.create_host_config(
+        **(behind_proxy if spec.policy and not spec.is_open else {}),
         cap_drop=["ALL"],
         security_opt=["no-new-privileges"],
         network_mode=_network(api) if spec.is_open else "none",
@@ -117,7 +136,20 @@ def _network(api: APIClient) -> str:
     return NETWORK
 
 
-def _own_directories(spec: SandboxSpec) -> bytes:
+def _passwd(api: APIClient, name: str) -> bytes:
+    """The image's users, with the sandbox's home as its user's. ssh looks there, and ignores `HOME`."""
+    lines: list[bytes] = []
+    with suppress(NotFound):
+        chunks, _ = api.get_archive(name, "/etc/passwd")
+        with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as tar:
+            [entry] = tar.getmembers()[:1]
+            if entry.isfile() and (file := tar.extractfile(entry)):
+                lines = file.read().splitlines()
+    others = [line for line in lines if line.split(b":")[2:3] != [b"%d" % USER]]
+    return b"\n".join([*others, f"nobody:x:{USER}:{USER}::{_HOME}:/bin/sh\n".encode()])
+
+
+def _own_files(spec: SandboxSpec, passwd: bytes | None) -> bytes:
     """An archive that gives the sandbox's user its directories, which it has no right to make."""
     above_mounts = {above for mount in spec.mounts for above in PurePosixPath(mount.path).parents[:-1]}
     archive = io.BytesIO()
@@ -131,6 +163,10 @@ def _own_directories(spec: SandboxSpec) -> bytes:
             entry = tarfile.TarInfo(path.lstrip("/"))
             entry.type, entry.mode, entry.uid, entry.gid = tarfile.DIRTYPE, 0o755, USER, USER
             tar.addfile(entry)
+        if passwd:
+            entry = tarfile.TarInfo("etc/passwd")
+            entry.size = len(passwd)
+            tar.addfile(entry, io.BytesIO(passwd))
     return archive.getvalue()
 
 
@@ -159,26 +195,29 @@ def _start(api: APIClient, name: str, image: str, mounts: int) -> None:
         )
 
 
-def _add_firewall(api: APIClient, name: str, image: str, labels: dict[str, str], policy: Policy) -> None:
-    """From a second container, so that the sandbox's own never has the right to undo it."""
-    # The engine asks its name servers from inside the container, and does not say which they are.
-    rules = firewall_rules(policy, resolvers="0.0.0.0/0")
+def _run_beside(
+    api: APIClient, name: str, image: str, labels: dict[str, str], script: ModuleType, *arguments: str
+) -> None:
+    """Run a script with rights over the network of the container `name`."""
     helper = api.create_container(
         image,
-        entrypoint=[PYTHON, "-I", "-S", "-c", Path(firewall.__file__).read_text(), json.dumps(rules)],
+        entrypoint=[PYTHON, "-I", "-S", "-c", inspect.getsource(script), *arguments],
         user="0",
         labels=labels,
         use_config_proxy=False,
         host_config=api.create_host_config(
-            network_mode=f"container:{name}", cap_drop=["ALL"], cap_add=["NET_ADMIN"], read_only=True
+            network_mode=f"container:{name}",
+            cap_drop=["ALL"],
+            cap_add=["NET_ADMIN", "NET_RAW", "NET_BIND_SERVICE"],
+            read_only=True,
         ),
     )
     try:
         api.start(helper)
         if api.wait(helper, timeout=api.timeout)["StatusCode"]:
             cause = api.logs(helper, tail=1).decode(errors="replace").strip()
-            raise OutlastError(
-                "no_network", f"cannot give a container network=True ({cause}): list its hosts"
-            )
+            if "did not start" in cause:
+                raise Outage("sandbox_start", cause)
+            raise OutlastError("no_network", f"cannot set up a container's network: {cause}")
     finally:
         api.remove_container(helper, v=True, force=True)

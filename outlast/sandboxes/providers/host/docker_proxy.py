@@ -9,6 +9,7 @@ import docker
 
 from outlast.sandboxes.network import protocol
 from outlast.sandboxes.network.proxy import bridge
+from outlast.sandboxes.network.proxy.client import Client
 from outlast.sandboxes.network.proxy.server import Accept, ProxyServer, in_background
 from outlast.sandboxes.providers.host.docker_channel import ExecChannel
 
@@ -16,10 +17,24 @@ _BRIDGE_USER = "65533:65533"
 """Not the user of the sandbox's commands, so that none of them can end the bridge."""
 
 
+class ContainerNetwork:
+    """A container's network, as the proxy's threads use it. The bridge runs in the event loop."""
+
+    def __init__(self, channel: ExecChannel) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.server = ProxyServer(Path(), self)
+        self.outside = bridge.Outside(channel.receive, channel.send, self.server.answer, self.server.observe)
+
+    def listen(self, address: tuple[str, int], accept: Accept) -> None:
+        listening = self.outside.listen(address, lambda connection, reset: accept(Client(connection, reset)))
+        asyncio.run_coroutine_threadsafe(listening, self._loop).result()
+
+    def catch_up(self) -> None:
+        asyncio.run_coroutine_threadsafe(self.outside.catch_up(), self._loop).result()
+
+
 def serve_container(control: socket.socket, container: str, python: str) -> None:
     """Closes its standard output once the sandbox can connect, and ends when the container does."""
-    if os.fork():
-        os._exit(0)
     api = docker.from_env().api
     command = [python, "-I", "-S", "-c", Path(bridge.__file__).read_text()]
     process = api.exec_create(container, command, stdin=True, stderr=False, user=_BRIDGE_USER)
@@ -27,18 +42,13 @@ def serve_container(control: socket.socket, container: str, python: str) -> None
 
 
 async def _serve(control: socket.socket, hijacked: object) -> None:
-    loop, channel = asyncio.get_running_loop(), ExecChannel(hijacked)
-    outside = bridge.Outside(channel.receive, channel.send)
-
-    def listen(address: tuple[str, int], accept: Accept) -> None:
-        asyncio.run_coroutine_threadsafe(outside.listen(address, accept), loop).result()
+    network = ContainerNetwork(ExecChannel(hijacked))
 
     def start() -> None:
-        server = ProxyServer(Path(), listen)
-        listen(protocol.PROXY_ADDRESS, server.accept)
+        network.listen(protocol.PROXY_ADDRESS, network.server.accept)
         os.write(1, b"ready")
         os.dup2(2, 1)
-        server.serve_workers(control)
+        network.server.serve_workers(control)
 
     in_background(start)
-    await outside.run()
+    await network.outside.run()

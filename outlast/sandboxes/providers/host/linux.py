@@ -6,6 +6,11 @@ import ctypes
 import fcntl
 import os
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import socket
+    from collections.abc import Callable
+
 SIGKILL, SIGTERM = 9, 15  # The `signal` module is slow to import.
 
 _CLONE_NEWNS, _CLONE_NEWUSER, _CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
@@ -28,8 +33,17 @@ def read(path: str) -> bytes:
         return file.read()
 
 
-def listen_inside(network: int, address: tuple[str, int]) -> int:
-    """A socket that listens in that network namespace. A child makes it, since there is no way back out."""
+def listen(address: tuple[str, int]) -> socket.socket:
+    import socket
+
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+    listener = socket.create_server(address, family=family, backlog=1024)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def sockets_inside(network: int, make: Callable[[], list[socket.socket]]) -> list[int]:
+    """Sockets of that network namespace. A child calls `make` there, since there is no way back out."""
     import socket
 
     ours, theirs = socket.socketpair()
@@ -38,20 +52,19 @@ def listen_inside(network: int, address: tuple[str, int]) -> int:
             if not (child := os.fork()):
                 try:
                     enter_network(network)
-                    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-                    listener = socket.create_server(address, family=family, backlog=1024)
-                    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    socket.send_fds(theirs, [b"listening"], [listener.fileno()])
+                    made = make()
+                    socket.send_fds(theirs, [b"made"], [each.fileno() for each in made])
                 except OSError as error:
                     theirs.send(str(error).encode())
                 finally:
                     os._exit(0)
-        said, fds, *_ = socket.recv_fds(ours, 1024, 1)
+        said, fds, *_ = socket.recv_fds(ours, 1024, 8)
     os.waitpid(child, 0)
     if not fds:
         raise OSError(f"cannot listen in the sandbox: {said.decode()}")
-    os.set_inheritable(fds[0], False)
-    return fds[0]
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    return fds
 
 
 def die_with_parent(signal: int) -> None:

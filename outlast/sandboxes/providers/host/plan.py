@@ -14,6 +14,8 @@ class ProxyPlan(TypedDict):
     env: dict[str, str]
     control_fd: int
     address: tuple[str, int]
+    resolver: tuple[str, int] | None
+    """None for a sandbox with a direct route, which uses real name servers."""
 
 
 class DirectRoute(TypedDict):

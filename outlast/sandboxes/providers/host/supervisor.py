@@ -46,7 +46,7 @@ class Supervisor:
         self.processes: str | None = None
         """The sandbox's own /proc."""
         self.proxy_fds: tuple[int, ...] = ()
-        """The proxy's two listening sockets and the sandbox's network namespace, until the proxy starts."""
+        """Until the proxy starts: its control socket, the network namespace, and its sockets in there."""
 
     def spawn(
         self,
@@ -135,10 +135,17 @@ class Supervisor:
         if proxy := jail["proxy"]:
             self.part = PROXY
             network = os.open(f"/proc/{guest}/ns/net", os.O_RDONLY)
-            self.proxy_fds = (proxy["control_fd"], linux.listen_inside(network, proxy["address"]), network)
+            self.proxy_fds = (proxy["control_fd"], network, *self.open_proxy_sockets(network, proxy))
             if jail["direct_route"]:
                 self.start_direct_route(network, jail["direct_route"], jail["user"])
         os.write(to_jail, b"\n")
+
+    def open_proxy_sockets(self, network: int, proxy: ProxyPlan) -> list[int]:
+        from .interception import intercept
+
+        return linux.sockets_inside(
+            network, lambda: [linux.listen(proxy["address"]), *intercept(proxy["resolver"])]
+        )
 
     def start_proxy(self, proxy: ProxyPlan) -> None:
         """It starts at the first connection, since most sandboxes never make one."""
@@ -184,7 +191,7 @@ class Supervisor:
         jail = plan["jail"]
         limits = ResourceLimits(self.processes, jail) if self.processes and jail else None
         while all(map(os.path.exists, [LIVENESS_PIPE, READY, *plan["needs"]])):
-            listeners = self.proxy_fds[:2]
+            listeners = self.proxy_fds[:1] + self.proxy_fds[2:]
             ready = self.wait(min(_ROUND_S, limits.safe_wait_s()) if limits else _ROUND_S, *listeners)
             if any(fd not in listeners for fd in ready):
                 return

@@ -1,0 +1,101 @@
+"""Keeps a secret's value out of all that its host sends back."""
+
+import base64
+import gzip
+import re
+import tempfile
+import zlib
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import IO
+
+from outlast.guest.secrets import SHORTEST_IN_FILES, Masker, spellings
+from outlast.sandboxes.network.proxy.streams import CHUNK_BYTES
+from outlast.sandboxes.network.secrets import Credential
+
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+
+def secret_texts(credentials: Sequence[Credential], *, were_sent: bool) -> list[str]:
+    """A short value is found by chance in any download, so it counts only if this request sent it."""
+    values = [credential.value for credential in credentials if credential.value]
+    texts = {text for value in values for text in (*spellings(value), value.replace("/", "\\/"))}
+    encoded = {text for value in values for text in _in_base64(value.encode())}
+    long_enough = {text for text in texts | encoded if len(text) >= SHORTEST_IN_FILES}
+    return sorted(long_enough | texts if were_sent else long_enough)
+
+
+def _in_base64(value: bytes) -> Iterator[str]:
+    """As part of a login for Basic authentication, after a user name of any length."""
+    for skipped in range(3):
+        whole_groups = value[skipped:][: (len(value) - skipped) // 3 * 3]
+        yield base64.b64encode(whole_groups).decode()
+
+
+def masked(text: bytes, secrets: Sequence[str]) -> bytes:
+    masker = Masker(secrets)
+    return masker.feed(text) + masker.flush()
+
+
+def blanked(data: bytes, secrets: Sequence[str]) -> bytes:
+    """Masked without a change of length, which the frames of a WebSocket need."""
+    for secret in sorted(map(str.encode, secrets), key=len, reverse=True):
+        data = data.replace(secret, b"*" * len(secret))
+    return data
+
+
+def is_compressed(content_encoding: bytes) -> bool:
+    """Raises `ConnectionError` for a kind of compression that the proxy cannot undo."""
+    if content_encoding in (b"gzip", b"x-gzip", b"deflate"):
+        return True
+    if re.search(rb"br|zstd|zip|deflate|compress", content_encoding):
+        raise ConnectionError("its answer is compressed in a way that cannot be checked for a secret")
+    return False  # Some servers put a character set in this header.
+
+
+class Inflater:
+    """Decompresses a body in pieces of bounded size."""
+
+    def __init__(self) -> None:
+        self._stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+        self._is_whole = True
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        try:
+            while (piece := self._stream.decompress(data, CHUNK_BYTES)) or data:
+                yield piece
+                self._is_whole, data = self._stream.eof, self._stream.unconsumed_tail
+                if self._is_whole:  # Another gzip member may follow.
+                    data, self._stream = self._stream.unused_data, zlib.decompressobj(_GZIP_OR_ZLIB)
+        except zlib.error:
+            raise ConnectionError("its compressed answer cannot be checked for a secret") from None
+
+    def finish(self) -> None:
+        if not self._is_whole:
+            raise ConnectionError("its compressed answer is cut short")
+
+
+def spool() -> IO[bytes]:
+    return tempfile.SpooledTemporaryFile(4 * CHUNK_BYTES, dir=".")
+
+
+def chunks(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    return iter(partial(file.read, CHUNK_BYTES), b"")
+
+
+def recompress_masked(body: IO[bytes], secrets: Sequence[str], sink: IO[bytes]) -> bool:
+    """If the compressed `body` holds a secret, write it to `sink` as gzip with the secret masked."""
+
+    def inflated() -> Iterator[bytes]:
+        inflater = Inflater()
+        for chunk in chunks(body):
+            yield from inflater.feed(chunk)
+        inflater.finish()
+
+    masker = Masker(secrets)
+    if not any(masker.count for _ in masker.stream(inflated())):
+        return False
+    with gzip.GzipFile("", "wb", 1, sink) as compressed:
+        compressed.writelines(Masker(secrets).stream(inflated()))
+    return True

@@ -1,0 +1,99 @@
+"""A secret's host cannot hand the value to the sandbox, and masking hides no failure."""
+
+import asyncio
+import base64
+import gzip
+import os
+import zlib
+from types import SimpleNamespace
+
+import pytest
+
+from outlast import Agent, Git, Manifest, Sandbox, Secret
+from outlast.core.settings import Settings
+from outlast.engine.sandboxes.network import Networks
+from outlast.sandboxes.providers.hosted import headers_by_domain
+from outlast.sandboxes.registry import Providers
+from tests.network.rig import VALUE
+
+TEXT = f"the token is {VALUE}.".encode()
+MASKED = b"the token is [secret]."
+NOISE = os.urandom(2 * 2**20)
+
+
+def response(body, *headers, size=None):
+    """With `size=False` the body ends where the connection does."""
+    sized = [] if size is False else [f"Content-Length: {size or len(body)}"]
+    return "\r\n".join(["HTTP/1.1 200 OK", *sized, *headers, "\r\n"]).encode() + body
+
+
+async def answering(rig, answer):
+    """The URL of a secret's host that gives this answer to any request."""
+    host = rig.raw_server(lambda connection: [connection.recv(2**16), connection.sendall(answer)])
+    (await rig.permit(host, secret_for=SimpleNamespace(host=host))).allow_writes()
+    return f"http://{host}/"
+
+
+GZIP = "Content-Encoding: gzip"
+ANSWERS = {
+    "plain": (response(TEXT), MASKED),
+    "gzip": (response(gzip.compress(TEXT), GZIP), MASKED),
+    "deflate": (response(zlib.compress(TEXT), "Content-Encoding: deflate"), MASKED),
+    "large": (response(gzip.compress(NOISE + TEXT, 1), GZIP), NOISE + MASKED),
+    "streamed": (response(gzip.compress(TEXT[:20]) + gzip.compress(TEXT[20:]), GZIP, size=False), MASKED),
+}
+
+
+@pytest.mark.parametrize("kind", ANSWERS)
+async def test_the_value_is_masked_in_the_answer_to_a_request_that_did_not_send_it(rig, kind):
+    answer, shown = ANSWERS[kind]
+    assert await rig.curl("--compressed", await answering(rig, answer)) == (0, shown)
+
+
+async def test_the_value_is_masked_in_headers_and_in_a_login_of_any_user(rig):
+    logins = b" ".join(base64.b64encode(f"{'u' * length}:{VALUE}".encode()) for length in range(3))
+    _, shown = await rig.curl("-i", await answering(rig, response(logins, f"Location: /?key={VALUE}")))
+    assert b"/?key=[secret]" in shown and shown.count(b"[secret]") == 4
+
+
+async def test_a_compressed_file_with_no_secret_keeps_its_bytes(rig):
+    file = gzip.compress(NOISE, 1)
+    assert await rig.curl(await answering(rig, response(file, GZIP))) == (0, file)
+
+
+async def test_an_answer_that_cannot_be_checked_is_refused(rig):
+    _, shown = await rig.curl(await answering(rig, response(TEXT, "Content-Encoding: br")))
+    assert b"cannot be checked for a secret" in shown and VALUE.encode() not in shown
+
+
+async def test_the_value_is_masked_in_a_websocket(rig):
+    switch = b"HTTP/1.1 101 OK\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\n"
+    url = await answering(rig, switch + TEXT)
+    client = rig.connect(f"GET {url} HTTP/1.1\r\nHost: any\r\nUpgrade: websocket\r\n\r\n")
+    with client.makefile("rb") as stream:
+        assert (await asyncio.to_thread(stream.read)).endswith(b"is %s." % (b"*" * len(VALUE)))
+
+
+@pytest.mark.parametrize("version", ["--http1.0", "--http1.1"])
+@pytest.mark.parametrize(
+    "answer",
+    [response(b"half", size=8), response(gzip.compress(NOISE[:9000])[:-2000], GZIP, size=False)],
+    ids=["plain", "gzip"],
+)
+async def test_a_body_that_is_cut_short_is_an_error(rig, version, answer):
+    assert (await rig.curl(version, await answering(rig, answer)))[0] in (18, 56)
+
+
+def test_a_hosted_sandbox_gives_a_git_server_the_token_as_a_login(tmp_path, monkeypatch):
+    hosts = ["git.example.com", "github.com", "api.github.com"]
+    agent = Agent(
+        "coder",
+        manifest=Manifest({"shop": Git("https://git.example.com/acme/shop.git", token_env="TOKEN")}),
+        sandbox=Sandbox(provider="modal", network=hosts),
+        secrets=[Secret("TOKEN", hosts=hosts)],
+    )
+    monkeypatch.setenv("TOKEN", VALUE)
+    settings = Settings(home=tmp_path)
+    headers = headers_by_domain(Networks(settings, Providers(settings, "any")).policy(agent))
+    login = "Basic " + base64.b64encode(f"x-access-token:{VALUE}".encode()).decode()
+    assert [headers[host]["Authorization"] for host in hosts] == [login, login, f"Bearer {VALUE}"]
