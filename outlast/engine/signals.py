@@ -103,7 +103,7 @@ def stored_message(task_store: TaskStore, say: Say, default_id: str | None) -> S
     content = (task_store.text(say.stored) if say.stored else None) or StoredMessage(
         text=well_formed(say.text)
     )
-    return content.but(by=say.by, id=say.id or default_id, reply_to=say.reply_to)
+    return content.but(by=say.by, id=say.id or default_id, reply_to=say.reply_to, interrupts=say.interrupt)
 
 
 async def decision_time(client: Client, task: str, run_id: str, decision: Decision) -> datetime | None:
@@ -131,7 +131,7 @@ def _signals(events: Sequence[HistoryEvent]) -> list[_Signal]:
 
 def _store_say(task_store: TaskStore, say: Say, default_id: str, question: Question | None) -> None:
     message, log = stored_message(task_store, say, default_id), MessageLog(task_store)
-    if not question or say.reply_to not in (None, question.id):
+    if not question or say.interrupt or say.reply_to not in (None, question.id):
         log.append(message)
     elif question.task == task_store.task:
         log.append(message.but(reply_to=question.id))

@@ -56,8 +56,8 @@ def after_reply(agent: Agent, state: TaskState, reply: Reply, calls: Sequence[Pe
     return Transition(_go_on(agent, state.but(answer=(answer,), pending=checks)))
 
 
-def after_result(app: App, state: TaskState, reply: Reply, result: CallResult) -> Transition:
-    """Take the result of the first pending call."""
+def after_result(app: App, state: TaskState, reply: Reply, result: CallResult, *, interrupted: bool = False) -> Transition:
+    """Take the result of the first pending call. One that a person `interrupted` counts as no failure."""
     agent, call = app.agent(state.agent), state.pending[0]
     result = result.but(notices=(*state.notices, *result.notices))
     state = with_warnings(state.but(pending=state.pending[1:], notices=()), result.warnings)
@@ -71,13 +71,13 @@ def after_result(app: App, state: TaskState, reply: Reply, result: CallResult) -
         state = state.but(granted_hosts=(*dict.fromkeys(state.granted_hosts + result.granted_hosts),))
     if result.transfer:
         state, result = _accept_transfer(agent, state, result)
-    if call.source == "call":
+    if call.source == "call" and not interrupted:
         state, result = _count_failure(state, reply.calls[call.index], result)
     messages = [_result_message(state, reply, call, result)]
 
     if result.is_error and call.source != "call":
         state = state.but(pending=(), answer=None)
-    if result.is_error and call.source == "verify":
+    if result.is_error and call.source == "verify" and not interrupted:
         check, failed = state.checks[call.index], state.failed_checks + 1
         state = state.but(failed_checks=failed)
         if failed >= check.rounds:

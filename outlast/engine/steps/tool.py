@@ -53,7 +53,7 @@ async def run_tool(ctx: StepContext) -> StepOutcome:
         return settled
 
     result = await protect.undo_violations(ctx, _for_the_model(ctx, pending, settled))
-    state, messages = transitions.after_result(ctx.app, ctx.state, ctx.head.reply, result)
+    state, messages = transitions.after_result(ctx.app, ctx.state, ctx.head.reply, result, interrupted=ctx.interrupted.is_set())
     if not state.pending and pending.source != "verify":  # Nothing may come between a reply's results.
         messages += await _brief(ctx, result.workspace or ctx.parent.workspace)
     state, workspace, described = await add_manifest(ctx, state, result.workspace or ctx.parent.workspace)

@@ -378,7 +378,7 @@ class StoredMessage(Record):
     reply_to: str | None = None
     merge: tuple[Incoming, ...] | None = None
     interrupts: bool = False
-    """It came with a resume or a fork, so the calls that had not run are not run."""
+    """It came with an interrupt, a resume or a fork, so the calls that had not run are not run."""
 
 
 class MessageId(Record):
