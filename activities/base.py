@@ -109,7 +109,7 @@ class Activities:
             if last and not last.is_retired and checkpoint.agent != state.agent:
                 result.leaves_sandbox = last.profile != profile_of(agent, self.runtime.settings)
             is_first_reply = checkpoint.kind in ("start", "resume", "message") and result.next == "model"
-            if not (last and last.step == checkpoint.step):
+            if not (checkpoint.candidate or (last and last.step == checkpoint.step)):
                 result.needs_sandbox = any(
                     call.in_sandbox and not call.gated for call in state.pending[1:]
                 ) or (is_first_reply and agent.sandbox_tools and checkpoint.workspace.files > 0)

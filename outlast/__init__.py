@@ -15,6 +15,7 @@ if not os.path.isdir(os.path.join(__path__[0], "workflows")):
 if TYPE_CHECKING:
     from outlast.agents.agent import Agent as Agent
     from outlast.agents.agent import CodeConversation as CodeConversation
+    from outlast.agents.protection import ProposedChange as ProposedChange
     from outlast.agents.tools.builtin import apply_patch as apply_patch
     from outlast.agents.tools.builtin import edit_file as edit_file
     from outlast.agents.tools.builtin import read_file as read_file
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `outlast --help` and the workflow sandbox load none of them.
 _EXPORTS = {
     "agents.agent": ["Agent", "CodeConversation"],
+    "agents.protection": ["ProposedChange"],
     "client": ["Client"],
     "core.contracts": ["Limits", "Status"],
     "core.conversation": ["Image"],

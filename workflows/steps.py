@@ -166,7 +166,9 @@ class Steps:
         await cancel_and_wait([holding] if holding else [])
         if waits:
             last = self._state.last
-            result.wait, result.leaves_sandbox = last.wait, last.leaves_sandbox
+            result.leaves_sandbox = last.leaves_sandbox
+            # If the save has found a change to review, the call goes on waiting after that review.
+            result.wait = last.wait if result.call == last.call else None
         self._move_to(result)
 
     async def _hold_on_input(self, step: StepInput) -> None:
@@ -203,9 +205,9 @@ class Steps:
         }
         state.asked = sorted(
             (approval for call, approval in asked.items() if key and _is_still_pending(call, key)),
-            key=lambda approval: int(approval.call.partition(".")[2]),
+            key=lambda approval: _place_of(approval.call),
         )
-        if state.deadline and state.deadline[0] != key:
+        if state.deadline and state.deadline[0] != key and not (key and _is_review(key)):
             if self._timer:
                 self._timer.cancel()
             state.deadline = self._timer = None
@@ -218,6 +220,17 @@ class Steps:
 
 
 def _is_still_pending(call: str, next_call: str) -> bool:
-    """A call's key is the step of its reply and its place in that reply, or `v` and the place of a check."""
-    (reply, place), (next_reply, next_place) = call.split("."), next_call.split(".")
-    return reply == next_reply and next_place.isdigit() and int(place) >= int(next_place)
+    """A key is the step of a reply and a place in it: a call's number, `v` and a check's, or a review's."""
+    if _is_review(call):
+        return call == next_call
+    (reply, _), (next_reply, next_place) = call.split("."), next_call.split(".")
+    return reply == next_reply and not next_place.startswith("v") and _place_of(call) >= _place_of(next_call)
+
+
+def _is_review(call: str) -> bool:
+    return ".r" in call
+
+
+def _place_of(call: str) -> int:
+    """A review comes before all of the reply's calls."""
+    return -1 if _is_review(call) else int(call.partition(".")[2])

@@ -89,6 +89,8 @@ class Agent:
     verify_timeout_s: float = 1800
     protect: Sequence[str] = ()
     """Globs as in a `.gitignore`, from /workspace. A step that changes such a path is undone."""
+    review: Sequence[str] | Callback = ()
+    """Globs as for `protect`, or a predicate that takes the `change`. Such a step waits for approval."""
     code: CodeConversation | None = None
     human_input: Literal["never", "before_finishing", "always"] = "never"
 
@@ -102,6 +104,7 @@ class Agent:
         for role, callback, available in [
             ("instructions", self.instructions, {"ctx", "agent"}),
             *(("an input guardrail", guardrail, {"ctx", "text"}) for guardrail in self.input_guardrails),
+            ("review", self.review, {"ctx", "change"}),
             ("before_tool", self.before_tool, ABOUT_A_CALL),
             ("after_tool", self.after_tool, {*ABOUT_A_CALL, "result"}),
             *(("a guardrail", guardrail, ABOUT_A_CALL) for guardrail in self.guardrails),
@@ -118,9 +121,9 @@ class Agent:
                 return f"`{option}` must be above 0, and finite"
         if not re.fullmatch(r"\w[\w .-]{0,63}", self.name):
             return "a name is 1 to 64 letters, digits, spaces, dots, _ or -"
-        for glob in self.protect:
+        for glob in (*self.protect, *self.review_globs):
             if not isinstance(glob, str) or not re.fullmatch(r"[^\s#].*", glob) or ".." in glob.split("/"):
-                return f"{glob!r} in `protect` is no glob; give one such as 'repo/tests/**'"
+                return f"{glob!r} in `protect` or `review` is no glob; give one such as 'repo/tests/**'"
         grants(self.cloneable)
         for url in (each for each in self.mountable if isinstance(each, str)):
             stored_mount("mount", Mount(url))
@@ -159,6 +162,10 @@ class Agent:
         return Limits(
             turns=self.max_turns, tokens=self.max_tokens, seconds=self.max_seconds, cost=self.max_cost
         )
+
+    @property
+    def review_globs(self) -> Sequence[str]:
+        return () if callable(self.review) else self.review
 
     @property
     def model_config(self) -> Model:

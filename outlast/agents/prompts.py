@@ -96,6 +96,17 @@ def jobs_undone(paths: Sequence[str]) -> str:
     )
 
 
+def change_rejected(paths: Sequence[str], decision: Decided | None, *, by_jobs: bool) -> str:
+    if decision and not decision.expired:
+        who = f" ({decision.by})" if decision.by else ""
+        why = f"a person{who} reviewed the change and rejected it"
+    else:
+        why = "nobody approved the change"
+    what = "Your background jobs were stopped and their changes" if by_jobs else "This call's changes were"
+    reason = f" Reason: {decision.reason}" if decision and decision.reason else ""
+    return f"{what} undone, because {why}: {_listed(paths, ', ', most=20)}.{reason}"
+
+
 def no_code(stop_word: str) -> str:
     return (
         f"There was no code to run. Send a `python` or `sh` block, or end with {stop_word} if you are done."

@@ -1,6 +1,7 @@
 """The paths that an agent may not change, such as the tests that its `verify` runs."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, cached_property
 
 from outlast.manifests.paths import parents
@@ -12,6 +13,20 @@ from outlast.storage.snapshots.tree import Tree
 
 _NOT_THE_PROJECTS = {".git", ".tox", ".venv", "venv", "node_modules", "site-packages"}
 """A glob reaches into these only if it names them, or `**/tests/**` would forbid installing a package."""
+
+
+@dataclass(frozen=True)
+class ProposedChange:
+    """What a `review` predicate is given: one step's changes to the workspace."""
+
+    paths: list[str]
+    """The files and symlinks that were added, changed or removed, from /workspace."""
+    _make_diff: Callable[[], str]
+
+    @cached_property
+    def diff(self) -> str:
+        """A patch of those that git would show."""
+        return self._make_diff()
 
 
 class Protection:

@@ -118,12 +118,22 @@ def approval(console: Console, task: str, asked: Approval) -> Iterator[Text]:
     expiry = f", until {moment(asked.expires_at)}" if asked.expires_at else ""
     about = (f"  approval {asked.id}{expiry}", "dim")
     who = asked.agent if asked.task in (None, task) else f"{asked.agent}, in {asked.task},"
-    yield line(("   ? ", "bold yellow"), f"{who} asks to run ", (asked.tool, "bold yellow"), about)
+    what = ("to keep a ", "change") if asked.review else ("to run ", asked.tool)
+    yield line(("   ? ", "bold yellow"), f"{who} asks {what[0]}", (what[1], "bold yellow"), about)
     yield from arguments(console, "     ", asked.arguments)
+    if asked.review:
+        yield from block(console, "     ", f"to review: {', '.join(asked.review.paths)}", words=True)
+        yield from patch(console, "     │ ", asked.review.diff)
     if asked.truncated:
         yield line(("     These arguments are cut short, since the store could not be read.", "bold red"))
     if asked.notice:
         yield from block(console, "   ! ", asked.notice, "bold yellow", words=True)
+
+
+def patch(console: Console, margin: str, text: str) -> Iterator[Text]:
+    styles = {"+": "green", "-": "red", "@": "cyan", "d": "bold"}
+    for each in text.removesuffix("\n").split("\n") if text else ():
+        yield from block(console, margin, each, styles.get(each[:1], ""))
 
 
 def how_to_decide(task: str, asked: Approval) -> Iterator[Text]:

@@ -11,6 +11,7 @@ from outlast.core.error_kinds import UNKNOWN_TASK, WRONG_STORE
 from outlast.core.errors import OutlastError
 from outlast.core.queues import project_of_queue
 from outlast.core.text import preview
+from outlast.engine.reviews import with_whole_review
 from outlast.storage.checkpoints.actions import Action, ActionLog
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import Checkpoint, StoredMessage
@@ -118,6 +119,8 @@ def whole(task_store: TaskStore, approval: Approval) -> Approval:
     if not approval.truncated:
         return approval
     task_store = TaskStore(task_store.store, approval.task or task_store.task)
+    if approval.review:
+        return with_whole_review(task_store, approval)
     step, index = map(int, approval.call.split("."))
     reply = next(message for message in task_store.at(step).messages if isinstance(message, Reply))
     if reply.calls:

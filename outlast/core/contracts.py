@@ -225,6 +225,21 @@ class Decided(Reported):
     expired: bool = False
 
 
+class Review(Reported):
+    """A change that has been made, and is kept only if a person approves it."""
+
+    step: int
+    before: str
+    after: str
+    """The ids of the two snapshots."""
+    paths: list[str]
+    """The changed paths that need the review."""
+    diff: str
+    """A patch with those paths first, and then the step's other changes."""
+    wrote_outside: bool = False
+    """The step may have written outside the workspace, which a rejection does not undo."""
+
+
 class Approval(Reported):
     id: str
     tool: str
@@ -242,6 +257,8 @@ class Approval(Reported):
     """What the approver should know first, such as that background processes have been stopped."""
     tool_version: str | None = None
     """A hash of the tool as it was shown. If the tool has changed by the time it runs, it is asked again."""
+    review: Annotated[Review | None, Field(exclude_if=operator.not_)] = None
+    """Set if the approval is for a change, and not for a call. With `truncated`, it is cut short too."""
 
 
 class Question(Reported):

@@ -159,12 +159,12 @@ async def _go_on(
     changes: Mapping[str, object],
     verify: str | None = None,
 ) -> Checkpoint:
-    state, messages, call = Closed(ctx.state)
+    state, messages, call, files = Closed(ctx.state)
     other_agent = agent.name != state.agent
     if other_agent:
         await _screen_prompt(ctx, agent)
     if other_agent or interrupts:
-        state, messages, call = await close_calls(ctx)
+        state, messages, call, files = await close_calls(ctx)
         state = transitions.take_over(agent, state).but(next="model")
     if other_agent:
         messages += (UserMessage(text=prompts.handed_off(ctx.state.agent, agent.name, "")),)
@@ -179,6 +179,5 @@ async def _go_on(
         sandbox = sandbox.but(name="")  # The task that was forked may still be at work in that sandbox.
     state, workspace, described = await add_manifest(ctx, state, ctx.parent.workspace)
     messages += described
-    return ctx.checkpoint(
-        "resume", summary, state, messages=messages, workspace=workspace, sandbox=sandbox, call=call, run=run
-    )
+    files = {**files, "workspace": workspace, "sandbox": sandbox}
+    return ctx.checkpoint("resume", summary, state, messages=messages, call=call, run=run, **files)

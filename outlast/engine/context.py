@@ -139,7 +139,9 @@ class StepContext:
         parent, spent = self.parent, self.charges.since(self.parent)
         # A call that ran in parallel began before its parent ended, and the parent has counted that time.
         seconds = max(0.0, (now() - max(self.started, parent.at)).total_seconds())
-        inherited = {name: getattr(parent, name) for name in ("workspace", "home", "sandbox", "run")}
+        inherited = {
+            name: getattr(parent, name) for name in ("workspace", "home", "candidate", "sandbox", "run")
+        }
         if kind == "resume" or state.handoffs > parent.state.handoffs:
             state = state.but(agent_since=now())
         checkpoint = Checkpoint(
@@ -166,6 +168,8 @@ class StepContext:
 
         workspace, home = embed(checkpoint.workspace), embed(checkpoint.home)
         sandbox = checkpoint.sandbox and checkpoint.sandbox.with_snapshots(embed)
+        if candidate := checkpoint.candidate:
+            checkpoint = checkpoint.but(candidate=candidate.but(workspace=embed(candidate.workspace)))
         return checkpoint.but(workspace=workspace, home=home, sandbox=sandbox, layers=layers or None)
 
 

@@ -11,6 +11,8 @@ from outlast.storage.checkpoints.views import result_at
 
 def early_step(parent: Checkpoint, standing: Standing) -> StepFunction | None:
     """The step that the workflow will ask for after `parent` unless a person steps in, if it may be early."""
+    if parent.candidate:
+        return None
     if parent.kind == "tool" and parent.agent != parent.state.agent:
         return None  # After a handoff, another workflow and perhaps another sandbox take over.
     match next_step(result_at(parent)):

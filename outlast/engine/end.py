@@ -87,8 +87,9 @@ async def _save(session: Session, latest: Checkpoint, step: StepInput, effects: 
 
 def _interrupted(task_store: TaskStore, latest: Checkpoint) -> list[str]:
     calls = {call_key(latest.state, call): call for call in side_by_side(latest.state)}
+    has_result = bool(latest.candidate and latest.candidate.result)  # The first call is under review.
     return [
         f"Interrupted, outcome unknown: {call.summary}"
-        for key, call in calls.items()
+        for key, call in list(calls.items())[has_result:]
         if task_store.call_started(key) and not task_store.call_result(key)
     ]

@@ -83,9 +83,10 @@ def first_checkpoint(runtime: Runtime, request: Request, given: TaskInput, run: 
         messages.append(UserMessage(text=prompts.merge_conflicts(conflicts)))
     state = transitions.take_over(agent, first.state.but(mounts=manifest.mounts))
     state = with_attempts(transitions.with_check(agent, state, request.verify), request)
-    if agent.protect and Protection(runtime.snapshots, [agent.protect]).covers_nothing_in(manifest.snapshot):
-        warning = "`protect` matches no path yet. Its globs start at /workspace, as in 'repo/tests/**'"
-        state = transitions.with_warnings(state, [warning])
+    for option, globs in (("protect", agent.protect), ("review", agent.review_globs)):
+        if globs and Protection(runtime.snapshots, [globs]).covers_nothing_in(manifest.snapshot):
+            warning = f"`{option}` matches no path yet. Its globs start at /workspace, as in 'repo/tests/**'"
+            state = transitions.with_warnings(state, [warning])
     # The starter was told of its own attachments.
     notices = [preview(line, 160) for line in manifest.notices if line not in request.manifest.notices]
     state = transitions.with_warnings(state, notices)

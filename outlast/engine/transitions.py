@@ -56,7 +56,9 @@ def after_reply(agent: Agent, state: TaskState, reply: Reply, calls: Sequence[Pe
     return Transition(_go_on(agent, state.but(answer=(answer,), pending=checks)))
 
 
-def after_result(app: App, state: TaskState, reply: Reply, result: CallResult, *, interrupted: bool = False) -> Transition:
+def after_result(
+    app: App, state: TaskState, reply: Reply, result: CallResult, *, interrupted: bool = False
+) -> Transition:
     """Take the result of the first pending call. One that a person `interrupted` counts as no failure."""
     agent, call = app.agent(state.agent), state.pending[0]
     result = result.but(notices=(*state.notices, *result.notices))
@@ -107,7 +109,7 @@ def after_messages(state: TaskState, messages: Sequence[UserMessage]) -> Transit
 
 
 def take_over(agent: Agent, state: TaskState) -> TaskState:
-    """Put `agent` to work. The checks and the protected paths of earlier agents still hold."""
+    """Put `agent` to work. The checks, protected paths and reviews of earlier agents still hold."""
     # The task's own check needs the tools of whoever does the work, but must not gain secrets on the way.
     checks = tuple(
         check.but(agent=agent.name)
@@ -117,6 +119,8 @@ def take_over(agent: Agent, state: TaskState) -> TaskState:
     )
     protected = tuple(dict.fromkeys(filter(None, (*state.protected, tuple(agent.protect)))))
     state = ceilings.with_ceiling_of(agent, state)
+    if agent.review and agent.name not in (state.reviewers or ()):
+        state = state.but(reviewers=(*(state.reviewers or ()), agent.name))
     state = state.but(agent=agent.name, tools=agent.tool_names, transfer=None, answer=None, auto_replies=0)
     return with_check(agent, state.but(checks=checks, protected=protected), agent.verify)
 

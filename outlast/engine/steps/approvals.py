@@ -19,7 +19,7 @@ from outlast.engine.outcomes import NeedsApproval
 from outlast.engine.steps.calls import call_of, screen
 from outlast.storage.checkpoints.records import CallResult, now
 from outlast.storage.checkpoints.task_store import TaskStore
-from outlast.storage.checkpoints.views import call_key
+from outlast.storage.checkpoints.views import call_key, review_key
 
 MAX_ASKED_AT_ONCE = 32
 MAX_INLINE_ARGUMENT_BYTES = 1000
@@ -43,6 +43,8 @@ async def ask_for(ctx: StepContext, first: Allowed) -> NeedsApproval:
 async def vet_edit(ctx: StepContext, key: str, arguments: dict[str, Any]) -> str | None:
     """Why the call could not run with these arguments, if it could not."""
     pending = next((pending for pending in ctx.state.pending if call_key(ctx.state, pending) == key), None)
+    if ctx.parent.candidate and key == review_key(ctx.state, ctx.parent.candidate):
+        return "A review keeps or undoes the change as it is. Reject it, and say what should be different."
     if pending is None:
         return "The call is no longer pending."
     call = edit(call_of(ctx, ctx.head.reply, pending), arguments)
@@ -76,21 +78,30 @@ def with_decision(result: CallResult, decision: Decided | None) -> CallResult:
     return result.but(decision=decision, notices=(*edited, *result.notices))
 
 
-def _approval(ctx: StepContext, key: str, call: Allowed) -> Approval:
-    timeout_s = call.tool.approval_timeout_s or ctx.agent.approval_timeout_s
-    arguments = _shortened(call.given, ctx.app.secret_values())
+def new(
+    ctx: StepContext, key: str, tool: str, arguments: dict[str, Any], timeout_s: float | None = None
+) -> Approval:
+    timeout_s, shown = (
+        timeout_s or ctx.agent.approval_timeout_s,
+        _shortened(arguments, ctx.app.secret_values()),
+    )
     return Approval(
         id=secrets.token_hex(8),
-        tool=call.tool.name,
-        arguments=arguments,
-        truncated=arguments != call.given,
+        tool=tool,
+        arguments=shown,
+        truncated=shown != arguments,
         agent=ctx.state.agent,
         call=key,
         opened_at=now(),
         expires_at=now() + timedelta(seconds=timeout_s) if timeout_s else None,
         task=ctx.task,
-        tool_version=_version(call.tool),
     )
+
+
+def _approval(ctx: StepContext, key: str, call: Allowed) -> Approval:
+    approval = new(ctx, key, call.tool.name, call.given, call.tool.approval_timeout_s)
+    approval.tool_version = _version(call.tool)
+    return approval
 
 
 def _version(tool: AnyTool) -> str:

@@ -1,6 +1,8 @@
 """The step that adds people's messages to the conversation."""
 
 import asyncio
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from outlast.agents import prompts
@@ -11,7 +13,7 @@ from outlast.core.text import mask, preview
 from outlast.engine import transitions
 from outlast.engine.context import StepContext
 from outlast.engine.outcomes import NothingToRead, StepOutcome
-from outlast.engine.steps import approvals, child_tasks
+from outlast.engine.steps import approvals, child_tasks, review
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import CallRecord, CallResult, Incoming, StoredMessage, TaskState
 from outlast.storage.checkpoints.views import call_key, held_back
@@ -23,6 +25,8 @@ class Closed(NamedTuple):
     messages: tuple[Message, ...] = ()
     call: CallRecord | None = None
     """The approved call that had been started, if one had."""
+    files: Mapping[str, object] = MappingProxyType({})
+    """The checkpoint's fields that take back a change under review, if there was one."""
 
 
 async def unread(ctx: StepContext) -> dict[int, StoredMessage]:
@@ -56,7 +60,7 @@ async def read_messages(ctx: StepContext) -> StepOutcome:
     if not (messages or goes_on or stops):
         return NothingToRead()
 
-    state, closing, call = await close_calls(ctx) if messages or stops else Closed(ctx.state)
+    state, closing, call, _ = await close_calls(ctx) if messages or stops else Closed(ctx.state)
     state = state.but(messages_read=max([*stored, *state.answers]), answers=())
     state = transitions.with_warnings(state, warnings)
     workspace = ctx.parent.workspace
@@ -113,9 +117,12 @@ async def close_calls(ctx: StepContext) -> Closed:
     results: list[Message] = []
     warnings, decided = [], None
     state, cut_off = await asyncio.to_thread(child_tasks.abandon, ctx)
+    candidate = ctx.parent.candidate
+    undone = await review.decided(ctx, candidate) if candidate else None
     for pending in ctx.state.pending:
         key = call_key(ctx.state, pending)
-        earlier = await ctx.calls.earlier(key)
+        is_under_review = candidate and candidate.result and pending is ctx.state.pending[0]
+        earlier = undone if is_under_review else await ctx.calls.earlier(key)
         why = prompts.child_failed(cut_off[key], prompts.STEPPED_IN) if key in cut_off else prompts.NOT_RUN
         result = approvals.with_decision(earlier or CallResult(text=why, is_error=True), None)
         if result.outcome == "unknown":
@@ -131,4 +138,7 @@ async def close_calls(ctx: StepContext) -> Closed:
         elif earlier:
             results.append(UserMessage(text=message.full_text))
     state = transitions.with_warnings(state.but(pending=(), transfer=None), warnings)
-    return Closed(state, tuple(results), decided)
+    if not (candidate and undone):
+        return Closed(state, tuple(results), decided)
+    results += [UserMessage(text=notice) for notice in undone.notices if not candidate.result]
+    return Closed(state, tuple(results), decided, {"candidate": None, "home": undone.home or ctx.parent.home})

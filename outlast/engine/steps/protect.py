@@ -2,43 +2,49 @@
 
 import asyncio
 import shlex
+from collections.abc import Sequence
 
 from outlast.agents import prompts
+from outlast.agents.agent import Agent
 from outlast.agents.protection import Protection
 from outlast.core.text import preview
 from outlast.engine.context import StepContext
 from outlast.engine.sandboxes.overlays import homes_at
 from outlast.engine.sandboxes.profile import setup_of
-from outlast.storage.checkpoints.records import CallResult
+from outlast.storage.checkpoints.records import CallResult, Checkpoint
 from outlast.storage.snapshots import Snapshot
 
 
 def needs_setup_step(ctx: StepContext) -> bool:
     """What `setup` changes is usually stored with the first call, which would then be undone for it."""
-    if not (ctx.state.protected and ctx.state.pending[0].in_sandbox):
+    if not (ctx.state.pending[0].in_sandbox and (ctx.state.protected or reviewers(ctx))):
         return False
     return setup_of(ctx.sandbox.agent) not in ("", *(ctx.parent.sandbox.set_up if ctx.parent.sandbox else ()))
 
 
 async def violations(ctx: StepContext, workspace: Snapshot | None) -> list[str]:
-    before = ctx.parent.workspace
+    before = ctx.parent.newest_workspace
     if not (ctx.state.protected and workspace and workspace.id != before.id):
         return []
-    return await asyncio.to_thread(_protection(ctx).violations, before, workspace)
+    return await asyncio.to_thread(rules(ctx, ctx.state.protected).violations, before, workspace)
 
 
 async def undo_violations(ctx: StepContext, result: CallResult) -> CallResult:
     if not (paths := await violations(ctx, result.workspace)):
         return result
-    # The sandbox is given up, which also ends any process that would change the paths again.
-    sandbox = result.sandbox and result.sandbox.retired(workspace=ctx.parent.workspace.id)
+    result = undone(result, ctx.parent, prompts.step_undone(paths))
+    return result.but(warnings=(*result.warnings, warning(ctx, paths)))
+
+
+def undone(result: CallResult, before: Checkpoint, notice: str) -> CallResult:
+    """The result without its changes to files. Its sandbox is retired, which ends its processes too."""
+    sandbox = result.sandbox and result.sandbox.retired(workspace=before.workspace.id)
     return result.but(
         is_error=True,
         workspace=None,
-        home=sandbox and homes_at(ctx.parent).get(sandbox.home_key or "", Snapshot()),
+        home=sandbox and homes_at(before).get(sandbox.home_key or "", Snapshot()),
         sandbox=sandbox,
-        notices=(*result.notices, prompts.step_undone(paths)),
-        warnings=(*result.warnings, warning(ctx, paths)),
+        notices=(*result.notices, notice),
     )
 
 
@@ -47,13 +53,20 @@ def warning(ctx: StepContext, paths: list[str]) -> str:
 
 
 async def check_script(ctx: StepContext, command: str) -> str:
-    """A check's command, after one that removes the caches among the protected files."""
-    if not ctx.state.protected:
+    """A check's command, after one that removes the caches among the protected and reviewed files."""
+    lists = [*ctx.state.protected, *(agent.review_globs for agent in reviewers(ctx))]
+    if not any(lists):
         return command
-    caches = await asyncio.to_thread(_protection(ctx).caches, ctx.parent.workspace)
+    caches = await asyncio.to_thread(rules(ctx, lists).caches, ctx.parent.workspace)
     removals = (f"{shlex.join(['rm', '-rf', '--', path])} || exit\n" for path in caches)
     return "".join(removals) + command
 
 
-def _protection(ctx: StepContext) -> Protection:
-    return Protection(ctx.snapshots, ctx.state.protected, lambda: ctx.head.task_store.at(0).workspace)
+def reviewers(ctx: StepContext) -> list[Agent]:
+    """The agents whose `review` holds: the one at work, and those that held the task before it."""
+    names = dict.fromkeys((*(ctx.state.reviewers or ()), ctx.state.agent))
+    return [agent for agent in map(ctx.app.agent, names) if agent.review]
+
+
+def rules(ctx: StepContext, lists: Sequence[Sequence[str]]) -> Protection:
+    return Protection(ctx.snapshots, lists, lambda: ctx.head.task_store.at(0).workspace)

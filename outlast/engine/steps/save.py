@@ -1,6 +1,7 @@
 """The steps that checkpoint a sandbox and run no call: before it is given up, and after its setup."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from outlast.agents import prompts
 from outlast.core.error_kinds import BAD_SNAPSHOT, WORKSPACE_LIMIT
@@ -10,7 +11,7 @@ from outlast.engine.context import StepContext
 from outlast.engine.outcomes import NothingToSave, StepOutcome
 from outlast.engine.sandboxes.commands import SandboxTooOld
 from outlast.engine.sandboxes.lease import SandboxState
-from outlast.engine.steps import protect
+from outlast.engine.steps import protect, review
 from outlast.engine.transitions import with_warnings
 from outlast.sandboxes.guest_client import HOME, TEMPORARY, Superseded
 from outlast.sandboxes.operations import Sync
@@ -29,10 +30,7 @@ async def save(ctx: StepContext) -> StepOutcome:
             warning = _too_much("What background processes wrote was", error)
             return _not_saved(ctx, warning, notice=warning)
         if after and (warnings or _differs(after, ctx.parent)):
-            if paths := await protect.violations(ctx, after.workspace):
-                return _not_saved(ctx, protect.warning(ctx, paths), notice=prompts.jobs_undone(paths))
-            state = with_warnings(ctx.state, warnings)
-            return ctx.checkpoint("sandbox", "saved the sandbox", state, **after._asdict())
+            return await _keep(ctx, after, warnings)
         processes_alive = after is not None and after.sandbox.processes_alive
     await ctx.charges.store(ctx.parent)
     return NothingToSave(processes_alive)
@@ -58,13 +56,29 @@ async def run_setup(ctx: StepContext, key: str) -> Checkpoint:
     return ctx.checkpoint("sandbox", "ran the setup commands", state, **files)
 
 
+async def _keep(ctx: StepContext, after: SandboxState, warnings: list[str]) -> Checkpoint:
+    """Background jobs are held to `protect` and `review`, as calls are."""
+    if paths := await protect.violations(ctx, after.workspace):
+        return _not_saved(ctx, protect.warning(ctx, paths), notice=prompts.jobs_undone(paths))
+    state, files = with_warnings(ctx.state, warnings), after._asdict()
+    if candidate := await review.candidate_of_jobs(ctx, after.workspace):
+        if candidate.step == ctx.step and ctx.input.state != "running":
+            notice = prompts.change_rejected(candidate.paths, None, by_jobs=True)
+            return _not_saved(ctx, preview(f"The task ended before a review. {notice}", 160), notice)
+        files |= {"workspace": ctx.parent.workspace, "candidate": candidate}
+    return ctx.checkpoint("sandbox", "saved the sandbox", state, **files)
+
+
 async def _sync_what_fits(ctx: StepContext) -> tuple[SandboxState | None, list[str]]:
     """Temporary files that no snapshot can hold are left out, with a warning."""
+    # During a review, the sandbox's changes are those since the candidate.
+    newest = ctx.parent.but(workspace=ctx.parent.newest_workspace)
+    sandbox = replace(ctx, head=replace(ctx.head, checkpoint=newest)).sandbox
     try:
-        return await ctx.sandbox.read_unsaved((HOME, *TEMPORARY)), []
+        return await sandbox.read_unsaved((HOME, *TEMPORARY)), []
     except OutlastError as error:
         warning = _too_much("The temporary files were", error)
-    return await ctx.sandbox.read_unsaved((HOME,)), [warning]
+    return await sandbox.read_unsaved((HOME,)), [warning]
 
 
 def _differs(after: SandboxState, parent: Checkpoint) -> bool:
@@ -72,7 +86,7 @@ def _differs(after: SandboxState, parent: Checkpoint) -> bool:
     # A new sandbox gets the temporary files only from a checkpoint that knows them to be current.
     restorable = {} if parent.sandbox.temporary_files else parent.sandbox.temporary
     return (after.workspace, after.home, after.sandbox.temporary) != (
-        parent.workspace,
+        parent.newest_workspace,
         parent.home,
         restorable,
     )
@@ -85,7 +99,7 @@ def _too_much(what: str, error: OutlastError) -> str:
     return preview(f"{what} not saved: {error}", 160)
 
 
-def _not_saved(ctx: StepContext, warning: str, notice: str) -> StepOutcome:
+def _not_saved(ctx: StepContext, warning: str, notice: str) -> Checkpoint:
     """Gives the sandbox up with what it holds."""
     sandbox = ctx.parent.sandbox and ctx.parent.sandbox.retired(step=ctx.step)
     state = with_warnings(ctx.state.but(notices=(*ctx.state.notices, notice)), [warning])

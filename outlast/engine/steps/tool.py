@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from outlast.agents import prompts
 from outlast.agents.project import Briefing, mentioned_paths
@@ -19,7 +20,7 @@ from outlast.engine import transitions
 from outlast.engine.context import StepContext
 from outlast.engine.outcomes import NeedsApproval, StepOutcome
 from outlast.engine.sandboxes.commands import SandboxTooOld
-from outlast.engine.steps import approvals, hooks, limits, protect, required_tools, waits
+from outlast.engine.steps import approvals, hooks, limits, protect, required_tools, review, waits
 from outlast.engine.steps.calls import call_of, screen
 from outlast.engine.steps.delegate import delegate
 from outlast.engine.steps.handoff import add_manifest
@@ -27,8 +28,8 @@ from outlast.engine.steps.save import retire, run_setup
 from outlast.engine.workspace import NotYet, TooEarly
 from outlast.sandboxes.operations import Shell
 from outlast.storage.checkpoints.child_ids import unmerged_key
-from outlast.storage.checkpoints.records import CallRecord, CallResult, Pending
-from outlast.storage.checkpoints.views import call_key, side_by_side
+from outlast.storage.checkpoints.records import CallRecord, CallResult, Candidate, Checkpoint, Pending
+from outlast.storage.checkpoints.views import call_key, review_key, side_by_side
 from outlast.storage.snapshots import Snapshot
 
 MAX_DELEGATED_AT_ONCE = 32
@@ -38,12 +39,15 @@ Ran = CallResult | Wait | SandboxTooOld
 
 
 async def run_tool(ctx: StepContext) -> StepOutcome:
+    if ctx.decision:
+        await approvals.store_decision(ctx, ctx.decision)
+    if candidate := ctx.parent.candidate:
+        is_decided = ctx.decision or ctx.interrupted.is_set()
+        return await (_end_review(ctx, candidate) if is_decided else review.ask(ctx, candidate))
+
     limits.check_before_call(ctx.agent, ctx.state)
     pending = ctx.state.pending[0]
     key = call_key(ctx.state, pending)
-    if ctx.decision:
-        await approvals.store_decision(ctx, ctx.decision)
-
     if protect.needs_setup_step(ctx):
         return await run_setup(ctx, key)
     settled = (await _run_in_parallel(ctx) if pending.parallel else None) or await _settle(ctx, pending)
@@ -53,24 +57,54 @@ async def run_tool(ctx: StepContext) -> StepOutcome:
         return settled
 
     result = await protect.undo_violations(ctx, _for_the_model(ctx, pending, settled))
-    state, messages = transitions.after_result(ctx.app, ctx.state, ctx.head.reply, result, interrupted=ctx.interrupted.is_set())
+    if candidate := await review.candidate_of_call(ctx, result):
+        files = _files_of(result.but(workspace=None))
+        summary, call = f"waits for a review: {pending.summary}", _record_of(ctx, result)
+        return ctx.checkpoint("sandbox", summary, ctx.state, call=call, candidate=candidate, **files)
+    return await _with_result(ctx, result)
+
+
+async def _end_review(ctx: StepContext, candidate: Candidate) -> Checkpoint:
+    result = (await review.decided(ctx, candidate)).but(decision=ctx.decision)
+    if candidate.result:
+        return await _with_result(ctx, result)
+    state = ctx.state.but(notices=(*ctx.state.notices, *result.notices))
+    call = CallRecord(
+        key=review_key(ctx.state, candidate), tool="review", outcome="ran", decision=ctx.decision
+    )
+    summary = f"{'undid' if result.is_error else 'kept'} what background jobs had changed"
+    return ctx.checkpoint("sandbox", summary, state, call=call, candidate=None, **_files_of(result))
+
+
+async def _with_result(ctx: StepContext, result: CallResult) -> Checkpoint:
+    """The checkpoint that gives the first pending call its result."""
+    pending, interrupted = ctx.state.pending[0], ctx.interrupted.is_set()
+    state, messages = transitions.after_result(
+        ctx.app, ctx.state, ctx.head.reply, result, interrupted=interrupted
+    )
     if not state.pending and pending.source != "verify":  # Nothing may come between a reply's results.
         messages += await _brief(ctx, result.workspace or ctx.parent.workspace)
     state, workspace, described = await add_manifest(ctx, state, result.workspace or ctx.parent.workspace)
     result, messages = result.but(workspace=workspace), (*messages, *described)
     if state.mounts != ctx.state.mounts and (sandbox := result.sandbox or ctx.parent.sandbox):
         result = result.but(sandbox=sandbox.retired())  # A sandbox gets its mounts when it is made.
-    tool = preview(call_of(ctx, ctx.head.reply, pending).name)
-    return ctx.checkpoint(
-        "tool",
-        pending.summary,
-        state,
-        messages=messages,
-        call=CallRecord(
-            key=key, tool=tool, outcome=result.outcome, decision=result.decision, child=result.child
-        ),
-        **{name: value for name in ("workspace", "home", "sandbox") if (value := getattr(result, name))},
+    fields = {"messages": messages, "call": _record_of(ctx, result), "candidate": None, **_files_of(result)}
+    return ctx.checkpoint("tool", pending.summary, state, **fields)
+
+
+def _record_of(ctx: StepContext, result: CallResult) -> CallRecord:
+    pending = ctx.state.pending[0]
+    return CallRecord(
+        key=call_key(ctx.state, pending),
+        tool=preview(call_of(ctx, ctx.head.reply, pending).name),
+        outcome=result.outcome,
+        decision=result.decision,
+        child=result.child,
     )
+
+
+def _files_of(result: CallResult) -> dict[str, Any]:
+    return {name: value for name in ("workspace", "home", "sandbox") if (value := getattr(result, name))}
 
 
 async def _brief(ctx: StepContext, workspace: Snapshot) -> tuple[Message, ...]:

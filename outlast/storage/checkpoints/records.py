@@ -163,6 +163,8 @@ class TaskState(Record):
     """The tools that any worker's app has listed for the agent at work, since it took over or was resumed."""
     protected: tuple[tuple[str, ...], ...] = ()
     """The `protect` globs of each agent that has held the task."""
+    reviewers: tuple[str, ...] | None = None
+    """The agents with a `review` that have held the task."""
     notices: tuple[str, ...] = ()
     """What happened between two calls. The model reads it with its next result."""
     failed_checks: int = 0
@@ -267,68 +269,6 @@ class CallRecord(Record):
     """The sub-agent's task."""
 
 
-class PendingFrom(Record):
-    """The last `count` of the calls that were pending at an earlier step."""
-
-    step: int
-    count: int
-
-
-class Checkpoint(Record):
-    task: str
-    step: int
-    kind: StepKind
-    agent: str
-    """The agent that made this step."""
-    summary: str
-    messages: tuple[Message, ...] = ()
-    """What the step adds to the conversation. For a compaction, the whole new context."""
-    workspace: Snapshot = Snapshot()
-    home: Snapshot = Snapshot()
-    layers: dict[str, str] | None = None
-    """The small layers that this step added to its snapshots, by their hash. See `snapshots/embedded.py`."""
-    state: TaskState
-    pending_from: PendingFrom | None = None
-    """Only as stored, in place of a long `state.pending`. `TaskStore` puts the list back."""
-    sandbox: SandboxRecord | None = None
-    call: CallRecord | None = None
-    envelope: str | None = None
-    """The step's model request without its conversation, as JSON, if it differs from the one before."""
-    model: str | None = None
-    """The one that wrote this step's reply or notes."""
-    spent: Usage | None = None
-    """On model requests since the last checkpoint, unfinished ones included."""
-    run: str | None = None
-    """The workflow run that last started or resumed the task."""
-    at: datetime = Field(default_factory=now)
-
-    @property
-    def has_processes(self) -> bool:
-        """Whether background processes may be running in the task's sandbox."""
-        return bool(self.sandbox and self.sandbox.workspace_token and self.sandbox.processes_alive)
-
-    @property
-    def sandbox_generation(self) -> int:
-        """Names the next new sandbox. It changes only when a step uses one, so one can start early."""
-        return 1 + max(self.sandbox.step if self.sandbox else 0, self.state.resumed_at)
-
-
-class StoredCharges(Record):
-    """Model requests after a checkpoint that gave no checkpoint of their own."""
-
-    usage: Usage = Usage()
-    broken_replies: int = 0
-
-
-class CallStarted(Record):
-    """Says that a call with effects outside the workspace is about to start."""
-
-    owner: str
-    """Who alone may start it, unless it is idempotent."""
-    decision: Decided | None = None
-    """Kept here too, since the run may end before the call's checkpoint is written."""
-
-
 class CallResult(Record):
     """A call's outcome, on its way into a checkpoint."""
 
@@ -353,6 +293,89 @@ class CallResult(Record):
     """The name and the number of the event that ended a wait."""
     final: bool = False
     """The `after` hooks have run; do not run them again."""
+
+
+class Candidate(Record):
+    """Changed files that a person has yet to review. The checkpoint's `workspace` does not have them."""
+
+    step: int
+    """The step that last changed the paths under review."""
+    since: int
+    """The last step before the review."""
+    workspace: Snapshot
+    paths: tuple[str, ...]
+    """The changed paths that need the review."""
+    result: CallResult | None = None
+    """What the first pending call returned. None if background jobs made the change."""
+    wrote_outside: bool = False
+
+
+class PendingFrom(Record):
+    """The last `count` of the calls that were pending at an earlier step."""
+
+    step: int
+    count: int
+
+
+class Checkpoint(Record):
+    task: str
+    step: int
+    kind: StepKind
+    agent: str
+    """The agent that made this step."""
+    summary: str
+    messages: tuple[Message, ...] = ()
+    """What the step adds to the conversation. For a compaction, the whole new context."""
+    workspace: Snapshot = Snapshot()
+    home: Snapshot = Snapshot()
+    candidate: Candidate | None = None
+    layers: dict[str, str] | None = None
+    """The small layers that this step added to its snapshots, by their hash. See `snapshots/embedded.py`."""
+    state: TaskState
+    pending_from: PendingFrom | None = None
+    """Only as stored, in place of a long `state.pending`. `TaskStore` puts the list back."""
+    sandbox: SandboxRecord | None = None
+    call: CallRecord | None = None
+    envelope: str | None = None
+    """The step's model request without its conversation, as JSON, if it differs from the one before."""
+    model: str | None = None
+    """The one that wrote this step's reply or notes."""
+    spent: Usage | None = None
+    """On model requests since the last checkpoint, unfinished ones included."""
+    run: str | None = None
+    """The workflow run that last started or resumed the task."""
+    at: datetime = Field(default_factory=now)
+
+    @property
+    def has_processes(self) -> bool:
+        """Whether background processes may be running in the task's sandbox."""
+        return bool(self.sandbox and self.sandbox.workspace_token and self.sandbox.processes_alive)
+
+    @property
+    def newest_workspace(self) -> Snapshot:
+        """The files as the last step left them, whether or not a person has reviewed them."""
+        return self.candidate.workspace if self.candidate else self.workspace
+
+    @property
+    def sandbox_generation(self) -> int:
+        """Names the next new sandbox. It changes only when a step uses one, so one can start early."""
+        return 1 + max(self.sandbox.step if self.sandbox else 0, self.state.resumed_at)
+
+
+class StoredCharges(Record):
+    """Model requests after a checkpoint that gave no checkpoint of their own."""
+
+    usage: Usage = Usage()
+    broken_replies: int = 0
+
+
+class CallStarted(Record):
+    """Says that a call with effects outside the workspace is about to start."""
+
+    owner: str
+    """Who alone may start it, unless it is idempotent."""
+    decision: Decided | None = None
+    """Kept here too, since the run may end before the call's checkpoint is written."""
 
 
 class Incoming(Record):

@@ -99,6 +99,12 @@ class TaskStore:
     def call_started(self, call: str) -> CallStarted | None:
         return self.get(CallStarted, f"calls/{call}.mark")
 
+    def has_mark(self, call: str | None = None) -> bool:
+        """Whether that call, or by default any call, may have written outside the workspace."""
+        if call:
+            return self.call_started(call) is not None
+        return any(self.store.list(f"{self.prefix}calls/", limit=1))
+
     def add_call_started(self, call: str, call_started: CallStarted) -> CallStarted:
         return self.add(f"calls/{call}.mark", call_started)
 

@@ -6,8 +6,8 @@ from pydantic_core import from_json, to_json
 
 from outlast.core.contracts import Question, SandboxStatus, Status, WorkspaceRef
 from outlast.core.protocol import NextCall, StepResult
-from outlast.core.text import clip, digest
-from outlast.storage.checkpoints.records import Checkpoint, End, Pending, TaskState
+from outlast.core.text import clip, digest, preview
+from outlast.storage.checkpoints.records import Candidate, Checkpoint, End, Pending, TaskState
 
 MAX_SIDE_BY_SIDE = 16
 MAX_INLINE_RESULT_BYTES = 32_000
@@ -17,6 +17,11 @@ MAX_QUESTION_CHARACTERS = 4000
 def call_key(state: TaskState, pending: Pending) -> str:
     """Names one call of one task, through every retry and resume."""
     return f"{state.reply_step}.{'v' if pending.source == 'verify' else ''}{pending.index}"
+
+
+def review_key(state: TaskState, candidate: Candidate) -> str:
+    """A review stands in front of the reply's calls, as if it were one of them."""
+    return f"{state.reply_step}.r{candidate.step}"
 
 
 def side_by_side(state: TaskState) -> list[Pending]:
@@ -77,7 +82,11 @@ def result_at(checkpoint: Checkpoint) -> StepResult:
         warnings=list(state.warnings),
         failure=state.failure,
     )
-    if state.pending:
+    if candidate := checkpoint.candidate:
+        result.next, result.question = "tool", None
+        summary = preview(f"review: {', '.join(candidate.paths[:5])}")
+        result.call = NextCall(key=review_key(state, candidate), summary=summary, gated=True)
+    elif state.pending:
         call = state.pending[0]
         result.call = NextCall(
             key=call_key(state, call), summary=call.summary, in_sandbox=call.in_sandbox, gated=call.gated
