@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from outlast.cli import options, terminal
+from outlast.cli import options, terminal, workspace
 from outlast.cli.follow import exit_code, follow
 from outlast.cli.running import OptionGroup, Work
 from outlast.cli.stack import Services, connected
@@ -195,6 +195,9 @@ async def resume(
     ] = None,
     agent: options.AgentName = None,
     app: options.AppToServe = None,
+    sync: Annotated[
+        bool, Option("--sync", help="First merge in what you have changed in the directory.")
+    ] = False,
     watch: Annotated[bool, Option("--watch", help="Follow the task, as `run` does.")] = False,
     *,
     limit_options: options.LimitOptions,
@@ -206,8 +209,11 @@ async def resume(
     limits = limit_options.parse()
     with connected() as stack:
         client, before = stack.client, await stack.client.status(task)
-        if before.state == "completed" and not (message or media) and agent in (None, before.agent):
+        is_idle = before.state == "completed" and not (message or media) and agent in (None, before.agent)
+        if is_idle and not (sync and await client.unsynced(task)):
             raise OutlastError("task_ended", f"Task {task} is completed; give it a message to go on with")
+        if not sync:
+            await workspace.note_if_moved_on(client, task)
         if watch or app or (stack.server and not await stack.has_worker(task)):
             async with stack.working(app, task, agent):
                 project = client.settings.project
@@ -219,11 +225,12 @@ async def resume(
                     limits=limits,
                     agent=agent,
                     project=project,
+                    sync=sync,
                 )
                 await follow(stack, task, from_step=before.step + 1 if before.agent else 0)
         else:
             await client.resume(
-                task, message, media=media or [], message_id=message_id, limits=limits, agent=agent
+                task, message, media=media or [], message_id=message_id, limits=limits, agent=agent, sync=sync
             )
             if before.ended:
                 await _wait_until_begun(stack, task, after=before.step if before.agent else -1)

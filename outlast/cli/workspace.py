@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -109,10 +110,17 @@ async def apply(
     source: Annotated[
         str | None, Option("--from", metavar="FOLDER", help="The folder of the workspace to apply.")
     ] = None,
-    step: Annotated[int | None, Option(metavar="N", help="Up to this step. By default, the last.")] = None,
-    since: Annotated[
-        int | None, Option(metavar="N", help="From this step. By default, the last that was applied.")
+    step: Annotated[
+        int | None, Option(metavar="N", help="The files of this step. By default, the last.")
     ] = None,
+    since: Annotated[
+        int | None, Option(metavar="N", help="Only the changes after this step; 0 brings everything again.")
+    ] = None,
+    markers: Annotated[
+        bool, Option("--markers", help="Apply the rest, and write conflicts as markers.")
+    ] = False,
+    force: Annotated[bool, Option("--force", help="Also discard work that git has no copy of.")] = False,
+    undo: Annotated[bool, Option("--undo", help="Take the last apply back.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Merge a task's changes into your directory. On a conflict, it changes nothing and exits with 1."""
@@ -120,30 +128,70 @@ async def apply(
 
     try:
         applied = await new_client().apply(
-            task, directory, branch=branch, source=source, step=step, since=since
+            task,
+            directory,
+            branch=branch,
+            source=source,
+            step=step,
+            since=since,
+            markers=markers,
+            force=force,
+            undo=undo,
         )
     except ApplyConflict as error:
-        show(
-            err,
-            (line(("conflict  ", "red"), f"{_near(path)}: {why}") for path, why in error.conflicts.items()),
-        )
-        other_way = command("apply", task, *filter(None, [directory]), options=["--branch", "NAME"])
-        complain(f"Nothing was changed. Undo your changes to those files, or merge with git: {other_way}")
+        _show_conflicts(error.conflicts.items())
+        flags = ["--undo", "--markers"] if undo else ["--markers"]
+        with_markers = command("apply", task, *filter(None, [directory]), options=flags)
+        complain(f"Nothing was changed. To resolve them in your editor: {with_markers}")
+        if not (undo or directory):
+            with_sync = command("resume", task, "MESSAGE", options=["--sync"])
+            note(f"To let the agent resolve them: {with_sync}")
         raise typer.Exit(Exit.FAILED) from None
     if as_json:
         result_json(applied.model_dump())
     else:
         show(out, _applied_lines(applied))
-    if not (applied.files or applied.branches):
-        again = f" since step {applied.since}; --since 0 applies it all again" if applied.since else ""
-        note(f"Nothing new to apply{again}.", "dim")
-    if applied.builds_on:
-        warn(f"The task began with the files of {_few(applied.builds_on)}. Apply their changes too.")
-    if carried := [_near(path) for path in applied.carried]:
-        warn(f"The branch also has work that you had not committed, in {_few(carried)}.")
-    for paths, reason in ((applied.outside, "it lies elsewhere"), (applied.ignored, "git ignores it")):
-        if paths:
-            warn(f"Not applied, as {reason}: {_few(paths)}. `outlast files` has it.")
+    if not (applied.files or applied.branches or applied.conflicts or applied.withheld):
+        note("The files are as they were before the apply." if undo else "Nothing new to apply.", "dim")
+    for warning in applied_warnings(applied):
+        warn(warning)
+    if applied.conflicts:
+        _show_conflicts((conflict.path, conflict.reason) for conflict in applied.conflicts)
+        complain("The rest was applied. Resolve these conflicts yourself.")
+        raise typer.Exit(Exit.FAILED)
+
+
+def applied_warnings(applied: "Applied") -> Iterator[str]:
+    """Each way in which the directory or the branch differs from what was reviewed, but for conflicts."""
+    of_files = (
+        (applied.kept, "Kept your uncommitted work in {}, which the task dropped. --force discards it."),
+        (applied.again, "What an earlier apply brought was gone from {}, and has been applied again."),
+        (applied.gone, "What an earlier apply brought is gone from {}. --since 0 brings it again."),
+        (applied.marked, "The task left conflict markers in {}."),
+        (applied.carried, "The branch also has work that you had not committed, in {}."),
+    )
+    of_workspace = (
+        (applied.builds_on, "The task began with the files of {}. Apply their changes too."),
+        (applied.outside, "Not applied, as it lies elsewhere: {}. `outlast files` has it."),
+        (applied.ignored, "Not applied, as git ignores it: {}. `outlast files` has it."),
+        (applied.by_products, "Not applied, as a tool seems to have made it: {}. `outlast files` has it."),
+    )
+    yield from (text.format(", ".join(map(_near, paths))) for paths, text in of_files if paths)
+    yield from (text.format(_few(paths)) for paths, text in of_workspace if paths)
+    by_reason: dict[str, list[str]] = {}
+    for change in applied.withheld:
+        by_reason.setdefault(change.reason, []).append(_near(change.path))
+    yield from (f"Not applied: {_few(paths)}. {reason}." for reason, paths in by_reason.items())
+
+
+async def note_if_moved_on(client: "Client", task: str) -> None:
+    with suppress(OutlastError, OSError):  # A directory that cannot be read is no reason not to go on.
+        if paths := [_near(path) for path in await client.unsynced(task)]:
+            note(f"The task does not have your changes to {_few(paths)}. `resume --sync` sends them.")
+
+
+def _show_conflicts(conflicts: Iterable[tuple[Path, str]]) -> None:
+    show(err, (line(("conflict  ", "red"), f"{_near(path)}: {why}") for path, why in conflicts))
 
 
 async def summarise(client: "Client", task: str) -> None:
@@ -169,7 +217,8 @@ def _applied_lines(applied: "Applied") -> Iterator[Text]:
         yield line((f"{file.change:<9}", "dim"), _near(file.path))
     for branch in applied.branches:
         state = "is now at" if branch.moved else "has it all already, at"
-        yield line(f"The branch {branch.name} in {_near(branch.directory)} {state} {branch.commit[:12]}")
+        state = f"{state} {branch.commit[:12]}" if branch.commit else "is removed"
+        yield line(f"The branch {branch.name} in {_near(branch.directory)} {state}")
 
 
 def _near(path: Path) -> str:

@@ -14,6 +14,7 @@ from outlast.client.types import (
     Update,
 )
 from outlast.storage.checkpoints.actions import Action, Actor
+from outlast.storage.checkpoints.records import Incoming
 
 __all__ = [
     "Action",
@@ -21,6 +22,7 @@ __all__ = [
     "Applied",
     "ApplyConflict",
     "Client",
+    "Incoming",
     "LogEntry",
     "OpenApproval",
     "OpenQuestion",

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from outlast.client.apply import Applied, Applier, ApplyHistory
+from outlast.client.apply.sync import unsynced
+from outlast.client.apply.undo import undo_last
 from outlast.client.decisions import Decider
 from outlast.client.maintenance import GcReport, deleting
 from outlast.client.resume import Resumer
@@ -30,22 +32,41 @@ class Client(Resumer, Decider):
         source: str | None = None,
         step: int | None = None,
         since: int | None = None,
+        markers: bool = False,
+        force: bool = False,
+        undo: bool = False,
     ) -> Applied:
         """Merge the task's changes into the directories that were attached, or into `directory`.
 
-        It applies what is new since the last time, or since the step `since`. On a conflict it changes
-        nothing and raises `ApplyConflict`. With `branch`, it makes that branch and leaves the files alone.
+        It takes each from the files that it last had in common with the task, or from the step `since`. On a
+        conflict it changes nothing and raises `ApplyConflict`; `markers` writes conflict markers instead.
+        `force` also discards uncommitted work that the task dropped. `undo` takes the last apply back.
+        With `branch`, it makes that branch and leaves the files alone.
         `source` is the folder of the workspace that `directory` stands for, where that is not clear.
         """
         if directory == "":  # An unset shell variable must not stand for the current directory.
             raise OutlastError(BAD_INPUT, "The directory's name is empty")
-        if branch is not None and since is not None:
-            raise OutlastError(BAD_INPUT, "A branch has all of a task's changes, so it takes no `since`")
+        if branch is not None and (since is not None or markers or force):
+            raise OutlastError(
+                BAD_INPUT, "A branch merges nothing, so it takes no `since`, `markers` or `force`"
+            )
+        if undo and any(option is not None for option in (branch, source, step, since)):
+            raise OutlastError(
+                BAD_INPUT,
+                "`undo` takes back the whole of the last apply, so it takes no step, folder or branch",
+            )
         local = None if directory is None else Path(directory).expanduser().resolve()
 
         def apply() -> Applied:
-            applier = Applier(self._task_store(task), self.snapshots, self.settings.home, local, source, step)
-            return applier.merge(since) if branch is None else applier.branch(branch)
+            task_store, home = self._task_store(task), self.settings.home
+            if undo:
+                return undo_last(task_store, home, local, markers=markers, force=force)
+            applier = Applier(task_store, home, local, source, step)
+            return (
+                applier.merge(since, markers=markers, force=force)
+                if branch is None
+                else applier.branch(branch)
+            )
 
         return await asyncio.to_thread(apply)
 
@@ -55,6 +76,10 @@ class Client(Resumer, Decider):
         Raises `still_needed`, and removes nothing, while another task reads its steps or files.
         """
         return await deleting.delete(self, self._task_store(task).task)
+
+    async def unsynced(self, task: str) -> list[Path]:
+        """The files in the attached directories whose changes the task lacks. `sync` sends them."""
+        return await asyncio.to_thread(unsynced, self._task_store(task), self.settings.home)
 
     async def attached(self, task: str) -> dict[str, Path]:
         """Where `apply` puts the task's changes: local paths, by their path in the workspace."""

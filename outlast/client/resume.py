@@ -20,8 +20,9 @@ from outlast.core.protocol import PROTOCOL_MEMO
 from outlast.engine import signals
 from outlast.engine.requests import request_from_input
 from outlast.storage.checkpoints.actions import ActionLog
+from outlast.storage.checkpoints.child_ids import is_unmerged
 from outlast.storage.checkpoints.message_log import MessageLog
-from outlast.storage.checkpoints.records import Request
+from outlast.storage.checkpoints.records import Incoming, Request
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use
 from outlast.temporal import history, rpc
@@ -42,16 +43,19 @@ class Resumer(Launcher):
         by: By = None,
         message_id: str | None = None,
         project: str | None = None,
+        sync: bool = False,
+        merge: Sequence[Incoming] = (),
     ) -> None:
         """Let a paused task go on, or start an ended one again from its last checkpoint.
 
         With a message, calls that had not run when the task ended are not run: the model hears it first.
-        A completed task goes on only with a message or another agent.
+        A completed task goes on only with a message or another agent. `sync` and `merge` are as for `say`.
         """
         task_store, limits = self._task_store(task), limits or Limits()
         content = await message_content(message, media)
         if content:
             await was_sent(MessageLog(task_store), message_id, content)
+        content = await self._with_changes(task_store, content, sync, merge)
         # The task may end or start between two requests. With an id, the message can be sent both ways.
         say = await self._message(task_store, content, by, id=message_id or secrets.token_hex(8))
         while True:
@@ -60,11 +64,26 @@ class Resumer(Launcher):
                     raise OutlastError(
                         "still_running", f"Task {task} has not ended, so its limits and agent stand"
                     )
-                if await self._unpause(task_store, say if message or media else None, by):
+                has_content = message or media or (content and content.merge)
+                if await self._unpause(task_store, say if has_content else None, by):
                     return None
             else:
+                await self._refuse_if_lead_waits(task_store)
                 with suppress(WorkflowAlreadyStartedError):
                     return await self._start_again(task_store, say, agent, limits, project, by)
+
+    async def _refuse_if_lead_waits(self, task_store: TaskStore) -> None:
+        """A lead that is under way has noted how its child ended, and would merge nothing later than that."""
+        request = await asyncio.to_thread(task_store.request)
+        if not (request and request.parent):
+            return
+        lead = await asyncio.to_thread(TaskStore(self.store, request.parent).latest)
+        if lead and is_unmerged(lead, request.task) and rpc.is_open(await self._describe(request.parent)):
+            raise OutlastError(
+                "lead_waits",
+                f"Task {request.task} works for {request.parent}, which would not get any more of its work. "
+                f"Send the message to {request.parent}, or fork this task",
+            )
 
     async def _is_under_way(self, task: str) -> bool:
         """False once the task has ended. One that is about to is waited for."""

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from temporalio import client as temporalio
 
 from outlast.client import stored
+from outlast.client.apply.sync import store_changes
 from outlast.client.inputs import By, actor, checked, message_content, name_of
 from outlast.client.reader import TaskReader
 from outlast.core.contracts import Say, SentEvent, plain_json
@@ -19,7 +20,7 @@ from outlast.core.text import preview
 from outlast.engine import signals
 from outlast.storage.checkpoints.actions import ActionKind, ActionLog
 from outlast.storage.checkpoints.message_log import MessageLog
-from outlast.storage.checkpoints.records import StoredMessage
+from outlast.storage.checkpoints.records import Incoming, StoredMessage
 from outlast.storage.checkpoints.task_store import TaskStore, content_digest
 from outlast.temporal import rpc
 
@@ -28,6 +29,8 @@ logger = logging.getLogger(__name__)
 MAX_INLINE_MESSAGE = 1000
 MAX_SIGNAL_BYTES = 500_000
 RECORD_TIMEOUT_S = 5
+FILES_CHANGED = "I have changed some files."
+"""The message that carries changes which were sent with no text."""
 
 
 class Steering(TaskReader):
@@ -40,19 +43,24 @@ class Steering(TaskReader):
         by: By = None,
         id: str | None = None,
         reply_to: str | None = None,
+        sync: bool = False,
+        merge: Sequence[Incoming] = (),
     ) -> None:
         """The agent reads it before its next model call. If a question is open, this answers it.
 
         A message that is sent again with the same `id` is read once. With `reply_to`, it is refused if
-        that question is no longer open.
+        that question is no longer open. With `sync`, what has changed in the attached directories is merged
+        into the workspace first. `merge` does the same for changes that the caller has stored.
         """
         task_store, content = self._task_store(task), await message_content(text, media)
-        say = await self._message(
-            task_store, content, by, id=secrets.token_hex(8) if id is None else id, reply_to=reply_to
-        )
-        assert say and content
+        assert content
         if await was_sent(MessageLog(task_store), id, content):
             return
+        whole = await self._with_changes(task_store, content, sync, merge)
+        say = await self._message(
+            task_store, whole, by, id=secrets.token_hex(8) if id is None else id, reply_to=reply_to
+        )
+        assert say
         if await self._say(task_store, say, by):
             await was_sent(MessageLog(task_store), id, content)  # Another sender may have taken the id.
 
@@ -97,20 +105,30 @@ class Steering(TaskReader):
         await record(task_store, "answer" if question else "message", by, f"say/{say.id}")
         return await self._send(task_store, run, "say", say)
 
+    async def _with_changes(
+        self, task_store: TaskStore, content: StoredMessage | None, sync: bool, merge: Sequence[Incoming]
+    ) -> StoredMessage | None:
+        if sync:
+            merge = [
+                *merge,
+                *await asyncio.to_thread(store_changes, task_store, self.snapshots, self.settings.home),
+            ]
+        return (content or StoredMessage(text=FILES_CHANGED)).but(merge=tuple(merge)) if merge else content
+
     async def _message(
         self, task_store: TaskStore, content: StoredMessage | None, by: By, **ids: str | None
     ) -> Say | None:
-        """A long text, or one with media, goes to the store, so that workflow history stays small."""
+        """A long text, or one with media or changes, goes to the store, so that history stays small."""
         if content is None:
             return None
         say = checked(Say, text=content.text, by=name_of(by), **ids)
-        if len(say.text) <= MAX_INLINE_MESSAGE and not content.media:
+        if len(say.text) <= MAX_INLINE_MESSAGE and not (content.media or content.merge):
             return say
         description = await self._describe(task_store.task)
         if description and not await asyncio.to_thread(task_store.request):
             if (await rpc.published_status(description)).agent:
                 raise stored.wrong_store(task_store)
-            if content.media or len(say.text.encode()) > MAX_SIGNAL_BYTES:
+            if content.media or content.merge or len(say.text.encode()) > MAX_SIGNAL_BYTES:
                 message = f"{stored.wrong_store(task_store)}, or wait until a worker has begun the task"
                 raise OutlastError(WRONG_STORE, message)
             return say

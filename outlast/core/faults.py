@@ -28,6 +28,8 @@ FaultPoint = Literal[
     "checkpoint.written",
     "end.before_write",
     "end.written",
+    "apply.moved_away",
+    "apply.written",
 ]
 
 

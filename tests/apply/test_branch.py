@@ -9,6 +9,11 @@ from tests.support.checkouts import repository, sh, write_tree
 FIX = "sed -i '1s/.*/one/' a.txt"
 
 
+@pytest.fixture(autouse=True)
+def identity(user):
+    (user / ".gitconfig").write_text("[user]\nname = Pat\nemail = pat@example.com\n")
+
+
 def log(repo, branch="fix"):
     return sh(repo, f"git fsck >&2; git log --format='%an: %s' --name-only main..{branch}").split("\n")
 
@@ -21,7 +26,7 @@ def working_state(repo):
 async def test_the_branch_has_the_agents_commits_and_then_the_rest(start, repo, tmp_path):
     sh(repo, "sed -i '$s/.*/mine/' src/b.txt; touch untracked staged; git add staged")
     task = start(repo).does(
-        f"""git switch -qc topic; {FIX}; git commit -qm 'Fix it' a.txt; git rev-parse HEAD > {tmp_path}/commit
+        f"""git switch -qc topic; {FIX}; git commit -qm 'Fix it' a.txt
         git gc -q; sed -i '1s/.*/one/' src/b.txt; ln -s a.txt link; rm kept.log; touch debug.log
         mkdir .git/hooks; echo 'touch {tmp_path}/ran' > .git/hooks/reference-transaction
         chmod +x .git/hooks/*
@@ -36,16 +41,17 @@ async def test_the_branch_has_the_agents_commits_and_then_the_rest(start, repo, 
     assert applied.carried == []
     assert (branch.directory, branch.commit, branch.moved) == (repo, sh(repo, "git rev-parse fix"), True)
     assert log(repo) == [
-        "Outlast: Fix the bug",
+        "Pat: Fix the bug",
         "",
         "kept.log",
         "link",
         "src/b.txt",
-        "Agent: Fix it",
+        "Pat: Fix it",
         "",
         "a.txt",
     ]
-    assert sh(repo, "git rev-parse fix~") == (tmp_path / "commit").read_text().strip()
+    signed = sh(repo, "git log --format='%ae %ce %(trailers:key=Outlast-Task,separator=)' main..fix")
+    assert signed.split("\n") == [f"pat@example.com pat@example.com Outlast-Task: {task.id}"] * 2
     assert sh(repo, "git show fix:src/b.txt") == LINES.replace("line 1\n", "one\n").strip()
     assert working_state(repo) == before
     assert not (tmp_path / "ran").exists()
@@ -63,9 +69,9 @@ async def test_a_follow_up_moves_the_branch_unless_the_user_has(start, repo):
     task = start(repo).does(FIX)
     await task.apply(branch="fix")
     await task.does("touch second").apply(branch="fix")
-    assert log(repo) == ["Outlast: Fix the bug", "", "second", "Outlast: Fix the bug", "", "a.txt"]
+    assert log(repo) == ["Pat: Fix the bug", "", "second", "Pat: Fix the bug", "", "a.txt"]
     await task.does("git add -A; git commit -qm Both").apply(branch="fix")
-    assert log(repo) == ["Agent: Both", "", "a.txt", "second"]
+    assert log(repo) == ["Pat: Both", "", "a.txt", "second"]
 
     await task.does("git reset -q --hard HEAD~").apply(branch="fix")
     assert sh(repo, "git log main..fix") == ""
@@ -77,19 +83,19 @@ async def test_a_follow_up_moves_the_branch_unless_the_user_has(start, repo):
     with pytest.raises(OutlastError, match="has commits that the task lacks"):
         await task.apply(branch="fix")
     await task.fork(1).does("touch other").apply(branch="forked")
-    assert log(repo, "forked") == ["Outlast: Fix the bug", "", "a.txt", "other"]
+    assert log(repo, "forked") == ["Pat: Fix the bug", "", "a.txt", "other"]
 
 
 async def test_a_branch_that_the_agent_left_is_found(start, repo):
     commit = "git switch -qc {0}; touch {0}; git add {0}; git commit -qm {0}; git switch -q main"
     task = start(repo).does(commit.format("one"))
     await task.apply(branch="fix")
-    assert log(repo) == ["Agent: one", "", "one"]
+    assert log(repo) == ["Pat: one", "", "one"]
     task.does(commit.format("two"))
     with pytest.raises(OutlastError, match="one, two"):
         await task.apply(branch="other")
     await task.apply(branch="two")
-    assert log(repo, "two") == ["Agent: two", "", "two"]
+    assert log(repo, "two") == ["Pat: two", "", "two"]
 
 
 @pytest.mark.acceptance
@@ -124,7 +130,7 @@ async def test_a_repository_with_no_commit_and_a_shallow_clone_of_the_agents(sta
     with pytest.raises(OutlastError, match="lacks the commit"):
         await task.apply(new, branch="other", source="repo")
     await task.apply(repo, branch="fix")
-    assert log(repo) == ["Agent: Fix", "", "a.txt"]
+    assert log(repo) == ["Pat: Fix", "", "a.txt"]
 
 
 async def test_a_folders_commits_become_commits_of_the_whole(start, tmp_path):
@@ -133,22 +139,22 @@ async def test_a_folders_commits_become_commits_of_the_whole(start, tmp_path):
     sh(big, "git commit -qm later --allow-empty")
     await task.apply(branch="fix")
     assert log(big) == [
-        "Outlast: Fix the bug",
+        "Pat: Fix the bug",
         "",
         "services/api/new",
-        "Agent: Fix",
+        "Pat: Fix",
         "",
         "services/api/a.txt",
     ]
     await task.does("git add -A; git commit -qm New", "api").apply(branch="fix")
-    assert log(big)[::3] == ["Agent: New", "Agent: Fix"]
+    assert log(big)[::3] == ["Pat: New", "Pat: Fix"]
 
 
 async def test_folders_of_one_repository_share_a_branch(start, tmp_path):
     big = repository(tmp_path / "big", {"api/a.txt": LINES, "web/a.txt": LINES})
     task = start(big / "api", big / "web").does(f"{FIX}; cd ../web; {FIX}; git commit -qam Fix", "api")
     await task.apply(branch="fix")
-    assert log(big) == ["Agent: Fix", "", "web/a.txt", "Outlast: Fix the bug", "", "api/a.txt"]
+    assert log(big) == ["Pat: Fix", "", "web/a.txt", "Pat: Fix the bug", "", "api/a.txt"]
     assert not (await task.apply(branch="fix")).branches[0].moved
 
 
@@ -157,7 +163,7 @@ async def test_a_submodule_gets_a_branch_too(start, repo, tmp_path):
     sh(repo, "git submodule -q add ../library vendor; git commit -qm vendor")
     task = start(repo).does(f"cd vendor; {FIX}; git commit -qam Fix")
     assert len((await task.apply(branch="fix")).branches) == 2
-    assert log(repo / "vendor") == ["Agent: Fix", "", "a.txt"]
+    assert log(repo / "vendor") == ["Pat: Fix", "", "a.txt"]
     assert sh(repo, "git rev-parse fix:vendor") == sh(repo / "vendor", "git rev-parse fix")
     assert await task.applied() == {"a.txt": "modified"}
 
@@ -196,3 +202,43 @@ async def test_what_can_have_no_branch_is_refused(start, repo, tmp_path):
     with pytest.raises(OutlastError, match="not a git checkout"):
         await start(write_tree(tmp_path / "plain", {"a.txt": LINES})).does(FIX, "plain").apply(branch="fix")
     assert (await start(repo).does("git status").apply(branch="fix")).branches == []
+
+
+async def test_a_scaffold_with_its_own_repository_comes_as_files(start, repo):
+    scaffold = "git init -q app; cd app; echo 1 > main.py; git add .; git commit -qm scaffold; cd .."
+    await (
+        start(repo).does(f"{scaffold}; {FIX}; git add -A 2>/dev/null; git commit -qm Add").apply(branch="fix")
+    )
+    assert log(repo) == ["Pat: Fix the bug", "", "app/main.py", "Pat: Add", "", "a.txt"]
+    assert "160000" not in sh(repo, "git log --raw fix")
+
+
+async def test_a_rebase_that_the_agent_finished_goes_to_a_branch(start, repo):
+    sh(
+        repo,
+        """git switch -qc topic; sed -i '1s/.*/topic/' a.txt; git commit -qam one
+        echo later > later; git add later; git commit -qm two
+        git switch -q main; sed -i '1s/.*/main/' a.txt; git commit -qam other; git switch -q topic
+        git rebase main >/dev/null 2>&1 || true""",
+    )
+    task = start(repo).does(
+        "git checkout -q --theirs a.txt; git add a.txt; GIT_EDITOR=true git rebase --continue"
+    )
+    before = contents(repo)
+    with pytest.raises(OutlastError, match=r"rebase is under way.*--branch"):
+        await task.apply()
+    assert contents(repo) == before
+    await task.apply(branch="fix")
+    assert log(repo) == ["Test: two", "", "later", "Test: one", "", "a.txt"]
+
+
+async def test_undo_takes_a_branch_back(start, repo):
+    task = start(repo).does(FIX)
+    await task.apply(branch="fix")
+    first = sh(repo, "git rev-parse fix")
+    await task.does("touch second").apply(branch="fix")
+    await task.apply(undo=True)
+    assert sh(repo, "git rev-parse fix") == first
+    await task.apply(branch="other")
+    await task.apply(undo=True)
+    assert sh(repo, "git branch --list other") == ""

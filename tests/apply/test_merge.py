@@ -14,6 +14,7 @@ from tests.support.checkouts import repository, sh, write_tree
 
 async def test_every_kind_of_change_arrives_and_the_users_own_stay(start, repo):
     write_tree(repo, {"to-dir": "", "to-file/x": "", "old/only": "", "moved.txt": LINES * 2, ".env": "mine"})
+    sh(repo, "git add .; git commit -qm second")
     task = start(repo).does(
         r"""sed -i 's/line 2$/two/' a.txt moved.txt; chmod +x src/b.txt; echo 2 > kept.log
         printf '\0\377' > "$(printf 'odd\n\377 name')"; head -c 9000000 /dev/zero > large; ln -s a.txt link
@@ -56,17 +57,15 @@ async def test_every_kind_of_change_arrives_and_the_users_own_stay(start, repo):
     ("theirs", "ours", "path", "why"),
     [
         ("sed -i 1d a.txt", "sed -i '1s/$/!/' a.txt", "a.txt", "the changes overlap"),
-        ("rm a.txt", "echo more >> a.txt", "a.txt", "the task removed it"),
-        ("echo more >> a.txt", "rm a.txt", "a.txt", "you removed"),
-        ("echo more >> a.txt", "rm a.txt; mv src/b.txt b.txt", "a.txt", "you removed"),
-        ("echo more >> a.txt", "mv a.txt ignored.log", "a.txt", "you removed"),
-        ("mv a.txt theirs.txt", "mv a.txt ours.txt", "a.txt", "you moved it to ours.txt"),
-        ("echo 1 > new", "echo 2 > new", "new", "both made it"),
-        (r"printf '\0' >> a.txt", "sed -i 1d a.txt", "a.txt", "it is binary"),
+        ("rm a.txt", "echo more >> a.txt", "a.txt", "deleted in task and modified in yours"),
+        ("echo more >> a.txt", "rm a.txt", "a.txt", "deleted in yours"),
+        ("echo more >> a.txt", "mv a.txt ignored.log", "a.txt", "deleted in yours"),
+        ("mv a.txt theirs.txt", "mv a.txt ours.txt", "a.txt", "renamed to repo/ours.txt in yours"),
+        ("echo 1 > new", "echo 2 > new", "new", "Both sides added it"),
+        (r"printf '\0' >> a.txt", "sed -i 1d a.txt", "a.txt", "no lines to merge"),
         ("mkdir new; touch new/x", "touch new", "new/x", "a directory in the task"),
         ("rm -r src; touch src", "touch src/mine.log", "src", "a directory here"),
         ("mkdir new; touch new/x", "ln -s ../user new", "new/x", "a symlink here"),
-        ("mkdir -p m/hooks; touch m/hooks/x", "git init -q --bare m", "m/hooks/x", "its own data"),
     ],
 )
 async def test_a_conflict_is_named_and_changes_nothing(start, repo, user, theirs, ours, path, why):
@@ -99,37 +98,40 @@ async def test_a_change_follows_a_file_that_the_user_moved(start, repo, is_check
 
 async def test_a_failure_half_way_is_undone(start, repo, monkeypatch):
     task = start(repo).does("rm -r src; echo new > a.txt; mkdir -p b/c; touch b/c/d z")
-    before, replace = contents(repo), Path.replace
+    before, link = contents(repo), os.link
 
-    def fill_the_disk(draft, path):
-        if path.name == "z":
+    def fill_the_disk(draft, path, **options):
+        if path == repo / "z":
+            no_space(draft, path)
+        link(draft, path, **options)
+
+    def no_space(draft, path, rename=Path.rename):
+        if path == repo / "z":
             raise OSError(28, "No space left on device", str(path))
-        replace(draft, path)
+        rename(draft, path)
 
-    with monkeypatch.context() as patch, pytest.raises(OutlastError, match=r"Nothing was changed.*No space"):
-        patch.setattr(Path, "replace", fill_the_disk)
+    with monkeypatch.context() as patch, pytest.raises(OutlastError, match=r"taken back.*No space"):
+        patch.setattr(os, "link", fill_the_disk)
+        patch.setattr(Path, "rename", no_space)
         await task.apply()
     assert contents(repo) == before
     assert len(await task.applied()) == 4
 
 
-async def test_only_what_is_new_is_applied_also_from_a_fork(start, repo):
+async def test_only_what_is_new_is_applied(start, repo):
     task = start(repo).does("sed -i '1s/.*/one/' a.txt; touch extra; echo hidden > late.log")
     assert await task.applied() == {"a.txt": "modified", "extra": "added"}
     (repo / "extra").unlink()
     again = await task.apply()
-    assert (again.files, again.since) == ([], 1)
+    assert (again.files, again.since, again.gone) == ([], 1, [repo / "extra"])
 
     task.does("sed -i '1s/.*/uno/' a.txt; echo '!late.log' >> .gitignore")
     assert await task.applied() == {"a.txt": "modified", ".gitignore": "modified", "late.log": "added"}
-    fork = task.fork(1).does("sed -i '20s/.*/twenty/' a.txt")
-    assert await fork.applied() == {"a.txt": "merged"}
-    assert sh(repo, "sed -n '1p;$p' a.txt") == "uno\ntwenty"
-    assert await task.applied(step=1) == await fork.applied() == {}
 
 
 async def test_nothing_from_a_sandbox_lands_in_git_or_outside(start, repo, user):
     (repo / "door").symlink_to(user)
+    sh(repo, "git add door; git commit -qm door")
     before = contents(repo / ".git")
     task = start(repo).does(
         r"""for git in .git .GIT 'src/.git' '.git ' git~1 "$(printf '.g\342\200\214it')"; do

@@ -5,7 +5,7 @@ import threading
 import pytest
 from pydantic import BaseModel
 
-from outlast import File, Manifest, Sandbox
+from outlast import File, Manifest, OutlastError, Sandbox
 from outlast.testing import call, error, say
 from tests.support.web_server import WebServer
 from tests.teams.support import by_prompt, delegating, files_of, member, states, write
@@ -101,20 +101,64 @@ async def test_a_call_between_two_delegations_is_seen_by_the_later_one(deploymen
     assert await files_of(deployment.client, status.children[1].id) == {"first": "1", "between": "b"}
 
 
-async def test_a_child_that_is_resumed_before_its_merge_gives_what_it_had_completed(deployment):
-    later = [write("a", "finished"), "Finished.", write("a", "half") + call("ask_user", question="More?")]
-    deployment.script(by_prompt(lead=[delegating("slow", "quick")], slow=[call("ship")], quick=later))
+async def test_a_child_cannot_be_resumed_while_its_lead_waits(deployment):
+    quick = [write("a", "finished"), "Finished.", "Again."]
+    deployment.script(by_prompt(lead=[delegating("slow", "quick")], slow=[call("ship")], quick=quick))
     await deployment.serve(member())
     client = deployment.client
     task = await client.start("lead")
     status = await deployment.until(task, lambda s: s.approvals and states(s) == ["waiting", "completed"])
-    await client.resume(status.children[1].id, "Change it.")
-    await deployment.until(status.children[1].id, lambda status: status.question)
+    child = status.children[1].id
+    with pytest.raises(OutlastError, match=f"works for {task}, which would not get"):
+        await client.resume(child, "Change it.")
 
     await client.approve(task, status.approvals[0].id)
 
     assert (await client.wait(task)).result == "Finished.\n\nIt changed: a"
-    assert await files_of(client, task) == {"a": "finished"}
+    await client.resume(child, "Explain it.")
+    assert (await client.wait(child)).result == "Again."
+
+
+async def test_two_workspaces_that_share_two_ancestors_merge_as_in_git(deployment):
+    a_only, b_only = LINES.replace("line 1", "a"), LINES.replace("line 9", "b")
+    script = {"a": [write("f.txt", a_only)], "b": [write("f.txt", b_only)], "x": [write("f.txt", a_only)]}
+    deployment.script(by_prompt(root=[], y=[write("y", "y")], **script))
+    await deployment.serve(member())
+
+    async def run(prompt, **options):
+        return {"task": (await deployment.client.run(prompt, **options)).id}
+
+    root = await run("root", manifest=START)
+    both = [await run("a", workspace=root), await run("b", workspace=root)]
+    x, y = await run("x", workspace=both), await run("y", workspace=both)
+    for pair in ([x, y], [y, x]):
+        merged = await run("", workspace=pair)
+        assert await files_of(deployment.client, merged["task"]) == {"f.txt": a_only, "y": "y"}
+
+
+@pytest.mark.acceptance
+async def test_a_merge_leaves_the_leads_database_alone_and_names_what_a_job_has_open(deployment):
+    start = """echo 'app.db*' > .gitignore; python3 >/dev/null 2>&1 <<END &
+import sqlite3, time
+db, log = sqlite3.connect("app.db", isolation_level=None), open("f.txt", "a")
+db.executescript("pragma journal_mode=wal; create table t (n)")
+while open("/tmp/up", "w") and db.execute("insert into t values (1)"):
+    time.sleep(0.05)
+END
+until [ -e /tmp/up ]; do sleep 0.1; done"""
+    count = """python3 -c 'import sqlite3; print(*sqlite3.connect("app.db").execute("select * from t"))'"""
+    inodes = "stat -c %i app.db app.db-wal"
+    lead = [call("shell", command=f"{start}; {inodes}"), delegating("read"), call("shell", command=inodes)]
+    deployment.configure(release_after_s=600)
+    deployment.script(by_prompt(lead=lead, read=[call("shell", command=f"{count}; sed -i 1d f.txt")]))
+    await deployment.serve(member(sandbox_tools=True))
+
+    status = await deployment.client.run("lead", manifest=START)
+
+    before, merged, after = (result.text for result in await deployment.results(status.id))
+    assert before.split()[:2] == after.split()[:2]
+    assert "These ignored files stay as they are" in merged
+    assert "so restart it and check what it wrote: f.txt" in merged
 
 
 @pytest.mark.acceptance

@@ -1,6 +1,6 @@
 """One use of `apply`: finds the task's changes, and takes them to the directories that they belong in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
@@ -8,40 +8,44 @@ from tempfile import TemporaryDirectory, mkdtemp
 from outlast.client import stored
 from outlast.client.apply.branch import Branch, BranchTip, refused
 from outlast.client.apply.builder import CommitBuilder
+from outlast.client.apply.checkouts import REBASE_STATE, PersonsCheckout
 from outlast.client.apply.commits import Description
-from outlast.client.apply.edits import make_edits
+from outlast.client.apply.course import Course
+from outlast.client.apply.disk import Disk
+from outlast.client.apply.hazards import has_new_markers
 from outlast.client.apply.history import ApplyHistory
-from outlast.client.apply.merge import DirectoryMerge, TaskChange
-from outlast.client.apply.results import Applied, AppliedBranch, AppliedFile, ApplyConflict
-from outlast.client.apply.targets import ApplyTarget, find_targets, share_out
-from outlast.client.changes import changes_between, file_at, same_file
+from outlast.client.apply.ledger import Journal, Ledger, MovedBranch
+from outlast.client.apply.plan import Plan
+from outlast.client.apply.results import Applied, AppliedBranch, ApplyConflict, Difference
+from outlast.client.apply.targets import ApplyTarget, find_targets, owner, require_directory, share_out
+from outlast.client.apply.undo import applied_file, explained, make_edits, mend
+from outlast.client.changes import file_at
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
 from outlast.manifests.git.command import GitCommand
 from outlast.manifests.local import own_directories
-from outlast.manifests.paths import normalize, parents, shown
+from outlast.manifests.paths import join, normalize, parents, shown
 from outlast.storage.checkpoints.task_store import TaskStore
-from outlast.storage.snapshots import Snapshots
 from outlast.storage.snapshots.git import in_git
+from outlast.storage.snapshots.merge.versions import Version
 
 
 class Applier:
     def __init__(
         self,
         task_store: TaskStore,
-        snapshots: Snapshots,
         home: Path,
         directory: Path | None = None,
         source: str | None = None,
         step: int | None = None,
     ) -> None:
-        self._task_store, self._snapshots, self._history = task_store, snapshots, ApplyHistory(home)
+        self._task_store, self._history = task_store, ApplyHistory(home)
         self._last = stored.checkpoint_at(task_store, step)
-        self._start = task_store.at(0).workspace
-        self._changes = changes_between(snapshots, self._start, self._last.workspace)
+        self._ledger = Ledger(task_store, self._history)
+        self._changes = self._ledger.changes(self._ledger.start, self._last.workspace)
 
         if directory:
-            _require_directory(directory)
+            require_directory(directory)
         at = None if source is None else normalize(source)
         if at and directory and not self._changes.after.is_directory(at):
             raise OutlastError("unknown_file", f"The workspace has no directory {shown(at)}")
@@ -49,25 +53,37 @@ class Applier:
         changed = self._changes.work or self._changes.ignored
         self._targets = find_targets(self._changes.before, changed, sources, directory, at)
         for target in self._targets:
-            _require_directory(target.root)
+            require_directory(target.root)
 
-    def merge(self, since: int | None = None) -> Applied:
-        """By default, each directory gets what is new since it was last applied to."""
-        task_store, step = self._task_store, self._last.step
-        had = {target: self._history.applied_step(task_store, step, target) for target in self._targets}
-        bases = had if since is None else dict.fromkeys(had, since)
-        with _os_errors_explained():
-            merges = [self._plan(target, base) for target, base in bases.items()]
-            if conflicts := {path: why for merge in merges for path, why in merge.conflicts.items()}:
-                raise ApplyConflict(dict(sorted(conflicts.items())))
-            edits = sorted((edit for merge in merges for edit in merge.edits), key=lambda edit: edit.path)
-            make_edits(edits)
-        for target in self._targets:
-            self._history.remember_applied(task_store, step, target)
+    def merge(self, since: int | None = None, *, markers: bool = False, force: bool = False) -> Applied:
+        """Takes each directory from its sync point, or from the step `since`, to the task's files."""
+        ledger, last = self._ledger, self._last
+        first = None if since is None else stored.checkpoint_at(self._task_store, since)
+        if not force:
+            self._refuse_if_rebased()
+        with _os_errors_explained(), ledger.locked():
+            mend(ledger)
+            disk = Disk([target.root for target in self._targets], own_directories(self._task_store.store))
+            courses = [Course(ledger, disk, target, last, first, force) for target in self._targets]
+            plan = Plan(ledger, disk, courses, force=force)
+            if plan.conflicts and not markers:
+                raise ApplyConflict({plan.place(path): why for path, why in sorted(plan.conflicts.items())})
+            files = [applied_file(edit, disk) for edit in plan.edits]
+            make_edits(ledger, disk, plan.edits, plan.points(), last.step)
+        kept = {*plan.kept, *(path for course in courses for path in course.kept if not files)}
         return Applied(
-            step=step,
-            since=max(bases.values()),
-            files=[AppliedFile(path=edit.path, change=edit.change) for edit in edits],
+            step=last.step,
+            since=max(course.point.step for course in courses) if since is None else since,
+            files=files,
+            conflicts=_differences({plan.place(path): why for path, why in plan.conflicts.items()}),
+            withheld=_differences({plan.place(path): why for path, why in plan.withheld.items()}),
+            kept=sorted(map(plan.place, kept)),
+            gone=sorted(plan.place(path) for course in courses for path in course.gone),
+            again=sorted(
+                {plan.place(path) for course in courses for path in course.again} & {f.path for f in files}
+            ),
+            marked=sorted(map(plan.place, plan.marked)),
+            by_products=self._by_products(),
             outside=share_out(self._targets, self._changes.work).get(None, []),
             ignored=self._attached_but_ignored(),
             builds_on=self._builds_on(),
@@ -77,13 +93,13 @@ class Applier:
         """A branch in each repository that the task changed, submodules included."""
         request = self._task_store.request()
         assert request, "A task with a checkpoint has a request"
-        message = f"{preview(request.prompt, 72)}\n\nLeft uncommitted by task {request.task}."
+        message = f"{preview(request.prompt, 72)}\n\nThe agent left this uncommitted."
         rest, repositories = Description(message, self._last.at), self._changed_repositories()
         shares = share_out(repositories, self._changes.work)
 
         branches: dict[Path, Branch] = {}
         tips: dict[Path, BranchTip] = {}
-        carried: list[Path] = []
+        carried, withheld = self._synced_files(), dict[Path, str]()
         with _os_errors_explained(), TemporaryDirectory(prefix="outlast-apply-") as scratch:
             # A submodule comes first, since the repository around it names its new commit.
             for target in sorted(repositories, key=lambda target: (-len(target.at), target.at)):
@@ -91,40 +107,85 @@ class Applier:
                 branch = branches[top] = Branch(
                     GitCommand(top), name, self._history.branch(request, top, name)
                 )
-                builder = CommitBuilder(self._changes, target, branch, Path(mkdtemp(dir=scratch)))
+                builder = CommitBuilder(
+                    self._changes, target, branch, request.task, Path(mkdtemp(dir=scratch))
+                )
                 commits = {directory: tip.commit for directory, tip in tips.items()}
                 base = commits.get(top) or builder.base()  # Folders of one repository share its branch.
                 if tip := builder.build(base, shares.get(target, []), commits, rest):
                     tips[top] = tip
                     carried += builder.carried
+                withheld |= builder.withheld
 
         destinations = {top: branches[top].destination(tip.commit) for top, tip in tips.items()}
-        made = []
-        for top, commit in destinations.items():
-            branches[top].move(commit)
-            self._history.remember_branch(request, top, name, tips[top])
-            made.append(
-                AppliedBranch(directory=top, name=name, commit=commit, moved=commit != branches[top].old)
-            )
+        journal = Journal(step=self._last.step)
+        with _os_errors_explained(), self._ledger.locked():
+            for top, commit in destinations.items():
+                branch = branches[top]
+                branch.move(commit)
+                self._history.remember_branch(request, top, name, tips[top])
+                if commit != branch.old:
+                    journal.branches.append(
+                        MovedBranch(
+                            directory=str(top),
+                            name=name,
+                            task=request.task,
+                            old=branch.old,
+                            new=commit,
+                            left_at=branch.left_at,
+                        )
+                    )
+                    self._ledger.state.last = journal
+                    self._ledger.save()
         return Applied(
             step=self._last.step,
-            branches=made,
-            carried=carried,
+            branches=[
+                AppliedBranch(directory=top, name=name, commit=commit, moved=commit != branches[top].old)
+                for top, commit in destinations.items()
+            ],
+            carried=sorted(set(carried)),
+            withheld=_differences(withheld),
+            marked=[
+                holder.place(path)
+                for path in self._changes.work
+                if (holder := owner(self._targets, path))
+                and has_new_markers(
+                    Version.at(self._changes.before, path), Version.at(self._changes.after, path)
+                )
+            ],
+            by_products=self._by_products(),
             outside=shares.get(None, []),
             builds_on=self._builds_on(),
         )
 
-    def _plan(self, target: ApplyTarget, since: int) -> DirectoryMerge:
-        """A path's base is what the user had got of it by that step, which for an ignored one is nothing."""
-        start, end = self._changes.before, self._changes.after
-        then = stored.checkpoint_at(self._task_store, since).workspace
-        had = changes_between(self._snapshots, self._start, then)
-        bases = {path: file_at(start, path) for path in self._changes.work}
-        bases |= {path: file_at(had.after, path) for path in had.work}
-        own = share_out(self._targets, sorted(bases)).get(target, [])
-        changes = {path: TaskChange(bases[path], file_at(end, path)) for path in own}
-        new = {path: change for path, change in changes.items() if not same_file(end, *change)}
-        return DirectoryMerge(start, end, target, new, own_directories(self._task_store.store))
+    def _refuse_if_rebased(self) -> None:
+        """The task's files then have the edits of commits that the person's rebase has yet to pick."""
+        before, after = self._changes.before, self._changes.after
+        for target in self._targets:
+            states = [join(target.at, f".git/{name}") for name in REBASE_STATE]
+            progress = [f"{state}/{name}" for state in states for name in ("msgnum", "next")]
+            went_on = any(before.read(path) not in (b"", after.read(path)) for path in progress)
+            if went_on and PersonsCheckout(target.root).is_rebasing():
+                raise OutlastError(
+                    "rebase_under_way",
+                    f"A rebase is under way in {shown(target.root)}, and the task went on with it. "
+                    "Take its commits with --branch NAME, or its files as they are with --force",
+                )
+
+    def _synced_files(self) -> list[Path]:
+        """Where the task has changes of the person's from a sync, which a branch cannot tell from its own."""
+        ledger, work, found = self._ledger, set(self._changes.work), list[Path]()
+        for target in self._targets:
+            point = ledger.point(target)
+            for sent in point.sent[: (self._last.state.synced or {}).get(point.source, 0)]:
+                found += map(target.place, work.intersection(ledger.changes(sent.base, sent.files).work))
+        return found
+
+    def _by_products(self) -> list[str]:
+        """Python's caches are never wanted, so they are not named."""
+        return sorted(
+            path for path in self._changes.by_products if not path.endswith(("__pycache__", "_cache"))
+        )
 
     def _builds_on(self) -> list[str]:
         request = TaskStore(self._task_store.store, self._task_store.at(0).task).request()
@@ -146,9 +207,8 @@ class Applier:
         return found
 
 
-def _require_directory(path: Path) -> None:
-    if not path.is_dir():
-        raise OutlastError("no_directory", f"There is no directory {shown(path)} to apply to")
+def _differences(reasons: Mapping[Path, str]) -> list[Difference]:
+    return [Difference(path=path, reason=reason) for path, reason in sorted(reasons.items())]
 
 
 def _top_of(directory: Path) -> Path:
@@ -165,5 +225,4 @@ def _os_errors_explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        where = f"{shown(error.filename2 or error.filename)}: " if error.filename else ""
-        raise OutlastError("apply_failed", f"Nothing was changed. {where}{error.strerror}") from error
+        raise OutlastError("apply_failed", f"Nothing was changed. {explained(error)}") from error

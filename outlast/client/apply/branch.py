@@ -29,13 +29,18 @@ class Branch:
             return self.old
         if self.old and not is_ours and not self._contains(commit, self.old):
             raise refused(f"The branch {shown(self.name)} has commits that the task lacks. Choose a new name")
-        if f"branch {self.ref}" in self.git.text("worktree", "list", "--porcelain").splitlines():
-            raise refused(f"The branch {shown(self.name)} is checked out. Switch away, or choose a new name")
+        self.require_not_checked_out()
         return commit
 
-    def move(self, commit: str) -> None:
+    def require_not_checked_out(self) -> None:
+        if f"branch {self.ref}" in self.git.text("worktree", "list", "--porcelain").splitlines():
+            raise refused(f"The branch {shown(self.name)} is checked out. Switch away, or choose a new name")
+
+    def move(self, commit: str | None) -> None:
+        """None removes it."""
         if commit != self.old:
-            self.git.run("update-ref", "-m", "outlast apply", self.ref, commit, self.old or "")
+            change = (self.ref, commit) if commit else ("-d", self.ref)
+            self.git.run("update-ref", "-m", "outlast apply", *change, self.old or "")
 
     def _contains(self, commit: str | None, ancestor: str) -> bool:
         return commit is not None and self.git.ask("merge-base", "--is-ancestor", ancestor, commit) == ""

@@ -3,23 +3,29 @@
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+from outlast.client.apply import hazards
 from outlast.client.apply.branch import Branch, BranchTip, refused
+from outlast.client.apply.checkouts import PersonsCheckout
 from outlast.client.apply.commits import GITLINK, Blob, Commits, Description
 from outlast.client.apply.objects import import_commit, import_lfs_content
+from outlast.client.apply.rewrite import Rewriter
 from outlast.client.apply.targets import ApplyTarget
-from outlast.client.changes import Changes, file_at
+from outlast.client.changes import Changes
 from outlast.manifests.git.checkout import FOLDER_BASE
 from outlast.manifests.git.command import GitCommand
-from outlast.manifests.paths import join, listed, parents, shown
+from outlast.manifests.paths import join, listed, parents, shown, within
 from outlast.storage.snapshots.git import repository_of
+from outlast.storage.snapshots.merge.versions import Version
 
 
 class CommitBuilder:
     """Adds objects to the user's repository, and moves none of its refs."""
 
-    def __init__(self, changes: Changes, target: ApplyTarget, branch: Branch, scratch: Path) -> None:
+    def __init__(
+        self, changes: Changes, target: ApplyTarget, branch: Branch, task: str, scratch: Path
+    ) -> None:
         self._changes, self._target, self._branch, self._scratch = changes, target, branch, scratch
-        self._git, self._commits = branch.git, Commits(branch.git, scratch)
+        self._git, self._commits = branch.git, Commits(branch.git, scratch, task, self._attributes)
         self._folder = GitCommand(target.local).text("rev-parse", "--show-prefix").removesuffix("/")
         """Where the target lies in the user's repository. Empty at its top."""
         self._start = repository_of(changes.before, target.at)
@@ -28,6 +34,8 @@ class CommitBuilder:
         """The commit that the sandbox began on."""
         self.carried: list[Path] = []
         """The files in which `build` could not keep the user's uncommitted work out of the commits."""
+        self.withheld: dict[Path, str] = {}
+        """The task's changes that are not in the commits, each with the reason."""
 
     def base(self) -> str | None:
         """The commit of the user's repository that the task began from."""
@@ -52,13 +60,15 @@ class CommitBuilder:
         None if there is nothing to put on the branch.
         """
         chosen = self._agents_commit()
-        tip = self._import(chosen, base) if chosen and chosen != self._first else base
+        rewriter = Rewriter(self._git, self._commits, base, self._folder)
+        tip = self._import(chosen, base, rewriter) if chosen and chosen != self._first else base
         is_checked_out = self._end is not None and chosen == self._end.refs.get("HEAD")
         committed = self._commits.changes(base, tip) if is_checked_out else {}
         submodules = {name for name, (old, new) in committed.items() if GITLINK in (old.mode, new.mode)}
         changed = [path for path in changed if submodules.isdisjoint(parents(self._in_repository(path)))]
         tree = self._final_tree(base, tip, changed, committed.keys() - submodules)
-        tree = self._commits.with_blobs(tree, self._moved_submodules(tree, inner))
+        tree = rewriter.without_programs(self._commits.with_blobs(tree, self._moved_submodules(tree, inner)))
+        self.withheld |= {self._git.directory / name: why for name, why in rewriter.withheld.items()}
 
         # With no new commits of the agent's, a later apply adds to what the earlier one left.
         earlier = self._branch.left_at
@@ -79,14 +89,13 @@ class CommitBuilder:
             raise refused(f"The agent made several branches. Give --branch one of their names: {names}")
         return moved.popitem()[1]
 
-    def _import(self, commit: str, base: str | None) -> str | None:
+    def _import(self, commit: str, base: str | None, rewriter: Rewriter) -> str | None:
         git_dir = join(self._target.at, ".git")
         import_commit(self._git, self._changes.after, git_dir, commit, base, self._scratch)
         import_lfs_content(self._git, self._changes, git_dir)
-        if not self._folder:
-            return commit
         first = self._first and self._git.commit_id(self._first)  # It is absent if the agent amended it.
-        return self._commits.graft(commit, first, base, self._folder)
+        refs = self._end.refs if self._end else {}
+        return rewriter.rewrite(commit, first, [refs[ref] for ref in refs if ref.startswith("refs/remotes/")])
 
     def _final_tree(
         self, base: str | None, tip: str | None, changed: Sequence[str], committed: Collection[str]
@@ -94,26 +103,60 @@ class CommitBuilder:
         """The tree of `tip` with the task's files, less what the user had left uncommitted in them."""
         commits, before, after = self._commits, self._changes.before, self._changes.after
         paths = {self._in_repository(path): path for path in changed}
-        as_attached = {name: file_at(before, path) for name, path in paths.items() if name not in committed}
+        as_attached = {
+            name: Version.at(before, path) for name, path in paths.items() if name not in committed
+        }
         is_sparse = bool(self._end and self._end.text("info/sparse-checkout"))
         for name in committed:
-            path = join(self._target.at, name.removeprefix(self._folder).lstrip("/"))
+            path = self._in_workspace(name)
             if after.get(path) or not is_sparse:
                 paths[name] = path
 
-        final = commits.with_files(tip, after, {name: file_at(after, path) for name, path in paths.items()})
+        final = commits.with_files(tip, self._final_files(paths, committed))
         by_both = commits.changes(tip, final)
-        by_user = commits.changes(tip, commits.with_files(tip, before, as_attached))
+        by_user = commits.changes(tip, commits.with_files(tip, as_attached))
         by_task = {
             name: commits.merged(base=attached, ours=in_tip, theirs=by_both[name].new)
             for name, (in_tip, attached) in by_user.items()
             if name in by_both
         }
-        in_commits = {name: file_at(before, path) for name, path in paths.items() if name in committed}
-        swept_up = commits.changes(base, commits.with_files(base, before, in_commits))
+        in_commits = {name: Version.at(before, path) for name, path in paths.items() if name in committed}
+        swept_up = commits.changes(base, commits.with_files(base, in_commits))
         carried = {*swept_up, *(name for name, blob in by_task.items() if not blob)}
         self.carried = [self._git.directory / name for name in sorted(carried)]
         return commits.with_blobs(final, {name: blob for name, blob in by_task.items() if blob})
+
+    def _final_files(self, paths: Mapping[str, str], committed: Collection[str]) -> dict[str, Version | None]:
+        """The task's files by their names in the repository, but for those that would not work there."""
+        before, after = self._changes.before, self._changes.after
+        checkout = PersonsCheckout(self._git.directory)
+        filters, files = checkout.filters(paths), dict[str, Version | None]()
+        for name, path in paths.items():
+            old, new = Version.at(before, path), Version.at(after, path)
+            if secrets := hazards.new_secrets(old, new):
+                # Only a commit of the agent's own has the value. The file cannot work without it.
+                if name not in committed:
+                    raise refused(f"{shown(name)} has a placeholder for the secret {', '.join(secrets)}")
+                self.withheld[self._git.directory / name] = (
+                    f"It holds the secret {', '.join(secrets)}, so it is as the agent committed it"
+                )
+            elif not (new and name in filters):
+                files[name] = new
+            elif clear := checkout.unfiltered(name, filters[name], old, new):
+                files[name] = clear
+            else:
+                self.withheld[self._git.directory / name] = hazards.stored_form(filters[name])
+        return files
+
+    def _attributes(self, name: str) -> Version | None:
+        """A `.gitattributes` as it was attached. One above the attached folder is read from the checkout."""
+        if within(name, self._folder):
+            return Version.at(self._changes.before, self._in_workspace(name))
+        file = self._git.directory / name
+        return Version.of(file.read_bytes()) if file.is_file() else None
+
+    def _in_workspace(self, name: str) -> str:
+        return join(self._target.at, name.removeprefix(self._folder).lstrip("/"))
 
     def _moved_submodules(self, tree: str, inner: Mapping[Path, str]) -> dict[str, Blob]:
         moved = {}

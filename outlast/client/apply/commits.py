@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -11,18 +10,24 @@ from tempfile import mkdtemp
 from typing import NamedTuple
 
 from outlast.client.apply.edits import create
-from outlast.client.apply.merge import merge_text
 from outlast.manifests.git.command import GitCommand, nul_joined
-from outlast.storage.snapshots import Entry
-from outlast.storage.snapshots.merge.lines import MAX_TEXT_BYTES, NotMergeable
-from outlast.storage.snapshots.tree import Tree
+from outlast.manifests.paths import parents
+from outlast.storage.snapshots.merge.files import Sides, merge_files
+from outlast.storage.snapshots.merge.versions import MAX_TEXT_BYTES, Version
+from outlast.storage.snapshots.scratch import SYMLINK
 
 GITLINK = "160000"
+NOBODY = "Outlast <outlast@localhost>"
+"""Signs the commits if the user's git has no name and address."""
 
 
 class Blob(NamedTuple):
     mode: str
     id: str
+
+    @property
+    def is_file(self) -> bool:
+        return self.mode.startswith("100")
 
 
 class BlobChange(NamedTuple):
@@ -38,7 +43,16 @@ class Description(NamedTuple):
 class Commits:
     """Paths are relative to the top of the working tree."""
 
-    def __init__(self, user: GitCommand, scratch: Path) -> None:
+    def __init__(
+        self, user: GitCommand, scratch: Path, task: str, attributes: Callable[[str], Version | None]
+    ) -> None:
+        """`attributes` looks up the user's own `.gitattributes` files. The task's never choose a filter."""
+        self._task, self._attributes = task, attributes
+        identity = {name: value for name, value in os.environ.items() if name.startswith("GIT_AUTHOR_")}
+        signature = GitCommand(user.directory, identity, {"user.useConfigOnly": "true"}).ask(
+            "var", "GIT_AUTHOR_IDENT"
+        )
+        self.person = os.fsencode(signature.rsplit(" ", 2)[0] if signature else NOBODY)
         self._git = replace(user, config={"core.sparseCheckout": "false", "core.splitIndex": "false"})
         self._git_dir = Path(user.text("rev-parse", "--absolute-git-dir"))
         self._scratch = scratch
@@ -56,23 +70,21 @@ class Commits:
             changes[path] = BlobChange(Blob(old_mode, old_id), Blob(new_mode, new_id))
         return changes
 
-    def with_files(self, commit: str | None, tree: Tree, files: Mapping[str, Entry | None]) -> str:
+    def with_files(self, commit: str | None, files: Mapping[str, Version | None]) -> str:
         """The commit's tree with these files added or removed, through the user's filters and attributes."""
+        # An attributes file has no filter, and a link is staged from the index alone, so that nothing
+        # here can be written through it.
+        plain = {
+            path: new
+            for path, new in files.items()
+            if new and (new.mode == SYMLINK or path.lower().endswith(".gitattributes"))
+        }
+        written = {path: new for path, new in files.items() if new and path not in plain}
+        blobs = {path: Blob(new.mode, self._hash(new.read())) for path, new in plain.items()}
         git = self._index_of(commit)
-        for path, entry in files.items():
-            if entry:
-                (git.directory / path).parent.mkdir(parents=True, exist_ok=True)
-                # A link is staged from the index alone, so that nothing here can be written through it.
-                if entry.kind == "file":
-                    create(git.directory / path, tree.chunks(entry), entry.mode & 0o111 | 0o600)
-        removed = [path for path, entry in files.items() if not entry]
-        written = [path for path, entry in files.items() if entry and entry.kind == "file"]
+        removed = [path for path, new in files.items() if not new]
         git.run("update-index", "--force-remove", "-z", "--stdin", input=nul_joined(removed))
-        git.run("update-index", "--add", "--replace", "-z", "--stdin", input=nul_joined(written))
-        links = {path: entry.target for path, entry in files.items() if entry and entry.kind == "symlink"}
-        return self._write(
-            git, {path: Blob("120000", self._hash(os.fsencode(to))) for path, to in links.items()}
-        )
+        return self._write(git, blobs | self._filtered(written))
 
     def with_blobs(self, tree: str, blobs: Mapping[str, Blob]) -> str:
         return self._write(self._index_of(tree), blobs) if blobs else tree
@@ -82,36 +94,57 @@ class Commits:
         if base == theirs:
             return ours
         blobs = base, ours, theirs
-        if all(blob.mode.startswith("100") and self._size(blob) <= MAX_TEXT_BYTES for blob in blobs):
-            with suppress(NotMergeable):
-                text = merge_text(*(self._git.run("cat-file", "blob", blob.id) for blob in blobs))
-                return Blob(ours.mode if base.mode == theirs.mode else theirs.mode, self._hash(text))
-        return None
+        if not all(blob.is_file and self._size(blob) <= MAX_TEXT_BYTES for blob in blobs):
+            return None
+        sides = Sides(*(Version.of(self.read(blob), blob.mode) for blob in blobs))
+        files, conflicts = merge_files({"file": sides}, ("yours", "task"))
+        if conflicts:
+            return None
+        return Blob(new.mode, self._hash(new.read())) if (new := files.get("file")) else ours
+
+    def read(self, blob: Blob) -> bytes:
+        return self._git.run("cat-file", "blob", blob.id) if blob.is_file else b""
 
     def commit(self, tree: str, parent: str | None, description: Description) -> str:
-        who = f"Outlast <outlast@localhost> {description.at.timestamp():.0f} +0000"
-        rest = f"author {who}\ncommitter {who}\n\n{description.message}\n"
-        return self._commit(tree, [parent] if parent else [], rest.encode())
+        who = b"%b %d +0000" % (self.person, description.at.timestamp())
+        return self.signed(tree, [parent] if parent else [], who, who, description.message.encode())
 
-    def graft(self, tip: str, first: str | None, base: str | None, folder: str) -> str | None:
-        """Rewrites a folder's own commits, from `first` to `tip`, as commits on `base` of the whole."""
-        rewritten = {first: base}
-        walk = ("rev-list", "--reverse", "--topo-order", "--parents", tip, *([f"^{first}"] if first else []))
-        for commit, *parents in map(str.split, self._git.text(*walk).splitlines()):
-            tree = self._with_folder(self.tree_of(base), folder.split("/"), self.tree_of(commit))
-            rest = re.sub(rb"\Atree \w+\n(parent \w+\n)*", b"", self._git.run("cat-file", "commit", commit))
-            new_parents = [rewritten[parent] for parent in parents] or [base]
-            rewritten[commit] = self._commit(tree, filter(None, new_parents), rest)
-        return rewritten[tip]
+    def signed(
+        self, tree: str, parents: Iterable[str], author: bytes, committer: bytes, message: bytes
+    ) -> str:
+        """A commit whose message ends in a trailer that names the task."""
+        message = message.rstrip()
+        has_trailers = re.search(rb"\n(\n[\w-]+: .*)+\Z", message)
+        trailer = (b"\n" if has_trailers else b"\n\n") + f"Outlast-Task: {self._task}\n".encode()
+        head = "".join([f"tree {tree}\n", *(f"parent {parent}\n" for parent in parents)]).encode()
+        people = b"author %b\ncommitter %b\n\n" % (author, committer)
+        return self._hash(head + people + message + trailer, "commit")
 
-    def _with_folder(self, tree: str, names: list[str], content: str) -> str:
+    def with_folder(self, tree: str, names: list[str], content: str) -> str:
         if not names:
             return content
         rows = {row.partition("\t")[2]: row for row in self._git.names("ls-tree", "-z", tree)}
         old = rows.pop(names[0], None)
-        inner = self._with_folder(old.split()[2] if old else self._empty_tree, names[1:], content)
+        inner = self.with_folder(old.split()[2] if old else self._empty_tree, names[1:], content)
         added = [f"040000 tree {inner}\t{names[0]}"] if inner != self._empty_tree else []
         return self._git.text("mktree", "-z", "--missing", input=nul_joined([*rows.values(), *added]))
+
+    def _filtered(self, files: Mapping[str, Version]) -> dict[str, Blob]:
+        """The files as `git add` would store them."""
+        if not files:
+            return {}
+        git = self._index_of(None)
+        folders = {f"{parent}/" for path in files for parent in parents(path)} | {""}
+        attributes = {
+            path: self._attributes(path) for path in (f"{folder}.gitattributes" for folder in folders)
+        }
+        for path, version in {**attributes, **files}.items():
+            if version and version.mode != SYMLINK:
+                (git.directory / path).parent.mkdir(parents=True, exist_ok=True)
+                create(git.directory / path, version.chunks(), 0o600)
+        git.run("update-index", "--add", "-z", "--stdin", input=nul_joined(files))
+        rows = (row.partition("\t") for row in git.names("ls-files", "-z", "--stage"))
+        return {path: Blob(files[path].mode, details.split()[1]) for details, _, path in rows}
 
     def _index_of(self, commit: str | None) -> GitCommand:
         """Git with an index and an empty working tree of its own."""
@@ -130,10 +163,6 @@ class Commits:
         rows = (f"{blob.mode} {blob.id}\t{path}" for path, blob in blobs.items())
         git.run("update-index", "-z", "--index-info", input=nul_joined(rows))
         return git.text("write-tree", "--missing-ok")
-
-    def _commit(self, tree: str, parents: Iterable[str], rest: bytes) -> str:
-        head = "".join([f"tree {tree}\n", *(f"parent {parent}\n" for parent in parents)])
-        return self._hash(head.encode() + rest, "commit")
 
     def _hash(self, data: bytes, kind: str = "blob") -> str:
         return self._git.text("hash-object", "-t", kind, "-w", "--stdin", input=data)

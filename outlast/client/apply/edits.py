@@ -1,106 +1,118 @@
-"""Makes a set of edits to the user's files: all of them, or none."""
+"""Writes files into the person's directories, and never over one that was saved meanwhile.
+
+A file is first moved out of the way, and only then checked, so no save can fall between the check and the
+write. Its replacement is then linked in, which fails if a save has taken the name.
+"""
 
 import os
 import shutil
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+import stat
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from outlast.client.apply.results import FileChange
-from outlast.core.errors import OutlastError
-from outlast.manifests.paths import shown
+from outlast.client.apply.disk import Disk, changed_meanwhile
+from outlast.core.faults import fault_point
+from outlast.core.text import digest
+from outlast.storage.snapshots.merge.versions import Version
+from outlast.storage.snapshots.scratch import SYMLINK
 
 
 class FileEdit(NamedTuple):
-    root: Path
     path: Path
-    change: FileChange
-    replaces: os.stat_result | None
-    """What was at the path when the edit was planned."""
-    content: str | Iterable[bytes] | None = None
-    """A symlink's target, a file's chunks, or None to remove the path."""
-    mode: int = 0
-    """An added file's is narrowed by the umask."""
+    new: Version | None
+    bits: int | None = None
+    """Its permissions. By default, those of the file that it replaces, or else what the umask allows."""
 
 
-def make_edits(edits: Sequence[FileEdit]) -> None:
-    with ExitStack() as cleanup, ExitStack() as undo:
-        # Beside the files, since a rename cannot leave a file system.
-        scratch = {
-            root: Path(cleanup.enter_context(TemporaryDirectory(prefix=".outlast-", dir=root)))
-            for root in {edit.root for edit in edits}
-        }
-        ordered = sorted(edits, key=lambda edit: edit.content is not None)
-        drafts = [scratch[edit.root] / str(number) for number, edit in enumerate(ordered)]
-        for edit, draft in zip(ordered, drafts, strict=True):
-            if edit.content is not None:
-                create(draft, edit.content, edit.mode)
-                if edit.change != "added" and not draft.is_symlink():
-                    draft.chmod(edit.mode)
-        for edit, draft in zip(ordered, drafts, strict=True):
-            (_remove if edit.content is None else _put)(edit, draft, undo)
-        undo.pop_all()
+class Editor:
+    def __init__(self, disk: Disk, name: str) -> None:
+        """`name` is that of a scratch folder in each root, since a rename cannot leave a file system."""
+        self._disk, self._name = disk, name
+
+    def write(self, edits: Iterable[FileEdit], keep: Collection[Path] = ()) -> None:
+        """Directories that a removal leaves empty go too, but for those in `keep`."""
+        ordered = sorted(edits, key=lambda edit: edit.new is not None)  # A removal may make way for a file.
+        try:
+            drafts = [self._draft(number, edit) for number, edit in enumerate(ordered)]
+            for number, (edit, draft) in enumerate(zip(ordered, drafts, strict=True), 1):
+                self._move_away(edit.path)
+                fault_point("apply.moved_away", number)
+                if edit.new:
+                    self._put(draft, edit.path)
+                self._held(edit.path).unlink(missing_ok=True)
+                if not edit.new:
+                    self.prune(edit.path, keep)
+                fault_point("apply.written", number)
+        finally:
+            self.clean_up([edit.path for edit in ordered])
+
+    def clean_up(self, paths: Iterable[Path]) -> None:
+        """Puts back a file that was moved away and not replaced, and removes the scratch folders."""
+        scratches = [root / self._name for root in self._disk.roots if (root / self._name).exists()]
+        if any(name.startswith("held") for scratch in scratches for name in os.listdir(scratch)):
+            for path in paths:
+                if os.path.lexists(self._held(path)) and not os.path.lexists(path):
+                    self._put(self._held(path), path)
+        for scratch in scratches:
+            shutil.rmtree(scratch)
+
+    def prune(self, path: Path, keep: Collection[Path]) -> None:
+        with suppress(OSError):  # The first directory that is not empty ends it.
+            for directory in self._disk.directories_above(path):
+                if directory in keep:
+                    break
+                if os.path.lexists(directory):
+                    directory.rmdir()
+
+    def _draft(self, number: int, edit: FileEdit) -> Path:
+        scratch = self._disk.root_of(edit.path) / self._name
+        if not scratch.exists():
+            scratch.mkdir(mode=0o700)
+            (scratch / ".gitignore").write_text("*\n")
+        draft, new, old = scratch / str(number), edit.new, self._disk.stat(edit.path)
+        if new and new.mode == SYMLINK:
+            draft.symlink_to(os.fsdecode(new.read()))
+        elif new:
+            create(draft, new.chunks(), new.permissions(0o666))
+            if edit.bits is not None:
+                draft.chmod(edit.bits)
+            elif old and stat.S_ISREG(old.st_mode):
+                draft.chmod(new.permissions(stat.S_IMODE(old.st_mode)))
+        return draft
+
+    def _move_away(self, path: Path) -> None:
+        if self._disk.version(path):
+            path.rename(held := self._held(path))
+            if _identity(held.lstat()) != _identity(self._disk.stat(path)):
+                raise changed_meanwhile(path)
+
+    def _put(self, draft: Path, path: Path) -> None:
+        for directory in reversed(self._disk.directories_above(path)):
+            # Where case does not count, this can be a link that the task made under another spelling.
+            if directory.is_symlink():
+                raise changed_meanwhile(directory)
+            directory.mkdir(exist_ok=True)
+        if path.is_dir() and not path.is_symlink():
+            for empty, _, _ in os.walk(path, topdown=False):
+                os.rmdir(empty)
+        try:
+            os.link(draft, path, follow_symlinks=False)
+        except (OSError, NotImplementedError):  # The name is taken, or this disk has no hard links.
+            if os.path.lexists(path):
+                raise changed_meanwhile(path) from None
+            draft.rename(path)
+
+    def _held(self, path: Path) -> Path:
+        return self._disk.root_of(path) / self._name / f"held-{digest(os.fsencode(path))}"
 
 
-def create(path: Path, content: str | Iterable[bytes], mode: int) -> None:
-    """A new symlink or file."""
-    if isinstance(content, str):
-        path.symlink_to(content)
-    else:
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.writelines(content)
+def create(path: Path, chunks: Iterable[bytes], mode: int) -> None:
+    """A new file, whose mode is narrowed by the umask."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        file.writelines(chunks)
 
 
-def _remove(edit: FileEdit, backup: Path, undo: ExitStack) -> None:
-    _require_unchanged(edit)
-    edit.path.rename(backup)
-    undo.callback(backup.rename, edit.path)
-    directory = edit.path.parent
-    while directory != edit.root and not os.listdir(directory):
-        undo.callback(directory.mkdir, directory.stat().st_mode, exist_ok=True)
-        directory.rmdir()
-        directory = directory.parent
-
-
-def _put(edit: FileEdit, draft: Path, undo: ExitStack) -> None:
-    _make_parents(edit, undo)
-    backup = draft.with_suffix(".old")
-    if edit.replaces is None and edit.path.is_dir() and not edit.path.is_symlink():
-        edit.path.rmdir()
-        undo.callback(edit.path.mkdir)
-    _require_unchanged(edit)
-    if edit.replaces:
-        shutil.copy2(edit.path, backup, follow_symlinks=False)
-    draft.replace(edit.path)
-    undo.callback(*((os.replace, backup, edit.path) if edit.replaces else (os.unlink, edit.path)))
-
-
-def _make_parents(edit: FileEdit, undo: ExitStack) -> None:
-    directory = edit.root
-    for name in edit.path.parent.relative_to(edit.root).parts:
-        directory /= name
-        # Where case does not count, this can be a link that the task made under another spelling.
-        if directory.is_symlink():
-            raise _changed_meanwhile(directory)
-        if not directory.exists():
-            directory.mkdir()
-            undo.callback(directory.rmdir)
-
-
-def _require_unchanged(edit: FileEdit) -> None:
-    now = edit.path.lstat() if os.path.lexists(edit.path) else None
-    if _version(now) != _version(edit.replaces):
-        raise _changed_meanwhile(edit.path)
-
-
-def _version(found: os.stat_result | None) -> tuple[int, ...] | None:
-    return found and (found.st_ino, found.st_size, found.st_mtime_ns)
-
-
-def _changed_meanwhile(path: Path) -> OutlastError:
-    return OutlastError(
-        "apply_failed",
-        f"Nothing was changed: {shown(path)} was written meanwhile, or this disk takes another name for it.",
-    )
+def _identity(found: os.stat_result | None) -> tuple[int, ...] | None:
+    return found and (found.st_ino, found.st_size, found.st_mtime_ns, found.st_mode)

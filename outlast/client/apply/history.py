@@ -1,4 +1,4 @@
-"""What this machine remembers: where each task's attachments came from, and what was applied where.
+"""What this machine remembers: where each task's attachments came from, and where it left each branch.
 
 It is kept in the home and not in the store, where whoever starts a task could choose the paths that `apply`
 then writes to.
@@ -15,7 +15,7 @@ from typing import Any
 
 from outlast.client.apply.branch import BranchTip
 from outlast.client.apply.targets import ApplyTarget
-from outlast.manifests import Local, Manifest
+from outlast.manifests import Dir, Local, Manifest
 from outlast.storage.checkpoints.records import Request
 from outlast.storage.checkpoints.task_store import TaskStore
 
@@ -30,10 +30,14 @@ class ApplyHistory:
             for at, entry in manifest.entries.items()
             if isinstance(entry, Local) and entry.trusted and not entry.mount
         }
+        others = [
+            at for at, entry in manifest.entries.items() if not (at in sources or isinstance(entry, Dir))
+        ]
         if sources and (request := task_store.request()):
-            with suppress(
-                OSError
-            ):  # The task has started. With no home to write to, `apply` needs a directory.
+            # The task has started. With no home to write to, `apply` needs a directory.
+            with suppress(OSError):
+                if others:
+                    self._write(("others", _identity(request)), {"paths": others})
                 self._write(("sources", _identity(request)), sources)
 
     def sources(self, task_store: TaskStore) -> dict[str, Path]:
@@ -44,25 +48,43 @@ class ApplyHistory:
         found: dict[str, Path] = {}
         for origin in filter(None, [request.forked_from, *request.workspaces[:1]]):
             found |= self.sources(TaskStore(task_store.store, origin.task))
-        return found | {at: Path(path) for at, path in self._read(("sources", _identity(request))).items()}
+        return found | self.own_sources(request)
 
-    def applied_step(self, task_store: TaskStore, step: int, target: ApplyTarget) -> int:
-        """The last step up to `step` that the target has had, from this task or from a relative of a fork."""
+    def own_sources(self, request: Request) -> dict[str, Path]:
+        """Those that were attached to this very task."""
+        return {at: Path(path) for at, path in self._read(("sources", _identity(request))).items()}
+
+    def other_entries(self, request: Request) -> list[str]:
+        """The paths of its manifest's other entries, which may lie inside those."""
+        return list(self._read(("others", _identity(request))).get("paths", ()))
+
+    def folder(self, task_store: TaskStore) -> Path:
+        """Where the task's ledger is."""
+        request = task_store.request()
+        assert request, "A task with a checkpoint has a request"
+        return self._file(("ledger", _identity(request)))
+
+    def applied_steps(
+        self, task_store: TaskStore, target: ApplyTarget
+    ) -> Iterator[tuple[TaskStore, int, int]]:
+        """What release 0.2.0 applied of a task and its forks: each task, its first step and its last."""
         had = self._read(("steps", target.at, str(target.local)))
-        return max((min(last, had.get(task, 0)) for task, last in _fork_chain(task_store, step)), default=0)
-
-    def remember_applied(self, task_store: TaskStore, step: int, target: ApplyTarget) -> None:
-        had = self._read(key := ("steps", target.at, str(target.local)))
-        self._write(
-            key, had | {task: max(last, had.get(task, 0)) for task, last in _fork_chain(task_store, step)}
-        )
+        family = [task_store]
+        for member in family:
+            request = member.request()
+            if request and _identity(request) in had:
+                first = request.forked_from.step if request.forked_from else 0
+                if (last := had[_identity(request)]) > first:
+                    yield member, first, last
+                forks = (use.of for use in member.uses.all().values() if use.kind == "fork")
+                family += (TaskStore(member.store, fork) for fork in dict.fromkeys(forks))
 
     def branch(self, request: Request, directory: Path, name: str) -> BranchTip | None:
         found = self._read(("branch", _identity(request), str(directory), name))
         return BranchTip(**found) if found else None
 
-    def remember_branch(self, request: Request, directory: Path, name: str, tip: BranchTip) -> None:
-        self._write(("branch", _identity(request), str(directory), name), tip._asdict())
+    def remember_branch(self, request: Request, directory: Path, name: str, tip: BranchTip | None) -> None:
+        self._write(("branch", _identity(request), str(directory), name), tip._asdict() if tip else {})
 
     def _read(self, key: tuple[str, ...]) -> dict[str, Any]:
         file = self._file(key)
@@ -81,11 +103,3 @@ class ApplyHistory:
 def _identity(request: Request) -> str:
     """An id alone may be used again, after `gc` or in another store."""
     return f"{request.task} {request.at.isoformat()}"
-
-
-def _fork_chain(task_store: TaskStore, step: int) -> Iterator[tuple[str, int]]:
-    """The task and those that it was forked from, each with the last of its steps that leads to `step`."""
-    if request := task_store.request():
-        yield _identity(request), step
-        if origin := request.forked_from:
-            yield from _fork_chain(TaskStore(task_store.store, origin.task), min(step, origin.step))

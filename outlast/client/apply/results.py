@@ -21,17 +21,39 @@ class AppliedFile(BaseModel, frozen=True):
 class AppliedBranch(BaseModel, frozen=True):
     directory: Path
     name: str
-    commit: str
+    commit: str | None
+    """None if an undo removed the branch."""
     moved: bool
     """False if the branch had it all already."""
+
+
+class Difference(BaseModel, frozen=True):
+    """A file that is not as the task has it."""
+
+    path: Path
+    reason: str
 
 
 class Applied(BaseModel, frozen=True):
     step: int
     since: int = 0
-    """The step up to which the changes had been applied before."""
+    """The step that the directory was last brought to, or the one that was given."""
     files: list[AppliedFile] = []
     branches: list[AppliedBranch] = []
+    conflicts: list[Difference] = []
+    """What `markers` has left to the user."""
+    withheld: list[Difference] = []
+    """Changes of the task's that were not applied."""
+    kept: list[Path] = []
+    """Files with uncommitted work of the user's that the task dropped. That work stays."""
+    gone: list[Path] = []
+    """Files that lack what an earlier apply brought, and that this one did not bring again."""
+    again: list[Path] = []
+    """Files that lacked what an earlier apply brought, and have it again."""
+    marked: list[Path] = []
+    """Files in which the task itself left conflict markers."""
+    by_products: list[str] = []
+    """Caches and environments that were left out, although git does not ignore them."""
     carried: list[Path] = []
     """Files in which the branch also has work that the user had not committed when the task began."""
     outside: list[str] = []

@@ -26,6 +26,10 @@ class ApplyTarget(NamedTuple):
         """The directory below which no symlink is followed."""
         return self.local.parent if self.is_file else self.local
 
+    @property
+    def key(self) -> str:
+        return f"{self.at}\0{self.local}"
+
     def holds(self, path: str) -> bool:
         return path == self.at if self.is_file else path != self.at and within(path, self.at)
 
@@ -33,11 +37,20 @@ class ApplyTarget(NamedTuple):
         return self.local / path.removeprefix(self.at).lstrip("/")
 
 
+def attached_targets(start: Tree, sources: Mapping[str, Path]) -> list[ApplyTarget]:
+    return [ApplyTarget(path, local, not start.is_directory(path)) for path, local in sources.items()]
+
+
+def require_directory(path: Path) -> None:
+    if not path.is_dir():
+        raise OutlastError("no_directory", f"There is no directory {shown(path)}")
+
+
 def find_targets(
     start: Tree, changed: Sequence[str], sources: Mapping[str, Path], directory: Path | None, at: str | None
 ) -> list[ApplyTarget]:
     """`sources` are the paths that were attached. The user may name a `directory`, and the part `at`."""
-    attached = [ApplyTarget(path, local, not start.is_directory(path)) for path, local in sources.items()]
+    attached = attached_targets(start, sources)
     if directory is None:
         if chosen := [target for target in attached if at in (None, target.at)]:
             return chosen
@@ -57,12 +70,15 @@ def find_targets(
     raise OutlastError("no_directory", f"{shown(directory)} {problem}. Name the folder to apply with --from.")
 
 
+def owner(targets: Sequence[ApplyTarget], path: str) -> ApplyTarget | None:
+    """The innermost target that holds the path."""
+    return max((each for each in targets if each.holds(path)), key=lambda each: len(each.at), default=None)
+
+
 def share_out(targets: Sequence[ApplyTarget], paths: Iterable[str]) -> dict[ApplyTarget | None, list[str]]:
-    """Each path goes to the innermost target that holds it, or to None."""
     shares: dict[ApplyTarget | None, list[str]] = {}
-    innermost_first = sorted(targets, key=lambda target: -len(target.at))
     for path in paths:
-        shares.setdefault(next((each for each in innermost_first if each.holds(path)), None), []).append(path)
+        shares.setdefault(owner(targets, path), []).append(path)
     return shares
 
 

@@ -7,17 +7,15 @@ from typing import NamedTuple
 
 from outlast.agents import prompts
 from outlast.core.conversation import Message, UserMessage
-from outlast.core.error_kinds import WORKSPACE_LIMIT
-from outlast.core.errors import OutlastError
 from outlast.core.text import mask, preview
 from outlast.engine import transitions
 from outlast.engine.context import StepContext
 from outlast.engine.outcomes import NothingToRead, StepOutcome
 from outlast.engine.steps import approvals, child_tasks, review
+from outlast.engine.steps.incoming import merge_incoming
 from outlast.storage.checkpoints.message_log import MessageLog
-from outlast.storage.checkpoints.records import CallRecord, CallResult, Incoming, StoredMessage, TaskState
+from outlast.storage.checkpoints.records import CallRecord, CallResult, StoredMessage, TaskState
 from outlast.storage.checkpoints.views import call_key, held_back
-from outlast.storage.snapshots import Snapshot
 
 
 class Closed(NamedTuple):
@@ -65,7 +63,9 @@ async def read_messages(ctx: StepContext) -> StepOutcome:
     state = transitions.with_warnings(state, warnings)
     workspace = ctx.parent.workspace
     if incoming := [changes for each in stored.values() for changes in each.merge or ()]:
-        workspace, state, notices = await asyncio.to_thread(_merge, ctx, state, incoming)
+        workspace, state, notices = await asyncio.to_thread(
+            merge_incoming, ctx.snapshots, ctx.task, ctx.parent, state, incoming
+        )
         closing += tuple(UserMessage(text=notice) for notice in notices if messages)
         state = state if messages else state.but(notices=(*state.notices, *notices))
     state, added = transitions.after_messages(state, messages)
@@ -74,42 +74,6 @@ async def read_messages(ctx: StepContext) -> StepOutcome:
     return ctx.checkpoint(
         "message", summary, state, messages=(*closing, *added), call=call, workspace=workspace
     )
-
-
-def _merge(
-    ctx: StepContext, state: TaskState, incoming: list[Incoming]
-) -> tuple[Snapshot, TaskState, list[str]]:
-    """Blocking. Merges the changes that came with messages. Also returns what the model is to be told."""
-    workspace, notices, warnings = ctx.parent.workspace, [], []
-    for changes in incoming:
-        synced = state.synced or {}
-        if changes.source and changes.number <= synced.get(changes.source, 0):
-            continue
-        try:
-            merged = ctx.snapshots.merge(
-                ctx.task,
-                changes.base,
-                workspace,
-                changes.files,
-                "person",
-                only=changes.at,
-                in_use=ctx.parent.has_processes,
-            )
-        except OutlastError as error:
-            if error.kind != WORKSPACE_LIMIT:
-                raise
-            notices.append(f"The changed files that came with a message were not merged. {error}")
-            warnings.append(preview(f"Step {ctx.step}: {notices[-1]}", 160))
-            break
-        if merged.snapshot != workspace or merged.conflicts or merged.notes:
-            paths = merged.changed or ctx.snapshots.changed_paths(workspace, merged.snapshot)
-            notices.append(prompts.files_synced(paths, [*map(str, merged.conflicts)], merged.notes))
-        if conflicts := ", ".join(conflict.path for conflict in merged.conflicts[:20]):
-            warnings.append(preview(f"Step {ctx.step}: merge conflict in {conflicts}", 160))
-        workspace = merged.snapshot
-        if changes.source:
-            state = state.but(synced=synced | {changes.source: changes.number})
-    return workspace, transitions.with_warnings(state, warnings), notices
 
 
 async def close_calls(ctx: StepContext) -> Closed:

@@ -77,8 +77,12 @@ class GitCommand:
 
     def ask(self, *arguments: str | Path) -> str | None:
         """The output of a command that answers "no" by failing, or None."""
+        output = self.ask_bytes(*arguments)
+        return None if output is None else os.fsdecode(output).removesuffix("\n")
+
+    def ask_bytes(self, *arguments: str | Path) -> bytes | None:
         try:
-            return self.text(*arguments)
+            return self.run(*arguments)
         except OutlastError as error:
             if error.kind != GIT_FAILED:
                 raise

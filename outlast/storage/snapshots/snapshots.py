@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice, takewhile
 from pathlib import Path
 
 from outlast.core.errors import OutlastError
@@ -21,7 +21,6 @@ from outlast.storage.snapshots.merge.result import MergeResult
 from outlast.storage.snapshots.merge.trees import TreeMerge
 from outlast.storage.snapshots.merge.versions import Version
 from outlast.storage.snapshots.objects import Cache, Objects, compress, digest
-from outlast.storage.snapshots.scratch import git_mode
 from outlast.storage.snapshots.tree import Tree, is_directory
 from outlast.storage.snapshots.writer import Writer, group_name
 from outlast.storage.stores.base import Store
@@ -143,20 +142,22 @@ class Snapshots:
             return self._commit(task, base, writer)
 
     def write_versions(self, task: str, base: Snapshot, files: Mapping[str, Version | None]) -> Snapshot:
-        """Writes files and symlinks over whatever is in their way, or removes those given as None."""
+        """Copies files and symlinks over whatever is in their way, or removes those given as None.
+
+        As in git, a directory goes with its last file.
+        """
         now = time.time_ns()
         with self._writer(task, base) as writer:
             for path, version in sorted(files.items(), key=lambda item: (item[1] is not None, item[0])):
-                if version is None:
-                    writer.add(Change(path, "gone"))
-                    continue
-                for parent in accumulate(path.split("/")[:-1], "{}/{}".format):
-                    if not is_directory(writer.draft.get(parent)):
-                        writer.add(Change(parent, "dir", 0o755, now))
-                if version.entry and git_mode(version.entry) == version.mode:
-                    writer.take(path, version.entry._replace(link_group=""))
-                else:
+                parents = [*accumulate(path.split("/")[:-1], "{}/{}".format)]
+                if version:
+                    for parent in parents:
+                        if not is_directory(writer.draft.get(parent)):
+                            writer.add(Change(parent, "dir", 0o755, now))
                     writer.add(version.change(path, now))
+                elif writer.draft.get(path) and not is_directory(writer.draft.get(path)):
+                    for gone in chain([path], takewhile(writer.draft.is_empty, reversed(parents))):
+                        writer.add(Change(gone, "gone"))
             return self._commit(task, base, writer)
 
     def embed(self, snapshot: Snapshot, checkpoint_key: str) -> tuple[Snapshot, dict[str, str]]:

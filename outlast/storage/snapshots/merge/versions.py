@@ -20,9 +20,10 @@ class Version:
     mode: str
     size: int
     chunks: Callable[[], Iterable[bytes]]
-    """The content, cut at multiples of `CHUNK_BYTES`. A symlink's content is its target."""
+    """The content. Outside a snapshot it is cut at multiples of `CHUNK_BYTES`. A symlink's is its target."""
     entry: Entry | None = None
     """Set if the content lies in a snapshot."""
+    tree: Tree | None = None
 
     @staticmethod
     def of(content: bytes, mode: str = FILE, entry: Entry | None = None) -> "Version":
@@ -36,7 +37,7 @@ class Version:
         if entry and entry.kind == "symlink":
             return Version.of(os.fsencode(entry.target), SYMLINK, entry)
         if entry and entry.kind == "file":
-            return Version(git_mode(entry), entry.size, partial(tree.chunks, entry), entry)
+            return Version(git_mode(entry), entry.size, partial(tree.chunks, entry), entry, tree)
         return None
 
     def read(self) -> bytes:
@@ -63,10 +64,12 @@ class Version:
         """What git is given. A large file is replaced by a short binary that names its chunks."""
         if self.size <= MAX_TEXT_BYTES:
             return self.read()
-        if self.entry:
-            keys = [piece.key for piece in self.entry.pieces]
-        else:
-            keys = [shared_key(digest(chunk)) for chunk in self.chunks()]
+        keys, unnamed = list[str](), self.chunks()
+        if self.entry and self.tree:  # A snapshot names each whole chunk by its content already.
+            whole, pieces = self.size // CHUNK_BYTES, self.entry.pieces
+            keys = [piece.key for piece in pieces[:whole]]
+            unnamed = filter(None, [self.tree.content(self.entry._replace(pieces=pieces[whole:]))])
+        keys += (shared_key(digest(chunk)) for chunk in unnamed)
         return b"\0" + hashlib.sha256(" ".join(keys).encode()).digest()
 
     @cached_property

@@ -1,0 +1,196 @@
+"""What a task and its forks have in common with this machine's directories, and how to undo the last apply.
+
+It is kept in the home, since `apply` only reads the store.
+"""
+
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+from pydantic import BaseModel, Field
+
+from outlast.client.apply.branch import BranchTip
+from outlast.client.apply.history import ApplyHistory
+from outlast.client.apply.targets import ApplyTarget
+from outlast.client.changes import Changes, changes_between, is_in_git
+from outlast.storage.checkpoints.records import Incoming
+from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.snapshots import Conflict, Snapshot, Snapshots
+from outlast.storage.snapshots.merge.files import Sides, merge_files
+from outlast.storage.snapshots.merge.versions import Version
+from outlast.storage.stores.base import Store
+from outlast.storage.stores.directory import DirectoryStore
+
+LABELS = "yours", "task"
+
+
+class Brought(BaseModel):
+    """The files that one apply wrote."""
+
+    before: Snapshot
+    """The sync point before it."""
+    without: dict[str, list[str | None]]
+    """By path, the ids of the versions that lack its change: the one that it replaced, and git's."""
+
+
+class SyncPoint(BaseModel):
+    files: Snapshot
+    """The files that a directory and the task last had in common."""
+    step: int = 0
+    """The step that was last applied."""
+    source: str = Field(default_factory=lambda: secrets.token_hex(6))
+    """The directory's name in `sent`."""
+    sent: list[Incoming] = []
+    """The person's changes that went to the task or to one of its forks."""
+    brought: list[Brought] = []
+    """The applies since the last of those."""
+    kept: dict[str, Snapshot] = {}
+    """The paths where `apply` kept work that the task had dropped, each with the sync point that had it."""
+
+
+class MovedBranch(BaseModel):
+    directory: str
+    name: str
+    task: str
+    old: str | None
+    new: str
+    left_at: BranchTip | None
+
+
+class Journal(BaseModel):
+    """One apply, as it is needed to take it back."""
+
+    name: str = Field(default_factory=lambda: f".outlast-{secrets.token_hex(6)}")
+    """Of its store in the ledger's folder, and of its scratch folders."""
+    step: int
+    roots: list[str] = []
+    paths: list[str] = []
+    before: Snapshot = Snapshot()
+    after: Snapshot = Snapshot()
+    """These two hold the files at `paths`."""
+    directories: dict[str, int] = {}
+    """The modes of the directories above them that were there before."""
+    points: dict[str, tuple[SyncPoint, SyncPoint]] = {}
+    """Each sync point before and after it."""
+    branches: list[MovedBranch] = []
+
+
+class _State(BaseModel):
+    points: dict[str, SyncPoint] = {}
+    last: Journal | None = None
+    unfinished: Journal | None = None
+
+
+class _StoreAbove(DirectoryStore):
+    """Keeps what is written on this machine, and reads all else from the store below it."""
+
+    def __init__(self, directory: Path, below: Store) -> None:
+        super().__init__(directory)
+        self._below = below
+
+    def get(self, key: str) -> bytes | None:
+        found = super().get(key)
+        return self._below.get(key) if found is None else found
+
+
+class Ledger:
+    def __init__(self, task_store: TaskStore, history: ApplyHistory) -> None:
+        self.root = task_store
+        """The first task of the family. It outlives its forks."""
+        while (request := self.root.request()) and request.forked_from:
+            self.root = TaskStore(task_store.store, request.forked_from.task)
+        self.start = self.root.at(0).workspace
+        self.folder, self._history = history.folder(self.root), history
+        self.snapshots = Snapshots(
+            _StoreAbove(self.folder / "points", task_store.store), max_files=2**62, max_bytes=2**62
+        )
+        self.tree = cache(self.snapshots.tree)
+        self.changes = cache(self._changes)
+        self.state = self._read()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(self.folder / "lock"):
+            self.state = self._read()
+            yield
+
+    def save(self) -> None:
+        with (draft := self.folder / "state.new").open("w") as file:
+            json.dump(self.state.model_dump(), file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.folder / "state")
+        needed = {journal.name for journal in (self.state.last, self.state.unfinished) if journal}
+        for stale in self.folder.glob(".outlast-*"):
+            if stale.name not in needed:
+                shutil.rmtree(stale)
+
+    def point(self, target: ApplyTarget) -> SyncPoint:
+        return self.state.points.get(target.key) or self._point_of_last_release(target)
+
+    def work(self, before: Snapshot, after: Snapshot) -> list[str]:
+        """The changed paths that `apply` brings. One that it has brought before counts even if ignored."""
+        changes = self.changes(before, after)
+        shared = set(self.snapshots.changed_paths(self.start, before)) if changes.ignored else set()
+        start, ignored = self.tree(self.start), self.snapshots.ignored(self.start)
+        again = (
+            path
+            for path in shared.intersection(changes.ignored)
+            if not (is_in_git(path) or (start.get(path) and ignored(path)))
+        )
+        return sorted([*changes.work, *again])
+
+    def written(self, base: Snapshot, files: Mapping[str, Version | None]) -> Snapshot:
+        return self.snapshots.write_versions(self.root.task, base, files)
+
+    def replay(
+        self,
+        onto: Snapshot,
+        before: Snapshot,
+        after: Snapshot,
+        paths: list[str],
+        labels: tuple[str, str] = LABELS,
+    ) -> tuple[Snapshot, list[Conflict]]:
+        """`onto` with the changes to these paths that lead from `before` to `after`."""
+        base, ours, theirs = map(self.tree, (before, onto, after))
+        changes = {path: Sides(*(Version.at(tree, path) for tree in (base, ours, theirs))) for path in paths}
+        for path in self.changes(before, onto).work:
+            changes.setdefault(path, Sides(old := Version.at(base, path), Version.at(ours, path), old))
+        merged = merge_files(
+            changes, labels, ours=lambda path: Version.at(ours, path), base_files=self.files_of(before)
+        )
+        return self.written(onto, merged.files), merged.conflicts
+
+    def files_of(self, snapshot: Snapshot) -> Callable[[str], Iterator[str]]:
+        """Lists the files below a directory, but for ignored ones."""
+        tree, ignored = self.tree(snapshot), self.snapshots.ignored(snapshot)
+        return lambda directory: (
+            path for path in tree.stack.inside(directory) if Version.at(tree, path) and not ignored(path)
+        )
+
+    def _changes(self, before: Snapshot, after: Snapshot) -> Changes:
+        return changes_between(self.snapshots, before, after)
+
+    def _read(self) -> _State:
+        file = self.folder / "state"
+        return _State.model_validate(json.loads(file.read_bytes())) if file.exists() else _State()
+
+    def _point_of_last_release(self, target: ApplyTarget) -> SyncPoint:
+        """Release 0.2.0 noted the last step that it had applied of each task, and never took one back."""
+        point = SyncPoint(files=self.start)
+        for task_store, first, last in self._history.applied_steps(self.root, target):
+            before, after = task_store.at(first).workspace, task_store.at(last).workspace
+            paths = [path for path in self.changes(before, after).work if target.holds(path)]
+            olds = {path: Version.at(self.tree(self.start), path) for path in paths}
+            without = {path: [old.id if old else None] for path, old in olds.items()}
+            point.brought.append(Brought(before=point.files, without=without))
+            point.step = last
+            point.files, _ = self.replay(point.files, before, after, paths)
+        return point

@@ -1,0 +1,130 @@
+"""The way in: finds what the person has changed since the sync point, and stores it. Blocking."""
+
+import os
+import stat
+from pathlib import Path
+
+from outlast.client import stored
+from outlast.client.apply.course import unread
+from outlast.client.apply.disk import Disk
+from outlast.client.apply.history import ApplyHistory
+from outlast.client.apply.ledger import Ledger, SyncPoint
+from outlast.client.apply.targets import ApplyTarget, attached_targets, owner, require_directory
+from outlast.client.apply.undo import explained, mend
+from outlast.client.changes import is_in_git
+from outlast.core.errors import OutlastError
+from outlast.manifests.local import own_directories
+from outlast.manifests.paths import within
+from outlast.storage.checkpoints.records import Incoming
+from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.snapshots import Entry, Snapshots
+from outlast.storage.snapshots.merge.versions import Version, same
+
+
+def store_changes(task_store: TaskStore, snapshots: Snapshots, home: Path) -> list[Incoming]:
+    """All the person's changes that the task lacks, for a message to carry.
+
+    The sync point moves even if that message is never sent: the task then still lacks them the next time.
+    """
+    latest, directories = stored.checkpoint_at(task_store, None), _Directories(task_store, home)
+    ledger = directories.ledger
+    if not directories.targets:
+        raise OutlastError(
+            "no_directory",
+            f"Task {task_store.task} was given no directory from here, so there is none to sync",
+        )
+    incoming = []
+    with ledger.locked():
+        mend(ledger)
+        for target in directories.targets:
+            require_directory(target.root)
+            point = ledger.point(target)
+            try:
+                if changes := directories.changes(target, point):
+                    point = ledger.state.points[target.key] = _sent(ledger, snapshots, target, point, changes)
+            except OSError as error:
+                raise OutlastError("bad_file", f"Cannot sync {explained(error)}") from error
+            incoming += unread(point, latest)
+        ledger.save()
+    return incoming
+
+
+def unsynced(task_store: TaskStore, home: Path) -> list[Path]:
+    """The person's files with changes that the task lacks."""
+    if not (ApplyHistory(home).sources(task_store) and (latest := task_store.latest())):
+        return []
+    directories, found = _Directories(task_store, home), set[Path]()
+    ledger = directories.ledger
+    for target in (target for target in directories.targets if target.root.is_dir()):
+        point = ledger.point(target)
+        paths = [
+            path for sent in unread(point, latest) for path in ledger.changes(sent.base, sent.files).work
+        ]
+        found.update(map(target.place, [*paths, *directories.changes(target, point)]))
+    return sorted(found)
+
+
+def _sent(
+    ledger: Ledger,
+    snapshots: Snapshots,
+    target: ApplyTarget,
+    point: SyncPoint,
+    changes: dict[str, Version | None],
+) -> SyncPoint:
+    """Stores the sync point and the directory's files with the first task, which outlives its forks."""
+    last, tree = point.sent[-1].files if point.sent else ledger.start, ledger.tree(point.files)
+    applied = ledger.changes(last, point.files)
+    base = snapshots.write_versions(
+        ledger.root.task, last, {path: Version.at(tree, path) for path in (*applied.work, *applied.ignored)}
+    )
+    files = snapshots.write_versions(ledger.root.task, base, changes)
+    sent = Incoming(base=base, files=files, at=target.at, source=point.source, number=len(point.sent) + 1)
+    return SyncPoint(files=files, step=point.step, source=point.source, sent=[*point.sent, sent])
+
+
+class _Directories:
+    """Those that were attached to the task, or to the task that it was forked from."""
+
+    def __init__(self, task_store: TaskStore, home: Path) -> None:
+        self._history = ApplyHistory(home)
+        self.ledger = ledger = Ledger(task_store, self._history)
+        request = ledger.root.request()
+        assert request, "A task with a checkpoint has a request"
+        self._attached = ledger.tree(request.manifest.snapshot)
+        self._private = own_directories(task_store.store)
+        self.targets = attached_targets(self._attached, self._history.own_sources(request))
+        self._others = self._history.other_entries(request)
+
+    def changes(self, target: ApplyTarget, point: SyncPoint) -> dict[str, Version | None]:
+        ledger, disk = self.ledger, Disk([target.root], self._private)
+        base, start, now = ledger.tree(point.files), ledger.tree(ledger.start), disk.attachable(target)
+        had = base.stack.flatten()
+        others = [at for at in self._others if target.holds(at)]
+        changes = {}
+        for path in now.keys() | had.keys():
+            if (path in now and _looks_unchanged(now[path], had.get(path))) or is_in_git(path):
+                continue
+            if owner(self.targets, path) != target:
+                continue
+            old, new = Version.at(base, path), disk.version(Path(now.get(path) or target.place(path)))
+            is_attached = self._attached.get(path) and not any(within(path, at) for at in others)
+            if new:  # A file that would not be attached, such as a `.env` that the task made, stays private.
+                counts = bool(path in now or is_attached)
+            else:  # The workspace may have files that never came from this directory.
+                counts = bool(is_attached or not same(old, Version.at(start, path)))
+            if counts and not same(old, new):
+                changes[path] = new
+        return changes
+
+
+def _looks_unchanged(local: str, entry: Entry | None) -> bool:
+    if not entry:
+        return False
+    found = os.lstat(local)
+    if stat.S_ISDIR(found.st_mode):
+        return entry.kind == "dir"
+    return (found.st_size, found.st_mtime_ns, found.st_mode & 0o7777) == (
+        entry.size,
+        entry.mtime_ns,
+        entry.mode,
+    )

@@ -1,0 +1,120 @@
+"""A directory and a task have one sync point: rewinding, what has gone, and the way in."""
+
+import pytest
+
+from outlast import File, Local, Manifest, OutlastError
+from outlast.client.apply import ApplyHistory
+from outlast.client.apply.history import _identity
+from outlast.storage.checkpoints.task_store import TaskStore
+from tests.apply.conftest import LINES, files_in
+from tests.support.checkouts import sh, write_tree
+
+GOOD, BAD = "sed -i '1s/.*/good/' a.txt", "sed -i '2s/.*/bad/' a.txt; echo bug > bug.py"
+BETTER = "sed -i '2s/.*/better/' a.txt"
+
+
+@pytest.mark.parametrize("since", [None, 0])
+async def test_a_fork_or_an_earlier_step_takes_back_what_was_abandoned(start, repo, since):
+    task = start(repo).does(GOOD).does(BAD)
+    await task.apply()
+    sh(repo, "echo mine >> a.txt")
+    fork = task.fork(1).does(BETTER)
+
+    for applied, step in ((fork, 2), (task, 1), (task, 2), (task, 0)):
+        await applied.apply(step=step, since=since)
+        wanted = applied.files(step)
+        assert files_in(repo) == wanted | {"a.txt": wanted["a.txt"] + "mine\n"}
+
+
+async def test_what_the_last_release_applied_still_counts(start, repo):
+    task = start(repo).does(GOOD).does(BAD)
+    other = task.fork(1).does("echo other > other.py")
+    sh(repo, f"{GOOD}; {BAD}; echo other > other.py")
+    steps = {_identity(TaskStore(each.client.store, each.id).request()): 2 for each in (task, other)}
+    ApplyHistory(task.client.settings.home)._write(("steps", "repo", str(repo)), steps)
+
+    fork = task.fork(1).does(BETTER)
+    assert await fork.applied() == {"a.txt": "modified", "bug.py": "removed", "other.py": "removed"}
+    assert files_in(repo) == fork.files()
+
+
+@pytest.mark.parametrize("committed", [False, True])
+async def test_applies_that_were_stashed_come_again(start, repo, committed):
+    task = start(repo).does(f"{GOOD}; echo first > first.py")
+    await task.apply()
+    sh(repo, "git add .; git commit -qm first" if committed else "")
+    await task.does(f"{BETTER}; echo second > second.py").apply()
+    sh(repo, "echo mine >> a.txt; git stash -qu")
+
+    applied = await task.does("echo 'import first, second' > third.py").apply()
+
+    assert files_in(repo) == task.files()
+    assert repo / "second.py" in applied.again and not applied.gone
+
+
+async def test_a_part_that_has_gone_is_named_and_a_moved_file_is_not_gone(start, repo):
+    task = start(repo).does(f"{GOOD}; echo first > first.py; echo second > second.py")
+    await task.apply()
+    sh(repo, "git stash -q; mv second.py mine.py")
+    assert (await task.does("touch third.py").apply()).gone == [repo / "a.txt"]
+    sh(repo, "mv mine.py second.py")
+    assert await task.applied(since=0) == {"a.txt": "modified"}
+
+
+async def test_the_steps_that_since_skipped_come_later(start, repo):
+    task = start(repo).does(f"{GOOD}; touch first").does("touch second").does("echo third >> a.txt")
+    assert await task.applied(since=2) == {"a.txt": "merged"}
+    assert await task.applied() == {"a.txt": "modified", "first": "added", "second": "added"}
+    assert files_in(repo) == task.files()
+
+
+async def test_synced_changes_outlast_a_rewind_and_reach_a_fork(start, repo):
+    task = start(repo).does(GOOD).does(BAD)
+    await task.apply()
+    sh(repo, "echo mine >> a.txt; mv src lib; git add -A; git commit -qm mine")
+    assert "repo/a.txt, repo/lib/b.txt, repo/src/b.txt" in task.syncs()
+    assert task.files() == files_in(repo) and "repo/src" not in await task.client.entries(task.id)
+    assert task.syncs() == "" and await task.applied() == {}
+
+    fork = task.fork(1).does(f"{BETTER}; echo more >> src/b.txt")
+    assert [path.name for path in await fork.client.unsynced(fork.id)] == ["a.txt", "b.txt", "b.txt"]
+    await fork.apply()
+
+    wanted = LINES.replace("line 1\nline 2\n", "good\nbetter\n") + "mine\n"
+    assert [files_in(repo).get(name) for name in ("a.txt", "lib/b.txt", "bug.py")] == [
+        wanted,
+        LINES + "more\n",
+        None,
+    ]
+    fork.syncs()
+    assert fork.files() == files_in(repo)
+
+
+async def test_a_sync_sends_only_what_would_be_attached_and_removes_only_what_was(start, repo):
+    manifest = Manifest({"repo": Local(repo), "repo/TASK.md": File("Fix it")})
+    task = start(manifest=manifest).does("echo template > prod.env; mkdir out; echo built > out/app")
+    await task.apply()
+    write_tree(repo, {"prod.env": "secret", ".env": "secret", "debug.log": "1", "new": "new"})
+    (repo / "kept.log").unlink()
+    before = task.files()
+
+    task.syncs()
+
+    del before["kept.log"]
+    assert task.files() == before | {"new": "new"}
+
+
+async def test_a_conflict_in_a_sync_goes_to_the_model(start, repo):
+    task = start(repo).does(GOOD)
+    sh(repo, "sed -i '1s/.*/mine/' a.txt")
+    assert "Merge conflicts, which you must resolve:\nrepo/a.txt" in task.syncs()
+    assert task.last.state.warnings == ("Step 2: merge conflict in repo/a.txt",)
+    await task.does("sed -i '1,3d;5d' a.txt; sed -i '1s/$/ and good/' a.txt").apply()
+    assert files_in(repo)["a.txt"].startswith("mine and good\nline 2\n")
+
+
+async def test_a_task_with_no_directory_cannot_be_synced(start):
+    task = start(manifest=Manifest({"TASK.md": File("Fix it")}))
+    assert await task.client.unsynced(task.id) == []
+    with pytest.raises(OutlastError, match="none to sync"):
+        task.syncs()
