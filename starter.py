@@ -6,7 +6,19 @@ import sys
 
 import typer
 
-from outlast.cli import batch, demo, doctor, reading, services, shell, starting, steering, upkeep, workspace
+from outlast.cli import (
+    batch,
+    bisect,
+    demo,
+    doctor,
+    reading,
+    services,
+    shell,
+    starting,
+    steering,
+    upkeep,
+    workspace,
+)
 from outlast.cli.running import Command, as_command
 
 COMMANDS: dict[str, dict[str, Command]] = {
@@ -23,6 +35,7 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "log": reading.log,
         "request": reading.request,
         "shell": shell.shell,
+        "bisect": bisect.bisect,
         "diff": workspace.diff,
         "apply": workspace.apply,
         "files": workspace.files,

@@ -4,7 +4,8 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -23,6 +24,7 @@ from outlast.models.prices import listing_of
 class App:
     def __init__(self, agents: Iterable[Agent] = ()) -> None:
         self.agents: dict[str, Agent] = {}
+        self._variants: dict[tuple[str, str], Agent] = {}
         queue = list(agents) or [general_agent()]
         for agent in queue:
             if self.agents.get(agent.name, agent) is not agent:
@@ -89,6 +91,17 @@ class App:
                 UNKNOWN_AGENT, f"No agent is named {name!r}; the app has: {', '.join(self.agents)}"
             )
         return self.agents[name]
+
+    def agent_with(self, name: str | None, models: Mapping[str, str] | None) -> Agent:
+        """The agent, with the model that `models` names for it. Its server and its options stay."""
+        agent = self.agent(name)
+        model = models and models.get(agent.name)
+        if not model or model == agent.model_config.name:
+            return agent
+        if (key := (agent.name, model)) not in self._variants:
+            other = {"name": model, "prices": None, "context_window": None}
+            self._variants[key] = replace(agent, model=agent.model_config.model_copy(update=other))
+        return self._variants[key]
 
     def registry(self, name: str) -> Registry:
         return self._registries[self.agent(name).name]

@@ -63,7 +63,11 @@ async def batch(
                 terminal.result_json(results[unprinted.popleft().id], indent=None)
 
         with connected(may_serve=True) as stack:
-            async with stack.working(app, await _first_unfinished(stack, tasks), loaded=loaded):
+            # Without an app, forks go on in the project of the task that they come from.
+            origin = None if app else next((task.fork.task for task in tasks if task.fork), None)
+            async with stack.working(app, await _first_unfinished(stack, tasks) or origin, loaded=loaded):
+                if stack.server or app:
+                    await _wait_for_worker(stack)
                 await follow_batch(stack, tasks, concurrency, retry_failed, print_in_order)
     except BadLines as error:
         for problem in error.problems:
@@ -109,7 +113,8 @@ async def follow_batch(
         progress.update(bar, advance=1, description=tally())
         if result.state != "completed" or progress.disable:
             cause = f": {result.error.message} ({result.error.kind})" if result.error else ""
-            terminal.note(f"[{states.total()}/{len(tasks)}] {result.id} {result.state}{cause}")
+            reused = " in an earlier run" if result.reused else ""
+            terminal.note(f"[{states.total()}/{len(tasks)}] {result.id} {result.state}{reused}{cause}")
         on_result(result)
 
     looking = asyncio.create_task(_say_what_waits(stack, at_work))
@@ -130,7 +135,23 @@ async def follow_batch(
     finally:
         looking.cancel()
     terminal.note(tally() + ("; --retry-failed resumes what failed" if states["failed"] else ""), "bold")
+    _say_what_was_reused(results)
     return results
+
+
+def _say_what_was_reused(results: Sequence["Result"]) -> None:
+    if not (reused := [result for result in results if result.reused]):
+        return
+    text = f"Reused {terminal.count(len(reused), 'result')} from an earlier run."
+    if changed := sum(result.agent_changed is True for result in reused):
+        terminal.warn(
+            f"{text} The agent has changed since {changed:,} of them started. "
+            "To run those again, give the batch a new --name, and a new `id` to each line that has one."
+        )
+    elif any(result.agent_changed is None for result in reused):
+        terminal.note(f"{text} Whether the agent has changed since is not known.")
+    else:
+        terminal.note(f"{text} The agent is the same as then.")
 
 
 async def _say_what_waits(stack: Services, at_work: Collection[str]) -> None:
@@ -163,6 +184,14 @@ def _waits_for(status: Status) -> Iterator[str]:
         yield f"{task} is retrying: {status.retrying.why}"
 
 
+async def _wait_for_worker(stack: Services) -> None:
+    """The batch asks the workers about their agents, and Temporal takes a moment to list a new worker."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(LOOK_EVERY_S):
+            while not await stack.has_worker():
+                await asyncio.sleep(0.02)
+
+
 async def _own_app(app: str | None) -> "ReloadingApp | None":
     """The app that will serve the batch, unless it is another process's."""
     from outlast.temporal import embedded, rpc
@@ -186,4 +215,6 @@ def _as_json(task: "BatchTask") -> dict[str, object]:
     files = list(task.manifest.entries) if task.manifest else []
     limits = task.limits.model_dump(exclude_none=True)
     fields = {"id": task.id, "prompt": task.prompt, "agent": task.agent, "verify": task.verify}
-    return {name: value for name, value in {**fields, "files": files, "limits": limits}.items() if value}
+    origin = {"fork": task.fork.task, "step": task.fork.step, "model": task.model} if task.fork else {}
+    shown = {**fields, **origin, "files": files, "limits": limits}
+    return {name: value for name, value in shown.items() if value or value == 0}

@@ -121,9 +121,16 @@ class Follower:
         return self._can_ask
 
 
-async def follow(stack: Services, task: str, *, from_step: int = 0, as_json: bool = False) -> None:
+async def follow(
+    stack: Services,
+    task: str,
+    *,
+    from_step: int = 0,
+    as_json: bool = False,
+    on_update: Callable[["Update"], Awaitable[None]] | None = None,
+) -> None:
     """Progress on stderr, the result on stdout, and the outcome in the exit code."""
-    follower = Follower(stack, task)
+    follower = Follower(stack, task, on_update)
     try:
         status = await follower.follow(from_step)
     except asyncio.CancelledError:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Annotated
 
 from rich.text import Text
-from typer import Option
+from typer import Argument, Option
 
 from outlast.cli import options, views
 from outlast.cli.conversation import Conversation
@@ -73,17 +73,21 @@ async def list_tasks(
 
 async def log(
     task: options.Task,
+    paths: Annotated[
+        list[str] | None,
+        Argument(metavar="[PATH]...", help="Only the steps that changed these paths of the workspace."),
+    ] = None,
     first: Annotated[int, Option("--from", metavar="STEP", min=0, help="The first step to show.")] = 0,
     last: Annotated[int | None, Option("--to", metavar="STEP", min=0, help="The last one.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Print a task's whole conversation, with every call and decision."""
-    entries = await new_client().log(task, first=first, last=last)
+    entries = await new_client().log(task, first=first, last=last, paths=paths or ())
     if as_json:
         result_json(entries)
         return
     if not entries:
-        note("There are no such steps yet.")
+        note("No step has changed that." if paths else "There are no such steps yet.")
     conversation = Conversation(out, brief=False)
     for entry in entries:
         show(out, [*conversation.step(entry), Text()])

@@ -6,8 +6,9 @@ import os
 import signal
 import sys
 import tty
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
@@ -21,9 +22,14 @@ from outlast.core.projects import Project
 
 if TYPE_CHECKING:
     from outlast.agents.agent import Agent
+    from outlast.agents.app import App
     from outlast.client import Client
     from outlast.sandboxes.terminal import Terminal
     from outlast.storage.checkpoints.records import Checkpoint
+
+AppOfSandbox = Annotated[
+    str | None, Option("--app", metavar="APP", help="The task's app, which says how to set the sandbox up.")
+]
 
 
 async def shell(
@@ -32,51 +38,68 @@ async def shell(
         list[str] | None, Argument(metavar="[-- COMMAND]", help="What to run. By default, a shell.")
     ] = None,
     step: Annotated[int | None, Option(metavar="N", help="As of this step. By default, the last.")] = None,
-    app: Annotated[
-        str | None,
-        Option("--app", metavar="APP", help="The task's app, which says how to set the sandbox up."),
-    ] = None,
+    app: AppOfSandbox = None,
 ) -> None:
     """Open a throwaway sandbox with a task's files. The task is not changed.
 
     Exits with the command's exit code.
     """
     from outlast.client import stored
-    from outlast.engine.sandboxes.throwaway import throwaway_sandbox
-    from outlast.storage.checkpoints import loaded
-    from outlast.storage.checkpoints.task_store import TaskStore
 
-    client = new_client()
-    task_store = TaskStore(client.store, task)
-    head = loaded.load(task_store, stored.checkpoint_at(task_store, step).step)
-    agent = _agent_of(client, task, head.checkpoint, app)
+    sandboxes = StepSandboxes(new_client(), task, app)
+    step = stored.checkpoint_at(sandboxes.task_store, step).step
     is_interactive = not command and terminal.has_a_person() and sys.stdout.isatty()
     with warnings_only():
-        async with throwaway_sandbox(client.settings, client.snapshots, head, agent) as guest:
+        async with sandboxes.open(step) as remote:
             if is_interactive:
-                terminal.note(f"{task} at step {head.checkpoint.step}. Nothing here is kept.", "bold")
-            code = await _attach(guest.terminal(), _argv(command or []), is_interactive)
+                terminal.note(f"{task} at step {step}. Nothing here is kept.", "bold")
+            code = await _attach(remote, argv(command or []), is_interactive)
     raise typer.Exit(code)
 
 
-def _argv(command: list[str]) -> list[str]:
+def argv(command: list[str]) -> list[str]:
     """A single argument with spaces is a script, as for ssh. Several are a program and its arguments."""
     return ["bash", "-c", *command] if len(command) == 1 and " " in command[0] else command
 
 
-def _agent_of(client: "Client", task: str, checkpoint: "Checkpoint", source: str | None) -> "Agent":
-    from outlast.agents.agent import Agent
-    from outlast.engine.sandboxes.profile import profile_of
+class StepSandboxes:
+    """Makes throwaway sandboxes for a task's steps, set up as its app says."""
 
-    project = Project.of_app(source) if source else project_of(client, task)
-    app = load_app(project if project and project.can_be_loaded else Project.of_app(None))
-    name, used = checkpoint.state.agent, checkpoint.sandbox
-    if source:
-        return app.agent(name)
-    agent = app.agents.get(name) or Agent(name)
-    if used and used.profile != profile_of(agent, client.settings):
-        terminal.warn("This sandbox may lack the image or the setup of the task's; --app gives its app")
-    return agent
+    def __init__(self, client: "Client", task: str, source: str | None) -> None:
+        from outlast.storage.checkpoints.task_store import TaskStore
+
+        self.task_store = TaskStore(client.store, task)
+        self._client, self._source = client, source
+
+    @asynccontextmanager
+    async def open(self, step: int) -> AsyncIterator["Terminal"]:
+        from outlast.engine.sandboxes.throwaway import throwaway_sandbox
+        from outlast.storage.checkpoints import loaded
+
+        client, head = self._client, loaded.load(self.task_store, step)
+        async with throwaway_sandbox(
+            client.settings, client.snapshots, head, self._agent(head.checkpoint)
+        ) as guest:
+            yield guest.terminal()
+
+    @cached_property
+    def _app(self) -> "App":
+        project = (
+            Project.of_app(self._source) if self._source else project_of(self._client, self.task_store.task)
+        )
+        return load_app(project if project and project.can_be_loaded else Project.of_app(None))
+
+    def _agent(self, checkpoint: "Checkpoint") -> "Agent":
+        from outlast.agents.agent import Agent
+        from outlast.engine.sandboxes.profile import profile_of
+
+        name, used = checkpoint.state.agent, checkpoint.sandbox
+        if self._source:
+            return self._app.agent(name)
+        agent = self._app.agents.get(name) or Agent(name)
+        if used and used.profile != profile_of(agent, self._client.settings):
+            terminal.warn("This sandbox may lack the image or the setup of the task's; --app gives its app")
+        return agent
 
 
 async def _attach(remote: "Terminal", command: list[str], is_interactive: bool) -> int:

@@ -2,10 +2,15 @@
 
 import re
 import stat
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from outlast.core.errors import OutlastError
+from outlast.manifests.paths import shown, within
+from outlast.storage.checkpoints.records import Checkpoint
 from outlast.storage.snapshots import Entry, Snapshot, Snapshots
 from outlast.storage.snapshots.diff import file_at as file_at
+from outlast.storage.snapshots.ignore import Ignored
 from outlast.storage.snapshots.tree import Tree
 
 _SKIPPED_BY_HFS = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
@@ -54,3 +59,35 @@ def same_file(tree: Tree, one: Entry | None, other: Entry | None) -> bool:
     if one is None or other is None:
         return one is other
     return is_executable(one) == is_executable(other) and tree.same_content(one, other)
+
+
+def steps_that_changed(
+    snapshots: Snapshots, checkpoints: Iterable[Checkpoint], paths: Sequence[str]
+) -> set[int]:
+    """The steps after the first that changed a file at or below one of the paths.
+
+    What a diff leaves out counts only if it is what the path names.
+    """
+    steps, absent = set[int](), set(paths)
+    before: Snapshot | None = None
+    for checkpoint in checkpoints:
+        after = checkpoint.workspace
+        if before and before.id == after.id:
+            continue
+        absent -= {path for path in absent if not path or snapshots.entry(after, path)}
+        if before and _touches(changes_between(snapshots, before, after), paths):
+            steps.add(checkpoint.step)
+        before = after
+    if absent:
+        message = f"No step has {shown(min(absent))}; paths start at /workspace, as in `outlast diff`"
+        raise OutlastError("unknown_file", message)
+    return steps
+
+
+def _touches(changes: Changes, paths: Sequence[str]) -> bool:
+    trees = [(Ignored(tree), tree) for tree in (changes.before, changes.after)]
+    for path in paths:
+        is_ignored = path and any(ignored(path, tree.is_directory(path)) for ignored, tree in trees)
+        if any(within(changed, path) for changed in changes.work + (changes.ignored if is_ignored else [])):
+            return True
+    return False

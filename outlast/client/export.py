@@ -27,7 +27,7 @@ def export(
     snapshots: Snapshots, snapshot: Snapshot, dest: Path, paths: Sequence[str], overwrite: bool
 ) -> None:
     tree = snapshots.tree(snapshot)
-    wanted = [_in_workspace(path) for path in paths]
+    wanted = [in_workspace(path) for path in paths]
     for path in wanted:
         if path and not tree.get(path):
             raise OutlastError("unknown_file", f"The workspace has no {shown(path)}")
@@ -66,7 +66,7 @@ def portable_config(tree: Tree, git_dir: str) -> bytes:
         return b""
 
 
-def _in_workspace(path: str) -> str:
+def in_workspace(path: str) -> str:
     normal = os.path.normpath(os.path.join(WORKSPACE, path))
     if not path or not within(normal, WORKSPACE):
         raise OutlastError("bad_input", f"{shown(path)} is not a path in the workspace")

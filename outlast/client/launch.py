@@ -146,8 +146,15 @@ class Launcher(Steering):
         verify: str | None = None,
         attempts: int = 1,
         project: str | None = None,
+        model: str | None = None,
+        background: bool = False,
     ) -> str:
-        """Start a new task from a step's conversation and files. Nothing is copied."""
+        """Start a new task from a step's conversation and files. Nothing is copied.
+
+        With `model`, its agent asks the same server for that model in place of its own.
+        """
+        if model is not None and not (model.strip() and model.isprintable() and len(model) <= 200):
+            raise OutlastError(BAD_INPUT, "A model's name is 1 to 200 printable characters")
         origin, task_store = self._task_store(task), self._task_store(_new_id() if id is None else id)
         await asyncio.to_thread(stored.checkpoint_at, origin, step)
         first = await asyncio.to_thread(origin.request)
@@ -172,11 +179,20 @@ class Launcher(Steering):
                 task_store, given, Resolved(), project_queue(self.settings.task_queue, project)
             )
             return plain.but(
-                forked_from=Origin(task=task, step=step), first_message=content and content_digest(content)
+                forked_from=Origin(task=task, step=step),
+                first_message=content and content_digest(content),
+                model=model,
             )
 
         await self._launch(
-            task_store, given, request, project, actor(by), is_new=id is None, like=await self._describe(task)
+            task_store,
+            given,
+            request,
+            project,
+            actor(by),
+            is_new=id is None,
+            like=await self._describe(task),
+            background=background,
         )
         return task_store.task
 

@@ -14,8 +14,8 @@ from temporalio import client as temporalio
 
 from outlast.client import pending, spending, stored
 from outlast.client import status as statuses
-from outlast.client.changes import changes_between
-from outlast.client.export import export
+from outlast.client.changes import changes_between, steps_that_changed
+from outlast.client.export import export, in_workspace
 from outlast.client.listing import TaskIndex, inbox, sources
 from outlast.client.model_requests import model_request
 from outlast.client.spending import Spending
@@ -165,9 +165,21 @@ class TaskReader:
         served = (agent for worker in await self.workers() for agent in worker.agents)
         return [*{agent.name: agent for agent in served}.values()]
 
-    async def log(self, task: str, *, first: int = 0, last: int | None = None) -> builtins.list[LogEntry]:
-        """Every step, whatever has been compacted since."""
-        return await asyncio.to_thread(lambda: [*stored.log(self._task_store(task), first, last)])
+    async def log(
+        self, task: str, *, first: int = 0, last: int | None = None, paths: Sequence[str] = ()
+    ) -> builtins.list[LogEntry]:
+        """Every step, whatever has been compacted since. With `paths`, those that changed files there."""
+
+        def read() -> builtins.list[LogEntry]:
+            task_store = self._task_store(task)
+            entries = [*stored.log(task_store, first, last)]
+            if not (paths and entries):
+                return entries
+            checkpoints = task_store.between(max(first - 1, 0), entries[-1].step)
+            steps = steps_that_changed(self.snapshots, checkpoints, [*map(in_workspace, paths)])
+            return [entry for entry in entries if entry.step in steps]
+
+        return await asyncio.to_thread(read)
 
     async def actions(self, task: str) -> builtins.list[Action]:
         """Who started, steered and decided for the task, oldest first. `log` has the same, by step."""

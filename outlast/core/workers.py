@@ -10,6 +10,8 @@ class AgentInfo(BaseModel):
     description: str = ""
     tools: list[str] = []
     """Those that the app lists for it."""
+    fingerprint: str | None = None
+    """A hash of its definition. Workers of release 0.2 give none."""
 
 
 class WorkerInfo(BaseModel):

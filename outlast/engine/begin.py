@@ -84,12 +84,15 @@ async def _screen_prompt(ctx: StepContext, agent: Agent) -> None:
 async def _fork(runtime: Runtime, ctx: StepContext, request: Request, start: Begin) -> Checkpoint:
     """A fork has its origin's conversation and files, and nothing of what that one used or was told."""
     given, state = start.input, ctx.state
-    agent = ready_agent(runtime, given.agent or request.agent or state.agent)
+    name = given.agent or request.agent or state.agent
+    models = {**(state.models or {}), name: request.model} if request.model else state.models
+    agent = ready_agent(runtime, name, models)
     inherited = state.limits.updated(request.limits).updated(given.limits)
     parents_events = {PARENTS_EVENT + name: number for name, number in state.events_read.items()}
     fresh = {
         "usage": Usage(),
         "ceilings": ceilings.for_child(state) if request.parent else ceilings.for_fork(state, agent),
+        "models": models,
         "turns_before": 0,
         "limits": inherited if agent.name == state.agent else limits_for(agent, request, given),
         "messages_read": 0,
@@ -113,7 +116,7 @@ async def _resume(runtime: Runtime, ctx: StepContext, request: Request, start: B
     waiting = [message for message in (await unread(ctx)).values() if message.text.strip()]
     if state.next == "done" and not waiting and named in (None, state.agent):
         return None
-    agent = ready_agent(runtime, named or state.agent)
+    agent = ready_agent(runtime, named or state.agent, state.models)
     follows_up = state.answer and (waiting or agent.name != state.agent)
     raised = {
         "limits": state.limits.updated(given.limits),

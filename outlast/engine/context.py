@@ -88,7 +88,7 @@ class StepContext:
 
     @property
     def agent(self) -> Agent:
-        return self.app.agent(self.state.agent)
+        return self.app.agent_with(self.state.agent, self.state.models)
 
     @property
     def registry(self) -> Registry:

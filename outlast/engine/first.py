@@ -1,6 +1,7 @@
 """A new task's request and first checkpoint. Blocking."""
 
 import secrets
+from collections.abc import Mapping
 
 from outlast.agents import prompts
 from outlast.agents.agent import DEFAULT_MAX_TURNS, Agent
@@ -113,9 +114,9 @@ def with_attempts(state: TaskState, request: Request) -> TaskState:
     return state.but(attempts=request.attempts if request.attempts > 1 else 0)
 
 
-def ready_agent(runtime: Runtime, name: str | None) -> Agent:
+def ready_agent(runtime: Runtime, name: str | None, models: Mapping[str, str] | None = None) -> Agent:
     """The agent, once it is clear that the worker has its keys."""
-    agent = runtime.app.agent(name)
+    agent = runtime.app.agent_with(name, models)
     runtime.models.check(agent.model_config)
     secrets_of(agent)
     return agent

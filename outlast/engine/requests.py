@@ -12,6 +12,7 @@ from outlast.storage.checkpoints.manifest import Resolved, StoredMount
 from outlast.storage.checkpoints.records import Request
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshots
+from outlast.storage.snapshots.git import in_git
 from outlast.storage.stores.base import Store
 from outlast.storage.stores.keys import task_prefix
 
@@ -47,6 +48,7 @@ def check_same_request(
     """Raises `task_exists` if the two differ, or differ in one of the input fields named by `only`."""
     same = {name: getattr(stored, name) == getattr(again, name) for name in _COPIED}
     same["media"] = stored.media == again.media
+    same["model"] = stored.model == again.model
     same["origin"] = stored.forked_from == again.forked_from
     same["say"] = stored.first_message == again.first_message
     same["workspace"] = len(stored.workspaces) == len(given.workspaces) and all(
@@ -67,7 +69,7 @@ def _same_files(snapshots: Snapshots, task: str, stored: Resolved, again: Resolv
     )
     if first != second or stored.descriptions != again.descriptions:
         return False
-    return not snapshots.diff(stored.snapshot, again.snapshot, skip=lambda path: ".git" in path.split("/"))
+    return not snapshots.diff(stored.snapshot, again.snapshot, skip=in_git)
 
 
 def _mounted(store: Store, task: str, mount: StoredMount) -> object:

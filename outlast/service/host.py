@@ -15,6 +15,7 @@ from temporalio.client import Client
 from outlast.activities import all_activities
 from outlast.activities.interceptor import ActivityInterceptor
 from outlast.agents.app import App
+from outlast.agents.fingerprint import fingerprint
 from outlast.agents.reloading import ReloadingApp
 from outlast.core.error_kinds import WRONG_STORE
 from outlast.core.errors import Error, OutlastError
@@ -123,7 +124,12 @@ class WorkerHost:
             store_url=self.runtime.store.url,
             project=self.identity.project,
             agents=[
-                AgentInfo(name=agent.name, description=agent.description, tools=list(agent.tool_names))
+                AgentInfo(
+                    name=agent.name,
+                    description=agent.description,
+                    tools=list(agent.tool_names),
+                    fingerprint=fingerprint(self.runtime.app, agent.name, self.runtime.settings),
+                )
                 for agent in agents
             ],
         )

@@ -41,12 +41,19 @@ def test_results_exit_codes_and_a_second_run(tmp_path, home):
     with ScriptedModel(reply) as model:
         first = batch(*arguments, env=model.env)
         second = batch(*arguments, "--retry-failed", env=model.env)
+        app = tmp_path / "app.py"
+        app.write_text(app.read_text().replace('"coder"', '"coder", "Be brief."'))
+        third = batch(*arguments, env=model.env)
 
     assert (first.returncode, second.returncode) == (1, 0), first.stderr + second.stderr
     (read, failed), (again, retried) = (
         [*map(json.loads, run.stdout.splitlines())] for run in (first, second)
     )
-    assert (read["line"], read["state"], read["result"].split()[0], again) == (1, "completed", "a", read)
+    assert (read["line"], read["state"], read["result"].split()[0]) == (1, "completed", "a")
+    assert again == read | {"reused": True, "agent_changed": False}
+    assert "Reused 1 result from an earlier run. The agent is the same" in second.stderr
+    assert "Reused 2 results from an earlier run. The agent has changed" in third.stderr
+    assert [json.loads(line)["agent_changed"] for line in third.stdout.splitlines()] == [True, True]
     assert (failed["id"], failed["state"], retried["state"]) == ("b", "failed", "completed")
     assert "1 completed, 1 failed" in first.stderr and "\x1b" not in first.stdout + first.stderr
     assert (first.stderr.count("imported"), first.stderr.count("hooked")) == (1, 1)

@@ -53,7 +53,8 @@ async def test_the_bound_holds_across_an_interrupted_run(deployment, tasks):
 
     assert [result.result for result in results] == [f"did {p}" for p in "edcba"]
     assert (sorted(begun), max(most), model.request_count) == ([*"abcde"], 2, 10)
-    assert await run_batch(deployment.client, edited) == results
+    reused = {"reused": True, "agent_changed": False}
+    assert await run_batch(deployment.client, edited) == [each.model_copy(update=reused) for each in results]
     assert model.request_count == 10
 
 
@@ -104,3 +105,33 @@ async def test_a_start_that_fails_or_was_cut_short(deployment, tasks, tmp_path):
     (tmp_path / "data.csv").write_text("back\n")
     assert [result.state for result in await run_batch(deployment.client, batch)] == ["completed"] * 2
     assert await deployment.text(unreadable.id, "data.csv") == "back\n"
+
+
+async def test_a_line_can_fork_an_earlier_task(deployment, tasks):
+    model = deployment.script(lambda request: "Done.")
+    await deployment.serve(
+        Agent("old", "Be long.", sandbox_tools=False), Agent("new", "Be brief.", sandbox_tools=False)
+    )
+    [origin] = await run_batch(deployment.client, tasks({"prompt": "a"}))
+    lines = [
+        {"fork": origin.id, "agent": "new"},
+        {"id": 1, "fork": origin.id, "step": 1, "prompt": "b", "model": "m"},
+    ]
+
+    for reused in (False, True):
+        results = await run_batch(deployment.client, tasks(*lines), concurrency=1)
+        assert [(result.state, result.reused) for result in results] == [("completed", reused)] * 2
+    _, again, further = model.requests
+    assert (again.prompt, again.turn, b"Be brief." in again.raw) == ("a", 0, True)
+    assert (further.turn, further.body["model"], b"Be long." in further.raw) == (1, "m", True)
+
+    bad = [
+        {"fork": "absent"},
+        {"fork": origin.id, "step": 9},
+        lines[0] | {"agent": "x"},
+        lines[1] | {"model": "n"},
+    ]
+    with pytest.raises(BadLines) as error:
+        await run_batch(deployment.client, tasks(*bad))
+    causes = ["no task 'absent'", "no step 9", "agent 'x'", "another model"]
+    assert all(cause in problem for cause, problem in zip(causes, error.value.problems, strict=True))

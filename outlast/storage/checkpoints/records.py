@@ -67,6 +67,8 @@ class Request(Record):
     task_queue: str | None = None
     first_message: str | None = None
     """A hash of the message that a fork was made with."""
+    model: str | None = None
+    """The model that a fork's agent uses in place of its own."""
     at: datetime = Field(default_factory=now)
 
 
@@ -150,6 +152,9 @@ class TaskState(Record):
     """The time of the last resume, fork or handoff."""
     project: str | None = None
     """On the embedded server, the project whose workers run the task."""
+
+    models: dict[str, str] | None = None
+    """By agent, the model that a fork has given it in place of its own."""
 
     usage: Usage = Usage()
     limits: Limits = Limits()
