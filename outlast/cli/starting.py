@@ -1,10 +1,11 @@
 """Commands that set a task going, or follow one."""
 
 import asyncio
+import os
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -16,6 +17,9 @@ from outlast.cli.stack import Services, connected
 from outlast.cli.uploads import upload_progress
 from outlast.core.error_kinds import UNKNOWN_TASK
 from outlast.core.errors import OutlastError
+
+if TYPE_CHECKING:
+    from outlast.client import Update
 
 FIRST_CHECKPOINT_WAIT_S = 5
 RECENT_STEPS = 20
@@ -159,9 +163,20 @@ def run(
             async with stack.working(served, given.id, given.agent):
                 task = await new.start(stack, attended=app is None and terminal.has_a_person())
                 terminal.note(f"Task {task}", "bold")
-                await follow(stack, task, as_json=as_json)
+                on_update = None if given.mounts else _say_if_checkout_is_not_attached
+                await follow(stack, task, as_json=as_json, on_update=on_update)
 
     return work()
+
+
+async def _say_if_checkout_is_not_attached(update: "Update") -> None:
+    """Other coding agents work in the current directory, so people expect that here too."""
+    if update.type == "step" and update.step == 0 and update.workspace == "empty":
+        here = Path.cwd()
+        if any(os.path.exists(directory / ".git") for directory in (here, *here.parents)):
+            terminal.warn(
+                "Nothing is attached, so the agent cannot see this checkout; `--file .` attaches it."
+            )
 
 
 async def watch(
@@ -246,6 +261,9 @@ async def fork(
     media: options.MediaFiles = None,
     app: options.AppOfTask = None,
     agent: options.AgentName = None,
+    model: Annotated[
+        str | None, Option("--model", metavar="NAME", help="Another model of the agent's server.")
+    ] = None,
     id: options.NewId = None,
     verify: options.Verify = None,
     attempts: options.Attempts = 1,
@@ -270,6 +288,7 @@ async def fork(
             verify=verify,
             attempts=attempts,
             project=project,
+            model=model,
         )
         if existed:
             terminal.note(_EXISTS.format(new))

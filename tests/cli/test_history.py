@@ -5,10 +5,11 @@ from itertools import product
 
 import pytest
 
+from outlast import Agent, Model, OutlastError
 from outlast.cli.bisect import find_break
 from outlast.testing import call
 from tests.cli.support import outlast, read_json, refusal
-from tests.support.checkouts import repository
+from tests.support.checkouts import repository, write_tree
 
 
 async def search(outcomes):
@@ -82,3 +83,34 @@ async def test_the_log_of_a_path_has_the_steps_that_changed_it(edits):
     assert await steps("repo/docs/readme") == []
     assert "rm docs/a" in (await outlast("log", edits, "repo/docs/a")).stdout
     assert "No step has 'src/b'" in await refusal("log", edits, "src/b")
+
+
+async def test_a_fork_keeps_another_model_for_its_agent(deployment, task):
+    model = deployment.script(lambda request: "Done.")
+    own = Model("first", options={"temperature": 0.5})
+    await deployment.serve(Agent("coder", model=own, sandbox_tools=False))
+    client, fork = deployment.client, f"{task}-fork"
+    await client.run("Go", id=task)
+
+    await outlast("fork", task, "--step", 0, "--model", "second", "--id", fork)
+    await client.wait(fork)
+    await client.resume(fork, "More")
+    last = await client.wait(fork)
+    await client.wait(await client.fork(fork, last.step, say="And more"))
+    await client.wait(await client.fork(task, 0))
+
+    assert [each.body["model"] for each in model.requests] == ["first", *["second"] * 3, "first"]
+    assert {each.body["temperature"] for each in model.requests} == {0.5}
+    with pytest.raises(OutlastError, match="another `model`"):
+        await client.fork(task, 0, id=fork, model="third")
+
+
+async def test_run_in_a_checkout_says_that_nothing_is_attached(deployment, tmp_path, monkeypatch):
+    deployment.script(lambda request: "Done.")
+    await deployment.serve()
+    hint = "Nothing is attached"
+    monkeypatch.chdir(write_tree(tmp_path / "plain", {"a": ""}))
+    assert hint not in (await outlast("run", "Go")).stderr
+    monkeypatch.chdir(repository(tmp_path / "repo", {"src/a": ""}) / "src")
+    assert hint in (await outlast("run", "Go")).stderr
+    assert hint not in (await outlast("run", "Go", "--file", ".")).stderr
