@@ -56,6 +56,9 @@ def say(
         str | None,
         Option("--id", metavar="ID", help="A message that is sent twice with one id is read once."),
     ] = None,
+    interrupt: Annotated[
+        bool, Option("--interrupt", help="First stop the reply or the command that is under way.")
+    ] = False,
     by: options.By = None,
 ) -> Work:
     """Answer the open question, or send a message that the agent reads before its next model call."""
@@ -64,7 +67,13 @@ def say(
     async def work() -> None:
         with connected() as stack:
             await stack.client.say(
-                task, message, media=media or [], by=options.who(by), id=id, reply_to=reply_to
+                task,
+                message,
+                media=media or [],
+                by=options.who(by),
+                id=id,
+                reply_to=reply_to,
+                interrupt=interrupt,
             )
             terminal.note(f"Sent to {task}.")
             await stack.warn_if_no_worker(task)

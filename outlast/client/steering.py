@@ -43,6 +43,7 @@ class Steering(TaskReader):
         by: By = None,
         id: str | None = None,
         reply_to: str | None = None,
+        interrupt: bool = False,
         sync: bool = False,
         merge: Sequence[Incoming] = (),
     ) -> None:
@@ -51,14 +52,16 @@ class Steering(TaskReader):
         A message that is sent again with the same `id` is read once. With `reply_to`, it is refused if
         that question is no longer open. With `sync`, what has changed in the attached directories is merged
         into the workspace first. `merge` does the same for changes that the caller has stored.
+        With `interrupt`, the reply or the command that is under way is stopped first.
         """
         task_store, content = self._task_store(task), await message_content(text, media)
         assert content
         if await was_sent(MessageLog(task_store), id, content):
             return
         whole = await self._with_changes(task_store, content, sync, merge)
+        message_id = secrets.token_hex(8) if id is None else id
         say = await self._message(
-            task_store, whole, by, id=secrets.token_hex(8) if id is None else id, reply_to=reply_to
+            task_store, whole, by, id=message_id, reply_to=reply_to, interrupt=interrupt
         )
         assert say
         if await self._say(task_store, say, by):
@@ -102,7 +105,9 @@ class Steering(TaskReader):
         if say.reply_to and not (question and question.id == say.reply_to):
             message = f"Task {run.id} has no open question {preview(say.reply_to)!r}"
             raise OutlastError("question_closed", message)
-        await record(task_store, "answer" if question else "message", by, f"say/{say.id}")
+        await record(
+            task_store, "answer" if question and not say.interrupt else "message", by, f"say/{say.id}"
+        )
         return await self._send(task_store, run, "say", say)
 
     async def _with_changes(
@@ -116,12 +121,12 @@ class Steering(TaskReader):
         return (content or StoredMessage(text=FILES_CHANGED)).but(merge=tuple(merge)) if merge else content
 
     async def _message(
-        self, task_store: TaskStore, content: StoredMessage | None, by: By, **ids: str | None
+        self, task_store: TaskStore, content: StoredMessage | None, by: By, **fields: object
     ) -> Say | None:
         """A long text, or one with media or changes, goes to the store, so that history stays small."""
         if content is None:
             return None
-        say = checked(Say, text=content.text, by=name_of(by), **ids)
+        say = checked(Say, text=content.text, by=name_of(by), **fields)
         if len(say.text) <= MAX_INLINE_MESSAGE and not (content.media or content.merge):
             return say
         description = await self._describe(task_store.task)

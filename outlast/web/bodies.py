@@ -66,6 +66,10 @@ class Text(Input):
     id: Id | None = Field(default=None, description="A message with an id counts once, however often sent.")
 
 
+class NewMessage(Text):
+    interrupt: StrictBool = Field(default=False, description="First stop the reply or command under way.")
+
+
 class Answer(Text):
     question: Id = Field(description="The id of the question.")
 

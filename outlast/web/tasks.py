@@ -12,7 +12,7 @@ from outlast.client.maintenance import GcReport
 from outlast.core.contracts import Failure, SentEvent, Status
 from outlast.core.errors import Outage, OutlastError
 from outlast.storage.checkpoints.task_store import TaskStore
-from outlast.web.bodies import Fork, Outline, Relative, Resume, Started, StepBody, Text
+from outlast.web.bodies import Fork, NewMessage, Outline, Relative, Resume, Started, StepBody
 from outlast.web.context import Caller, Outlast, TaskId
 from outlast.web.family import family_of
 from outlast.web.outline import outline_of
@@ -101,9 +101,9 @@ async def events(
 
 
 @router.post("/task/say", status_code=204)
-async def say(client: Outlast, task: TaskId, body: Text, by: Caller) -> None:
+async def say(client: Outlast, task: TaskId, body: NewMessage, by: Caller) -> None:
     """The agent reads it before its next model call."""
-    await client.say(task, body.text, by=by, id=body.id)
+    await client.say(task, body.text, by=by, id=body.id, interrupt=body.interrupt)
 
 
 @router.post("/task/send", status_code=204)
