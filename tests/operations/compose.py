@@ -14,6 +14,7 @@ from pathlib import Path
 from outlast.core import programs
 from tests.support.deployment import ROOT
 from tests.support.servers import free_port
+from tests.support.skips import require
 from tests.support.waiting import until
 
 FILLED_IN = {
@@ -94,6 +95,7 @@ class Service:
 @contextmanager
 def s3_server(directory):
     """The version of SeaweedFS that the file names, with its bucket. Gives the swaps that reach it."""
+    require("wget")  # The health check's.
     port, version = free_port(), services()["s3"]["image"].rpartition(":")[2]
     swaps = {"s3:8333": f"127.0.0.1:{port}", "18333": str(free_port()), "8333": str(port)}
     swaps["/s3-volume"] = str(directory)
