@@ -12,7 +12,7 @@ from typing import Any
 
 from temporalio import client as temporalio
 
-from outlast.client import pending, spending, stored
+from outlast.client import pending, spending, stored, unseen
 from outlast.client import status as statuses
 from outlast.client.changes import changes_between, steps_that_changed
 from outlast.client.export import export, in_workspace
@@ -79,7 +79,10 @@ class TaskReader:
                 return status
             raise
         if description and rpc.is_open(description):
-            return await statuses.of_open(client, task_store, description)
+            current = await statuses.of_open(client, task_store, description)
+            if current.question:
+                unseen.note_shown(self.settings.home, current.question)
+            return current
         outcome = await statuses.outcome_of(description) if description else None
         try:
             return await asyncio.to_thread(statuses.of_closed, task_store, outcome)
@@ -135,7 +138,10 @@ class TaskReader:
 
     async def questions(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[OpenQuestion]:
         """What all tasks wait for a person to answer, with `say`."""
-        return inbox.questions(await self.index.open(), labels)
+        found = inbox.questions(await self.index.open(), labels)
+        for question in found:
+            unseen.note_shown(self.settings.home, question)
+        return found
 
     async def usage(
         self, by: str = "agent", *, since: datetime | None = None, labels: Mapping[str, str] | None = None

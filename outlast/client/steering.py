@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from temporalio import client as temporalio
 
-from outlast.client import stored
+from outlast.client import stored, unseen
 from outlast.client.apply.sync import store_changes
 from outlast.client.inputs import By, actor, checked, message_content, name_of
 from outlast.client.reader import TaskReader
@@ -101,10 +101,13 @@ class Steering(TaskReader):
     async def _say(self, task_store: TaskStore, say: Say, by: By) -> bool:
         """Returns whether the store has the message already."""
         run = await self._open_run(task_store.task)
-        question = (await rpc.published_status(run)).question
+        status = await rpc.published_status(run)
+        question = status.question
         if say.reply_to and not (question and question.id == say.reply_to):
             message = f"Task {run.id} has no open question {preview(say.reply_to)!r}"
             raise OutlastError("question_closed", message)
+        if not (say.text.strip() or say.reply_to or say.interrupt):
+            say = unseen.addressed(self.settings.home, say, status)
         await record(
             task_store, "answer" if question and not say.interrupt else "message", by, f"say/{say.id}"
         )

@@ -6,7 +6,9 @@ import pytest
 
 from outlast import Agent, File, Git, Manifest, Model, ask_user, tool
 from outlast.testing import call
+from tests.cli.support import outlast, read_json, refusal
 from tests.support.waiting import until_async
+from tests.tasks.support import question_at
 
 
 async def test_instructions_may_be_a_function_of_the_task(deployment):
@@ -21,7 +23,9 @@ async def test_instructions_may_be_a_function_of_the_task(deployment):
         Agent("mute", forgets_to_return, sandbox_tools=False),
     )
 
-    assert (await deployment.client.run("Hello", context={"shop": "Acme"})).result == "Done."
+    assert (await outlast("run", "Hello", "--context", '{"shop": "Acme"}')).stdout == "Done.\n"
+    assert "--context is not JSON" in await refusal("start", "Hello", "--context", "shop=Acme")
+    assert "cloneable" in await refusal("start", "Hello", "--git", "file:///absent/shop")
     for agent, cause in [("clerk", "TypeError"), ("mute", "returned NoneType")]:
         error = (await deployment.client.run("Hello", agent=agent)).error
         assert error.kind == "bad_instructions" and cause in error.message
@@ -155,3 +159,27 @@ async def test_a_plain_resume_reads_a_waiting_message_before_it_runs_a_command_a
     await until_async(lambda: len(model.requests) == 2, 60)
     assert "Not run" in model.requests[1].last_result and "Do not run that." in model.requests[1].user_texts
     assert (await client.wait(task)).result == "Stopped."
+
+
+async def test_a_second_empty_message_releases_nothing_that_was_not_shown(deployment):
+    ran = []
+
+    @tool
+    def step(name: str, note: str = "") -> None:
+        ran.append(name)
+
+    deployment.script(
+        [call("step", name="first"), call("step", name="second", note="x" * 200 + "!"), "Done."]
+    )
+    await deployment.serve(Agent("a", tools=[step], sandbox_tools=False, human_input="always"))
+    task = await deployment.client.start("Work.")
+    await deployment.until(task, lambda status: status.question)
+
+    await outlast("say", task, "")
+    await question_at(deployment, task, 2)
+    assert "now asks: step" in await refusal("say", task, "")
+    assert ran == ["first"]
+
+    assert "x" * 200 + "!" in (await read_json("status", task))["question"]["text"]
+    await outlast("say", task, "")
+    await until_async(lambda: ran == ["first", "second"])
