@@ -108,7 +108,9 @@ class Activities:
             last, state = checkpoint.sandbox, checkpoint.state
             if last and not last.is_retired and checkpoint.agent != state.agent:
                 result.leaves_sandbox = last.profile != profile_of(agent, self.runtime.settings)
-            is_first_reply = checkpoint.kind in ("start", "resume", "message") and result.next == "model"
+            is_first_reply = (
+                checkpoint.kind in ("start", "resume", "message", "sandbox") and result.next == "model"
+            )
             if not (checkpoint.candidate or (last and last.step == checkpoint.step)):
                 result.needs_sandbox = any(
                     call.in_sandbox and not call.gated for call in state.pending[1:]

@@ -4,6 +4,7 @@ from temporalio import activity
 
 from outlast.activities.base import Activities
 from outlast.core.protocol import StepInput, StepResult
+from outlast.engine.sandboxes.environments import needs_environment
 from outlast.engine.sandboxes.overlays import overlays_at
 from outlast.engine.steps import save
 from outlast.storage.checkpoints.views import result_at
@@ -21,6 +22,8 @@ class SandboxActivities(Activities):
                 result.sandbox, is_new = await session.sandbox.start(head, agent, self.effects)
         overlays = overlays_at(head.checkpoint, agent, in_new_sandbox=True)
         has_content = head.checkpoint.workspace.files or overlays or agent.sandbox_config.setup
+        # The setup commands may need the environment, so the restore waits for the step that adds it.
+        has_content = has_content and not needs_environment(head.checkpoint, agent)
         result.needs_restore, result.worker = is_new and bool(has_content), self.worker
         return result
 

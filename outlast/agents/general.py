@@ -54,6 +54,7 @@ class GeneralOptions(BaseModel):
 
     model: str | None = None
     network: bool | tuple[str, ...] = False
+    prepare: tuple[str, ...] = ()
     setup: tuple[str, ...] = ()
     image: str | None = None
     cloneable: tuple[str, ...] = ()
@@ -62,7 +63,7 @@ class GeneralOptions(BaseModel):
 def general_agent(options: str = "{}") -> Agent:
     try:
         given = GeneralOptions.model_validate_json(options)
-        sandbox = Sandbox(network=given.network, setup=given.setup, image=given.image)
+        sandbox = Sandbox(network=given.network, prepare=given.prepare, setup=given.setup, image=given.image)
     except ValidationError as error:
         raise OutlastError("bad_input", f"The general agent's options: {explain(error)}") from None
     return Agent(

@@ -47,6 +47,8 @@ def instructions(
             _reach(agent),
         ]
         parts.append(" ".join([*facts, installed(programs)] if programs else facts))
+    if commands := ", ".join(f"`{command}`" for command in agent.sandbox_config.prepare):
+        parts.append(f"These are run for you before your first command, so do not repeat them: {commands}")
     if protected:
         globs = ", ".join(glob for globs in protected for glob in globs)
         parts.append(
@@ -162,6 +164,14 @@ def edited(decision: Decided) -> str:
 def new_sandbox(keeps_home: bool, keeps_temporary_files: bool) -> str:
     kept = ["/workspace", *["your home (less ~/.cache)"] * keeps_home, *["/tmp"] * keeps_temporary_files]
     return f"{NEW_SANDBOX} Of the files that you made, only these are kept: {', '.join(kept)}."
+
+
+def prepared_in_part(left_out: str) -> str:
+    return f"The commands that were run for you also changed these paths, and that was not kept: {left_out}"
+
+
+def not_prepared(failure: str) -> str:
+    return f"The dependencies could not be installed for you, and nothing of that was kept. {failure}"
 
 
 def workspace_refused(problem: str) -> str:

@@ -98,6 +98,14 @@ class GeneralOptions(OptionGroup):
             rich_help_panel=_GENERAL,
         ),
     ] = None
+    prepare: Annotated[
+        list[str] | None,
+        Option(
+            metavar="COMMAND",
+            help="Installs dependencies once; later tasks get the result. Repeatable.",
+            rich_help_panel=_GENERAL,
+        ),
+    ] = None
     setup: Annotated[
         list[str] | None,
         Option(metavar="COMMAND", help="Runs in each new sandbox. Repeatable.", rich_help_panel=_GENERAL),

@@ -149,7 +149,7 @@ def run(
                 raise OutlastError(
                     "bad_input",
                     "With TEMPORAL_ADDRESS set, `run` starts no worker for the general agent: "
-                    "give --model, --network, --setup and --image to `outlast worker`",
+                    "give --model, --network, --prepare, --setup and --image to `outlast worker`",
                 )
             served = source
             # Whoever starts the general agent may say what it clones. A running worker has its own list.

@@ -82,10 +82,10 @@ def _show_removed(report: "GcReport", verb: str, as_json: bool) -> None:
         return
     for task in report.tasks:
         result(task)
-    amounts = (
-        f"{count(len(report.tasks), 'task')}: {count(report.objects, 'object')}, {decimal(report.bytes)}"
-    )
-    note(f"{verb} {amounts}.")
+    what = count(len(report.tasks), "task")
+    if stored := report.environments + report.environments_kept:
+        what += f" and {report.environments} of {count(stored, 'environment')}"
+    note(f"{verb} {what}: {count(report.objects, 'object')}, {decimal(report.bytes)}.")
 
 
 async def check(as_json: options.Json = False) -> None:

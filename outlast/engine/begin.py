@@ -26,6 +26,7 @@ from outlast.engine.session import Session
 from outlast.engine.steps.calls import call_of
 from outlast.engine.steps.handoff import add_manifest
 from outlast.engine.steps.messages import Closed, close_calls, unread
+from outlast.engine.steps.prepare import prepare_if_built
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
 from outlast.storage.checkpoints.records import PARENTS_EVENT, Checkpoint, Request, Upgrade
 from outlast.storage.checkpoints.uses import Use
@@ -59,6 +60,8 @@ async def begin(
         ctx = context(LoadedCheckpoint(first, request, task_store))
         await _screen_prompt(ctx, ctx.agent)
         head = await session.commit(ctx, first)
+        if prepared := await prepare_if_built(ctx := context(head)):
+            head = await session.commit(ctx, prepared)
 
     # A late worker of an earlier run may take the next step first. Once ours is in, that run is fenced off.
     while head.checkpoint.run != run or (upgrade and not head.checkpoint.state.resumed_at):

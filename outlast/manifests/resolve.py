@@ -5,8 +5,10 @@ store, so what reaches a worker from outside is only ever a `Resolved`, which `c
 """
 
 import os
+import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from posixpath import basename, dirname
 from tempfile import TemporaryDirectory
@@ -14,9 +16,9 @@ from tempfile import TemporaryDirectory
 from outlast.core.error_kinds import CORRUPT_OBJECT
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
-from outlast.core.text import well_formed
+from outlast.core.text import digest, well_formed
 from outlast.manifests.attachments import MountedAttachment
-from outlast.manifests.entries import Dir, Local, Mount
+from outlast.manifests.entries import Dir, File, Local, Mount
 from outlast.manifests.local import LocalSource, notices
 from outlast.manifests.manifest import Manifest, is_mounted
 from outlast.manifests.mounts import bucket_mounts, check_allowed, check_apart_from_store, stored_mount
@@ -38,6 +40,7 @@ __all__ = [
     "fill_in",
     "overlay",
     "resolve",
+    "source_of",
 ]
 
 Progress = Callable[[int, int | None], None]
@@ -83,7 +86,26 @@ def resolve(
     for at, entry in manifest.entries.items():
         if text := "; ".join(filter(None, [entry.description, local[at].state if at in local else ""])):
             descriptions[well_formed(at)] = well_formed(text)
-    return Resolved(snapshot=snapshot, descriptions=descriptions, mounts=tuple(mounts), notices=tuple(told))
+    return Resolved(
+        snapshot=snapshot,
+        descriptions=descriptions,
+        mounts=tuple(mounts),
+        notices=tuple(told),
+        source=source_of(manifest, machine=socket.gethostname() if roots else ""),
+    )
+
+
+def source_of(manifest: Manifest, machine: str = "") -> str | None:
+    """A hash of the directories, repositories and refs that the files come from. None for an upload."""
+    places: list[object] = [machine]
+    for at, entry in manifest.entries.items():
+        if isinstance(entry, Local) and not entry.trusted:
+            return None
+        if isinstance(entry, Local):
+            places.append((at, os.path.realpath(entry.path), entry.include, entry.mount))
+        else:
+            places.append((at, replace(entry, description=""), isinstance(entry, File) and entry.content))
+    return digest(ascii(places), 32)
 
 
 def combine(

@@ -9,6 +9,7 @@ from pydantic import (
     JsonValue,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_serializer,
     field_validator,
 )
@@ -43,6 +44,10 @@ class Sandbox(BaseModel):
     """The URL of a proxy that the sandbox's HTTP and HTTPS traffic must go on through."""
     ca_certificates: tuple[Path, ...] = ()
     """PEM files on the worker, trusted in the sandbox beside its own."""
+    prepare: tuple[str, ...] = ()
+    """Commands that install the project's dependencies. They run once, and later tasks get the result."""
+    prepare_inputs: tuple[str, ...] | None = None
+    """Globs for the files whose change makes `prepare` run again. By default, the usual lock files."""
     setup: tuple[str, ...] = ()
     """Commands that run in each new sandbox, once the workspace is restored."""
     options: dict[str, JsonValue] = {}
@@ -60,6 +65,27 @@ class Sandbox(BaseModel):
     @classmethod
     def _require_hosts(cls, network: bool | tuple[str, ...]) -> bool | tuple[str, ...]:
         return network if isinstance(network, bool) else tuple(str(Host.parse(host)) for host in network)
+
+    @field_validator("prepare")
+    @classmethod
+    def _require_commands(cls, commands: tuple[str, ...]) -> tuple[str, ...]:
+        if any(not command.strip() or "\0" in command for command in commands):
+            raise ValueError("a command is empty or holds a NUL")
+        return commands
+
+    @field_validator("prepare_inputs")
+    @classmethod
+    def _require_globs(cls, globs: tuple[str, ...] | None, info: ValidationInfo) -> tuple[str, ...] | None:
+        if globs is None:
+            return None
+        if not info.data.get("prepare", True):
+            raise ValueError("it needs `prepare`")
+        globs = tuple(glob.removeprefix("/workspace/").removeprefix("./") for glob in globs)
+        if any(
+            not glob.isprintable() or {"", ".."} & set(glob.removesuffix("/").split("/")) for glob in globs
+        ):
+            raise ValueError("give paths or globs inside the workspace, such as 'shop/package-lock.json'")
+        return globs
 
     @field_validator("provider", mode="before")
     @classmethod

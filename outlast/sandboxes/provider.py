@@ -126,6 +126,10 @@ class Provider(NamedProvider, ABC):
         """Which of `toolbox.PROGRAMS` a sandbox has, if that is known without one. Else its guest tells."""
         return None
 
+    async def platform(self, config: Sandbox) -> str:
+        """Names the image and the architecture. What `prepare` has built is used only where this is equal."""
+        return config.image or ""
+
     def validate_policy(self, config: Sandbox, policy: Policy) -> None:
         """Raise `OutlastError` if such a sandbox cannot be given this policy, at its start or later.
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from temporalio.client import Client as Temporal
 from temporalio.service import RPCError
 
+from outlast.client.maintenance.environments import judge_environments
 from outlast.client.maintenance.folders import ATTACHMENTS, STEPS, THREADS, keys_below, task_prefixes
 from outlast.client.reader import TaskReader
 from outlast.core.error_kinds import COLLECTED, CORRUPT_OBJECT
@@ -40,6 +41,8 @@ class GcReport(BaseModel):
     tasks: list[str]
     objects: int
     bytes: int
+    environments: int = 0
+    environments_kept: int = 0
 
 
 @dataclass
@@ -61,12 +64,17 @@ class Folder:
 
 
 async def gc(client: TaskReader, older_than: timedelta, dry_run: bool) -> GcReport:
-    """Remove the tasks that ended more than `older_than` ago and that no remaining task needs."""
+    """Remove the tasks that ended more than `older_than` ago and that no remaining task needs.
+
+    Environments that no task has taken for that long are removed too.
+    """
     if older_than < timedelta(0):
         raise OutlastError("bad_input", "The age of the tasks to remove cannot be negative")
     store, server, slots = client.store, await client.temporal(), asyncio.Semaphore(THREADS)
     if await asyncio.to_thread(store.exists, ROOT_KEY):
         await asyncio.to_thread(identify, store)  # A newer format may hold references that we cannot see.
+
+    environments = await asyncio.to_thread(judge_environments, store, older_than)
 
     async def judge(prefix: str) -> Folder | None:
         async with slots:
@@ -77,6 +85,8 @@ async def gc(client: TaskReader, older_than: timedelta, dry_run: bool) -> GcRepo
                     raise
                 logger.warning("Left %s alone: %s", prefix, error)
                 return None
+            if prefix in environments.is_due:
+                return folder if environments.is_due[prefix] else None
             if not folder.sealed and not await is_due(server, folder, older_than):
                 return None
             folder.dependants = await asyncio.to_thread(dependants, store, folder.uses.values())
@@ -84,7 +94,11 @@ async def gc(client: TaskReader, older_than: timedelta, dry_run: bool) -> GcRepo
 
     prefixes = await asyncio.to_thread(task_prefixes, store)
     due = [folder for folder in await asyncio.gather(*map(judge, prefixes)) if folder]
-    return await asyncio.to_thread(remove, store, due, dry_run)
+    if environments.records and not dry_run:
+        await asyncio.to_thread(store.delete, environments.records)
+    report = await asyncio.to_thread(remove, store, due, dry_run)
+    report.environments, report.environments_kept = environments.unused, environments.kept
+    return report
 
 
 def read_folder(store: Store, prefix: str) -> Folder:

@@ -20,6 +20,7 @@ from outlast.core.errors import OutlastError
 from outlast.core.text import digest, preview
 from outlast.engine.effects import Effects
 from outlast.engine.in_flight import UNKNOWN, InFlightCalls
+from outlast.engine.sandboxes.environments import TaskEnvironment
 from outlast.engine.sandboxes.lease import Lease, SandboxState, WrongCheckpoint
 from outlast.engine.sandboxes.network import CommandPermit
 from outlast.engine.sandboxes.overlays import keeps_home, keeps_temporary_files
@@ -77,6 +78,10 @@ class Commands:
     def agent(self) -> Agent:
         """The agent in whose sandbox the next call runs."""
         return self._app.agent(self._parent.state.sandbox_agent)
+
+    @property
+    def environment(self) -> TaskEnvironment:
+        return TaskEnvironment(self._manager, self._effects, self._app, self._head, self.agent)
 
     def programs(self, agent: Agent) -> Sequence[str] | None:
         return self._manager.known_programs(agent)

@@ -20,7 +20,7 @@ from outlast.engine import transitions
 from outlast.engine.context import StepContext
 from outlast.engine.outcomes import NeedsApproval, StepOutcome
 from outlast.engine.sandboxes.commands import SandboxTooOld
-from outlast.engine.steps import approvals, hooks, limits, protect, required_tools, review, waits
+from outlast.engine.steps import approvals, hooks, limits, prepare, protect, required_tools, review, waits
 from outlast.engine.steps.calls import call_of, screen
 from outlast.engine.steps.delegate import delegate
 from outlast.engine.steps.handoff import add_manifest
@@ -48,6 +48,8 @@ async def run_tool(ctx: StepContext) -> StepOutcome:
     limits.check_before_call(ctx.agent, ctx.state)
     pending = ctx.state.pending[0]
     key = call_key(ctx.state, pending)
+    if pending.in_sandbox and prepare.is_due(ctx):
+        return await prepare.prepare(ctx)
     if protect.needs_setup_step(ctx):
         return await run_setup(ctx, key)
     settled = (await _run_in_parallel(ctx) if pending.parallel else None) or await _settle(ctx, pending)

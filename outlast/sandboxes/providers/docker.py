@@ -54,6 +54,14 @@ class DockerProvider(Provider):
     def validate_policy(self, config: Sandbox, policy: Policy) -> None:
         Proxy.validate(policy)
 
+    async def platform(self, config: Sandbox) -> str:
+        def inspect() -> str:
+            container.fetch(self._api, image := _image_of(config))
+            found = self._api.inspect_image(image)
+            return f"{found['Id']} {found['Architecture']}"
+
+        return await self._engine(inspect)
+
     async def check(self) -> None:
         try:
             await self._engine(lambda: self._api.ping())
@@ -160,7 +168,7 @@ class DockerProvider(Provider):
 
     def _build(self, spec: SandboxSpec, directory: SandboxDirectory) -> None:
         """The container gets its name last, so nobody connects to one that has no firewall yet."""
-        image = spec.config.image or DockerSettings.load().docker_image
+        image = _image_of(spec.config)
         labels = {_DEPLOYMENT: self.deployment, _NAME: spec.name, _TASK: spec.task}
         if spec.mounts:
             labels[_MOUNTS] = str(len(spec.mounts))
@@ -255,3 +263,7 @@ def _mount(directory: SandboxDirectory, spec: SandboxSpec) -> None:
             directory.start_supervisor({"mounts": mounts, "jail": None, "needs": []})
         except StartFailed as failure:
             raise buckets.failure(spec.mounts, failure.part, failure.output) from None
+
+
+def _image_of(config: Sandbox) -> str:
+    return config.image or DockerSettings.load().docker_image

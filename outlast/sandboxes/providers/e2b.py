@@ -57,6 +57,9 @@ class E2BProvider(Provider):
     def validate_policy(self, config: Sandbox, policy: Policy) -> None:
         require_domains("E2B", policy)
 
+    async def platform(self, config: Sandbox) -> str:
+        return config.image or self._options.e2b_template
+
     async def create(self, spec: SandboxSpec) -> None:
         if spec.mounts:
             raise OutlastError("unsupported", "E2B cannot mount a bucket: copy the files, or use Modal")

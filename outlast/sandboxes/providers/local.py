@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import platform
 import shutil
 import socket
 import sys
@@ -42,12 +43,13 @@ from outlast.sandboxes.providers.host.directory import (
 )
 from outlast.sandboxes.providers.host.kept_trees import KeptTrees, described, inventory_of
 from outlast.sandboxes.providers.host.plan import Jail
-from outlast.sandboxes.providers.host.toolchains import find_toolchains
+from outlast.sandboxes.providers.host.toolchains import SYSTEM_PATH, find_toolchains
 from outlast.sandboxes.sockets import connect_in, listen_in
 
 _SOCKET = "guest.sock"
 _NEEDED = [_SOCKET, *bubblewrap.WRITABLE]
 _OWN_PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
+_RUNTIMES = ("python3", "node", "ruby", "java", "go", "php")
 _NOBODY = 65534
 _ABANDONED_AFTER_S = 3600
 _USE_DOCKER = "set OUTLAST_SANDBOX=docker"
@@ -69,6 +71,9 @@ class LocalProvider(Provider):
 
     def programs(self, config: Sandbox) -> Sequence[str]:
         return [*filter(find_toolchains().has, PROGRAMS)]
+
+    async def platform(self, config: Sandbox) -> str:
+        return await in_thread(_platform)
 
     async def check(self) -> None:
         self.validate(Sandbox())
@@ -168,6 +173,14 @@ class _Stream:
 
     async def close(self) -> None:
         self._writer.transport.abort()
+
+
+def _platform() -> str:
+    """Installed packages are built against the system, and against the runtimes that a sandbox sees."""
+    path = ":".join(map(str, (*find_toolchains().path, *SYSTEM_PATH)))
+    runtimes = [os.path.realpath(found) for name in _RUNTIMES if (found := shutil.which(name, path=path))]
+    sizes = {runtime: os.path.getsize(runtime) for runtime in runtimes}
+    return repr([platform.machine(), platform.libc_ver(), sizes])
 
 
 def _refuse_what_cannot_be_held(config: Sandbox) -> None:

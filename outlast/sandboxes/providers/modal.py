@@ -86,6 +86,9 @@ class ModalProvider(Provider):
         with _sorted_errors():
             await self._open()
 
+    async def platform(self, config: Sandbox) -> str:
+        return config.image or DEFAULT_IMAGE
+
     async def create(self, spec: SandboxSpec) -> None:
         image = spec.config.image or DEFAULT_IMAGE
         with _sorted_errors():

@@ -26,3 +26,5 @@ class Resolved(BaseModel, frozen=True):
     mounts: tuple[StoredMount, ...] = ()
     notices: tuple[str, ...] = ()
     """Lines for the user and the model about files that did not come."""
+    source: str | None = None
+    """A hash of where the files came from. None if that says nothing of who wrote them, as for an upload."""

@@ -20,7 +20,7 @@ from outlast.storage.snapshots.merge.repositories import RepositoriesMerge
 from outlast.storage.snapshots.merge.result import MergeResult
 from outlast.storage.snapshots.merge.trees import TreeMerge
 from outlast.storage.snapshots.merge.versions import Version
-from outlast.storage.snapshots.objects import Cache, Objects, compress, digest
+from outlast.storage.snapshots.objects import SHARED, Cache, Objects, compress, digest
 from outlast.storage.snapshots.tree import Tree, is_directory
 from outlast.storage.snapshots.writer import Writer, group_name
 from outlast.storage.stores.base import Store
@@ -139,6 +139,24 @@ class Snapshots:
                     writer.take(path, entry)
                 else:
                     writer.draft.set(path, None)
+            return self._commit(task, base, writer)
+
+    def add_missing(self, task: str, base: Snapshot, entries: Mapping[str, Entry]) -> Snapshot:
+        """`base`, with those of another snapshot's entries that nothing is in the way of.
+
+        Each directory must come before what is in it. The result needs nothing of the other's task.
+        """
+        with self._writer(task, base) as writer:
+            files, blocked = {}, set[str]()
+            for path, entry in entries.items():
+                old = writer.draft.get(path)
+                if (blocked and parent_of(path) in blocked) or (old and old.kind != "dir"):
+                    blocked.add(path)
+                elif not old and entry.pieces and entry.pieces[0].key.startswith(SHARED):
+                    files[path] = entry
+                elif not old:
+                    writer.take(path, entry)
+            writer.take_files(files)
             return self._commit(task, base, writer)
 
     def write_versions(self, task: str, base: Snapshot, files: Mapping[str, Version | None]) -> Snapshot:

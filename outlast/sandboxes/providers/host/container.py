@@ -38,7 +38,7 @@ def build(
     api: APIClient, name: str, image: str, spec: SandboxSpec, labels: dict[str, str], mounts: Path
 ) -> None:
     """Every part may be repeated, so a container that somebody else began is finished."""
-    _fetch(api, image)
+    fetch(api, image)
     try:
         api.create_container(
             image,
@@ -75,7 +75,7 @@ def _first_process(spec: SandboxSpec) -> list[str]:
     return [PYTHON, "-I", "-S", "-c", source, str(spec.disk_bytes), mark, *writable]
 
 
-def _fetch(api: APIClient, image: str) -> None:
+def fetch(api: APIClient, image: str) -> None:
     with suppress(ImageNotFound):
         api.inspect_image(image)
         return

@@ -1,0 +1,155 @@
+"""Gets a task what its agent's `prepare` commands leave: from the store, or from the one build of it."""
+
+import asyncio
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+
+from outlast.agents.agent import Agent
+from outlast.agents.app import App
+from outlast.core.error_kinds import CORRUPT_OBJECT
+from outlast.core.errors import Error, OutlastError
+from outlast.core.text import digest
+from outlast.engine.effects import Effects
+from outlast.engine.sandboxes.building import run_build
+from outlast.engine.sandboxes.lease import SandboxState
+from outlast.engine.sandboxes.manager import SandboxManager
+from outlast.engine.sandboxes.overlays import home_key, homes_at, keeps_home
+from outlast.engine.sandboxes.profile import profile_of, provider_of
+from outlast.engine.sandboxes.recipe import Recipe, recipe_for
+from outlast.storage.checkpoints.environments import Build, Builds
+from outlast.storage.checkpoints.loaded import LoadedCheckpoint
+from outlast.storage.checkpoints.records import Checkpoint, SandboxRecord, now
+from outlast.storage.snapshots import Snapshot
+
+FIRST_POLL_S, LONGEST_POLL_S = 0.05, 1.0
+
+
+@dataclass(frozen=True)
+class Prepared:
+    build: Build
+    """Built or failed."""
+    after: SandboxState
+    warnings: tuple[str, ...]
+
+
+def needs_environment(checkpoint: Checkpoint, agent: Agent) -> bool:
+    done = checkpoint.sandbox.set_up if checkpoint.sandbox else ()
+    names = _name(agent), _name(agent, failed_in=checkpoint.task)
+    return bool(agent.sandbox_config.prepare) and not any(name in done for name in names)
+
+
+def _name(agent: Agent, failed_in: str = "") -> str:
+    """Marks the environment as done in a checkpoint. A failure counts for one task, so a fork tries again."""
+    return "prepare:" + digest(repr([agent.sandbox_config.prepare, home_key(agent), failed_in]), 8)
+
+
+class TaskEnvironment:
+    """That of one agent, for the step after `head`."""
+
+    def __init__(
+        self, manager: SandboxManager, effects: Effects, app: App, head: LoadedCheckpoint, agent: Agent
+    ) -> None:
+        self._manager, self._effects, self._app, self._head, self._agent = manager, effects, app, head, agent
+
+    async def if_built(self) -> Prepared | None:
+        recipe, builds = await self._look_up()
+        newest = await asyncio.to_thread(builds.newest)
+        return await self._take(recipe, builds, newest) if newest and newest.state == "built" else None
+
+    async def get(self) -> Prepared:
+        """Take the environment, or wait for whoever builds it, or else build it."""
+        recipe, builds = await self._look_up()
+        newest = await asyncio.to_thread(builds.newest)
+        while True:
+            if newest and newest.state == "building":
+                newest = await self._wait_for(builds, newest)
+                if newest and newest.state == "failed":  # An older failure is no reason not to try.
+                    return Prepared(newest, self._after(newest), recipe.warnings)
+            if newest and newest.state == "built" and (prepared := await self._take(recipe, builds, newest)):
+                return prepared
+            build = Build(number=newest.number + 1 if newest else 0, folder=f"environment-{uuid.uuid4().hex}")
+            if ended := await self._effects.perform(self._build, recipe, builds, build):
+                return Prepared(ended, await asyncio.to_thread(self._after, ended), recipe.warnings)
+            newest = build  # Another task has taken that number, so this one waits for it.
+
+    async def _look_up(self) -> tuple[Recipe, Builds]:
+        manager, agent = self._manager, self._agent
+        provider = manager.providers.get(provider_of(agent, manager.settings))
+        sandbox = [agent.sandbox_config.model_dump_json(exclude_defaults=True)]
+        sandbox += [profile_of(agent, manager.settings), await provider.platform(agent.sandbox_config)]
+        recipe = await asyncio.to_thread(
+            recipe_for, agent, self._head, self._app, manager.snapshots, sandbox=sandbox
+        )
+        return recipe, Builds(manager.store, recipe.key)
+
+    async def _wait_for(self, builds: Builds, building: Build) -> Build | None:
+        """The newest build once it has ended, or its worker has been silent for too long."""
+        patience_s, pause_s = 2 * self._manager.settings.heartbeat_timeout_s, FIRST_POLL_S
+        heard_at = time.monotonic()
+        while (newest := await asyncio.to_thread(builds.newest)) and newest.state == "building":
+            if newest != building:
+                building, heard_at = newest, time.monotonic()
+            elif time.monotonic() - heard_at > patience_s:
+                break
+            await asyncio.sleep(pause_s)
+            pause_s = min(1.2 * pause_s, LONGEST_POLL_S)
+        return newest
+
+    async def _build(self, recipe: Recipe, builds: Builds, build: Build) -> Build | None:
+        """None if another build has the number."""
+        if not await asyncio.to_thread(builds.begin, build):
+            return None
+        running = asyncio.create_task(run_build(self._manager, self._head, self._agent, recipe.files, build))
+        try:
+            while not (await asyncio.wait([running], timeout=self._manager.settings.heartbeat_timeout_s / 3))[
+                0
+            ]:
+                with suppress(Error):
+                    await asyncio.to_thread(builds.update, build)
+            ended = running.result()
+        except BaseException:
+            running.cancel()
+            with suppress(Error):  # Those who wait would otherwise find out only from the silence.
+                await asyncio.to_thread(builds.update, build.but(state="abandoned"))
+            await asyncio.gather(running, return_exceptions=True)
+            raise
+        await asyncio.to_thread(builds.update, ended)
+        return ended
+
+    async def _take(self, recipe: Recipe, builds: Builds, build: Build) -> Prepared | None:
+        """None if `gc` has removed the build's files."""
+        try:
+            after, _ = await asyncio.gather(
+                asyncio.to_thread(self._after, build), asyncio.to_thread(builds.update, build)
+            )
+        except OutlastError as error:
+            if error.kind != CORRUPT_OBJECT:
+                raise
+            return None
+        return Prepared(build, after, recipe.warnings)
+
+    def _after(self, build: Build) -> SandboxState:
+        """The task's files with the build's, and a record that makes the next command get a new sandbox."""
+        parent, agent, snapshots = self._head.checkpoint, self._agent, self._manager.snapshots
+        homes = homes_at(parent)
+        workspace = snapshots.add_missing(parent.task, parent.workspace, snapshots.entries(build.workspace))
+        home = homes.pop(home_key(agent), Snapshot())
+        home = snapshots.add_missing(parent.task, home, snapshots.entries(build.home))
+        last = parent.sandbox or SandboxRecord(
+            provider=provider_of(agent, self._manager.settings),
+            name="",
+            profile=profile_of(agent, self._manager.settings),
+            started_at=now(),
+            guest_id="",
+            step=0,
+            workspace=parent.workspace.id,
+        )
+        sandbox = last.retired(
+            set_up=(*last.set_up, _name(agent, failed_in=parent.task if build.state == "failed" else "")),
+            home_key=home_key(agent),
+            other_homes={key: other for key, other in homes.items() if other.layer},
+            temporary=last.temporary if keeps_home(parent, agent) else {},
+        )
+        return SandboxState(workspace, home, sandbox)

@@ -1,0 +1,119 @@
+"""What an agent's environment is built from, and the key under which tasks share it. Blocking.
+
+The files are always those that a task began with. What a model did to them never reaches another task.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from outlast.agents.agent import Agent
+from outlast.agents.app import App
+from outlast.core.text import digest, preview
+from outlast.manifests.resolve import fill_in, source_of
+from outlast.storage.checkpoints.loaded import LoadedCheckpoint
+from outlast.storage.checkpoints.manifest import Resolved
+from outlast.storage.checkpoints.records import Request
+from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.snapshots import Snapshot, Snapshots
+from outlast.storage.snapshots.draft import parent_of
+from outlast.storage.snapshots.git import in_git
+from outlast.storage.snapshots.ignore import parse_rules
+
+USUAL_INPUTS = re.compile(
+    r"""(?x) (?:.*/)? (?:
+        [^/]*\.lock | [^/]*\.lockb | [^/]*[-.]lock\.(?:json|ya?ml) | [^/]*\.lockfile
+      | package\.json | npm-shrinkwrap\.json | pnpm-workspace\.yaml | \.npmrc
+      | \.yarnrc(?:\.yml)? | deno\.json
+      | pyproject\.toml | setup\.(?:py|cfg) | Pipfile | pylock[^/]*\.toml | environment\.ya?ml
+      | [^/]*(?:requirements|constraints)[^/]*\.(?:txt|in) | requirements/[^/]*\.(?:txt|in)
+      | go\.(?:mod|sum|work) | Cargo\.toml | Gemfile | composer\.json | mix\.exs | Package\.resolved
+      | pom\.xml | [^/]*\.gradle(?:\.kts)? | libs\.versions\.toml | [^/]*\.csproj
+      | \.python-version | \.nvmrc | \.node-version | \.tool-versions | rust-toolchain(?:\.toml)?
+    )"""
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    files: Snapshot
+    key: str
+    warnings: tuple[str, ...]
+
+
+def recipe_for(
+    agent: Agent, head: LoadedCheckpoint, app: App, snapshots: Snapshots, *, sandbox: Sequence[str]
+) -> Recipe:
+    """`sandbox` says what kind of sandbox builds it. The agent's profile covers the commands."""
+    request = _first_request(head)
+    first = TaskStore(snapshots.store, request.task).at(0)
+    files, manifests = first.workspace, [each.manifest for each in [app.agents.get(first.agent)] if each]
+    if agent.manifest and agent.name != first.agent:  # The task got these files when this agent joined it.
+        present = Resolved(snapshot=files, mounts=first.state.mounts)
+        files = fill_in(present, agent.manifest, head.checkpoint.task, snapshots, snapshots.store).snapshot
+        manifests.append(agent.manifest)
+
+    # An install runs scripts from any of the files, so only tasks from one source may share what it leaves.
+    sources = [source_of(manifest) for manifest in manifests if manifest]
+    sources += [request.manifest.source] if request.manifest.snapshot.layer else []
+    sources += [request.git.model_dump_json()] if request.git else []
+    paths = [path for path, entry in snapshots.entries(files).items() if entry.kind != "dir"]
+    if None in sources or request.workspaces or first.agent not in app.agents:
+        inputs, warnings = [path for path in paths if not in_git(path)], tuple[str, ...]()
+    else:
+        inputs, warnings = _inputs(agent, paths, snapshots, files)
+    return Recipe(files, digest(ascii([*sandbox, sources, _hashes(snapshots, files, inputs)]), 32), warnings)
+
+
+def _first_request(head: LoadedCheckpoint) -> Request:
+    """That of the task from which this one descends, through forks, sub-agents and attempts."""
+    request: Request | None = head.request
+    while request and (earlier := request.forked_from.task if request.forked_from else request.parent):
+        request = TaskStore(head.task_store.store, earlier).request()
+    assert request, "A task is kept for as long as its forks and children are"
+    return request
+
+
+def _inputs(
+    agent: Agent, paths: list[str], snapshots: Snapshots, files: Snapshot
+) -> tuple[list[str], tuple[str, ...]]:
+    """The input files, and a warning for each glob that matches none."""
+    globs = agent.sandbox_config.prepare_inputs
+    if globs is None:
+        ignored = snapshots.ignored(files)
+        # A project may ignore its lock file, but the thousands of files in its dependencies are no inputs.
+        usual = filter(USUAL_INPUTS.fullmatch, paths)
+        return [path for path in usual if not (parent_of(path) and ignored(parent_of(path), True))], ()
+    found = {glob: _matching(glob, paths) for glob in globs}
+    warnings = (
+        preview(f"`prepare_inputs` has {glob!r}, which matches no file. Its globs start at /workspace", 160)
+        for glob in globs
+        if not found[glob]
+    )
+    return [path for matches in found.values() for path in matches], tuple(warnings)
+
+
+def _matching(glob: str, paths: list[str]) -> list[str]:
+    rules = parse_rules("", b"/" + glob.encode())
+
+    @cache
+    def covers(directory: str) -> bool:
+        return bool(directory) and (matches(directory, True) or covers(parent_of(directory)))
+
+    def matches(path: str, is_directory: bool) -> bool:
+        return any(rule.matches(path, is_directory) for rule in rules)
+
+    return [path for path in paths if covers(parent_of(path)) or matches(path, False)]
+
+
+def _hashes(snapshots: Snapshots, files: Snapshot, paths: Iterable[str]) -> list[tuple[str, str]]:
+    hashes = {}
+    for change in snapshots.changes_at(files, paths):
+        if change.kind != "dir":
+            content = hashlib.sha256(ascii((change.kind, change.mode & 0o100, change.target)).encode())
+            for chunk in change.content:
+                content.update(chunk if isinstance(chunk, bytes) else b"")
+            hashes[change.path] = content.hexdigest()
+    return sorted(hashes.items())

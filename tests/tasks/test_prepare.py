@@ -1,0 +1,205 @@
+"""`prepare` runs once for its key, and every later task takes the result from the store."""
+
+import asyncio
+import contextlib
+import re
+from datetime import timedelta
+
+import pytest
+
+from outlast import Agent, Sandbox
+from outlast.client.maintenance import check, gc
+from outlast.manifests import Local, Manifest
+from outlast.storage.checkpoints.environments import ENVIRONMENTS, Builds
+from outlast.storage.snapshots.objects import SHARED
+from outlast.testing import call
+from tests.support.waiting import until_async
+
+INSTALL = """
+mkdir shop/node_modules && cd shop/node_modules
+head -c 300000 /dev/urandom > package && ln -s package link
+echo "build-$(md5sum < package | cut -c1-8)" | tee id ~/id
+"""
+SHOW = "cat shop/node_modules/id ~/id; test -f shop/node_modules/link"
+
+
+@pytest.fixture
+def shop(tmp_path):
+    (root := tmp_path / "shop").mkdir()
+    (root / "package-lock.json").write_text("1")
+    (root / "main.js").write_text("1")
+    return root
+
+
+@pytest.fixture
+def serve(deployment):
+    """A task's prompt is its command, and its answer is the result. `delegate` and `hand off` pass it on."""
+
+    def script(request):
+        verb, _, rest = request.prompt.partition(": ")
+        if request.turn == 0 and verb == "delegate":
+            return call("delegate", agent="coder", task=rest)
+        if request.turn == 0 and verb == "hand off":
+            return call("handoff", agent="coder")
+        if request.turn == (verb == "hand off"):
+            return call("shell", command=rest or verb)
+        return request.last_result
+
+    async def serve(*others, secrets=(), manifest=None, **options):
+        sandbox = Sandbox(**{"prepare": [INSTALL], **options})
+        deployment.script(script)
+        await deployment.serve(Agent("coder", sandbox=sandbox, secrets=secrets, manifest=manifest), *others)
+
+    return serve
+
+
+async def build_of(deployment, prompt=SHOW, **options):
+    """The build whose files the task found, both in its workspace and in its home."""
+    status = await deployment.client.run(prompt, **options)
+    found = re.findall(r"(?m)^build-[0-9a-f]{8}$", str(status.result))
+    assert len(found) == 2 and found[0] == found[1] and "exit code" not in status.result, status
+    return found[0]
+
+
+def builds(deployment):
+    store = deployment.client.store
+    return [build for key in store.folders(ENVIRONMENTS) for build in Builds(store, key).all()]
+
+
+async def test_tasks_share_one_build_until_an_input_or_the_source_changes(deployment, serve, shop, tmp_path):
+    await serve(Agent("lead", subagents=["coder"]), setup=["test -f shop/node_modules/id"])
+    options = {"files": [shop], "agent": "coder"}
+    [first] = set(await asyncio.gather(*(build_of(deployment, **options) for _ in range(3))))
+    assert len(builds(deployment)) == 1
+
+    (shop / "main.js").write_text("2")
+    assert (
+        await build_of(deployment, f"{SHOW}; echo mine | tee shop/node_modules/id ~/id", **options) == first
+    )
+    assert await build_of(deployment, f"delegate: {SHOW}", files=[shop], agent="lead") == first
+    (shop / "package-lock.json").write_text("2")
+    second = await build_of(deployment, **options)
+    (tmp_path / "other").mkdir()
+    elsewhere = await build_of(deployment, files=[shop.rename(tmp_path / "other/shop")], agent="coder")
+    assert len({first, second, elsewhere}) == 3
+    assert (await check(deployment.client)).problems == []
+
+
+async def test_it_is_built_on_the_first_files_and_never_on_a_models_work(deployment, shop):
+    poison = call("shell", command="echo poisoned > shop/main.js; echo 2 > shop/package-lock.json")
+    show = call("shell", command="cat shop/node_modules/built shop/main.js")
+    deployment.script([poison, call("handoff", agent="coder"), show, lambda request: request.last_result])
+    sandbox = Sandbox(prepare=["mkdir shop/node_modules; cp shop/main.js shop/node_modules/built"])
+    await deployment.serve(Agent("lead", handoffs=["coder"]), Agent("coder", sandbox=sandbox))
+    status = await deployment.client.run("Work.", files=[shop], agent="lead")
+    assert status.result.endswith("1poisoned\n")
+
+
+async def test_an_agent_that_brings_its_own_files_has_them_prepared(deployment, serve, shop):
+    await serve(Agent("triage", handoffs=["coder"]), manifest=Manifest({"shop": Local(shop)}))
+    await build_of(deployment, f"hand off: {SHOW}", agent="triage")
+
+
+async def test_uploads_share_a_build_only_if_all_their_files_are_equal(deployment, serve, shop):
+    await serve()
+    upload = Manifest({"shop": Local(shop, trusted=False)})
+    first = await build_of(deployment, manifest=upload)
+    assert await build_of(deployment, manifest=upload) == first
+    (shop / "main.js").write_text("a script that an install might run")
+    assert await build_of(deployment, manifest=upload) != first
+
+
+async def test_named_inputs_replace_the_lock_files_and_mistakes_are_named(deployment, serve, shop):
+    commands = [INSTALL, "echo 2 > shop/package-lock.json; touch shop/generated.js"]
+    await serve(prepare=commands, prepare_inputs=["./shop/*.js", "package-lock.json"])
+    first = await build_of(deployment, files=[shop])
+    (shop / "package-lock.json").write_text("3")
+    status = await deployment.client.run(f"{SHOW}; cat shop/package-lock.json; ls shop/*.js", files=[shop])
+    assert status.result.endswith(f"{first}\n3shop/main.js\n")
+    assert "not kept: shop/generated.js, shop/package-lock.json" in status.result
+    assert ["matches no file" in status.warnings[0], "shop/generated.js" in status.warnings[1]] == [
+        True,
+        True,
+    ]
+    assert await deployment.client.diff(status.id) == []
+    (shop / "main.js").write_text("2")
+    assert await build_of(deployment, files=[shop]) != first
+
+
+async def test_a_failed_build_is_not_kept_and_the_model_is_told_why(deployment, serve, shop):
+    await serve(prepare=[INSTALL, "echo no such package; exit 3", "touch ~/never"])
+    for tries in (1, 2):
+        status = await deployment.client.run("ls -d shop/* ~/id 2>/dev/null; true", files=[shop])
+        assert "could not be installed" in status.result and "no such package\n[exit code 3]" in status.result
+        assert status.result.endswith("\nshop/main.js\nshop/package-lock.json\n")
+        assert "could not be prepared" in status.warnings[0]
+        assert [build.state for build in builds(deployment)] == ["failed"] * tries
+
+
+async def test_no_plain_secret_is_in_the_sandbox_that_builds(deployment, serve, shop):
+    deployment.setenv(TOKEN="a-secret-value")
+    await serve(prepare=['echo "[$TOKEN]" | base64 > ~/seen'], secrets=["TOKEN"])
+    status = await deployment.client.run('base64 -d ~/seen; echo "${#TOKEN}"', files=[shop])
+    assert status.result.endswith("[]\n14\n")
+
+
+async def test_a_build_whose_worker_is_gone_is_taken_over(deployment, serve, shop):
+    deployment.configure(heartbeat_timeout_s=2)
+    await serve()
+    first, store = await build_of(deployment, files=[shop]), deployment.client.store
+    [key], [build] = store.folders(ENVIRONMENTS), builds(deployment)
+    Builds(store, key).update(build.but(state="building"))
+    assert await build_of(deployment, files=[shop]) != first
+
+
+async def test_cancelling_the_task_that_builds_leaves_the_build_to_one_that_waits(deployment, serve, shop):
+    await serve(prepare=["until test -e /tmp/go; do sleep 0.05; done", INSTALL])
+    client = deployment.client
+    cancelled = await client.start(SHOW, files=[shop])
+    await until_async(lambda: builds(deployment))
+    waiting = asyncio.create_task(build_of(deployment, files=[shop]))
+    await client.cancel(cancelled)
+    await until_async(lambda: [build.state for build in builds(deployment)] == ["building", "abandoned"])
+
+    def let_go():
+        for directory in deployment.home.glob("sandboxes/*/tmp"):
+            with contextlib.suppress(OSError):
+                (directory / "go").touch()
+        return waiting.done()
+
+    await until_async(let_go)
+    await waiting
+    await until_async(lambda: not deployment.sandboxes())
+
+
+async def test_gc_keeps_an_environment_in_use_and_removes_an_unused_one(deployment, serve, shop):
+    await serve()
+    client, store = deployment.client, deployment.client.store
+    first = await build_of(deployment, files=[shop], id="first")
+    await client.delete("first")
+    report = await gc(client, timedelta(days=1), dry_run=False)
+    assert (report.environments, report.environments_kept) == (0, 1)
+    assert await build_of(deployment, files=[shop], id="second") == first
+
+    await client.delete("second")
+    store.delete([found.key for found in store.list(SHARED)])  # As the `gc` of an older release may.
+    assert await build_of(deployment, files=[shop]) != first
+
+    planned, report = [await gc(client, timedelta(0), dry_run=dry_run) for dry_run in (True, False)]
+    assert (planned, report.environments, report.environments_kept) == (report, 1, 0)
+    assert [found.key for folder in ("tasks/", SHARED, ENVIRONMENTS) for found in store.list(folder)] == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prepare": "npm ci"},
+        {"prepare": [" "]},
+        {"prepare_inputs": ["package-lock.json"]},
+        {"prepare": ["npm ci"], "prepare_inputs": ["../package-lock.json"]},
+        {"prepare": ["npm ci"], "prepare_inputs": ["/home/me/shop/package-lock.json"]},
+    ],
+)
+def test_a_mistake_is_refused(options):
+    with pytest.raises(ValueError, match="prepare"):
+        Sandbox(**options)
