@@ -6,8 +6,9 @@ of its bytes, and it can be compared with the new content without reading the st
 
 from collections.abc import Callable, Sequence
 
+from outlast.core.text import digest
 from outlast.storage.snapshots.contracts import Piece
-from outlast.storage.snapshots.objects import digest, shared_key
+from outlast.storage.snapshots.objects import shared_key
 
 MIN_BYTES = 32 * 2**10
 """A shorter file is stored whole: it usually fits in the checkpoint, which takes no further request."""

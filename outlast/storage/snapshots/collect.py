@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from outlast.core.errors import Outage
-from outlast.storage.snapshots.objects import SHARED, compress, digest, unpack
+from outlast.core.text import digest
+from outlast.storage.snapshots.objects import SHARED, compress, unpack
 from outlast.storage.stores.base import Store, StoredObject
 from outlast.storage.stores.keys import TASKS, task_prefix
 

@@ -1,6 +1,5 @@
 """Compressed objects that are named by the hash of what they hold."""
 
-import hashlib
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +12,7 @@ from cachetools import LRUCache
 
 from outlast.core.error_kinds import CORRUPT_OBJECT
 from outlast.core.errors import OutlastError
+from outlast.core.text import digest
 from outlast.storage.snapshots import embedded
 from outlast.storage.snapshots.contracts import Piece
 from outlast.storage.stores.base import Store
@@ -22,10 +22,6 @@ CACHE_BYTES = 64 * 2**20
 READ_AHEAD = 8
 
 T = TypeVar("T")
-
-
-def digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
 
 
 def shared_key(sha256: str) -> str:

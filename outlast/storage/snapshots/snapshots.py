@@ -7,6 +7,7 @@ from pathlib import Path
 
 from outlast.core.errors import OutlastError
 from outlast.core.faults import fault_point
+from outlast.core.text import digest
 from outlast.storage.snapshots import embedded
 from outlast.storage.snapshots.changes import Change
 from outlast.storage.snapshots.contracts import Entry, FileDiff, Merged, Snapshot
@@ -20,7 +21,7 @@ from outlast.storage.snapshots.merge.repositories import RepositoriesMerge
 from outlast.storage.snapshots.merge.result import MergeResult
 from outlast.storage.snapshots.merge.trees import TreeMerge
 from outlast.storage.snapshots.merge.versions import Version
-from outlast.storage.snapshots.objects import SHARED, Cache, Objects, compress, digest
+from outlast.storage.snapshots.objects import SHARED, Cache, Objects, compress
 from outlast.storage.snapshots.tree import Tree, is_directory
 from outlast.storage.snapshots.writer import Writer, group_name
 from outlast.storage.stores.base import Store

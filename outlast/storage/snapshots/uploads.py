@@ -8,8 +8,9 @@ from concurrent.futures import Future, wait
 from typing import NamedTuple
 
 from outlast.core.faults import fault_point
+from outlast.core.text import digest
 from outlast.storage.snapshots.collect import claim
-from outlast.storage.snapshots.objects import Objects, compress, corrupt, digest, shared_key
+from outlast.storage.snapshots.objects import Objects, compress, corrupt, shared_key
 
 BATCH_BYTES = 32 * 2**20
 """One claim covers this much. One batch is uploaded while the next is filled."""

@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
+from outlast.core.text import digest
 from outlast.storage.snapshots import appends
 from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
 from outlast.storage.snapshots.contracts import Entry, Piece
 from outlast.storage.snapshots.draft import Draft, bad
 from outlast.storage.snapshots.layers import INLINE, Index, LayerStack, encode
-from outlast.storage.snapshots.objects import SHARED, Objects, digest, shared_key
+from outlast.storage.snapshots.objects import SHARED, Objects, shared_key
 from outlast.storage.snapshots.packs import Pack, Packer, SmallFile, packs
 from outlast.storage.snapshots.uploads import Uploads
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from outlast.core.text import digest
 from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
 from outlast.storage.snapshots.contracts import Entry
-from outlast.storage.snapshots.objects import digest, shared_key
+from outlast.storage.snapshots.objects import shared_key
 from outlast.storage.snapshots.scratch import EXECUTABLE, FILE, SYMLINK, git_mode
 from outlast.storage.snapshots.tree import Tree
 
