@@ -15,6 +15,8 @@ from tests.support import package_indexes as indexes
 from tests.support.checkouts import ENVIRONMENT, sh
 from tests.support.web_server import WebServer
 
+DISCOUNT = "sum(prices) * (100 - percent_off) / 100"
+
 
 def developer(index, url):
     install = f"python3 -m venv .venv && .venv/bin/pip install -q -i {url} pytest"
@@ -27,6 +29,13 @@ def developer(index, url):
         "Fixed.",
         call("shell", command=f"{empty_cart} && .venv/bin/pytest -q", workdir="shop"),
         lambda request: request.last_result,
+        call("edit_file", path="shop/cart.py", old=DISCOUNT, new="round(sum(prices) - percent_off, 2)"),
+        lambda request: (
+            call("edit_file", path="shop/cart.py", old=DISCOUNT, new=f"round({DISCOUNT}, 2)")
+            if b"Only round it" in request.raw
+            else call("shell", command="echo 'The discount is an amount.' > CART.md", workdir="shop")
+        ),
+        "Rounded.",
     ]
 
 
@@ -48,11 +57,20 @@ async def test_from_a_checkout_to_apply(tmp_path, home):
         await terminal.shows("Left out: shop/.env")
         await terminal.shows("Approve? [y/n]")
         terminal.type("y")
-        await terminal.shows(blocks("docs/tutorial.md", "console")[-1])
-        for text in ("1 passed", "is now at", "modified shop/cart.py", "2 passed"):
+        _, summary, wrong_turn = blocks("docs/tutorial.md", "console")
+        await terminal.shows(summary)
+        for text in (
+            "1 passed",
+            "is now at",
+            "modified shop/cart.py",
+            "2 passed",
+            "shop/CART.md",
+            wrong_turn,
+        ):
             await terminal.shows(text)
         assert await terminal.exit_code() == 0
 
-    assert terminal.text.endswith("fix-1\nmodified shop/test_cart.py\n")
+    assert "fix-1\nmodified shop/test_cart.py\n" in terminal.text
+    assert (shop / "cart.py").read_text().endswith(f"return round({DISCOUNT}, 2)\n")
+    assert sh(shop, "git status --short") == " M cart.py\n M test_cart.py"
     assert sh(shop, "git log --format=%s main..fix-discount") == "Take the discount as a percentage"
-    assert sh(shop, "git diff --name-only fix-discount") == "test_cart.py"
