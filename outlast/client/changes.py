@@ -1,6 +1,5 @@
 """What a task changed in its workspace, and which of that is work and which a by-product. Blocking."""
 
-import re
 import stat
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,11 +9,9 @@ from outlast.manifests.paths import shown, within
 from outlast.storage.checkpoints.records import Checkpoint
 from outlast.storage.snapshots import Entry, Snapshot, Snapshots
 from outlast.storage.snapshots.diff import file_at as file_at
+from outlast.storage.snapshots.git import may_be_in_git
 from outlast.storage.snapshots.ignore import Ignored
 from outlast.storage.snapshots.tree import Tree
-
-_SKIPPED_BY_HFS = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
-_GIT_NAME = re.compile(r"(^|[/\\])(\.git|git~1)[. ]*($|[/\\:])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -37,18 +34,13 @@ def changes_between(snapshots: Snapshots, before: Snapshot, after: Snapshot) -> 
         old, new = file_at(changes.before, path), file_at(changes.after, path)
         if same_file(changes.after, old, new):
             continue
-        is_work = not is_in_git(path) and (
+        is_work = not may_be_in_git(path) and (
             (old and not ignored_before(path)) or (new and not ignored_after(path))
         )
         (changes.work if is_work else changes.ignored).append(path)
         if not is_work and (found := (ignored_after if new else ignored_before).by_product(path)):
             changes.by_products.add(found)
     return changes
-
-
-def is_in_git(path: str) -> bool:
-    """Whether any file system takes one of the path's names for `.git`."""
-    return bool(_GIT_NAME.search(_SKIPPED_BY_HFS.sub("", path)))
 
 
 def is_executable(entry: Entry) -> bool:

@@ -5,13 +5,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from outlast.client.changes import is_in_git
 from outlast.core.errors import OutlastError
 from outlast.manifests.git import config
 from outlast.manifests.git.repository import OBJECT_FILE
 from outlast.manifests.paths import parents, shown, within
 from outlast.sandboxes.provider import WORKSPACE
 from outlast.storage.snapshots import Snapshot, Snapshots
+from outlast.storage.snapshots.git import may_be_in_git
 from outlast.storage.snapshots.tree import Tree
 
 _GIT_DATA = re.compile(
@@ -37,7 +37,7 @@ def export(
     def is_written(path: str) -> bool:
         if wanted and path not in above and not any(within(path, chosen) for chosen in wanted):
             return False
-        if not is_in_git(path):
+        if not may_be_in_git(path):
             return True
         git_dir = git_dir_of(tree, path)
         if git_dir == path and not os.path.lexists(dest / path):  # One that is there already is the user's.
@@ -53,7 +53,7 @@ def git_dir_of(tree: Tree, path: str) -> str | None:
     """The `.git` directory that the path is, or whose data it is. Nothing else of a `.git` is handed out."""
     work_tree, found, inside = f"/{path}/".partition("/.git/")
     entry = tree.get(path)
-    if not found or is_in_git(work_tree) or entry is None or entry.kind == "symlink":
+    if not found or may_be_in_git(work_tree) or entry is None or entry.kind == "symlink":
         return None
     is_data = _GIT_DATA.fullmatch(inside.removesuffix("/")) if inside else entry.kind == "dir"
     return f"{work_tree}/.git"[1:] if is_data else None

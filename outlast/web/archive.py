@@ -4,9 +4,9 @@ import tarfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 
-from outlast.client.changes import is_in_git
 from outlast.client.export import git_dir_of, portable_config
 from outlast.storage.snapshots import Entry
+from outlast.storage.snapshots.git import may_be_in_git
 from outlast.storage.snapshots.tree import Tree
 
 _TYPES = {"file": tarfile.REGTYPE, "dir": tarfile.DIRTYPE, "symlink": tarfile.SYMTYPE}
@@ -25,7 +25,7 @@ def _tar(tree: Tree, only: Callable[[str], bool] | None) -> Iterator[bytes]:
     for path, entry in tree.stack.flatten().items():
         if not path or entry.kind not in _TYPES or (only and not only(path)):
             continue
-        if not is_in_git(path):
+        if not may_be_in_git(path):
             yield from _member(path, entry, tree.chunks(entry))
         elif git_dir := git_dir_of(tree, path):
             yield from _member(path, entry, tree.chunks(entry))

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from outlast.client.changes import is_in_git
 from outlast.core.errors import OutlastError
 from outlast.manifests.git.checkout import GitDirectory
 from outlast.manifests.git.command import GitCommand, nul_joined
 from outlast.manifests.git.repository import LocalRepository
 from outlast.manifests.paths import MAX_PATH_LENGTH, is_plain
+from outlast.storage.snapshots.git import may_be_in_git
 
 _EXECUTABLE, _SYMLINK = "100755", "120000"
 
@@ -28,7 +28,9 @@ def not_worth_sending(folder: Path, paths: list[str]) -> list[str]:
 
     repositories, environments = holding(".git"), holding("pyvenv.cfg")
     own = [
-        path for path in paths if is_plain(path) and not is_in_git(path) and not path.startswith(repositories)
+        path
+        for path in paths
+        if is_plain(path) and not may_be_in_git(path) and not path.startswith(repositories)
     ]
     unwanted = {path for path in own if path.startswith(environments)}
     with _git_in(folder) as git:
@@ -64,7 +66,7 @@ def _restore(root: Path, git: GitCommand) -> None:
     for row in git.names("ls-files", "-z", "--stage"):
         facts, _, name = row.partition("\t")
         mode, blob, _ = facts.split()
-        if mode not in (_EXECUTABLE, _SYMLINK) or not is_plain(name) or is_in_git(name):
+        if mode not in (_EXECUTABLE, _SYMLINK) or not is_plain(name) or may_be_in_git(name):
             continue
         path = root / name
         # The index is the uploader's, so a path in it must not lead through a symlink.

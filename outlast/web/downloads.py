@@ -10,8 +10,8 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 
 from outlast.client import stored
-from outlast.client.changes import is_in_git
 from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.snapshots.git import may_be_in_git
 from outlast.web.archive import archive
 from outlast.web.bodies import Ticket
 from outlast.web.changes import Everything, RequestedChanges, Since, changes_of, whole_patch
@@ -61,7 +61,7 @@ async def download_archive(
     since = 0 if since is None and step is None else since
     changes = await changes_of(request, client, task, checkpoint.step, since, everything)
     # It is unpacked over a checkout, which a part of another `.git` would damage.
-    paths = {file.path for file in changes.files if file.change != "removed" and not is_in_git(file.path)}
+    paths = {file.path for file in changes.files if file.change != "removed" and not may_be_in_git(file.path)}
     return await _download(f"{task}-changes.tar.gz", archive(tree, lambda path: readable(path) in paths))
 
 

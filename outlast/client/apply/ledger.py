@@ -18,10 +18,11 @@ from pydantic import BaseModel, Field
 from outlast.client.apply.branch import BranchTip
 from outlast.client.apply.history import ApplyHistory
 from outlast.client.apply.targets import ApplyTarget
-from outlast.client.changes import Changes, changes_between, is_in_git
+from outlast.client.changes import Changes, changes_between
 from outlast.storage.checkpoints.records import Incoming
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Conflict, Snapshot, Snapshots
+from outlast.storage.snapshots.git import may_be_in_git
 from outlast.storage.snapshots.merge.files import Sides, merge_files
 from outlast.storage.snapshots.merge.versions import Version
 from outlast.storage.stores.base import Store
@@ -143,7 +144,7 @@ class Ledger:
         again = (
             path
             for path in shared.intersection(changes.ignored)
-            if not (is_in_git(path) or (start.get(path) and ignored(path)))
+            if not (may_be_in_git(path) or (start.get(path) and ignored(path)))
         )
         return sorted([*changes.work, *again])
 

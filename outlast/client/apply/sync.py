@@ -11,13 +11,13 @@ from outlast.client.apply.history import ApplyHistory
 from outlast.client.apply.ledger import Ledger, SyncPoint
 from outlast.client.apply.targets import ApplyTarget, attached_targets, owner, require_directory
 from outlast.client.apply.undo import explained, mend
-from outlast.client.changes import is_in_git
 from outlast.core.errors import OutlastError
 from outlast.manifests.local import own_directories
 from outlast.manifests.paths import within
 from outlast.storage.checkpoints.records import Incoming
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Entry, Snapshots
+from outlast.storage.snapshots.git import may_be_in_git
 from outlast.storage.snapshots.merge.versions import Version, same
 
 
@@ -102,7 +102,7 @@ class _Directories:
         others = [at for at in self._others if target.holds(at)]
         changes = {}
         for path in now.keys() | had.keys():
-            if (path in now and _looks_unchanged(now[path], had.get(path))) or is_in_git(path):
+            if (path in now and _looks_unchanged(now[path], had.get(path))) or may_be_in_git(path):
                 continue
             if owner(self.targets, path) != target:
                 continue

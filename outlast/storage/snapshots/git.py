@@ -18,6 +18,8 @@ MAX_INDEX_BYTES = 256 * 2**20
 """Also for `packed-refs` and for the index of a pack."""
 MAX_COMMIT_BYTES = 2**20
 
+_SKIPPED_BY_HFS = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
+_GIT_NAME = re.compile(r"(^|[/\\])(\.git|git~1)[. ]*($|[/\\:])", re.IGNORECASE)
 _OBJECT_ID = "[0-9a-f]{40}(?:[0-9a-f]{24})?"
 _PACKED_REF = re.compile(rf"^({_OBJECT_ID}) (refs/\S+)$", re.MULTILINE)
 _INDEX_HEADER = struct.Struct(">4sII")
@@ -166,13 +168,19 @@ def repository_of(tree: Tree, work_tree: str) -> Repository | None:
 def git_directories(path: str) -> Iterator[str]:
     """The `.git` that the path is or lies in, and then each directory from there down to the path."""
     parts = path.split("/")
-    if ".git" in parts:
+    if in_git(path):
         for end in range(parts.index(".git"), len(parts)):
             yield "/".join(parts[: end + 1])
 
 
 def in_git(path: str) -> bool:
+    """Whether the path is git's own in a sandbox. Only those are exempt from merges and reviews."""
     return "/.git/" in f"/{path}/"
+
+
+def may_be_in_git(path: str) -> bool:
+    """Whether some file system takes one of its names for `.git`. Nobody's disk is given such a path."""
+    return bool(_GIT_NAME.search(_SKIPPED_BY_HFS.sub("", path)))
 
 
 def _parse_index(data: bytes, id_bytes: int) -> list[IndexEntry]:
