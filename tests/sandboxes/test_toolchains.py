@@ -103,8 +103,10 @@ async def test_a_global_install_lands_in_the_home_and_is_on_the_path(fleet, inst
 
 
 @on("local")
-@pytest.mark.needs("node", "corepack")
+@pytest.mark.needs("node")
 async def test_corepack_puts_its_programs_in_the_home(fleet):
+    if not shutil.which("corepack"):
+        pytest.skip("this Node comes without corepack")
     box = await fleet.start()
     assert await box.output("corepack enable && command -v pnpm") == "/home/agent/.local/bin/pnpm"
     assert await box.output("corepack disable pnpm && ls ~/.local/bin | grep -c pnpm; true") == "0"

@@ -15,6 +15,7 @@ EXPECTED = (
     # These depend on how the machine is built, which no install changes.
     "this Python is in /usr",
     "this test needs rustup",
+    "this Node comes without corepack",
     "this Docker engine does not see mounts",
 )
 
