@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     from outlast.core.errors import Outage as Outage
     from outlast.core.errors import OutlastError as OutlastError
     from outlast.core.media import Media as Media
+    from outlast.harnesses import ClaudeCode as ClaudeCode
+    from outlast.harnesses import Codex as Codex
     from outlast.manifests import S3 as S3
     from outlast.manifests import AzureBlob as AzureBlob
     from outlast.manifests import Dir as Dir
@@ -71,6 +73,7 @@ _EXPORTS = {
     "core.conversation": ["Image"],
     "core.errors": ["Error", "Outage", "OutlastError"],
     "core.media": ["Media"],
+    "harnesses": ["ClaudeCode", "Codex"],
     "manifests": ["S3", "AzureBlob", "Dir", "File", "Git", "Local", "Manifest", "Mount"],
     "models.config": ["Model", "Prices"],
     "sandboxes.config": ["Sandbox"],

@@ -18,6 +18,7 @@ from outlast.agents.tools.waits import delegate
 from outlast.agents.tools.web_search import WebSearch
 from outlast.core.contracts import Limits, explain
 from outlast.core.errors import OutlastError
+from outlast.harnesses import Harness
 from outlast.manifests import Git, Manifest, Mount
 from outlast.manifests.cloneable import grants
 from outlast.manifests.mounts import stored_mount
@@ -47,6 +48,8 @@ class Agent:
     description: str = ""
     """Shown to agents that can hand off or delegate to this one."""
     model: Model | str | None = None
+    harness: Harness | None = None
+    """A program that runs the loop in the sandbox, such as `Codex()`. It brings its own sandbox tools."""
     tools: Sequence[AnyTool | Toolset] = ()
     """A built-in tool that is listed here, with other options, replaces the default one."""
     sandbox_tools: bool = True
@@ -105,6 +108,7 @@ class Agent:
             ("instructions", self.instructions, {"ctx", "agent"}),
             *(("an input guardrail", guardrail, {"ctx", "text"}) for guardrail in self.input_guardrails),
             ("review", self.review, {"ctx", "change"}),
+            ("the harness's needs_approval", self.harness and self.harness.needs_approval, ABOUT_A_CALL),
             ("before_tool", self.before_tool, ABOUT_A_CALL),
             ("after_tool", self.after_tool, {*ABOUT_A_CALL, "result"}),
             *(("a guardrail", guardrail, ABOUT_A_CALL) for guardrail in self.guardrails),
@@ -145,6 +149,8 @@ class Agent:
             if needs_it.function in functions and not getattr(self, option):
                 return f"the tool `{needs_it.name}` needs `{option}`"
         has_shell = self.sandbox_tools or shell.function in functions
+        if self.harness and (problem := self._problem_with(self.harness)):
+            return problem
         if self.code and (not has_shell or self.code.max_auto_replies < 0):
             return "a code conversation needs the shell, and `max_auto_replies` must not be negative"
         if self.code and (self.handoffs or self.subagents or not self.code.stop_word.strip()):
@@ -155,6 +161,23 @@ class Agent:
             return "a `Secret` is in `secrets` twice; list it once, with all its hosts"
         if any(item.needs_approval is not True for item in self._network_requests):
             return "`request_network` always needs approval; list hosts that need none in `network`"
+        return None
+
+    def _problem_with(self, harness: Harness) -> str | None:
+        if problem := wrong_type(harness):
+            return f"{harness.title}: {problem}"
+        if (
+            self.code
+            or not self.sandbox_tools
+            or any(isinstance(t, Tool) and t.in_sandbox for t in self.tools)
+        ):
+            return (
+                f"{harness.title} brings its own sandbox tools; gate them with the harness's `needs_approval`"
+            )
+        if self.after_tool:
+            return f"`after_tool` cannot change what {harness.title}'s tools return; give your own an `after`"
+        if isinstance(self.model, Model) and self.model.api not in (None, harness.api):
+            return f"{harness.title} needs a model with the {harness.api} API"
         return None
 
     @property
@@ -169,7 +192,8 @@ class Agent:
 
     @property
     def model_config(self) -> Model:
-        return self.model if isinstance(self.model, Model) else Model(self.model)
+        model = self.model if isinstance(self.model, Model) else Model(self.model)
+        return model.model_copy(update={"api": self.harness.api}) if self.harness else model
 
     @property
     def web_search(self) -> bool:

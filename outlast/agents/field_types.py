@@ -6,7 +6,7 @@ Pydantic would do it, but it also converts and copies the values, and cannot des
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, Literal, Union, get_args, get_origin, get_type_hints
 
 _NAMES = {
     str: "text",
@@ -22,7 +22,7 @@ def wrong_type(instance: Any) -> str | None:
     """What is wrong with the first field whose value does not fit. Text is not quoted: it may be a key."""
     for name, hint in _hints(type(instance)).items():
         value: Any = getattr(instance, name, None)
-        if name == "_" or _fits(value, hint):
+        if name == "_" or get_origin(hint) is ClassVar or _fits(value, hint):
             continue
         problem = f"`{name}` takes {_wanted(hint)}"
         if get_origin(hint) is Sequence and _is_list(value):

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from outlast.agents.agent import Agent
 from outlast.core.contracts import Decided
-from outlast.core.text import well_formed
+from outlast.core.conversation import Message
+from outlast.core.text import clip, well_formed
 
 EMPTY_REPLY = "Your reply was empty. Call a tool, or give your final answer."
 CUT_OFF_REPLY = (
@@ -33,6 +34,14 @@ SANDBOX_KEEPS_DYING = (
     "The sandbox died each time that this ran, perhaps from lack of memory. "
     "The workspace is as it was before it."
 )
+WITHHELD = "Not run, because another call of the same reply was refused."
+CALL_IT_FIRST = "Not run: this tool cannot follow a built-in one in the same reply. Call it again."
+NO_RESULT = "The call ended with no result."
+NOT_RESUMED = "The sandbox was replaced, and this call has no result. Check what it did before you repeat it."
+HARNESS_STOPPED = "A person interrupted this call. What it had changed in files until then is kept."
+RETOLD_REPLY = "An earlier reply, which your conversation lacks:"
+MAX_RETOLD_CHARACTERS = 200_000
+"""For the calls and results that a harness is told in one prompt. What people wrote is never cut."""
 
 
 def instructions(
@@ -229,3 +238,28 @@ def _listed(items: Sequence[str], separator: str, most: int = 100) -> str:
     """The items hold file names, which need not be UTF-8."""
     more = [f"and {len(items) - most:,} more"] if len(items) > most else []
     return well_formed(separator.join([*items[:most], *more]))
+
+
+def harness_died(exit_code: int) -> str:
+    return (
+        f"The program that runs your tools ended during this call, with code {exit_code}. The files are kept."
+    )
+
+
+def attached(path: str) -> str:
+    return f"Look at the file that came with this message: {path}"
+
+
+def retold(messages: Sequence[Message]) -> str:
+    """Messages as one prompt, for a harness whose session lacks them."""
+    pieces = sum(len(m.calls) if m.role == "assistant" else m.role == "tool" for m in messages)
+    room, parts = max(MAX_RETOLD_CHARACTERS // max(pieces, 1), 200), []
+    for message in messages:
+        if message.role == "assistant":
+            calls = (f"Call {call.id}: {call.name} {clip(call.arguments, room)}" for call in message.calls)
+            parts.append("\n".join(filter(None, [RETOLD_REPLY, message.text, *calls])))
+        elif message.role == "tool":
+            parts.append(f"The result of call {message.call_id}:\n{clip(message.full_text, room)}")
+        else:
+            parts.append(message.text)
+    return "\n\n".join(parts).strip()

@@ -17,6 +17,11 @@ def model_request(task_store: TaskStore, step: int | None) -> dict[str, Any]:
     last_reply = reply.state.reply_step
     if step is None:
         reply = task_store.at(last_reply)
+    if reply.relayed and reply.relayed.reply and reply.kind != "attempts":
+        relayed = loaded.load(task_store, reply.step).relayed
+        request = relayed.aside or relayed.request
+        assert request, "A reply follows its request"
+        return request.body
     if reply.kind == "compaction" and reply.envelope:
         envelope = Envelope.model_validate_json(reply.envelope)
         return dict(json.loads(envelope.body([UserMessage(text=envelope.prompt or "")])))

@@ -29,6 +29,8 @@ class ToolCall(_Frozen):
     name: str
     arguments: str
     """As the model wrote them: JSON, if all went well."""
+    built_in: bool | None = None
+    """True for a call that a harness runs by itself."""
 
 
 class Reply(_Frozen):
@@ -80,6 +82,34 @@ def media_of(message: Message) -> tuple[Image | Media, ...]:
     if message.role == "assistant":
         return ()
     return message.images if message.role == "tool" else message.media
+
+
+class ProgramRequest(_Frozen):
+    """A harness's request to its model, in the words of that model's API."""
+
+    headers: dict[str, str] = {}
+    """Names are in lower case."""
+    fields: dict[str, Any] = {}
+    """The body, less the conversation."""
+    conversation: tuple[dict[str, Any], ...] = ()
+    conversation_field: str = ""
+
+    @property
+    def body(self) -> dict[str, Any]:
+        return {**self.fields, self.conversation_field: [*self.conversation]}
+
+
+class RelayOutcome(_Frozen):
+    """Where a harness stopped. It comes from the sandbox, and is not to be trusted."""
+
+    handed_over: bool = False
+    """It got the reply. Otherwise it was started."""
+    missing: Literal["program", "session"] | None = None
+    request: str | None = None
+    """The body of the request that it waits on."""
+    headers: dict[str, str] = {}
+    exit_code: int | None = None
+    """None without a request means that it was stopped."""
 
 
 class Workarounds(_Frozen):

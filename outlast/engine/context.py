@@ -24,6 +24,7 @@ from outlast.engine.outcomes import Interrupted, StepOutcome
 from outlast.engine.sandboxes.commands import Commands
 from outlast.engine.sandboxes.task_sandbox import TaskSandbox
 from outlast.engine.telemetry.tracer import Tracer
+from outlast.engine.transitions import with_prompt_for_harness
 from outlast.engine.workspace import StoredWorkspace
 from outlast.models.client import Models
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
@@ -144,6 +145,11 @@ class StepContext:
         }
         if kind == "resume" or state.handoffs > parent.state.handoffs:
             state = state.but(agent_since=now())
+        # Every step of an interrupted task stops at once, until its message has been read.
+        if kind == "message" or not self.interrupted.is_set():
+            earlier = 0 if state.context_from == self.step else len(self.head.context)
+            messages, agent = earlier + len(fields.get("messages", ())), self.app.agents.get(state.agent)
+            state = with_prompt_for_harness(agent, state, messages, self.step)
         checkpoint = Checkpoint(
             task=self.task,
             step=self.step,

@@ -98,6 +98,7 @@ def first_checkpoint(runtime: Runtime, request: Request, given: TaskInput, run: 
         state = state.but(next="done", answer=(f"Merged {len(request.workspaces)} workspaces.",))
     elif conflicts:
         state = transitions.with_warnings(state, [preview(f"Merge conflict: {'; '.join(conflicts)}", 160)])
+    state = transitions.with_prompt_for_harness(agent, state, len(messages), 0)
     return first.but(messages=tuple(messages), workspace=manifest.snapshot, state=state)
 
 

@@ -13,7 +13,8 @@ from outlast.core.contracts import Failure, explain
 from outlast.core.conversation import Message, Reply, ToolCall, ToolResult, UserMessage
 from outlast.core.text import digest, preview
 from outlast.engine import ceilings
-from outlast.storage.checkpoints.records import CallResult, Check, Pending, TaskState
+from outlast.harnesses import Harness
+from outlast.storage.checkpoints.records import CallResult, Check, HarnessState, Pending, TaskState
 
 MAX_WARNINGS = 3
 WARN_AT_FAILURES = 3
@@ -88,6 +89,13 @@ def after_result(
             )
             return Transition(_fail(state, "verify_failed", message), tuple(messages))
 
+    state, handed_off = after_calls(app, state)
+    return Transition(state, (*messages, *handed_off))
+
+
+def after_calls(app: App, state: TaskState) -> Transition:
+    """Go on to the next pending call. Once there is none, a handoff takes effect."""
+    agent, messages = app.agent(state.agent), []
     if state.transfer and not state.pending:
         messages.append(
             UserMessage(text=prompts.handed_off(agent.name, state.transfer.agent, state.transfer.note))
@@ -121,8 +129,41 @@ def take_over(agent: Agent, state: TaskState) -> TaskState:
     state = ceilings.with_ceiling_of(agent, state)
     if agent.review and agent.name not in (state.reviewers or ()):
         state = state.but(reviewers=(*(state.reviewers or ()), agent.name))
+    state = state if agent.name == state.agent else state.but(harness=None)
     state = state.but(agent=agent.name, tools=agent.tool_names, transfer=None, answer=None, auto_replies=0)
     return with_check(agent, state.but(checks=checks, protected=protected), agent.verify)
+
+
+def harness_state(harness: Harness, state: TaskState) -> HarnessState:
+    """The app may have changed an agent's harness, and the new one then starts a session of its own."""
+    is_known = state.harness is not None and state.harness.name == harness.name
+    return state.harness if state.harness and is_known else HarnessState(name=harness.name)
+
+
+def with_prompt_for_harness(agent: Agent | None, state: TaskState, messages: int, step: int) -> TaskState:
+    """Before the model is called, a harness must be told whatever it lacks of the context's `messages`."""
+    if not (agent and agent.harness and state.next == "model"):
+        return state
+    program = harness_state(agent.harness, state)
+    if program.phase == "asking" and program.seen == messages:
+        return state
+    pending = to_harness(step, f"start {agent.harness.title}")
+    return state.but(next="tool", pending=(pending,), harness=program.but(phase="idle"))
+
+
+def to_harness(step: int, summary: str) -> Pending:
+    return Pending(source="harness", index=step, summary=summary, in_sandbox=True)
+
+
+def open_calls(context: Sequence[Message]) -> list[str]:
+    """The ids of the last reply's calls that have no result yet."""
+    answered = set()
+    for message in reversed(context):
+        if message.role == "assistant":
+            return [call.id for call in message.calls if call.id not in answered]
+        if message.role == "tool":
+            answered.add(message.call_id)
+    return []
 
 
 def with_warnings(state: TaskState, warnings: Sequence[str]) -> TaskState:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from typing import Iterator
 
     from .change_set import ChangeSet
+    from .relay import Relay
     from .wire import Item, Message
 
 SKIPPED_PATHS_LISTED = 20
@@ -41,12 +42,15 @@ class LastOperation:
         self.operation = operation
         self.live = OutputStream()
         self.outcome: Message = {}
+        self.model_request = b""
         # By workspace token. Any of them may be the one that reached the store first.
         self.change_sets: dict[str, list[ChangeSet]] = {}
 
     def is_for(self, step: int, holds: str, operation: Message) -> bool:
         """A step may start before its parent is committed, so its number alone does not identify it."""
-        return (self.step, self.began_from, self.operation) == (step, holds, operation)
+        # A harness's instructions come from a function of the app, which may give each worker another text.
+        is_same = {**self.operation, "program": None} == {**operation, "program": None}
+        return is_same and (self.step, self.began_from) == (step, holds)
 
 
 class Daemon:
@@ -60,6 +64,7 @@ class Daemon:
         self._workspace_token: str | None = None
         self._first_token: str | None = None
         self._last: LastOperation | None = None
+        self._relay: Relay | None = None
         self._unfinished_load: tuple[str | None, str] | None = None
         self._highest_step = -1
         self._interrupt = Interrupt(-1)
@@ -213,6 +218,8 @@ class Daemon:
                     self._workspace_token = None
         for text in last.live.follow():
             connection.send(wire.frame({"type": "output", "text": text}))
+        for chunk in wire.in_chunks([last.model_request]):
+            connection.send(wire.frame({"type": "request"}, chunk))
         with self._exclusive(step), self._transfer(connection):
             if self._last is not last:
                 raise Refusal("superseded", "Another worker has finished this step.")
@@ -223,10 +230,15 @@ class Daemon:
                 **last.outcome,
                 "skipped_paths": self._skipped_paths(change_sets),
                 "programs": self._programs(last),
-                "processes_alive": bool(self._shell.children.alive()),
+                "processes_alive": self._has_background_processes(),
                 "temporary_files": self._disk.has_unsaved_temporary_files(saved=request["overlays"]),
             }
         return {"type": "done", "workspace_token": workspace_token, "outcome": outcome}
+
+    def _has_background_processes(self) -> bool:
+        """A harness's own session does not count, since it can be resumed. Its commands are in others."""
+        harness = self._relay and self._relay.pid
+        return any(process.session != harness for process in self._shell.children.alive())
 
     def _programs(self, last: LastOperation) -> list[str]:
         """Looked up only for the sandbox's first operation, whose result tells the model."""
@@ -252,6 +264,11 @@ class Daemon:
                 last.outcome = {"text": "Not run: a person interrupted.", "ok": False, "interrupted": True}
             elif operation["op"] == "shell":
                 last.outcome = self._shell.run(f"step-{last.step}", operation, last.live, interrupt)
+            elif operation["op"] == "relay":
+                from .relay import Relay
+
+                self._relay = self._relay or Relay(self._environment, self._secrets, self._shell.children)
+                last.outcome, last.model_request = self._relay.run(operation, interrupt)
             else:
                 from .files import perform
 

@@ -5,6 +5,7 @@
     run  -> output..., changes...      -> done
     attach -> stdout..., stderr...     -> done       (the last request; input, resize and end go in)
 
+A harness's request to its model follows the output, in the bytes of `request` frames.
 Any request may end in `refused` instead, and `alive` is sent while the guest works on one.
 
 A `changes` frame lists items of one tree: first the workspace's, then the overlays' (the home and the
@@ -32,10 +33,15 @@ CHUNK_BYTES = 4 * 2**20
 BATCH_BYTES = 2**20
 KEEP_ALIVE_S = 2
 SETUP_TIMEOUT_S = 1800
+MAX_REQUEST_BYTES = 64 * 2**20
+"""Of a harness's request to its model."""
 LENGTHS = struct.Struct(">II")
 
 DISK_LIMIT_MARK = "over-disk-limit"
 """A provider makes this file in the guest's state directory before it ends processes for filling the disk."""
+
+GATEWAY_URL, HOME_PATH = "${OUTLAST_GATEWAY}", "${OUTLAST_SANDBOX_HOME}"
+"""In a harness's command, the guest replaces these with what only it knows."""
 
 WORKSPACE = "workspace"
 HOME = "home"

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from cachetools import LRUCache
 
-from outlast.core.conversation import Workarounds, media_of
+from outlast.core.conversation import Reply, Workarounds, media_of
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
 from outlast.models import apis, workarounds
@@ -18,6 +19,7 @@ from outlast.models.exchange import Exchange
 from outlast.models.outgoing import Outgoing
 from outlast.models.prices import Listing, listing_of
 from outlast.models.transport import Transport
+from outlast.models.wire import Json
 
 logger = logging.getLogger(__name__)
 
@@ -88,6 +90,29 @@ class Models:
             except RequestRefused as refusal:
                 outgoing, body = fallbacks.after(refusal, outgoing, body)
                 logger.info("Trying again with a changed request: %s", refusal)
+
+    async def forward(
+        self,
+        model: Model,
+        headers: Mapping[str, str],
+        body: bytes,
+        on_text: Callable[[str], None],
+        on_event: Callable[[Json], None],
+        budget: Budget,
+    ) -> Reply:
+        """Get the reply to a request that a harness wrote. Raises as `complete` does, with no workaround."""
+        endpoint = self.endpoint(model)
+        await self._transport.ready(endpoint)
+        # The SDKs replace a header of their own only if it is spelled as they spell it.
+        passed = {"User-Agent" if name == "user-agent" else name: value for name, value in headers.items()}
+        passed = {
+            name: value for name, value in passed.items() if name not in map(str.lower, endpoint.headers)
+        }
+        endpoint = replace(endpoint, headers=passed | endpoint.headers)
+        outgoing = Outgoing(CompletionRequest("", (), (), ""), endpoint, model.options)
+        budget.check()
+        exchange = Exchange(outgoing, body, self.listing(model), budget, model.timeout_s, on_text, on_event)
+        return (await exchange.run(self._transport)).reply
 
 
 class _Fallbacks:

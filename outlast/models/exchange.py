@@ -42,6 +42,8 @@ class Exchange:
     budget: Budget
     silence_s: float
     on_text: Callable[[str], None]
+    on_event: Callable[[wire.Json], None] | None = None
+    """Gets a copy of each event, or else of the whole body."""
 
     def __post_init__(self) -> None:
         self._endpoint = self.outgoing.endpoint
@@ -126,6 +128,8 @@ class Exchange:
                     raise OverBudget(limit)
 
     def _feed(self, data: str) -> None:
+        if self.on_event and data != "[DONE]":
+            self.on_event(json.loads(data))
         if data == "[DONE]":
             self._reader.feed_done()
         elif text := self._reader.feed(json.loads(data)):
@@ -135,6 +139,8 @@ class Exchange:
     def _read_whole(self, content: bytes, response: "httpx2.Response") -> None:
         body = json.loads(content) if content.lstrip().startswith((b"{", b"[")) else None
         if isinstance(body, dict) and (body.get("choices") or body.get("output") or body.get("content")):
+            if self.on_event:
+                self.on_event(json.loads(content))
             self._reader.feed_whole(body)
         elif body:
             raise wire.ServerError(body, headers=response.headers)

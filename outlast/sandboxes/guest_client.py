@@ -20,7 +20,7 @@ from outlast.guest.toolbox import PROGRAMS
 from outlast.sandboxes.errors import Stale as Stale
 from outlast.sandboxes.errors import Superseded as Superseded
 from outlast.sandboxes.frames import Frame, Frames, garbage
-from outlast.sandboxes.operations import Environment, Operation, Outcome, Shell
+from outlast.sandboxes.operations import Command, Environment, Operation, Outcome
 from outlast.sandboxes.provider import Channel, SandboxLost
 from outlast.sandboxes.terminal import Terminal
 from outlast.sandboxes.transfer import Bridge, decode, encode
@@ -145,14 +145,22 @@ class Guest:
         request = {"type": "run", "step": step, "holds": holds, "operation": operation.model_dump()}
         await self._frames.send(wire.frame({**request, "secrets": secrets or {}, "overlays": list(overlays)}))
         fault_point("command.sent", step)
-        deadline = _in(WORK_TIMEOUT_S + (operation.timeout_s if isinstance(operation, Shell) else 0))
+        deadline = _in(WORK_TIMEOUT_S + (operation.timeout_s if isinstance(operation, Command) else 0))
         while (frame := await self._frames.receive(deadline)).type == "output":
             text = frame.message.get("text")
             if not isinstance(text, str) or len(text) > 2 * MAX_TEXT:
                 raise garbage("output is malformed")
             on_output(well_formed(text))
+        model_request = bytearray()
+        while frame.type == "request":
+            model_request += frame.data
+            if len(model_request) > wire.MAX_REQUEST_BYTES:
+                raise garbage("a model request is too long")
+            frame = await self._frames.receive(deadline)
         stored, done = await self._download(frame, {wire.WORKSPACE: store, **overlays}, last="done")
-        return Ran(_outcome(done), _token(done, "workspace_token"), stored.pop(wire.WORKSPACE), stored)
+        return Ran(
+            _outcome(done, model_request), _token(done, "workspace_token"), stored.pop(wire.WORKSPACE), stored
+        )
 
     async def interrupt(self, step: int) -> None:
         """Stop that step's operation, or keep it from starting. `run` still returns what it did."""
@@ -242,7 +250,7 @@ def _token(frame: Frame, name: str) -> str:
     return token
 
 
-def _outcome(done: Frame) -> Outcome:
+def _outcome(done: Frame, model_request: bytearray) -> Outcome:
     try:
         fields = dict(done.message["outcome"])
         fields["text"] = clip(well_formed(fields["text"]), MAX_TEXT)
@@ -250,6 +258,8 @@ def _outcome(done: Frame) -> Outcome:
             preview(clip(line, 300), 400) for line in fields["skipped_paths"][:50]
         )
         fields["programs"] = [name for name in PROGRAMS if name in fields.get("programs", ())]
+        if "headers" in fields.get("relayed", ()):
+            fields["relayed"]["request"] = model_request.decode(errors="replace")
         outcome = Outcome.model_validate(fields)
     except (LookupError, TypeError, ValueError, AttributeError):
         raise garbage("an outcome is malformed") from None

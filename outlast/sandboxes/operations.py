@@ -1,10 +1,11 @@
 """What the guest can be asked to do, and what it answers."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from outlast.core.conversation import Image
+from outlast.core.conversation import Image, RelayOutcome
 
 
 class Shell(BaseModel):
@@ -57,7 +58,49 @@ class Sync(BaseModel):
     op: Literal["sync"] = "sync"
 
 
-Operation = Shell | Read | Write | Edit | ApplyPatch | ViewImage | Sync
+class Program(BaseModel):
+    """How to start a harness. `outlast.harnesses.Harness` explains most fields."""
+
+    paths: Sequence[str]
+    """The first that is found is run."""
+    arguments: Sequence[str]
+    variables: dict[str, str]
+    input: str
+    files: dict[str, str]
+    """To write first: their content in base64, by path."""
+    model_path: str
+    tools: Sequence[dict[str, Any]]
+    """As an MCP server lists them."""
+    session: str
+    session_mark: str
+    resumes: bool
+
+
+class ReplyToRelay(BaseModel):
+    status: int
+    content_type: str
+    body: str
+    results: Sequence[dict[str, Any]]
+    """Of the reply's calls to the agent's own tools."""
+    may_be_abandoned: bool
+    """A command may have sent the request, and the harness goes on even if that no longer waits."""
+
+
+class Relay(BaseModel):
+    """Lets a harness run until its next model request, or until it exits.
+
+    The reply goes to the request that is waiting. Without one or the other, the program is started.
+    """
+
+    op: Literal["relay"] = "relay"
+    program: Program
+    reply: ReplyToRelay | None
+    timeout_s: float
+
+
+Command = Shell | Relay
+"""The operations that run programs, which take time and may use the network."""
+Operation = Command | Read | Write | Edit | ApplyPatch | ViewImage | Sync
 
 
 class Outcome(BaseModel):
@@ -68,6 +111,7 @@ class Outcome(BaseModel):
     interrupted: bool = False
     """A person stopped the operation, or kept it from starting."""
     image: Image | None = None
+    relayed: RelayOutcome | None = None
     skipped_paths: tuple[str, ...] = ()
     """New paths that a snapshot cannot hold, each with the reason."""
     programs: tuple[str, ...] = ()

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from pathlib import Path
 from typing import ClassVar, Protocol
 
 from pydantic import BaseModel
@@ -16,6 +17,7 @@ from outlast.sandboxes.network.control import Proxy
 from outlast.sandboxes.network.policy import Policy
 
 WORKSPACE = "/workspace"
+SHOWN_PROGRAMS = "/opt/outlast/programs"
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class SandboxSpec:
     mounts: tuple[BucketMount, ...] = ()
     policy: Policy | None = None
     """What the sandbox may reach at first. None if it will never have a network."""
+    programs: tuple[Path, ...] = ()
+    """Paths on the worker. A provider on the same machine shows them, read-only, in `SHOWN_PROGRAMS`."""
     restored_bytes: int = 0
     """The size of the files that it is about to get."""
     rank_kept_tree: Callable[[KeptTree], float] | None = None

@@ -90,15 +90,19 @@ class ResponsesAnswer(Answer):
                 "content": [{"type": "refusal", "refusal": self.turn.refusal} if self.turn.refusal else part],
             }
         for index, (call_id, call, opaque) in enumerate(self.calls()):
-            yield {
+            item = {
                 "type": "function_call",
                 "id": f"fc_{index}_{suffix}",
                 "call_id": call_id,
                 "name": call.name,
-                "arguments": call.arguments,
-                "status": "completed",
-                **opaque,
             }
+            if call.name in self.request.namespaces:
+                item["namespace"], item["name"] = self.request.namespaces[call.name]
+            if call.name in self.request.custom_tools:
+                item |= {"type": "custom_tool_call", "id": f"ctc_{index}_{suffix}", "input": call.arguments}
+            else:
+                item["arguments"] = call.arguments
+            yield item | {"status": "completed", **opaque}
 
     def events(self) -> Iterator[Event]:
         for number, (kind, fields) in enumerate(self._events()):

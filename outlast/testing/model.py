@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 from pydantic_core import from_json
 
 from outlast.models.config import Api
+from outlast.testing import harnesses
 from outlast.testing.answers import Answer, ChatAnswer, MessagesAnswer, ResponsesAnswer
 from outlast.testing.parsers import BadRequest, ChatParser, MessagesParser, Parser, ResponsesParser
 from outlast.testing.requests import ModelRequest, seal_for
@@ -130,14 +131,18 @@ class ScriptedModel:
             message = f"Your input of {request.tokens} tokens exceeds the context window of this model."
             return error(400, message, code="context_length_exceeded")
 
-        line = self._summary if request.is_compaction else self.script
+        is_harness_summary = harnesses.asks_for_a_summary(request)
+        line = self._summary if request.is_compaction or is_harness_summary else self.script
         if isinstance(line, Sequence) and not isinstance(line, str):
             if request.turn >= len(line):
                 return _script_error(f"The script has {len(line)} turns, and one more was asked for.")
             line = line[request.turn]
         answer = line(request) if callable(line) else line
         turn = say(answer) if isinstance(answer, str) else answer
-        return self._after_repeats(turn, request) if turn.then else turn
+        turn = self._after_repeats(turn, request) if turn.then else turn
+        return (
+            harnesses.as_summary(turn, request) if is_harness_summary else harnesses.translated(turn, request)
+        )
 
     def _after_repeats(self, turn: Turn, request: ModelRequest) -> Turn:
         with self._lock:

@@ -7,6 +7,7 @@ from typing import Any
 
 from outlast.models import summary
 from outlast.models.wire import Json, is_json_object
+from outlast.testing import harnesses
 from outlast.testing.requests import ModelRequest, signature, thinking_signature
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -26,6 +27,7 @@ class Parser(ABC):
         self._refuse_reasoning = refuse_reasoning
         self._unanswered: set[str] = set()
         self._call_ids: set[str] = set()
+        self._is_after_summary = False
 
     def parse(self) -> None:
         request = self._request
@@ -63,6 +65,9 @@ class Parser(ABC):
         is_signed = f"_s{self._request.seal}" in call_id
         if is_signed and whole and whole.get("extra_content") != {"signature": signature(call_id)}:
             raise BadRequest(f"The call '{call_id}' lacks its signature.")
+        # A harness may keep its last replies after a summary that has counted them already.
+        if self._is_after_summary and (scripted := re.match(r"call_(\d+)_\d+", call_id)):
+            self._request.turn = int(scripted[1]) + 1
         self._call_ids.add(call_id)
         self._unanswered.add(call_id)
 
@@ -79,7 +84,8 @@ class Parser(ABC):
         if role == "user":
             request.user_texts.append(text)
             request.last_text = text
-            request.turn += summary.split_heading(text)[0]
+            request.turn = harnesses.turn_after(text, request.turn) + summary.split_heading(text)[0]
+            self._is_after_summary |= bool(harnesses.SUMMARY.search(text))
         else:
             request.instructions = "\n".join(filter(None, [request.instructions, text]))
 
@@ -107,11 +113,23 @@ class Parser(ABC):
 
 class ResponsesParser(Parser):
     def _read(self, body: Json) -> None:
-        for tool in body.get("tools", ()):
-            self._read_tool(tool.get("name", tool["type"]), tool.get("parameters"))
+        self._read_tools(body.get("tools", ()))
         self._request.instructions = body.get("instructions") or ""
         items = body["input"]
         self._read_items([{"role": "user", "content": items}] if isinstance(items, str) else items)
+
+    def _read_tools(self, tools: list[Json], namespace: str = "functions") -> None:
+        for tool in tools:
+            name: str = tool.get("name", tool["type"])
+            if tool["type"] == "namespace":
+                self._read_tools(tool["tools"], name)
+                continue
+            if namespace != "functions":
+                name = f"{namespace}__{name}"
+                self._request.namespaces[name] = namespace, tool["name"]
+            self._read_tool(name, tool.get("parameters"))
+            if tool["type"] == "custom":
+                self._request.custom_tools.append(name)
 
     def _data_url(self, part: Json) -> str | None:
         return part.get("image_url") or part.get("file_data")
@@ -120,7 +138,10 @@ class ResponsesParser(Parser):
         previous, reasoned = "input", False
         for item in items:
             kind = item.get("type", "message")
-            if kind == "function_call_output" or (kind == "message" and item["role"] != "assistant"):
+            if kind == "additional_tools":
+                self._read_tools(item["tools"])
+                continue
+            if kind.endswith("_call_output") or (kind == "message" and item["role"] != "assistant"):
                 if previous == "reasoning":
                     break
                 if kind == "message":
@@ -129,7 +150,7 @@ class ResponsesParser(Parser):
                     self._read_result(item["call_id"], item["output"])
                 previous, reasoned = "input", False
                 continue
-            if previous == "input" or (previous == "message" and kind != "function_call"):
+            if previous == "input" or (previous == "message" and not kind.endswith("_call")):
                 self._begin_reply()
             previous, reasoned = kind, reasoned or kind == "reasoning"
             self._check_item(kind, item, reasoned=reasoned)
@@ -144,6 +165,8 @@ class ResponsesParser(Parser):
                 raise BadRequest(f"The encrypted content of item '{item_id}' could not be verified.")
         elif kind == "function_call":
             self._read_call(item["call_id"], item, item, longest_id=64)
+        elif kind == "custom_tool_call":
+            self._read_call(item["call_id"], {"name": item["name"], "arguments": "{}"}, None, longest_id=64)
         elif kind != "message":
             raise BadRequest(f"Unknown item type '{kind}'.")
         if item_id and self._request.seal not in item_id:
@@ -202,8 +225,11 @@ class MessagesParser(Parser):
             blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
             if not blocks or any(block["type"] == "text" and not block["text"].strip() for block in blocks):
                 raise BadRequest(f"messages.{index}: text content blocks must contain non-whitespace text")
-            if message["role"] == "assistant":
+            if message["role"] == "system" and index:
+                self._read_input("system", blocks)
+            elif message["role"] == "assistant":
                 self._read_assistant(blocks, messages[:index])
+                self._request.turn -= blocks[0].get("text") == harnesses.FILLER
             elif message["role"] == "user":
                 self._read_user(blocks)
             else:

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 from outlast.core.text import digest
+from outlast.harnesses.apis import comparable
 from outlast.models import summary
 from outlast.models.config import Api
 from outlast.models.wire import Json
@@ -33,6 +34,11 @@ class ModelRequest:
     """The PDFs, as data URLs."""
     last_text: str = field(default="", repr=False)
     """The latest user text or tool result."""
+
+    custom_tools: list[str] = field(default_factory=list, repr=False)
+    """Those of `tools` that take text in place of JSON."""
+    namespaces: dict[str, tuple[str, str]] = field(default_factory=dict, repr=False)
+    """For each of `tools` that is in a namespace, that namespace and the tool's name in it."""
 
     @property
     def model(self) -> str:
@@ -66,5 +72,5 @@ def signature(call_id: str) -> str:
 
 def thinking_signature(request: ModelRequest, earlier_messages: list[Json]) -> str:
     """Binds thinking to all that came before it, as new Claude models do."""
-    prefix = [request.body.get("system"), request.body.get("tools"), earlier_messages]
+    prefix = comparable([request.body.get("system"), request.body.get("tools"), earlier_messages])
     return signature(request.seal + digest(json.dumps(prefix, sort_keys=True), 24))

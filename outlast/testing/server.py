@@ -93,10 +93,10 @@ class _Handler(BaseHTTPRequestHandler):
         if len(raw) < length:
             raise ConnectionAbortedError
         headers = {name.lower(): value for name, value in self.headers.items()}
-        turn, answer = self.server.respond(self.path, headers, raw)
+        turn, answer = self.server.respond(path := self.path.partition("?")[0], headers, raw)
         self.server.wait(turn.wait)
         if turn.error:
-            self._send_error(turn.error, is_anthropic=self.path.endswith("/messages"))
+            self._send_error(turn.error, is_anthropic=path.endswith("/messages"))
         elif answer and answer.request.body.get("stream"):
             self._stream(answer)
         elif answer and turn.drop_after is None:

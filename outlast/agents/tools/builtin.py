@@ -109,3 +109,12 @@ def offering(original: AnyTool, agents: Mapping[str, str]) -> AnyTool:
     agent: dict[str, Any] = {"type": "string", "enum": list(agents), "description": listed}
     properties = {**original.parameters["properties"], "agent": agent}
     return replace(original, parameters={**original.parameters, "properties": properties})
+
+
+def run_by_harness() -> None:
+    """Stands for the function of a tool that a harness brings."""
+
+
+def of_harness(name: str, needs_approval: bool | Callable[..., Any]) -> AnyTool:
+    """Lets a harness's built-in calls be screened like any other. The harness checks their arguments."""
+    return Tool(run_by_harness, name, "", {}, dict, needs_approval=needs_approval, parallel=False)

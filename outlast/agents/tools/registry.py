@@ -71,7 +71,7 @@ class Registry:
         self._agent = agent
         self._toolsets = [item for item in agent.tools if not isinstance(item, Tool)]
         defaults = [
-            *(builtin.SANDBOX_TOOLS if agent.sandbox_tools else ()),
+            *(builtin.SANDBOX_TOOLS if agent.sandbox_tools and not agent.harness else ()),
             *([builtin.handoff] if colleagues else ()),
             *([waits.delegate] if subagents else ()),
         ]
@@ -137,7 +137,11 @@ class Registry:
 
     async def screen(self, call: ToolCall, ctx: ToolContext) -> Allowed | Refused:
         """Look the call up, validate it, guard it, and see whether it needs approval. Runs nothing."""
-        tool = self._tools.get(call.name) or (await self._all()).get(call.name)
+        tool: AnyTool | None
+        if call.built_in and self._agent.harness:
+            tool = builtin.of_harness(call.name, self._agent.harness.needs_approval)
+        else:
+            tool = self._tools.get(call.name) or (await self._all()).get(call.name)
         if tool is None or not await _is_enabled(tool, ctx):
             names = ", ".join(spec.name for spec in await self.offered(ctx)) or "none"
             return Refused(f"There is no tool named {preview(call.name)!r}. The tools are: {names}.")

@@ -29,7 +29,7 @@ from outlast.engine.sandboxes.task_sandbox import TaskSandbox
 from outlast.guest.secrets import Masker, as_text
 from outlast.sandboxes.network.control import Proxy
 from outlast.sandboxes.network.policy import Policy
-from outlast.sandboxes.operations import Operation, Outcome, Read, Shell, Sync, ViewImage
+from outlast.sandboxes.operations import Command, Operation, Outcome, Read, Sync, ViewImage
 from outlast.sandboxes.provider import SandboxLost
 from outlast.storage.checkpoints.live import LiveOutput
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
@@ -55,7 +55,7 @@ class _Command:
 
     @property
     def duration_s(self) -> float:
-        return self.operation.timeout_s if isinstance(self.operation, Shell) else 0
+        return self.operation.timeout_s if isinstance(self.operation, Command) else 0
 
 
 class Commands:
@@ -127,7 +127,7 @@ class Commands:
     def _command(self, key: str, operation: Operation, live: bool) -> _Command:
         state = self._parent.state
         policy = self._networks.policy(self.agent, state.granted_hosts) or Policy()
-        has_network = bool(policy.hosts) and isinstance(operation, Shell)
+        has_network = bool(policy.hosts) and isinstance(operation, Command)
         is_unwatched = has_network and (policy.is_open or not self._networks.has_proxy(self.agent))
         only_reads = isinstance(operation, Read | ViewImage | Sync)
         may_write_to_a_mount = not only_reads and any(not mount.read_only for mount in state.mounts)
@@ -158,7 +158,7 @@ class Commands:
         )
 
     async def _run_with_network(self, command: _Command, lease: Lease) -> CallResult | WrongCheckpoint:
-        if not isinstance(command.operation, Shell):
+        if not isinstance(command.operation, Command):
             return await self._execute(command, lease)
         if not (proxy := self._networks.proxy(self.agent, lease.handle.name)):
             await self._update_providers_policy(command.policy, lease)
@@ -257,6 +257,7 @@ class Commands:
         result = CallResult(
             text=ran.outcome.text,
             is_error=not ran.outcome.ok,
+            relayed=ran.outcome.relayed,
             images=(ran.outcome.image,) if ran.outcome.image else (),
             notices=tuple(self._notices(ran.outcome)),
             **ran.after._asdict(),

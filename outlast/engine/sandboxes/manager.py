@@ -14,7 +14,7 @@ from outlast.core.text import digest, preview
 from outlast.engine.sandboxes.kept_trees import Restore
 from outlast.engine.sandboxes.network import Networks
 from outlast.engine.sandboxes.overlays import overlays_at
-from outlast.engine.sandboxes.profile import profile_of, provider_of, sandbox_name
+from outlast.engine.sandboxes.profile import profile_of, provider_of, sandbox_name, shown_programs
 from outlast.manifests.resolve import bucket_mounts
 from outlast.sandboxes.guest_client import Guest
 from outlast.sandboxes.provider import Provider, SandboxSpec
@@ -67,6 +67,7 @@ class SandboxManager:
             agent.sandbox_config,
             mounts,
             policy,
+            programs=shown_programs(agent),
             restored_bytes=sum(snapshot.bytes for snapshot in files),
             rank_kept_tree=restore.rank if restore.is_large else None,
         )

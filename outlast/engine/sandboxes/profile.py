@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from outlast.agents.agent import Agent
 from outlast.core.errors import OutlastError
@@ -9,6 +10,7 @@ from outlast.core.settings import Settings
 from outlast.core.text import digest
 from outlast.guest import wire
 from outlast.sandboxes.operations import Environment
+from outlast.sandboxes.provider import SHOWN_PROGRAMS
 
 
 def provider_of(agent: Agent, settings: Settings) -> str:
@@ -20,8 +22,31 @@ def profile_of(agent: Agent, settings: Settings) -> str:
     facts = [provider_of(agent, settings), agent.sandbox_config.model_dump_json(exclude_defaults=True)]
     if agent.may_use_network:
         facts.append(f"may request more: {agent.may_request_network}")
+    if agent.harness:
+        facts.append(f"harness: {agent.harness.program or agent.harness.name}")
     secrets = sorted([*agent.plain_secrets, *map(repr, agent.host_secrets)])
     return digest(repr([*facts, secrets]), 8)
+
+
+def shown_programs(agent: Agent) -> tuple[Path, ...]:
+    """The files of the worker's own harness, for a sandbox on this machine to see."""
+    program = _workers_program(agent)
+    return (agent.harness.files_of(program),) if agent.harness and program else ()
+
+
+def program_paths(agent: Agent) -> list[str]:
+    """Where to look for the harness in its sandbox."""
+    assert agent.harness
+    paths = [str(agent.harness.program or agent.harness.name)]
+    if program := _workers_program(agent):
+        paths.insert(0, f"{SHOWN_PROGRAMS}/{program.relative_to(agent.harness.files_of(program).parent)}")
+    return paths
+
+
+def _workers_program(agent: Agent) -> Path | None:
+    """An image of the agent's own brings its own program, unless the agent names one."""
+    harness = agent.harness
+    return harness.on_worker() if harness and (harness.program or not agent.sandbox_config.image) else None
 
 
 def setup_of(agent: Agent) -> str:

@@ -84,6 +84,7 @@ async def _adopt(ctx: StepContext, winner: Child) -> Checkpoint:
         state,
         messages=head.context if compacted else head.context[len(ctx.head.context) :],
         workspace=await asyncio.to_thread(snapshots.adopt, ctx.task, parent.workspace, latest.workspace),
+        relayed=head.relayed if latest.state.harness else None,
         home=await asyncio.to_thread(snapshots.adopt, ctx.task, parent.home, latest.home),
         sandbox=sandbox and await asyncio.to_thread(sandbox.with_snapshots, adopt),
     )

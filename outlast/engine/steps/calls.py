@@ -12,6 +12,8 @@ from outlast.core.errors import Error, OutlastError
 from outlast.engine.context import StepContext
 from outlast.storage.checkpoints.records import Pending
 
+_MAIN_ARGUMENTS = ("command", "cmd", "path", "file_path")
+
 
 async def plan(ctx: StepContext, reply: Reply) -> list[Pending]:
     """Tell the workflow which calls need a sandbox or a person, and which can run side by side."""
@@ -62,13 +64,21 @@ def call_of(ctx: StepContext, reply: Reply, pending: Pending) -> ToolCall:
     if pending.source == "code":
         command = code_blocks(reply.text)[pending.index].command
         return ToolCall(id="code", name=ctx.registry.shell, arguments=json.dumps({"command": command}))
-    return ToolCall(id="verify", name="verify", arguments="{}")
+    return ToolCall(id=pending.source, name=pending.source, arguments="{}")
+
+
+def reply_summary(reply: Reply) -> str:
+    if reply.rejection:
+        return "(the server rejected a call)"
+    return reply.text.strip() or ", ".join(call.name for call in reply.calls) or "(empty reply)"
 
 
 def _summary(call: ToolCall) -> str:
     """The tool and its first argument, as in "shell: pytest -x"."""
     with suppress(ValueError, StopIteration):
         arguments = parse_arguments(call.arguments)
-        first = arguments.get("command") or arguments.get("path") or next(iter(arguments.values()))
+        first = next(filter(None, map(arguments.get, _MAIN_ARGUMENTS)), None) or next(
+            iter(arguments.values())
+        )
         return f"{call.name}: {first if isinstance(first, str) else json.dumps(first, ensure_ascii=False)}"
     return call.name

@@ -101,6 +101,11 @@ async def close_calls(ctx: StepContext) -> Closed:
             results.append(message)
         elif earlier:
             results.append(UserMessage(text=message.full_text))
+    if harness := state.harness:  # The calls that it runs by itself are not pending one by one.
+        why = prompts.HARNESS_STOPPED if harness.seen == len(ctx.head.context) else prompts.NOT_RUN
+        others = transitions.open_calls([*ctx.head.context, *results])
+        closed = (transitions.as_message(call, CallResult(text=why, is_error=True)) for call in others)
+        results = sorted([*closed, *results], key=lambda message: message.role != "tool")
     state = transitions.with_warnings(state.but(pending=(), transfer=None), warnings)
     if not (candidate and undone):
         return Closed(state, tuple(results), decided)

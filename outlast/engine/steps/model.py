@@ -1,26 +1,20 @@
 """The steps that call the model: for a reply, and for a compaction."""
 
-import asyncio
-import math
-import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from itertools import takewhile
 
 from outlast.agents import prompts
 from outlast.core.contracts import Usage
-from outlast.core.conversation import Reply, Workarounds, media_of
-from outlast.core.errors import Outage, OutlastError
+from outlast.core.conversation import Workarounds, media_of
 from outlast.core.faults import fault_point
 from outlast.core.text import digest
 from outlast.engine import transitions
 from outlast.engine.context import StepContext, cancelled_by_interrupt
 from outlast.engine.outcomes import NeedsCompaction, StepOutcome
-from outlast.engine.steps import calls, limits, required_tools
-from outlast.engine.telemetry.tracer import Span
+from outlast.engine.steps import calls, required_tools
+from outlast.engine.steps.harness.model import forward
+from outlast.engine.steps.spending import check_limits, spending
 from outlast.models import clipping, compaction, wire
-from outlast.models.base import BrokenReply, CompletionRequest, ContextOverflow, RequestRefused
-from outlast.models.budget import Budget, OverBudget
+from outlast.models.base import CompletionRequest, ContextOverflow, RequestRefused
 from outlast.models.envelope import Envelope
 from outlast.models.outgoing import Outgoing
 from outlast.models.workarounds import after_compaction
@@ -28,22 +22,21 @@ from outlast.storage.checkpoints.live import LiveOutput
 from outlast.storage.checkpoints.records import EnvelopeRef, TaskState
 
 MAX_COMPACTIONS_IN_A_ROW = 10
-MAX_BROKEN_REPLIES = 5
-"""For one step, unless the model's `attempts` sets another bound."""
-MAX_BACKOFF_S = 30
 
 
 @cancelled_by_interrupt
 async def call_model(ctx: StepContext) -> StepOutcome:
     models, model = ctx.models, ctx.agent.model_config
     await required_tools.for_model(ctx)
-    _check_limits(ctx)
+    if ctx.agent.harness:
+        return await forward(ctx, ctx.agent.harness)
+    check_limits(ctx, model)
     if _needs_compaction(ctx):
         return NeedsCompaction()
 
     endpoint, request = models.endpoint(model), await _request(ctx)
     try:
-        async with _spending(ctx) as (budget, span):
+        async with spending(ctx, model) as (budget, span):
             with LiveOutput(ctx.head.task_store, ctx.step) as live:
                 completion = await models.complete(model, request, live.write, budget)
             span.replied(request, completion.reply)
@@ -66,16 +59,21 @@ async def call_model(ctx: StepContext) -> StepOutcome:
     sent = Outgoing(request, endpoint, model.options).with_workarounds(completion.workarounds)
     state, envelope = _recording(ctx, state, sent)
     return ctx.checkpoint(
-        "model", _summary(reply), state, messages=(reply, *follow_up), model=endpoint.model, envelope=envelope
+        "model",
+        calls.reply_summary(reply),
+        state,
+        messages=(reply, *follow_up),
+        model=endpoint.model,
+        envelope=envelope,
     )
 
 
 @cancelled_by_interrupt
 async def compact(ctx: StepContext) -> StepOutcome:
     models, model = ctx.models, ctx.agent.model_config
-    _check_limits(ctx)
+    check_limits(ctx, model)
     request, sent = await _request(ctx), list[Outgoing]()
-    async with _spending(ctx) as (budget, _):
+    async with spending(ctx, model) as (budget, _):
         context = await compaction.compact(
             models, model, request, refused=ctx.input.overflowed, budget=budget, on_answered=sent.append
         )
@@ -121,12 +119,6 @@ def _recording(ctx: StepContext, state: TaskState, sent: Outgoing) -> tuple[Task
     return state.but(envelope=ref), envelope
 
 
-def _summary(reply: Reply) -> str:
-    if reply.rejection:
-        return "(the server rejected a call)"
-    return reply.text.strip() or ", ".join(call.name for call in reply.calls) or "(empty reply)"
-
-
 def _remembering(
     state: TaskState, origin: str, request: CompletionRequest, learned: Workarounds
 ) -> TaskState:
@@ -152,47 +144,3 @@ def _compaction_may_help(ctx: StepContext, refusal: ContextOverflow | RequestRef
     # It may be an overflow in words that we do not know, so it gets one try.
     is_unexplained = refusal.status in (400, 422) and refusal.may_be_about_messages
     return is_unexplained and ctx.state.compactions == 0 and compaction.may_be_too_long(ctx.head.context)
-
-
-def _check_limits(ctx: StepContext) -> None:
-    has_prices = ctx.models.listing(ctx.agent.model_config).has_prices
-    charged = ctx.charges.since(ctx.parent)
-    limits.check_before_model(ctx.agent, ctx.state, charged, has_prices=has_prices)
-
-
-@asynccontextmanager
-async def _spending(ctx: StepContext) -> AsyncIterator[tuple[Budget, Span]]:
-    """Gives model requests what the limits have left, charges and traces them, and bounds their retries."""
-    charges, started = ctx.charges, time.monotonic()
-    left = limits.remaining(ctx.agent, ctx.state, charges.since(ctx.parent))
-    deadline = asyncio.get_running_loop().time() + (left.seconds or math.inf)
-    endpoint = ctx.models.endpoint(ctx.agent.model_config)
-
-    def charge(usage: Usage) -> None:
-        charges.add(usage)
-        span.charged(usage)
-
-    try:
-        with ctx.tracer.chat(ctx.head, endpoint) as span:
-            yield Budget(charge, left.tokens or math.inf, left.cost or math.inf, deadline), span
-    except OverBudget as cut:
-        charges.add(Usage(seconds=time.monotonic() - started))
-        raise limits.reached(ctx.agent, ctx.state, cut.limit) from None
-    except Outage as outage:
-        if is_broken := isinstance(outage, BrokenReply):  # Waiting for a server is free.
-            charges.add(Usage(seconds=time.monotonic() - started))
-        await ctx.effects.perform(charges.store, ctx.parent, broken_replies=int(is_broken))
-        raise _retry_or_give_up(ctx, outage) from None
-
-
-def _retry_or_give_up(ctx: StepContext, outage: Outage) -> Outage | OutlastError:
-    attempts = ctx.agent.model_config.attempts or ctx.settings.model_attempts
-    if attempts:
-        is_last = ctx.activity_attempt >= attempts
-    else:
-        is_last = ctx.charges.broken_replies_since(ctx.parent) >= MAX_BROKEN_REPLIES
-    if is_last:
-        return OutlastError("model_unavailable", f"{outage} (gave up after {ctx.activity_attempt} attempts)")
-    if outage.retry_after is None:
-        outage.retry_after = min(MAX_BACKOFF_S, 0.5 * 2 ** min(ctx.activity_attempt - 1, 10))
-    return outage

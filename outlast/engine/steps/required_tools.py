@@ -24,7 +24,7 @@ async def for_call(ctx: StepContext, pending: Pending, call: ToolCall) -> None:
     was_there = pending.known or pending.gated or pending.parallel
     may_be_withdrawn = pending.from_server and ctx.registry.has_toolsets
     is_due = (was_there or call.name in ctx.state.tools) and not may_be_withdrawn
-    if is_due and not await ctx.registry.has(call.name):
+    if is_due and not (call.built_in and ctx.agent.harness) and not await ctx.registry.has(call.name):
         raise _lacks(ctx, call.name)
 
 

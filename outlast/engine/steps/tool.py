@@ -8,6 +8,7 @@ from typing import Any
 
 from outlast.agents import prompts
 from outlast.agents.project import Briefing, mentioned_paths
+from outlast.agents.tools.builtin import run_by_harness
 from outlast.agents.tools.context import ToolContext
 from outlast.agents.tools.registry import Allowed, Refused
 from outlast.agents.tools.waits import Delegate
@@ -24,6 +25,8 @@ from outlast.engine.steps import approvals, hooks, limits, prepare, protect, req
 from outlast.engine.steps.calls import call_of, screen
 from outlast.engine.steps.delegate import delegate
 from outlast.engine.steps.handoff import add_manifest
+from outlast.engine.steps.harness.operation import go_on, harness_of
+from outlast.engine.steps.harness.result import Taken, take
 from outlast.engine.steps.save import retire, run_setup
 from outlast.engine.workspace import NotYet, TooEarly
 from outlast.sandboxes.operations import Shell
@@ -81,24 +84,32 @@ async def _end_review(ctx: StepContext, candidate: Candidate) -> Checkpoint:
 async def _with_result(ctx: StepContext, result: CallResult) -> Checkpoint:
     """The checkpoint that gives the first pending call its result."""
     pending, interrupted = ctx.state.pending[0], ctx.interrupted.is_set()
-    state, messages = transitions.after_result(
-        ctx.app, ctx.state, ctx.head.reply, result, interrupted=interrupted
-    )
-    if not state.pending and pending.source != "verify":  # Nothing may come between a reply's results.
+    if pending.source == "harness" or call_of(ctx, ctx.head.reply, pending).built_in:
+        taken = take(ctx, result)
+    else:
+        taken = Taken(
+            *transitions.after_result(ctx.app, ctx.state, ctx.head.reply, result, interrupted=interrupted)
+        )
+    state, messages = taken.state, taken.messages
+    # Nothing may come between a reply's results. A harness reads a project's instructions by itself.
+    if not (state.pending or ctx.agent.harness) and pending.source != "verify":
         messages += await _brief(ctx, result.workspace or ctx.parent.workspace)
     state, workspace, described = await add_manifest(ctx, state, result.workspace or ctx.parent.workspace)
     result, messages = result.but(workspace=workspace), (*messages, *described)
     if state.mounts != ctx.state.mounts and (sandbox := result.sandbox or ctx.parent.sandbox):
         result = result.but(sandbox=sandbox.retired())  # A sandbox gets its mounts when it is made.
     fields = {"messages": messages, "call": _record_of(ctx, result), "candidate": None, **_files_of(result)}
-    return ctx.checkpoint("tool", pending.summary, state, **fields)
+    return ctx.checkpoint(
+        taken.kind, taken.summary or pending.summary, state, relayed=taken.relayed, **fields
+    )
 
 
 def _record_of(ctx: StepContext, result: CallResult) -> CallRecord:
     pending = ctx.state.pending[0]
+    tool = harness_of(ctx) if pending.source == "harness" else call_of(ctx, ctx.head.reply, pending)
     return CallRecord(
         key=call_key(ctx.state, pending),
-        tool=preview(call_of(ctx, ctx.head.reply, pending).name),
+        tool=preview(tool.name),
         outcome=result.outcome,
         decision=result.decision,
         child=result.child,
@@ -150,9 +161,11 @@ async def _settle_ahead(ctx: StepContext, pending: Pending, ahead: int) -> CallR
     return result
 
 
-async def _settle(ctx: StepContext, pending: Pending, ahead: int = 0) -> Ran | NeedsApproval:
+async def _settle(ctx: StepContext, pending: Pending, ahead: int = 0) -> Ran | NeedsApproval | Checkpoint:
     """Screen the call and run it. `ahead` is how many calls before it may still be running."""
     key, decision = call_key(ctx.state, pending), ctx.decision
+    if pending.source == "harness":
+        return await go_on(ctx, key)
     if pending.source == "verify":
         check = ctx.state.checks[pending.index]
         script = await protect.check_script(ctx, check.command)
@@ -212,6 +225,8 @@ def _is_called_off(ctx: StepContext, key: str, call: Allowed) -> bool:
 
 
 async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> Ran:
+    if call.tool.function is run_by_harness:
+        return CallResult(text="")  # The call is allowed, and runs when its reply is handed over.
     if not (call.tool.in_sandbox or call.tool.waits):
         workspace, tool_context = None if ahead else ctx.parent.workspace, partial(ctx.tool_context, key)
         step = ctx.step + ahead

@@ -1,10 +1,10 @@
 """A checkpoint together with the model's context at it, which is spread over the steps before."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from outlast.core.conversation import Message, Reply
-from outlast.storage.checkpoints.records import Checkpoint, Request
+from outlast.storage.checkpoints.records import Checkpoint, Relayed, Request
 from outlast.storage.checkpoints.task_store import TaskStore
 
 
@@ -15,6 +15,7 @@ class LoadedCheckpoint:
     task_store: TaskStore
     context: tuple[Message, ...] = ()
     context_bytes: int = 0
+    relayed: Relayed = field(default_factory=Relayed)
 
     @property
     def reply(self) -> Reply:
@@ -23,12 +24,14 @@ class LoadedCheckpoint:
 
     def then(self, checkpoints: Iterable[Checkpoint]) -> "LoadedCheckpoint":
         last, context, size = self.checkpoint, list(self.context), self.context_bytes
+        relayed = self.relayed
         for last in checkpoints:
+            relayed = relayed.then(last.relayed) if last.relayed else relayed
             if last.state.context_from == last.step:
                 context, size = [], 0
             context += last.messages
             size += sum(len(message.model_dump_json()) for message in last.messages)
-        return replace(self, checkpoint=last, context=tuple(context), context_bytes=size)
+        return replace(self, checkpoint=last, context=tuple(context), context_bytes=size, relayed=relayed)
 
 
 def load(task_store: TaskStore, step: int, known: LoadedCheckpoint | None = None) -> LoadedCheckpoint:

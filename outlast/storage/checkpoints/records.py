@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from outlast.core.contracts import Approval, Child, Decided, Failure, GitSource, Limits, State, Usage
-from outlast.core.conversation import Image, Message, Workarounds
+from outlast.core.conversation import Image, Message, ProgramRequest, RelayOutcome, Workarounds
 from outlast.core.media import Media
 from outlast.core.protocol import Next
 from outlast.storage.checkpoints.manifest import Resolved, StoredMount
@@ -75,9 +75,10 @@ class Request(Record):
 class Pending(Record):
     """A call of the last reply that has no result yet."""
 
-    source: Literal["call", "code", "verify"]
+    source: Literal["call", "code", "verify", "harness"]
     index: int
-    """Its place among the reply's tool calls, its code blocks, or the task's verify commands."""
+    """Its place among the reply's tool calls, its code blocks, or the task's verify commands.
+    For a harness's turn to run, the step that planned it."""
     summary: str
     # How the call looked when the reply came. These only plan the work: it is screened again when it runs.
     in_sandbox: bool = False
@@ -121,6 +122,45 @@ class Ceiling(Record):
     """What the task had used when that agent first took over, which does not count."""
     used_by_parents: Usage = Usage()
     """What had counted against it when this sub-agent or attempt began."""
+
+
+class HarnessState(Record):
+    """Where the program that runs an agent's loop has got to."""
+
+    name: str
+    phase: Literal["idle", "asking", "answered"] = "idle"
+    """It has to be given a prompt; it waits on the stored request; or the reply to that is stored too."""
+    session: str | None = None
+    version: str | None = None
+    seen: int = 0
+    """How many of the context's messages its session has."""
+    starts: int = 0
+    """How often it was started, or could not be, since the last reply."""
+    approved: dict[int, Decided] = {}
+    """The decisions on the last reply's built-in calls, by their place in it."""
+    approved_at: int = 0
+
+
+class Relayed(Record):
+    """What passed between a harness and its model. A checkpoint holds only what its step changed of this."""
+
+    request: ProgramRequest | None = None
+    """The last request of the harness's conversation."""
+    kept: int | None = None
+    """If set, the request begins with so many items of the one before, and its null fields are that one's."""
+    aside: ProgramRequest | None = None
+    """A later request that is no part of the conversation, such as a command's."""
+    reply: dict[str, Any] | None = None
+    """The last reply, as its server sends it without streaming."""
+
+    def then(self, change: "Relayed") -> "Relayed":
+        request, earlier = change.request, self.request
+        if request and earlier and change.kept is not None:
+            fields = {k: earlier.fields[k] if each is None else each for k, each in request.fields.items()}
+            conversation = earlier.conversation[: change.kept] + request.conversation
+            request = request.model_copy(update={"fields": fields, "conversation": conversation})
+        aside = change.aside or (None if request else self.aside)
+        return Relayed(request=request or earlier, aside=aside, reply=change.reply or self.reply)
 
 
 class TaskState(Record):
@@ -175,6 +215,7 @@ class TaskState(Record):
     failed_checks: int = 0
     auto_replies: int = 0
 
+    harness: HarnessState | None = None
     envelope: EnvelopeRef | None = None
     """That of the last reply's request."""
     context_from: int = 0
@@ -285,6 +326,9 @@ class CallResult(Record):
     workspace: Snapshot | None = None
     home: Snapshot | None = None
     sandbox: SandboxRecord | None = None
+    relayed: RelayOutcome | None = None
+    request: Relayed | None = None
+    """The request that the harness stopped at, as a change to the one before."""
     transfer: Transfer | None = None
     granted_hosts: tuple[str, ...] = ()
     decision: Decided | None = None
@@ -341,6 +385,7 @@ class Checkpoint(Record):
     """Only as stored, in place of a long `state.pending`. `TaskStore` puts the list back."""
     sandbox: SandboxRecord | None = None
     call: CallRecord | None = None
+    relayed: Relayed | None = None
     envelope: str | None = None
     """The step's model request without its conversation, as JSON, if it differs from the one before."""
     model: str | None = None

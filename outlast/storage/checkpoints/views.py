@@ -16,7 +16,8 @@ MAX_QUESTION_CHARACTERS = 4000
 
 def call_key(state: TaskState, pending: Pending) -> str:
     """Names one call of one task, through every retry and resume."""
-    return f"{state.reply_step}.{'v' if pending.source == 'verify' else ''}{pending.index}"
+    letter = {"verify": "v", "harness": "h"}.get(pending.source, "")
+    return f"{state.reply_step}.{letter}{pending.index}"
 
 
 def review_key(state: TaskState, candidate: Candidate) -> str:

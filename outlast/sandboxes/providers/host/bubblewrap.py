@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from outlast.sandboxes.network.protocol import RESOLVER_ADDRESS
-from outlast.sandboxes.provider import WORKSPACE, SandboxSpec
+from outlast.sandboxes.provider import SHOWN_PROGRAMS, WORKSPACE, SandboxSpec
 from outlast.sandboxes.providers.host import buckets
 from outlast.sandboxes.providers.host.toolchains import (
     SYSTEM_PATH,
@@ -71,6 +71,8 @@ def lay_out(directory: Path, spec: SandboxSpec, private: Sequence[Path], owner: 
         (directory / name).chmod(0o644)
         view.bind(directory / name, f"/etc/{name}")
 
+    for program in spec.programs:
+        view.bind(program, f"{SHOWN_PROGRAMS}/{program.name}")
     toolchains = find_toolchains()
     path = _show_toolchains(view, toolchains)
     if not system_python and Path(view.python).parent not in toolchains.path:

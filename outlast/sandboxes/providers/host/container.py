@@ -18,7 +18,7 @@ from outlast.guest.wire import DISK_LIMIT_MARK
 from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.network.protocol import RESOLVER_ADDRESS
 from outlast.sandboxes.network.proxy.bridge import HAND_OVER_SOCKET
-from outlast.sandboxes.provider import WORKSPACE, SandboxSpec
+from outlast.sandboxes.provider import SHOWN_PROGRAMS, WORKSPACE, SandboxSpec
 from outlast.sandboxes.providers.host import buckets, firewall, interception, limits
 from outlast.sandboxes.providers.host.direct_route import firewall_rules
 
@@ -114,6 +114,10 @@ def _host_config(api: APIClient, spec: SandboxSpec, mounts: Path) -> Any:
         mounts=[
             Mount(f"{WORKSPACE}/{mount.path}", str(buckets.point(mounts, index)), "bind", mount.read_only)
             for index, mount in enumerate(spec.mounts)
+        ]
+        + [
+            Mount(f"{SHOWN_PROGRAMS}/{each.name}", str(each), "bind", read_only=True)
+            for each in spec.programs
         ],
     )
 

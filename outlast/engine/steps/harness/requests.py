@@ -1,0 +1,83 @@
+"""A program's requests: reading one that came from the sandbox, storing it, and comparing two."""
+
+import json
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+
+from outlast.core.conversation import ProgramRequest, RelayOutcome
+from outlast.core.errors import OutlastError
+from outlast.core.text import mask, preview
+from outlast.guest.secrets import SHORTEST_IN_FILES
+from outlast.harnesses import Harness
+from outlast.harnesses.apis import APIS, comparable
+from outlast.models import wire
+from outlast.storage.checkpoints.records import Relayed
+
+_NEW_AT_EACH_START = ("client_metadata", "metadata")
+_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, StopIteration)
+
+
+def read(harness: Harness, outcome: RelayOutcome, secrets: Sequence[str]) -> ProgramRequest:
+    """The request without secrets. One that cannot be read is empty, and the model step refuses it."""
+    api = APIS[harness.api]
+    wanted = (*harness.headers, harness.session_header, "user-agent")
+    headers = {
+        name: mask(value, secrets)
+        for name, value in outcome.headers.items()
+        if name.startswith(wanted) and re.fullmatch(r"[a-z0-9_-]+", name) and re.fullmatch(r"[ -~]*", value)
+    }
+    # A short secret, such as `1`, would be found in the JSON itself. Tool output may be JSON within JSON.
+    spellings = [secret for secret in secrets if len(secret) >= SHORTEST_IN_FILES]
+    for _ in range(2):
+        spellings += [json.dumps(each, ensure_ascii=False)[1:-1] for each in spellings]
+    try:
+        body = json.loads(wire.encode(json.loads(mask(outcome.request or "", set(spellings)))))
+        items = body.pop(api.conversation_field)
+        items = [{"role": "user", "content": items}] if isinstance(items, str) else items
+        request = ProgramRequest(
+            headers=headers,
+            fields={name: value for name, value in body.items() if value is not None},
+            conversation=tuple(harness.without_resumes(items)),
+            conversation_field=api.conversation_field,
+        )
+        # Later steps read these parts, and must not fail on them.
+        harness.purpose(request), api.hosted(request, web_search=False), [*api.results(items)]
+        [*map(api.is_the_models, items)]
+    except _UNREADABLE:
+        return ProgramRequest()
+    return request
+
+
+def session_of(harness: Harness, request: ProgramRequest) -> str:
+    session = request.headers.get(harness.session_header, "")
+    if not re.fullmatch(r"\w[\w-]{0,99}", session):
+        raise OutlastError("harness_failed", f"{harness.title} named no valid session: {preview(session)!r}")
+    return session
+
+
+def as_change(request: ProgramRequest, earlier: ProgramRequest | None) -> Relayed:
+    """What a checkpoint holds of a request, which mostly repeats the one before."""
+    if earlier is None:
+        return Relayed(request=request)
+    pairs = zip(request.conversation, earlier.conversation, strict=False)
+    kept = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    fields = {
+        name: None if earlier.fields.get(name) == each else each for name, each in request.fields.items()
+    }
+    change = request.model_copy(update={"fields": fields, "conversation": request.conversation[kept:]})
+    return Relayed(request=change, kept=kept)
+
+
+def asks_the_same(harness: Harness, one: ProgramRequest, other: ProgramRequest) -> bool:
+    """Whether a reply to one fits the other: both have one purpose, at one point of the conversation."""
+    is_the_models = APIS[harness.api].is_the_models
+    replies = [sum(map(is_the_models, each.conversation)) for each in (one, other)]
+    return harness.purpose(one) == harness.purpose(other) and replies[0] == replies[1]
+
+
+def differences(one: ProgramRequest, other: ProgramRequest) -> list[str]:
+    names = sorted({*one.fields, *other.fields}.difference(_NEW_AT_EACH_START))
+    found = [name for name in names if comparable(one.fields.get(name)) != comparable(other.fields.get(name))]
+    is_same = comparable([*one.conversation]) == comparable([*other.conversation])
+    return found if is_same else ["conversation", *found]
