@@ -10,17 +10,15 @@ from rich.text import Text
 
 from outlast.cli import views
 from outlast.cli.terminal import block, count, line
-from outlast.core.conversation import Reply, ToolCall, ToolResult, UserMessage
+from outlast.core.media import Media
 
 if TYPE_CHECKING:
-    from outlast.client import LogEntry
+    from outlast.client.log import Description, LogEntry, Part
 
 MARGIN = "     "
 OUTPUT_MARGIN = "     │ "
 BRIEF_LINES = 12
 BRIEF_LINE_CHARACTERS = 400
-
-_OUTCOMES = {"refused": "not run", "rejected": "not run", "unknown": "outcome unknown"}
 
 
 def uncoloured(output: str) -> str:
@@ -33,34 +31,27 @@ class Conversation:
 
     def __init__(self, console: Console, *, brief: bool) -> None:
         self._console, self._brief = console, brief
-        self._workspace: str | None = None
 
     def step(self, entry: "LogEntry", streamed: str = "") -> Iterator[Text]:
         """`streamed` is the start of the step's text, which has been shown already."""
-        changed = self._workspace not in (None, entry.workspace)
-        self._workspace = entry.workspace
-        body = [*self._decision(entry), *self._messages(entry, streamed)]
+        description = entry.describe()
+        body = [*self._decision(entry)]
+        for part in description.parts:
+            body += [*self._part(part, streamed), *self._media(part)]
         if body or not (self._brief and entry.kind == "model"):
-            yield self._heading(entry, changed)
+            yield self._heading(entry, description)
             yield from body
         if entry.usage and not self._brief:
             yield line((MARGIN + ", ".join(filter(None, [entry.model, views.spending(entry.usage)])), "dim"))
         for action in entry.actions:
             yield line((MARGIN + views.action(action), "magenta"))
 
-    def _heading(self, entry: "LogEntry", changed: bool) -> Text:
-        title, style = {
-            "start": (f"task for {entry.agent}", "bold"),
-            "model": (entry.agent, "bold cyan"),
-            "message": ("message", "bold"),
-            "compaction": ("the conversation was compacted", "bold"),
-        }.get(entry.kind, (entry.summary, "bold"))
-        failed = any(isinstance(message, ToolResult) and message.is_error for message in entry.messages)
-        outcome = _OUTCOMES.get(entry.call.outcome if entry.call else "", "failed" if failed else "")
-        heading = line((f"{entry.step:>4} ", "dim"), (title, style))
+    def _heading(self, entry: "LogEntry", description: "Description") -> Text:
+        style = "bold cyan" if entry.kind == "model" else "bold"
+        heading = line((f"{entry.step:>4} ", "dim"), (description.title, style))
         remarks = line(
-            (f"  {outcome}" if outcome and entry.kind == "tool" else "", "red"),
-            ("  files changed" if changed else "", "green"),
+            (f"  {description.outcome}" if description.outcome else "", "red"),
+            ("  files changed" if entry.files_changed else "", "green"),
             ("" if self._brief else f"  {views.moment(entry.at)}", "dim"),
         )
         if self._console.is_terminal:
@@ -75,49 +66,42 @@ class Conversation:
                 yield line((f"{MARGIN}ran with:", "dim"))
                 yield from views.arguments(self._console, MARGIN + "  ", decided.arguments)
 
-    def _messages(self, entry: "LogEntry", streamed: str) -> Iterator[Text]:
-        for message in entry.messages:
-            if isinstance(message, Reply):
-                yield from self._prose(message.text.removeprefix(streamed))
-                if message.rejection:
-                    yield from self._prose(f"The server rejected a call: {message.rejection}", "yellow")
-                if message.cut_off:
-                    yield line((f"{MARGIN}The reply was cut off at the model's limit.", "yellow"))
-                for call in () if self._brief else message.calls:
-                    yield from self._call(call)
-            elif isinstance(message, ToolResult):
-                for notice in message.notices:
-                    yield from self._prose(f"[{notice}]", "yellow")
-                yield from self._output(message.text.removeprefix(streamed))
-                if message.images:
-                    yield line((f"{OUTPUT_MARGIN}({count(len(message.images), 'image')})", "dim"))
-            else:
-                yield from self._said(entry, message, streamed)
-                for file in message.media:
-                    yield line((f"{MARGIN}with {file.name}", "dim"))
+    def _part(self, part: "Part", streamed: str) -> Iterator[Text]:
+        match part.kind:
+            case "reply":
+                yield from self._prose(part.text.removeprefix(streamed))
+            case "output":
+                yield from self._output(part.text.removeprefix(streamed))
+            case "notice":
+                yield from self._prose(part.text, "yellow")
+            case "person":
+                yield from self._prose(f"{part.name}: {part.text}" if part.name else part.text)
+            case "prompt":
+                yield from self._prose(self._shortened(part.text))
+            case "project" if self._brief:
+                yield line((f"{MARGIN}told about {part.name}", "dim"))
+            case "call" if not self._brief:
+                yield from self._call(part)
+            case _ if not self._brief:
+                yield from self._prose(part.text, "dim")
 
-    def _said(self, entry: "LogEntry", message: UserMessage, streamed: str) -> Iterator[Text]:
-        if message.source == "person":
-            yield from self._prose(f"{message.by}: {message.text}" if message.by else message.text)
-        elif message.source == "project" and self._brief:
-            yield line((f"{MARGIN}told about {message.by}", "dim"))
-        elif message.source == "prompt":
-            yield from self._prose(self._shortened(message.text))
-        elif entry.kind == "tool" and message is entry.messages[0]:  # Of a code block, or of `verify`.
-            yield from self._output(message.text.removeprefix(streamed))
-        elif not self._brief:
-            yield from self._prose(message.text, "dim")
+    def _media(self, part: "Part") -> Iterator[Text]:
+        files = [each for each in part.media if isinstance(each, Media)]
+        for file in files:
+            yield line((f"{MARGIN}with {file.name}", "dim"))
+        if images := len(part.media) - len(files):
+            yield line((f"{OUTPUT_MARGIN}({count(images, 'image')})", "dim"))
 
-    def _call(self, call: ToolCall) -> Iterator[Text]:
-        yield line((f"{MARGIN}→ ", "dim"), (call.name, "bold"))
+    def _call(self, call: "Part") -> Iterator[Text]:
+        yield line((f"{MARGIN}→ ", "dim"), (call.name or "", "bold"))
         try:
-            given = json.loads(call.arguments)
+            given = json.loads(call.text)
         except (ValueError, RecursionError):
             given = None
         if isinstance(given, dict):
             yield from views.arguments(self._console, MARGIN + "  ", given)
         else:
-            yield from block(self._console, MARGIN + "  │ ", call.arguments)
+            yield from block(self._console, MARGIN + "  │ ", call.text)
 
     def _prose(self, text: str, style: str = "") -> Iterator[Text]:
         if text.strip():

@@ -2,9 +2,9 @@
 
 from outlast.client.apply import Applied, ApplyConflict
 from outlast.client.client import Client
+from outlast.client.log import LogEntry
 from outlast.client.spending import Spending
 from outlast.client.types import (
-    LogEntry,
     OpenApproval,
     OpenQuestion,
     Output,

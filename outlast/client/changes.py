@@ -43,6 +43,11 @@ def changes_between(snapshots: Snapshots, before: Snapshot, after: Snapshot) -> 
     return changes
 
 
+def has_work(snapshots: Snapshots, before: Snapshot, after: Snapshot) -> bool:
+    """Whether a diff of the two shows anything."""
+    return before.id != after.id and bool(changes_between(snapshots, before, after).work)
+
+
 def is_executable(entry: Entry) -> bool:
     return entry.kind == "file" and bool(entry.mode & stat.S_IXUSR)
 

@@ -17,9 +17,10 @@ from outlast.client import status as statuses
 from outlast.client.changes import changes_between, steps_that_changed
 from outlast.client.export import export, in_workspace
 from outlast.client.listing import TaskIndex, inbox, sources
+from outlast.client.log import LogEntry
 from outlast.client.model_requests import model_request
 from outlast.client.spending import Spending
-from outlast.client.types import LogEntry, OpenApproval, OpenQuestion, PendingAction, TaskSummary, Update
+from outlast.client.types import OpenApproval, OpenQuestion, PendingAction, TaskSummary, Update
 from outlast.client.watch import watch
 from outlast.core.contracts import TASK_WORKFLOW, State, Status, is_task_id
 from outlast.core.error_kinds import COLLECTED, NOT_A_TASK
@@ -113,7 +114,9 @@ class TaskReader:
 
     def watch(self, task: str, *, from_step: int = 0) -> AsyncIterator[Update]:
         """The task's steps, live output and changes of status, until it ends."""
-        return watch(self._task_store(task), lambda: self.status(task), self.temporal, from_step)
+        return watch(
+            self._task_store(task), self.snapshots, lambda: self.status(task), self.temporal, from_step
+        )
 
     async def list(
         self,
@@ -178,7 +181,7 @@ class TaskReader:
 
         def read() -> builtins.list[LogEntry]:
             task_store = self._task_store(task)
-            entries = [*stored.log(task_store, first, last)]
+            entries = [*stored.log(task_store, self.snapshots, first, last)]
             if not (paths and entries):
                 return entries
             checkpoints = task_store.between(max(first - 1, 0), entries[-1].step)

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from outlast.agents.code_blocks import code_blocks
 from outlast.agents.tools.registry import parse_arguments
-from outlast.client.types import LogEntry
+from outlast.client.changes import has_work
+from outlast.client.log import LogEntry
 from outlast.core.contracts import Approval, Decided
 from outlast.core.conversation import Message, Reply, UserMessage
 from outlast.core.error_kinds import UNKNOWN_TASK, WRONG_STORE
@@ -16,6 +17,7 @@ from outlast.storage.checkpoints.actions import Action, ActionLog
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import Checkpoint, StoredMessage
 from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.snapshots import Snapshots
 
 
 def unknown_task(task: str) -> OutlastError:
@@ -69,12 +71,12 @@ def checkpoint_at(task_store: TaskStore, step: int | None) -> Checkpoint:
     return task_store.at(last if step is None else step)
 
 
-def log(task_store: TaskStore, first: int, last: int | None) -> Iterator[LogEntry]:
+def log(task_store: TaskStore, snapshots: Snapshots, first: int, last: int | None) -> Iterator[LogEntry]:
     if (end := last_step(task_store)) is None:
         return
-    actions = _actions_by_step(task_store, end)
+    actions, entry_of = _actions_by_step(task_store, end), EntryMaker(task_store, snapshots)
     for checkpoint in task_store.between(max(first, 0), end if last is None else min(last, end)):
-        entry = log_entry(checkpoint)
+        entry = entry_of(checkpoint)
         entry.actions = actions.get(entry.step, [])
         yield entry
 
@@ -91,7 +93,21 @@ def _actions_by_step(task_store: TaskStore, end: int) -> dict[int, list[Action]]
     return actions
 
 
-def log_entry(checkpoint: Checkpoint) -> LogEntry:
+class EntryMaker:
+    """Makes the log entry of a checkpoint. It keeps the last one, with which it compares the next."""
+
+    def __init__(self, task_store: TaskStore, snapshots: Snapshots) -> None:
+        self._task_store, self._snapshots = task_store, snapshots
+        self._last: Checkpoint | None = None
+
+    def __call__(self, checkpoint: Checkpoint) -> LogEntry:
+        before, self._last = self._last, checkpoint
+        if not (before and before.step == checkpoint.step - 1):
+            before = self._task_store.at(checkpoint.step - 1) if checkpoint.step else checkpoint
+        return _entry(checkpoint, has_work(self._snapshots, before.workspace, checkpoint.workspace))
+
+
+def _entry(checkpoint: Checkpoint, files_changed: bool) -> LogEntry:
     messages: list[Message] = [
         message.model_copy(update={"items": (), "origin": "", "prefix": ""})
         if isinstance(message, Reply)
@@ -111,6 +127,7 @@ def log_entry(checkpoint: Checkpoint) -> LogEntry:
         model=checkpoint.model,
         usage=checkpoint.spent,
         workspace=checkpoint.workspace.id,
+        files_changed=files_changed,
     )
 
 

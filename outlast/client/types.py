@@ -6,10 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from outlast.core.contracts import Approval, Question, State, Status, Usage
-from outlast.core.conversation import Message
-from outlast.storage.checkpoints.actions import Action
-from outlast.storage.checkpoints.records import CallRecord, StepKind
+from outlast.client.log import LogEntry
+from outlast.core.contracts import Approval, Question, State, Status
 
 
 class TaskSummary(BaseModel):
@@ -58,27 +56,6 @@ class PendingAction(BaseModel):
     """A message, cut short if it is long. For a decision, `approve` or `reject`."""
     answers: str | None = None
     """The id of the approval or the question."""
-
-
-class LogEntry(BaseModel):
-    """One step."""
-
-    type: Literal["step"] = "step"
-    step: int
-    kind: StepKind
-    agent: str
-    summary: str
-    at: datetime
-    messages: list[Message]
-    """What the step added to the conversation. For a compaction, its summary."""
-    call: CallRecord | None = None
-    model: str | None = None
-    usage: Usage | None = None
-    """The tokens and cost of the model requests since the step before, unfinished ones included."""
-    workspace: str
-    """Differs from the step before if files changed."""
-    actions: list[Action] = []
-    """Who acted on the task between this step and the next. `watch` gives a step before they are known."""
 
 
 class Output(BaseModel):

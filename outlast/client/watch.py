@@ -15,6 +15,7 @@ from outlast.core.contracts import Status
 from outlast.core.errors import Outage
 from outlast.storage.checkpoints.records import Live
 from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.snapshots import Snapshots
 from outlast.temporal import rpc
 
 STATUS_EVERY_S = 0.5
@@ -24,6 +25,7 @@ _PAGE = 64
 
 async def watch(
     task_store: TaskStore,
+    snapshots: Snapshots,
     status_of: Callable[[], Awaitable[Status]],
     temporal: Callable[[], Awaitable[Temporal]],
     step: int,
@@ -33,6 +35,7 @@ async def watch(
     status, checked = await status_of(), time.monotonic()
     shown: Status | None = None
     live: Live | None = None
+    entry_of = stored.EntryMaker(task_store, snapshots)
     while True:
         with suppress(Outage):  # A task survives an outage, so its watcher does too.
             waiting: WorkflowExecutionDescription | None = None
@@ -42,13 +45,14 @@ async def watch(
                 status, checked = await status_of(), time.monotonic()
             # A status is shown after the steps that led to it. Step 0 also stands for "not begun".
             while step < status.step:
-                page = await asyncio.to_thread(list, task_store.between(step, min(step + _PAGE, status.step)))
-                for checkpoint in page:
-                    yield stored.log_entry(checkpoint)
-                    step = checkpoint.step + 1
+                checkpoints = task_store.between(step, min(step + _PAGE, status.step))
+                page = await asyncio.to_thread(list, map(entry_of, checkpoints))
+                for entry in page:
+                    yield entry
+                    step = entry.step + 1
             newest = await asyncio.to_thread(task_store.checkpoint, step)
             if newest:
-                yield stored.log_entry(newest)
+                yield await asyncio.to_thread(entry_of, newest)
                 step += 1
             if shown is None or _gist(status) != _gist(shown):
                 shown = status

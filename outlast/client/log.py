@@ -1,0 +1,105 @@
+"""A task's steps as people read them. The terminal and the desk both draw a step from its `Description`."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel
+
+from outlast.core.contracts import Usage
+from outlast.core.conversation import Image, Message, Reply, ToolResult, UserMessage
+from outlast.core.media import Media
+from outlast.storage.checkpoints.actions import Action
+from outlast.storage.checkpoints.records import CallRecord, StepKind
+
+_OUTCOMES = {"refused": "not run", "rejected": "not run", "unknown": "outcome unknown"}
+
+
+class Part(BaseModel):
+    """One piece of a step's text."""
+
+    kind: Literal["prompt", "person", "summary", "project", "outlast", "reply", "call", "output", "notice"]
+    """The first five are messages to the model, by their source."""
+    text: str
+    """For a call, its arguments as the model wrote them."""
+    name: str | None = None
+    """The person who said it, the project's file that it is from, or the tool of a call or an output."""
+    is_error: bool = False
+    media: tuple[Media | Image, ...] = ()
+
+
+class Description(BaseModel):
+    title: str
+    outcome: str = ""
+    """For a call that did not simply succeed, such as `not run`."""
+    parts: list[Part]
+
+
+class LogEntry(BaseModel):
+    """One step."""
+
+    type: Literal["step"] = "step"
+    step: int
+    kind: StepKind
+    agent: str
+    summary: str
+    at: datetime
+    messages: list[Message]
+    """What the step added to the conversation. For a compaction, its summary."""
+    call: CallRecord | None = None
+    model: str | None = None
+    usage: Usage | None = None
+    """The tokens and cost of the model requests since the step before, unfinished ones included."""
+    workspace: str
+    """Differs from the step before if anything in the workspace changed, even a cache."""
+    files_changed: bool = False
+    """The step's diff shows something. What git ignores, caches and `.git` do not count."""
+    actions: list[Action] = []
+    """Who acted on the task between this step and the next. `watch` gives a step before they are known."""
+
+    def describe(self) -> Description:
+        title = {
+            "start": f"task for {self.agent}",
+            "model": self.agent,
+            "message": "message",
+            "compaction": "the conversation was compacted",
+        }.get(self.kind, self.summary)
+        parts = [part for part in self._parts() if part.text.strip() or part.media or part.kind == "call"]
+        failed = any(isinstance(message, ToolResult) and message.is_error for message in self.messages)
+        outcome = _OUTCOMES.get(self.call.outcome if self.call else "", "failed" if failed else "")
+        return Description(title=title, outcome=outcome if self.kind == "tool" else "", parts=parts)
+
+    def _parts(self) -> Iterator[Part]:
+        tool = self.call.tool if self.call else None
+        tools: dict[str, str] = {}  # A step that adopts an attempt has calls together with their results.
+        for place, message in enumerate(self.messages):
+            if isinstance(message, Reply):
+                tools = {call.id: call.name for call in message.calls}
+                yield from _reply(message)
+            elif isinstance(message, ToolResult):
+                yield from _result(message, tools.get(message.call_id, tool))
+            else:
+                yield _said(message, is_output=self.kind == "tool" and place == 0)
+
+
+def _reply(reply: Reply) -> Iterator[Part]:
+    yield Part(kind="reply", text=reply.text)
+    if reply.rejection:
+        yield Part(kind="notice", text=f"The server rejected a call: {reply.rejection}")
+    if reply.cut_off:
+        yield Part(kind="notice", text="The reply was cut off at the model's limit.")
+    for call in reply.calls:
+        yield Part(kind="call", name=call.name, text=call.arguments)
+
+
+def _result(result: ToolResult, tool: str | None) -> Iterator[Part]:
+    for notice in result.notices:
+        yield Part(kind="notice", text=f"[{notice}]")
+    yield Part(kind="output", name=tool, text=result.text, is_error=result.is_error, media=result.images)
+
+
+def _said(message: UserMessage, *, is_output: bool) -> Part:
+    """The output of a code block or of `verify` reaches the model as a message from Outlast."""
+    if is_output and message.source == "outlast":
+        return Part(kind="output", text=message.text, media=message.media)
+    return Part(kind=message.source, name=message.by, text=message.text, media=message.media)
