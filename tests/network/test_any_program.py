@@ -87,6 +87,7 @@ async def test_a_server_of_the_sandbox_never_answers_for_a_listed_name(deploymen
     assert "gaierror" in told and "- db.test:8123: a server in the sandbox has that port" in told
 
 
+@pytest.mark.needs("curl")
 async def test_hang_ups_pass_both_ways(deployment, provider, rig):
     closed = []
 
