@@ -65,10 +65,10 @@ class ChangeSet:
             if status.st_ino in written or not self._is_unchanged(path, status, groups.get(path, ""))
         ]
         if self._secrets:
-            from .git_objects import refuse_secrets
+            from .compressed import refuse_secrets
 
-            new = (path for path in paths if path not in self._old and stat.S_ISREG(scan.found[path].st_mode))
-            refuse_secrets(self.tree, new, self._secrets)
+            files = (path for path in paths if stat.S_ISREG(scan.found[path].st_mode))
+            refuse_secrets(self.tree, files, self._old, self._secrets)
         for path in sorted(paths, key=lambda path: path.split("/")):
             try:
                 yield from self._read(path, scan.found[path], groups.get(path, ""))
@@ -190,12 +190,13 @@ class ChangeSet:
         return whole
 
     def _content(self, path: str, fd: int, size: int) -> tuple[int, Iterator[bytes]]:
-        """The size and the chunks of what is to be stored. In text, placeholders stand for secrets."""
+        """The size and the chunks of what is to be stored. Placeholders stand for secrets."""
         is_bytecode = self._secrets and path.endswith(".pyc")
         if is_bytecode and self._secrets.any_in(_chunks(fd, size), but=self.tree.attached_secrets()):
             raise _Unreadable(errno.EPERM, "it holds a secret")  # Python makes it again from the source.
-        if self._secrets and is_text(os.pread(fd, TEXT_PROBE_BYTES, 0)):
-            redactor = self._secrets.redactor(but=self.tree.stored_secrets.get(path, ()))
+        if self._secrets:
+            binary = not is_text(os.pread(fd, TEXT_PROBE_BYTES, 0))
+            redactor = self._secrets.redactor(but=self.tree.stored_secrets.get(path, ()), binary=binary)
             redacted_size = sum(map(len, redactor.stream(_chunks(fd, size))))
             if redactor.count:
                 return redacted_size, in_chunks(redactor.stream(_chunks(fd, size)))

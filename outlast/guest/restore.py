@@ -185,16 +185,15 @@ class _Writer:
 
     def _with_secrets(self, path: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
         first = next(chunks)
-        chunks = chain([first], chunks)
-        if is_text(first):
-            if stored := self._secrets.found_in(first):
-                self._tree.stored_secrets[path] = stored
-            filler = self._secrets.filler()
-            yield from filler.stream(chunks)
-            if stored or filler.count:
-                self._tree.restored_with_secrets.add(path)
-        else:
-            yield from chunks
+        filler, stored = self._secrets.filler(binary=not is_text(first)), set()
+        for chunk in chain([first], chunks):
+            stored |= self._secrets.found_in(chunk, binary=not is_text(first))
+            yield filler.feed(chunk)
+        yield filler.flush()
+        if stored:
+            self._tree.stored_secrets[path] = stored
+        if stored or filler.count:
+            self._tree.restored_with_secrets.add(path)
 
     def _link(self, path: str, entry: IndexEntry) -> None:
         members = self._groups.setdefault(entry.group, [])

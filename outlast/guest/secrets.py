@@ -1,10 +1,11 @@
-"""Keeps secrets in the sandbox: masked in output, and replaced by placeholders in stored text files."""
+"""Keeps secrets in the sandbox: masked in output, and replaced by placeholders in stored files."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
+import zlib
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,6 +16,8 @@ SECRET_LINE_CHARACTERS = 16
 TEXT_PROBE_BYTES = 8192
 SHORTEST_IN_FILES = 6
 """A shorter value, such as `1` or `true`, is found by chance in any file."""
+SHORTEST_IN_BINARIES = 12
+"""Programs and libraries are full of words such as `postgres`, and a placeholder needs this much room."""
 
 
 def as_text(data: bytes) -> str:
@@ -59,13 +62,18 @@ class Replacer:
         self._held = b""
         self.count = 0
 
+    def __bool__(self) -> bool:
+        return bool(self._replacements)
+
     def feed(self, data: bytes) -> bytes:
         if not self._replacements:
             return data
         data = self._held + data
         undecided = self._undecided(data, 0)
         parts, position = [], 0
-        for match in self._pattern.finditer(data):
+        # Most data has none of them, and `in` finds that out many times faster than a pattern does.
+        has_any = any(wanted in data for wanted in self._replacements)
+        for match in self._pattern.finditer(data) if has_any else ():
             if match.start() >= undecided:
                 break
             parts += [data[position : match.start()], self._replace(match)]
@@ -117,6 +125,8 @@ class Secrets:
         self._masked: set[str] = set()
         self._placeholders: dict[bytes, bytes] = {}
         self._values: dict[bytes, bytes] = {}
+        self._binary_placeholders: dict[bytes, bytes] = {}
+        self._binary_values: dict[bytes, bytes] = {}
 
     def __bool__(self) -> bool:
         return bool(self._masked)
@@ -129,21 +139,34 @@ class Secrets:
                 self._values[placeholder] = value
                 if len(value) >= SHORTEST_IN_FILES:
                     self._placeholders.setdefault(value, placeholder)
+                if len(value) >= SHORTEST_IN_BINARIES:
+                    same_size = _binary_placeholder(placeholder, len(value))
+                    self._binary_values[same_size] = value
+                    self._binary_placeholders.setdefault(value, same_size)
 
     def masker(self) -> Masker:
         return Masker(self._masked)
 
-    def found_in(self, data: bytes) -> set[bytes]:
-        return {value for value in self._placeholders if value in data}
+    def found_in(self, data: bytes, binary: bool = False) -> set[bytes]:
+        return {
+            value for value in (self._binary_placeholders if binary else self._placeholders) if value in data
+        }
 
-    def any_in(self, chunks: Iterable[bytes], but: Container[bytes]) -> bool:
-        redactor = self.redactor(but)
-        return any(redactor.count for _ in redactor.stream(chunks))
+    def any_in(self, chunks: Iterable[bytes], but: Container[bytes], binary: bool = False) -> bool:
+        redactor = self.redactor(but, binary)
+        return bool(redactor) and any(redactor.count for _ in redactor.stream(chunks))
 
-    def redactor(self, but: Container[bytes]) -> Replacer:
+    def redactor(self, but: Container[bytes], binary: bool = False) -> Replacer:
         """Turns values into placeholders."""
-        return Replacer({value: name for value, name in self._placeholders.items() if value not in but})
+        placeholders = self._binary_placeholders if binary else self._placeholders
+        return Replacer({value: name for value, name in placeholders.items() if value not in but})
 
-    def filler(self) -> Replacer:
+    def filler(self, binary: bool = False) -> Replacer:
         """Turns placeholders into today's values."""
-        return Replacer(self._values)
+        return Replacer(self._binary_values if binary else self._values)
+
+
+def _binary_placeholder(placeholder: bytes, size: int) -> bytes:
+    """As long as the value, so that every offset in a database or an archive stays right."""
+    check = b"%08x" % zlib.crc32(b"%d%s" % (size, placeholder))
+    return (b"[secret#" + check)[:size].ljust(size, b"#")

@@ -52,12 +52,38 @@ async def test_a_value_that_the_user_attached_stays_in_that_file(fresh):
         f"(yes | head -c {2 * CHUNK_BYTES - 18}; echo $TOKEN) > log; git add log",
         'git commit -q --allow-empty -m "Use $TOKEN"',
         "cd; git init -q --bare kept; echo $TOKEN | git -C kept hash-object -w --stdin",
+        "echo key=$TOKEN > .env; git add .env; git commit -qm key; git gc -q --prune=now",
+        # The larger version is the base, so that the secret is in a delta, and in two of its instructions.
+        "seq 2000 > a; git commit -qam long; (seq 1000; printf %0115d%s 0 $TOKEN) > a; git commit -qam key;"
+        "git gc -q --prune=now",
+        "echo $TOKEN > a; git commit -qam key; git bundle create -q all.bundle --all; rm -rf .git",
     ],
 )
 async def test_a_step_that_gives_git_a_secret_is_refused(box, script):
     assert (await box.run("git init -q; echo harmless > a; git add a; git commit -qm first")).ok
     with pytest.raises(OutlastError, match="staged or committed"):
         await box.run(script)
+
+
+@pytest.mark.parametrize("script", ["tar czf all.tgz .env", f"{PYTHON} -m zipfile -c all.zip .env"])
+async def test_a_step_that_compresses_a_secret_is_refused(box, script):
+    assert (await box.run(f"echo harmless > .env; {script}; echo not really > damaged.zip")).ok
+    with pytest.raises(OutlastError, match=r"archive all.* holds a secret"):
+        await box.run(f"echo $TOKEN > .env; {script}")
+
+
+async def test_a_secret_in_a_binary_file_is_not_stored_and_comes_back(box):
+    create = "db = sqlite3.connect('db'); db.execute('create table t as select ?', [os.environ['TOKEN']])"
+    await box.run(f'{PYTHON} -c "import os, sqlite3; {create}"; echo $TOKEN > .env; tar cf all.tar .env')
+    await box.run(f"(head -c {CHUNK_BYTES - 5} /dev/zero; echo $TOKEN) > large")
+    names = ["db", "all.tar", "large"]
+    assert not any(b"hunter" in box.snapshot.read(name) for name in names)
+
+    async with Box() as other:
+        await other.load(box.snapshot.changes(), secrets={"TOKEN": TOKEN}, placeholder_tag="ours")
+        for name in names:
+            assert (other.root / name).read_bytes() == (box.root / name).read_bytes()
+        assert not (await other.attempt(": >> db")).stored.changed
 
 
 async def test_bytecode_that_holds_a_secret_is_left_out(box):

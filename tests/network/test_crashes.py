@@ -56,22 +56,27 @@ async def test_only_the_command_of_the_reply_that_is_stored_reaches_out(deployme
 async def test_a_request_that_timed_out_in_a_stall_is_never_sent(
     deployment, minio, s3_url, new_server, stalling, command, limit
 ):
-    web, server = new_server(), minio if stalling == "store" else deployment.temporal
+    server = minio if stalling == "store" else deployment.temporal
     deployment.configure(store=s3_url)
     with ExitStack() as stall:
 
-        def order(request):
-            stall.enter_context(server.stalled())
-            return call("shell", command=f"{command} -d x {web.url}/first", **limit)
+        def stall_if(name):
+            if name == stalling:
+                stall.enter_context(server.stalled())
+            return b"hello"
 
-        again = call("shell", command=f"curl -sS -d x {web.url}/second")
-        deployment.script([call("shell", command="true"), order, again, "Done."])
+        # Each server stalls at a moment at which the next command still starts early.
+        web = new_server(lambda request: stall_if("temporal") if request.method == "GET" else b"hello")
+        read = call("shell", command=f"curl -sS {web.url}")
+        order = call("shell", command=f"{command} -d x {web.url}/first", **limit)
+        turns = [read + order] if stalling == "temporal" else [read, lambda _: stall_if("store") and order]
+        deployment.script([*turns, call("shell", command=f"curl -sS -d x {web.url}/second"), "Done."])
         await deployment.serve(Agent("coder", sandbox=Sandbox(network=[web.host])))
         task = await deployment.client.start("Work.")
-        await until_async(lambda: [*deployment.home.glob("sandboxes/*/delayed*")], 60)
+        await until_async(lambda: [*deployment.home.glob("sandboxes/*/delayed*")], 30)
     await deployment.client.wait(task)
 
     _, first, second = await deployment.results(task)
     [notice] = first.notices
     assert notice.startswith(DELAYED) and f" {web.host}: held for" in notice and "never sent" in notice
-    assert (second.text, web.requests) == ("hello", ["POST /second"])
+    assert (second.text, web.requests) == ("hello", ["GET /", "POST /second"])

@@ -6,16 +6,25 @@ from collections.abc import Callable
 from outlast.storage.snapshots.merge.versions import Version
 
 IN_REPOSITORY = "It is part of a git repository, whose settings could run programs"
-_PLACEHOLDER = re.compile(rb"\[secret:([^\s:/\]]+)(?:/[\w-]+)?:[\w-]+\]")
+_PLACEHOLDER = re.compile(rb"\[secret(?::([^\s:/\]]+)(?:/[\w-]+)?:[\w-]+\]|#[0-9a-f]{4})")
+_LONGEST_PLACEHOLDER = 512
 _MARKERS = re.compile(rb"^<{7} .*\n(?:(?!<{7} ).*\n)*?>{7} ", re.MULTILINE)
 
 
 def new_secrets(old: Version | None, new: Version | None) -> list[str]:
     """The secrets for which the new version has a placeholder. The store never has their values."""
-    found = set(_PLACEHOLDER.findall(_text(new)))
-    return sorted(
-        name.decode(errors="replace") for name in found and found - set(_PLACEHOLDER.findall(_text(old)))
-    )
+    found = _placeholders(new)
+    return sorted(found) if found and found - _placeholders(old) else []
+
+
+def _placeholders(version: Version | None) -> set[str]:
+    names, tail = set[str](), b""
+    for chunk in version.chunks() if version else ():
+        data = tail + chunk
+        # A binary file has no room for the secret's name.
+        names |= {name.decode(errors="replace") or "(unnamed)" for name in _PLACEHOLDER.findall(data)}
+        tail = data[-_LONGEST_PLACEHOLDER:]
+    return names
 
 
 def has_new_markers(old: Version | None, new: Version | None) -> bool:

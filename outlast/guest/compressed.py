@@ -1,0 +1,116 @@
+"""Keeps secrets out of git's objects and out of archives. No placeholder can stand in for a value there."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+
+from .wire import CHUNK_BYTES, Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import BinaryIO, Callable, Container, Iterable, Iterator
+
+    from .secrets import Secrets
+    from .tree import Tree
+
+LOOSE_OBJECT = re.compile(r"(^|/)objects/[0-9a-f]{2}/[0-9a-f]{38,62}$")
+PACKS, ARCHIVES = (".pack", ".bundle"), (".gz", ".tgz", ".zip")
+IN_GIT = "A secret's value was staged or committed in git. Keep the file that has it out of git."
+MAX_ARCHIVE_CHUNKS = 2**18
+"""Bounds the work for an archive that expands without end."""
+_READ_BYTES = 2**13
+_OFFSET_DELTA, _NAMED_DELTA = 6, 7
+
+
+def refuse_secrets(tree: Tree, paths: Iterable[str], stored: Container[str], secrets: Secrets) -> None:
+    """A value that the user attached may be anywhere, since the store has it already."""
+    attached = tree.attached_secrets()
+    for path in paths:
+        if LOOSE_OBJECT.search(path):
+            # Git only touches an object that it has already.
+            if path not in stored and secrets.any_in(_contents(tree, path, _stream), but=attached):
+                raise Refusal("bad_snapshot", IN_GIT)
+        elif path.endswith(PACKS):
+            is_touched = path in stored and "objects/pack/" in path
+            if not is_touched and secrets.any_in(_contents(tree, path, _pack), attached, binary=True):
+                raise Refusal("bad_snapshot", IN_GIT)
+        elif path.endswith(ARCHIVES):
+            contents = islice(_contents(tree, path, _archive), MAX_ARCHIVE_CHUNKS)
+            if secrets.any_in(contents, attached, binary=True):
+                problem = f"The archive {secrets.masker().mask(path)} holds a secret's value."
+                raise Refusal("bad_snapshot", f"{problem} Keep the file that has it out of the archive.")
+
+
+def _contents(tree: Tree, path: str, read: Callable[[BinaryIO], Iterator[bytes]]) -> Iterator[bytes]:
+    """As much as can be read. A file may be damaged, half written, or not what its name says."""
+    with suppress(Exception), open(f"{tree.root}/{path}", "rb") as file:
+        yield from read(file)
+
+
+def _stream(file: BinaryIO) -> Iterator[bytes]:
+    """Inflate one zlib or gzip stream, and leave the file's position at its end."""
+    inflater, size = zlib.decompressobj(32 + zlib.MAX_WBITS), _READ_BYTES // 8
+    while not inflater.eof:
+        data = inflater.unconsumed_tail or file.read(size)
+        if not (piece := inflater.decompress(data, CHUNK_BYTES)) and not data:
+            raise EOFError
+        size = min(4 * size, 32 * _READ_BYTES)  # Most objects are small, and what is read past one is copied.
+        yield piece
+    file.seek(-len(inflater.unused_data), 1)
+
+
+def _archive(file: BinaryIO) -> Iterator[bytes]:
+    is_zip = file.read(2) == b"PK"
+    file.seek(0)
+    while not is_zip:  # One gzip member may follow another. The file's end raises.
+        yield from _stream(file)
+    import zipfile
+
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            with archive.open(member) as content:
+                yield from iter(partial(content.read, CHUNK_BYTES), b"")
+
+
+def _pack(file: BinaryIO) -> Iterator[bytes]:
+    """Each object of a pack or a bundle. Of a delta, only the text that it adds."""
+    if file.read(3) == b"# v":
+        while file.readline().strip():
+            pass
+    else:
+        file.seek(0)
+    for _ in range(int.from_bytes(file.read(12)[8:], "big")):
+        kind = _skip_number(file) >> 4 & 7
+        if kind == _OFFSET_DELTA:
+            _skip_number(file)
+        elif kind == _NAMED_DELTA:
+            file.read(20)
+        if kind in (_OFFSET_DELTA, _NAMED_DELTA):
+            yield _added_by(b"".join(_stream(file)))
+        else:
+            yield from _stream(file)
+
+
+def _skip_number(file: BinaryIO) -> int:
+    """Returns its first byte. The top bit of each byte says that another follows."""
+    first = byte = file.read(1)[0]
+    while byte & 0x80:
+        byte = file.read(1)[0]
+    return first
+
+
+def _added_by(delta: bytes) -> bytes:
+    sizes = re.match(rb"([\x80-\xff]*[\x00-\x7f]){2}", delta)
+    added, position = [], sizes.end() if sizes else 0
+    while position < len(delta):
+        instruction, position = delta[position], position + 1
+        if instruction & 0x80:  # It copies from the base, and each lower bit stands for a byte of argument.
+            position += bin(instruction).count("1") - 1
+        else:
+            added.append(delta[position : position + instruction])
+            position += instruction
+    return b"".join(added)
