@@ -101,7 +101,7 @@ async def test_a_mask_is_never_written_in_place_of_its_secret(box):
         Write(path=".env", content="key=[secret]\ndebug=1\n"),
         Write(path=".env.local", content="key=[secret]\n"),
         Edit(path=".env", old="key=[secret]\ndebug=0", new="key=[secret]\ndebug=1"),
-        ApplyPatch(patch="*** Begin Patch\n*** Add File: .env\n+key=[secret]\n*** End Patch"),
+        ApplyPatch(patch="*** Begin Patch\n*** Add File: .env.new\n+key=[secret]\n*** End Patch"),
         "cat > .env <<EOF\nkey=[secret]\nEOF",
     ]:
         outcome = await box.run(operation)
