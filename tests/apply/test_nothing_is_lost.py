@@ -118,11 +118,11 @@ async def test_a_placeholder_for_a_secret_is_never_written_unasked(start, repo):
     task = start(write_tree(repo, {"db.ini": f"{settings}password = postgres\n"}))
     stored = "sed -i 's/postgres/[secret:DB_PASSWORD:0a1b]/' url db.cfg"
     task.does(f"echo postgresql://db > url; mv db.ini db.cfg; {stored}; {FIX}")
-    task.does(r"printf '\0[secret#0a1b2c3d####' > data.db")
+    task.does(r"printf '\0[secret#0a1b2c3d####' > values.db")
     with pytest.raises(ApplyConflict) as caught:
         await task.apply()
     assert all("DB_PASSWORD" in caught.value.conflicts[repo / name] for name in ("url", "db.cfg"))
-    assert "placeholder" in caught.value.conflicts[repo / "data.db"]
+    assert "placeholder" in caught.value.conflicts[repo / "values.db"]
     with pytest.raises(OutlastError, match="placeholder for the secret DB_PASSWORD"):
         await task.apply(branch="fix")
     assert await task.applied(markers=True) == {"a.txt": "modified"}

@@ -60,23 +60,25 @@ async def test_a_request_that_timed_out_in_a_stall_is_never_sent(
     deployment.configure(store=s3_url)
     with ExitStack() as stall:
 
-        def stall_if(name):
-            if name == stalling:
+        def respond(request):
+            if request.method == "GET":
                 stall.enter_context(server.stalled())
             return b"hello"
 
-        # Each server stalls at a moment at which the next command still starts early.
-        web = new_server(lambda request: stall_if("temporal") if request.method == "GET" else b"hello")
-        read = call("shell", command=f"curl -sS {web.url}")
-        order = call("shell", command=f"{command} -d x {web.url}/first", **limit)
-        turns = [read + order] if stalling == "temporal" else [read, lambda _: stall_if("store") and order]
-        deployment.script([*turns, call("shell", command=f"curl -sS -d x {web.url}/second"), "Done."])
+        web = new_server(respond)
+        read, order = f"curl -sS {web.url}", f"{command} -d x {web.url}/first"
+        # A write waits for the store within its command. The next command waits for Temporal.
+        if stalling == "store":
+            calls = call("shell", command=f"{read}; {order}", **limit)
+        else:
+            calls = call("shell", command=read) + call("shell", command=order, **limit)
+        deployment.script([calls, call("shell", command=f"curl -sS -d x {web.url}/second"), "Done."])
         await deployment.serve(Agent("coder", sandbox=Sandbox(network=[web.host])))
         task = await deployment.client.start("Work.")
         await until_async(lambda: [*deployment.home.glob("sandboxes/*/delayed*")], 30)
     await deployment.client.wait(task)
 
-    _, first, second = await deployment.results(task)
+    *_, first, second = await deployment.results(task)
     [notice] = first.notices
     assert notice.startswith(DELAYED) and f" {web.host}: held for" in notice and "never sent" in notice
     assert (second.text, web.requests) == ("hello", ["GET /", "POST /second"])
