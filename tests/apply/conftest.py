@@ -5,6 +5,7 @@ import shutil
 import uuid
 
 import pytest
+from platformdirs import user_cache_path
 
 from outlast import Client, Manifest
 from outlast.client.apply import ApplyHistory
@@ -96,6 +97,7 @@ class Task:
 
 @pytest.fixture(autouse=True)
 def user(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(user_cache_path()))  # The installed programs are there.
     return as_new_user(tmp_path / "user", monkeypatch)
 
 

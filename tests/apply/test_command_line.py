@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from outlast import Agent, ask_user
 from outlast.testing import call
 from tests.apply.conftest import LINES, files_in
@@ -98,3 +100,30 @@ async def test_an_answer_to_a_running_task_carries_changes_once(deployment, repo
     assert (await deployment.results(task))[-1].text.startswith("the second")
     assert "repo/.env" not in await client.entries(task)
     assert await client.unsynced(task) == (await client.apply(task)).files == []
+
+
+@pytest.mark.acceptance
+async def test_what_differs_from_the_task_is_named_and_goes_with_it(deployment, repo, tmp_path, monkeypatch):
+    work = r"""cd repo; git stash -qu; mkdir out; mv src/b.txt out/; echo postgresql://db > url
+        printf '<<<<<<< ours\n1\n=======\n2\n>>>>>>> coder\n' > merged"""
+    monkeypatch.setenv("DB_PASSWORD", "postgres")
+    deployment.script([call("shell", command=work), "Done."])
+    await deployment.serve(Agent("coder", secrets=["DB_PASSWORD"]))
+    monkeypatch.chdir(write_tree(repo, {"a.txt": LINES + "my line\n", "notes": "my notes\n"}))
+    before = files_in(repo)
+    await outlast("run", "Fix it", "--id", task := tmp_path.name, "--file", ".")
+
+    assert (
+        "url: It has a placeholder for the secret DB_PASSWORD"
+        in (await outlast("apply", task, code=1)).stderr
+    )
+    said = (await outlast("apply", task, "--markers", code=1)).stderr
+    assert "Kept your uncommitted work in a.txt, notes" in said
+    assert "The task left conflict markers in merged." in said
+    assert "Not applied: src/b.txt. The task moved it to repo/out/b.txt" in said
+    assert files_in(repo).items() > before.items() and not (repo / "url").exists()
+
+    ledgers = deployment.client.settings.home / "applied"
+    had = len(list(ledgers.rglob("state")))
+    await outlast("delete", task)
+    assert len(list(ledgers.rglob("state"))) == had - 1

@@ -25,6 +25,7 @@ class Disk:
         self.roots, self._private = set(roots), private
         self.stat = cache(self._stat)
         self.version = cache(self._version)
+        self._way_up = cache(self._up_to_root)
         self._names = cache(lambda directory: set(os.listdir(directory)))
         self._holds_data = cache(lambda directory: directory in private or is_git_dir(directory))
 
@@ -33,12 +34,11 @@ class Disk:
         return found is not None and stat.S_ISDIR(found.st_mode)
 
     def root_of(self, local: Path) -> Path:
-        return next(parent for parent in local.parents if parent in self.roots)
+        return self._way_up(local.parent)[-1]
 
-    def directories_above(self, local: Path) -> list[Path]:
+    def directories_above(self, local: Path) -> tuple[Path, ...]:
         """Those below the root, nearest first."""
-        parents = list(local.parents)
-        return parents[: parents.index(self.root_of(local))]
+        return self._way_up(local.parent)[:-1]
 
     def obstacle(self, local: Path, removed: Collection[Path]) -> str | None:
         """Why no file can be written here, even when the `removed` files have gone."""
@@ -71,6 +71,9 @@ class Disk:
         return {
             join(target.at, selection.spelled(name)): f"{target.local}/{name}" for name in selection.chosen
         }
+
+    def _up_to_root(self, directory: Path) -> tuple[Path, ...]:
+        return (directory,) if directory in self.roots else (directory, *self._way_up(directory.parent))
 
     def _stat(self, local: Path) -> os.stat_result | None:
         if local in self.roots:

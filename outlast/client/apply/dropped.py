@@ -6,8 +6,9 @@ Work that the task edited or moved is not dropped: it lives on.
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
+from functools import cached_property
 from typing import NamedTuple
 
 from outlast.storage.snapshots.merge.files import Sides
@@ -23,11 +24,28 @@ class Edit(NamedTuple):
     after: Version | None
 
 
-class Elsewhere(NamedTuple):
-    """What the task has added to other files."""
+class Elsewhere:
+    """What the task has added to any file. Work that is found here has moved."""
 
-    has_file: Callable[[Version], bool]
-    has_line: Callable[[bytes], bool]
+    def __init__(self, changes: Mapping[str, Sides], committed: Callable[[str], Version | None]) -> None:
+        self._changes, self._committed = changes, committed
+
+    def has_file(self, file: Version) -> bool:
+        return (file.size, file.id) in self._files
+
+    def has_line(self, line: bytes) -> bool:
+        return line in self._lines
+
+    @cached_property
+    def _files(self) -> set[tuple[int, str]]:
+        return {(new.size, new.id) for _, _, new in self._changes.values() if new}
+
+    @cached_property
+    def _lines(self) -> set[bytes]:
+        changes = self._changes.items()
+        return set().union(
+            *(_added_lines(new, old, self._committed(p)) for p, (old, _, new) in changes if new)
+        )
 
 
 def base_without_dropped(
@@ -39,18 +57,27 @@ def base_without_dropped(
     if base and not theirs and elsewhere.has_file(base):
         return base
     if is_the_persons and theirs and same(theirs, committed):
-        lines = added_lines(base, committed)
+        lines = _added_lines(base, committed)
         return base if _words(lines) and all(map(elsewhere.has_line, lines)) else theirs
     if not (base and ours):
         return base
     text = base.text()
     if text is None or not _words([text]) or (theirs and theirs.text() is None):
-        return theirs if is_the_persons and base.size + (not theirs) else base
+        # An empty file that the task has filled has lost nothing.
+        return theirs if is_the_persons and (base.size or not theirs) else base
+    return _without_dropped_lines(sides, committed, edits, elsewhere, has_stash)
 
-    old, new = text.splitlines(keepends=True), lines_of(theirs)
+
+def _without_dropped_lines(
+    sides: Sides, committed: Version | None, edits: Sequence[Edit], elsewhere: Elsewhere, has_stash: bool
+) -> Version | None:
+    """A run of the person's lines is dropped if most of its words are neither in its place nor elsewhere."""
+    base, ours, theirs = sides
+    assert base
+    old, new = _lines_of(base), _lines_of(theirs)
     hunks = list(_hunks(_plain(old), _plain(new)))
-    in_git = Counter(_plain(lines_of(committed)))
-    uncommitted = (Counter(_plain(old)) & Counter(_plain(lines_of(ours)))) - in_git
+    in_git = Counter(_plain(_lines_of(committed)))
+    uncommitted = (Counter(_plain(old)) & Counter(_plain(_lines_of(ours)))) - in_git
     remaining = Counter(_plain(new)) - in_git
     dropped, replaced = set(), set()
     for was, block in (change for edit in edits for change in _changed_lines(edit)):
@@ -76,17 +103,17 @@ def base_without_dropped(
     return Version.of(b"".join(old), base.mode) if old or committed else None
 
 
-def lines_of(version: Version | None) -> Lines:
+def _lines_of(version: Version | None) -> Lines:
     return ((version and version.text()) or b"").splitlines(keepends=True)
 
 
-def added_lines(new: Version | None, *olds: Version | None) -> set[bytes]:
-    return set(_plain(lines_of(new))).difference(*(_plain(lines_of(old)) for old in olds))
+def _added_lines(new: Version | None, *olds: Version | None) -> set[bytes]:
+    return set(_plain(_lines_of(new))).difference(*(_plain(_lines_of(old)) for old in olds))
 
 
 def _changed_lines(edit: Edit) -> Iterator[tuple[Lines, Lines]]:
     """Each run of lines that the edit wrote, after the lines that it replaced."""
-    before, after = (_plain(lines_of(version)) for version in edit)
+    before, after = (_plain(_lines_of(version)) for version in edit)
     return ((before[removed], after[added]) for removed, added in _hunks(before, after))
 
 

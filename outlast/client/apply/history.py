@@ -7,7 +7,8 @@ then writes to.
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -15,9 +16,11 @@ from typing import Any
 
 from outlast.client.apply.branch import BranchTip
 from outlast.client.apply.targets import ApplyTarget
+from outlast.core.text import digest
 from outlast.manifests import Dir, Local, Manifest
 from outlast.storage.checkpoints.records import Request
 from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.stores.base import Store
 
 
 class ApplyHistory:
@@ -62,7 +65,13 @@ class ApplyHistory:
         """Where the task's ledger is."""
         request = task_store.request()
         assert request, "A task with a checkpoint has a request"
-        return self._file(("ledger", _identity(request)))
+        return self._file(("ledgers", request.task)) / digest(_identity(request), 16)
+
+    def forget(self, store: Store, tasks: Iterable[str]) -> None:
+        """Removes the ledgers of tasks that have left the store, since they hold copies of its files."""
+        for task in tasks:
+            for mark in self._file(("ledgers", task)).glob(f"*/{store_mark(store)}"):
+                shutil.rmtree(mark.parent, ignore_errors=True)
 
     def applied_steps(
         self, task_store: TaskStore, target: ApplyTarget
@@ -98,6 +107,11 @@ class ApplyHistory:
 
     def _file(self, key: tuple[str, ...]) -> Path:
         return self._directory / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+
+
+def store_mark(store: Store) -> str:
+    """The name of an empty file in a ledger's folder. Another store may have a task with the same id."""
+    return f"store-{digest(store.url, 16)}"
 
 
 def _identity(request: Request) -> str:

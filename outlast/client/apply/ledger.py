@@ -16,7 +16,7 @@ from filelock import FileLock
 from pydantic import BaseModel, Field
 
 from outlast.client.apply.branch import BranchTip
-from outlast.client.apply.history import ApplyHistory
+from outlast.client.apply.history import ApplyHistory, store_mark
 from outlast.client.apply.targets import ApplyTarget
 from outlast.client.changes import Changes, changes_between
 from outlast.storage.checkpoints.records import Incoming
@@ -118,6 +118,7 @@ class Ledger:
     @contextmanager
     def locked(self) -> Iterator[None]:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (self.folder / store_mark(self.root.store)).touch()
         with FileLock(self.folder / "lock"):
             self.state = self._read()
             yield

@@ -9,7 +9,7 @@ from outlast.client.apply import hazards
 from outlast.client.apply.checkouts import Checkouts, PersonsCheckout
 from outlast.client.apply.course import Course
 from outlast.client.apply.disk import Disk
-from outlast.client.apply.dropped import Edit, Elsewhere, added_lines, base_without_dropped
+from outlast.client.apply.dropped import Edit, Elsewhere, base_without_dropped
 from outlast.client.apply.edits import FileEdit
 from outlast.client.apply.ledger import LABELS, Brought, Ledger, SyncPoint
 from outlast.client.apply.results import ApplyConflict
@@ -46,6 +46,7 @@ class Plan:
         self.kept: list[str] = []
         """Where the person's work stays, although the task dropped it."""
 
+        # The order matters: a move is a half only once it is clear which files are withheld.
         self._undo_filters()
         if not force:
             self._keep_dropped_work()
@@ -80,17 +81,7 @@ class Plan:
 
     def _keep_dropped_work(self) -> None:
         changes = dict(self._changes)
-        files = cache(lambda: {(new.size, new.id) for _, _, new in changes.values() if new})
-        lines = cache(
-            lambda: set().union(
-                *(
-                    added_lines(new, old, self._committed(path))
-                    for path, (old, _, new) in changes.items()
-                    if new
-                )
-            )
-        )
-        elsewhere = Elsewhere(lambda file: (file.size, file.id) in files(), lambda line: line in lines())
+        elsewhere = Elsewhere(changes, self._committed)
         for path, sides in changes.items():
             checkout, course = self._checkout(path), self._course(path)
             if not (checkout and course) or same(sides.ours, sides.theirs) or same(sides.base, sides.theirs):
@@ -115,9 +106,8 @@ class Plan:
             if (attached and attached.id) != committed_id:
                 yield Edit(self._committed(name), attached)
             for sent in course.point.sent:
-                if not same(
-                    *(edit := Edit(Version.at(tree(sent.base), name), Version.at(tree(sent.files), name)))
-                ):
+                edit = Edit(Version.at(tree(sent.base), name), Version.at(tree(sent.files), name))
+                if not same(*edit):
                     yield edit
 
     @cached_property

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from temporalio.client import Client as Temporal
 from temporalio.service import RPCError
 
+from outlast.client.apply import ApplyHistory
 from outlast.client.maintenance.environments import judge_environments
 from outlast.client.maintenance.folders import ATTACHMENTS, STEPS, THREADS, keys_below, task_prefixes
 from outlast.client.reader import TaskReader
@@ -98,6 +99,8 @@ async def gc(client: TaskReader, older_than: timedelta, dry_run: bool) -> GcRepo
         await asyncio.to_thread(store.delete, environments.records)
     report = await asyncio.to_thread(remove, store, due, dry_run)
     report.environments, report.environments_kept = environments.unused, environments.kept
+    if not dry_run:
+        await asyncio.to_thread(ApplyHistory(client.settings.home).forget, store, report.tasks)
     return report
 
 

@@ -9,6 +9,7 @@ from temporalio.client import Client as Temporal
 from temporalio.service import RPCError
 
 from outlast.client import stored
+from outlast.client.apply import ApplyHistory
 from outlast.client.maintenance.collecting import Folder, GcReport, dependants, is_due, read_folder, remove
 from outlast.client.reader import TaskReader
 from outlast.core.contracts import TASK_WORKFLOW
@@ -43,7 +44,9 @@ async def delete(client: TaskReader, task: str) -> GcReport:
             raise OutlastError(STILL_NEEDED, message)
     for folder in family:
         await _delete_workflows(server, folder.task)
-    return await asyncio.to_thread(remove, store, family, False)
+    report = await asyncio.to_thread(remove, store, family, False)
+    await asyncio.to_thread(ApplyHistory(client.settings.home).forget, store, report.tasks)
+    return report
 
 
 def _family(store: Store, task: str) -> list[Folder]:
