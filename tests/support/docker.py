@@ -13,6 +13,7 @@ import docker
 import pytest
 from filelock import FileLock
 
+from outlast.core.programs import find
 from outlast.sandboxes.config import Sandbox
 
 PYTHON = Path("/usr/bin/python3")
@@ -125,9 +126,10 @@ def _add_build_tools(tar):
     java, go, maven = (Path(shutil.which(name)).resolve() for name in ("java", "go", "mvn"))
     programs = [shutil.which(name) for name in ("ssh", "tar", "gzip", "expr", "nproc")]
     libraries = [java.parents[1] / "lib" / name for name in ("server/libjvm.so", "libzip.so")]
+    libraries.append(find("uv", pinned=True))  # A test copies uv into the sandbox.
     linked = subprocess.run(["ldd", go, *programs, *libraries], capture_output=True, text=True).stdout
-    tar.dereference = True
-    for path in {*programs, *re.findall(r"((?:/usr)?/lib(?:64)?/(?!jvm)\S+) \(0x", linked)}:
+    tar.dereference, packed = True, {f"/{name}" for name in tar.getnames()}
+    for path in {*programs, *re.findall(r"\s(/(?:usr/)?lib(?:64)?/(?!jvm)\S+) \(0x", linked)} - packed:
         tar.add(path)
     for tree in (java.parents[1], maven.parents[1], go.parent):
         for folder, _, names in os.walk(tree, followlinks=True):

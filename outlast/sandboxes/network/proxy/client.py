@@ -42,6 +42,11 @@ class Client(Peer):
         super().begin_again()
         self._has_been_read = False
 
+    @property
+    def has_bytes_at_hand(self) -> bool:
+        """Whether some of the client's bytes have left the socket, and wait to be read."""
+        return bool(self._ahead_bytes or self.http.trailing_data[0])
+
     def read(self) -> Flow[bytes]:
         self._has_been_read = True
         if self._ahead_bytes:

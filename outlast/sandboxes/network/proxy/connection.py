@@ -104,9 +104,8 @@ class Connection:
             if route.next_proxy:  # It takes plain HTTP as requests, and not through the tunnel.
                 self._drop_server()
             return self._inspect(plain)
-        if opening.startswith(TLS_HANDSHAKE) and (
-            web_only or has_secret or _is_https(opening, is_http_library)
-        ):
+        can_start_tls = opening.startswith(TLS_HANDSHAKE) and not client.has_bytes_at_hand
+        if can_start_tls and (web_only or has_secret or _is_https(opening, is_http_library)):
             try:
                 race(route.start_tls(self._use(secure, route, server)), client.watch())
             except ssl.SSLCertVerificationError:
