@@ -7,6 +7,7 @@ import os
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from functools import reduce
 from itertools import pairwise
 from operator import add
@@ -69,7 +70,8 @@ def reply(job: Job, request: ModelRequest) -> Turn:
     return say(request.last_result.strip().rpartition("\n")[2][-200:] or "Done.")
 
 
-def main(port: int, notes: str) -> None:
+def noting(notes: str) -> Callable[[ModelRequest], Turn]:
+    """The script."""
     descriptor = os.open(notes, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
     def script(request: ModelRequest) -> Turn:
@@ -77,7 +79,11 @@ def main(port: int, notes: str) -> None:
         os.write(descriptor, f"{job.id} {time.monotonic()}\n".encode())
         return reply(job, request).after(job.think_s)
 
-    with ScriptedModel(script, record=False, port=port):
+    return script
+
+
+def main(port: int, notes: str) -> None:
+    with ScriptedModel(noting(notes), record=False, port=port):
         print("Serving", flush=True)
         sys.stdin.read()
 

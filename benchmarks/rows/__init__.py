@@ -3,6 +3,7 @@
 ROWS = (
     "wait",
     "pairs",
+    "harnesses",
     "crash",
     "start",
     "attach",

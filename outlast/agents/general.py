@@ -1,5 +1,7 @@
 """The built-in agent, which a worker serves when it is given no app."""
 
+from typing import Literal
+
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from outlast.agents.agent import Agent
@@ -7,6 +9,7 @@ from outlast.agents.tools.network import request_network
 from outlast.agents.tools.waits import ask_user
 from outlast.core.contracts import explain
 from outlast.core.errors import OutlastError
+from outlast.harnesses import HARNESSES
 from outlast.sandboxes.config import Sandbox
 
 INSTRUCTIONS = """\
@@ -53,6 +56,7 @@ class GeneralOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     model: str | None = None
+    harness: Literal["codex", "claude"] | None = None
     network: bool | tuple[str, ...] = False
     prepare: tuple[str, ...] = ()
     setup: tuple[str, ...] = ()
@@ -68,8 +72,9 @@ def general_agent(options: str = "{}") -> Agent:
         raise OutlastError("bad_input", f"The general agent's options: {explain(error)}") from None
     return Agent(
         "general",
-        INSTRUCTIONS,
+        "" if given.harness else INSTRUCTIONS,  # A harness has instructions of its own.
         model=given.model,
+        harness=HARNESSES[given.harness]() if given.harness else None,
         sandbox=sandbox,
         cloneable=given.cloneable,
         tools=[_ask_if_attended, request_network],

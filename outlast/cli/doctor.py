@@ -1,8 +1,10 @@
 """Trying each part that a task needs, and saying how to fix those that fail."""
 
 import asyncio
+import re
 import secrets
-from collections.abc import Awaitable, Callable
+import shlex
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -20,7 +22,7 @@ from outlast.core.errors import Error, OutlastError
 from outlast.core.projects import Project
 from outlast.core.queues import project_queue
 from outlast.core.secrets import without_secrets
-from outlast.core.text import mask
+from outlast.core.text import mask, preview
 
 if TYPE_CHECKING:
     from outlast.agents.agent import Agent
@@ -52,7 +54,7 @@ async def doctor(
     with ExitStack() as held:
         examination = _Examination(app, held)
         findings = examination.findings
-        for part, examine in examination.parts(live).items():
+        for part, examine in examination.parts(live):
             try:
                 finding = Finding(part, "ok", await examine())
             except Error as error:
@@ -88,16 +90,17 @@ class _Examination:
         self._stack: Services | None = None
         self.findings: list[Finding] = []
 
-    def parts(self, live: bool) -> dict[str, Callable[[], Awaitable[str]]]:
-        return {
-            "app": self._load,
+    def parts(self, live: bool) -> Iterator[tuple[str, Callable[[], Awaitable[str]]]]:
+        yield "app", self._load  # The app decides whether there is a harness to try.
+        yield from {
             "model": self._model,
             "store": self._store,
             "sandbox": self._sandbox,
+            **({"harness": self._harness} if self._harnessed else {}),
             "temporal": self._temporal,
             "worker": self._worker,
             **({"live": self._live} if live else {}),
-        }
+        }.items()
 
     def masked(self, text: str) -> str:
         """People paste the report into issues, and other programs' errors may quote a key."""
@@ -108,6 +111,10 @@ class _Examination:
         if self._loaded is None:
             raise _Skipped("needs the app")
         return self._loaded
+
+    @property
+    def _harnessed(self) -> "list[Agent]":
+        return [agent for agent in self._loaded.agents.values() if agent.harness] if self._loaded else []
 
     async def _load(self) -> str:
         from outlast.engine.sandboxes.profile import secrets_of
@@ -127,7 +134,13 @@ class _Examination:
             endpoints = [await models.probe(agent.model_config) for agent in agents]
         finally:
             await models.close()
-        found = {f"{endpoint.model} at {endpoint.address}" for endpoint in endpoints}
+        names = (
+            f"{agent.harness.title}'s default" if agent.harness and not agent.model_config.name else None
+            for agent in agents
+        )
+        found = {
+            f"{name or each.model} at {each.address}" for name, each in zip(names, endpoints, strict=True)
+        }
         return f"{', '.join(sorted(found))} (it answers; no reply was asked for)"
 
     async def _store(self) -> str:
@@ -189,6 +202,33 @@ class _Examination:
             outcome = await (await fleet.start(mounts=mounts)).run("true")
         if not outcome.ok:
             raise OutlastError("bad_sandbox", f"its sandbox cannot run a command: {outcome.text}")
+
+    async def _harness(self) -> str:
+        """Runs each harness in its agent's sandbox, with no network, to ask for its version."""
+        from outlast.engine.sandboxes.profile import program_paths, shown_programs
+        from outlast.temporal.identity import deployment_id
+        from outlast.testing.fleet import Fleet
+
+        found = set()
+        for agent in self._harnessed:
+            assert agent.harness
+            title, tested = agent.harness.title, agent.harness.tested_version
+            paths = (re.sub("^'~/", "~/'", shlex.quote(path)) for path in program_paths(agent))
+            script = f'for p in {" ".join(paths)}; do command -v "$p" >/dev/null && exec "$p" --version; done'
+            deployment = deployment_id(str(self._settings.home), "", "doctor")
+            async with aclosing(Fleet(agent.sandbox_config, deployment)) as fleet:
+                box = await fleet.start(programs=shown_programs(agent), network=False)
+                outcome = await box.run(f"{script}; echo it was not found; exit 127")
+            if outcome.exit_code == 127 and (agent.sandbox_config.prepare or agent.sandbox_config.setup):
+                found.add(f"{title} is not there before `prepare` and `setup`, so it was not tried")
+            elif outcome.ok and (version := re.search(r"\d+\.\d+\.[\w.-]+", outcome.text)):
+                remark = "tested" if version[0] == tested else f"not tested; {tested} is"
+                found.add(f"{title} {version[0]} ({remark})")
+            else:
+                fix = "Install it where the worker runs, or in the sandbox's image."
+                problem = f"Agent {agent.name!r} cannot run {title}: {preview(outcome.text, 200)}. {fix}"
+                raise OutlastError("missing_program", problem)
+        return ", ".join(sorted(found))
 
     async def _temporal(self) -> str:
         stack = self._held.enter_context(connected())

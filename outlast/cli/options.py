@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 from typer import Argument, Option
@@ -89,6 +89,10 @@ class GeneralOptions(OptionGroup):
     model: Annotated[
         str | None,
         Option("--model", metavar="NAME", help="By default, OUTLAST_MODEL.", rich_help_panel=_GENERAL),
+    ] = None
+    harness: Annotated[
+        Literal["codex", "claude"] | None,
+        Option(help="Let your own Codex or Claude Code do the work.", rich_help_panel=_GENERAL),
     ] = None
     network: Annotated[
         list[str] | None,

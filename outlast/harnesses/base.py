@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from outlast.core.conversation import ProgramRequest as ProgramRequest
+from outlast.core.conversation import ToolCall
 from outlast.guest.wire import GATEWAY_URL as GATEWAY_URL
 from outlast.guest.wire import HOME_PATH as HOME_PATH
 from outlast.models.wire import Json
@@ -86,6 +87,10 @@ class Harness(ABC):
     @abstractmethod
     def without_resumes(self, conversation: list[Json]) -> list[Json]:
         """The conversation as it would be if the program had never been given `RESUME`."""
+
+    def summary(self, call: ToolCall) -> str | None:
+        """One line for a built-in call, if its name and first argument would say too little."""
+        return None
 
     def files_of(self, program: Path) -> Path:
         """The file or the directory that the program needs in order to run."""

@@ -1,8 +1,10 @@
 """OpenAI's Codex."""
 
 import json
+import re
 from pathlib import Path
 
+from outlast.core.conversation import ToolCall
 from outlast.harnesses.base import (
     GATEWAY_URL,
     HOME_PATH,
@@ -14,7 +16,7 @@ from outlast.harnesses.base import (
     ProgramRequest,
     Purpose,
 )
-from outlast.models.wire import Json
+from outlast.models.wire import Json, is_json_object
 
 _SETTINGS: Json = {
     "model_provider": "outlast",
@@ -37,6 +39,7 @@ _SETTINGS: Json = {
     **{f"features.{name}": False for name in ("apps", "goals", "image_generation", "multi_agent", "plugins")},
     "features.shell_snapshot": False,
 }
+_ACTION = re.compile(r"""\bcmd"?: ?(["'`])((?:\\.|(?!\1).){1,200})|\*\*\* \w+ File: ([^\\\n]+)""", re.DOTALL)
 
 
 class Codex(Harness):
@@ -78,6 +81,13 @@ class Codex(Harness):
         return [
             item for item in conversation if item.get("content") != [{"type": "input_text", "text": RESUME}]
         ]
+
+    def summary(self, call: ToolCall) -> str | None:
+        """The commands and the patched files in a script, or in a patch."""
+        is_text = call.name in ("exec", "apply_patch") and is_json_object(call.arguments)
+        text = str(json.loads(call.arguments).get("input", "")) if is_text else ""
+        found = [re.sub(r"\\(\W)", r"\1", each[2] or f"edit {each[3]}") for each in _ACTION.finditer(text)]
+        return f"{call.name}: {'; '.join(found)}" if found else None
 
     def files_of(self, program: Path) -> Path:
         package = program.parent.parent

@@ -3,6 +3,7 @@
 import shlex
 import uuid
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 from outlast.core.settings import Settings
@@ -27,10 +28,19 @@ class Fleet:
         """The provider as a second process would have it, with nothing in memory."""
         return Providers(Settings(), self.deployment, [self.config]).validated(self.config)
 
-    def plan(self, *, name: str | None = None, mounts: Sequence[BucketMount] = (), **options: Any) -> "Box":
+    def plan(
+        self,
+        *,
+        name: str | None = None,
+        mounts: Sequence[BucketMount] = (),
+        programs: tuple[Path, ...] = (),
+        **options: Any,
+    ) -> "Box":
         config = self.config.model_copy(update=options)
         self.provider.validate(config)
-        return Box(self, SandboxSpec(name or _unique("box"), "Task/1 é", config, tuple(mounts)))
+        return Box(
+            self, SandboxSpec(name or _unique("box"), "Task/1 é", config, tuple(mounts), programs=programs)
+        )
 
     async def start(self, changes: Iterable[Change] = (), **options: Any) -> "Box":
         box = self.plan(**options)

@@ -120,7 +120,7 @@ class ResponsesParser(Parser):
 
     def _read_tools(self, tools: list[Json], namespace: str = "functions") -> None:
         for tool in tools:
-            name: str = tool.get("name", tool["type"])
+            name = tool.get("name") or tool["type"]
             if tool["type"] == "namespace":
                 self._read_tools(tool["tools"], name)
                 continue

@@ -10,6 +10,7 @@ from outlast.models.config import Api
 from outlast.models.wire import Json
 
 _IMAGE_TOKENS = 800
+_HARNESS_PREAMBLES = ("<environment_context>", "<system-reminder>", "# AGENTS.md instructions")
 
 
 @dataclass
@@ -46,7 +47,8 @@ class ModelRequest:
 
     @property
     def prompt(self) -> str:
-        return self.user_texts[0] if self.user_texts else ""
+        """The first user text, less what a harness puts before it."""
+        return next((text for text in self.user_texts if not text.startswith(_HARNESS_PREAMBLES)), "")
 
     @property
     def last_result(self) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from temporalio.runtime import Runtime, TelemetryConfig
 
+from outlast.harnesses import HARNESSES
 from tests.chaos.faults import WEIGHTS
 from tests.chaos.run import UNEXPECTED, Options, Report, run
 from tests.conftest import ACCOUNT_PREFIXES, QUIET
@@ -25,6 +26,7 @@ def main():
     parser.add_argument("--tasks", type=int, default=Options.tasks, help="how many at a time")
     parser.add_argument("--minutes", type=float, default=Options.minutes, help="deal no faults after this")
     parser.add_argument("--kinds", nargs="+", choices=WEIGHTS, default=Options.kinds, metavar="KIND")
+    parser.add_argument("--harness", choices=HARNESSES, help="let this program run the agents' loop")
     given = vars(parser.parse_args())
     if min(given["faults"], given["tasks"]) < 1:
         parser.error("--faults and --tasks must be at least 1")

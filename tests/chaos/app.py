@@ -3,6 +3,7 @@
 import os
 
 from outlast import Agent, Sandbox, ToolContext, tool
+from outlast.harnesses import HARNESSES
 from tests.recovery.app import TOOLS
 from tests.recovery.outcome import BACKGROUND
 
@@ -15,7 +16,15 @@ def sign(ctx: ToolContext) -> str:
 
 
 online = Sandbox(network=[os.environ["SHOP"]])
-coder = Agent("coder", tools=[*TOOLS, sign], sandbox=online, handoffs=["reviewer"], subagents=["helper"])
-reviewer = Agent("reviewer", tools=TOOLS, handoffs=["coder"], subagents=["helper"])
-helper = Agent("helper", tools=TOOLS)
+harness = HARNESSES[name]() if (name := os.environ.get("HARNESS")) else None
+coder = Agent(
+    "coder",
+    harness=harness,
+    tools=[*TOOLS, sign],
+    sandbox=online,
+    handoffs=["reviewer"],
+    subagents=["helper"],
+)
+reviewer = Agent("reviewer", harness=harness, tools=TOOLS, handoffs=["coder"], subagents=["helper"])
+helper = Agent("helper", harness=harness, tools=TOOLS)
 flooder = Agent("flooder", sandbox=Sandbox(disk_mb=20))

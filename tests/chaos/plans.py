@@ -15,6 +15,7 @@ STATE = (
     f"find . -path ./{BACKGROUND} -prune -o -type f -print | sort | xargs cat | sha256sum"
 )
 
+_SED = "sed -i 's/{old}/{new}/' {path}"
 FLOOD = "Fill the disk."
 _FLOOD = [
     # It has an end, so that a broken limit does not fill the machine's disk.
@@ -38,7 +39,7 @@ def script(plans):
     """For the model: the plans by their prompts, and what sub-agents and floods do."""
 
     def turn(request):
-        prompt = request.prompt
+        prompt = request.prompt.partition("\n")[0]  # A harness gets more in the same text.
         planned = (plans.get(prompt) or (_FLOOD if prompt == FLOOD else _helping(prompt)))[request.turn]
         return replace(planned, calls=tuple(map(_reworded, planned.calls)))
 
@@ -64,6 +65,19 @@ def plan(seed, turns, shop):
             agents.reverse()
         turns.append(kind(Place(number, round(chance.uniform(0.05, 0.5), 2), agents[0], shop)))
     return [*turns, shell(STATE), say("Done.")]
+
+
+def for_a_harness(turns):
+    """A harness runs a reply's commands together, and after its other calls. So each gets its own turn."""
+    for turn in turns:
+        calls = [
+            shell(_SED.format(**json.loads(c.arguments))).calls[0] if c.name == "edit_file" else c
+            for c in turn.calls
+        ]
+        if any(each.name == "shell" for each in calls):
+            yield from (replace(turn, calls=(each,)) for each in calls)
+        else:
+            yield turn
 
 
 def _posts_where_online(kinds):

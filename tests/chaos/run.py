@@ -14,9 +14,10 @@ from outlast.guest.shell import OVER_DISK_LIMIT
 from tests.chaos import background
 from tests.chaos.faults import HOMES, WEIGHTS, Faults
 from tests.chaos.people import People
-from tests.chaos.plans import FLOOD, plan, script
+from tests.chaos.plans import FLOOD, for_a_harness, plan, script
 from tests.recovery.outcome import TEMPORARY_LINES, differences, outcome_of
 from tests.recovery.rig import PATIENCE_S, Rig
+from tests.support.harnesses import path_with
 from tests.support.waiting import until_async
 from tests.support.web_server import WebServer
 
@@ -37,6 +38,8 @@ class Options:
     kinds: tuple = tuple(WEIGHTS)
     app: str = APP
     """Of the workers that the faults strike."""
+    harness: str | None = None
+    """The program that runs the agents' loop, by its name."""
 
 
 @dataclass
@@ -64,7 +67,10 @@ async def run(options, directory, temporal, minio):
         rig.setenv(SHOP=shop.host)
         faults = Faults(rig, options.app, temporal, minio, shop, people, random.Random(options.seed))
         for n in range(options.tasks):
-            plans[f"Plan {n}"] = plan(f"{options.seed}/{n}", options.turns, shop.url)
+            turns = plan(f"{options.seed}/{n}", options.turns, shop.url)
+            plans[f"Plan {n}"] = [*for_a_harness(turns)] if options.harness else turns
+        if options.harness:
+            rig.setenv(HARNESS=options.harness, PATH=path_with(options.harness))
         comparison = _Comparison(rig, people, faults, options)
 
         # With one worker, even a stall on a busy machine cannot cost an outcome.
@@ -162,7 +168,9 @@ class _Comparison:
         # A missing sub-agent shows in its parent's conversation.
         for task, expected in zip(await self._family(root), self._expected[prompt], strict=False):
             actual, results = await outcome_of(rig, task), await rig.results(task)
-            problems = [*differences(expected, actual), *in_temporary_files(results)]
+            problems = [*differences(expected, actual)]
+            # A harness is not told of a new sandbox, since that would change its request.
+            problems += [] if self._options.harness else in_temporary_files(results)
             problems += await asyncio.to_thread(self._in_background_data, task) if task == root else []
             report.problems += [f"{task}: {line}" for line in problems]
             report.seen.update(

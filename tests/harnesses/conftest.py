@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support.harnesses import HARNESSES, path_with
+from outlast.harnesses import HARNESSES
+from tests.support.harnesses import path_with
 from tests.support.skips import require
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from outlast.agents.prompts import NEW_SANDBOX, OUTCOME_UNKNOWN
 from outlast.agents.tools.network import DELAYED
 
-AT_MOST_ONCE = ("charge", "deploy", "shell")
+AT_MOST_ONCE = ("charge", "deploy", "shell", "Bash", "exec")
 """A command has a label only if it posts one."""
 NOT_THE_SCRIPTS = ("sandbox", "resume", "usage")
 """The kinds of step that depend on how long a wait was, and on how often the task was stopped."""
@@ -17,6 +17,9 @@ BACKGROUND = "background"
 ITS_OUTLINE = re.compile(rf"^  {BACKGROUND}/\n(    .*\n)*", re.MULTILINE)
 TEMPORARY_LINES = re.compile(r"^/tmp has (\d+) lines\n", re.MULTILINE)
 """What a command prints after it has added a line to a temporary file. A crash may lose that file."""
+
+WALL_TIME = re.compile(r"^Wall time:? [\d.]+ seconds$", re.MULTILINE)
+"""What Codex adds to each result."""
 
 REWORDED = "true in other words; "
 """Makes a command another one that does the same."""
@@ -45,7 +48,7 @@ async def outcome_of(rig, task):
     log = [entry for entry in await client.log(task) if entry.messages or entry.kind not in NOT_THE_SCRIPTS]
     for number, entry in enumerate(log):
         for message in entry.messages:
-            text = TEMPORARY_LINES.sub("", ITS_OUTLINE.sub("", message.text))
+            text = TEMPORARY_LINES.sub("", ITS_OUTLINE.sub("", WALL_TIME.sub("", message.text)))
             line = {"step": number, "agent": entry.agent, "role": message.role, "text": text}
             if message.role == "assistant":
                 calls = {call.id: (call.name, _arguments(call)) for call in message.calls}
@@ -78,7 +81,7 @@ def _arguments(call):
 
 
 def _label(arguments):
-    posted = re.search(r"label=([\w-]+)", arguments.get("command", ""))
+    posted = re.search(r"label=([\w-]+)", arguments.get("command") or arguments.get("input", ""))
     return posted[1] if posted else arguments.get("label")
 
 

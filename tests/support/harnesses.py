@@ -8,9 +8,8 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from outlast.harnesses import ClaudeCode, Codex
+from outlast.harnesses import HARNESSES
 
-HARNESSES = {"codex": Codex, "claude": ClaudeCode}
 PACKAGES = {"codex": "@openai/codex", "claude": "@anthropic-ai/claude-code"}
 
 

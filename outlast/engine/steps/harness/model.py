@@ -95,7 +95,11 @@ async def _plan(ctx: StepContext, harness: Harness, reply: Reply) -> list[Pendin
     """
     planned = await calls.plan(ctx, reply)
     first_built_in = next((i for i, call in enumerate(reply.calls) if call.built_in), len(planned))
-    built_in = [each for each in planned if reply.calls[each.index].built_in]
+    built_in = [
+        each.but(summary=ctx.app.preview(harness.summary(call) or each.summary))
+        for each, call in zip(planned, reply.calls, strict=True)
+        if call.built_in
+    ]
     summary = "; ".join(each.summary for each in built_in) or f"{harness.title}: go on"
     return [
         *planned[:first_built_in],

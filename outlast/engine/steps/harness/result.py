@@ -146,7 +146,7 @@ class _Taking:
         results: list[Message] = [_error(call, text, notices) for call in self._open_calls]
         if not results and notices and self._result.is_error:
             results.append(UserMessage(text="\n".join(notices)))
-        return self._finished(results, phase="idle")
+        return replace(self._finished(results, phase="idle"), kind="tool" if results else "sandbox")
 
     def _failed(self, kind: str, message: str, phase: str) -> Taken:
         state = self._state(phase=phase, starts=0)
