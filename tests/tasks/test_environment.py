@@ -158,13 +158,13 @@ async def test_a_secret_is_masked_however_it_is_quoted_and_for_the_next_agent_to
     deployment.setenv(KEY=key, PASSWORD='pa"ss$word/1')
     python = "import json, os, urllib.parse as u; e = os.environ;"
     python += "print(e, json.dumps(dict(e)), u.quote(e['PASSWORD'], ''))"
-    binary_file = "(head -c 1 /dev/zero; printenv PASSWORD) > kept"  # Stored as it is, unlike text.
-    quoted = f'python3 -c "{python}"; export -p; env | grep -A1 ^KEY; {binary_file}'
+    encoded = "printenv PASSWORD | base64 > kept"  # No placeholder takes its place in the store.
+    quoted = f'python3 -c "{python}"; export -p; env | grep -A1 ^KEY; {encoded}'
     deployment.script(
         [
             call("shell", command=quoted),
             call("handoff", agent="b"),
-            call("shell", command="tail -c +2 kept; sleep 600"),
+            call("shell", command="base64 -d kept; sleep 600"),
         ]
     )
     await deployment.serve(Agent("a", secrets=["KEY", "PASSWORD"], handoffs=["b"]), Agent("b"))

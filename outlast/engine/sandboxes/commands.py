@@ -220,7 +220,7 @@ class Commands:
         return await self._calls.claim(self._effects, command.key, self._step, guest, self._decision)
 
     async def _execute(self, command: _Command, lease: Lease) -> CallResult | WrongCheckpoint:
-        # The guest masks only its own secrets, and an earlier agent's may lie in a binary file.
+        # The guest masks only its own secrets, and an earlier agent's may lie encoded in a file.
         masker = Masker(self._app.secret_values())
 
         def show(text: str) -> None:
