@@ -51,6 +51,10 @@ class Api(ABC):
     def results(self, conversation: Iterable[Json]) -> Iterator[ToolResult]: ...
 
     @abstractmethod
+    def with_notices(self, item: Json, notices: Mapping[str, str]) -> Json:
+        """An item of the conversation, with a notice before each result whose call's id is in `notices`."""
+
+    @abstractmethod
     def is_the_models(self, item: Json) -> bool: ...
 
     @abstractmethod
@@ -90,6 +94,10 @@ class Responses(Api):
         for item in conversation:
             if item.get("type", "").endswith("_output"):
                 yield ToolResult(call_id=item.get("call_id", ""), text=_text(item.get("output", "")))
+
+    def with_notices(self, item: Json, notices: Mapping[str, str]) -> Json:
+        notice = item.get("type", "").endswith("_output") and notices.get(item.get("call_id", ""))
+        return item | {"output": _after(notice, item.get("output", ""), "input_text")} if notice else item
 
     def is_the_models(self, item: Json) -> bool:
         return item.get("role") == "assistant" or item.get("type", "").endswith("_call")
@@ -144,6 +152,13 @@ class Messages(Api):
             if part.get("type") == "tool_result":
                 text, is_error = _text(part.get("content", "")), bool(part.get("is_error"))
                 yield ToolResult(call_id=part["tool_use_id"], text=text, is_error=is_error)
+
+    def with_notices(self, item: Json, notices: Mapping[str, str]) -> Json:
+        if notice := notices.get(item.get("tool_use_id", "")):
+            return item | {"content": _after(notice, item.get("content", ""), "text")}
+        if isinstance(blocks := item.get("content"), list) and item.get("role") == "user":
+            return item | {"content": [self.with_notices(block, notices) for block in blocks]}
+        return item
 
     def is_the_models(self, item: Json) -> bool:
         return item.get("role") == "assistant"
@@ -207,6 +222,16 @@ def _parts(items: Iterable[Json]) -> Iterator[Json]:
 def _is_remote(part: Json) -> bool:
     is_linked_image = not str(part.get("image_url") or "data:").startswith("data:")
     return is_linked_image or part.get("type") == "url" or bool(part.get("file_url") or part.get("file_id"))
+
+
+def _after(notice: str, content: str | list[Json], text_type: str) -> str | list[Json]:
+    if notice in _text(content):  # The result of one of the agent's own tools has its notices already.
+        return content
+    return (
+        f"{notice}\n{content}"
+        if isinstance(content, str)
+        else [{"type": text_type, "text": notice}, *content]
+    )
 
 
 def _text(content: str | list[Json]) -> str:

@@ -168,9 +168,7 @@ class _Comparison:
         # A missing sub-agent shows in its parent's conversation.
         for task, expected in zip(await self._family(root), self._expected[prompt], strict=False):
             actual, results = await outcome_of(rig, task), await rig.results(task)
-            problems = [*differences(expected, actual)]
-            # A harness is not told of a new sandbox, since that would change its request.
-            problems += [] if self._options.harness else in_temporary_files(results)
+            problems = [*differences(expected, actual), *in_temporary_files(results)]
             problems += await asyncio.to_thread(self._in_background_data, task) if task == root else []
             report.problems += [f"{task}: {line}" for line in problems]
             report.seen.update(

@@ -13,17 +13,20 @@ from outlast.testing import call, raw_call
 from tests.acceptance.test_checkouts import check_out, flask, git
 from tests.cli.support import outlast
 from tests.harnesses.support import completed, shell, told
-from tests.support.waiting import until_async
 from tests.support.web_server import WebServer
 
 MODEL_KEY = "sk-the-workers-own-0123456789"
 
 
-def developer(project, host):
-    """It knows the commands only from AGENTS.md, and edits with the program's own tool."""
+def developer(project):
+    """It knows the commands only from AGENTS.md, and the host only from the refusal."""
 
     def follow(verb):
         return lambda request: shell("cd repo && " + re.search(f"{verb} with `(.*?)`", told(request))[1])
+
+    def ask(request):
+        hosts = re.findall(r"(?m)^- (\S+): it is not listed", request.last_result)
+        return call("request_network", hosts=hosts, reason="To install the dependencies.")
 
     def edit(request):
         path = f"/workspace/repo/{project.path}"
@@ -39,7 +42,7 @@ def developer(project, host):
     )
     return [
         shell(f"echo begun >> ~/journal; ({look_for_the_key}) 2>/dev/null | grep -c 'sk-the-[w]orkers'"),
-        *(follow("Install"), call("request_network", hosts=[host], reason="To install.")),
+        *(follow("Install"), ask),
         *(follow("Install"), follow("Test"), edit, follow("Test")),
         shell("cd repo && git commit -qam 'Fix the failing test' && cat ~/journal"),
         "Fixed.",
@@ -62,7 +65,7 @@ async def test_fix_the_failing_test_while_the_machine_is_lost(deployment, tmp_pa
     repo = tmp_path / "repo"
     project = await asyncio.to_thread(flask, repo, index)
     fixed = check_out(repo, project)
-    model = deployment.script(developer(project, index.host))
+    model = deployment.script(developer(project))
     deployment.setenv(OPENAI_API_KEY=MODEL_KEY, ANTHROPIC_API_KEY=MODEL_KEY, SSL_CERT_FILE=index.ca)
     deployment.configure(heartbeat_timeout_s=3)
 
@@ -81,7 +84,7 @@ async def test_fix_the_failing_test_while_the_machine_is_lost(deployment, tmp_pa
     [approval] = await deployment.approvals(task)
     await new_machine()
     await client.approve(task, approval.id)
-    await until_async(installing.is_set, 120)
+    await deployment.until(task, lambda _: installing.is_set(), 120)
     await new_machine()
     machine_is_lost.set()
     status = await completed(deployment, task)

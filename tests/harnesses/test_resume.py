@@ -3,6 +3,7 @@
 import pytest
 
 from outlast import Agent, Model
+from outlast.agents import prompts
 from outlast.testing import harnesses, say
 from tests.harnesses.support import completed, made_in_var_tmp, run, shell, told
 from tests.support.sandboxes import destroy_sandboxes
@@ -29,6 +30,7 @@ async def test_the_sandbox_is_lost_before_every_reply(deployment, harness):
     assert (status.result, status.warnings) == ("Done.", [])
     assert await deployment.text(status.id, "log") == "0\n1\n2\n"
     assert [request.turn for request in model.requests] == [0, 1, 2, 3]
+    assert all(prompts.NEW_SANDBOX in result for result in model.requests[-1].results)
     assert not any(b"Outlast resumed" in request.raw for request in model.requests)
     summaries = [entry.summary for entry in await deployment.client.log(status.id)]
     assert summaries.count(f"resumed {harness.title}") == 4

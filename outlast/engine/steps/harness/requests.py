@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
-from outlast.core.conversation import ProgramRequest, RelayOutcome
+from outlast.core.conversation import Message, ProgramRequest, RelayOutcome
 from outlast.core.errors import OutlastError
 from outlast.core.text import mask, preview
+from outlast.engine.transitions import open_calls
 from outlast.guest.secrets import SHORTEST_IN_FILES
 from outlast.harnesses import Harness
 from outlast.harnesses.apis import APIS, comparable
@@ -18,7 +19,19 @@ _NEW_AT_EACH_START = ("client_metadata", "metadata")
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, StopIteration)
 
 
-def read(harness: Harness, outcome: RelayOutcome, secrets: Sequence[str]) -> ProgramRequest:
+def notices_by_call(context: Sequence[Message], new: Sequence[str]) -> dict[str, str]:
+    """What Outlast tells the model beside results. The `new` notices go with the first call that is open.
+
+    The program's session knows nothing of them, so they are put into each of its requests again.
+    """
+    notices = {each.call_id: each.notices for each in context if each.role == "tool"}
+    notices |= dict.fromkeys(open_calls(context)[:1], tuple(new))
+    return {call: "\n".join(f"[{notice}]" for notice in each) for call, each in notices.items() if each}
+
+
+def read(
+    harness: Harness, outcome: RelayOutcome, secrets: Sequence[str], notices: Mapping[str, str]
+) -> ProgramRequest:
     """The request without secrets. One that cannot be read is empty, and the model step refuses it."""
     api = APIS[harness.api]
     wanted = (*harness.headers, harness.session_header, "user-agent")
@@ -38,7 +51,7 @@ def read(harness: Harness, outcome: RelayOutcome, secrets: Sequence[str]) -> Pro
         request = ProgramRequest(
             headers=headers,
             fields={name: value for name, value in body.items() if value is not None},
-            conversation=tuple(harness.without_resumes(items)),
+            conversation=tuple(api.with_notices(item, notices) for item in harness.without_resumes(items)),
             conversation_field=api.conversation_field,
         )
         # Later steps read these parts, and must not fail on them.

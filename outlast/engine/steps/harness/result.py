@@ -41,6 +41,8 @@ class _Taking:
         self._title, self._context = self._harness.title, ctx.head.context
         self._open_calls = transitions.open_calls(self._context)
         self._warnings: list[str] = []
+        self._notices = (*ctx.state.notices, *result.notices)
+        """They go with the next result, which may be that of a later step."""
 
     def taken(self) -> Taken:
         result, pending = self._result, self._ctx.state.pending[0]
@@ -49,7 +51,7 @@ class _Taking:
         # A step that was undone has no workspace, and the program's session went back with the files.
         outcome = result.relayed if result.workspace else None
         if outcome is None:
-            return self._withheld(result.text, result.notices)
+            return self._withheld(result.text)
         if not outcome.handed_over:
             self._program = self._program.but(starts=self._program.starts + 1)
         if outcome.missing:
@@ -84,6 +86,14 @@ class _Taking:
             return Taken(state, relayed=Relayed(aside=request))
         found = {each.call_id: each for each in api.results(request.conversation) if self._open_calls}
         results = [found.get(call) or _error(call, prompts.NO_RESULT) for call in self._open_calls]
+        if results and (
+            told := requests.notices_by_call(self._context, self._notices).get(results[0].call_id)
+        ):
+            text = results[0].text.removeprefix(f"{told}\n")
+            results[0], self._notices = (
+                results[0].model_copy(update={"text": text, "notices": self._notices}),
+                (),
+            )
         self._note_session(request)
         taken = self._finished(results, phase="asking", seen=len(self._context) + len(results))
         return replace(taken, relayed=self._result.request, kind="sandbox" if was_told else "tool")
@@ -100,7 +110,9 @@ class _Taking:
             self._warn(f"{self._title} was resumed, and its request differs in: {', '.join(differences)}")
         self._note_session(request)
         warnings = (*self._result.warnings, *self._warnings)
-        state = transitions.with_warnings(ctx.state.but(harness=self._program), warnings)
+        state = transitions.with_warnings(
+            ctx.state.but(harness=self._program, notices=self._notices), warnings
+        )
         return Taken(state, relayed=self._result.request, kind="sandbox", summary=f"resumed {self._title}")
 
     def _after_exit(self, outcome: RelayOutcome) -> Taken:
@@ -137,15 +149,17 @@ class _Taking:
         self._program = self._program.but(session=None, seen=0)
         return self._withheld(prompts.NOT_RESUMED)
 
-    def _withheld(self, text: str, notices: Sequence[str] = ()) -> Taken:
+    def _withheld(self, text: str) -> Taken:
         """The program's session is as it was at its last request. It is told the rest when it next starts."""
         self._program = self._program.but(starts=self._program.starts + 1)
         if self._program.starts > MAX_STARTS:
-            problem = preview(" ".join([*notices, text]), 800)
+            problem = preview(" ".join([*self._notices, text]), 800)
             return self._failed(HARNESS_FAILED, f"{self._title} cannot be started: {problem}", phase="idle")
-        results: list[Message] = [_error(call, text, notices) for call in self._open_calls]
-        if not results and notices and self._result.is_error:
-            results.append(UserMessage(text="\n".join(notices)))
+        results: list[Message] = [_error(call, text, self._notices) for call in self._open_calls[:1]]
+        results += [_error(call, text) for call in self._open_calls[1:]]
+        if not results and self._notices and self._result.is_error:
+            results.append(UserMessage(text="\n".join(self._notices)))
+        self._notices = () if results else self._notices
         return replace(self._finished(results, phase="idle"), kind="tool" if results else "sandbox")
 
     def _failed(self, kind: str, message: str, phase: str) -> Taken:
@@ -158,7 +172,9 @@ class _Taking:
         return Taken(state, (*results, *handed_off))
 
     def _state(self, **changes: object) -> TaskState:
-        state = self._ctx.state.but(pending=(), notices=(), harness=self._program.but(approved={}, **changes))
+        state = self._ctx.state.but(
+            pending=(), notices=self._notices, harness=self._program.but(approved={}, **changes)
+        )
         return transitions.with_warnings(state, (*self._result.warnings, *self._warnings))
 
     def _note_session(self, request: ProgramRequest) -> None:
