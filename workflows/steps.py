@@ -220,11 +220,18 @@ class Steps:
 
 
 def _is_still_pending(call: str, next_call: str) -> bool:
-    """A key is the step of a reply and a place in it: a call's number, `v` and a check's, or a review's."""
+    """A key is the step of a reply and a place in it.
+
+    The place is a call's number or a review's, or it begins with `v` for a check or `h` for a harness's turn.
+    """
     if _is_review(call):
         return call == next_call
     (reply, _), (next_reply, next_place) = call.split("."), next_call.split(".")
-    return reply == next_reply and not next_place.startswith("v") and _place_of(call) >= _place_of(next_call)
+    return (
+        reply == next_reply
+        and not next_place.startswith(("v", "h"))
+        and _place_of(call) >= _place_of(next_call)
+    )
 
 
 def _is_review(call: str) -> bool:

@@ -166,6 +166,20 @@ async def test_verify_and_protect(deployment, harness):
     assert "`sh check` passes. It failed" in told(model.requests[2])
 
 
+async def test_a_review_keeps_one_change_and_undoes_another(deployment, harness):
+    model = deployment.script([shell("echo one > schema"), shell("echo two > schema"), "Done."])
+    await deployment.serve(Agent("coder", harness=harness(), review=["schema"]))
+    client = deployment.client
+    task = await client.start("Work.")
+    for line, decide in [("+one", client.approve), ("+two", client.reject)]:
+        status = await deployment.until(task, lambda status, line=line: line in str(status.approvals))
+        await decide(task, status.approvals[0].id, reason="Because.")
+    await completed(deployment, task)
+
+    assert await deployment.text(task, "schema") == "one\n"
+    assert len(model.requests[2].results) == 1 and "Because." in told(model.requests[2])
+
+
 async def test_a_harness_delegates_is_a_sub_agent_and_is_on_both_sides_of_a_handoff(deployment, harness):
     lead = [
         call("handoff", agent="coder", note="Yours."),
