@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import tarfile
+import time
 import zipfile
 from contextlib import suppress
 
@@ -92,8 +93,12 @@ async def test_hang_ups_pass_both_ways(deployment, provider, rig):
     closed = []
 
     def serve(connection):
-        if b"/silent" in connection.recv(1000):
+        path = connection.recv(1000).split()[1]
+        if path == b"/silent":
             closed.append(connection.recv(1))
+        elif path == b"/slow":
+            time.sleep(0.3)
+            connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
         else:
             connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 8\r\n\r\nhalf")
 
@@ -101,7 +106,7 @@ async def test_hang_ups_pass_both_ways(deployment, provider, rig):
     deployment.setenv(TOKEN="the-token")
     finished_sending = python(
         f"import socket; s = socket.create_connection(('127.0.0.2', {host.partition(':')[2]}));"
-        "s.sendall(b'GET / HTTP/1.1\\r\\nHost: 127.0.0.2\\r\\n\\r\\n');"
+        "s.sendall(b'GET /slow HTTP/1.1\\r\\nHost: 127.0.0.2\\r\\n\\r\\n');"
         "s.shutdown(socket.SHUT_WR); print(s.recv(12))"
     )
     [told] = await run(

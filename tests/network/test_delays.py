@@ -60,7 +60,7 @@ async def test_held_bytes_are_sent_only_if_their_client_did_not_wait_in_vain(rig
     permit.allow_reads()
     client = rig.connect(f"CONNECT {host} HTTP/1.0\r\n\r\n")
     await asyncio.to_thread(client.recv, 100)
-    client.sendall(b"INCR orders\r\n")
+    client.sendall(b"INCR orders\r\n", socket.MSG_MORE)  # So that the bytes and a prompt close come together.
     if gives_up:
         assert await permit.write_waits()
         await asyncio.sleep(0.5)
