@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 BEGIN, END, END_OF_FILE, MOVE = "*** Begin Patch", "*** End Patch", "*** End of File", "*** Move to:"
 HEADER = re.compile(r"\*\*\* (Add|Delete|Update) File:(.*)")
+NUMBERS = re.compile(r"-(\d{1,9})(,\d+)? \+[\d,]+ @@")
 NOT_THERE = "these lines are not there, or not below the hunk before them"
 OTHER_INDENTATION = (
     "these lines have another indentation in the file; give every line of the hunk its real one"
@@ -48,6 +49,7 @@ class Hunk:
         self.anchors: list[str] = []
         self.lines: list[str] = []  # Each begins with a space, `-` or `+`.
         self.at_end = False
+        self.near: int | None = None  # The index of its first line, if its header has line numbers.
         self.note = ""  # What the model should check, once the hunk is applied.
 
     def side(self, without: str) -> list[str]:
@@ -74,8 +76,12 @@ class FilePatch:
             hunk.lines.append(line or "+")
             return line[:1] in "+"
         if line.startswith("@@"):
-            anchor = re.sub(r"^@@( -[\d,]+ \+[\d,]+ @@.*)? ?", "", line)  # Line numbers are ignored.
-            hunk.anchors += [anchor] if anchor.strip() else []
+            anchor = line[3:] if line.startswith("@@ ") else line[2:]
+            if numbers := NUMBERS.match(anchor):
+                # A header with no old lines names the line above the new ones.
+                hunk.near = int(numbers[1]) - (numbers[2] != ",0")
+            elif anchor.strip():
+                hunk.anchors.append(anchor)
         elif line.strip() == END_OF_FILE:
             hunk.at_end = True
         else:
@@ -149,22 +155,38 @@ def _locate(hunk: Hunk, lines: list[str], start: int) -> int:
         last = len(lines) - len(old)
         # The anchor's line may be repeated as the first of the context.
         places = (*range(after, last + 1), *range(start, min(after, last + 1)))
-        if (found := _find(old, lines, places[::-1] if hunk.at_end else places)) is not None:
+        if (found := _find(old, lines, _likeliest_first(hunk, places))) is not None:
             if not (hunk.anchors or hunk.at_end):
                 _note_twin(hunk, lines, found)
             return found
         if hunk.lines[-1] != " ":
             raise NoMatch(NOT_THERE, "\n".join(old))
         hunk.lines.pop()  # A blank line may only set the hunk apart from the next.
-    return after if hunk.anchors and not hunk.at_end else len(lines)
+    if hunk.at_end:
+        return len(lines)
+    if hunk.anchors:
+        return after
+    if hunk.near is None:
+        return len(lines)
+    found = min(max(hunk.near, start), len(lines))
+    hunk.note = f"a hunk with no context was put after line {found}, as its header says."
+    return found
+
+
+def _likeliest_first(hunk: Hunk, places: Sequence[int]) -> Sequence[int]:
+    """Models miscount, so line numbers only choose among the places where the lines fit."""
+    if hunk.at_end:
+        return places[::-1]
+    near = hunk.near
+    return places if near is None else sorted(places, key=lambda at: abs(at - near))
 
 
 def _note_twin(hunk: Hunk, lines: list[str], found: int) -> None:
-    """The format takes the first place that fits, which may not be the one that the model meant."""
+    """If several places fit, the one that was taken may not be the one that the model meant."""
     matched = lines[found : found + len(hunk.side(without="+"))]
     with suppress(ValueError):
-        twin = lines.index(matched[0], found + 1)
-        while lines[twin : twin + len(matched)] != matched:
+        twin = lines.index(matched[0], found + 1 if hunk.near is None else 0)
+        while twin == found or lines[twin : twin + len(matched)] != matched:
             twin = lines.index(matched[0], twin + 1)
         hunk.note = f"a hunk was applied at line {found + 1}, but its lines were also at line {twin + 1}."
 
