@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 from rich.text import Text
-from typer import Option
+from typer import Argument, Option
 
 from outlast.cli import options
 from outlast.cli.running import Exit
@@ -37,7 +37,11 @@ async def gc(
     _show_removed(report, "Would remove" if dry_run else "Removed", as_json)
 
 
-async def delete(task: options.Task, as_json: options.Json = False) -> None:
+async def delete(
+    # With a prefix, a mistyped `fix-1` would destroy `fix-12`.
+    task: Annotated[str, Argument(metavar="ID", help="The task's whole id.")],
+    as_json: options.Json = False,
+) -> None:
     """Remove an ended task and its sub-agents from the store and from Temporal. It cannot be undone."""
     with connected() as stack:
         _show_removed(await stack.client.delete(task), "Removed", as_json)

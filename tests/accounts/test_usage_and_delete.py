@@ -75,6 +75,7 @@ async def test_delete_removes_a_task_and_its_children_once_nothing_needs_them(de
     await until_async(has_handoff)
     assert "has not ended" in await refusal("delete", waiting)
     assert "no task" in await refusal("delete", "missing")
+    assert "no task" in await refusal("delete", kept.id[:-1])
     assert f"{fork} was forked from it" in await refusal("delete", team.id)
     assert (await client.status(team.id)).state == "completed"
     assert (await desk.post("delete", fork, JUDGE)).status_code == 403
