@@ -155,6 +155,10 @@ def check_output(command: str, text: str, ok: bool) -> str:
     return f"The task is not done until `{command}` passes. It failed:\n{text}"
 
 
+def check_interrupted(command: str, text: str) -> str:
+    return f"A person interrupted `{command}`. It runs again after your next answer. Its output:\n{text}"
+
+
 def rejected(decision: Decided) -> str:
     if decision.expired:
         return "Not run: the approval expired before a person decided."

@@ -76,7 +76,7 @@ def after_result(
         state, result = _accept_transfer(agent, state, result)
     if call.source == "call" and not interrupted:
         state, result = _count_failure(state, reply.calls[call.index], result)
-    messages = [_result_message(state, reply, call, result)]
+    messages = [_result_message(state, reply, call, result, interrupted)]
 
     if result.is_error and call.source != "call":
         state = state.but(pending=(), answer=None)
@@ -259,7 +259,9 @@ def as_message(call_id: str, result: CallResult) -> ToolResult:
     )
 
 
-def _result_message(state: TaskState, reply: Reply, call: Pending, result: CallResult) -> Message:
+def _result_message(
+    state: TaskState, reply: Reply, call: Pending, result: CallResult, interrupted: bool
+) -> Message:
     message = as_message(reply.calls[call.index].id if call.source == "call" else "", result)
     if call.source == "code":
         return UserMessage(
@@ -267,6 +269,8 @@ def _result_message(state: TaskState, reply: Reply, call: Pending, result: CallR
         )
     if call.source == "verify":
         command = state.checks[call.index].command
+        if interrupted and result.is_error:
+            return UserMessage(text=prompts.check_interrupted(command, message.full_text))
         return UserMessage(text=prompts.check_output(command, message.full_text, not result.is_error))
     return message
 

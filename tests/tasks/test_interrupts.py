@@ -63,7 +63,8 @@ async def test_a_step_that_waits_for_its_next_retry_is_stopped(deployment):
 
 async def test_with_no_text_the_task_waits_after_a_handoff_too_and_a_check_has_not_failed(deployment):
     check = "test -e ready || { echo checking; sleep 600; }"
-    deployment.script([call("handoff", agent="b"), "Done?", call("shell", command="touch ready"), "Done."])
+    script = [call("handoff", agent="b"), "Done?", call("shell", command="touch ready"), "Done."]
+    model = deployment.script(script)
     await deployment.serve(Agent("a", handoffs=["b"]), Agent("b", verify=check, verify_rounds=1))
     task = await deployment.client.start("Go.")
     await until_it_prints(deployment, task, "checking")
@@ -72,6 +73,26 @@ async def test_with_no_text_the_task_waits_after_a_handoff_too_and_a_check_has_n
     assert (await deployment.until(task, lambda status: status.awaiting_input)).question.kind == "go_on"
     await deployment.client.say(task, "Make it ready.")
     assert (await deployment.client.wait(task)).result == "Done."
+    told = "\n".join(model.requests[2].user_texts)
+    assert f"A person interrupted `{check}`" in told and "It failed" not in told
+
+
+async def test_with_no_text_new_attempts_wait_for_the_message_and_all_read_it(deployment, gate):
+    model = deployment.script(lambda request: say("Done.").after(gate))
+    await deployment.serve(Agent("a", verify="true"))
+    task = await deployment.client.start("Go.", attempts=2)
+    await until_async(lambda: len(model.requests) == 2)
+    await deployment.client.say(task, "", interrupt=True)
+
+    status = await deployment.until(task, lambda status: status.question)
+    assert status.question.task == task and [child.state for child in status.children] == ["cancelled"] * 2
+    await deployment.client.say(task, "Another way.")
+    await until_async(lambda: len(model.requests) == 4)
+    gate.set()
+
+    assert (await deployment.client.wait(task)).result == "Done."
+    assert all(request.last_text.endswith("Another way.") for request in model.requests[2:])
+    await deployment.replay(task)
 
 
 async def test_an_approval_and_a_question_are_withdrawn(deployment):

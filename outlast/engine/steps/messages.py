@@ -54,7 +54,8 @@ async def read_messages(ctx: StepContext) -> StepOutcome:
     # Empty text releases only what its sender saw. A message of format 1 has no id, and names nothing.
     goes_on = question and any(each.reply_to == question.id or not each.id for each in stored.values())
     # An interrupt with no text stops the task until its sender says how to go on.
-    stops = ctx.input.interrupt and bool(stored) and not messages and ctx.state.next == "model"
+    has_work = ctx.state.next == "model" or bool(ctx.state.attempts and not ctx.state.answer)
+    stops = ctx.input.interrupt and bool(stored) and not messages and has_work
     if not (messages or goes_on or stops):
         return NothingToRead()
 

@@ -73,13 +73,16 @@ def _whole(checkpoint: Checkpoint, pending: Pending) -> str:
 
 def result_at(checkpoint: Checkpoint) -> StepResult:
     state, sandbox = checkpoint.state, checkpoint.sandbox
+    # A task that an interrupt has stopped waits for its message itself, so that every attempt reads it.
+    is_stopped = state.next == "input" and not (state.pending or state.answer)
+    starts_attempts = state.attempts and not is_stopped
     result = StepResult(
         step=checkpoint.step,
         agent=state.agent,
-        next="attempts" if state.attempts else state.next,
+        next="attempts" if starts_attempts else state.next,
         usage=state.usage,
         handoffs=state.handoffs,
-        question=None if state.attempts else held_back(checkpoint),
+        question=None if starts_attempts else held_back(checkpoint),
         warnings=list(state.warnings),
         failure=state.failure,
     )
