@@ -6,7 +6,7 @@ from temporalio import workflow
 from temporalio.common import SearchAttributeKey
 
 from outlast.core import markdown
-from outlast.core.contracts import AGENT_ATTRIBUTE, STATE_ATTRIBUTE, STATUS_MEMO, Status
+from outlast.core.contracts import AGENT_ATTRIBUTE, STATE_ATTRIBUTE, STATUS_MEMO, Review, Status
 
 MAX_APPROVALS_SHOWN = 8
 
@@ -66,7 +66,8 @@ def show(status: Status) -> None:
         cut = " (cut short here; `outlast approvals` shows all)" if approval.truncated else ""
         parts += [
             f"**Approval needed** for {markdown.code(approval.tool)}{cut}:",
-            markdown.block(_visible_json(approval.arguments)),
+            markdown.block(_visible(json.dumps(approval.arguments, ensure_ascii=False))),
+            *(_change(approval.review) if approval.review else []),
             *([markdown.code(approval.notice)] if approval.notice else []),
             f"{send} `decide`, with `true` or `false`:",
             markdown.block(json.dumps({"approval": approval.id, "approved": True})),
@@ -76,8 +77,11 @@ def show(status: Status) -> None:
     workflow.set_current_details("\n\n".join(parts))
 
 
-def _visible_json(value: object) -> str:
-    """With invisible and reordering characters spelt out, so that an approver reads what will run."""
-    return "".join(
-        c if c.isprintable() else json.dumps(c)[1:-1] for c in json.dumps(value, ensure_ascii=False)
-    )
+def _change(review: Review) -> list[str]:
+    paths, diff = "\n".join(map(_visible, review.paths)), "\n".join(map(_visible, review.diff.split("\n")))
+    return ["To review:", markdown.block(paths), markdown.block(diff)]
+
+
+def _visible(line: str) -> str:
+    """With invisible and reordering characters spelt out, so that an approver reads what is there."""
+    return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in line)

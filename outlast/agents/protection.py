@@ -15,17 +15,24 @@ _NOT_THE_PROJECTS = {".git", ".tox", ".venv", "venv", "node_modules", "site-pack
 """A glob reaches into these only if it names them, or `**/tests/**` would forbid installing a package."""
 
 
+class UnreadableChange(Exception):
+    """A diff would hide a file's content. This fails the predicate that wanted it, so a person is asked."""
+
+
 @dataclass(frozen=True)
 class ProposedChange:
     """What a `review` predicate is given: one step's changes to the workspace."""
 
     paths: list[str]
-    """The files and symlinks that were added, changed or removed, from /workspace."""
+    """The files and symlinks that were added, changed or removed, from /workspace.
+
+    Installed packages and caches are left out, unless git would show them.
+    """
     _make_diff: Callable[[], str]
 
     @cached_property
     def diff(self) -> str:
-        """A patch of those that git would show."""
+        """The changes to `paths`. It raises if one that git does not ignore is binary or too large."""
         return self._make_diff()
 
 
@@ -94,6 +101,13 @@ class Protection:
     def _first(self) -> tuple[Tree, Ignored]:
         tree = self._snapshots.tree(self._first_files())
         return tree, Ignored(tree)
+
+
+def is_installed_or_cached(file: str) -> bool:
+    if not _NOT_THE_PROJECTS.isdisjoint(file.split("/")):
+        return True
+    places = [(file, False), *((parent, True) for parent in parents(file))]
+    return any(rule.matches(*place) for place in places for rule in BY_PRODUCT_RULES)
 
 
 def _rules(glob: str) -> list[Rule]:

@@ -235,7 +235,7 @@ class Review(Reported):
     paths: list[str]
     """The changed paths that need the review."""
     diff: str
-    """A patch with those paths first, and then the step's other changes."""
+    """Those paths first, and then the step's other changes. A binary or very large file is only named."""
     wrote_outside: bool = False
     """The step may have written outside the workspace, which a rejection does not undo."""
 

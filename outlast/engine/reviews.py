@@ -1,13 +1,15 @@
 """What a person is shown of a change under review. It is read from the store alone. Blocking."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from outlast.agents.protection import ProposedChange, UnreadableChange, is_installed_or_cached
 from outlast.core.contracts import Approval, Review
 from outlast.core.text import clip
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshot, Snapshots
-from outlast.storage.snapshots.diff import file_at
+from outlast.storage.snapshots.contracts import FileDiff
+from outlast.storage.snapshots.diff import diff_trees, file_at
 from outlast.storage.snapshots.git import in_git
 
 
@@ -34,22 +36,48 @@ def with_whole_review(task_store: TaskStore, approval: Approval, longest: int | 
     return approval.model_copy(update={"review": shown, "truncated": shown != review})
 
 
-def changed_files(snapshots: Snapshots, before: Snapshot, after: Snapshot) -> list[str]:
-    """The files and symlinks that differ, but for those in a `.git`."""
-    trees = snapshots.tree(before), snapshots.tree(after)
-    paths = (path for path in snapshots.changed_paths(before, after) if not in_git(path))
-    return [path for path in paths if any(file_at(tree, path) for tree in trees)]
+def proposed_change(snapshots: Snapshots, before: Snapshot, after: Snapshot) -> ProposedChange:
+    """It has ignored files too, since a later step could stop ignoring them without changing them."""
+    trees, is_ignored = (snapshots.tree(before), snapshots.tree(after)), _ignored_in(snapshots, before, after)
+    paths = [
+        path
+        for path in snapshots.changed_paths(before, after)
+        if any(file_at(tree, path) for tree in trees)
+        and not (in_git(path) or (is_installed_or_cached(path) and is_ignored(path)))
+    ]
+
+    def diff() -> str:
+        ignored = set(filter(is_ignored, paths))
+        files = _read(snapshots, before, after, (set(paths) - ignored).__contains__)
+        if unread := [file.path for file in files if file.truncated]:
+            raise UnreadableChange(f"{unread[0]} is binary, or too large for a diff")
+        files += _read(snapshots, before, after, ignored.__contains__)
+        return "".join(file.patch for file in files)
+
+    return ProposedChange(paths, diff)
 
 
 def diff_of(snapshots: Snapshots, before: Snapshot, after: Snapshot, first: Sequence[str]) -> str:
     """The paths in `first`, also if git ignores them, and then the other changes that git would show."""
-    wanted, ignored = set(first), (snapshots.ignored(before), snapshots.ignored(after))
+    wanted, is_ignored = set(first), _ignored_in(snapshots, before, after)
 
-    def is_left_out(path: str) -> bool:
-        return printable(path) in wanted or in_git(path) or all(ignores(path) for ignores in ignored)
+    def is_other(path: str) -> bool:
+        return not (printable(path) in wanted or in_git(path) or is_ignored(path))
 
-    files = snapshots.diff(before, after, lambda path: printable(path) not in wanted) if wanted else []
-    return "".join(file.patch for file in [*files, *snapshots.diff(before, after, is_left_out)])
+    files = _read(snapshots, before, after, lambda path: printable(path) in wanted)
+    return "".join(file.patch for file in [*files, *_read(snapshots, before, after, is_other)])
+
+
+def _read(
+    snapshots: Snapshots, before: Snapshot, after: Snapshot, only: Callable[[str], bool]
+) -> list[FileDiff]:
+    trees = snapshots.tree(before), snapshots.tree(after)
+    return list(diff_trees(*trees, skip=lambda path: not only(path), for_reading=True))
+
+
+def _ignored_in(snapshots: Snapshots, *both: Snapshot) -> Callable[[str], bool]:
+    rules = [snapshots.ignored(snapshot) for snapshot in both]
+    return lambda path: all(ignores(path) for ignores in rules)
 
 
 def printable(path: str) -> str:

@@ -34,6 +34,8 @@ async def test_approving_keeps_exactly_those_bytes_though_the_machine_is_lost(de
     assert "+999\n" in approval.review.diff and approval.review.diff.endswith("+ran\n")
     assert in_history["truncated"] and len(json.dumps(in_history)) < 2500
     assert await files(deployment, task) == ["free"]
+    details = (await (await deployment.handle(task)).query("__temporal_workflow_metadata")).current_details
+    assert "db/1.sql\ndb/2.sql" in details and "+++ b/db/1.sql\n" in details
     with pytest.raises(OutlastError, match="as it is"):
         await deployment.client.approve(task, approval.id, arguments={"command": "true"})
     worker.kill()
@@ -154,3 +156,26 @@ async def test_a_predicate_sees_the_change_and_a_webhook_the_diff_and_the_outsid
     assert approval["review"]["paths"] == ["a.sql"] and "-SELECT\n+1\n" in approval["review"]["diff"]
     assert "+500\n" in approval["review"]["diff"] and not approval["truncated"]
     assert approval["review"]["wrote_outside"] and "outside" in approval["notice"]
+
+
+async def test_a_predicate_reads_every_file_or_a_person_is_asked(deployment):
+    unasked = ["echo out/ > .gitignore", r"mkdir out __pycache__; printf '\0' | tee out/a.o __pycache__/a"]
+    asked = {
+        r"printf 'DROP caf\xe9\n' > latin.sql": "+DROP caf\ufffd\n",
+        r"printf 'D\0R\0O\0P\0' > utf16.sql": "Binary files /dev/null and b/utf16.sql differ\n",
+        "echo DROP > out/ignored.sql": "+DROP\n",
+    }
+    seen = []
+    deployment.script([*map(shell, [*unasked, *asked]), "Done."])
+    await deployment.serve(Agent("a", review=lambda change: seen.append(change) or "DROP" in change.diff))
+    task, decided = await deployment.client.start("Go."), []
+
+    for ending in asked.values():
+        status = await deployment.until(task, lambda s: s.approvals and s.approvals[0].id not in decided)
+        [approval] = status.approvals
+        assert approval.review.diff.endswith(ending)
+        decided.append(approval.id)
+        await deployment.client.approve(task, approval.id)
+
+    assert (await deployment.client.wait(task)).result == "Done."
+    assert seen[1].paths == ["out/a.o"]

@@ -7,11 +7,9 @@ makes the candidate the workspace, or drops it.
 
 import asyncio
 import logging
-from functools import partial
 
 from outlast.agents import prompts
 from outlast.agents.agent import Agent
-from outlast.agents.protection import ProposedChange
 from outlast.core.contracts import Review
 from outlast.core.errors import Outage
 from outlast.core.text import clip, mask, preview
@@ -101,8 +99,8 @@ async def _paths_to_review(ctx: StepContext, after: Snapshot) -> tuple[str, ...]
 async def _ask_predicate(ctx: StepContext, agent: Agent, before: Snapshot, after: Snapshot) -> list[str]:
     """A predicate that fails has not let the change pass."""
     assert callable(agent.review)
-    paths = await asyncio.to_thread(reviews.changed_files, ctx.snapshots, before, after)
-    change = ProposedChange(paths, partial(reviews.diff_of, ctx.snapshots, before, after, ()))
+    change = await asyncio.to_thread(reviews.proposed_change, ctx.snapshots, before, after)
+    paths = change.paths
     try:
         given = {"change": change, "ctx": ctx.tool_context()}
         return paths if paths and await ctx.effects.call_hook(agent.review, {}, **given) else []

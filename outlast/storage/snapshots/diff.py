@@ -24,6 +24,8 @@ BATCH_BYTES = 32 * 2**20
 _DIFF = "-c core.compression=1 diff-tree --patch --binary --full-index --no-renames before after --"
 _SECTION = re.compile(r"\n(?=diff --git )")
 _NUMBERED = re.compile(r"([ab]/)(\d+)\.(?:text|binary)")
+_STAND_INS = [b"old", b"new"]
+"""The contents that git is given for a patch of which only the headers are kept."""
 
 
 class _Pair(NamedTuple):
@@ -36,10 +38,13 @@ class _Pair(NamedTuple):
     truncated: bool
 
 
-def diff_trees(before: Tree, after: Tree, skip: Callable[[str], bool] | None) -> Iterator[FileDiff]:
+def diff_trees(
+    before: Tree, after: Tree, skip: Callable[[str], bool] | None, for_reading: bool = False
+) -> Iterator[FileDiff]:
+    """A diff `for_reading` cannot be applied: it has text of any encoding, and only names binary files."""
     paths = iter(sorted(path for path in after.stack.differences(before.stack) if not (skip and skip(path))))
     room = MAX_TOTAL_BYTES
-    while batch := _next_batch(before, after, paths, headers_only=room <= 0):
+    while batch := _next_batch(before, after, paths, room <= 0, for_reading):
         for pair, patch in zip(batch, _patches(batch), strict=True):
             truncated = pair.truncated or (room <= 0 and "\nindex " in patch)
             patch = _headers_of(patch, pair.path) if truncated else patch
@@ -59,7 +64,9 @@ def file_at(tree: Tree, path: str) -> Entry | None:
     return entry if entry and entry.kind in ("file", "symlink") else None
 
 
-def _next_batch(before: Tree, after: Tree, paths: Iterator[str], headers_only: bool) -> list[_Pair]:
+def _next_batch(
+    before: Tree, after: Tree, paths: Iterator[str], headers_only: bool, for_reading: bool
+) -> list[_Pair]:
     batch: list[_Pair] = []
     size = 0
     for path in paths:
@@ -72,10 +79,12 @@ def _next_batch(before: Tree, after: Tree, paths: Iterator[str], headers_only: b
         elif not (old or new):
             continue
         elif truncated := headers_only or any(entry.size > MAX_FILE_BYTES for entry in (old, new) if entry):
-            contents = [b"old", b"new"]  # Only the headers of this patch are kept.
+            contents = _STAND_INS
         else:
             contents = [_content(entry, after) if entry else b"" for entry in (old, new)]
-        binary = any(map(_is_binary, contents))
+            if truncated := for_reading and any(b"\0" in content for content in contents):
+                contents = _STAND_INS
+        binary = not for_reading and any(map(_is_binary, contents))
         name = f"{len(batch)}.{'binary' if binary else 'text'}"
         old_file, new_file = (
             GitFile(name, git_mode(entry), content) if entry else None
