@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
     from .wire import Item
 
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+
 
 def restore(
     tree: Tree,
@@ -105,7 +107,6 @@ class _Writer:
             return
         if not self._fresh or path in self._index.entries:
             self._remove(path)
-        location = f"{self._root}/{path}"
         if entry.kind == "gone":
             return
         if entry.kind == "file":
@@ -113,6 +114,7 @@ class _Writer:
             if entry.group:
                 self._link(path, entry)
         else:
+            location = f"{self._root}/{path}"
             if entry.kind == "symlink":
                 os.symlink(entry.target, location)
             else:
@@ -169,7 +171,7 @@ class _Writer:
         self._opened.add(path)
 
     def _write_file(self, path: str, entry: IndexEntry, chunks: Iterable[bytes]) -> None:
-        fd = os.open(f"{self._root}/{path}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        fd = os.open(f"{self._root}/{path}", _NEW_FILE, entry.mode & 0o777)
         try:
             chunks = _digested(entry, chunks)
             for chunk in self._with_secrets(path, chunks) if self._secrets else chunks:
@@ -177,9 +179,12 @@ class _Writer:
                     os.ftruncate(fd, os.lseek(fd, CHUNK_BYTES, os.SEEK_CUR))
                 else:
                     write_all(fd, chunk)
-            os.fchmod(fd, entry.mode)
             os.utime(fd, ns=(entry.mtime_ns, entry.mtime_ns))
-            entry.signature = signature(os.fstat(fd))
+            status = os.fstat(fd)
+            if stat.S_IMODE(status.st_mode) != entry.mode:  # Most modes get past the umask.
+                os.fchmod(fd, entry.mode)
+                status = os.fstat(fd)
+            entry.signature = signature(status)
         finally:
             os.close(fd)
 

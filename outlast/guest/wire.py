@@ -57,7 +57,7 @@ class Refusal(Exception):
 
 
 def frame(message: Message, *data: bytes) -> bytes:
-    head = json.dumps(message, separators=(",", ":")).encode()
+    head = json.dumps(message, separators=(",", ":"), check_circular=False).encode()
     return b"".join((LENGTHS.pack(len(head), sum(map(len, data))), head, *data))
 
 

@@ -21,6 +21,7 @@ Item = tuple[Any, bytes]
 MAX_PATH_BYTES = 4096
 _KINDS = get_args(Kind)
 _FIELD_TYPES = [str, str, int, int, int, str, str]
+_NO_NAMES = frozenset(("", ".", ".."))
 _DIGEST = re.compile("[0-9a-f]{64}")
 
 
@@ -68,26 +69,25 @@ class Bridge:
 
 def encode(tree: str, changes: Iterable[Change], environment: Environment) -> Iterator[Item]:
     files = total = 0
+    max_files, max_bytes = environment.max_files, environment.max_bytes
     for change in changes:
-        size = change.size if change.kind == "file" else 0
-        files, total = files + (change.kind != "gone"), total + size
+        path, kind, mode, mtime_ns, size, target, link_group, content = change
+        size = size if kind == "file" else 0
+        files, total = files + (kind != "gone"), total + size
         try:
-            wire.check_limits(tree, files, total, environment.max_files, environment.max_bytes)
+            wire.check_limits(tree, files, total, max_files, max_bytes)
         except wire.Refusal as refusal:
             raise OutlastError(refusal.kind, str(refusal)) from None
-        if not _is_path(change.path):
-            raise OutlastError("restore_failed", f"{change.path[:200]!r} is not a path in the workspace.")
-        item = [
-            change.path,
-            change.kind,
-            change.mode,
-            change.mtime_ns,
-            size,
-            change.target,
-            change.link_group,
-        ]
+        if not _is_path(path):
+            raise OutlastError("restore_failed", f"{path[:200]!r} is not a path in the workspace.")
+        item = [path, kind, mode, mtime_ns, size, target, link_group]
         if size <= CHUNK_BYTES:
-            yield item, b"".join(_content(change)) if change.kind == "file" else b""
+            if (
+                type(content) is tuple and len(content) == 1 and len(content[0]) == size
+            ):  # As it usually comes.
+                yield item, content[0]
+            else:
+                yield item, b"".join(_content(change)) if kind == "file" else b""
             continue
         yield item, b""
         for chunk in wire.in_chunks(_content(change)):
@@ -167,11 +167,13 @@ def _is_change(item: object) -> bool:
 
 
 def _is_path(path: str) -> bool:
-    return _is_name(path) and {"", ".", ".."}.isdisjoint(path.split("/"))
+    return _is_name(path) and _NO_NAMES.isdisjoint(path.split("/"))
 
 
 def _is_name(text: str) -> bool:
     """Whether this is the one spelling of some bytes that a file system would take."""
+    if text.isascii():
+        return 0 < len(text) <= MAX_PATH_BYTES and "\0" not in text
     try:
         raw = text.encode(errors="surrogateescape")
     except UnicodeEncodeError:

@@ -63,10 +63,14 @@ async def serving(
         await plugin.is_serving.wait()
         # Or each full collection would stall every task while it visits all that the SDKs have loaded.
         gc.freeze()
+        # A large snapshot is many small objects with no cycles, which frequent collections would visit in vain.
+        thresholds = gc.get_threshold()
+        gc.set_threshold(50_000)
         try:
             yield
         finally:
             gc.unfreeze()
+            gc.set_threshold(*thresholds)
             await asyncio.gather(*(each.shutdown() for each in (worker, *plugin.side_workers)))
 
 

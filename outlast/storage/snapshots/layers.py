@@ -124,8 +124,12 @@ class LayerStack:
             if mine.key != others.key:
                 break
             shared += 1
-        mentioned = set().union(*(layer.index for layer in (*self.layers[shared:], *other.layers[shared:])))
-        return [path for path in mentioned if self.get(path) != other.get(path)]
+        ours, theirs = _joined(self.layers[shared:]), _joined(other.layers[shared:])
+        # Most paths of two large, separate stacks are equal, so they are ruled out with one look-up each.
+        unlike = [path for path, entry in ours.items() if entry is None or theirs.get(path) != entry]
+        return [
+            path for path in chain(unlike, theirs.keys() - ours.keys()) if self.get(path) != other.get(path)
+        ]
 
     def sample(self, count: int) -> list[str]:
         mentioned = chain.from_iterable(layer.index for layer in self.layers)
@@ -141,9 +145,7 @@ class LayerStack:
 
     def flatten(self) -> dict[str, Entry]:
         """Every path, in an order that puts a directory before what is in it."""
-        merged: Index = {}
-        for layer in self.layers:
-            merged.update(layer.index)
+        merged = _joined(self.layers)
         return {path: entry for path in sorted(merged) if (entry := merged[path])}
 
     def merge(self, index: Index) -> tuple["LayerStack", Index]:
@@ -164,6 +166,13 @@ class LayerStack:
                 index = layers.pop().index | index
         rest = LayerStack(layers)
         return rest, {path: entry for path, entry in index.items() if entry or rest.get(path)}
+
+
+def _joined(layers: Sequence[Layer]) -> Index:
+    joined: Index = {}
+    for layer in layers:
+        joined.update(layer.index)
+    return joined
 
 
 def _tier(index: Mapping[str, object]) -> int:

@@ -20,6 +20,7 @@ from outlast.storage.stores.base import Store
 SHARED = "content/"
 CACHE_BYTES = 64 * 2**20
 READ_AHEAD = 8
+AT_ONCE_BYTES = 32 * 2**20
 
 T = TypeVar("T")
 
@@ -38,13 +39,15 @@ def corrupt(store: Store, key: str, state: str) -> OutlastError:
 
 def unpack(store: Store, key: str, stored: bytes) -> bytes:
     """What the stored bytes stand for, if that is what the key promises."""
-    # As a stream, because a damaged header could ask for any amount of memory.
-    stream = zstandard.ZstdDecompressor().decompressobj(write_size=2**20)
+    decompressor = zstandard.ZstdDecompressor()
     try:
-        data = stream.decompress(stored)
+        if 0 <= zstandard.frame_content_size(stored) <= AT_ONCE_BYTES:
+            data = decompressor.decompress(stored)
+        else:  # As a stream, because a damaged header could ask for any amount of memory.
+            data = decompressor.decompressobj(write_size=2**20).decompress(stored)
     except zstandard.ZstdError:
         raise corrupt(store, key, "is damaged") from None
-    if not stream.eof or digest(data) != key.rpartition("/")[2]:
+    if digest(data) != key.rpartition("/")[2]:
         raise corrupt(store, key, "does not match its hash")
     return data
 

@@ -279,13 +279,17 @@ class Snapshots:
             checked.update(batch)
 
     def _stream(self, entries: Mapping[str, Entry]) -> Iterator[Change]:
-        # In the order of the store, so that each pack is fetched once.
-        order = sorted(
-            entries.items(), key=lambda item: (item[1].kind == "file", item[1].pieces[:1], item[0])
-        )
-        contents = self._objects.stream(piece for _, entry in order for piece in entry.pieces)
-        for path, entry in order:
-            content = islice(contents, len(entry.pieces))
+        """The entries must be sorted."""
+        files = []
+        for path, entry in entries.items():
+            if entry.kind == "file":
+                files.append((entry.pieces, path, entry))
+            else:
+                yield Change(path, *entry[:-1])
+        files.sort()  # In the order of the store, so that each pack is fetched once.
+        contents = self._objects.stream(piece for pieces, _, _ in files for piece in pieces)
+        for pieces, path, entry in files:
+            content = (next(contents),) if len(pieces) == 1 else islice(contents, len(pieces))
             yield Change(path, *entry[:-1], content)
             for _ in content:  # Whatever the reader skipped.
                 pass
