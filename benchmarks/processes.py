@@ -1,6 +1,8 @@
 """The processes that a benchmark starts, and what they use."""
 
 import asyncio
+import ctypes
+import os
 import subprocess
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -10,6 +12,7 @@ from typing import TypeVar
 import psutil
 
 from benchmarks.results import ROOT
+from outlast.guest.linux import PR_SET_CHILD_SUBREAPER
 
 T = TypeVar("T")
 
@@ -63,6 +66,12 @@ class Process:
         return sum(self.running.cpu_times()[:2])
 
     @property
+    def childrens_cpu_s(self) -> float:
+        """Of those that have ended."""
+        assert self.running
+        return sum(self.running.cpu_times()[2:4])
+
+    @property
     def memory(self) -> int:
         assert self.running
         return self.running.memory_info().rss
@@ -84,3 +93,23 @@ async def sampling(read: Callable[[], T], every_s: float) -> AsyncIterator[list[
         yield samples
     finally:
         sampler.cancel()
+
+
+@asynccontextmanager
+async def detached_cpu_s() -> AsyncIterator[list[float]]:
+    """The CPU time of each process that detaches from its parent in the block, as a sandbox does."""
+    prctl, ours, times = ctypes.CDLL(None).prctl, set(psutil.Process().children()), list[float]()
+
+    def all_have_ended() -> bool:
+        detached = set(psutil.Process().children()) - ours
+        for process in detached:
+            pid, _, usage = os.wait4(process.pid, os.WNOHANG)
+            times.extend([usage.ru_utime + usage.ru_stime] if pid else [])
+        return not detached
+
+    prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    try:
+        yield times
+        await until(all_have_ended)
+    finally:
+        prctl(PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)

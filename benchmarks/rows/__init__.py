@@ -15,6 +15,7 @@ ROWS = (
     "subagents",
     "warm",
     "fan_out",
+    "prepare",
     "proxy",
     "crowd",
     "waiting",

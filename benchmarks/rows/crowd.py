@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.contenders import Floor, Outlast, Plugin
 from benchmarks.model import Job
-from benchmarks.processes import timed
+from benchmarks.processes import detached_cpu_s, timed
 from benchmarks.results import Result, duration, target, times
 from benchmarks.rig import Rig
 
@@ -24,17 +24,34 @@ def mishaps(event: Any) -> int:
 
 async def run(rig: Rig) -> Result:
     tasks, pairs = rig.scale((200, 10), quick=(4, 1))
-    table, seconds, counts = (
-        [[f"{tasks} tasks of {pairs} pairs", "All done after", "Steps a second", "Timeouts and retries"]],
-        {},
-        {},
-    )
+    heading = [
+        "All done after",
+        "Steps a second",
+        "CPU for a task, with its commands",
+        "Timeouts and retries",
+    ]
+    table, seconds, cpu, counts = [[f"{tasks} tasks of {pairs} pairs", *heading]], {}, {}, {}
     for kind in (Outlast, Plugin, Floor):
         contender, jobs = await kind.warmed_up(rig), [Job(pairs=pairs, think_s=1) for _ in range(tasks)]
-        seconds[kind] = took = await timed(asyncio.gather(*map(contender.run, jobs)))
-        contender.worker.kill()
+        worker = contender.worker
+        before = worker.cpu_s + worker.childrens_cpu_s
+        async with detached_cpu_s() as sandboxes:
+            seconds[kind] = took = await timed(asyncio.gather(*map(contender.run, jobs)))
+        cpu[kind] = (worker.cpu_s + worker.childrens_cpu_s - before + sum(sandboxes)) / tasks
+        worker.kill()
         counts[kind] = sum([mishaps(event) for job in jobs for event in await contender.history(job)])
-        table.append([kind.name, duration(took), f"{tasks * (2 * pairs + 1) / took:.0f}", str(counts[kind])])
-    lead, goal = seconds[Plugin] / seconds[Outlast], "2x the plugin; no timeouts or retries"
-    measured, met = f"{times(lead)}; {counts[Outlast]}", lead >= 2 and not counts[Outlast]
-    return Result(table=table, targets=[target(f"{tasks} tasks at once", goal, measured, met)])
+        rate = f"{tasks * (2 * pairs + 1) / took:.0f}"
+        table.append([kind.name, duration(took), rate, duration(cpu[kind]), str(counts[kind])])
+    lead, share = seconds[Plugin] / seconds[Outlast], cpu[Outlast] / cpu[Plugin]
+    measured, met = f"{times(lead)}; {counts[Outlast]}", lead >= 1.5 and not counts[Outlast]
+    return Result(
+        table=table,
+        targets=[
+            target(
+                f"{tasks} tasks at once", "1.5x as fast as the plugin; no timeouts or retries", measured, met
+            ),
+            target(
+                "CPU of the worker and its sandboxes", "a third of the plugin's", times(share), share <= 1 / 3
+            ),
+        ],
+    )

@@ -48,7 +48,8 @@ async def run(rig: Rig) -> Result:
     for _ in range(rounds):
         store = rig.new_store()
         async with workbench(rig, store) as bench:
-            gc.freeze()  # As a worker does.
+            gc.freeze()  # A worker does these two.
+            gc.set_threshold(50_000)
             await bench.load(Snapshot())
             await shell(
                 f"cp -a {tree}/. .; chown -R --reference=../tmp .; chmod 700 .; sync", bench.workspace

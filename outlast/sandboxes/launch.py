@@ -14,12 +14,18 @@ from outlast.sandboxes.provider import WORKSPACE
 STATE_DIR = "/tmp/.outlast"
 _ARGUMENT_BYTES = 100_000  # Linux refuses an argument of over 128 KiB.
 
-# Imports `guest.*` from the bundle in the arguments before `--`, compiling a module only when it is needed.
+# Imports `guest.*` from a bundle, compiling a module only when it is needed. The arguments before `--` hold
+# the bundle, or name its file.
 _BOOTSTRAP = """\
-import binascii, marshal, sys, zlib
-from importlib.machinery import ModuleSpec
+import marshal, sys
+ModuleSpec = type(sys.__spec__)
 end = sys.argv.index("--")
-modules = marshal.loads(zlib.decompress(binascii.a2b_base64("".join(sys.argv[1:end]))))
+if sys.argv[1] == "--file":
+    with open(sys.argv[2], "rb") as file:
+        modules = marshal.loads(file.read())
+else:
+    import binascii, zlib
+    modules = marshal.loads(zlib.decompress(binascii.a2b_base64("".join(sys.argv[1:end]))))
 class Bundle:
     def find_spec(self, name, *_):
         return ModuleSpec(name, self, is_package=name == "guest") if name in modules else None
@@ -41,35 +47,43 @@ def serve_command(
     listen_fd: int | None = None,
     abandoned_after_s: float | None = None,
     inventory_fd: int | None = None,
-    compiled: bool = False,
+    bundle_file: str = "",
 ) -> list[str]:
     """Run the guest in the foreground, on an inherited listening socket or else on one in `state_dir`.
 
     With `abandoned_after_s`, it exits once no worker has been connected for that long.
     `inventory_fd` is an inherited file, opened to read and to append, that describes a kept workspace.
-    `compiled` spares a third of the start, and needs `python` to be of the worker's own minor version.
+    `bundle_file` is where the sandbox has a read-only copy of `bundle()`, which makes the start quicker.
     """
     options = (
         "" if option is None else str(option) for option in (listen_fd, abandoned_after_s, inventory_fd)
     )
-    return _command(python, _bundle(compiled), "serve", workspace, state_dir, *options)
+    return _command(
+        python, ("--file", bundle_file) if bundle_file else _pieces(), "serve", workspace, state_dir, *options
+    )
 
 
 def relay_command(
     python: str = "python3", *, workspace: str = WORKSPACE, state_dir: str = STATE_DIR
 ) -> list[str]:
     """Join stdin and stdout to the guest, starting it if there is none, until stdin closes."""
-    return _command(python, _bundle(False), "relay", workspace, state_dir)
+    return _command(python, _pieces(), "relay", workspace, state_dir)
 
 
-def _command(python: str, bundle: str, *arguments: str) -> list[str]:
-    pieces = [bundle[start : start + _ARGUMENT_BYTES] for start in range(0, len(bundle), _ARGUMENT_BYTES)]
+def _command(python: str, source: tuple[str, ...], *arguments: str) -> list[str]:
     # Isolated, so that no file in the workspace and no variable can stand in for the standard library.
-    return [python, "-I", "-S", "-X", "utf8", "-c", _BOOTSTRAP, *pieces, "--", *arguments]
+    return [python, "-I", "-S", "-X", "utf8", "-c", _BOOTSTRAP, *source, "--", *arguments]
 
 
 @cache
-def _bundle(compiled: bool) -> str:
+def _pieces() -> tuple[str, ...]:
+    text = base64.b64encode(zlib.compress(bundle(compiled=False), 9)).decode()
+    return tuple(text[start : start + _ARGUMENT_BYTES] for start in range(0, len(text), _ARGUMENT_BYTES))
+
+
+@cache
+def bundle(*, compiled: bool) -> bytes:
+    """The guest's modules. Compiled ones need a Python of the worker's own minor version."""
     modules = {}
     for file in sorted(files("outlast.guest").iterdir(), key=lambda file: file.name):
         if file.name.endswith(".py"):
@@ -77,7 +91,7 @@ def _bundle(compiled: bool) -> str:
             source = file.read_text(encoding="utf-8")
             modules[module] = compile(source, module, "exec", optimize=2) if compiled else _bare(source)
     # Every Python that the guest runs on reads version 4 of the format.
-    return base64.b64encode(zlib.compress(marshal.dumps(modules, 4), 9)).decode()
+    return marshal.dumps(modules, 4)
 
 
 def _bare(source: str) -> str:

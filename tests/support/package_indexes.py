@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -72,6 +73,46 @@ def publish_npm_package(server, name, files):
     release = manifest | {"dist": {"tarball": f"{server.url}/{name}-1.0.0.tgz", "integrity": integrity}}
     document = {"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": release}}
     (server.root / name).write_text(json.dumps(document))
+
+
+def npm_project(target, server, *packages):
+    """A project that depends on real packages, with a lock file whose archives are on the server."""
+    name = hashlib.sha256(repr(packages).encode()).hexdigest()[:12]
+    cache = user_cache_path("outlast") / "tests" / f"npm-{name}"
+    cache.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{cache}.lock"), tempfile.TemporaryDirectory(dir=cache.parent) as scratch:
+        if not cache.exists():
+            (project := Path(scratch, "project")).mkdir()
+            (project / "package.json").write_text("{}")
+            npm = [
+                "npm",
+                "--silent",
+                "--ignore-scripts",
+                "--no-audit",
+                "--no-update-notifier",
+                "--prefer-offline",
+            ]
+            subprocess.run([*npm, "install", "--package-lock-only", *packages], cwd=project, check=True)
+            lock = json.loads((project / "package-lock.json").read_text())
+            wanted = {_npm_release(path, found) for path, found in lock["packages"].items() if path}
+            subprocess.run(
+                [*npm, "pack", *sorted(wanted)], cwd=project, check=True, stdout=subprocess.DEVNULL
+            )
+            project.rename(cache)
+    lock = json.loads((cache / "package-lock.json").read_text())
+    for path, found in lock["packages"].items():
+        if path:
+            archive = re.sub("[@/]", "-", _npm_release(path, found).removeprefix("@")) + ".tgz"
+            shutil.copy(cache / archive, server.root)
+            found["resolved"] = f"{server.url}/{archive}"
+    target.mkdir()
+    shutil.copy(cache / "package.json", target)
+    (target / "package-lock.json").write_text(json.dumps(lock))
+    (target / ".npmrc").write_text("audit=false\nfund=false\nupdate-notifier=false\nfetch-retries=0\n")
+
+
+def _npm_release(path, found):
+    return f"{found.get('name') or path.rpartition('node_modules/')[2]}@{found['version']}"
 
 
 def tar_of(files):

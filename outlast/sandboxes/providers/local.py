@@ -48,7 +48,6 @@ from outlast.sandboxes.sockets import connect_in, listen_in
 
 _SOCKET = "guest.sock"
 _NEEDED = [_SOCKET, *bubblewrap.WRITABLE]
-_OWN_PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 _RUNTIMES = ("python3", "node", "ruby", "java", "go", "php")
 _NOBODY = 65534
 _ABANDONED_AFTER_S = 3600
@@ -211,7 +210,7 @@ def _plan_jail(
         listen_fd=listen_fd,
         inventory_fd=inventory_fd,
         abandoned_after_s=abandoned_after_s,
-        compiled=Path(view.python).resolve().name == _OWN_PYTHON,
+        bundle_file=bubblewrap.GUEST_BUNDLE,
     )
     return {
         "bwrap": str(bwrap),

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from outlast.sandboxes.launch import bundle
 from outlast.sandboxes.network.protocol import RESOLVER_ADDRESS
 from outlast.sandboxes.provider import SHOWN_PROGRAMS, WORKSPACE, SandboxSpec
 from outlast.sandboxes.providers.host import buckets
@@ -19,11 +20,13 @@ from outlast.sandboxes.providers.host.toolchains import (
 )
 
 GUEST_STATE = "/run/outlast"
+GUEST_BUNDLE = "/opt/outlast/guest"
 RESOLVER = "10.0.2.3"
 """Where slirp4netns answers for DNS."""
 _HOME = "/home/agent"
 _USER_ID = 1000
 _PROGRAMS = "/opt/outlast/bin"
+_OWN_PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 _SYSTEM_PYTHONS = ("/usr/local/bin/python3", "/usr/bin/python3")
 
 WRITABLE = {"workspace": WORKSPACE, "state": GUEST_STATE, "home": _HOME, "tmp": "/tmp", "var-tmp": "/var/tmp"}
@@ -73,6 +76,10 @@ def lay_out(directory: Path, spec: SandboxSpec, private: Sequence[Path], owner: 
 
     for program in spec.programs:
         view.bind(program, f"{SHOWN_PROGRAMS}/{program.name}")
+    (directory / "guest").write_bytes(bundle(compiled=Path(view.python).resolve().name == _OWN_PYTHON))
+    (directory / "guest").chmod(0o644)
+    view.bind(directory / "guest", GUEST_BUNDLE)
+
     toolchains = find_toolchains()
     path = _show_toolchains(view, toolchains)
     if not system_python and Path(view.python).parent not in toolchains.path:
