@@ -50,7 +50,7 @@ class SandboxActivities(Activities):
             session, _ = await self.session_for(step)
             with self.joined(session):
                 await session.drop_work()
-                checkpoint = (await session.load(step.after)).checkpoint
-                agent = self.runtime.app.agents.get(checkpoint.state.sandbox_agent)
-                await session.sandbox.remove(checkpoint, agent, self.effects, for_good=False)
+                head = await session.load(step.after)
+                agent = self.runtime.app.agents.get(head.checkpoint.state.sandbox_agent)
+                await session.sandbox.release(head, agent, self.effects)
             await self.runtime.close_session(step.task)

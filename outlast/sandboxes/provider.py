@@ -150,6 +150,11 @@ class Provider(NamedProvider, ABC):
         """For a provider that `has_proxy`."""
         raise NotImplementedError
 
+    @property
+    def keeps_trees(self) -> bool:
+        """Whether it keeps removed sandboxes' workspaces for later ones."""
+        return False
+
     def kept_tree(self, name: str) -> KeptTree | None:
         """The tree that the sandbox was made with. The answer must not come from inside the sandbox."""
         return None

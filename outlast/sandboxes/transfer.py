@@ -82,12 +82,11 @@ def encode(tree: str, changes: Iterable[Change], environment: Environment) -> It
             raise OutlastError("restore_failed", f"{path[:200]!r} is not a path in the workspace.")
         item = [path, kind, mode, mtime_ns, size, target, link_group]
         if size <= CHUNK_BYTES:
-            if (
-                type(content) is tuple and len(content) == 1 and len(content[0]) == size
-            ):  # As it usually comes.
-                yield item, content[0]
-            else:
-                yield item, b"".join(_content(change)) if kind == "file" else b""
+            match content:
+                case (bytes() as whole,) if len(whole) == size:  # As it usually comes.
+                    yield item, whole
+                case _:
+                    yield item, b"".join(_content(change)) if kind == "file" else b""
             continue
         yield item, b""
         for chunk in wire.in_chunks(_content(change)):

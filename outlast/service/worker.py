@@ -17,7 +17,7 @@ from outlast.core.errors import Error
 from outlast.core.settings import Settings
 from outlast.models.client import Models
 from outlast.models.config import Model
-from outlast.sandboxes.launch import serve_command
+from outlast.sandboxes.launch import bundle
 from outlast.service.plugin import CAPACITY, OutlastPlugin
 from outlast.temporal import rpc
 
@@ -29,7 +29,7 @@ def preload() -> None:
     """Loads now what a worker with the default model and sandbox would load as it starts. Blocking."""
     with suppress(Error):  # The app may have models of its own. If not, the worker reports the error.
         Models(Settings.load()).warm([Model()])
-    serve_command(compiled=True)  # This compiles the guest, once for the process.
+    bundle(compiled=True)  # This compiles the guest, once for the process.
     import_module("outlast.sandboxes.network.authority")
 
 
@@ -63,7 +63,7 @@ async def serving(
         await plugin.is_serving.wait()
         # Or each full collection would stall every task while it visits all that the SDKs have loaded.
         gc.freeze()
-        # A large snapshot is many small objects with no cycles, which frequent collections would visit in vain.
+        # A large snapshot is many small objects, which frequent collections would visit in vain.
         thresholds = gc.get_threshold()
         gc.set_threshold(50_000)
         try:

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from outlast import Agent
+from outlast import Agent, Sandbox, tool
 from outlast.engine.sandboxes import kept_trees
 from outlast.sandboxes import guest_client
 from outlast.sandboxes.providers.host import kept_trees as host
@@ -129,6 +129,23 @@ async def test_a_follow_up_and_a_fork_get_only_the_difference(deployment, projec
     deployment.commands.append("cat p/b/0 p/a/0 | uniq; ls p/new 2>/dev/null || true")
     assert (await client.wait(await client.fork(first.id, 0))).result == "b 0\na 0\n"
     assert sorted(sent) == ["p/a/0", "p/b/0", "p/b/1", "p/b/2", "p/hard", "p/linked"]
+
+
+async def test_what_a_task_installed_is_fetched_while_it_waits(deployment, sent, tmp_path):
+    deployment.configure(release_after_s=0)
+    install = call("shell", command="for n in $(seq 30); do echo $n > $n; done; echo home > ~/file")
+    show = call("shell", command="cat 30 ~/file /tmp/set-up")
+    deployment.script([install, call("deploy"), show, lambda request: request.last_result])
+    deploy = tool(lambda: "ok", name="deploy", needs_approval=True)
+    await deployment.serve(Agent("coder", tools=[deploy], sandbox=Sandbox(setup=["echo up > /tmp/set-up"])))
+    task = await deployment.client.start("Work.")
+    status = await deployment.until(
+        task, lambda status: status.sandbox and status.sandbox.state == "released"
+    )
+    assert len(sent) == 30 and not deployment.sandboxes()
+    await deployment.client.approve(task, status.approvals[0].id)
+    assert (await deployment.client.wait(task)).result.endswith("30\nhome\nup\n")
+    assert len(sent) == 30
 
 
 @pytest.mark.parametrize("damage", ["edited", "removed", "added", "restarted", "collected"])

@@ -38,6 +38,14 @@ class Restore:
         self._family = digest(repr([snapshots.store.url, sorted(agent.plain_secrets)]), 16)
         self.is_large = _paths(workspace) >= MIN_PATHS or workspace.bytes >= MIN_BYTES
 
+    def is_far_from(self, other: Snapshot) -> bool:
+        """Whether it takes long to turn that snapshot into the workspace."""
+        if not self.is_large:
+            return False
+        tree = self._snapshots.tree(self._workspace)
+        entries = [*filter(None, map(tree.get, self._snapshots.differences(self._workspace, other)))]
+        return len(entries) >= MIN_PATHS or sum(entry.size for entry in entries) >= MIN_BYTES
+
     def label(self) -> str:
         sample = {path: self._hash(path) for path in self._snapshots.sample(self._workspace, SAMPLED_PATHS)}
         return json.dumps(asdict(_Label(self._family, self._workspace.model_dump_json(), sample)))

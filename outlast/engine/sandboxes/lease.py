@@ -31,6 +31,8 @@ class SandboxHandle:
     guest_id: str | None = None
     restored: str | None = None
     """The workspace token that this worker last loaded into the guest."""
+    restored_files: Snapshot | None = None
+    """The workspace that this worker gave the guest first, if the provider may keep it."""
     interrupted: bool = False
     """An operation was started, and may still be running."""
     warnings: tuple[str, ...] = ()

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 
@@ -128,6 +129,28 @@ class TaskSandbox:
         for provider, name in unused:
             warnings += await effects.perform(manager.try_to_remove, provider, name)
         return warnings
+
+    async def release(self, head: LoadedCheckpoint, agent: Agent | None, effects: Effects) -> None:
+        """Give the sandbox up for a wait, after which the task is likely to need these files again."""
+        restored = self.handle.restored_files if self.handle else None
+        await self.remove(head.checkpoint, agent, effects, for_good=False)
+        if not (agent and restored and (last := head.checkpoint.sandbox)):
+            return
+        restore = Restore(self.manager.snapshots, head.checkpoint.workspace, agent)
+        if not await asyncio.to_thread(restore.is_far_from, restored):
+            return
+        # The kept tree lacks all that commands wrote, such as an install. A sandbox that runs nothing fetches
+        # that now, while nobody waits for it. Its variable gives it a name that no step of the task will use.
+        config = agent.sandbox_config.model_copy(update={"setup": (), "env": {"OUTLAST_RUNS_NOTHING": "1"}})
+        detached = last.retired(name="", guest_id="", home_key=None)
+        only_workspace, idle = head.checkpoint.but(sandbox=detached), TaskSandbox(self.manager, self._task)
+        try:
+            with suppress(Error):
+                await idle.restore(
+                    replace(head, checkpoint=only_workspace), replace(agent, sandbox=config), effects
+                )
+        finally:
+            await idle.destroy()
 
     async def destroy(self) -> None:
         """Remove the sandbox that this worker knows of. That works while the store is away."""
@@ -293,8 +316,10 @@ class TaskSandbox:
         tag = await self.manager.placeholder_tag() if agent.plain_secrets else ""
         overlays = overlays_at(parent, agent, in_new_sandbox=True)
         restore, label, from_kept = Restore(snapshots, workspace, agent), "", None
-        if restore.is_large and not (over or mounts):
-            kept = self.manager.providers.get(handle.provider).kept_tree(handle.name)
+        provider = self.manager.providers.get(handle.provider)
+        may_be_kept = provider.keeps_trees and not (over or mounts)
+        if may_be_kept and restore.is_large:
+            kept = provider.kept_tree(handle.name)
             label = await asyncio.to_thread(restore.label)
             from_kept = await asyncio.to_thread(restore.from_kept, kept) if kept else None
         await handle.guest.load(
@@ -310,6 +335,8 @@ class TaskSandbox:
             label=label,
             from_kept=from_kept,
         )
+        if not over:
+            handle.restored_files = workspace if may_be_kept else None
         fault_point("sandbox.restored", parent.step + 1)
 
     async def _connect(self, provider: str, name: str, started_at: datetime) -> SandboxHandle:

@@ -95,6 +95,10 @@ class LocalProvider(Provider):
     def proxy(self, name: str) -> Proxy:
         return Proxy(self._directory(name).path)
 
+    @property
+    def keeps_trees(self) -> bool:
+        return self.settings.max_kept_bytes > 0
+
     def kept_tree(self, name: str) -> KeptTree | None:
         return described(self._directory(name).path)
 
