@@ -28,7 +28,7 @@ class Api(ABC):
         """The first thing in the request that the model's server would run or fetch by itself."""
         fields = [name for name in self.server_fields if request.fields.get(name)]
         tools = [kind for kind in self._hosted_tools(request) if not (web_search and "web_search" in kind)]
-        remote = ["a file by its address"] if any(map(_is_remote, _parts(request.conversation))) else []
+        remote = ["fetching content"] if any(map(_is_remote, _parts(request.conversation))) else []
         return next(iter([*fields, *tools, *remote]), None)
 
     def stream(self, body: Json) -> str:
@@ -115,7 +115,8 @@ class Responses(Api):
         tools = [tool for each in (request.fields, *request.conversation) for tool in each.get("tools") or ()]
         for tool in tools:
             tools += tool.get("tools") or ()
-            if tool["type"] not in ("function", "custom", "namespace") and tool.get("execution") != "client":
+            is_local_search = (tool["type"], tool.get("execution")) == ("tool_search", "client")
+            if tool["type"] not in ("function", "custom", "namespace") and not is_local_search:
                 yield str(tool["type"])
 
     def _events(self, body: Json) -> Iterator[Json]:
@@ -221,7 +222,11 @@ def _parts(items: Iterable[Json]) -> Iterator[Json]:
 
 def _is_remote(part: Json) -> bool:
     is_linked_image = not str(part.get("image_url") or "data:").startswith("data:")
-    return is_linked_image or part.get("type") == "url" or bool(part.get("file_url") or part.get("file_id"))
+    return (
+        is_linked_image
+        or part.get("type") in ("url", "item_reference")
+        or bool(part.get("file_url") or part.get("file_id"))
+    )
 
 
 def _after(notice: str, content: str | list[Json], text_type: str) -> str | list[Json]:

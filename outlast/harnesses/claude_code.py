@@ -23,6 +23,8 @@ _VARIABLES = {
     "API_TIMEOUT_MS": _LONGEST_WAIT_MS,
     "CLAUDE_STREAM_FIRST_BYTE_TIMEOUT_MS": _LONGEST_WAIT_MS,
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    # A resumed process starts in the workspace, so a `cd` that lasted would make a lost sandbox matter.
+    "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",
     "DISABLE_AUTOUPDATER": "1",
     "ENABLE_TOOL_SEARCH": "false",
     "IS_SANDBOX": "1",  # Some providers run commands as root, which Claude Code refuses otherwise.
@@ -56,7 +58,7 @@ class ClaudeCode(Harness):
             ),
             "settings": json.dumps({"skipWebFetchPreflight": True}),
             "disallowed-tools": ",".join(_LEFT_OUT if launch.web_search else (*_LEFT_OUT, "WebSearch")),
-            "append-system-prompt": launch.instructions,
+            "append-system-prompt": f"{launch.instructions}\n\nA `cd` lasts only for its own command.",
             "model": launch.model,
             "resume": launch.session,
         }

@@ -102,6 +102,17 @@ async def test_a_fork_from_the_middle_has_that_steps_files_and_conversation(depl
     assert model.request_count == 6
 
 
+async def test_a_fork_with_another_model_sends_its_first_request_to_that_model(deployment, harness):
+    model = deployment.script([shell("echo one >> log"), "Done."])
+    await deployment.serve(Agent("coder", harness=harness()))
+    origin, client = await run(deployment), deployment.client
+    step = next(entry.step for entry in await client.log(origin.id) if entry.kind == "model") - 1
+    other = {"codex": "gpt-5.2", "claude": "claude-sonnet-4-5"}[harness.name]
+    await completed(deployment, await client.fork(origin.id, step, model=other))
+
+    assert [(request.model, request.turn) for request in model.requests[2:]] == [(other, 0), (other, 1)]
+
+
 async def test_a_lost_session_and_a_killed_program_are_told_and_the_task_goes_on(deployment, harness):
     model = deployment.script(
         [

@@ -1,5 +1,6 @@
 """What any agent can do, done by the real programs, in sandboxes that have no network."""
 
+import asyncio
 import base64
 import json
 import shlex
@@ -10,6 +11,7 @@ from outlast import Agent, Codex, File, Limits, Manifest, Media, ask_user, tool
 from outlast.agents import prompts
 from outlast.testing import call, error, say
 from tests.harnesses.support import completed, made_in_var_tmp, run, shell, told
+from tests.support import docker
 
 pytestmark = pytest.mark.acceptance
 
@@ -46,6 +48,15 @@ async def test_a_task_runs_commands_and_answers(deployment, harness):
     ] * 3
     sent = await deployment.client.model_request(status.id)
     assert sent == last.body
+
+
+async def test_the_workers_program_runs_on_docker(deployment, harness):
+    deployment.configure(sandbox="docker", docker_image=await asyncio.to_thread(docker.image))
+    deployment.script([shell("echo one > a.txt"), "Done."])
+    await deployment.serve(Agent("coder", harness=harness()))
+    status = await run(deployment)
+
+    assert await deployment.text(status.id, "a.txt") == "one\n"
 
 
 async def test_codex_with_a_model_that_calls_tools_directly(deployment, programs):

@@ -132,6 +132,8 @@ class HarnessState(Record):
     """It has to be given a prompt; it waits on the stored request; or the reply to that is stored too."""
     session: str | None = None
     version: str | None = None
+    model: str | None = None
+    """The agent's, when the program was last started."""
     seen: int = 0
     """How many of the context's messages its session has."""
     starts: int = 0

@@ -23,11 +23,19 @@ class _Refused(Exception):
 async def forward(ctx: StepContext, harness: Harness) -> Checkpoint:
     program, relayed = transitions.harness_state(harness, ctx.state), ctx.head.relayed
     request = relayed.aside or relayed.request
-    if request is None or program.phase != "asking" or program.seen < len(ctx.head.context):
-        return ctx.checkpoint("sandbox", f"{harness.title} has to be started", ctx.state)
+    model, is_behind = (
+        ctx.agent.model_config,
+        program.phase != "asking" or program.seen < len(ctx.head.context),
+    )
+    # A fork or a new app may have given the agent another model than the one that the request names.
+    if request is None or is_behind or (program.model != model.name and not relayed.aside):
+        state = ctx.state.but(harness=program.but(phase="idle"))
+        return ctx.checkpoint("sandbox", f"{harness.title} has to be started", state)
     name, purpose = request.fields.get("model"), harness.purpose(request)
-    model = ctx.agent.model_config.model_copy(update={"name": name if isinstance(name, str) else None})
-    check_limits(ctx, model)
+    # A command may ask any model, and the agent's own prices hold only for its own.
+    prices = model.prices if purpose != "other" or name == model.name else None
+    model = model.model_copy(update={"name": name if isinstance(name, str) else None, "prices": prices})
+    check_limits(ctx, ctx.agent.model_config if purpose == "other" else model)
 
     state = ctx.state.but(
         usage=ctx.state.usage + Usage(turns=1),
@@ -65,6 +73,8 @@ async def _ask(
     api, events = APIS[harness.api], list[wire.Json]()
     if not (request.conversation and model.name):
         raise _Refused("Outlast cannot read this request.")
+    if ctx.state.limits.cost and not ctx.models.listing(model).has_prices:
+        raise _Refused("The task has a cost limit, and the prices of this model are not known.")
     if hosted := api.hosted(request, web_search=ctx.agent.web_search):
         raise _Refused(f"The agent does not allow what the model's server would do by itself here: {hosted}.")
     body = wire.encode(request.body | model.options)

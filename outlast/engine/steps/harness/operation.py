@@ -167,4 +167,7 @@ def _unseen(
             path = f"attachments/{index}-{number}-{posixpath.basename(file.name)[-50:]}"
             files[f"{HOME_PATH}/{path}"] = file.base64
             messages.append(UserMessage(text=prompts.attached(f"{HOME_PATH}/{path}")))
-    return prompts.retold(messages) or prompts.ONLY_COMMENTARY, files
+    # With nothing new to tell, the program repeats its last request, unless that has had its reply.
+    return prompts.retold(messages) or (
+        prompts.ONLY_COMMENTARY if context[-1].role == "assistant" else RESUME
+    ), files

@@ -4,6 +4,9 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
+from typing import Any
+
+from pydantic_core import from_json
 
 from outlast.core.conversation import Message, ProgramRequest, RelayOutcome
 from outlast.core.errors import OutlastError
@@ -45,7 +48,7 @@ def read(
     for _ in range(2):
         spellings += [json.dumps(each, ensure_ascii=False)[1:-1] for each in spellings]
     try:
-        body = json.loads(wire.encode(json.loads(mask(outcome.request or "", set(spellings)))))
+        body = _parsed(mask(outcome.request or "", set(spellings)))
         items = body.pop(api.conversation_field)
         items = [{"role": "user", "content": items}] if isinstance(items, str) else items
         request = ProgramRequest(
@@ -60,6 +63,13 @@ def read(
     except _UNREADABLE:
         return ProgramRequest()
     return request
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError:  # JavaScript may cut a text between the two halves of a character.
+        return from_json(wire.encode(json.loads(text)), allow_inf_nan=False)
 
 
 def session_of(harness: Harness, request: ProgramRequest) -> str:

@@ -53,7 +53,8 @@ class _Taking:
         if outcome is None:
             return self._withheld(result.text)
         if not outcome.handed_over:
-            self._program = self._program.but(starts=self._program.starts + 1)
+            model = self._ctx.agent.model_config.name
+            self._program = self._program.but(starts=self._program.starts + 1, model=model)
         if outcome.missing:
             return self._after_missing(outcome.missing)
         request = self._ctx.head.relayed.then(result.request).request if result.request else None
@@ -84,7 +85,8 @@ class _Taking:
             # The reply's calls may still be running. One of them may have sent this request.
             state = self._state(phase="asking", seen=len(self._context)).but(next="model")
             return Taken(state, relayed=Relayed(aside=request))
-        found = {each.call_id: each for each in api.results(request.conversation) if self._open_calls}
+        assert self._result.request and self._result.request.request
+        found = {each.call_id: each for each in api.results(self._result.request.request.conversation)}
         results = [found.get(call) or _error(call, prompts.NO_RESULT) for call in self._open_calls]
         if results and (
             told := requests.notices_by_call(self._context, self._notices).get(results[0].call_id)
