@@ -74,6 +74,79 @@ async def test_work_that_the_task_replaced_with_its_own_is_a_conflict(start, rep
     assert files_in(repo)["a.txt"].endswith("a line by me\n=======\na line by the agent\n>>>>>>> task\n")
 
 
+@pytest.mark.parametrize(
+    ("script", "named"),
+    [
+        ("sed -i /audit/d draft.py", ["draft.py"]),
+        ("echo 'the loan module is about the bank key' > notes", ["notes"]),
+        ("sed -i s/start/begin/ a.txt", ["a.txt"]),
+        ("mv draft.py final.py; sed -i /audit/d final.py", ["draft.py"]),
+        ("mv draft.py final.py; sed -i 's/^ */\\t/' final.py; echo more >> notes; " + FIX, []),
+    ],
+)
+async def test_uncommitted_lines_that_an_edit_takes_away_are_named(start, repo, script, named):
+    draft = "def tenant(request):\n    audit(request)\n    name = request.header\n    return name.lower()\n"
+    notes = "call the bank about the loan\nthe key is under the mat\n"
+    mine = files_in(write_tree(repo, {"a.txt": LINES + "start()\n", "draft.py": draft, "notes": notes}))
+    task = start(repo).does(script)
+
+    assert [path.name for path in (await task.apply()).overwritten] == named
+    assert files_in(repo) == task.files()
+    await task.apply(undo=True)
+    assert files_in(repo) == mine
+
+
+@pytest.mark.parametrize(
+    ("mine", "script"),
+    [
+        ("sed -i s/30/45/ run.py", "git checkout -q .; sed -i s/True/False/ run.py"),
+        (r"printf '\0mine' > run.py", r"printf '\0other' > run.py"),
+    ],
+)
+async def test_a_changed_value_or_binary_that_the_task_overwrote_is_a_conflict(start, tmp_path, mine, script):
+    repo = repository(tmp_path / "repo", {"run.py": "connect(host, port, timeout=30, verify=True)\n"})
+    sh(repo, mine)
+    task = start(repo).does(script)
+    with pytest.raises(ApplyConflict) as caught:
+        await task.apply()
+    assert "--force" in caught.value.conflicts[repo / "run.py"]
+
+
+@pytest.mark.parametrize(
+    ("mine", "script"),
+    [
+        ("echo mine >> a.txt", "mv a.txt moved.txt"),
+        ("git mv a.txt moved.txt", "true"),
+        ("git mv a.txt moved.txt", FIX),
+        ("chmod +x a.txt", "true"),
+        ("chmod +x a.txt", FIX),
+        ("sed -i 9,12d a.txt", FIX),
+    ],
+)
+async def test_stashed_work_is_merged_as_git_would_pop_it(start, repo, tmp_path, mine, script):
+    sh(repo, "seq 30 > src/b.txt; git commit -qam other")
+    sh(repo, f"{mine}; cp -a . ../judge; cd ../judge; git stash -q; {script}; git add -A; git stash pop -q")
+    task = start(repo).does(f"git stash -q; {script}")
+
+    assert (await task.apply()).kept
+
+    for root in (repo, tmp_path / "judge"):
+        sh(root, "git add -A")
+    assert sh(repo, "git write-tree") == sh(tmp_path / "judge", "git write-tree")
+    await task.apply(force=True)
+    assert files_in(repo) == task.files()
+
+
+@pytest.mark.parametrize("drop", ["git stash -qu", "git checkout -q .; git clean -qfd"])
+async def test_commits_that_were_synced_are_not_reverted_when_the_task_drops_them(start, repo, drop):
+    task = start(repo)
+    sh(repo, "echo pulled >> a.txt; echo new > new; git mv src/b.txt c.txt; git add .; git commit -qm pulled")
+    task.syncs()
+    pulled = files_in(repo)
+    await task.does(f"{drop}; {FIX}").apply()
+    assert files_in(repo) == pulled | {"a.txt": FIXED + "pulled\n"}
+
+
 async def test_work_is_still_the_users_after_the_task_has_moved_it(start, repo):
     task = start(write_tree(repo, {"draft": "my words\n"})).does("mv draft final")
     await task.apply()

@@ -61,6 +61,76 @@ async def test_a_part_that_has_gone_is_named_and_a_moved_file_is_not_gone(start,
     assert await task.applied(since=0) == {"a.txt": "modified"}
 
 
+async def test_what_was_applied_before_a_sync_is_missed_too(start, repo):
+    task = start(repo).does(f"{GOOD}; echo first > first.py; echo unwanted > unwanted.py")
+    await task.apply()
+    sh(repo, "rm unwanted.py")
+    task.syncs()
+    sh(repo, "git stash -qu")
+
+    assert (await task.does("echo 'import first' > second.py").apply()).gone == [
+        repo / "a.txt",
+        repo / "first.py",
+    ]
+    await task.apply(since=0)
+    assert files_in(repo) == task.files()
+
+
+async def test_a_rewind_after_a_commit_can_be_taken_back(start, repo):
+    task = start(repo).does(BAD)
+    await task.apply()
+    sh(repo, "git add .; git commit -qm taken")
+    await task.apply(step=0)
+    assert (await task.does(GOOD).apply()).kept == []
+    assert files_in(repo) == task.files()
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        "mv repo other",
+        "cp -a repo other",
+        "git clone -q repo other",
+        "git clone -q repo other; rm -rf repo",
+        "git -C repo commit -qam taken; git clone -q repo other",
+    ],
+)
+async def test_a_moved_or_cloned_checkout_goes_on_from_what_it_has(start, repo, tmp_path, how):
+    task, other = start(repo).does(GOOD), tmp_path / "other"
+    await task.apply()
+    sh(tmp_path, how)
+
+    await task.does("sed -i s/good/best/ a.txt").apply(other)
+
+    assert files_in(other) == task.files()
+
+
+async def test_a_moved_checkout_is_named_once(start, repo, tmp_path):
+    task = start(repo).does(GOOD)
+    await task.apply()
+    other = repo.rename(tmp_path / "other")
+    with pytest.raises(OutlastError, match="no directory"):
+        await task.apply(undo=True)
+    with pytest.raises(OutlastError, match="If it has moved"):
+        task.syncs()
+
+    await task.apply(other)
+    sh(other, "echo mine >> a.txt")
+    task.syncs()
+    await task.does(BETTER).apply()
+    assert files_in(other) == task.files()
+
+
+@pytest.mark.parametrize("script", [r"sed -i 's/\r//' a.txt; echo last >> a.txt", "echo last >> a.txt"])
+async def test_line_endings_that_git_converts_make_no_conflict(start, repo, script):
+    sh(repo, "git config core.autocrlf true; rm a.txt; git checkout -q a.txt")
+    task = start(repo).does(script)
+    sh(repo, "sed -i '1s/line/mine/' a.txt")
+    await task.apply()
+    wanted = LINES.replace("line", "mine", 1) + "last\n"
+    assert (repo / "a.txt").read_bytes() == wanted.replace("\n", "\r\n").encode()
+
+
 async def test_the_steps_that_since_skipped_come_later(start, repo):
     task = start(repo).does(f"{GOOD}; touch first").does("touch second").does("echo third >> a.txt")
     assert await task.applied(since=2) == {"a.txt": "merged"}

@@ -53,7 +53,7 @@ class Applier:
         changed = self._changes.work or self._changes.ignored
         self._targets = find_targets(self._changes.before, changed, sources, directory, at)
         for target in self._targets:
-            require_directory(target.root)
+            require_directory(target.root, was_attached=True)
 
     def merge(self, since: int | None = None, *, markers: bool = False, force: bool = False) -> Applied:
         """Takes each directory from its sync point, or from the step `since`, to the task's files."""
@@ -70,6 +70,8 @@ class Applier:
                 raise ApplyConflict({plan.place(path): why for path, why in sorted(plan.conflicts.items())})
             files = [applied_file(edit, disk) for edit in plan.edits]
             make_edits(ledger, disk, plan.edits, plan.points(), last.step)
+            for target in self._targets:
+                self._history.follow_move(ledger.root, target)
         kept = {*plan.kept, *(path for course in courses for path in course.kept if not files)}
         return Applied(
             step=last.step,
@@ -78,6 +80,7 @@ class Applier:
             conflicts=_differences({plan.place(path): why for path, why in plan.conflicts.items()}),
             withheld=_differences({plan.place(path): why for path, why in plan.withheld.items()}),
             kept=sorted(map(plan.place, kept)),
+            overwritten=sorted(map(plan.place, plan.overwritten)),
             gone=sorted(plan.place(path) for course in courses for path in course.gone),
             again=sorted(
                 {plan.place(path) for course in courses for path in course.again} & {f.path for f in files}

@@ -17,7 +17,10 @@ _DRIVER = re.compile(r"(filter|diff|merge)\.(.+)\.(clean|smudge|process|command|
 class PersonsCheckout:
     """A name is a path from the top of the working tree."""
 
-    def __init__(self, top: Path) -> None:
+    def __init__(self, top: Path, commit: str = "HEAD") -> None:
+        self._commit = commit
+        self.at = cache(lambda commit: PersonsCheckout(top, commit))
+        """The same checkout, with another commit in place of its last one."""
         self.top, self._git = top, GitCommand(top, {"GIT_LITERAL_PATHSPECS": "1"})
         self.committed = cache(self._committed)
         self.stored_ids = cache(self._stored_ids)
@@ -31,6 +34,10 @@ class PersonsCheckout:
     def is_committed(self, name: str) -> bool:
         """Whether the last commit has the file as it is on disk."""
         return name in self._head and name not in self._modified
+
+    def has(self, name: str, version: Version | None) -> bool:
+        """Whether the last commit has this version of the file, or lacks the file too."""
+        return self._head.get(name) == (version and (version.mode, version.id))
 
     def committed_id(self, name: str) -> str | None:
         return self._head[name][1] if name in self._head else None
@@ -77,7 +84,8 @@ class PersonsCheckout:
     def _head(self) -> dict[str, tuple[str, str]]:
         """Each file's mode and id. It is empty if there is no commit."""
         rows = (
-            row.partition("\t") for row in (self._git.ask("ls-tree", "-r", "-z", "HEAD") or "").split("\0")
+            row.partition("\t")
+            for row in (self._git.ask("ls-tree", "-r", "-z", self._commit) or "").split("\0")
         )
         return {name: (details[:6], details[12:]) for details, _, name in rows if details[7:11] == "blob"}
 

@@ -80,8 +80,9 @@ class Course:
         for each in reversed(self.point.brought):
             gone = [p for p, ids in each.without.items() if p not in seen and self._our_id(p) in ids]
             gone = self._not_moved(gone)
-            if not seen and len(gone) == len(each.without):
-                self.base = self.brought.pop().before
+            if each.before and not seen and len(gone) == len(each.without):
+                self.base = each.before
+                self.brought.pop()
                 self.again += gone
             else:
                 self.gone += gone

@@ -1,20 +1,24 @@
 """Finds the person's uncommitted work that a task has dropped, as `git stash` or `git checkout` does.
 
 Such work is taken out of the merge's base. It is then the person's own change again, and the merge keeps it.
-Work that the task edited or moved is not dropped: it lives on.
+Work that the task edited or moved is not dropped: it lives on. To tell an edit from a replacement takes a
+guess. A wrong guess ends in a conflict, or in a file that `PersonsWork.overwritten` names.
 """
 
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from difflib import SequenceMatcher
 from functools import cached_property
 from typing import NamedTuple
 
 from outlast.storage.snapshots.merge.files import Sides
 from outlast.storage.snapshots.merge.versions import Version, same
+from outlast.storage.snapshots.scratch import EXECUTABLE, FILE
 
 Lines = list[bytes]
+WORD = re.compile(rb"[\w\x80-\xff]+")
 
 
 class Edit(NamedTuple):
@@ -22,6 +26,18 @@ class Edit(NamedTuple):
 
     before: Version | None
     after: Version | None
+
+
+class FileWork(NamedTuple):
+    """The person's work in one file."""
+
+    edits: Sequence[Edit]
+    committed: Version | None
+    """The file in the person's last commit."""
+    is_committed: bool
+    """Whether that commit has the file as it is on disk."""
+    has_stash: bool
+    """Whether the task has left work in a stash."""
 
 
 class Elsewhere:
@@ -48,59 +64,100 @@ class Elsewhere:
         )
 
 
-def base_without_dropped(
-    sides: Sides, committed: Version | None, edits: Sequence[Edit], elsewhere: Elsewhere, has_stash: bool
-) -> Version | None:
-    """The base as it is, if nothing was dropped. `has_stash` says that the task has left work in a stash."""
+def base_without_dropped(sides: Sides, work: FileWork, elsewhere: Elsewhere) -> Version | None:
+    """The base as it is, if nothing was dropped."""
+    base = _without_dropped_content(sides, work, elsewhere)
+    before, after, theirs = work.edits[0].before, work.edits[-1].after, sides.theirs
+    if base and before and after and theirs:
+        is_chmod = {before.mode, after.mode} == {FILE, EXECUTABLE}
+        if is_chmod and (base.mode, theirs.mode) == (after.mode, before.mode):
+            return replace(base, mode=before.mode)
+    return base
+
+
+def lines_in(version: Version | None) -> Counter[bytes]:
+    """Its lines that are not blank."""
+    return Counter(filter(None, _plain(_lines_of(version))))
+
+
+def _without_dropped_content(sides: Sides, work: FileWork, elsewhere: Elsewhere) -> Version | None:
     base, ours, theirs = sides
-    is_the_persons = same(base, ours) and same(base, edits[-1].after)
+    before = work.edits[0].before
+    is_the_persons = same(base, ours) and same(base, work.edits[-1].after)
     if base and not theirs and elsewhere.has_file(base):
         return base
-    if is_the_persons and theirs and same(theirs, committed):
-        lines = _added_lines(base, committed)
+    if is_the_persons and theirs and (same(theirs, work.committed) or same(theirs, before)):
+        lines = _added_lines(base, theirs)
         return base if _words(lines) and all(map(elsewhere.has_line, lines)) else theirs
     if not (base and ours):
-        return base
+        # A stash brings back a file that the person had removed or moved, and the task may then edit it.
+        return before if is_the_persons and work.has_stash else base
     text = base.text()
-    if text is None or not _words([text]) or (theirs and theirs.text() is None):
-        # An empty file that the task has filled has lost nothing.
-        return theirs if is_the_persons and (base.size or not theirs) else base
-    return _without_dropped_lines(sides, committed, edits, elsewhere, has_stash)
+    if text is not None and _words([text]) and not (theirs and theirs.text() is None):
+        return _without_dropped_lines(sides, work, elsewhere)
+    # There are no lines to go by, so any change replaces the work. An empty file has none to lose.
+    if is_the_persons and not (theirs and (work.is_committed or not base.size)):
+        return before if theirs else None
+    return base
 
 
-def _without_dropped_lines(
-    sides: Sides, committed: Version | None, edits: Sequence[Edit], elsewhere: Elsewhere, has_stash: bool
-) -> Version | None:
-    """A run of the person's lines is dropped if most of its words are neither in its place nor elsewhere."""
+def _without_dropped_lines(sides: Sides, work: FileWork, elsewhere: Elsewhere) -> Version | None:
     base, ours, theirs = sides
     assert base
     old, new = _lines_of(base), _lines_of(theirs)
     hunks = list(_hunks(_plain(old), _plain(new)))
-    in_git = Counter(_plain(_lines_of(committed)))
-    uncommitted = (Counter(_plain(old)) & Counter(_plain(_lines_of(ours)))) - in_git
-    remaining = Counter(_plain(new)) - in_git
+    persons = [change for edit in work.edits for change in _changed_lines(edit)]
+    in_git = lines_in(work.committed)
+    uncommitted = Counter[bytes]() if work.is_committed else (lines_in(base) & lines_in(ours)) - in_git
+    remaining = lines_in(theirs) - in_git
+
     dropped, replaced = set(), set()
-    for was, block in (change for edit in edits for change in _changed_lines(edit)):
+    for was, block in persons:
         at_stake = [line for line in block if line in uncommitted]
         lost = {line for line in at_stake if line not in remaining and not elsewhere.has_line(line)}
-        in_their_place = (
-            line
-            for removed, added in hunks
-            if not has_stash and lost.intersection(_plain(old[removed]))
-            for line in _plain(new[added])
-            if line not in in_git
-        )
-        if 2 * (_words(lost) - _words(in_their_place)).total() > _words(at_stake).total():
+        there = [hunk for hunk in hunks if lost and not lost.isdisjoint(_plain(old[hunk[0]]))]
+        removed_lines = [line for removed, _ in there for line in _plain(old[removed])]
+        added_lines = [line for _, added in there for line in _plain(new[added])]
+        in_their_place = [] if work.has_stash else [line for line in added_lines if line not in in_git]
+        is_reversed = _reverses(was, block, removed_lines, added_lines)
+        if is_reversed or _is_mostly_gone(at_stake, lost, in_their_place):
             dropped.update(block)
             replaced.update(was)
-    if not dropped or not theirs:
-        return None if dropped else base
+    if dropped and not theirs:
+        return None
 
+    # An exact revert needs no guess, so it also counts for synced work that the person has committed.
+    exact = {
+        (tuple(block), tuple(was))
+        for was, block in persons
+        if (not all(map(elsewhere.has_line, block)) if _words(block) else work.has_stash)
+    }
+    without = list(old)
     for removed, added in reversed(hunks):
-        if _words(dropped.intersection(_plain(old[removed])) & uncommitted.keys()):
+        lines = _plain(old[removed])
+        if (tuple(lines), tuple(_plain(new[added]))) in exact and (theirs or work.is_committed):
+            without[removed] = new[added]
+        elif _words(dropped.intersection(lines) & uncommitted.keys()):
             rest = [line for line in old[removed] if line.strip() not in dropped]
-            old[removed] = rest + [line for line in new[added] if line.strip() in replaced]
-    return Version.of(b"".join(old), base.mode) if old or committed else None
+            without[removed] = rest + [line for line in new[added] if line.strip() in replaced]
+    if without == old:
+        return base
+    return Version.of(b"".join(without), base.mode) if without or (theirs and work.edits[0].before) else None
+
+
+def _reverses(was: Lines, block: Lines, removed: Lines, added: Lines) -> bool:
+    """Whether the task took out the words that the person wrote, and put back those that they replaced."""
+    written, replaced = _words(block) - _words(was), _words(was) - _words(block)
+    taken_out, put_in = _words(removed) - _words(added), _words(added) - _words(removed)
+    return bool(written and replaced) and written <= taken_out and replaced <= put_in
+
+
+def _is_mostly_gone(lines: Lines, lost: set[bytes], in_their_place: Lines) -> bool:
+    """Whether more than half of the words of the lines are gone, which is more than an edit would take."""
+    # A line with one word, such as `start()`, lives on if only that word has changed.
+    shapes = {WORD.sub(b"\0", line) for line in in_their_place} - {b"\0"}
+    gone = (line for line in lost if _words([line]).total() > 1 or WORD.sub(b"\0", line) not in shapes)
+    return 2 * (_words(gone) - _words(in_their_place)).total() > _words(lines).total()
 
 
 def _lines_of(version: Version | None) -> Lines:
@@ -128,4 +185,4 @@ def _plain(lines: Lines) -> Lines:
 
 
 def _words(lines: Iterable[bytes]) -> Counter[bytes]:
-    return Counter(word for line in lines for word in re.findall(rb"[\w\x80-\xff]+", line))
+    return Counter(word for line in lines for word in WORD.findall(line))

@@ -16,6 +16,7 @@ from filelock import FileLock
 from pydantic import BaseModel, Field
 
 from outlast.client.apply.branch import BranchTip
+from outlast.client.apply.disk import Disk
 from outlast.client.apply.history import ApplyHistory, store_mark
 from outlast.client.apply.targets import ApplyTarget
 from outlast.client.changes import Changes, changes_between
@@ -24,7 +25,7 @@ from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Conflict, Snapshot, Snapshots
 from outlast.storage.snapshots.git import may_be_in_git
 from outlast.storage.snapshots.merge.files import Sides, merge_files
-from outlast.storage.snapshots.merge.versions import Version
+from outlast.storage.snapshots.merge.versions import Version, same
 from outlast.storage.stores.base import Store
 from outlast.storage.stores.directory import DirectoryStore
 
@@ -34,8 +35,8 @@ LABELS = "yours", "task"
 class Brought(BaseModel):
     """The files that one apply wrote."""
 
-    before: Snapshot
-    """The sync point before it."""
+    before: Snapshot | None
+    """The sync point before it. None once a sync has followed, since the sync point cannot go back then."""
     without: dict[str, list[str | None]]
     """By path, the ids of the versions that lack its change: the one that it replaced, and git's."""
 
@@ -50,7 +51,6 @@ class SyncPoint(BaseModel):
     sent: list[Incoming] = []
     """The person's changes that went to the task or to one of its forks."""
     brought: list[Brought] = []
-    """The applies since the last of those."""
     kept: dict[str, Snapshot] = {}
     """The paths where `apply` kept work that the task had dropped, each with the sync point that had it."""
 
@@ -135,7 +135,10 @@ class Ledger:
                 shutil.rmtree(stale)
 
     def point(self, target: ApplyTarget) -> SyncPoint:
-        return self.state.points.get(target.key) or self._point_of_last_release(target)
+        points = self.state.points
+        return (
+            points.get(target.key) or self._point_of_original(target) or self._point_of_last_release(target)
+        )
 
     def work(self, before: Snapshot, after: Snapshot) -> list[str]:
         """The changed paths that `apply` brings. One that it has brought before counts even if ignored."""
@@ -183,6 +186,20 @@ class Ledger:
     def _read(self) -> _State:
         file = self.folder / "state"
         return _State.model_validate(json.loads(file.read_bytes())) if file.exists() else _State()
+
+    def _point_of_original(self, target: ApplyTarget) -> SyncPoint | None:
+        """A directory that was moved, copied or cloned goes on from where its original stands."""
+        disk = Disk([target.root])
+        for key, point in self.state.points.items():
+            at, _, original = key.partition("\0")
+            if at != target.at:
+                continue
+            tree = self.tree(point.files)
+            paths = [path for path in self.changes(self.start, point.files).work if target.holds(path)]
+            alike = sum(same(Version.at(tree, path), disk.version(target.place(path))) for path in paths)
+            if 0 < alike == len(paths) or (not os.path.lexists(original) and (alike or not point.sent)):
+                return point
+        return None
 
     def _point_of_last_release(self, target: ApplyTarget) -> SyncPoint:
         """Release 0.2.0 noted the last step that it had applied of each task, and never took one back."""

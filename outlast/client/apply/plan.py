@@ -1,22 +1,21 @@
 """Plans the merge of a task's files into the person's directories. It writes nothing there."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, cached_property
+from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 
 from outlast.client.apply import hazards
 from outlast.client.apply.checkouts import Checkouts, PersonsCheckout
 from outlast.client.apply.course import Course
 from outlast.client.apply.disk import Disk
-from outlast.client.apply.dropped import Edit, Elsewhere, base_without_dropped
 from outlast.client.apply.edits import FileEdit
 from outlast.client.apply.ledger import LABELS, Brought, Ledger, SyncPoint
 from outlast.client.apply.results import ApplyConflict
 from outlast.client.apply.targets import owner
+from outlast.client.apply.work import PersonsWork
 from outlast.manifests.paths import parents, within
 from outlast.storage.snapshots.draft import parent_of
-from outlast.storage.snapshots.git import repository_of
 from outlast.storage.snapshots.merge.files import Sides, find_moves, merge_files
 from outlast.storage.snapshots.merge.versions import Version, same
 
@@ -43,13 +42,14 @@ class Plan:
         self.conflicts = {path: why for course in courses for path, why in course.conflicts.items()}
         self.withheld: dict[str, str] = {}
         """The task's changes that are not applied, each with the reason."""
-        self.kept: list[str] = []
-        """Where the person's work stays, although the task dropped it."""
+        self.kept: dict[str, Version | None] = {}
+        """Where the person's work stays although the task dropped it, each with the version that had it."""
 
         # The order matters: a move is a half only once it is clear which files are withheld.
         self._undo_filters()
+        work = [] if force else [*map(self._persons_work, courses)]
+        self._keep_dropped(work)
         if not force:
-            self._keep_dropped_work()
             self._refuse_placeholders()
         self._withhold_programs()
         self._refuse_obstacles()
@@ -57,6 +57,8 @@ class Plan:
         self.marked = [p for p, (old, _, new) in self._changes.items() if hazards.has_new_markers(old, new)]
         """The files in which the task left conflict markers."""
         self._files = self._merge()
+        self.overwritten = [path for each in work for path in each.overwritten(self._files, self._ours)]
+        """The files in which the task's edits replace uncommitted lines of the person's."""
         self.edits = [FileEdit(self.place(path), new) for path, new in sorted(self._files.items())]
 
     def points(self) -> dict[str, tuple[SyncPoint, SyncPoint]]:
@@ -79,50 +81,14 @@ class Plan:
                 else:
                     self._changes[path] = Sides(base, ours, clear)
 
-    def _keep_dropped_work(self) -> None:
-        changes = dict(self._changes)
-        elsewhere = Elsewhere(changes, self._committed)
-        for path, sides in changes.items():
-            checkout, course = self._checkout(path), self._course(path)
-            if not (checkout and course) or same(sides.ours, sides.theirs) or same(sides.base, sides.theirs):
-                continue
-            name = checkout.name(self.place(path))
-            if not (sides.base or checkout.committed_id(name)):
-                continue
-            if checkout.is_committed(name) or not (edits := list(self._persons_edits(course, path))):
-                continue
-            base = base_without_dropped(
-                sides, self._committed(path), edits, elsewhere, _has_stash(course, path)
-            )
-            if not same(base, sides.base):
-                self._changes[path] = sides._replace(base=base)
-                self.kept.append(path)
+    def _persons_work(self, course: Course) -> PersonsWork:
+        changes = {path: sides for path, sides in self._changes.items() if self._course(path) is course}
+        return PersonsWork(self._ledger, course, self._checkouts, changes)
 
-    def _persons_edits(self, course: Course, path: str) -> Iterator[Edit]:
-        tree = self._ledger.tree
-        for name in filter(None, [self._earlier_names.get(path), path]):
-            attached, checkout = Version.at(tree(self._ledger.start), name), self._checkout(name)
-            committed_id = checkout and checkout.committed_id(checkout.name(self.place(name)))
-            if (attached and attached.id) != committed_id:
-                yield Edit(self._committed(name), attached)
-            for sent in course.point.sent:
-                edit = Edit(Version.at(tree(sent.base), name), Version.at(tree(sent.files), name))
-                if not same(*edit):
-                    yield edit
-
-    @cached_property
-    def _earlier_names(self) -> dict[str, str]:
-        """For the files that have moved since the person's work went into them."""
-        ledger, removed = self._ledger, dict[str, Version]()
-        for course in self._courses.values():
-            for earlier in (ledger.start, *(sent.files for sent in course.point.sent)):
-                for path in ledger.changes(earlier, course.base).work:
-                    old = Version.at(ledger.tree(earlier), path)
-                    if old and self._course(path) is course and not ledger.tree(course.base).get(path):
-                        removed[path] = old
-        start = ledger.tree(ledger.start)
-        added = {path: old for path, (old, _, _) in self._changes.items() if old and not start.get(path)}
-        return {new: old for old, new in find_moves(removed, added).items()}
+    def _keep_dropped(self, work: Iterable[PersonsWork]) -> None:
+        for path, name, base in [found for each in work for found in each.dropped(self._changes)]:
+            self.kept[name] = self._changes[path].base
+            self._changes[path] = self._changes[path]._replace(base=base)
 
     def _refuse_placeholders(self) -> None:
         for path, (base, _, theirs) in list(self._changes.items()):
@@ -183,7 +149,7 @@ class Plan:
         (self.conflicts if is_conflict else self.withheld)[path] = why
 
     def _merge(self) -> dict[str, Version | None]:
-        changes = {path: _with_our_line_endings(sides) for path, sides in self._changes.items()}
+        changes = {path: self._with_our_line_endings(path) for path in self._changes}
         for course in filter(self._may_have_moves, self._courses.values()):
             changes = dict(self._came_or_went(course)) | changes
         listings = [self._ledger.files_of(course.base) for course in self._courses.values()]
@@ -197,7 +163,7 @@ class Plan:
             if path in self.kept:
                 why = "The task replaced work that you have not committed, which only --force discards"
             self.conflicts[path] = why + (f"; with --markers the task's is at {beside}" if beside else "")
-        self.kept = [path for path in self.kept if path not in self.conflicts]
+        self.kept = {path: had for path, had in self.kept.items() if path not in self.conflicts}
 
         if strays := [path for path in merged.files if not self._course(path)]:
             raise ApplyConflict(
@@ -211,6 +177,17 @@ class Plan:
         if blocked := {local: why for local, why in obstacles.items() if why}:
             raise ApplyConflict(blocked)
         return files
+
+    def _with_our_line_endings(self, path: str) -> Sides:
+        """Under `core.autocrlf` or `eol`, git converts line endings, so they must not make a conflict."""
+        base, ours, theirs = sides = self._changes[path]
+        if not (base and ours) or same(base, ours) or not (ending := _line_ending(ours)):
+            return sides
+        if _line_ending(base) in (None, ending):
+            is_unlike = theirs and ending == b"\r\n" != _line_ending(theirs)
+            if not (is_unlike and (stored := self._committed(path)) and _line_ending(stored) == b"\n"):
+                return sides
+        return Sides(_converted(base, ending), ours, _converted(theirs, ending))
 
     def _may_have_moves(self, course: Course) -> bool:
         """Whether git must be told all that the person added and removed, which takes a full listing."""
@@ -254,7 +231,8 @@ class Plan:
             if ids := ids - {new.id if new else None}:
                 without[path] = [*ids]
         brought = course.brought + ([Brought(before=course.base, without=without)] if without else [])
-        kept = {path: course.base for path in self.kept if self._course(path) is course} | course.kept
+        had = {path: version for path, version in self.kept.items() if self._course(path) is course}
+        kept = dict.fromkeys(had, self._ledger.written(course.base, had)) | course.kept
         update = {"files": course.advanced(files), "brought": brought[-MAX_APPLIES_REMEMBERED:], "kept": kept}
         return course.point.model_copy(update={**update, "step": course.step})
 
@@ -277,27 +255,10 @@ class Plan:
         return checkout.committed(checkout.name(self.place(path))) if checkout else None
 
 
-def _has_stash(course: Course, path: str) -> bool:
-    repositories = (repository_of(course.end_tree, at) for at in ("", *parents(path)))
-    return any(repository and "refs/stash" in repository.refs for repository in repositories)
-
-
-def _with_our_line_endings(sides: Sides) -> Sides:
-    """If the person's file has been converted, as git does under `core.autocrlf`, the others are too."""
-    base, ours, theirs = sides
-    if not (base and ours) or same(base, ours):
-        return sides
-    ending = _line_ending(ours)
-    if not ending or _line_ending(base) in (None, ending):
-        return sides
-
-    def converted(version: Version | None) -> Version | None:
-        text = version and version.text()
-        if not (version and text):
-            return version
-        return Version.of(text.replace(b"\r\n", b"\n").replace(b"\n", ending), version.mode)
-
-    return Sides(converted(base), ours, converted(theirs))
+def _converted(version: Version | None, ending: bytes) -> Version | None:
+    if not (version and (text := version.text())):
+        return version
+    return Version.of(text.replace(b"\r\n", b"\n").replace(b"\n", ending), version.mode)
 
 
 def _line_ending(version: Version) -> bytes | None:

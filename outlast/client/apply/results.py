@@ -45,7 +45,9 @@ class Applied(BaseModel, frozen=True):
     withheld: list[Difference] = []
     """Changes of the task's that were not applied."""
     kept: list[Path] = []
-    """Files with uncommitted work of the user's that the task dropped. That work stays."""
+    """Files with uncommitted or synced work of the user's that the task dropped. That work stays."""
+    overwritten: list[Path] = []
+    """Files in which the task edited or removed lines that the user had not committed. An undo has them."""
     gone: list[Path] = []
     """Files that lack what an earlier apply brought, and that this one did not bring again."""
     again: list[Path] = []

@@ -8,7 +8,7 @@ from outlast.client import stored
 from outlast.client.apply.course import unread
 from outlast.client.apply.disk import Disk
 from outlast.client.apply.history import ApplyHistory
-from outlast.client.apply.ledger import Ledger, SyncPoint
+from outlast.client.apply.ledger import Brought, Ledger, SyncPoint
 from outlast.client.apply.targets import ApplyTarget, attached_targets, owner, require_directory
 from outlast.client.apply.undo import explained, mend
 from outlast.core.errors import OutlastError
@@ -37,7 +37,7 @@ def store_changes(task_store: TaskStore, snapshots: Snapshots, home: Path) -> li
     with ledger.locked():
         mend(ledger)
         for target in directories.targets:
-            require_directory(target.root)
+            require_directory(target.root, was_attached=True)
             point = ledger.point(target)
             try:
                 if changes := directories.changes(target, point):
@@ -79,7 +79,15 @@ def _sent(
     )
     files = snapshots.write_versions(ledger.root.task, base, changes)
     sent = Incoming(base=base, files=files, at=target.at, source=point.source, number=len(point.sent) + 1)
-    return SyncPoint(files=files, step=point.step, source=point.source, sent=[*point.sent, sent])
+    # What the person has taken back by now is not missing: this sync takes it from the task too.
+    ids = {path: new and new.id for path, new in changes.items()}
+    brought = [
+        Brought(before=None, without={p: old for p, old in each.without.items() if ids.get(p, "") not in old})
+        for each in point.brought
+    ]
+    return SyncPoint(
+        files=files, step=point.step, source=point.source, sent=[*point.sent, sent], brought=brought
+    )
 
 
 class _Directories:

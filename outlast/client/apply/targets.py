@@ -41,9 +41,10 @@ def attached_targets(start: Tree, sources: Mapping[str, Path]) -> list[ApplyTarg
     return [ApplyTarget(path, local, not start.is_directory(path)) for path, local in sources.items()]
 
 
-def require_directory(path: Path) -> None:
+def require_directory(path: Path, *, was_attached: bool = False) -> None:
     if not path.is_dir():
-        raise OutlastError("no_directory", f"There is no directory {shown(path)}")
+        advice = ". If it has moved, give its new place to `outlast apply` once." if was_attached else ""
+        raise OutlastError("no_directory", f"There is no directory {shown(path)}{advice}")
 
 
 def find_targets(

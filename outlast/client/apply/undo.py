@@ -16,6 +16,7 @@ from outlast.client.apply.edits import Editor, FileEdit
 from outlast.client.apply.history import ApplyHistory
 from outlast.client.apply.ledger import Journal, Ledger, SyncPoint
 from outlast.client.apply.results import Applied, AppliedBranch, AppliedFile, ApplyConflict, Difference
+from outlast.client.apply.targets import require_directory
 from outlast.core.errors import OutlastError
 from outlast.manifests.git.command import GitCommand
 from outlast.manifests.paths import listed, shown
@@ -41,6 +42,9 @@ def undo_last(
             raise OutlastError(
                 "nothing_to_undo", f"The last apply was to {shown(places[0])}, and only it can be undone"
             )
+        if journal is ledger.state.last:
+            for place in places:
+                require_directory(place)
         if journal.branches:
             return Applied(step=journal.step, branches=_move_back(ledger, history, journal))
         try:
