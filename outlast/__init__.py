@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from outlast.agents.agent import Agent as Agent
     from outlast.agents.agent import CodeConversation as CodeConversation
     from outlast.agents.protection import ProposedChange as ProposedChange
+    from outlast.agents.pull_requests import PullRequests as PullRequests
     from outlast.agents.tools.builtin import apply_patch as apply_patch
     from outlast.agents.tools.builtin import edit_file as edit_file
     from outlast.agents.tools.builtin import read_file as read_file
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
     from outlast.sandboxes.network.secrets import Secret as Secret
     from outlast.service.plugin import OutlastPlugin as OutlastPlugin
     from outlast.service.running import running as running
+    from outlast.workflows.push_branch import push_branch as push_branch
     from outlast.workflows.run_task import TaskFailed as TaskFailed
     from outlast.workflows.run_task import TaskResult as TaskResult
     from outlast.workflows.run_task import merge_workspaces as merge_workspaces
@@ -68,6 +70,8 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "agents.agent": ["Agent", "CodeConversation"],
     "agents.protection": ["ProposedChange"],
+    "agents.pull_requests": ["PullRequests"],
+    "workflows.push_branch": ["push_branch"],
     "client": ["Client"],
     "core.contracts": ["Limits", "Status"],
     "core.conversation": ["Image"],

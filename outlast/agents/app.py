@@ -1,4 +1,4 @@
-"""The agents that a worker serves."""
+"""The agents and the bots that a worker serves."""
 
 import importlib
 import importlib.util
@@ -11,6 +11,7 @@ from types import ModuleType
 
 from outlast.agents.agent import Agent
 from outlast.agents.general import general_agent
+from outlast.agents.pull_requests import PullRequests
 from outlast.agents.tools.definition import Tool
 from outlast.agents.tools.registry import Registry
 from outlast.core.error_kinds import UNKNOWN_AGENT
@@ -22,10 +23,13 @@ from outlast.models.prices import listing_of
 
 
 class App:
-    def __init__(self, agents: Iterable[Agent] = ()) -> None:
+    def __init__(self, members: Iterable[Agent | PullRequests] = ()) -> None:
+        members = list(dict.fromkeys(members))
         self.agents: dict[str, Agent] = {}
         self._variants: dict[tuple[str, str], Agent] = {}
-        queue = list(agents) or [general_agent()]
+        self.bots = [each for each in members if isinstance(each, PullRequests)]
+        queue = [each for each in members if not isinstance(each, PullRequests)]
+        queue = queue + [bot.agent for bot in self.bots if isinstance(bot.agent, Agent)] or [general_agent()]
         for agent in queue:
             if self.agents.get(agent.name, agent) is not agent:
                 raise OutlastError("bad_app", f"Two agents are named {agent.name!r}")
@@ -41,6 +45,8 @@ class App:
 
         for agent in self.agents.values():
             self._check_prices(agent)
+        for bot in self.bots:
+            self._check_bot(bot)
 
     def _described(self, names: Iterable[str]) -> dict[str, str]:
         return {name: self.agent(name).description for name in names}
@@ -48,28 +54,42 @@ class App:
     def _check_prices(self, first: Agent) -> None:
         """A cost limit covers the whole chain, so every model in it needs prices."""
         option = "`max_cost`" if first.max_cost else "a `ceiling` on cost"
-        chain = [first] if first.max_cost or (first.ceiling and first.ceiling.cost) else []
-        for agent in chain:
+        for agent in self._team_of(first) if first.max_cost or (first.ceiling and first.ceiling.cost) else []:
             if not listing_of(agent.model_config, Settings.load()).has_prices:
                 raise OutlastError(
                     "bad_app", f"{first.name} has {option}, so {agent.name}'s model needs prices"
                 )
-            chain += [
-                target
-                for target in map(self.agent, agent.handoff_names + agent.subagent_names)
-                if target not in chain
-            ]
+
+    def _check_bot(self, bot: PullRequests) -> None:
+        if sum(other.name == bot.name for other in self.bots) > 1:
+            raise OutlastError("bad_app", f"Two `PullRequests` are for {bot.name}; keep one")
+        for agent in self._team_of(self.agent(bot.agent_name)) if bot.agent else []:
+            if bot.is_exposed_by(agent):
+                raise OutlastError(
+                    "bad_app",
+                    f"Agent {agent.name!r} would get the bot's token {bot.token_env}; "
+                    "give it another token, which can only read",
+                )
+
+    def _team_of(self, first: Agent) -> list[Agent]:
+        """The agent, and all that it can reach by handoffs and sub-agents."""
+        team = [first]
+        for agent in team:
+            targets = dict.fromkeys(map(self.agent, agent.handoff_names + agent.subagent_names))
+            team += [target for target in targets if target not in team]
+        return team
 
     @classmethod
     def load(cls, source: str | None, directory: Path | None = None) -> "App":
-        """Every module-level `Agent` of a file or module.
+        """Every module-level `Agent` and `PullRequests` of a file or module.
 
         With no source, the general agent. A source in braces gives that agent's options, as JSON.
         A module is looked for in `directory` first, by default the current one.
         """
         if source is None or source.startswith("{"):
             return cls([general_agent(source or "{}")])
-        agents = [value for value in vars(_import(source, directory)).values() if isinstance(value, Agent)]
+        values = vars(_import(source, directory)).values()
+        agents = [value for value in values if isinstance(value, Agent | PullRequests)]
         if not agents:
             raise OutlastError(
                 "bad_app", f'{source} has no agent; add `coder = Agent("coder")` at its top level'

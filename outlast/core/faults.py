@@ -28,6 +28,11 @@ FaultPoint = Literal[
     "checkpoint.written",
     "end.before_write",
     "end.written",
+    "bot.task_started",
+    "bot.task_told",
+    "bot.pushed",
+    "bot.pull_opened",
+    "bot.commented",
     "apply.moved_away",
     "apply.written",
 ]

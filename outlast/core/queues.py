@@ -22,3 +22,16 @@ def project_of_queue(queue: str) -> str | None:
 def holder_queue(queue: str, worker: str) -> str:
     """The queue that only this worker polls."""
     return f"{shared_queue(queue)}@{worker}"
+
+
+def bot_queue(queue: str, repository_url: str) -> str:
+    """Only the workers that serve the repository's `PullRequests` poll it, so no older release gets its work.
+
+    It is also the id of the workflow that watches the repository.
+    """
+    return f"{shared_queue(queue)}/{repository_name(repository_url)}"
+
+
+def repository_name(url: str) -> str:
+    """One spelling for all addresses of a repository."""
+    return url.partition("://")[2].removesuffix("/").removesuffix(".git").lower()

@@ -94,6 +94,9 @@ class Git(Entry):
         if self.depth is not None and self.depth < 1:
             raise invalid("A git depth is at least 1, or None for the whole history.")
 
+    def token(self) -> str:
+        return secret(self.token_env) if self.token_env else ""
+
     @classmethod
     def github(
         cls,

@@ -16,7 +16,9 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from outlast.agents.agent import Agent
 from outlast.agents.app import App
+from outlast.agents.pull_requests import PullRequests
 from outlast.agents.reloading import ReloadingApp
+from outlast.client import Client
 from outlast.core.errors import Error
 from outlast.core.queues import holder_queue, project_of_queue, shared_queue
 from outlast.core.settings import Settings
@@ -53,7 +55,7 @@ class OutlastPlugin(SimplePlugin):
 
     def __init__(
         self,
-        *agents: Agent,
+        *agents: Agent | PullRequests,
         task_queue: str | None = None,
         store: str | Store | None = None,
         settings: Settings | None = None,
@@ -112,11 +114,12 @@ class OutlastPlugin(SimplePlugin):
                 if shared == worker.task_queue or self.also_serves_shared_queue:
                     await stack.enter_async_context(upgrading(host.client, self._store, shared))
                 beside = self._workers_beside(config, host)
+                queues = [worker.task_queue, *(each.task_queue for each in beside[1:])]
+                beside += await self._bot_workers(config, host)
             except BaseException:
                 await _end_unstarted(worker, next)
                 raise
             self.side_workers += beside
-            queues = [worker.task_queue, *(each.task_queue for each in beside[1:])]
             stack.callback(asyncio.create_task(self._accompany(host, queues)).cancel)
             await _run_together([worker, *beside], [next(worker), *(each.run() for each in beside)])
 
@@ -147,6 +150,15 @@ class OutlastPlugin(SimplePlugin):
                 **inherited,
             ),
         ]
+
+    async def _bot_workers(self, config: WorkerConfig, host: WorkerHost) -> list[Worker]:
+        if not (bots := host.runtime.app.bots):
+            return []
+        from outlast.bot.worker import workers_for  # Only an app with a bot pays for importing its client.
+
+        client = Client(host.settings, temporal=converter.without_plugins(host.client), store=self._store)
+        inherited: dict[str, Any] = {name: value for name, value in config.items() if name in _INHERITED}
+        return await workers_for(bots, client, inherited)
 
     async def _accompany(self, host: WorkerHost, queues: list[str]) -> None:
         logger.info("Serving %s on task queue %s", ", ".join(host.runtime.app.agents), " and ".join(queues))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from outlast.agents.agent import Agent
 from outlast.agents.app import App
+from outlast.agents.pull_requests import PullRequests
 from outlast.client import Client
 from outlast.core.projects import Project
 from outlast.core.settings import Settings
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 @asynccontextmanager
 async def running(
-    *agents: Agent, task_queue: str | None = None, script: "Script | None" = None
+    *agents: Agent | PullRequests, task_queue: str | None = None, script: "Script | None" = None
 ) -> AsyncIterator[Client]:
     """A client, with a worker for `agents`, and the embedded Temporal server unless another is configured.
 

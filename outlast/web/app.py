@@ -10,7 +10,7 @@ from starlette.types import ASGIApp
 
 from outlast.client import Client
 from outlast.core.contracts import Failure
-from outlast.web import approvals, board, changes, desk, downloads, files, starting, tasks
+from outlast.web import approvals, board, changes, desk, downloads, files, forge_webhook, starting, tasks
 from outlast.web.errors import explain_errors
 from outlast.web.guard import DOWNLOAD_PATHS, STATIC, Guard
 from outlast.web.settings import WebSettings
@@ -38,7 +38,7 @@ def create_app(client: Client, tokens: AccessTokens, settings: WebSettings) -> A
     app.state.client, app.state.tokens, app.state.settings = client, tokens, settings
     app.state.changes = changes.ChangesCache()
     explain_errors(app)
-    for module in (starting, board, tasks, approvals, files, downloads, desk):
+    for module in (starting, board, tasks, approvals, files, downloads, desk, forge_webhook):
         app.include_router(module.router)
     app.mount("/static", StaticFiles(directory=STATIC))
     return Guard(app, tokens, settings.max_upload_bytes)

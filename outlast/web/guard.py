@@ -26,6 +26,7 @@ logger = logging.getLogger("outlast.desk")
 STATIC = Path(__file__).with_name("static")
 START_PATH = "/api/tasks"
 DOWNLOAD_PATHS = ("/api/task/file", "/api/task/patch", "/api/task/archive")
+FORGE_WEBHOOK_PATH = "/api/forge-webhook"
 SESSION_PATH = "/api/session"
 MAX_BODY_BYTES = 16 * 2**20
 _POLLED = ("/api/attention", "/api/board", "/api/inbox", "/api/task/pending", "/api/workers")
@@ -81,8 +82,9 @@ class Guard:
         request = Request(scope)
         try:
             _check_site(request)
-            request.state.by = name = self._caller(request)
-            check_role(name, self._tokens.role_of(name), request.method, scope["path"])
+            if (request.method, scope["path"]) != ("POST", FORGE_WEBHOOK_PATH):  # It checks a signature.
+                request.state.by = name = self._caller(request)
+                check_role(name, self._tokens.role_of(name), request.method, scope["path"])
             receive = self._limited(request, receive)
         except OutlastError as error:
             await self._refusal(request, error)(scope, receive, send_safely)

@@ -28,7 +28,7 @@ from tests.support.waiting import until, until_async
 ROOT = Path(__file__).parents[2]
 
 
-async def replay(histories, converter):
+async def replay(histories, converter, workflows=WORKFLOWS):
     # The replayer waits for ever on a run with no workflow task yet, as right after a continue-as-new.
     histories = [history for history in histories if len(history.events) > 1]
 
@@ -37,7 +37,7 @@ async def replay(histories, converter):
             yield history
 
     if histories:
-        await Replayer(workflows=WORKFLOWS, data_converter=converter).replay_workflows(each())
+        await Replayer(workflows=workflows, data_converter=converter).replay_workflows(each())
 
 
 async def replay_since(temporal, time, converter=pydantic_data_converter, but=()):

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.text import mask, preview
-from outlast.manifests.entries import Git, secret
+from outlast.manifests.entries import Git
 from outlast.manifests.git import command
 from outlast.manifests.paths import missing, shown
 
@@ -37,7 +37,7 @@ PASSING_FAULT = re.compile(
 
 def clone(entry: Git, target: Path) -> None:
     """Check `entry` out into `target`, which must not exist yet."""
-    git = _Runner(entry)
+    git = Remote(entry)
     depth = [f"--depth={entry.depth}"] if entry.depth else []
     start = ["clone", "--quiet", "--no-local", "--template=", *depth]
     # The remote's address is written into the workspace, and the fetches below run in another directory.
@@ -66,10 +66,13 @@ def clone(entry: Git, target: Path) -> None:
     git.run(*inside, "checkout", "--quiet", "--detach", commit, "--")
 
 
-class _Runner:
-    def __init__(self, entry: Git) -> None:
+class Remote:
+    """Git with the repository's token. `doing` is the verb for its errors."""
+
+    def __init__(self, entry: Git, doing: str = "clone") -> None:
+        self.doing = doing
         self.source = shown(entry.url) + (f" at {shown(entry.ref)}" if entry.ref else "")
-        self.token = secret(entry.token_env) if entry.token_env else ""
+        self.token = entry.token()
         config = dict(CONFIG)
         if self.token:
             # Unlike a header, a helper for one host does not follow a redirect to another. The empty
@@ -84,22 +87,25 @@ class _Runner:
             TOKEN_VARIABLE: self.token,
         }
 
-    def run(self, *arguments: str) -> str:
+    def run(self, *arguments: str, input: bytes = b"") -> str:
         try:
             done = subprocess.run(
                 [*self.command, *arguments],
                 env=self.environment,
-                stdin=subprocess.DEVNULL,
+                input=input,
                 capture_output=True,
-                text=True,
-                errors="replace",
                 timeout=TIMEOUT_S,
             )
         except subprocess.TimeoutExpired:
-            raise Outage("source_unreachable", f"Cloning {self.source} took over {TIMEOUT_S} s.") from None
+            raise Outage(
+                "source_unreachable", f"Git took over {TIMEOUT_S} s to {self.doing} {self.source}."
+            ) from None
         if done.returncode == 0:
-            return done.stdout.strip()
-        cause = preview(mask(done.stderr, [self.token]), 400)
-        if PASSING_FAULT.search(done.stderr):
+            return os.fsdecode(done.stdout).strip()
+        errors = done.stderr.decode(errors="replace")
+        cause = preview(mask(errors, [self.token]), 400)
+        if PASSING_FAULT.search(errors):
             raise Outage("source_unreachable", f"Cannot reach {self.source}: {cause}")
-        raise missing(f"Cannot clone {self.source} ({cause}). Check the address, the ref and the token.")
+        raise missing(
+            f"Cannot {self.doing} {self.source} ({cause}). Check the address, the ref and the token."
+        )

@@ -1,0 +1,169 @@
+"""A task's branch on the forge. Git runs on the worker, in a scratch repository, never in the sandbox.
+
+After a task's first push, each round adds one commit on top of the branch, so no push needs force.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
+
+from outlast.bot.protocol import BRANCH_MOVED
+from outlast.client import Client, stored
+from outlast.core.errors import OutlastError
+from outlast.core.text import preview
+from outlast.manifests import Git
+from outlast.manifests.git.clone import Remote
+from outlast.manifests.git.command import nul_joined
+from outlast.storage.checkpoints.records import Checkpoint, Incoming
+from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.snapshots import Snapshot
+from outlast.storage.snapshots.disk import read_tree
+from outlast.storage.snapshots.git import repository_of
+
+SEARCH_DEPTH = 50
+"""How many commits a person may add between a push and its retry before ours is no longer found."""
+_GITLINK = "160000"
+
+
+@dataclass(frozen=True)
+class SignedIn(Git):
+    """A repository with a token that is in no variable, as an App's is not."""
+
+    password: str = field(default="", repr=False, kw_only=True)
+
+    def token(self) -> str:
+        return self.password
+
+
+def tip_of(repository: Git, branch: str) -> str | None:
+    """Blocking. Git is asked, since a forge's API may not show a push yet."""
+    ref = f"refs/heads/{branch}"
+    rows = map(str.split, Remote(repository, "read").run("ls-remote", "--", repository.url, ref).splitlines())
+    return next((commit for commit, name in rows if name == ref), None)
+
+
+@asynccontextmanager
+async def task_branch(
+    client: Client, task: str, repository: Git, folder: str, author: str
+) -> AsyncIterator["TaskBranch"]:
+    scratch = TemporaryDirectory(prefix="outlast-branch-", ignore_cleanup_errors=True)
+    try:
+        yield await asyncio.to_thread(
+            TaskBranch, client, task, repository, folder, author, Path(scratch.name)
+        )
+    finally:
+        await asyncio.to_thread(scratch.cleanup)
+
+
+class TaskBranch:
+    def __init__(
+        self, client: Client, task: str, repository: Git, folder: str, author: str, scratch: Path
+    ) -> None:
+        """Blocking. Fetches the commit that the task began from."""
+        # `apply` keeps a history in the home, which must not fill up with scratch repositories.
+        self._client = Client(client.settings.model_copy(update={"home": scratch}), store=client.store)
+        self._task_store, self._repository, self._folder = TaskStore(client.store, task), repository, folder
+        self._scratch, self._clone = scratch, scratch / "clone"
+        first = repository_of(
+            client.snapshots.tree(stored.checkpoint_at(self._task_store, 0).workspace), folder
+        )
+        if not (first and (start := first.refs.get("HEAD"))):
+            raise OutlastError("no_branch", f"Task {task} began with no commit at /workspace/{folder}")
+        self._start = start
+
+        self._clone.mkdir()
+        self._git("init", "--quiet", "--template=")
+        self._git("remote", "add", "origin", repository.url)
+        self._git("config", "user.name", author)
+        self._git("config", "user.email", "outlast@localhost")
+        self._git("config", "commit.gpgSign", "false")
+        self._fetch(start)
+        self._git("update-ref", "--no-deref", "HEAD", start)
+
+    async def push(self, branch: str, step: int | None, after: str | None) -> str | None:
+        """Returns the commit that has the task's files, or None if there is no branch and no change."""
+        last = await asyncio.to_thread(stored.checkpoint_at, self._task_store, step)
+        applied = await self._client.apply(
+            last.task, self._clone, branch=branch, source=self._folder, step=last.step
+        )
+        own = next((each.commit for each in applied.branches if each.commit), self._start)
+        return await asyncio.to_thread(self._push, branch, last, own, after)
+
+    def changes(self, since: str | None, until: str) -> Incoming:
+        """Blocking. What people changed between two commits, by default from where the task began."""
+        base, files = (self._snapshot(commit) for commit in (since or self._start, until))
+        return Incoming(at=self._folder, base=base, files=files)
+
+    def _push(self, branch: str, last: Checkpoint, own: str, after: str | None) -> str | None:
+        """`own` is the task's work as commits on top of where it began."""
+        tip = tip_of(self._repository, branch)
+        if tip is None:
+            return None if self._tree(own) == self._tree(self._start) else self._send(own, branch)
+
+        self._fetch(*filter(None, (after, tip)), depth=1 if tip == after else SEARCH_DEPTH)
+        tree = self._with_what_git_hides(own, after, last) if after else self._tree(own)
+        if tip != after:
+            # An earlier try may have pushed, and died before it could say so.
+            for row in self._git("log", "--format=%H %T", tip, f"^{after or self._start}", "--").splitlines():
+                if row.endswith(tree):
+                    return row.split()[0]
+            raise OutlastError(BRANCH_MOVED, f"The branch {branch} has commits that the task lacks")
+        if tree == self._tree(tip):
+            return tip
+        answer = last.state.answer[0] if last.state.answer else None
+        subject = preview(answer.strip().partition("\n")[0], 72) if isinstance(answer, str) else ""
+        message = f"{subject or 'Continue the work'}\n\nOutlast-Task: {last.task}"
+        return self._send(self._git("commit-tree", tree, "-p", tip, "-m", message), branch)
+
+    def _with_what_git_hides(self, own: str, tip: str, last: Checkpoint) -> str:
+        """The task's tree, with the submodules and ignored files that people changed on the branch.
+
+        A task's changes never include those, so its tree alone would undo what the people did.
+        """
+        is_ignored, by_task = self._client.snapshots.ignored(last.workspace), self._diff(self._start, own)
+        kept = (
+            f"{mode} {blob}\t{path}"
+            for path, (old_mode, mode, blob) in self._diff(self._start, tip).items()
+            if path not in by_task and (_GITLINK in (old_mode, mode) or is_ignored(f"{self._folder}/{path}"))
+        )
+        self._git("read-tree", own)
+        self._git("update-index", "-z", "--index-info", input=nul_joined(kept))
+        return self._git("write-tree")
+
+    def _send(self, commit: str, branch: str) -> str:
+        try:
+            if any((self._clone / ".git/lfs/objects").glob("*/*/*")):
+                self._git("lfs", "push", "origin", commit, doing="push to")
+            self._git("push", "--quiet", "origin", f"{commit}:refs/heads/{branch}", doing="push to")
+        except OutlastError as error:
+            if not any(words in error.message for words in ("fetch first", "non-fast-forward", "lock ref")):
+                raise
+            raise OutlastError(BRANCH_MOVED, f"Someone has just pushed to the branch {branch}") from None
+        return commit
+
+    def _snapshot(self, commit: str) -> Snapshot:
+        files = Path(mkdtemp(dir=self._scratch))
+        self._fetch(commit)
+        self._git("read-tree", commit)
+        self._git("checkout-index", "--all", f"--prefix={files}/")
+        return self._client.snapshots.extend(
+            self._task_store.task, Snapshot(), read_tree(files, self._folder)
+        )
+
+    def _diff(self, old: str, new: str) -> dict[str, tuple[str, str, str]]:
+        """Each changed path's old mode, new mode and new object."""
+        rows = self._git("diff-tree", "-r", "-z", old, new).split("\0")[:-1]
+        fields = (row.removeprefix(":").split() for row in rows[::2])
+        return {path: (each[0], each[1], each[3]) for path, each in zip(rows[1::2], fields, strict=True)}
+
+    def _tree(self, commit: str) -> str:
+        return self._git("rev-parse", f"{commit}^{{tree}}")
+
+    def _fetch(self, *commits: str, depth: int = 1) -> None:
+        self._git("fetch", "--quiet", "--no-tags", f"--depth={depth}", "--", "origin", *commits)
+
+    def _git(self, *arguments: str, input: bytes = b"", doing: str = "read") -> str:
+        return Remote(self._repository, doing).run("-C", str(self._clone), *arguments, input=input)

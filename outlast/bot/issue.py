@@ -1,0 +1,167 @@
+"""The activities of an issue's workflow. Each may run twice, and has its effect once."""
+
+import asyncio
+from contextlib import AbstractAsyncContextManager
+from datetime import UTC, datetime
+
+from pydantic_core import to_json
+from temporalio import activity
+
+from outlast.bot import texts, thread
+from outlast.bot.branch import TaskBranch, task_branch
+from outlast.bot.markup import without_invisible
+from outlast.bot.protocol import Comment, Message, Note, Notice, Progress, Push, Report, TaskNow, Thread
+from outlast.bot.repository import Repository
+from outlast.core.contracts import WorkspaceRef
+from outlast.core.error_kinds import COLLECTED, TASK_ENDED, TASK_EXISTS, UNKNOWN_TASK
+from outlast.core.errors import OutlastError
+from outlast.core.faults import fault_point
+from outlast.core.markdown import block
+from outlast.core.text import digest, preview
+from outlast.manifests import Manifest
+from outlast.storage.checkpoints.message_log import MessageLog
+from outlast.storage.checkpoints.task_store import TaskStore
+
+
+class IssueActivities:
+    def __init__(self, repository: Repository) -> None:
+        self._repository, self._bot = repository, repository.bot
+        self._forge, self._client = repository.forge, repository.client
+
+    @activity.defn
+    async def read_thread(self, progress: Progress) -> Thread:
+        task_store = self._task_store(progress.number)
+        has_task = await asyncio.to_thread(lambda: bool(task_store.request() or task_store.uses.tombstone()))
+        return await thread.read_thread(self._repository, progress, has_task)
+
+    @activity.defn
+    async def read_task(self, number: int) -> TaskNow:
+        status, link = (
+            await self._client.status(self._repository.task_id(number)),
+            self._repository.link(number),
+        )
+        notices = [texts.needs_approval(each.id, each.tool, link) for each in status.approvals]
+        if status.question:
+            notices.append(texts.asks(status.question, link))
+        if status.state in ("failed", "cancelled"):
+            notices.append(
+                texts.stopped(status.step, status.error.kind if status.error else status.state, link)
+            )
+        if status.state == "paused" and (limit := await self.check_daily_limits(number)):
+            notices.append(limit)
+        return TaskNow(state=status.state, step=status.step, notices=notices)
+
+    @activity.defn
+    async def check_daily_limits(self, number: int) -> Notice | None:
+        is_spent = await self._repository.has_spent_its_day()
+        return texts.daily_limit_reached(datetime.now(UTC).date()) if is_spent else None
+
+    @activity.defn
+    async def start_task(self, first: Message) -> Notice:
+        repository, number, request = self._repository, first.number, first.notes[0]
+        try:
+            await self._client.start(
+                texts.message(first.notes),
+                id=repository.task_id(number),
+                agent=self._bot.agent_name,
+                manifest=Manifest({self._bot.folder: await repository.git()}),
+                labels=repository.labels | {"issue": str(number)},
+                context={"repository": self._bot.url, "issue": number},
+                background=True,
+                by=request.by,
+            )
+        except OutlastError as error:
+            if error.kind != TASK_EXISTS:
+                raise
+            # An earlier try stored the request, from an older commit, and may have died before the start.
+            await self._client.resume(repository.task_id(number), by=request.by)
+        fault_point("bot.task_started")
+        return texts.started(repository.link(number), is_withheld=request.id == thread.WITHHELD)
+
+    @activity.defn
+    async def tell_task(self, message: Message) -> None:
+        task_store, notes = self._task_store(message.number), message.notes
+        task, id = task_store.task, f"bot-{digest(message.model_dump_json(), 32)}"
+        if await asyncio.to_thread(MessageLog(task_store).number_of, id) is not None:
+            return
+        merge = []
+        if message.merge_to:
+            async with await self._branch_of(task) as branch:
+                merge = [await asyncio.to_thread(branch.changes, message.merge_from, message.merge_to)]
+            notes = notes or [Note(id="push", by="the branch", text=texts.PEOPLE_PUSHED)]
+        text, by = texts.message(notes), preview(", ".join(dict.fromkeys(note.by for note in notes)), 200)
+        try:  # `resume` alone would also end a pause, which a person or the daily limit may have asked for.
+            await self._client.say(task, text, id=id, by=by, merge=merge)
+        except OutlastError as error:
+            if error.kind != TASK_ENDED:
+                raise
+            await self._client.resume(task, text, message_id=id, by=by, merge=merge)
+        fault_point("bot.task_told")
+
+    @activity.defn
+    async def stop_task(self, number: int) -> None:
+        try:
+            await self._client.cancel(self._repository.task_id(number), by=f"the closing of #{number}")
+        except OutlastError as error:
+            if error.kind not in (TASK_ENDED, UNKNOWN_TASK, COLLECTED):
+                raise
+
+    @activity.defn
+    async def push_task(self, work: tuple[int, int, str | None]) -> str | None:
+        number, step, after = work
+        workspace = WorkspaceRef(task=self._repository.task_id(number), step=step)
+        return await self.push_branch(
+            Push(workspace=workspace, branch=self._repository.branch(number), after=after)
+        )
+
+    @activity.defn
+    async def push_branch(self, push: Push) -> str | None:
+        if push.branch == await self._forge.default_branch():
+            raise OutlastError("no_branch", f"{push.branch} is the default branch, which is never pushed")
+        async with await self._branch_of(push.workspace.task) as branch:
+            commit = await branch.push(push.branch, push.workspace.step, push.after)
+        fault_point("bot.pushed")
+        return commit
+
+    @activity.defn
+    async def report(self, report: Report) -> int | None:
+        """Returns the pull request, which it opens if there is a branch and none yet."""
+        number, pull, link = report.number, report.pull, self._repository.link(report.number)
+        state = (await asyncio.to_thread(self._task_store(number).at, report.step)).state
+        result = state.answer[0] if state.answer else ""
+        answer = result if isinstance(result, str) else block(to_json(result, indent=2).decode())
+        if report.commit and not pull:
+            pull = await self._open_pull(
+                number, texts.report(answer, f"Closes #{number}.", state.usage, link)
+            )
+            on, text = number, f"I opened #{pull}."
+        else:
+            outcome = f"Pushed {report.commit}." if report.is_new_commit else "I changed no file."
+            on, text = pull or number, texts.report(answer, outcome, state.usage, link)
+        await self.comment(Comment(on=on, notice=Notice(id=report.id, text=text)))
+        return pull
+
+    @activity.defn
+    async def comment(self, comment: Comment) -> None:
+        posted = [await self._repository.notice_id(post) for post in await self._forge.comments(comment.on)]
+        if comment.notice.id not in posted:
+            await self._forge.add_comment(
+                comment.on, self._repository.marked(comment.notice.id, comment.notice.text)
+            )
+            fault_point("bot.commented")
+
+    async def _open_pull(self, number: int, body: str) -> int:
+        branch = self._repository.branch(number)
+        if not (pull := await self._forge.pull_of(branch)):
+            issue = await self._forge.issue(number)
+            title = preview(without_invisible(issue.title), 240) if issue else ""
+            pull = await self._forge.open_pull(branch, title or f"Resolve #{number}", body)
+            fault_point("bot.pull_opened")
+        return pull.number
+
+    async def _branch_of(self, task: str) -> AbstractAsyncContextManager[TaskBranch]:
+        git, author = await self._repository.git(), await self._forge.login()
+        return task_branch(self._client, task, git, self._bot.folder, author)
+
+    def _task_store(self, number: int) -> TaskStore:
+        return TaskStore(self._client.store, self._repository.task_id(number))
