@@ -52,7 +52,7 @@ class ActivityInterceptor(Interceptor):
     async def supervise(self, start: Callable[[], Awaitable[Any]], argument: object) -> Any:
         timeout = activity.info().heartbeat_timeout
         attempt = ActivityAttempt(
-            _ask_temporal, safe_for_s=timeout.total_seconds() / 2 if timeout else math.inf
+            confirm_attempt, safe_for_s=timeout.total_seconds() / 2 if timeout else math.inf
         )
         current_attempt.set(attempt)
         interval_s = timeout.total_seconds() / BEATS_PER_TIMEOUT if timeout else None
@@ -125,7 +125,7 @@ def _backoff_s(kind: str) -> float:
     return min(longest_s, 0.1 * 1.5 ** min(activity.info().attempt - 1, 50))
 
 
-async def _ask_temporal() -> None:
+async def confirm_attempt() -> None:
     """A heartbeat that waits for its answer, which the usual kind does not."""
     handle = activity.client().get_async_activity_handle(task_token=activity.info().task_token)
     try:

@@ -53,6 +53,8 @@ class PullRequests:
             return "`agent` is an `Agent`, or the name of one"
         if self.forge not in ("github", "gitea"):
             return "`forge` is 'github' or 'gitea'"
+        if self.forge == "github" and urlsplit(self.site).path:
+            return "give the repository's own page, such as https://github.com/acme/shop"
         if self.app_id is not None and self.forge != "github":
             return "only GitHub has Apps; leave `app_id` out"
         if not (isinstance(self.label, str) and self.label.strip()) or "," in self.label:

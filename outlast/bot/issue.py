@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from pydantic_core import to_json
 from temporalio import activity
 
+from outlast.activities.interceptor import confirm_attempt
 from outlast.bot import texts, thread
 from outlast.bot.branch import TaskBranch, task_branch
 from outlast.bot.markup import without_invisible
@@ -27,6 +28,7 @@ class IssueActivities:
     def __init__(self, repository: Repository) -> None:
         self._repository, self._bot = repository, repository.bot
         self._forge, self._client = repository.forge, repository.client
+        self._commenting = asyncio.Lock()
 
     @activity.defn
     async def read_thread(self, progress: Progress) -> Thread:
@@ -143,12 +145,15 @@ class IssueActivities:
 
     @activity.defn
     async def comment(self, comment: Comment) -> None:
-        posted = [await self._repository.notice_id(post) for post in await self._forge.comments(comment.on)]
-        if comment.notice.id not in posted:
-            await self._forge.add_comment(
-                comment.on, self._repository.marked(comment.notice.id, comment.notice.text)
-            )
-            fault_point("bot.commented")
+        repository, notice = self._repository, comment.notice
+        # One at a time, so that a comment does not queue at the rate limit between the look and the post.
+        async with self._commenting:
+            if notice.id not in [
+                await repository.notice_id(post) for post in await self._forge.comments(comment.on)
+            ]:
+                await confirm_attempt()  # A worker that was frozen must not post beside its replacement.
+                await self._forge.add_comment(comment.on, repository.marked(notice.id, notice.text))
+                fault_point("bot.commented")
 
     async def _open_pull(self, number: int, body: str) -> int:
         branch = self._repository.branch(number)

@@ -22,6 +22,9 @@ _BLOCK_ELEMENTS = {"details", "div", "ol", "p", "summary", "table", "ul", *(f"h{
 _BLANK_LETTERS = re.compile(
     "[\u034f\u115f\u1160\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
 )
+_DRAWN = ("geojson", "math", "mermaid", "stl", "topojson")
+"""A forge shows a picture in place of a code block in these languages."""
+_UNSHOWN_MATH = re.compile(r"\$[^$`]*\\(?:[hv]?phantom|(?:text)?color)[^$`]*\$")
 _FOOTNOTE = re.compile(r"^\[\^[^\]\n]+\]:.*?(?=\n\n|\Z)", re.MULTILINE | re.DOTALL)
 """A forge shows a footnote only if the text refers to it."""
 _ACTIVE = re.compile(
@@ -43,7 +46,7 @@ def visible_text(markdown: str) -> str:
     reader = _TextReader()
     # The reader is not closed, since that would turn a comment or a tag that never ends into text.
     reader.feed(_MARKDOWN.render(markdown) + "<br>")
-    return without_invisible(_FOOTNOTE.sub("", reader.text())).strip()
+    return without_invisible(_UNSHOWN_MATH.sub("", _FOOTNOTE.sub("", reader.text()))).strip()
 
 
 def without_invisible(text: str) -> str:
@@ -86,6 +89,8 @@ def _inline_code(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
 def _code_block(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
     """The words after an opening fence are not shown. Only that of a suggested change is kept."""
     token = tokens[index]
+    if token.info.strip().partition(" ")[0].lower() in _DRAWN:
+        return "<p>[drawing]</p>"
     label = "Suggested change:\n" if token.info.strip() == "suggestion" else ""
     return f"<pre>{label}{escape(block(token.content.removesuffix(chr(10))))}</pre>\n"
 

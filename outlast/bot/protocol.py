@@ -136,5 +136,11 @@ class Cursor(BaseModel):
     waiting: list[int] = []
     """The issues that wait for their turn to start."""
     turn: int = 0
+    idle_polls: int = 0
+
+
+class Poll(BaseModel):
+    cursor: Cursor
+    asks_forge: bool = True
     commits: list[str] | None = None
-    """For an early poll, the commits that webhooks have named."""
+    """For an early poll, the commits that webhooks have named. Only their checks are read."""

@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 from temporalio import activity
 
 from outlast.bot.forges.base import Issue
-from outlast.bot.protocol import ISSUE_WORKFLOW, WAKE_SIGNAL, WATCH_MEMO, Cursor, Progress, Wake, Watch
+from outlast.bot.protocol import ISSUE_WORKFLOW, WAKE_SIGNAL, WATCH_MEMO, Cursor, Poll, Progress, Wake, Watch
 from outlast.bot.repository import Repository
 from outlast.client import Actor, TaskSummary
 from outlast.core.error_kinds import TASK_ENDED
@@ -36,36 +36,38 @@ class Watcher:
     def __init__(self, repository: Repository) -> None:
         self._repository, self._bot = repository, repository.bot
         self._forge, self._client = repository.forge, repository.client
-        self._last_warning = ""
+        self._last_warning, self._has_woken = "", False
 
     @activity.defn
-    async def poll(self, cursor: Cursor) -> Cursor:
+    async def poll(self, poll: Poll) -> Cursor:
+        cursor, self._has_woken = poll.cursor, False
         cursor.poll_s, cursor.heartbeat_s = self._bot.poll_s, self._client.settings.heartbeat_timeout_s
         followed, tasks = await self._followed(), await self._repository.tasks()
         await self._wake_for_tasks(followed, tasks)
-        running = [task for task in tasks if task.state == "running"]
         held = [number for number, watch in followed.items() if watch.is_held]
-        paused = [task.id for task in tasks if task.state == "paused" and not task.parent]
-        is_spent = bool(running or held or paused) and await self._repository.has_spent_its_day()
-        await (self._pause() if is_spent else self._unpause(paused))
+        is_spent = await self._keep_daily_limits(tasks, is_any_held=bool(held))
+        if poll.asks_forge:
+            await self._ask_forge(poll, followed)
 
-        try:  # The daily limit must hold while the forge is away too, so its errors do not fail the poll.
-            await self._wake_for_changes(cursor, followed)
-            await self._wake_for_checks(cursor, followed)
+        at_work = {task.labels.get("issue") for task in tasks if task.state == "running"}
+        at_work |= {str(number) for number, watch in followed.items() if watch.is_busy}
+        in_line = cursor.waiting if is_spent else held + cursor.waiting
+        for number in in_line[: max(self._bot.max_tasks - len(at_work), 0)]:
+            await self._wake(number)
+            cursor.waiting = [other for other in cursor.waiting if other != number]
+        cursor.idle_polls = 0 if at_work or self._has_woken else cursor.idle_polls + 1
+        return cursor
+
+    async def _ask_forge(self, poll: Poll, followed: dict[int, Watch]) -> None:
+        """An error does not fail the poll, since the daily limits must hold while the forge is away too."""
+        try:
+            await self._wake_for_changes(poll.cursor, followed)
+            await self._wake_for_checks(poll, followed)
             self._last_warning = ""
         except Error as error:
             if error.kind != self._last_warning:
                 logger.warning("Cannot watch %s: %s", self._bot.name, error)
             self._last_warning = error.kind
-
-        at_work = {task.labels.get("issue") for task in running}
-        at_work |= {str(number) for number, watch in followed.items() if watch.is_busy}
-        for number in [*([] if is_spent else held), *cursor.waiting][
-            : max(self._bot.max_tasks - len(at_work), 0)
-        ]:
-            await self._wake(number)
-            cursor.waiting = [other for other in cursor.waiting if other != number]
-        return cursor
 
     async def _followed(self) -> dict[int, Watch]:
         """The issues that have a workflow, by their number."""
@@ -141,10 +143,11 @@ class Watcher:
             return None
         return self._repository.issue_of((await self._forge.pull(pull.number)).branch)
 
-    async def _wake_for_checks(self, cursor: Cursor, followed: dict[int, Watch]) -> None:
+    async def _wake_for_checks(self, poll: Poll, followed: dict[int, Watch]) -> None:
+        cursor = poll.cursor
         pushed = [(number, watch) for number, watch in followed.items() if watch.tip]
-        if cursor.commits is not None:
-            pushed = [(number, watch) for number, watch in pushed if watch.tip in cursor.commits]
+        if poll.commits is not None:
+            pushed = [(number, watch) for number, watch in pushed if watch.tip in poll.commits]
         elif len(pushed) > COMMITS_A_POLL:
             half = COMMITS_A_POLL // 2
             newest = sorted(pushed, key=lambda each: str(each[1].tip_since))[-half:]
@@ -155,6 +158,14 @@ class Watcher:
                 seen = digest(repr((watch.tip, sorted(check.name for check in failed))), 12)
                 if seen != watch.seen.checks:
                     await self._wake(number, Wake(checks=seen))
+
+    async def _keep_daily_limits(self, tasks: list[TaskSummary], is_any_held: bool) -> bool:
+        """Pauses the running tasks once a limit is reached, and returns whether it is."""
+        paused = [task.id for task in tasks if task.state == "paused" and not task.parent]
+        matters = is_any_held or paused or any(task.state == "running" for task in tasks)
+        is_spent = bool(matters) and await self._repository.has_spent_its_day()
+        await (self._pause() if is_spent else self._unpause(paused))
+        return is_spent
 
     async def _pause(self) -> None:
         """A sub-agent pauses with the task that a person or the bot started."""
@@ -179,6 +190,7 @@ class Watcher:
 
     async def _wake(self, number: int, wake: Wake | None = None) -> None:
         """Starts the issue's workflow if it has none."""
+        self._has_woken = True
         with rpc.explained():
             await (await self._client.temporal()).start_workflow(
                 ISSUE_WORKFLOW,

@@ -13,27 +13,29 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from outlast.bot import texts
-from outlast.bot.issue import IssueActivities as Issue
-from outlast.bot.protocol import (
-    BRANCH_MOVED,
-    ISSUE_WORKFLOW,
-    REPOSITORY_WORKFLOW,
-    WAKE_SIGNAL,
-    WATCH_MEMO,
-    Comment,
-    Cursor,
-    Message,
-    Note,
-    Notice,
-    Progress,
-    Report,
-    TaskNow,
-    Thread,
-    Wake,
-    Watch,
-)
-from outlast.bot.watcher import Watcher
+with workflow.unsafe.imports_passed_through():
+    from outlast.bot import texts
+    from outlast.bot.issue import IssueActivities as Issue
+    from outlast.bot.protocol import (
+        BRANCH_MOVED,
+        ISSUE_WORKFLOW,
+        REPOSITORY_WORKFLOW,
+        WAKE_SIGNAL,
+        WATCH_MEMO,
+        Comment,
+        Cursor,
+        Message,
+        Note,
+        Notice,
+        Poll,
+        Progress,
+        Report,
+        TaskNow,
+        Thread,
+        Wake,
+        Watch,
+    )
+    from outlast.bot.watcher import Watcher
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -42,6 +44,9 @@ RETRY_AFTER_ERROR = timedelta(hours=1)
 """For what a person must mend, such as a missing permission. A comment makes the bot try at once."""
 LEAST_PAUSE_S = 2
 """Between two polls, however many webhooks come."""
+TASKS_EVERY = timedelta(seconds=3)
+IDLE_POLLS = 3
+"""Tasks are looked at that often, with no request to the forge, until none has worked for this many polls."""
 MAX_HISTORY_EVENTS = 1000
 
 
@@ -58,16 +63,20 @@ class RepositoryWorkflow:
     async def run(self, cursor: Cursor) -> None:
         due = workflow.now()
         while not _history_is_full():
-            is_early, commits, self._commits = workflow.now() < due, self._commits, None
-            cursor.commits = sorted(commits or ()) if is_early else None
+            is_due, commits, self._commits = workflow.now() >= due, self._commits, None
+            poll = Poll(cursor=cursor, asks_forge=is_due or commits is not None)
+            poll.commits = None if is_due else sorted(commits or ())
             try:
-                cursor = await _call(Watcher.poll, cursor, cursor.heartbeat_s)
+                cursor = await _call(Watcher.poll, poll, cursor.heartbeat_s)
             except ActivityError as error:
                 workflow.logger.warning("A poll failed: %s", _cause_of(error).message)
-            due = due if is_early else workflow.now() + timedelta(seconds=cursor.poll_s)
-            if is_early:
+            if is_due:
+                due = workflow.now() + timedelta(seconds=cursor.poll_s)
+            elif commits:
                 await workflow.sleep(min(LEAST_PAUSE_S, cursor.poll_s))
-            if (rest := due - workflow.now()) > timedelta(0):
+            rest = due - workflow.now()
+            rest = min(rest, TASKS_EVERY) if cursor.idle_polls < IDLE_POLLS else rest
+            if rest > timedelta(0):
                 with suppress(TimeoutError):
                     await workflow.wait_condition(lambda: self._commits is not None, timeout=rest)
         workflow.continue_as_new(cursor)

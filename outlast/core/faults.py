@@ -28,6 +28,9 @@ FaultPoint = Literal[
     "checkpoint.written",
     "end.before_write",
     "end.written",
+]
+"""The points of a task's own steps."""
+OutsideFaultPoint = Literal[
     "bot.task_started",
     "bot.task_told",
     "bot.pushed",
@@ -38,7 +41,7 @@ FaultPoint = Literal[
 ]
 
 
-def fault_point(name: FaultPoint, step: int | None = None) -> None:
+def fault_point(name: FaultPoint | OutsideFaultPoint, step: int | None = None) -> None:
     target, _, action = os.environ.get("OUTLAST_FAULT", "").partition(":")
     if target in (name, f"{name}@{step}"):
         os.environ["OUTLAST_FAULT"] = ""

@@ -73,10 +73,10 @@ async def test_an_issue_becomes_a_merge_with_the_machine_lost_at_each_stage(depl
     site.comment("mallory", issue, "STRANGER")
     for fault in (
         "bot.task_started",
-        "bot.commented",
         "checkpoint.written@4",
         "bot.pushed",
         "bot.pull_opened",
+        "bot.commented",
     ):
         await machines.lose_one_at(fault)
     [pull] = site.pulls()

@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 
 from outlast.core.contracts import TASK_WORKFLOW
-from outlast.core.faults import FaultPoint
+from outlast.core.faults import FaultPoint, OutsideFaultPoint
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.testing import call, say
 from tests.recovery.outcome import differences, outcome_of
@@ -65,7 +65,7 @@ def test_every_point_is_in_the_code_and_crashed_at():
     source = "".join(path.read_text() for path in ROOT.glob("outlast/**/*.py"))
     points = set(get_args(FaultPoint))
 
-    assert set(re.findall(r'fault_point\("(.+?)"', source)) == points
+    assert set(re.findall(r'fault_point\("(.+?)"', source)) == points | set(get_args(OutsideFaultPoint))
     assert {fault.partition("@")[0] for fault in FAULTS} == points
 
 
