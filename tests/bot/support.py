@@ -91,7 +91,7 @@ def by_bot(site, number):
     return [body for author, body in site.comments(number) if author.startswith("robot")]
 
 
-async def eventually(condition, timeout=float(os.environ.get("PAT", 90))):
+async def eventually(condition, timeout=90):
     return await until_async(lambda: asyncio.to_thread(condition), timeout, every=0.25)
 
 
