@@ -166,7 +166,13 @@ services:
       # No sandbox may be given these hosts: it could approve its own calls there, or change its checkpoints.
       OUTLAST_RESERVED_HOSTS: temporal,temporal-ui,desk,s3
       OUTLAST_METRICS_ADDRESS: 0.0.0.0:9464
-    volumes: ["${OUTLAST_APP_DIR:-./examples}:/app:ro"]
+      BOT_REPOSITORY: ${BOT_REPOSITORY:-}
+      BOT_FORGE: ${BOT_FORGE:-}
+      BOT_TOKEN: ${BOT_TOKEN:-}
+      BOT_APP_ID: ${BOT_APP_ID:-}
+      BOT_VERIFY: ${BOT_VERIFY:-}
+      BOT_DESK_URL: ${BOT_DESK_URL:-}
+    volumes: ["${OUTLAST_APP_DIR:-./examples}:/app:ro", "./deploy:/deploy:ro"]
     # What bubblewrap needs to make each sandbox's namespaces. There is no Docker socket and no capability.
     security_opt:
       - no-new-privileges:true
@@ -187,6 +193,7 @@ services:
       <<: *connections
       OUTLAST_TOKENS: ${OUTLAST_TOKENS:?set it in .env to name:token, with a token from `openssl rand -hex 24`}
       OUTLAST_TEMPORAL_UI: http://127.0.0.1:8233
+      OUTLAST_FORGE_WEBHOOK_SECRET: ${OUTLAST_FORGE_WEBHOOK_SECRET:-}
     ports: ["127.0.0.1:8765:8765"]
     depends_on: *after-setup
     healthcheck:

@@ -1,10 +1,14 @@
 """`PullRequests` in an app."""
 
+import re
+import sys
+
 import pytest
 
 from outlast import Agent, OutlastError, PullRequests, Secret
 from outlast.agents.app import App
 from outlast.bot.forges import open_forge
+from tests.support.deployment import ROOT
 
 URL = "https://github.com/acme/shop"
 
@@ -57,3 +61,16 @@ def test_a_missing_token_or_key_is_named(monkeypatch):
     monkeypatch.setenv("FORGE_TOKEN", "ghp_secret")
     with pytest.raises(OutlastError, match="private key"):
         open_forge(bot(app_id=1))
+
+
+def test_composes_app_loads_with_the_example_settings(monkeypatch):
+    compose = (ROOT / "docker-compose.yml").read_text()
+    for name, value in re.findall(r"(?m)^#(BOT_\w+)=(.*)", (ROOT / ".env.example").read_text()):
+        assert f"{name}: ${{{name}:-}}" in compose
+        monkeypatch.setenv(name, value.strip('"'))
+    monkeypatch.setattr("sys.path", list(sys.path))
+
+    app = App.load(str(ROOT / "deploy/bot.py"))
+
+    assert [each.name for each in app.bots] == ["github.com/acme/shop"]
+    assert app.agent("coder").verify == "cd shop && make test"
