@@ -56,7 +56,7 @@ def without_invisible(text: str) -> str:
 
 def mentions(markdown: str, names: Sequence[str]) -> bool:
     """Whether the author addresses one of the names. Quotes and code do not count."""
-    own_words = re.sub(r"(?ms)^>.*?$|(`+).*?\1", "", visible_text(markdown)) if "@" in markdown else ""
+    own_words = re.sub(r"(?ms)^>.*?$|(`+).*?\1", "", visible_text(markdown))
     return any(re.search(rf"(?<![\w@/.-])@{re.escape(name)}(?![\w/-])", own_words, re.I) for name in names)
 
 

@@ -45,9 +45,14 @@ class Repository:
         logs.hide([token := await self.forge.token()])
         return SignedIn(self.bot.clone_url, password=token)
 
-    async def is_mentioned(self, markdown: str) -> bool:
+    async def asks_for_bot(self, author: str, markdown: str) -> bool:
+        """Whether it is a mention by someone who may write. A stranger's text is not even parsed."""
         names = [(await self.forge.login()).removesuffix("[bot]"), self.bot.label]
-        return await asyncio.to_thread(markup.mentions, markdown, names)
+        return (
+            any(f"@{name.lower()}" in markdown.lower() for name in names)
+            and await self.forge.may_write(author)
+            and await asyncio.to_thread(markup.mentions, markdown, names)
+        )
 
     def marked(self, notice_id: str, text: str) -> str:
         """The mark is how a retry knows that the comment is there already."""

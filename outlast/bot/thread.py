@@ -87,10 +87,10 @@ async def _asker(repository: Repository, issue: Issue, writers_posts: list[Post]
         for labeller in (await forge.labellers(issue.number, label))[-1:]:
             if await forge.may_write(labeller):
                 return labeller
-    if await repository.is_mentioned(issue.body) and await forge.may_write(issue.author):
+    if await repository.asks_for_bot(issue.author, issue.body):
         return issue.author
     for post in writers_posts:
-        if await repository.is_mentioned(post.body):
+        if await repository.asks_for_bot(post.author, post.body):
             return post.author
     return None
 

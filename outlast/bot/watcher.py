@@ -133,8 +133,7 @@ class Watcher:
         if numbers - found:
             said += [(n, post.author, post.body) for n, post in await self._forge.comments_since(since)]
         for number, author, body in said:
-            is_new = number in numbers and number not in found
-            if is_new and await self._repository.is_mentioned(body) and await self._forge.may_write(author):
+            if number in numbers and await self._repository.asks_for_bot(author, body):
                 found.add(number)
         return sorted(found)
 

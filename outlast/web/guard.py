@@ -82,7 +82,8 @@ class Guard:
         request = Request(scope)
         try:
             _check_site(request)
-            if (request.method, scope["path"]) != ("POST", FORGE_WEBHOOK_PATH):  # It checks a signature.
+            # That route checks the signature itself.
+            if not (scope["path"] == FORGE_WEBHOOK_PATH and "x-hub-signature-256" in request.headers):
                 request.state.by = name = self._caller(request)
                 check_role(name, self._tokens.role_of(name), request.method, scope["path"])
             receive = self._limited(request, receive)

@@ -34,7 +34,7 @@ class Issue:
             number=found["number"],
             title=found["title"],
             body=found.get("body") or "",
-            author=login(found.get("user")),
+            author=_author(found),
             labels=frozenset(label["name"].lower() for label in found.get("labels") or ()),
             is_open=found["state"] == "open",
             is_pull=bool(found.get("pull_request")),
@@ -71,9 +71,7 @@ class Post:
     @classmethod
     def of(cls, kind: Literal["comment", "review", "inline"], found: Json, action: str) -> "Post":
         at = datetime.fromisoformat(found.get("submitted_at") or found["created_at"])
-        # Gitea shows a migrated post under the name of whoever migrated it.
-        author = "" if found.get("original_author") else login(found.get("user"))
-        return cls(kind, found["id"], author, found.get("body") or "", at, action)
+        return cls(kind, found["id"], _author(found), found.get("body") or "", at, action)
 
 
 @dataclass(frozen=True)
@@ -202,6 +200,11 @@ def review_of(found: Json) -> Post:
 
 def inline_comment_of(found: Json, line: int | None) -> Post:
     return Post.of("inline", found, f"commented on {found['path']}" + (f", line {line}" if line else ""))
+
+
+def _author(found: Json) -> str:
+    """Gitea lists what was migrated from another forge under the name of whoever migrated it."""
+    return "" if found.get("original_author") else login(found.get("user"))
 
 
 def _time(moment: datetime) -> str:
