@@ -13,6 +13,7 @@ from outlast.bot.branch import TaskBranch, task_branch
 from outlast.bot.markup import without_invisible
 from outlast.bot.protocol import Comment, Message, Note, Notice, Progress, Push, Report, TaskNow, Thread
 from outlast.bot.repository import Repository
+from outlast.client import stored
 from outlast.core.contracts import WorkspaceRef
 from outlast.core.error_kinds import COLLECTED, TASK_ENDED, TASK_EXISTS, UNKNOWN_TASK
 from outlast.core.errors import OutlastError
@@ -38,20 +39,23 @@ class IssueActivities:
 
     @activity.defn
     async def read_task(self, number: int) -> TaskNow:
-        status, link = (
-            await self._client.status(self._repository.task_id(number)),
-            self._repository.link(number),
-        )
+        task_store, link = self._task_store(number), self._repository.link(number)
+        status = await self._client.status(task_store.task)
+        state, question = status.state, status.question
+        if state == "completed" and any(
+            message.merge for message in await asyncio.to_thread(stored.unread_messages, task_store)
+        ):
+            state = "failed"  # Its last run never began, so a push would undo what people have pushed.
+
         notices = [texts.needs_approval(each.id, each.tool, link) for each in status.approvals]
-        if status.question:
-            notices.append(texts.asks(status.question, link))
-        if status.state in ("failed", "cancelled"):
-            notices.append(
-                texts.stopped(status.step, status.error.kind if status.error else status.state, link)
-            )
-        if status.state == "paused" and (limit := await self.check_daily_limits(number)):
+        if question:
+            notices.append(texts.asks(question, link))
+        if state in ("failed", "cancelled"):
+            notices.append(texts.stopped(status.step, status.error.kind if status.error else state, link))
+        if state == "paused" and (limit := await self.check_daily_limits(number)):
             notices.append(limit)
-        return TaskNow(state=status.state, step=status.step, notices=notices)
+        is_idle = status.ended or (question is not None and question.task == status.id)
+        return TaskNow(state=state, step=status.step, is_idle=is_idle, notices=notices)
 
     @activity.defn
     async def check_daily_limits(self, number: int) -> Notice | None:

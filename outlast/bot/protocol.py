@@ -67,6 +67,8 @@ class Thread(BaseModel):
 class TaskNow(BaseModel):
     state: State
     step: int
+    is_idle: bool = False
+    """It has ended, or waits for an answer. At other times a message may go to a sub-agent that asks."""
     notices: list[Notice] = []
     """What the thread should know: questions, approvals, or that the task has stopped."""
 

@@ -129,12 +129,12 @@ class IssueWorkflow:
         if is_unreported and thread.tip in (None, progress.synced):
             await self._deliver(task)
         elif thread.notes or is_unreported:  # In the second case a person has pushed meanwhile.
-            if await self._tell(thread, thread.notes) and thread.notes:
+            if await self._tell(task, thread, thread.notes) and thread.notes:
                 progress.check_rounds = 0
         elif thread.failed_checks and task.state == "completed":
             if not thread.may_fix_checks:
                 await self._post(texts.checks_still_fail(thread.tip, progress.check_rounds))
-            elif await self._tell(thread, thread.failed_checks):
+            elif await self._tell(task, thread, thread.failed_checks):
                 progress.check_rounds += 1
         else:
             for notice in task.notices:
@@ -148,16 +148,16 @@ class IssueWorkflow:
             self._mark_as_told(thread, thread.notes)
             await self._post(started)
 
-    async def _tell(self, thread: Thread, notes: list[Note]) -> bool:
-        """Continues the task with one message, which also brings in people's commits."""
+    async def _tell(self, task: TaskNow, thread: Thread, notes: list[Note]) -> bool:
+        """Continues the task with one message, which brings in people's commits if the task is idle."""
         if not await self._may_spend():
             return False
         progress = self._progress
         message = Message(number=progress.number, notes=notes)
-        if thread.tip not in (None, progress.synced):
+        if task.is_idle and thread.tip not in (None, progress.synced):
             message.merge_from, message.merge_to = progress.synced, thread.tip
         await self._do(Issue.tell_task, message)
-        progress.synced = thread.tip or progress.synced
+        progress.synced = message.merge_to or progress.synced
         self._mark_as_told(thread, notes)
         return True
 

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import json
+import subprocess
 import threading
 
 import pytest
@@ -130,6 +131,41 @@ async def test_work_that_fails_verify_is_not_pushed_until_it_is_resumed(deployme
     await deployment.client.resume(task.id, "DO b.txt b")
 
     await opened(site, issue)
+
+
+@pytest.mark.parametrize(**ONLY_GITEA)
+async def test_a_refused_push_is_explained_and_tried_again(deployment, site):
+    site.call("alice", "POST", "branch_protections", rule_name="outlast/*")
+    deployment.script(obedient)
+    await deployment.serve(bot_for(site))
+    issue = labelled_issue(site, "DO a.txt a")
+    assert "protected branch" in await says(site, issue, "I cannot go on")
+
+    site.call("alice", "DELETE", "branch_protections/outlast%2F*")
+    site.comment("alice", issue, "Try now.")
+
+    await opened(site, issue)
+
+
+@pytest.mark.needs("git-lfs")
+@pytest.mark.parametrize(**ONLY_GITEA)
+async def test_files_in_lfs_are_pushed_there(deployment, site, tmp_path):
+    deployment.setenv(GIT_CONFIG_GLOBAL=tmp_path / "gitconfig")
+    subprocess.run(["git", "lfs", "install", "--skip-repo"], check=True)
+    site.clone.git("lfs", "install", "--local")
+    site.clone.push("main", {".gitattributes": "*.bin filter=lfs -text\n", "old.bin": "old\n"})
+    deployment.script(obedient)
+    await deployment.serve(bot_for(site))
+    pull = await opened(site, labelled_issue(site, "DO a.bin first"))
+    site.clone.push(BRANCH, {"b.bin": "by hand\n"})
+    site.comment("bob", pull, "DO a.bin second")
+    await says(site, pull, "Pushed")
+
+    [task] = await deployment.client.list()
+    assert await deployment.text(task.id, "shop/b.bin") == "by hand\n"
+    assert site.clone.files(BRANCH)["a.bin"] == "second\n"
+    assert site.clone.git("diff", "--name-only", "HEAD~") == "a.bin"
+    assert site.clone.git("show", "HEAD:a.bin").startswith("version https://git-lfs")
 
 
 @pytest.mark.parametrize(**ONLY_GITEA)
