@@ -32,6 +32,7 @@ _SETTINGS: Json = {
     "sandbox_mode": "danger-full-access",
     # The databases are only indexes of the session, and would be stored again at every step.
     "sqlite_home": f"{HOME_PATH}/.cache/codex",
+    "allow_login_shell": False,  # An image's /etc/profile would replace the sandbox's PATH.
     "check_for_update_on_startup": False,
     "analytics.enabled": False,
     "feedback.enabled": False,

@@ -101,7 +101,7 @@ def _append(at):
 def _reshape(at):
     return shell(
         f"mv tree old && mkdir tree && mv old tree/{at.number} && seq {at.number} 30000 > tree/data && "
-        f"sleep {at.seconds} && chmod 750 tree/data && ln -s data tree/link && rm -f tree/*/data; {STATE}"
+        f"sleep {at.seconds} && chmod 750 tree/data && ln -s data tree/link && rm tree/*/data; {STATE}"
     )
 
 

@@ -159,8 +159,9 @@ def _show_own_python(view: View) -> None:
 
 def _made_up_files(spec: SandboxSpec) -> dict[str, str]:
     resolver = RESOLVER if spec.is_open else RESOLVER_ADDRESS[0]
+    shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"  # Codex runs its commands with this.
     return {
-        "passwd": f"agent:x:{_USER_ID}:{_USER_ID}::{_HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
+        "passwd": f"agent:x:{_USER_ID}:{_USER_ID}::{_HOME}:{shell}\nnobody:x:65534:65534::/:/bin/false\n",
         "group": f"agent:x:{_USER_ID}:\nnogroup:x:65534:\n",
         "hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
         "nsswitch.conf": "hosts: files dns\n",
