@@ -9,6 +9,7 @@ import typer
 from outlast.cli import (
     batch,
     bisect,
+    checkout,
     demo,
     doctor,
     reading,
@@ -19,10 +20,12 @@ from outlast.cli import (
     upkeep,
     workspace,
 )
+from outlast.cli.chat.command import chat
 from outlast.cli.running import Command, as_command
 
 COMMANDS: dict[str, dict[str, Command]] = {
     "Run tasks": {
+        "chat": chat,
         "run": starting.run,
         "start": starting.start,
         "batch": batch.batch,
@@ -44,6 +47,7 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "approvals": reading.approvals,
         "approve": steering.approve,
         "reject": steering.reject,
+        "hosts": checkout.hosts,
     },
     "Steer": {
         "say": steering.say,

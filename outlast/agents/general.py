@@ -1,14 +1,17 @@
 """The built-in agent, which a worker serves when it is given no app."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from outlast.agents.agent import Agent
+from outlast.agents.allowed_hosts import AllowedHosts
 from outlast.agents.tools.network import request_network
 from outlast.agents.tools.waits import ask_user
 from outlast.core.contracts import explain
 from outlast.core.errors import OutlastError
+from outlast.core.settings import Settings
 from outlast.harnesses import HARNESSES
 from outlast.sandboxes.config import Sandbox
 
@@ -62,12 +65,18 @@ class GeneralOptions(BaseModel):
     setup: tuple[str, ...] = ()
     image: str | None = None
     cloneable: tuple[str, ...] = ()
+    protect: tuple[str, ...] = ()
+    hosts_of: Path | None = None
+    """A directory whose allowed hosts the sandbox may reach. They are looked up when the agent loads."""
 
 
 def general_agent(options: str = "{}") -> Agent:
     try:
         given = GeneralOptions.model_validate_json(options)
-        sandbox = Sandbox(network=given.network, prepare=given.prepare, setup=given.setup, image=given.image)
+        network = given.network
+        if given.hosts_of and network is not True:
+            network = (*(network or ()), *AllowedHosts(Settings.load().home).of(given.hosts_of)) or False
+        sandbox = Sandbox(network=network, prepare=given.prepare, setup=given.setup, image=given.image)
     except ValidationError as error:
         raise OutlastError("bad_input", f"The general agent's options: {explain(error)}") from None
     return Agent(
@@ -77,5 +86,6 @@ def general_agent(options: str = "{}") -> Agent:
         harness=HARNESSES[given.harness]() if given.harness else None,
         sandbox=sandbox,
         cloneable=given.cloneable,
+        protect=given.protect,
         tools=[_ask_if_attended, request_network],
     )

@@ -90,6 +90,8 @@ class Services:
         self.client = client
         self.server = server
         """The embedded server, or None if another is configured. Projects exist only on the embedded one."""
+        self.runs_worker = False
+        """Whether `working` has started a worker inside this command."""
 
     async def open_queue(self, task: str) -> str | None:
         """The task queue of the task's workflow, or None if that workflow is not open."""
@@ -244,6 +246,7 @@ class Services:
         settings = self.client.settings
         is_on_shared_queue = task is not None and await self.open_queue(task) == settings.task_queue
         async with serving(app, settings, shared=is_on_shared_queue):
+            self.runs_worker = True
             yield
 
     def _use_project(self, project: Project, *, update_directory: bool = False) -> None:

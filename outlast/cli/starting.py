@@ -3,7 +3,6 @@
 import asyncio
 import os
 import time
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,10 +11,9 @@ from typer import Argument, Option
 
 from outlast.cli import options, terminal, workspace
 from outlast.cli.follow import exit_code, follow
-from outlast.cli.running import OptionGroup, Work
+from outlast.cli.new_task import EXISTS, LocalTask, NewTask, TaskOptions, exists
+from outlast.cli.running import Work
 from outlast.cli.stack import Services, connected
-from outlast.cli.uploads import upload_progress
-from outlast.core.error_kinds import UNKNOWN_TASK
 from outlast.core.errors import OutlastError
 
 if TYPE_CHECKING:
@@ -23,107 +21,16 @@ if TYPE_CHECKING:
 
 FIRST_CHECKPOINT_WAIT_S = 5
 RECENT_STEPS = 20
-_EXISTS = "Task {} exists already, so nothing new is started."
-
-
-@dataclass(frozen=True)
-class TaskOptions(OptionGroup):
-    """What every command that starts a task from a prompt takes."""
-
-    prompt: Annotated[
-        str | None, Argument(metavar="PROMPT", help="What to do. With -, it is read from stdin.")
-    ] = None
-    prompt_file: Annotated[Path | None, Option(metavar="PATH", help="Read the prompt from this file.")] = None
-    agent: options.AgentName = None
-    id: options.NewId = None
-    files: Annotated[
-        list[str] | None,
-        Option(
-            "--file", metavar="PATH", help="Copy a file or directory to /workspace/<its name>. Repeatable."
-        ),
-    ] = None
-    include: Annotated[
-        list[str] | None,
-        Option(
-            "--include",
-            metavar="PATH",
-            help="Attach a path that would be left out, such as .env. Repeatable.",
-        ),
-    ] = None
-    media: options.MediaFiles = None
-    mounts: Annotated[
-        list[str] | None,
-        Option("--mount", metavar="PATH", help="Mount a directory there, read-only, from the S3 store."),
-    ] = None
-    git: Annotated[
-        str | None, Option(metavar="URL", help="Have the worker clone a repository to /workspace/<its name>.")
-    ] = None
-    git_ref: Annotated[str | None, Option(metavar="REF", help="The branch, tag or commit to clone.")] = None
-    context: Annotated[
-        str | None, Option(metavar="JSON", help="What tools and instructions read as `ctx.context`.")
-    ] = None
-    verify: options.Verify = None
-    attempts: options.Attempts = 1
-    labels: options.Labels = None
-
-
-class NewTask:
-    """A task to start. Making one reads its prompt and checks its options, before any service is started."""
-
-    def __init__(self, given: TaskOptions, limits: options.LimitOptions) -> None:
-        self._given = given
-        self._limits = limits.parse()
-        self._prompt = options.prompt(given.prompt, given.prompt_file)
-        self._labels = options.labels(given.labels)
-        self._context = None if given.context is None else options.json_value("--context", given.context)
-        if given.git_ref and not given.git:
-            raise OutlastError("bad_input", "--git-ref needs --git")
-        ref = {"ref": given.git_ref} if given.git_ref else {}
-        self._git = None if given.git is None else {"url": given.git, **ref}
-
-    async def start(self, stack: Services, *, attended: bool = False) -> str:
-        """`attended` tells the general agent that a person is there to answer its questions."""
-        from outlast.agents.general import ATTENDED
-        from outlast.manifests import Manifest
-        from outlast.storage.checkpoints.task_store import TaskStore
-
-        given = self._given
-        existed = await _exists(stack, given.id)
-        if existed and given.id:
-            # The same command is the same request, whether or not it is typed at a terminal.
-            earlier = await asyncio.to_thread(TaskStore(stack.client.store, given.id).request)
-            attended = earlier is not None and earlier.context == ATTENDED
-        with upload_progress() as progress:
-            task = await stack.client.start(
-                self._prompt,
-                agent=given.agent,
-                id=given.id,
-                files=given.files or [],
-                include=given.include or [],
-                media=given.media or [],
-                manifest=Manifest.of_files(given.mounts, mount=True) if given.mounts else None,
-                limits=self._limits,
-                verify=given.verify,
-                attempts=given.attempts,
-                labels=self._labels,
-                git=self._git,
-                context=ATTENDED if attended and self._context is None else self._context,
-                progress=progress,
-                notice=terminal.note,
-            )
-        if existed:
-            terminal.note(_EXISTS.format(task))
-        return task
 
 
 def start(given: TaskOptions, limits: options.LimitOptions, app: options.AppOfTask = None) -> Work:
     """Start a task, and print its id."""
-    new = NewTask(given, limits)
+    new, prompt = NewTask(given, limits), options.prompt(given.prompt, given.prompt_file)
 
     async def work() -> None:
         with connected() as stack:
             await stack.choose_project(app, given.agent)
-            task = await new.start(stack)
+            task = await new.start(stack, prompt)
             await _wait_until_begun(stack, task)
             terminal.result(task)
 
@@ -141,30 +48,16 @@ def run(
 
     Exits with 0 if the task completed, 1 if it failed and 3 if it was cancelled. Ctrl-C leaves it alone.
     """
-    new, source = NewTask(given, limits), general.app_source(app)
+    new, prompt = LocalTask(given, limits, general, app), options.prompt(given.prompt, given.prompt_file)
 
     async def work() -> None:
         with connected(may_serve=True) as stack:
-            if source != app and not stack.server:
-                raise OutlastError(
-                    "bad_input",
-                    "With TEMPORAL_ADDRESS set, `run` starts no worker for the general agent: "
-                    "give --model, --network, --prepare, --setup and --image to `outlast worker`",
-                )
-            served = source
-            # Whoever starts the general agent may say what it clones. A running worker has its own list.
-            may_serve_general = stack.server and not app
-            if (
-                given.git
-                and may_serve_general
-                and (source or not await stack.project_with_worker(given.agent))
-            ):
-                served = replace(general, cloneable=[*(general.cloneable or ()), given.git]).app_source(None)
+            served = await new.app_to_serve(stack)
             async with stack.working(served, given.id, given.agent):
-                task = await new.start(stack, attended=app is None and terminal.has_a_person())
+                task = await new.start(stack, prompt, attended=app is None and terminal.has_a_person())
                 terminal.note(f"Task {task}", "bold")
                 on_update = None if given.mounts else _say_if_checkout_is_not_attached
-                await follow(stack, task, as_json=as_json, on_update=on_update)
+                await follow(stack, task, as_json=as_json, on_update=on_update, directory=new.hosts_directory)
 
     return work()
 
@@ -273,7 +166,7 @@ async def fork(
     """Start a new task from a step of another, and print its id."""
     limits = limit_options.parse()
     with connected() as stack:
-        existed = await _exists(stack, id)
+        existed = await exists(stack, id)
         if app:
             await stack.choose_project(app, agent)
         project = stack.client.settings.project
@@ -291,22 +184,9 @@ async def fork(
             model=model,
         )
         if existed:
-            terminal.note(_EXISTS.format(new))
+            terminal.note(EXISTS.format(new))
         await _wait_until_begun(stack, new, after=step)
         terminal.result(new)
-
-
-async def _exists(stack: Services, task: str | None) -> bool:
-    if task is None:
-        return False
-    await stack.client.temporal()
-    try:
-        await stack.client.status(task)
-    except OutlastError as error:
-        if error.kind == UNKNOWN_TASK:
-            return False
-        raise
-    return True
 
 
 async def _wait_until_begun(stack: Services, task: str, after: int = -1) -> None:

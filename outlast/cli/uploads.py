@@ -13,13 +13,14 @@ from outlast.core.error_kinds import INTERRUPTED
 from outlast.core.errors import OutlastError
 
 LINE_EVERY_S = 5
-"""Without a terminal."""
+"""Without a bar."""
 
 
 @contextmanager
-def upload_progress() -> Iterator[Callable[[int, int | None], None]]:
+def upload_progress(has_bar: bool = True) -> Iterator[Callable[[int, int | None], None]]:
+    has_bar = has_bar and err.is_terminal
     columns = ("Attaching", BarColumn(), DownloadColumn(), TransferSpeedColumn())
-    bar = Progress(*columns, console=err, transient=True, redirect_stdout=False, disable=not err.is_terminal)
+    bar = Progress(*columns, console=err, transient=True, redirect_stdout=False, disable=not has_bar)
     row, left = bar.add_task("", total=None, visible=False), threading.Event()
     stored, last_line = 0, time.monotonic()
 
@@ -29,7 +30,7 @@ def upload_progress() -> Iterator[Callable[[int, int | None], None]]:
             raise OutlastError(INTERRUPTED, "The upload was stopped")
         stored = done
         bar.update(row, completed=done, total=total, visible=True)
-        if not err.is_terminal and time.monotonic() - last_line > LINE_EVERY_S:
+        if not has_bar and time.monotonic() - last_line > LINE_EVERY_S:
             last_line = time.monotonic()
             note(f"Attaching: {decimal(done)}" + (f" of {decimal(total)}" if total else ""))
 
@@ -38,7 +39,7 @@ def upload_progress() -> Iterator[Callable[[int, int | None], None]]:
         yield report
     finally:
         left.set()
-        if err.is_terminal:
+        if has_bar:
             bar.stop()
     if stored:
         note(f"Attached {decimal(stored)}", "dim")

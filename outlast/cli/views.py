@@ -1,7 +1,8 @@
 """A status, an approval and a decision, as lines for a person."""
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,9 @@ from outlast.core.contracts import Approval, Child, Decided, Question, Retrying,
 
 if TYPE_CHECKING:
     from outlast.client import Action
+    from outlast.storage.snapshots import FileDiff
 
+MAX_EDIT_LINE = 400
 _ACTIONS = {
     "start": "started",
     "fork": "forked",
@@ -133,7 +136,49 @@ def approval(console: Console, task: str, asked: Approval) -> Iterator[Text]:
 def patch(console: Console, margin: str, text: str) -> Iterator[Text]:
     styles = {"+": "green", "-": "red", "@": "cyan", "d": "bold"}
     for each in text.removesuffix("\n").split("\n") if text else ():
-        yield from block(console, margin, each, styles.get(each[:1], ""))
+        if not (console.is_terminal and each.startswith("index ")):
+            yield from block(console, margin, each, styles.get(each[:1], ""))
+
+
+def edits(console: Console, changes: Sequence["FileDiff"], max_lines: int | None = None) -> Iterator[Text]:
+    """Each file's name and its hunks, with line numbers. `max_lines` is the most to show of one file."""
+    for change in changes:
+        added, removed = change.line_counts
+        kind = "too large to show" if change.truncated else "binary" if change.binary else ""
+        counts = [(f"  {kind}", "dim")] if kind else [(f"  +{added:,}", "green"), (f" -{removed:,}", "red")]
+        yield line((f"     {change.change} ", "dim"), (change.path, "bold"), *counts)
+        rows = [] if kind else [*_numbered(change.patch)]
+        shown = rows if max_lines is None else rows[:max_lines]
+        digits = max((len(number) for number, _ in shown), default=0)
+        for number, row in shown:
+            style = {"+": "green", "-": "red", " ": ""}.get(row[:1], "dim")
+            if max_lines is not None and len(row) > MAX_EDIT_LINE:
+                row = f"{row[:MAX_EDIT_LINE]}…"
+            first, *rest = block(console, f"     {'':>{digits}} │ ", row, style)
+            yield Text.assemble((f"     {number:>{digits}}", "dim"), first[5 + digits :])
+            yield from rest
+        if left_out := len(rows) - len(shown):
+            yield line((f"     … {count(left_out, 'more line')}", "dim"))
+
+
+def _numbered(patch: str) -> Iterator[tuple[str, str]]:
+    """A patch's rows. A removed line has its old number, and any other its new one."""
+    old = new = None
+    for row in patch.removesuffix("\n").split("\n"):
+        if hunk := re.match(r"@@ -(\d+)\S* \+(\d+)", row):
+            if new is not None:
+                yield "", "⋮"
+            old, new = int(hunk[1]), int(hunk[2])
+        elif row.startswith("diff --git "):
+            old = new = None
+        elif old is None or new is None:
+            if row.startswith(("old mode", "new mode")):
+                yield "", row
+        elif row.startswith("\\"):
+            yield "", row
+        else:
+            yield str(old if row.startswith("-") else new), row.removesuffix("\r")
+            old, new = old + (not row.startswith("+")), new + (not row.startswith("-"))
 
 
 def how_to_decide(task: str, asked: Approval) -> Iterator[Text]:
@@ -146,7 +191,8 @@ def question(console: Console, task: str, asked: Question) -> Iterator[Text]:
     who = "the agent" if asked.task == task else asked.task
     what = "asks" if asked.kind == "question" else "waits for a message"
     yield line(("   ? ", "bold yellow"), f"{who} {what}", (f"  question {asked.id}", "dim"))
-    if asked.kind == "question":
+    # A person who lets a held reply go on must see the calls that will then run.
+    if asked.kind == "question" or (asked.kind == "go_on" and console.is_terminal):
         yield from block(console, "     │ ", asked.text, words=True)
     for number, choice in enumerate(asked.choices, 1):
         yield line((f"     {number}. ", "bold yellow"), choice)

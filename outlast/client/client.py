@@ -14,6 +14,7 @@ from outlast.client.resume import Resumer
 from outlast.core.contracts import Status
 from outlast.core.error_kinds import BAD_INPUT
 from outlast.core.errors import OutlastError
+from outlast.storage.snapshots import FileDiff
 
 
 class Client(Resumer, Decider):
@@ -76,6 +77,11 @@ class Client(Resumer, Decider):
         Raises `still_needed`, and removes nothing, while another task reads its steps or files.
         """
         return await deleting.delete(self, self._task_store(task).task)
+
+    async def unapplied(self, task: str, *, step: int | None = None) -> list[FileDiff]:
+        """The changes that `apply` would bring. Unlike `diff`, it has none that the directories have had."""
+        task_store, home = self._task_store(task), self.settings.home
+        return await asyncio.to_thread(lambda: Applier(task_store, home, step=step).unapplied())
 
     async def unsynced(self, task: str) -> list[Path]:
         """The files in the attached directories whose changes the task lacks. `sync` sends them."""

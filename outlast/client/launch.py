@@ -147,11 +147,13 @@ class Launcher(Steering):
         attempts: int = 1,
         project: str | None = None,
         model: str | None = None,
+        sync: bool = False,
         background: bool = False,
     ) -> str:
         """Start a new task from a step's conversation and files. Nothing is copied.
 
         With `model`, its agent asks the same server for that model in place of its own.
+        `sync` is as for `say`.
         """
         if model is not None and not (model.strip() and model.isprintable() and len(model) <= 200):
             raise OutlastError(BAD_INPUT, "A model's name is 1 to 200 printable characters")
@@ -170,7 +172,9 @@ class Launcher(Steering):
             attempts=attempts,
             context=first.context,
             labels=first.labels,
-            say=await self._message(task_store, content, by),
+            say=await self._message(
+                task_store, await self._with_changes(origin, content, sync, (), step), by
+            ),
         )
 
         def request() -> Request:

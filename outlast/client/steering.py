@@ -114,12 +114,17 @@ class Steering(TaskReader):
         return await self._send(task_store, run, "say", say)
 
     async def _with_changes(
-        self, task_store: TaskStore, content: StoredMessage | None, sync: bool, merge: Sequence[Incoming]
+        self,
+        task_store: TaskStore,
+        content: StoredMessage | None,
+        sync: bool,
+        merge: Sequence[Incoming],
+        step: int | None = None,
     ) -> StoredMessage | None:
         if sync:
             merge = [
                 *merge,
-                *await asyncio.to_thread(store_changes, task_store, self.snapshots, self.settings.home),
+                *await asyncio.to_thread(store_changes, task_store, self.snapshots, self.settings.home, step),
             ]
         return (content or StoredMessage(text=FILES_CHANGED)).but(merge=tuple(merge)) if merge else content
 

@@ -8,7 +8,7 @@ from tests.cli.support import refusal
 
 def test_they_reach_the_agent():
     source = GeneralOptions(
-        "small", ["b.example, a.example", "127.0.0.2:80"], ["make deps"], "python:3"
+        model="small", network=["b.example, a.example", "127.0.0.2:80"], setup=["make deps"], image="python:3"
     ).app_source(None)
     agent = App.load(source).agent(None)
 

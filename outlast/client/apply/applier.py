@@ -26,6 +26,7 @@ from outlast.manifests.git.command import GitCommand
 from outlast.manifests.local import own_directories
 from outlast.manifests.paths import join, normalize, parents, shown
 from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.snapshots import FileDiff
 from outlast.storage.snapshots.git import in_git
 from outlast.storage.snapshots.merge.versions import Version
 
@@ -91,6 +92,17 @@ class Applier:
             ignored=self._attached_but_ignored(),
             builds_on=self._builds_on(),
         )
+
+    def unapplied(self) -> list[FileDiff]:
+        """The task's side of what `merge` would do."""
+        ledger, changes = self._ledger, list[FileDiff]()
+        with _os_errors_explained(), ledger.locked():
+            disk = Disk([target.root for target in self._targets], own_directories(self._task_store.store))
+            for target in self._targets:
+                course = Course(ledger, disk, target, self._last, None, force=False)
+                others = set(ledger.snapshots.differences(course.base, course.end)) - course.changes.keys()
+                changes += ledger.snapshots.diff(course.base, course.end, others.__contains__)
+        return changes
 
     def branch(self, name: str) -> Applied:
         """A branch in each repository that the task changed, submodules included."""

@@ -21,12 +21,14 @@ from outlast.storage.snapshots.git import may_be_in_git
 from outlast.storage.snapshots.merge.versions import Version, same
 
 
-def store_changes(task_store: TaskStore, snapshots: Snapshots, home: Path) -> list[Incoming]:
-    """All the person's changes that the task lacks, for a message to carry.
+def store_changes(
+    task_store: TaskStore, snapshots: Snapshots, home: Path, step: int | None = None
+) -> list[Incoming]:
+    """All the person's changes that the task lacks, at that step or its last, for a message to carry.
 
     The sync point moves even if that message is never sent: the task then still lacks them the next time.
     """
-    latest, directories = stored.checkpoint_at(task_store, None), _Directories(task_store, home)
+    latest, directories = stored.checkpoint_at(task_store, step), _Directories(task_store, home)
     ledger = directories.ledger
     if not directories.targets:
         raise OutlastError(

@@ -1,0 +1,1 @@
+"""`outlast chat`: a conversation with a task about the current checkout."""
