@@ -5,6 +5,7 @@ from datetime import date
 from outlast.bot.markup import quoted
 from outlast.bot.protocol import Note, Notice
 from outlast.core.contracts import Question, Usage
+from outlast.core.error_kinds import COLLECTED
 from outlast.core.markdown import block, code
 from outlast.core.text import clip, digest, preview
 
@@ -86,7 +87,9 @@ def checks_still_fail(commit: str | None, rounds: int) -> Notice:
 
 
 def cannot_go_on(kind: str, cause: str) -> Notice:
-    return Notice(id=f"error-{digest(kind, 16)}", text=f"I cannot go on:\n{block(cause)}")
+    removed = "I cannot go on, since this issue's task was deleted. Open a new issue to start again."
+    text = removed if kind == COLLECTED else f"I cannot go on:\n{block(cause)}"
+    return Notice(id=f"error-{digest(kind, 16)}", text=text)
 
 
 def report(answer: str, outcome: str, usage: Usage, link: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from temporalio import activity
 from temporalio.client import Client as Temporal
 from temporalio.common import WorkflowIDConflictPolicy
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.worker import (
     ActivityInboundInterceptor,
     ExecuteActivityInput,
@@ -24,7 +24,7 @@ from outlast.bot.repository import Repository
 from outlast.bot.watcher import Watcher
 from outlast.bot.workflows import IssueWorkflow, RepositoryWorkflow
 from outlast.client import Client
-from outlast.core.errors import Outage, OutlastError
+from outlast.core.errors import Error, Outage
 from outlast.core.protocol import WORKFLOW_TASK_TIMEOUT
 from outlast.temporal import rpc
 
@@ -98,11 +98,16 @@ class _AroundActivity(ActivityInboundInterceptor):
         try:
             async with self._repository.forge.api.connection:
                 return await super().execute_activity(input)
-        except OutlastError as error:
-            raise ApplicationError(error.message, type=error.kind, non_retryable=True) from None
-        except Outage as error:
-            delay = timedelta(seconds=error.retry_after) if error.retry_after else None
-            raise ApplicationError(error.message, type=error.kind, next_retry_delay=delay) from None
+        except Error as error:
+            logger.warning("%s of %s: %s", activity.info().activity_type, activity.info().workflow_id, error)
+            retry_after = error.retry_after if isinstance(error, Outage) else None
+            raise ApplicationError(
+                error.message,
+                type=error.kind,
+                non_retryable=not isinstance(error, Outage),
+                next_retry_delay=timedelta(seconds=retry_after) if retry_after else None,
+                category=ApplicationErrorCategory.BENIGN,  # Or Temporal would log a traceback too.
+            ) from None
         finally:
             heartbeats.cancel()
 

@@ -36,6 +36,7 @@ with workflow.unsafe.imports_passed_through():
         Watch,
     )
     from outlast.bot.watcher import Watcher
+    from outlast.core.error_kinds import COLLECTED
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -194,15 +195,14 @@ class IssueWorkflow:
             await self._do(Issue.comment, Comment(on=progress.pull or progress.number, notice=notice))
             progress.handled.add(notice.id)
 
-    async def _explain(self, error: ActivityError) -> timedelta:
+    async def _explain(self, error: ActivityError) -> timedelta | None:
         """Tells the thread of an error that a retry cannot fix. Returns when to try again."""
         cause = _cause_of(error)
         if cause.type == BRANCH_MOVED:
             return timedelta(seconds=1)
-        workflow.logger.warning("Issue %d cannot go on: %s", self._progress.number, cause.message)
         with suppress(ActivityError):
             await self._post(texts.cannot_go_on(cause.type or "error", cause.message))
-        return RETRY_AFTER_ERROR
+        return None if cause.type == COLLECTED else RETRY_AFTER_ERROR
 
     def _publish(self, **changes: object) -> None:
         if (watch := self._watch.model_copy(update=changes)) != self._watch:

@@ -62,17 +62,19 @@ async def test_the_log_says_who_acted_and_whether_the_desk_verified_them(deploym
 
 
 async def test_a_service_that_calls_temporal_is_recorded_as_claimed(deployment):
-    deployment.script(lambda request: SCRIPT[2])
+    deployment.script(lambda request: SCRIPT[min(request.turn + 1, 2)])
     await deployment.serve(member())
     client = deployment.client
     temporal, queue = await client.temporal(), client.settings.task_queue
 
     handle = await temporal.start_workflow("AgentTask", {"prompt": "Wait."}, id=queue, task_queue=queue)
+    [approval] = await deployment.approvals(queue)
+    await handle.signal("decide", {"approval": approval.id, "approved": False, "by": "lead"})
     await deployment.until(queue, lambda status: status.waiting_for)
     await handle.signal("say", {"text": "Hello.", "by": "ops"})
 
     async def is_recorded():
-        return len(await client.actions(queue)) == 2
+        return len(await client.actions(queue)) == 3
 
     await until_async(is_recorded)
     await handle.cancel()
@@ -80,6 +82,7 @@ async def test_a_service_that_calls_temporal_is_recorded_as_claimed(deployment):
 
     assert told(await client.actions(queue)) == [
         ("start", temporal.identity, False),
+        ("reject", "lead", False),
         ("message", "ops", False),
         ("cancel", temporal.identity, False),
     ]

@@ -200,6 +200,19 @@ async def test_closing_the_issue_cancels_its_task(deployment, site):
     await all_have_ended(deployment.client)
 
 
+@pytest.mark.parametrize(**ONLY_GITEA)
+async def test_the_thread_is_told_that_its_task_was_deleted(deployment, site):
+    deployment.script(obedient)
+    await deployment.serve(bot_for(site))
+    pull = await opened(site, labelled_issue(site, "DO a.txt a"))
+    [task] = await deployment.client.list()
+    await deployment.client.delete(task.id)
+
+    site.comment("bob", pull, "DO b.txt b")
+
+    await says(site, pull, "task was deleted")
+
+
 @pytest.mark.parametrize(**ONLY_GITHUB)
 async def test_an_app_signs_in_and_a_webhook_wakes_it(deployment, site):
     deployment.setenv(FORGE_TOKEN=site.private_key.replace("\n", "\\n"))

@@ -17,6 +17,7 @@ from outlast.core.text import clip, digest, mask
 from outlast.engine.context import StepContext
 from outlast.engine.outcomes import NeedsApproval
 from outlast.engine.steps.calls import call_of, screen
+from outlast.storage.checkpoints.actions import ActionLog
 from outlast.storage.checkpoints.records import CallResult, now
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.views import call_key, review_key
@@ -64,7 +65,10 @@ def must_ask(ctx: StepContext, call: Allowed) -> bool:
 async def store_decision(ctx: StepContext, decision: Decided) -> None:
     """Store the decision with the root task, where a later decider finds it even after the run has ended."""
     root = TaskStore(ctx.store, ctx.head.request.root or ctx.task)
-    await asyncio.to_thread(root.add_decision, decision)
+    await asyncio.gather(
+        asyncio.to_thread(root.add_decision, decision),
+        asyncio.to_thread(ActionLog(root).add_decision, decision),
+    )
 
 
 def edit(call: ToolCall, arguments: dict[str, Any]) -> ToolCall:

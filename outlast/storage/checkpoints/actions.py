@@ -13,7 +13,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from outlast.core.contracts import Name
+from outlast.core.contracts import Decided, Name
 from outlast.core.text import digest, preview
 from outlast.storage.checkpoints.codec import encode
 from outlast.storage.checkpoints.records import Record, now
@@ -67,6 +67,15 @@ class ActionLog:
         self._task_store.store.create(
             self._task_store.prefix + _key(id or secrets.token_hex(8)), encode(action)
         )
+
+    def add_decision(self, decided: Decided) -> None:
+        """Records the decision that won, if a service sent it straight to Temporal and so left no action."""
+        kind: ActionKind = "approve" if decided.approved else "reject"
+        sent = (each for each in self.all() if (each.kind, each.approval) == (kind, decided.approval))
+        if not (decided.expired or any(decided.by in (None, each.by) for each in sent)):
+            self.add(
+                kind, Actor.claimed(decided.by or ""), f"won/{decided.approval}", approval=decided.approval
+            )
 
     def first(self) -> Action | None:
         """None for a task from before actions were recorded."""
