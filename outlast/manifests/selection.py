@@ -106,8 +106,9 @@ class Selection:
                 view = self._enter_repository(directory, children, view)
             elif "HEAD" in children and self._add_bare(directory, view):
                 continue
+            prefix = directory and f"{directory}/"
             for name, child in children.items():
-                path, is_dir = join(directory, name), child.is_dir(follow_symlinks=False)
+                path, is_dir = prefix + name, child.is_dir(follow_symlinks=False)
                 if child.path in self._private:
                     continue
                 if view and view.by_folded and path not in view.tracked:
@@ -154,7 +155,7 @@ class Selection:
     def _view(self, directory: str, checkout: Checkout) -> _GitView:
         self.lfs_pointers += (join(directory, name) for name in checkout.lfs_pointers())
         tracked, untracked = (
-            _with_parents(join(directory, name) for name in names)
+            _with_parents([f"{directory}/{name}" for name in names] if directory else names)
             for names in (checkout.tracked, checkout.untracked)
         )
 
@@ -208,4 +209,5 @@ def _without_secrets(checkout: Checkout, paths: list[str]) -> list[str]:
 def _with_parents(paths: Iterable[str]) -> set[str]:
     found = set(paths)
     directories = {path.rpartition("/")[0] for path in found}
-    return found | directories | {parent for directory in directories for parent in parents(directory)}
+    found.update(directories, *map(parents, directories))
+    return found
