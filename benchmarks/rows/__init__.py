@@ -13,6 +13,7 @@ ROWS = (
     "large_file",
     "sharing",
     "subagents",
+    "moves",
     "warm",
     "fan_out",
     "prepare",
