@@ -164,7 +164,11 @@ async def apply(
 def applied_warnings(applied: "Applied") -> Iterator[str]:
     """Each way in which the directory or the branch differs from what was reviewed, but for conflicts."""
     of_files = (
-        (applied.kept, "Kept your uncommitted work in {}, which the task dropped. --force discards it."),
+        (applied.kept, "Kept your work in {}, which the task dropped. --force discards it."),
+        (
+            applied.overwritten,
+            "The task changed lines that you had not committed, in {}. --undo restores them.",
+        ),
         (applied.again, "What an earlier apply brought was gone from {}, and has been applied again."),
         (applied.gone, "What an earlier apply brought is gone from {}. --since 0 brings it again."),
         (applied.marked, "The task left conflict markers in {}."),

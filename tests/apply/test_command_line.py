@@ -118,7 +118,7 @@ async def test_what_differs_from_the_task_is_named_and_goes_with_it(deployment, 
         in (await outlast("apply", task, code=1)).stderr
     )
     said = (await outlast("apply", task, "--markers", code=1)).stderr
-    assert "Kept your uncommitted work in a.txt, notes" in said
+    assert "Kept your work in a.txt, notes" in said
     assert "The task left conflict markers in merged." in said
     assert "Not applied: src/b.txt. The task moved it to repo/out/b.txt" in said
     assert files_in(repo).items() > before.items() and not (repo / "url").exists()

@@ -77,7 +77,8 @@ async def test_what_was_applied_before_a_sync_is_missed_too(start, repo):
 
 
 async def test_a_rewind_after_a_commit_can_be_taken_back(start, repo):
-    task = start(repo).does(BAD)
+    sh(repo, "echo 'my draft' >> src/b.txt")
+    task = start(repo).does(f"{BAD}; sed -i s/draft/text/ src/b.txt")
     await task.apply()
     sh(repo, "git add .; git commit -qm taken")
     await task.apply(step=0)
@@ -119,6 +120,12 @@ async def test_a_moved_checkout_is_named_once(start, repo, tmp_path):
     task.syncs()
     await task.does(BETTER).apply()
     assert files_in(other) == task.files()
+
+    other.rename(repo)
+    await task.does("sed -i s/better/best/ a.txt").apply(repo)
+    sh(repo, "echo more >> a.txt")
+    task.syncs()
+    assert files_in(repo) == task.files()
 
 
 @pytest.mark.parametrize("script", [r"sed -i 's/\r//' a.txt; echo last >> a.txt", "echo last >> a.txt"])
@@ -181,6 +188,16 @@ async def test_a_conflict_in_a_sync_goes_to_the_model(start, repo):
     assert task.last.state.warnings == ("Step 2: merge conflict in repo/a.txt",)
     await task.does("sed -i '1,3d;5d' a.txt; sed -i '1s/$/ and good/' a.txt").apply()
     assert files_in(repo)["a.txt"].startswith("mine and good\nline 2\n")
+
+
+async def test_markers_that_were_synced_can_be_resolved_by_the_task(start, repo):
+    task = start(repo).does("echo theirs >> a.txt")
+    sh(repo, "echo mine >> a.txt")
+    await task.apply(markers=True)
+    task.syncs()
+    applied = await task.does("sed -i '/^[<=>]/d' a.txt").apply()
+    assert files_in(repo)["a.txt"] == LINES + "mine\ntheirs\n"
+    assert applied.kept == applied.overwritten == []
 
 
 async def test_a_task_with_no_directory_cannot_be_synced(start):

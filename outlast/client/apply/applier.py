@@ -72,7 +72,7 @@ class Applier:
             files = [applied_file(edit, disk) for edit in plan.edits]
             make_edits(ledger, disk, plan.edits, plan.points(), last.step)
             for target in self._targets:
-                self._history.follow_move(ledger.root, target)
+                ledger.follow_move(target)
         kept = {*plan.kept, *(path for course in courses for path in course.kept if not files)}
         return Applied(
             step=last.step,

@@ -19,6 +19,8 @@ from outlast.storage.snapshots.scratch import EXECUTABLE, FILE
 
 Lines = list[bytes]
 WORD = re.compile(rb"[\w\x80-\xff]+")
+MARKER = re.compile(rb"(<{7}|\|{7}|>{7}) .*|={7}")
+"""Conflict markers may be synced, but they are nobody's work."""
 
 
 class Edit(NamedTuple):
@@ -76,8 +78,8 @@ def base_without_dropped(sides: Sides, work: FileWork, elsewhere: Elsewhere) -> 
 
 
 def lines_in(version: Version | None) -> Counter[bytes]:
-    """Its lines that are not blank."""
-    return Counter(filter(None, _plain(_lines_of(version))))
+    """Its lines, but for blank ones and conflict markers."""
+    return Counter(line for line in _plain(_lines_of(version)) if line and not MARKER.fullmatch(line))
 
 
 def _without_dropped_content(sides: Sides, work: FileWork, elsewhere: Elsewhere) -> Version | None:
@@ -86,7 +88,7 @@ def _without_dropped_content(sides: Sides, work: FileWork, elsewhere: Elsewhere)
     is_the_persons = same(base, ours) and same(base, work.edits[-1].after)
     if base and not theirs and elsewhere.has_file(base):
         return base
-    if is_the_persons and theirs and (same(theirs, work.committed) or same(theirs, before)):
+    if is_the_persons and theirs and same(theirs, before):
         lines = _added_lines(base, theirs)
         return base if _words(lines) and all(map(elsewhere.has_line, lines)) else theirs
     if not (base and ours):
@@ -109,7 +111,7 @@ def _without_dropped_lines(sides: Sides, work: FileWork, elsewhere: Elsewhere) -
     persons = [change for edit in work.edits for change in _changed_lines(edit)]
     in_git = lines_in(work.committed)
     uncommitted = Counter[bytes]() if work.is_committed else (lines_in(base) & lines_in(ours)) - in_git
-    remaining = lines_in(theirs) - in_git
+    remaining, original = lines_in(theirs) - in_git, lines_in(work.edits[0].before) & in_git
 
     dropped, replaced = set(), set()
     for was, block in persons:
@@ -118,7 +120,7 @@ def _without_dropped_lines(sides: Sides, work: FileWork, elsewhere: Elsewhere) -
         there = [hunk for hunk in hunks if lost and not lost.isdisjoint(_plain(old[hunk[0]]))]
         removed_lines = [line for removed, _ in there for line in _plain(old[removed])]
         added_lines = [line for _, added in there for line in _plain(new[added])]
-        in_their_place = [] if work.has_stash else [line for line in added_lines if line not in in_git]
+        in_their_place = [] if work.has_stash else [line for line in added_lines if line not in original]
         is_reversed = _reverses(was, block, removed_lines, added_lines)
         if is_reversed or _is_mostly_gone(at_stake, lost, in_their_place):
             dropped.update(block)
@@ -127,11 +129,7 @@ def _without_dropped_lines(sides: Sides, work: FileWork, elsewhere: Elsewhere) -
         return None
 
     # An exact revert needs no guess, so it also counts for synced work that the person has committed.
-    exact = {
-        (tuple(block), tuple(was))
-        for was, block in persons
-        if (not all(map(elsewhere.has_line, block)) if _words(block) else work.has_stash)
-    }
+    exact = {(tuple(block), tuple(was)) for was, block in persons if _may_be_dropped(block, work, elsewhere)}
     without = list(old)
     for removed, added in reversed(hunks):
         lines = _plain(old[removed])
@@ -143,6 +141,14 @@ def _without_dropped_lines(sides: Sides, work: FileWork, elsewhere: Elsewhere) -
     if without == old:
         return base
     return Version.of(b"".join(without), base.mode) if without or (theirs and work.edits[0].before) else None
+
+
+def _may_be_dropped(block: Lines, work: FileWork, elsewhere: Elsewhere) -> bool:
+    written = [line for line in block if not MARKER.fullmatch(line)]
+    if not _words(written):
+        # The task may have written again what the person deleted, because it needs those lines.
+        return work.has_stash and written == block
+    return not all(map(elsewhere.has_line, written))
 
 
 def _reverses(was: Lines, block: Lines, removed: Lines, added: Lines) -> bool:

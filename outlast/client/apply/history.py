@@ -53,12 +53,9 @@ class ApplyHistory:
             found |= self.sources(TaskStore(task_store.store, origin.task))
         return found | self.own_sources(request)
 
-    def follow_move(self, task_store: TaskStore, target: ApplyTarget) -> None:
-        """If the directory that was attached has gone, the target takes its place."""
-        if request := task_store.request():
-            sources = self._read(key := ("sources", _identity(request)))
-            if target.at in sources and not os.path.lexists(sources[target.at]):
-                self._write(key, sources | {target.at: str(target.local)})
+    def move_source(self, request: Request, target: ApplyTarget) -> None:
+        key = ("sources", _identity(request))
+        self._write(key, self._read(key) | {target.at: str(target.local)})
 
     def own_sources(self, request: Request) -> dict[str, Path]:
         """Those that were attached to this very task."""

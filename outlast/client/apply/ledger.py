@@ -140,6 +140,19 @@ class Ledger:
             points.get(target.key) or self._point_of_original(target) or self._point_of_last_release(target)
         )
 
+    def follow_move(self, target: ApplyTarget) -> None:
+        """If the directory that was attached has gone, the target takes its place."""
+        request, points = self.root.request(), self.state.points
+        attached = self._history.own_sources(request).get(target.at) if request else None
+        if not (request and attached) or os.path.lexists(attached):
+            return
+        # Syncs are numbered, so a copy that has missed one cannot go on with them.
+        old = target._replace(local=attached).key
+        if old not in points or points[old].sent == points[target.key].sent:
+            self._history.move_source(request, target)
+            points.pop(old, None)
+            self.save()
+
     def work(self, before: Snapshot, after: Snapshot) -> list[str]:
         """The changed paths that `apply` brings. One that it has brought before counts even if ignored."""
         changes = self.changes(before, after)
@@ -190,7 +203,7 @@ class Ledger:
     def _point_of_original(self, target: ApplyTarget) -> SyncPoint | None:
         """A directory that was moved, copied or cloned goes on from where its original stands."""
         disk = Disk([target.root])
-        for key, point in self.state.points.items():
+        for key, point in reversed(self.state.points.items()):
             at, _, original = key.partition("\0")
             if at != target.at:
                 continue

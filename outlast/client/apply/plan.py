@@ -48,8 +48,8 @@ class Plan:
         # The order matters: a move is a half only once it is clear which files are withheld.
         self._undo_filters()
         work = [] if force else [*map(self._persons_work, courses)]
-        self._keep_dropped(work)
         if not force:
+            self._keep_dropped(work)
             self._refuse_placeholders()
         self._withhold_programs()
         self._refuse_obstacles()

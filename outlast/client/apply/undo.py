@@ -126,9 +126,8 @@ class Undo:
         merged = merge_files(
             {_name(path): sides for path, sides in self.sides.items()},
             ("yours", "undone"),
-            base_files=lambda directory: [
-                f"{directory}/.outlast-stays"
-            ],  # No file is to follow its directory.
+            # With a file that stays in each directory, git moves no other file along with that directory.
+            base_files=lambda directory: [f"{directory}/.outlast-stays"],
         )
         files = {Path("/", name): version for name, version in merged.files.items()}
         # Git knows one bit of a mode. The file as it was has them all.
@@ -174,10 +173,9 @@ class Undo:
         if ledger.state.last is not journal:
             return
         for key, (before, after) in journal.points.items():
-            now = ledger.state.points[key]
-            if (
-                now.sent != after.sent
-            ):  # The person's changes have gone to the task since, and stay in common.
+            now = ledger.state.points.get(key, after)
+            # Changes of the person's that have gone to the task since then stay in the sync point.
+            if now.sent != after.sent:
                 paths = ledger.snapshots.changed_paths(after.files, before.files)
                 files, _ = ledger.replay(now.files, after.files, before.files, paths)
                 before = now.model_copy(update={"files": files})
