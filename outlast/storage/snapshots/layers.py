@@ -81,12 +81,12 @@ def decode(key: str, data: bytes) -> tuple[Layer, bytes]:
     head = json.loads(line)
     keys = [name or key for name in head["objects"]]
     index: Index = {}
+    new = tuple.__new__  # The constructors of named tuples would take a third of the time.
     for row in head["entries"]:
-        if len(row) == 1:
-            index[row[0]] = None
-        else:
-            row[-1] = tuple([Piece(keys[number], offset, size) for number, offset, size in row[-1]])
-            index[row[0]] = Entry(*row[1:])
+        path = row.pop(0)
+        if row:
+            row[-1] = tuple([new(Piece, (keys[number], offset, size)) for number, offset, size in row[-1]])
+        index[path] = new(Entry, row) if row else None
     return Layer(key, head["below"], index), content
 
 
