@@ -11,7 +11,7 @@ from typing import Any
 
 from cachetools import LRUCache
 from temporalio import activity
-from temporalio.client import AsyncActivityCancelledError
+from temporalio.client import AsyncActivityCancelledError, AsyncActivityHandle
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
@@ -51,8 +51,10 @@ class ActivityInterceptor(Interceptor):
 
     async def supervise(self, start: Callable[[], Awaitable[Any]], argument: object) -> Any:
         timeout = activity.info().heartbeat_timeout
+        # The handle is taken now, since a step that started early runs in the context of an earlier activity.
+        handle = activity.client().get_async_activity_handle(task_token=activity.info().task_token)
         attempt = ActivityAttempt(
-            confirm_attempt, safe_for_s=timeout.total_seconds() / 2 if timeout else math.inf
+            partial(confirm_attempt, handle), safe_for_s=timeout.total_seconds() / 2 if timeout else math.inf
         )
         current_attempt.set(attempt)
         interval_s = timeout.total_seconds() / BEATS_PER_TIMEOUT if timeout else None
@@ -125,9 +127,8 @@ def _backoff_s(kind: str) -> float:
     return min(longest_s, 0.1 * 1.5 ** min(activity.info().attempt - 1, 50))
 
 
-async def confirm_attempt() -> None:
+async def confirm_attempt(handle: AsyncActivityHandle) -> None:
     """A heartbeat that waits for its answer, which the usual kind does not."""
-    handle = activity.client().get_async_activity_handle(task_token=activity.info().task_token)
     try:
         await handle.heartbeat(rpc_timeout=rpc.RPC_TIMEOUT)
     except AsyncActivityCancelledError:

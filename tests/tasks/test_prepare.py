@@ -143,13 +143,15 @@ async def test_no_plain_secret_is_in_the_sandbox_that_builds(deployment, serve, 
     assert status.result.endswith("[]\n14\n")
 
 
-async def test_a_build_whose_worker_is_gone_is_taken_over(deployment, serve, shop):
-    deployment.configure(heartbeat_timeout_s=2)
+async def test_a_build_whose_worker_is_gone_is_taken_over(deployment, serve, shop, caplog):
+    deployment.configure(heartbeat_timeout_s=3)
     await serve()
     first, store = await build_of(deployment, files=[shop]), deployment.client.store
     [key], [build] = store.folders(ENVIRONMENTS), builds(deployment)
     Builds(store, key).update(build.but(state="building"))
     assert await build_of(deployment, files=[shop]) != first
+    # The step started early, so after its wait it had to ask Temporal about the activity that joined it.
+    assert "no longer this worker's" not in caplog.text
 
 
 async def test_cancelling_the_task_that_builds_leaves_the_build_to_one_that_waits(deployment, serve, shop):
