@@ -65,8 +65,9 @@ class ChangeSet:
             if status.st_ino in written or not self._is_unchanged(path, status, groups.get(path, ""))
         ]
         if self._secrets:
-            from .compressed import refuse_secrets
+            from .compressed import refuse_secret_names, refuse_secrets
 
+            refuse_secret_names(self.tree, paths, self._old, self._secrets)
             files = (path for path in paths if stat.S_ISREG(scan.found[path].st_mode))
             refuse_secrets(self.tree, files, self._old, self._secrets)
         for path in sorted(paths, key=lambda path: path.split("/")):

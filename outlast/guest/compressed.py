@@ -1,11 +1,13 @@
-"""Keeps secrets out of git's objects and out of archives. No placeholder can stand in for a value there."""
+"""Keeps secrets out of git's objects, archives and names. No placeholder can stand in for a value there."""
 
 from __future__ import annotations
 
+import os
 import re
 import zlib
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from itertools import islice
 
 from .wire import CHUNK_BYTES, Refusal
@@ -14,11 +16,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import BinaryIO, Callable, Container, Iterable, Iterator
 
+    from .index import IndexEntry
     from .secrets import Secrets
     from .tree import Tree
 
 LOOSE_OBJECT = re.compile(r"(^|/)objects/[0-9a-f]{2}/[0-9a-f]{38,62}$")
-PACKS, ARCHIVES = (".pack", ".bundle"), (".gz", ".tgz", ".zip")
+PACKS = (".pack", ".bundle")
+_ZIP, _GZIP, _BZIP2, _XZ = b"PK\3\4", b"\x1f\x8b", b"BZh", b"\xfd7zXZ"
+"""How archives begin. Their names say little: a wheel, a jar and a spreadsheet are all zip files."""
 IN_GIT = "A secret's value was staged or committed in git. Keep the file that has it out of git."
 MAX_ARCHIVE_CHUNKS = 2**18
 """Bounds the work for an archive that expands without end."""
@@ -38,11 +43,29 @@ def refuse_secrets(tree: Tree, paths: Iterable[str], stored: Container[str], sec
             is_touched = path in stored and "objects/pack/" in path
             if not is_touched and secrets.any_in(_contents(tree, path, _pack), attached, binary=True):
                 raise Refusal("bad_snapshot", IN_GIT)
-        elif path.endswith(ARCHIVES):
+        else:
             contents = islice(_contents(tree, path, _archive), MAX_ARCHIVE_CHUNKS)
             if secrets.any_in(contents, attached, binary=True):
                 problem = f"The archive {secrets.masker().mask(path)} holds a secret's value."
                 raise Refusal("bad_snapshot", f"{problem} Keep the file that has it out of the archive.")
+
+
+def refuse_secret_names(
+    tree: Tree, paths: Iterable[str], stored: dict[str, IndexEntry], secrets: Secrets
+) -> None:
+    """A download is often named after its URL, which may hold a token."""
+
+    def found_in(text: str) -> set[bytes]:
+        return secrets.found_in(os.fsencode(text), binary=True)
+
+    for path in paths:
+        old = stored.get(path)
+        found = set() if old else found_in(path) - found_in(os.path.dirname(path))
+        with suppress(OSError):  # It is no symlink.
+            found |= found_in(os.readlink(f"{tree.root}/{path}")) - found_in(old.target if old else "")
+        if found and found - tree.attached_secrets():
+            problem = f"The name or the target of {secrets.masker().mask(path)} holds a secret's value."
+            raise Refusal("bad_snapshot", f"{problem} Choose another.")
 
 
 def _contents(tree: Tree, path: str, read: Callable[[BinaryIO], Iterator[bytes]]) -> Iterator[bytes]:
@@ -64,16 +87,22 @@ def _stream(file: BinaryIO) -> Iterator[bytes]:
 
 
 def _archive(file: BinaryIO) -> Iterator[bytes]:
-    is_zip = file.read(2) == b"PK"
+    """Nothing, if the file is no archive."""
+    start = file.read(len(_XZ))
     file.seek(0)
-    while not is_zip:  # One gzip member may follow another. The file's end raises.
-        yield from _stream(file)
-    import zipfile
+    if start.startswith(_GZIP):
+        while True:  # One gzip member may follow another. The file's end raises.
+            yield from _stream(file)
+    elif start.startswith(_ZIP):
+        import zipfile
 
-    with zipfile.ZipFile(file) as archive:
-        for member in archive.infolist():
-            with archive.open(member) as content:
-                yield from iter(partial(content.read, CHUNK_BYTES), b"")
+        with zipfile.ZipFile(file) as archive:
+            for member in archive.infolist():
+                with archive.open(member) as content:
+                    yield from iter(partial(content.read, CHUNK_BYTES), b"")
+    elif start.startswith((_BZIP2, _XZ)):
+        with import_module("lzma" if start == _XZ else "bz2").open(file) as content:
+            yield from iter(partial(content.read1, CHUNK_BYTES), b"")
 
 
 def _pack(file: BinaryIO) -> Iterator[bytes]:

@@ -65,11 +65,30 @@ async def test_a_step_that_gives_git_a_secret_is_refused(box, script):
         await box.run(script)
 
 
-@pytest.mark.parametrize("script", ["tar czf all.tgz .env", f"{PYTHON} -m zipfile -c all.zip .env"])
+@pytest.mark.parametrize(
+    "script",
+    [
+        "tar czf all.tgz .env",
+        "gzip < .env > all",
+        *(f"{PYTHON} -m zipfile -c all.{kind} .env" for kind in ("zip", "whl")),
+        *(f"{PYTHON} -m tarfile -c all.tar.{kind} .env" for kind in ("xz", "bz2")),
+    ],
+)
 async def test_a_step_that_compresses_a_secret_is_refused(box, script):
     assert (await box.run(f"echo harmless > .env; {script}; echo not really > damaged.zip")).ok
     with pytest.raises(OutlastError, match=r"archive all.* holds a secret"):
         await box.run(f"echo $TOKEN > .env; {script}")
+
+
+@pytest.mark.parametrize(
+    "script",
+    ['mkdir -p "page?key=$TOKEN/below"', 'mkdir "${TOKEN%/*}"; touch "$TOKEN"', 'ln -sf "$TOKEN" link'],
+)
+async def test_a_step_that_puts_a_secret_in_a_name_is_refused(box, script):
+    assert (await box.run("ln -s harmless link")).ok
+    with pytest.raises(OutlastError, match="name or the target of") as refusal:
+        await box.run(script)
+    assert TOKEN not in str(refusal.value)
 
 
 async def test_a_secret_in_a_binary_file_is_not_stored_and_comes_back(box):
