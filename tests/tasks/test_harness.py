@@ -242,3 +242,13 @@ async def test_a_sub_agent_inherits_protect(deployment):
 
     assert "protected paths" in model.requests[2].results[0]
     assert [each.path for each in await deployment.client.diff(status.id)] == ["a.py"]
+
+
+async def test_an_installed_program_cannot_replace_the_machines_in_a_protected_check(deployment):
+    install = "cd ~/.local/bin; echo '#!/bin/sh' | tee python3 > linter; chmod +x python3 linter"
+    model = deployment.script([call("shell", command=install), "Done.", "Done again."])
+    verify = 'linter && python3 -c \'exit("the real" + " one")\''
+    await deployment.serve(Agent("coder", protect=["tests/**"], verify=verify, verify_rounds=2))
+    status = await deployment.client.run("Work.")
+    assert status.error.kind == "verify_failed"
+    assert "the real one" in model.requests[-1].last_text

@@ -11,8 +11,15 @@ from outlast.core.text import preview
 from outlast.engine.context import StepContext
 from outlast.engine.sandboxes.overlays import homes_at
 from outlast.engine.sandboxes.profile import setup_of
+from outlast.guest.environment import HOME_PATH
 from outlast.storage.checkpoints.records import CallResult, Checkpoint
 from outlast.storage.snapshots import Snapshot
+
+_INSTALLED = ":".join(f"$HOME/{directory}" for directory in HOME_PATH)
+_INSTALLED_LAST = f"""case $PATH in *"{_INSTALLED}:"*)
+PATH=${{PATH%%"{_INSTALLED}:"*}}${{PATH#*"{_INSTALLED}:"}}:{_INSTALLED};; esac
+"""
+"""Moves the directories of the agent's global installs to the end of `PATH`."""
 
 
 def needs_setup_step(ctx: StepContext) -> bool:
@@ -53,13 +60,16 @@ def warning(ctx: StepContext, paths: list[str]) -> str:
 
 
 async def check_script(ctx: StepContext, command: str) -> str:
-    """A check's command, after one that removes the caches among the protected and reviewed files."""
+    """A check's command. Where files are protected or reviewed, the agent must not sway it by other means.
+
+    So the caches among those files are removed, and no program that it installed replaces the machine's.
+    """
     lists = [*ctx.state.protected, *(agent.review_globs for agent in reviewers(ctx))]
     if not any(lists):
         return command
     caches = await asyncio.to_thread(rules(ctx, lists).caches, ctx.parent.workspace)
     removals = (f"{shlex.join(['rm', '-rf', '--', path])} || exit\n" for path in caches)
-    return "".join(removals) + command
+    return _INSTALLED_LAST + "".join(removals) + command
 
 
 def reviewers(ctx: StepContext) -> list[Agent]:
