@@ -1,5 +1,6 @@
 """Programs reach a listed host with no settings, whether or not they know of proxies."""
 
+import asyncio
 import io
 import json
 import os
@@ -16,11 +17,13 @@ import pytest
 
 from outlast import Agent, Sandbox, Secret, request_network
 from outlast.core import programs
+from outlast.engine.in_flight import InFlightCalls
 from outlast.testing import call
 from tests.manifests.servers import GitHost, serving
 from tests.support import docker
 from tests.support import package_indexes as indexes
 from tests.support.servers import HOST, Server
+from tests.support.waiting import until_async
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -88,6 +91,29 @@ async def test_a_server_of_the_sandbox_never_answers_for_a_listed_name(deploymen
     assert "gaierror" in told and "- db.test:8123: a server in the sandbox has that port" in told
 
 
+async def test_a_server_of_the_sandbox_answers_only_for_the_sandbox(deployment, provider):
+    code = """import socket
+own = socket.create_server(('', 8123))
+for host in ('api.test', '203.0.113.1', 'no-such.invalid', 'localhost', '127.0.0.9', socket.gethostname()):
+    try: socket.create_connection((host, 8123)); print('connected')
+    except OSError as error: print(type(error).__name__)"""
+    [told] = await run(deployment, [python(code)], tools=[request_network])
+    assert told.startswith("ConnectionRefusedError\n" * 2 + "gaierror\n" + "connected\n" * 3)
+    assert "- api.test:8123: it is not listed" in told and "- 203.0.113.1:8123: it is not listed" in told
+
+
+@pytest.mark.needs("curl")
+async def test_curl_reaches_each_listed_name_below_localhost(deployment, new_server):
+    port = new_server(lambda request: request.headers["Host"].encode(), address="localhost").server_port
+    [told] = await run(
+        deployment,
+        [f"for name in a b c; do curl -sf $name.localhost:{port}; echo; done"],
+        sandbox=Sandbox(network=[f"a.localhost:{port}", f"b.localhost:{port}"]),
+    )
+    assert told.startswith(f"a.localhost:{port}\nb.localhost:{port}\n\n")
+    assert f"- c.localhost:{port}: it is not listed" in told
+
+
 @pytest.mark.needs("curl")
 async def test_hang_ups_pass_both_ways(deployment, provider, rig):
     closed = []
@@ -116,6 +142,22 @@ async def test_hang_ups_pass_both_ways(deployment, provider, rig):
         secrets=[Secret("TOKEN", hosts=[host])],
     )
     assert told.startswith("56\nb'HTTP/1.1 200'\n") and closed == [b""]
+
+
+async def test_bytes_that_await_no_answer_outlast_a_stall(deployment, provider, rig, monkeypatch):
+    received, claim = [], InFlightCalls.claim
+
+    async def stalled(*arguments):
+        await asyncio.sleep(1.5)
+        return await claim(*arguments)
+
+    monkeypatch.setattr(InFlightCalls, "claim", stalled)
+    host = rig.raw_server(lambda connection: received.append(connection.recv(100)))
+    send = f"echo orders 1 > /dev/tcp/{host.replace(':', '/')}; sleep 2; echo sent"
+    [told] = await run(deployment, [send], sandbox=Sandbox(network=[host]))
+    assert told.startswith("sent\n") and "held back" not in told
+    await until_async(lambda: received)
+    assert received == [b"orders 1\n"]
 
 
 class Sshd(Server):

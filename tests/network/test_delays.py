@@ -71,6 +71,29 @@ async def test_held_bytes_are_sent_only_if_their_client_did_not_wait_in_vain(rig
     assert received == [b"" if gives_up else b"INCR orders\r\n"]
 
 
+@pytest.mark.parametrize("reads_on", [False, True])
+async def test_a_long_hold_keeps_the_bytes_of_a_client_that_wants_no_answer(rig, reads_on):
+    received = []
+    host = rig.raw_server(lambda connection: received.append(read_all(connection)))
+    permit = await rig.permit(host)
+    permit.allow_reads()
+    client = rig.connect(f"CONNECT {host} HTTP/1.0\r\n\r\n")
+    await asyncio.to_thread(client.recv, 100)
+    client.sendall(b"orders 1\n", socket.MSG_MORE)
+    if reads_on:
+        client.shutdown(socket.SHUT_WR)
+        with pytest.raises(ConnectionError):
+            await asyncio.to_thread(read_all, client)
+    else:
+        client.close()
+        assert await permit.write_waits()
+        await asyncio.sleep(1.2)
+    permit.allow_writes()
+    await until_async(lambda: received)
+    assert received == [b"" if reads_on else b"orders 1\n"]
+    assert await outcomes(rig) == ([(f"data for {host}", "dropped")] if reads_on else [])
+
+
 async def test_a_client_that_gives_up_after_a_late_release_is_reported(rig):
     arrived, closed = threading.Event(), threading.Event()
     host = rig.raw_server(lambda each: [each.recv(1000), arrived.set(), read_all(each), closed.set()])

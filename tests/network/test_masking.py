@@ -5,6 +5,7 @@ import base64
 import gzip
 import os
 import zlib
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,7 @@ import pytest
 from outlast import Agent, Git, Manifest, Sandbox, Secret
 from outlast.core.settings import Settings
 from outlast.engine.sandboxes.network import Networks
+from outlast.sandboxes.network.proxy.masking import Blanker
 from outlast.sandboxes.providers.hosted import headers_by_domain
 from outlast.sandboxes.registry import Providers
 from tests.network.rig import VALUE
@@ -64,6 +66,44 @@ async def test_a_compressed_file_with_no_secret_keeps_its_bytes(rig):
 async def test_an_answer_that_cannot_be_checked_is_refused(rig):
     _, shown = await rig.curl(await answering(rig, response(TEXT, "Content-Encoding: br")))
     assert b"cannot be checked for a secret" in shown and VALUE.encode() not in shown
+
+
+async def test_a_refused_answer_on_a_kept_connection_makes_no_client_post_again(rig):
+    posts = []
+
+    def serve(connection):
+        while request := connection.recv(2**16):
+            if is_post := request.startswith(b"POST"):
+                posts.append(request)
+            connection.sendall(response(TEXT, "Content-Encoding: br") if is_post else response(b"first"))
+
+    host = rig.raw_server(serve)
+    (await rig.permit(host, secret_for=SimpleNamespace(host=host))).allow_writes()
+    proxy = ["--proxy", "{}:{}".format(*rig.address), "--noproxy", ""]
+    _, shown = await rig.curl(f"http://{host}/", "--next", *proxy, "-X", "POST", f"http://{host}/")
+    assert len(posts) == 1 and b"cannot be checked for a secret" in shown
+
+
+@pytest.mark.parametrize("cut", range(len(VALUE)))
+def test_a_value_that_comes_in_two_pieces_is_blanked(cut):
+    blanker = Blanker([VALUE])
+    shown = blanker.feed(f"is {VALUE[:cut]}".encode()) + blanker.feed(f"{VALUE[cut:]}.".encode())
+    assert shown.decode() == f"is {(VALUE[:cut] if cut < 12 else '').ljust(len(VALUE), '*')}."
+
+
+async def test_a_client_that_speaks_only_http_2_is_told_why_it_fails(rig, new_server):
+    web = new_server(tls=True)
+    (await rig.permit(web, secret_for=web)).allow_writes()
+
+    def begin():
+        with closing(rig.client(web)) as client:
+            client.connect()
+            client.sock.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+            client.sock.recv(1000)
+
+    await asyncio.to_thread(begin)
+    [refusal] = (await rig.proxy.report(1)).refusals
+    assert "speaks only HTTP/2" in refusal
 
 
 async def test_the_value_is_masked_in_a_websocket(rig):

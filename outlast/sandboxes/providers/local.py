@@ -243,7 +243,10 @@ def _plan_network(jail: Jail, policy: Policy, control_fd: int) -> None:
     }
     if policy.is_open:
         rules = firewall_rules(policy, resolvers=bubblewrap.RESOLVER)
-        jail["direct_route"] = {"slirp": _slirp(), "firewall": [firewall.__file__, json.dumps(rules)]}
+        jail["direct_route"] = {
+            "slirp": _slirp(),
+            "firewall": [firewall.__file__, "apply", json.dumps(rules)],
+        }
 
 
 def _slirp() -> list[str]:

@@ -35,6 +35,7 @@ class Client(Peer):
         """What `read_ahead` has taken from the socket. The file's position is where `read` goes on."""
         self._ahead_bytes = 0
         self._has_been_read = False
+        self._is_probed = False
         self.ended_at: float | None = None
         """When the proxy saw that the client had sent its last byte."""
 
@@ -98,13 +99,18 @@ class Client(Peer):
         """Raises `ClientGone` when the client no longer waits for an answer."""
         while wait := self.read_ahead():
             yield wait
-        if self.ended_at and self.is_tls:
-            raise ClientGone
-        if self.ended_at:
-            probe(self.socket)
-        while not wait_for((self.socket, 0), timeout_s=0):
+        while not self.has_closed():
             yield self.socket, 0
         raise ClientGone
+
+    def has_closed(self) -> bool:
+        """Whether the client is known to read no more. One that has only finished sending still reads."""
+        if self.ended_at and self.is_tls:
+            return True
+        if self.ended_at and not self._is_probed:
+            self._is_probed = True
+            probe(self.socket)
+        return bool(wait_for((self.socket, 0), timeout_s=0))
 
     def reset(self) -> None:
         """End the connection with an error, so that the client cannot take a part for the whole."""

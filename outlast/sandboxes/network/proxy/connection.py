@@ -22,6 +22,7 @@ from outlast.sandboxes.network.proxy.upstream import Route
 
 _ABSOLUTE_URL = re.compile(rb"(https?)://([^/?#@]+)([/?].*)?", re.IGNORECASE)
 _HTTP_REQUEST = re.compile(rb"(GET|HEAD|OPTIONS|POST|PUT|PATCH|DELETE) /")
+_NO_HTTP_2 = "the program speaks only HTTP/2, which needs the entry {}, and no secret for that host"
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class Connection:
         self._origin: _Origin | None = None
         """The one server that requests can be for, once the client believes that it talks to that server."""
         self._server: tuple[_Origin, Route, Peer] | None = None
-        self._server_is_reused = False
+        self._server_has_answered = False
+        """Whether that connection has carried an earlier request."""
 
     def serve(self, target: Host | None) -> None:
         """As an HTTP proxy; or, given a `target`, as that host's own port."""
@@ -82,6 +84,8 @@ class Connection:
                 race(self._client.receive())
                 self._carry(_parse_target(request.target, 443), announce=True)
                 return
+            if request.method == b"PRI" and self._origin:  # HTTP/2 begins with this.
+                raise HostRefused(self._origin.host, _NO_HTTP_2.format(self._origin.host))
             self._forward(request)
             if not self._client.reuse():
                 return
@@ -142,12 +146,12 @@ class Connection:
     def _forward(self, request: h11.Request) -> None:
         origin, authority, path = self._locate(request)
         name = f"{request.method[:16].decode()} to {origin.host}"
-        policy = self._hold.wait(name, write=False)
+        policy = self._hold.wait(name, write=False, is_http=True)
         route = (
             self._server[1] if self._server and self._server[0] == origin else Route.to(origin.host, policy)
         )
         if not only_reads(request):
-            self._hold.wait(name, write=True)
+            self._hold.wait(name, write=True, is_http=True)
         server = self._connect(origin, route)
         headers = [(b"Host", authority)]
         if route.next_proxy and not origin.tls:
@@ -157,7 +161,7 @@ class Connection:
         exchange = ProxiedExchange(self._client, server, partial(self._wait_to_send, origin.host))
         exchange.relay(request, path, headers, credentials)
         self._hold.finish()
-        self._server_is_reused = False
+        self._server_has_answered = True
         if not server.reuse():
             self._drop_server()
 
@@ -166,8 +170,11 @@ class Connection:
         if origin := self._origin:
             authority = dict(request.headers).get(b"host", str(origin.host).encode())
             # Servers that share an address choose the site by this header, and not by the TLS name.
-            is_same = origin.host.has_name_of(_parse_target(authority, 1))
-            if not (is_same and request.target.startswith(b"/")):
+            named = replace(_parse_target(authority, 1), port=origin.host.port)
+            # curl looks for every name below `localhost` at 127.0.0.1, so they share one port of the proxy.
+            if named.is_localhost and origin.host.is_localhost and not origin.tls:
+                origin = origin if origin.host.has_name_of(named) else _Origin(named, tls=False)
+            if not (origin.host.has_name_of(named) and request.target.startswith(b"/")):
                 raise _BadRequest(f"it is for another host than {origin.host.name}")
             return origin, authority, request.target
         if not (url := _ABSOLUTE_URL.fullmatch(request.target)):
@@ -178,7 +185,6 @@ class Connection:
 
     def _connect(self, origin: _Origin, route: Route) -> Peer:
         if self._server and self._server[0] == origin and not self._server[2].has_hung_up():
-            self._server_is_reused = True
             return self._server[2]
         self._drop_server()
         if not origin.tls:
@@ -194,13 +200,15 @@ class Connection:
     def _drop_server(self) -> None:
         if self._server:
             self._server[2].socket.close()
-        self._server, self._server_is_reused = None, False
+        self._server, self._server_has_answered = None, False
 
     def _fail(self, cause: str) -> None:
         self._hold.finish()
-        # A server may close a kept connection just as a request leaves. Clients try again if we hang up too.
-        if not (self._server_is_reused and self._client.http.our_state is h11.SEND_RESPONSE):
-            self._answer(502, f"The sandbox's proxy could not reach the server: {cause}.")
+        # A server may close a kept connection just as a request leaves. Clients try again if we hang up too,
+        # so we must not hang up once the server has begun to answer.
+        is_unanswered = self._server and self._server_has_answered and not self._server[2].has_spoken
+        if not (is_unanswered and self._client.http.our_state is h11.SEND_RESPONSE):
+            self._answer(502, f"The sandbox's proxy got no usable answer from the server: {cause}.")
 
     def _answer(self, status: int, text: str) -> None:
         """If no response can begin, the connection is reset instead."""

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import partial
 from inspect import GEN_CLOSED, getgeneratorstate
 
 import h11
@@ -60,8 +59,7 @@ class ProxiedExchange:
         else:
             race(upload)
         if self._client.http.our_state is h11.SWITCHED_PROTOCOL:
-            mask = partial(masking.blanked, secrets=self._secrets)
-            tunnel(self._client, self._server, self._before_write, mask)
+            tunnel(self._client, self._server, self._before_write, masking.Blanker(self._secrets).feed)
 
     def _upload(self, request: h11.Request) -> Flow[None]:
         yield from self._server.send(request)
@@ -76,7 +74,9 @@ class ProxiedExchange:
     def _download(self, is_head: bool) -> Flow[None]:
         while isinstance(response := (yield from self._server.receive()), h11.InformationalResponse):
             if response.status_code == 101:
-                switching = h11.InformationalResponse(status_code=101, headers=self._headers_of(response))
+                switching = h11.InformationalResponse(
+                    status_code=101, reason=b"Switching Protocols", headers=self._headers_of(response)
+                )
                 yield from self._client.send(switching)
                 return
         if not isinstance(response, h11.Response):

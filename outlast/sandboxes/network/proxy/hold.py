@@ -12,8 +12,11 @@ from outlast.sandboxes.network.proxy.streams import wait_for
 
 _AT_ONCE_S = 0.1
 """A client that closes its side this soon has not timed out. It has finished sending, as `nc` does."""
+_PROBE_S = 0.3
+"""By then the proxy has learned whether such a client still reads, also through a container's bridge."""
+_RECHECK_S = 0.02
 _LONG_S = 1.0
-"""After a hold this long, even such a client may have given up unseen, and a command may have timed out."""
+"""After a hold this long, a client that went on reading may have given up unseen, and a command timed out."""
 
 
 class Hold:
@@ -23,10 +26,12 @@ class Hold:
         self._client, self._permits, self._record = client, permits, record
         self._request = ""
         self._began = self._held_s = 0.0
+        self._is_http = False
+        self._closed_at_once = False
 
-    def wait(self, request: str, *, write: bool) -> Policy:
+    def wait(self, request: str, *, write: bool, is_http: bool = False) -> Policy:
         """Raises `ClientGone` if the request is dropped. `request` names it for the model."""
-        self._request = request
+        self._request, self._is_http = request, is_http
         if policy := self._permits.admit(write=write):
             return policy
         began, earlier_s = time.monotonic(), self._held_s
@@ -39,7 +44,8 @@ class Hold:
                 self._drop_if_given_up()
                 if policy:
                     return policy
-                patience_s = _LONG_S - self._held_s if self._client.ended_at else None
+                is_in_doubt = self._client.ended_at and not self._is_one_way
+                patience_s = _RECHECK_S if is_in_doubt else None
                 wait_for((alarm, select.POLLIN), *filter(None, [more]), timeout_s=patience_s)
 
     def check(self) -> None:
@@ -50,13 +56,23 @@ class Hold:
 
     def finish(self, *, abandoned: bool = False) -> None:
         """The request has been sent. It is `abandoned` if the client did not wait for the whole answer."""
-        if self._held_s >= (_AT_ONCE_S if abandoned else _LONG_S):
+        if self._held_s >= (_AT_ONCE_S if abandoned else _LONG_S) and not self._is_one_way:
             self._record(Delay(self._request, self._held_s, "abandoned" if abandoned else "sent"))
         self._began = self._held_s = 0.0
 
+    @property
+    def _is_one_way(self) -> bool:
+        """The client wanted no answer, as a logger does. It counts on delivery, and will not try again."""
+        return self._closed_at_once and not self._is_http
+
     def _drop_if_given_up(self) -> None:
-        ended_at = self._client.ended_at
-        if ended_at and (ended_at - self._began > _AT_ONCE_S or self._held_s >= _LONG_S):
+        if not (ended_at := self._client.ended_at):
+            return
+        ended_at_once = ended_at - self._began <= _AT_ONCE_S
+        if ended_at_once and self._held_s < _PROBE_S and self._client.has_closed():
+            self._closed_at_once = True
+        if not self._is_one_way and (not ended_at_once or self._held_s >= _LONG_S):
             self._record(Delay(self._request, self._held_s, "dropped"))
             self._began = self._held_s = 0.0
+            self._client.reset()  # A client that still reads must not take the end for an empty answer.
             raise ClientGone

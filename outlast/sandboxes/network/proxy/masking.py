@@ -14,6 +14,7 @@ from outlast.sandboxes.network.proxy.streams import CHUNK_BYTES
 from outlast.sandboxes.network.secrets import Credential
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_RECOGNISABLE_BYTES = 12
 
 
 def secret_texts(credentials: Sequence[Credential], *, were_sent: bool) -> list[str]:
@@ -37,11 +38,31 @@ def masked(text: bytes, secrets: Sequence[str]) -> bytes:
     return masker.feed(text) + masker.flush()
 
 
-def blanked(data: bytes, secrets: Sequence[str]) -> bytes:
-    """Masked without a change of length, which the frames of a WebSocket need."""
-    for secret in sorted(map(str.encode, secrets), key=len, reverse=True):
-        data = data.replace(secret, b"*" * len(secret))
-    return data
+class Blanker:
+    """Masks a WebSocket, whose frames must keep their length and cannot wait for later bytes.
+
+    So of a secret that comes in two pieces, a beginning that is too short to recognise may show.
+    """
+
+    def __init__(self, secrets: Sequence[str]) -> None:
+        self._secrets = [secret.encode() for secret in secrets]
+        self._longest = max(map(len, self._secrets), default=0)
+        self._earlier = b""
+
+    def feed(self, data: bytes) -> bytes:
+        if not self._secrets:
+            return data
+        seen = self._earlier + data
+        shown = bytearray(seen)
+        for secret in self._secrets:
+            beginning = secret[:_RECOGNISABLE_BYTES]
+            at = seen.find(beginning)
+            while at >= 0:
+                if secret.startswith(found := seen[at : at + len(secret)]):
+                    shown[at : at + len(found)] = b"*" * len(found)
+                at = seen.find(beginning, at + 1)
+        start, self._earlier = len(self._earlier), seen[-self._longest :]
+        return bytes(shown[start:])
 
 
 def is_compressed(content_encoding: bytes) -> bool:

@@ -66,7 +66,8 @@ class StandIns:
             host = Host.parse(text)
         except ValueError:
             return None
-        if host.port or host.address or host.is_pattern:
+        # Test suites use names below `invalid`, which never resolve, to see how a failed look-up is handled.
+        if host.port or host.address or host.is_pattern or host.name.endswith(".invalid"):
             return None
         with self._lock:
             if host.name == "sandbox" or (host.is_localhost and not self._targets(host.name)):

@@ -55,6 +55,8 @@ class Peer:
         connection.setblocking(False)
         self.socket = connection
         self.http = h11.Connection(our_role, max_incomplete_event_size=CHUNK_BYTES)
+        self.has_spoken = False
+        """Whether any byte of its present HTTP message has come."""
 
     @property
     def is_tls(self) -> bool:
@@ -100,7 +102,9 @@ class Peer:
 
     def receive(self) -> Flow[object]:
         while (event := self.http.next_event()) is h11.NEED_DATA:
-            self.http.receive_data((yield from self.read()))
+            data = yield from self.read()
+            self.has_spoken |= bool(data)
+            self.http.receive_data(data)
         return event
 
     def send(self, event: h11.Event) -> Flow[None]:
@@ -110,6 +114,7 @@ class Peer:
         """Get ready for the next request, if the connection can take one."""
         if reusable := self.http.our_state is self.http.their_state is h11.DONE:
             self.http.start_next_cycle()
+            self.has_spoken = False
         return reusable
 
     def has_hung_up(self) -> bool:

@@ -29,6 +29,10 @@ NETWORK = "outlast"
 _HOME = "/home/agent"
 _CONFLICT = 409
 
+_RUN_SCRIPTS = """import json, sys
+for sys.argv in json.loads(sys.argv[1]):
+    exec(sys.argv[0], {"__name__": "__main__"})
+"""
 _DESCRIBE = (
     "import sys; print(sys.version_info >= (3, 8), open('/proc/self/mounts').read().count(' fuse.rclone '))"
 )
@@ -60,13 +64,14 @@ def build(
 
 
 def set_up_network(api: APIClient, name: str, image: str, labels: dict[str, str], policy: Policy) -> None:
-    """From other containers, so that the sandbox's own never has the right to undo it."""
-    resolver = [] if policy.is_open else [str(part) for part in RESOLVER_ADDRESS]
-    _run_beside(api, name, image, labels, interception, HAND_OVER_SOCKET, *resolver)
+    """From another container, so that the sandbox's own never has the right to undo it."""
     if policy.is_open:
         # The engine asks its name servers from inside the container, and does not say which they are.
         rules = firewall_rules(policy, resolvers="0.0.0.0/0")
-        _run_beside(api, name, image, labels, firewall, json.dumps(rules))
+        resolver, filtering = [], ["apply", json.dumps(rules)]
+    else:
+        resolver, filtering = [str(part) for part in RESOLVER_ADDRESS], ["confine", RESOLVER_ADDRESS[0]]
+    _run_beside(api, name, image, labels, {interception: [HAND_OVER_SOCKET, *resolver], firewall: filtering})
 
 
 def _first_process(spec: SandboxSpec) -> list[str]:
@@ -200,12 +205,13 @@ def _start(api: APIClient, name: str, image: str, mounts: int) -> None:
 
 
 def _run_beside(
-    api: APIClient, name: str, image: str, labels: dict[str, str], script: ModuleType, *arguments: str
+    api: APIClient, name: str, image: str, labels: dict[str, str], scripts: dict[ModuleType, list[str]]
 ) -> None:
-    """Run a script with rights over the network of the container `name`."""
+    """Run each script with its arguments, and with rights over the network of the container `name`."""
+    runs = [[inspect.getsource(script), *arguments] for script, arguments in scripts.items()]
     helper = api.create_container(
         image,
-        entrypoint=[PYTHON, "-I", "-S", "-c", inspect.getsource(script), *arguments],
+        entrypoint=[PYTHON, "-I", "-S", "-c", _RUN_SCRIPTS, json.dumps(runs)],
         user="0",
         labels=labels,
         use_config_proxy=False,

@@ -1,8 +1,8 @@
-"""Filters what leaves this network namespace, with nftables. Routes would not do: a socket can bypass them.
+"""Filters this network namespace's packets, with nftables. Routes would not do: a socket can bypass them.
 
 A script for Python 3.8 and up, which speaks netlink itself since a sandbox's image has no `nft`. It runs with
-CAP_NET_ADMIN, which the sandbox lacks, before the sandbox does. Its argument is a JSON list of rules. The
-first that matches a packet decides, and a packet that none matches is let through.
+CAP_NET_ADMIN, which the sandbox lacks, before the sandbox does. Its arguments are `apply RULES`, as JSON,
+or `confine ADDRESS`.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import os
 import socket
 import struct
 import sys
+from contextlib import suppress
 from typing import TypedDict
 
 
@@ -27,9 +28,11 @@ class Rule(TypedDict, total=False):
 _NETLINK_NETFILTER, _NFTABLES, _FAMILY_INET = 12, 10, 1
 _BATCH_BEGIN, _BATCH_END, _NEW_TABLE, _NEW_CHAIN, _NEW_RULE = 16, 17, 0xA00, 0xA03, 0xA06
 _REQUEST, _ACK, _CREATE_AND_APPEND, _NESTED = 0x1, 0x4, 0xC00, 0x8000
-_OUTPUT_HOOK, _ACCEPT, _REJECT_BY_ICMP, _PROHIBITED = 3, 1, 2, b"\3"
+_INPUT_HOOK, _OUTPUT_HOOK = 1, 3
+_ACCEPT, _REJECT_BY_RESET, _REJECT_BY_ICMP, _PROHIBITED = 1, 1, 2, b"\3"
 _VERDICT_REGISTER, _REGISTER = 0, 1
-_META_INTERFACE, _META_FAMILY = 5, 15
+_META_INTERFACE, _META_FAMILY, _META_PROTOCOL = 5, 15, 16
+_SOCKET_IS_ON_EVERY_ADDRESS = 2
 _NETWORK_HEADER, _TRANSPORT_HEADER = 1, 2
 _EQUAL, _AT_MOST, _AT_LEAST = 0, 3, 5
 _NAME = "outlast"
@@ -84,11 +87,34 @@ def _message(kind: int, flags: int, body: bytes = b"") -> bytes:
 
 
 def apply(rules: list[Rule]) -> None:
+    """The first rule that matches an outgoing packet decides. A packet that none matches is let through."""
+    _install(_OUTPUT_HOOK, [_expressions(rule) for rule in rules])
+
+
+def confine_servers(own_address: str) -> None:
+    """Keep a server that listens on every address from answering for other hosts.
+
+    Behind the proxy, the addresses of other hosts are local too. A list of hosts must work on a kernel
+    without nftables, and such a server reaches nothing outside, so a failure here is no error.
+    """
+    own = [_expressions({"accept": True, "network": each}) for each in ("127.0.0.0/8", "::1", own_address)]
+    refuse = [
+        _expression("meta", _REGISTER, _META_PROTOCOL),
+        _compare(_EQUAL, bytes([socket.IPPROTO_TCP])),
+        _expression("socket", _SOCKET_IS_ON_EVERY_ADDRESS, _REGISTER),
+        _compare(_EQUAL, b"\1"),
+        _expression("reject", _REJECT_BY_RESET),
+    ]
+    with suppress(OSError):
+        _install(_INPUT_HOOK, [*own, refuse])
+
+
+def _install(hook: int, rules: list[list[tuple[int, object]]]) -> None:
     """All the rules take effect together, or none does."""
     changes = [
         (_NEW_TABLE, _attributes((1, _NAME))),
-        (_NEW_CHAIN, _attributes((1, _NAME), (3, _NAME), (4, [(1, _OUTPUT_HOOK), (2, 0)]), (7, "filter"))),
-        *((_NEW_RULE, _attributes((1, _NAME), (2, _NAME), (4, _expressions(rule)))) for rule in rules),
+        (_NEW_CHAIN, _attributes((1, _NAME), (3, _NAME), (4, [(1, hook), (2, 0)]), (7, "filter"))),
+        *((_NEW_RULE, _attributes((1, _NAME), (2, _NAME), (4, rule))) for rule in rules),
     ]
     # The kernel reports every failure, and acknowledges only what asks for it.
     *rest, last = changes
@@ -101,4 +127,7 @@ def apply(rules: list[Rule]) -> None:
 
 
 if __name__ == "__main__":
-    apply(json.loads(sys.argv[1]))
+    if sys.argv[1] == "apply":
+        apply(json.loads(sys.argv[2]))
+    else:
+        confine_servers(sys.argv[2])

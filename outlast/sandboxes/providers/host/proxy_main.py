@@ -4,6 +4,7 @@ Its arguments are `local CONTROL_FD NETWORK_FD LISTENER_FD ANSWERS_FD [QUERIES_F
 or `docker CONTROL_FD CONTAINER PYTHON`.
 """
 
+import os
 import resource
 import select
 import socket
@@ -13,6 +14,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from outlast.sandboxes.network.protocol import RESOLVER_ADDRESS
 from outlast.sandboxes.network.proxy.client import Client
 from outlast.sandboxes.network.proxy.server import (
     MAX_CONNECTIONS,
@@ -22,7 +24,7 @@ from outlast.sandboxes.network.proxy.server import (
     in_background,
 )
 from outlast.sandboxes.network.proxy.streams import wait_for
-from outlast.sandboxes.providers.host import linux
+from outlast.sandboxes.providers.host import firewall, linux
 
 _PACKET_BYTES = 4096
 
@@ -36,6 +38,8 @@ class LocalNetwork:
         self.server = ProxyServer(Path(), self)
 
     def serve(self, control: socket.socket, listener: socket.socket, queries: socket.socket | None) -> None:
+        if queries:
+            self._confine_servers()
         _pass_on(listener, self.server.accept)
         in_background(self._observe_forever)
         if queries:
@@ -50,6 +54,16 @@ class LocalNetwork:
         with self._observing, suppress(BlockingIOError):
             while True:
                 self.server.observe(self._answers.recv(_PACKET_BYTES, socket.MSG_DONTWAIT))
+
+    def _confine_servers(self) -> None:
+        """A child does it, since a process cannot leave the sandbox's namespace again."""
+        if not (child := os.fork()):
+            try:
+                linux.enter_network(self._namespace)
+                firewall.confine_servers(RESOLVER_ADDRESS[0])
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
 
     def _observe_forever(self) -> None:
         while wait_for((self._answers, select.POLLIN)):
