@@ -61,6 +61,10 @@ def _read(path: Path) -> _File:
         if unknown := sorted(settings.keys() - _File.model_fields.keys()):
             raise ValueError(f"it can set only prepare, verify and protect, not {unknown[0]!r}")
         file = _File.model_validate(settings)
+        for command in (*file.prepare, *file.verify):
+            # A command that was copied from a web page may have spaces that a shell does not know.
+            if odd := re.search(r"[^\S \t\n]|\0", command):
+                raise ValueError(f"{command!r} has the character {odd[0]!a}; type a plain space there")
         for glob in file.protect:
             if not re.fullmatch(r"!?[^\s#!].*", glob) or ".." in glob.split("/") or not glob.isprintable():
                 raise ValueError(f"{glob!r} in protect is no glob; give one such as 'tests/**'")

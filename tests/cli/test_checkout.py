@@ -42,6 +42,7 @@ def test_its_settings_start_from_its_directory(tmp_path, saved):
         ("[outlast]\nverify = 'x'", "not 'outlast'"),
         ("verify = make test", "line 1"),
         ("verify = true", "verify"),
+        ("verify = 'make\u00a0test'", "plain space"),
         ("protect = ['../other']", "no glob"),
         ("protect = ['']", "no glob"),
         (SETTINGS.encode("utf-16"), "UTF-8"),

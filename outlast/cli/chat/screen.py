@@ -22,7 +22,7 @@ from prompt_toolkit.filters import Condition
 from prompt_toolkit.formatted_text import ANSI
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.layout import BufferControl, Dimension, FormattedTextControl, HSplit, Layout, Window
-from prompt_toolkit.layout.processors import AfterInput, ConditionalProcessor
+from prompt_toolkit.layout.processors import AfterInput, ConditionalProcessor, TabsProcessor
 from prompt_toolkit.output.vt100 import Vt100_Output
 from rich.console import Console
 from rich.text import Text
@@ -157,7 +157,7 @@ class Screen:
             Condition(lambda: not self.draft),
         )
         draft = Window(
-            BufferControl(self._buffer, input_processors=[placeholder]),
+            BufferControl(self._buffer, input_processors=[TabsProcessor(char1=" ", char2=" "), placeholder]),
             height=Dimension(min=1, max=MAX_DRAFT_LINES),
             dont_extend_height=True,
             wrap_lines=True,
@@ -236,6 +236,10 @@ class Screen:
                 buffer.reset(append_to_history=True)
             elif not owner.on_escape():
                 self.leave()
+
+        @keys.add("c-z")
+        def suspend(_: KeyPressEvent) -> None:
+            self._app.suspend_to_background()
 
         @keys.add("c-d", filter=Condition(lambda: not buffer.text))
         def leave(_: KeyPressEvent) -> None:

@@ -122,7 +122,7 @@ class Session:
             if text.strip() or question.kind != "question":
                 self._queue(partial(self._answer, asked, question, chosen(question, text.strip())), text)
         elif text.strip():
-            self._queue(partial(self._send, text.strip()), text)
+            self._queue(partial(self._send, text.rstrip()), text.rstrip())
 
     def on_escape(self) -> bool:
         asked = self._open()

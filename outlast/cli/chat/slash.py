@@ -96,6 +96,8 @@ async def _rewind(chat: Chat, which: str) -> None:
     tell(f"Back to before turn {int(which)}. The later turns stay in {thread.task}.")
     if await thread.client.unapplied(thread.task, step=thread.bookmark.step):
         tell("Your own files are as they were. /apply takes them to this point too.", "yellow")
+        if turn.step == 0:
+            tell("Do that first, since a first turn starts from your own files.", "yellow")
 
 
 async def _cost(chat: Chat, _: str) -> None:
@@ -140,8 +142,8 @@ COMMANDS = {
 
 
 def is_command(text: str) -> bool:
-    """A path such as /tmp/x begins a message, and so does a space before the slash."""
-    return re.match(r"/[A-Za-z]*(\s|$)", text) is not None
+    """A command has one line. A path such as /tmp/x, or a space before the slash, makes a message."""
+    return re.fullmatch(r"/[A-Za-z]*( .*)?", text.rstrip()) is not None
 
 
 def beginning_with(text: str) -> list[str]:
