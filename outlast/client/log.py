@@ -6,12 +6,15 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from outlast.agents import prompts
 from outlast.core.contracts import Usage
 from outlast.core.conversation import Image, Message, Reply, ToolResult, UserMessage
 from outlast.core.media import Media
 from outlast.storage.checkpoints.actions import Action
 from outlast.storage.checkpoints.records import CallRecord, StepKind
 
+_INTERRUPTED = "[a person interrupted"
+"""The start of the line with which the guest ends such a command's output."""
 _OUTCOMES = {"refused": "not run", "rejected": "not run", "unknown": "outcome unknown"}
 
 
@@ -24,6 +27,8 @@ class Part(BaseModel):
     """For a call, its arguments as the model wrote them."""
     name: str | None = None
     """The person who said it, the project's file that it is from, or the tool of a call or an output."""
+    call_id: str | None = None
+    """Joins an output to its call in the reply before."""
     is_error: bool = False
     media: tuple[Media | Image, ...] = ()
 
@@ -31,7 +36,7 @@ class Part(BaseModel):
 class Description(BaseModel):
     title: str
     outcome: str = ""
-    """For a call that did not simply succeed, such as `not run`."""
+    """For a step that did not simply succeed, such as `not run` or `merge conflict`."""
     parts: list[Part]
 
 
@@ -54,6 +59,8 @@ class LogEntry(BaseModel):
     """Differs from the step before if anything in the workspace changed, even a cache."""
     files_changed: bool = False
     """The step's diff shows something. What git ignores, caches and `.git` do not count."""
+    answered_by: str | None = None
+    """For a question, the person whose answer is the result."""
     actions: list[Action] = []
     """Who acted on the task between this step and the next. `watch` gives a step before they are known."""
 
@@ -61,13 +68,28 @@ class LogEntry(BaseModel):
         title = {
             "start": f"task for {self.agent}",
             "model": self.agent,
-            "message": "message",
+            "message": "message" if self._has_words() else self.summary,
             "compaction": "the conversation was compacted",
         }.get(self.kind, self.summary)
-        parts = [part for part in self._parts() if part.text.strip() or part.media or part.kind == "call"]
-        failed = any(isinstance(message, ToolResult) and message.is_error for message in self.messages)
-        outcome = _OUTCOMES.get(self.call.outcome if self.call else "", "failed" if failed else "")
-        return Description(title=title, outcome=outcome if self.kind == "tool" else "", parts=parts)
+        parts = [*self._parts()]
+        errors = [part.text for part in parts if part.is_error]
+        ended = "interrupted" if any(map(_was_interrupted, errors)) else "failed" if errors else ""
+        outcome = _OUTCOMES.get(self.call.outcome if self.call else "", ended)
+        outcome = outcome if self.kind == "tool" else ""
+        if self.answered_by:
+            parts.append(Part(kind="outlast", text=f"Answered by {self.answered_by}"))
+        # The list of conflicts ends a long text, where it would be folded away or shortened.
+        for part in [each for each in parts if each.kind == "outlast" or (self.call and self.call.child)]:
+            rest, _, last = part.text.rpartition("\n\n")
+            if last.startswith(prompts.merge_conflicts([])):
+                part.text, outcome = rest, "merge conflict"
+                parts.append(Part(kind="notice", text=last))
+        shown = [part for part in parts if part.text.strip() or part.media or part.kind == "call"]
+        return Description(title=title, outcome=outcome, parts=shown)
+
+    def _has_words(self) -> bool:
+        """An empty message only stops a task, or lets it go on."""
+        return any(isinstance(message, UserMessage) for message in self.messages)
 
     def _parts(self) -> Iterator[Part]:
         tool = self.call.tool if self.call else None
@@ -82,6 +104,10 @@ class LogEntry(BaseModel):
                 yield _said(message, is_output=self.kind == "tool" and place == 0)
 
 
+def _was_interrupted(output: str) -> bool:
+    return output == prompts.HARNESS_STOPPED or output.rpartition("\n")[2].startswith(_INTERRUPTED)
+
+
 def _reply(reply: Reply) -> Iterator[Part]:
     yield Part(kind="reply", text=reply.text)
     if reply.rejection:
@@ -89,13 +115,20 @@ def _reply(reply: Reply) -> Iterator[Part]:
     if reply.cut_off:
         yield Part(kind="notice", text="The reply was cut off at the model's limit.")
     for call in reply.calls:
-        yield Part(kind="call", name=call.name, text=call.arguments)
+        yield Part(kind="call", name=call.name, call_id=call.id, text=call.arguments)
 
 
 def _result(result: ToolResult, tool: str | None) -> Iterator[Part]:
     for notice in result.notices:
         yield Part(kind="notice", text=f"[{notice}]")
-    yield Part(kind="output", name=tool, text=result.text, is_error=result.is_error, media=result.images)
+    yield Part(
+        kind="output",
+        name=tool,
+        call_id=result.call_id,
+        text=result.text,
+        is_error=result.is_error,
+        media=result.images,
+    )
 
 
 def _said(message: UserMessage, *, is_output: bool) -> Part:

@@ -141,7 +141,8 @@ class TaskReader:
 
     async def questions(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[OpenQuestion]:
         """What all tasks wait for a person to answer, with `say`."""
-        found = inbox.questions(await self.index.open(), labels)
+        listed = inbox.questions(await self.index.open(), labels)
+        found = await asyncio.to_thread(inbox.with_texts, self.store, listed)
         for question in found:
             unseen.note_shown(self.settings.home, question)
         return found

@@ -90,6 +90,8 @@ def _add_from_store(task_store: TaskStore, status: Status) -> None:
             status.answer = own[0] if own else status.question.text
         if status.state == "running":
             status.doing = state.pending[0].summary if state.next == "tool" else _DOING.get(state.next)
+    if question := status.question:
+        question.text = stored.whole_text(task_store.store, question)
     status.approvals = [stored.whole(task_store, approval) for approval in status.approvals]
 
 

@@ -43,11 +43,12 @@ class Steering(TaskReader):
         by: By = None,
         id: str | None = None,
         reply_to: str | None = None,
+        answers: bool = True,
         interrupt: bool = False,
         sync: bool = False,
         merge: Sequence[Incoming] = (),
     ) -> None:
-        """The agent reads it before its next model call. If a question is open, this answers it.
+        """The agent reads it before its next model call. It answers an open question, if `answers`.
 
         A message that is sent again with the same `id` is read once. With `reply_to`, it is refused if
         that question is no longer open. With `sync`, what has changed in the attached directories is merged
@@ -61,7 +62,12 @@ class Steering(TaskReader):
         whole = await self._with_changes(task_store, content, sync, merge)
         message_id = secrets.token_hex(8) if id is None else id
         say = await self._message(
-            task_store, whole, by, id=message_id, reply_to=reply_to, interrupt=interrupt
+            task_store,
+            whole,
+            by,
+            id=message_id,
+            reply_to=reply_to or (None if answers else unseen.NO_QUESTION),
+            interrupt=interrupt,
         )
         assert say
         if await self._say(task_store, say, by):
@@ -102,9 +108,9 @@ class Steering(TaskReader):
         """Returns whether the store has the message already."""
         run = await self._open_run(task_store.task)
         status = await rpc.published_status(run)
-        question = status.question
-        if say.reply_to and not (question and question.id == say.reply_to):
-            message = f"Task {run.id} has no open question {preview(say.reply_to)!r}"
+        question = None if say.reply_to == unseen.NO_QUESTION else status.question
+        if say.reply_to not in (None, unseen.NO_QUESTION, question and question.id):
+            message = f"Task {run.id} has no open question {preview(str(say.reply_to))!r}"
             raise OutlastError("question_closed", message)
         if not (say.text.strip() or say.reply_to or say.interrupt):
             say = unseen.addressed(self.settings.home, say, status)

@@ -1,23 +1,26 @@
 """A task as the store alone tells it, which needs neither a worker nor Temporal. Blocking."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from outlast.agents.code_blocks import code_blocks
 from outlast.agents.tools.registry import parse_arguments
 from outlast.client.changes import has_work
 from outlast.client.log import LogEntry
-from outlast.core.contracts import Approval, Decided
+from outlast.core.contracts import Approval, Decided, Question
 from outlast.core.conversation import Message, Reply, UserMessage
 from outlast.core.error_kinds import UNKNOWN_TASK, WRONG_STORE
 from outlast.core.errors import OutlastError
 from outlast.core.queues import project_of_queue
-from outlast.core.text import preview
+from outlast.core.text import clip, preview
 from outlast.engine.reviews import with_whole_review
 from outlast.storage.checkpoints.actions import Action, ActionLog
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import Checkpoint, StoredMessage
 from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.checkpoints.views import MAX_QUESTION_CHARACTERS, held_back
 from outlast.storage.snapshots import Snapshots
+from outlast.storage.stores.base import Store
 
 
 def unknown_task(task: str) -> OutlastError:
@@ -104,10 +107,15 @@ class EntryMaker:
         before, self._last = self._last, checkpoint
         if not (before and before.step == checkpoint.step - 1):
             before = self._task_store.at(checkpoint.step - 1) if checkpoint.step else checkpoint
-        return _entry(checkpoint, has_work(self._snapshots, before.workspace, checkpoint.workspace))
+        entry = _entry(checkpoint)
+        entry.files_changed = has_work(self._snapshots, before.workspace, checkpoint.workspace)
+        if checkpoint.kind == "tool" and (new := {*checkpoint.state.answers} - {*before.state.answers}):
+            answer = MessageLog(TaskStore(self._task_store.store, checkpoint.task)).get(min(new))
+            entry.answered_by = answer.by if answer else None
+        return entry
 
 
-def _entry(checkpoint: Checkpoint, files_changed: bool) -> LogEntry:
+def _entry(checkpoint: Checkpoint) -> LogEntry:
     messages: list[Message] = [
         message.model_copy(update={"items": (), "origin": "", "prefix": ""})
         if isinstance(message, Reply)
@@ -127,7 +135,6 @@ def _entry(checkpoint: Checkpoint, files_changed: bool) -> LogEntry:
         model=checkpoint.model,
         usage=checkpoint.spent,
         workspace=checkpoint.workspace.id,
-        files_changed=files_changed,
     )
 
 
@@ -145,6 +152,24 @@ def whole(task_store: TaskStore, approval: Approval) -> Approval:
     else:
         arguments = {"command": code_blocks(reply.text)[index].command}
     return approval.model_copy(update={"arguments": arguments, "truncated": False})
+
+
+def whole_text(store: Store, question: Question) -> str:
+    """Temporal has only the start and the end of a long question."""
+    if len(question.text) <= MAX_QUESTION_CHARACTERS:
+        return question.text
+    task_store = TaskStore(store, question.task)
+    if (latest := task_store.latest()) is None:
+        return question.text
+    texts = [held.text] if (held := held_back(latest, whole=True)) else []
+    for message in task_store.at(latest.state.reply_step).messages:
+        for call in message.calls if isinstance(message, Reply) else ():
+            with suppress(ValueError):
+                texts += (each for each in parse_arguments(call.arguments).values() if isinstance(each, str))
+    # A text in which a secret was masked matches none of these, and so stays as it is.
+    return next(
+        (text for text in texts if clip(text, MAX_QUESTION_CHARACTERS) == question.text), question.text
+    )
 
 
 def find_decision(task_store: TaskStore, approval: str) -> Decided | None:

@@ -35,13 +35,16 @@ class OpenApproval(Approval):
     """The start of the task's prompt."""
     root: str | None = None
     """If the task is a sub-agent or an attempt, the task that a person started."""
+    paused: bool = False
+    """The task is paused, so it acts on a decision only once it is resumed."""
 
 
 class OpenQuestion(Question):
     agent: str | None
     title: str
     root: str | None = None
-    """Both as for an approval."""
+    paused: bool = False
+    """All three as for an approval."""
 
 
 class PendingAction(BaseModel):

@@ -12,6 +12,9 @@ from outlast.core.contracts import Question, Say, Status
 from outlast.core.errors import OutlastError
 from outlast.core.text import digest, preview
 
+NO_QUESTION = "no question"
+"""As a message's `reply_to`, it keeps the message from answering any question."""
+
 
 def note_shown(home: Path, question: Question) -> None:
     with suppress(OSError):
@@ -25,7 +28,7 @@ def addressed(home: Path, say: Say, status: Status) -> Say:
         _release(home, status.question)
         return say.model_copy(update={"reply_to": status.question.id})
     # A task of the first release waits without a question.
-    return say if status.awaiting_input else say.model_copy(update={"reply_to": "no question"})
+    return say if status.awaiting_input else say.model_copy(update={"reply_to": NO_QUESTION})
 
 
 def _release(home: Path, question: Question) -> None:

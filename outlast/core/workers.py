@@ -12,6 +12,8 @@ class AgentInfo(BaseModel):
     """Those that the app lists for it."""
     fingerprint: str | None = None
     """A hash of its definition. Workers of release 0.2 give none."""
+    has_verify: bool | None = None
+    """Whether it has a `verify` command of its own. Workers of release 0.2 do not say."""
 
 
 class WorkerInfo(BaseModel):

@@ -3,6 +3,7 @@
 import os
 import posixpath
 from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
 from stat import S_IFMT, S_IRUSR, S_ISREG
@@ -18,6 +19,15 @@ from outlast.storage.snapshots.disk import KINDS, read_path
 from outlast.storage.stores.base import Store
 
 MANY = 4
+
+
+@dataclass(frozen=True)
+class Upload(Local):
+    """A folder that a browser has sent."""
+
+    trusted: bool = field(default=False, kw_only=True)
+    not_sent: tuple[str, ...] = field(default=(), kw_only=True)
+    """What the browser has left out already. A directory ends in `/`."""
 
 
 class OnDisk(NamedTuple):
@@ -50,6 +60,8 @@ class LocalSource:
             include = [path for pattern in entry.include for path in self._find(os.fspath(pattern))]
             options = {"trusted": entry.trusted, "folder_gets_git": folder_gets_git}
             self._select(Selection(self.root, scratch, include=include, private=private, **options))
+            if isinstance(entry, Upload):
+                self.left_out += (join(at, path) for path in entry.not_sent)
         elif not self.root.is_file():
             raise OutlastError(
                 "bad_file", f"Cannot read {shown(entry.path)}: it is neither a file nor a directory."

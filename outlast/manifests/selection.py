@@ -74,6 +74,9 @@ class Selection:
         folder = self._enclosing_checkout()
         if folder and folder.tracked and folder_gets_git:
             self._checkouts[""] = folder
+        if not (trusted or os.path.lexists(root / ".git") or is_git_dir(root)):
+            # The desk promises to leave out what git ignores, also for a project that has no `.git` yet.
+            folder = Checkout(root, root, None, self._new_scratch())
         self._walk(self._view("", folder) if folder else None)
 
         if trusted and (top := self._checkouts.get("")):

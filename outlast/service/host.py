@@ -128,6 +128,7 @@ class WorkerHost:
                     name=agent.name,
                     description=agent.description,
                     tools=list(agent.tool_names),
+                    has_verify=bool(agent.verify),
                     fingerprint=fingerprint(self.runtime.app, agent.name, self.runtime.settings),
                 )
                 for agent in agents

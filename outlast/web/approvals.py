@@ -1,12 +1,17 @@
 """Routes for the inbox and its decisions."""
 
 import asyncio
+import json
+import secrets
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
 from outlast.client import listing
 from outlast.core.contracts import Decided, Decision, Name
+from outlast.core.errors import OutlastError
+from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.web.answers import first_answer
 from outlast.web.board import label_choices
 from outlast.web.bodies import (
     AlreadyDecided,
@@ -15,8 +20,10 @@ from outlast.web.bodies import (
     ApprovalFate,
     DecisionBody,
     DecisionOutcome,
+    GivenAnswer,
     Inbox,
     QuestionBody,
+    edit_json,
 )
 from outlast.web.context import MAX_AGE_S, Caller, Labels, Outlast, TaskId
 
@@ -50,9 +57,10 @@ async def inbox(
         rows = [listing.rows.from_status(await client.status(task))]
     approvals, questions = listing.inbox.approvals(rows, labels), listing.inbox.questions(rows, labels)
     whole = await asyncio.to_thread(listing.inbox.with_arguments, client.store, approvals[:limit])
+    asked = await asyncio.to_thread(listing.inbox.with_texts, client.store, questions[:limit])
     return Inbox(
         approvals=[ApprovalBody.of(approval) for approval in whole],
-        questions=[QuestionBody.of(question) for question in questions[:limit]],
+        questions=await asyncio.to_thread(lambda: [*map(QuestionBody.of, asked)]),
         total=len(approvals) + len(questions),
         labels=label_choices(row.summary for row in rows if row.summary.approvals or row.summary.question),
     )
@@ -60,8 +68,28 @@ async def inbox(
 
 @router.post("/task/answer", status_code=204)
 async def answer(client: Outlast, task: TaskId, body: Answer, by: Caller) -> None:
-    """`say`, but only to a question that is open. A token that may decide may do this too."""
-    await client.say(task, body.text, by=by, id=body.id, reply_to=body.question)
+    """`say`, but only to a question that is open. A token that may decide may do this too.
+
+    The first answer counts, and any other gets 409.
+    """
+    message_id = body.id or secrets.token_hex(8)
+    first = await given_answer(client, task, body.question)
+    if first and first.id != message_id:
+        raise OutlastError("question_closed", f"{first.by or 'Someone'} has answered already")
+    await client.say(task, body.text, by=by, id=message_id, reply_to=body.question)
+    if (first := await given_answer(client, task, body.question)) and first.id != message_id:
+        message = f"{first.by or 'Someone'} answered a moment before. The agent reads yours as a message"
+        raise OutlastError("answered_second", message)
+
+
+@router.get("/task/answer")
+async def given_answer(client: Outlast, task: TaskId, question: Name) -> GivenAnswer | None:
+    """The answer that counts, if the question has one."""
+    asked = (await client.status(task)).question
+    is_open = bool(asked and asked.id == question)
+    task_store = TaskStore(client.store, asked.task if asked and is_open else task)
+    found = await asyncio.to_thread(first_answer, task_store, question, is_open=is_open)
+    return GivenAnswer(id=found.id, by=found.by, text=found.text) if found else None
 
 
 @router.get("/task/decision")
@@ -73,7 +101,9 @@ async def decision(
 ) -> ApprovalFate:
     """What became of an approval: who decided it, and how."""
     verdict = await client.verdict(task, approval, sent)
-    return ApprovalFate(decision=verdict.decided, refusal=verdict.refusal)
+    return ApprovalFate(
+        decision=verdict.decided, edit_json=edit_json(verdict.decided), refusal=verdict.refusal
+    )
 
 
 @router.post(
@@ -98,8 +128,10 @@ async def decide(client: Outlast, task: TaskId, body: DecisionBody, by: Caller) 
 
 
 def _is_same(winner: Decided, mine: DecisionBody, by: str) -> bool:
-    same_call = not mine.approved or winner.arguments == mine.arguments
-    return (winner.approved, winner.by, winner.expired) == (mine.approved, by, False) and same_call
+    # As JSON, since Python takes `1` and `true` for equal.
+    theirs, ours = (json.dumps(each.arguments, sort_keys=True) for each in (winner, mine))
+    same_words = (winner.approved, winner.by, winner.reason or "") == (mine.approved, by, mine.reason or "")
+    return same_words and not winner.expired and (theirs == ours or not mine.approved)
 
 
 def _told(winner: Decided) -> str:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, StrictBool, field_validat
 from pydantic_core import from_json
 
 from outlast.client import LogEntry, OpenApproval, OpenQuestion, TaskSummary
+from outlast.client.log import Part
 from outlast.core.contracts import (
     MAX_ATTEMPTS,
     Arguments,
@@ -44,6 +45,18 @@ class Start(Input):
     context: Any = Field(default=None, description="JSON that tools read as `ctx.context`.")
 
 
+class Choices(Input):
+    """What a person chose for an uploaded folder. The paths are within it."""
+
+    include: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+
+
+class Sifted(BaseModel):
+    left_out: list[str] = Field(description="The files that would not be attached.")
+    missing: list[str] = Field(description="Folders that git tracks, and of which no file was named.")
+
+
 class Fork(Input):
     step: NonNegativeInt
     say: str | None = None
@@ -67,6 +80,7 @@ class Text(Input):
 
 
 class NewMessage(Text):
+    answers: StrictBool = Field(default=True, description="If a question is open, this is its answer.")
     interrupt: StrictBool = Field(default=False, description="First stop the reply or command under way.")
 
 
@@ -99,9 +113,16 @@ class DecisionOutcome(BaseModel):
 
 
 class ApprovalFate(DecisionOutcome):
+    edit_json: str | None = Field(description="The approver's arguments, as JSON text.")
     refusal: Failure | None = Field(
         description="The approval closed undecided, or the edit that was asked about is bad."
     )
+
+
+class GivenAnswer(BaseModel):
+    id: str | None
+    by: str | None
+    text: str
 
 
 class AlreadyDecided(Failure):
@@ -142,22 +163,43 @@ class Board(BaseModel):
     labels: list[str] = Field(description="The most used of all tasks, as `KEY=VALUE`.")
 
 
+class PartBody(Part):
+    markdown: Markdown = Field(default=None, description="A reply's text, unless it is too long.")
+
+
+class DescriptionBody(BaseModel):
+    title: str
+    outcome: str
+    parts: list[PartBody]
+
+    @classmethod
+    def of(cls, entry: LogEntry) -> Self:
+        described = entry.describe()
+        parts = [
+            PartBody(**dict(part), markdown=parse(part.text) if part.kind == "reply" else None)
+            for part in described.parts
+        ]
+        return cls(title=described.title, outcome=described.outcome, parts=parts)
+
+
 class StepBody(LogEntry):
     clipped: bool = Field(default=False, description="Text or images were left out, as `clip` asked.")
     edit_json: str | None = Field(default=None, description="The approver's arguments, as JSON text.")
-    markdown: Markdown = Field(default=None, description="The reply's text, if asked for and not too long.")
+    kept: str | None = Field(default=None, description="The attempt whose work this step took.")
+    description: DescriptionBody | None = Field(default=None, description="What `outlast log` shows.")
 
     @classmethod
-    def of(cls, entry: LogEntry, limit: int | None, with_markdown: bool) -> Self:
-        reply = next((message for message in entry.messages if isinstance(message, Reply)), None)
+    def of(cls, entry: LogEntry, limit: int | None, described: bool) -> Self:
         messages = [_clipped(message, limit) for message in entry.messages] if limit else entry.messages
-        edit = entry.call.decision.arguments if entry.call and entry.call.decision else None
-        return cls(
+        body = cls(
             **dict(entry) | {"messages": messages},
             clipped=messages != entry.messages,
-            edit_json=None if edit is None else _json(edit),
-            markdown=parse(reply.text) if reply and with_markdown else None,
+            edit_json=edit_json(entry.call.decision if entry.call else None),
+            kept=kept_attempt(entry.kind, entry.summary),
         )
+        if described:
+            body.description, body.messages = DescriptionBody.of(body), []
+        return body
 
 
 class Handoff(BaseModel):
@@ -172,6 +214,8 @@ class Outline(BaseModel):
     handoffs: list[Handoff] = Field(description="Its own, without those from before a fork.")
     notices: list[str] = Field(description="Such as which of its attachments were left out.")
     limits: Limits
+    higher_limits: Limits = Field(description="With these, a task that a limit has ended can go on.")
+    past_warnings: list[str] = Field(description="The status's warnings of conflicts that are resolved.")
     result: Markdown = Field(description="A result that is text, and not too long.")
     unfinished_output: str = Field(description="Of the step that the task's end cut short.")
 
@@ -182,6 +226,9 @@ class Relative(BaseModel):
         default=None, description="To the task above it."
     )
     step: int | None = Field(default=None, description="The step of that task at which it was forked.")
+    message: str | None = Field(default=None, description="The start of a fork's first message.")
+    kept: str | None = Field(default=None, description="For an attempt: the one of its round that won.")
+    reason: str | None = Field(default=None, description="Why an attempt that has ended did not win.")
     task: TaskSummary | None = Field(default=None, description="Null if it stands alone, or is not listed.")
     children: list["Relative"] = []
 
@@ -195,6 +242,7 @@ class Changes(BaseModel):
     files: list[FileChange]
     total: int = Field(description="How many files changed, whatever `limit` left out.")
     left_out: int = Field(default=0, description="How many more `all` would show.")
+    folders: list[str] = Field(default=[], description="The attached folders that have changes.")
     since: int = 0
     step: int = 0
 
@@ -226,6 +274,7 @@ class About(BaseModel):
     role: Role
     temporal_ui: str | None = Field(description="A task's page is at this address plus `/` and its id.")
     max_upload_bytes: int
+    currency: str
 
 
 class Workers(BaseModel):
@@ -235,6 +284,16 @@ class Workers(BaseModel):
 class Attention(BaseModel):
     waiting: int = Field(description="How many approvals and questions are open.")
     has_worker: bool
+
+
+def edit_json(decision: Decided | None) -> str | None:
+    is_edited = decision and decision.approved and decision.arguments is not None
+    return _json(decision.arguments) if decision and is_edited else None
+
+
+def kept_attempt(kind: str, summary: str) -> str | None:
+    """The id of the winner, which only the summary of an `attempts` step records."""
+    return summary.removeprefix("kept ") if kind == "attempts" else None
 
 
 def _json(value: object) -> str:

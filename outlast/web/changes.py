@@ -12,7 +12,8 @@ from fastapi import Depends, Query, Request
 from outlast.client import stored
 from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints.task_store import TaskStore
-from outlast.storage.snapshots import FileDiff
+from outlast.storage.snapshots import FileDiff, Snapshots
+from outlast.storage.snapshots.git import may_be_in_git
 from outlast.web.bodies import Changes, FileChange
 from outlast.web.context import AtStep, Outlast, TaskId
 
@@ -53,6 +54,9 @@ async def changes_of(
     after = await asyncio.to_thread(stored.checkpoint_at, task_store, step)
     since = max((step or 0) - 1, 0) if since is None else since
     before = await asyncio.to_thread(stored.checkpoint_at, task_store, since)
+    if since > after.step:
+        message = f"Step {since} comes after step {after.step}; give the earlier one first"
+        raise OutlastError("bad_input", message)
 
     async def compute() -> Changes:
         diffs = await client.diff(task, since=since, step=after.step, everything=everything)
@@ -61,18 +65,32 @@ async def changes_of(
 
     cache: ChangesCache = request.app.state.changes
     changes = await cache.get((before.workspace.id, after.workspace.id, everything), compute)
-    return changes.model_copy(update={"since": since, "step": after.step})
+    folders = await asyncio.to_thread(_attached_folders, client.snapshots, task_store, changes)
+    return changes.model_copy(update={"since": since, "step": after.step, "folders": folders})
+
+
+def _attached_folders(snapshots: Snapshots, task_store: TaskStore, changes: Changes) -> list[str]:
+    first = snapshots.tree(task_store.at(0).workspace)
+    tops = {file.path.partition("/")[0] for file in changes.files if "/" in file.path}
+    return [] if first.get(".git") else sorted(filter(first.is_directory, tops))
 
 
 RequestedChanges = Annotated[Changes, Depends(changes_of)]
 
 
-def whole_patch(changes: Changes) -> bytes:
+def whole_patch(changes: Changes, folder: str | None) -> bytes:
     """A download has no way to warn, so a patch that would lack a file is refused."""
-    if too_large := next((file.path for file in changes.files if file.truncated), None):
+
+    def folder_of(path: str) -> str:
+        return top if (top := path.partition("/")[0]) in changes.folders else "."
+
+    # Git applies no patch that has a path in a `.git`.
+    files = [file for file in changes.files if not may_be_in_git(file.path)]
+    files = [file for file in files if folder in (None, folder_of(file.path))]
+    if too_large := next((file.path for file in files if file.truncated), None):
         message = f"{too_large!r} is too large for a patch; download the changed files instead"
         raise OutlastError("patch_incomplete", message)
-    return "".join(file.patch for file in changes.files).encode()
+    return "".join(file.patch for file in files).encode()
 
 
 def _counted(diff: FileDiff) -> FileChange:

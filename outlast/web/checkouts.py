@@ -2,64 +2,82 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from posixpath import basename, dirname
 
 from outlast.core.errors import OutlastError
 from outlast.manifests.git.checkout import GitDirectory
 from outlast.manifests.git.command import GitCommand, nul_joined
 from outlast.manifests.git.repository import LocalRepository
-from outlast.manifests.paths import MAX_PATH_LENGTH, is_plain
+from outlast.manifests.paths import MAX_PATH_LENGTH, is_plain, parents
+from outlast.manifests.selection import SECRETS_FILE
 from outlast.storage.snapshots.git import may_be_in_git
+from outlast.web.bodies import Sifted
 
 _EXECUTABLE, _SYMLINK = "100755", "120000"
 
 
-def not_worth_sending(folder: Path, paths: list[str]) -> list[str]:
-    """Those of `paths` that would be left out in any case. `folder` has only the files that hold the rules.
+def sift(folder: Path, paths: list[str]) -> Sifted:
+    """Judges the `paths` of a folder, of which `folder` has only the files that hold the rules."""
 
-    It may miss some, since the whole folder is judged again when it is attached.
-    """
-
-    def holding(name: str) -> tuple[str, ...]:
+    def holding(name: str) -> list[str]:
         found = (path.parent for path in folder.rglob(name) if path.parent != folder)
-        return tuple(f"{directory.relative_to(folder)}/" for directory in found)
+        return sorted((f"{directory.relative_to(folder)}/" for directory in found), reverse=True)
 
-    repositories, environments = holding(".git"), holding("pyvenv.cfg")
-    own = [
-        path
-        for path in paths
-        if is_plain(path) and not may_be_in_git(path) and not path.startswith(repositories)
-    ]
-    unwanted = {path for path in own if path.startswith(environments)}
-    with _git_in(folder) as git:
-        if git:
+    roots, environments = [*holding(".git"), ""], tuple(holding("pyvenv.cfg"))
+    by_root: dict[str, list[str]] = {root: [] for root in roots}
+    for path in paths:
+        if is_plain(path) and not may_be_in_git(path):
+            by_root[next(root for root in roots if path.startswith(root))].append(path)
+
+    left_out, tracked = set[str](), set[str]()
+    for root, own in by_root.items():
+        left_out.update(
+            path for path in own if path.startswith(environments) or SECRETS_FILE.fullmatch(basename(path))
+        )
+        with _git_in(folder / root, boundary=folder) as git:
             with suppress(OutlastError):  # It also fails to say that nothing is ignored.
-                asked = nul_joined(f"./{path}" for path in own)
+                asked = nul_joined(f"./{path.removeprefix(root)}" for path in own)
                 ignored = git.names("check-ignore", "--no-index", "-z", "--stdin", input=asked)
-                unwanted.update(path.removeprefix("./") for path in ignored)
-            unwanted.difference_update(git.names("ls-files", "-z"))
-    return sorted(unwanted)
+                left_out.update(root + path.removeprefix("./") for path in ignored)
+            for row in git.names("ls-files", "-z", "-t", "--stage"):
+                facts, _, name = row.partition("\t")
+                left_out.discard(root + name)
+                if facts.startswith("H 100"):  # A file that git expects on the disk.
+                    tracked.add(root + name)
+
+    present = _directories(paths)
+    absent = _directories(tracked) - present
+    topmost = (path for path in absent if dirname(path) not in absent)
+    return Sifted(left_out=sorted(left_out), missing=sorted(topmost))
+
+
+def _directories(paths: Iterable[str]) -> set[str]:
+    directories = {*map(dirname, paths)} - {""}
+    return directories | {parent for directory in directories for parent in parents(directory)}
 
 
 def restore_modes(folder: Path) -> None:
     """A browser sends neither modes nor symlinks. The index of each checkout in the folder has both."""
     for root in sorted(path.parent for path in folder.resolve().rglob(".git")):
         with _git_in(root, boundary=folder) as git:
-            if git:
-                _restore(root, git)
+            _restore(root, git)
 
 
 @contextmanager
-def _git_in(root: Path, boundary: Path | None = None) -> Iterator[GitCommand | None]:
-    """Through a copy of its git directory, which has none of the uploader's hooks or commands."""
-    repository = LocalRepository.open(root / ".git", (boundary or root).resolve())
-    if repository is None:
-        yield None
-        return
+def _git_in(root: Path, boundary: Path) -> Iterator[GitCommand]:
+    """Through a copy of its git directory, which has none of the uploader's hooks or commands.
+
+    A folder that has none gets an empty one, so that its `.gitignore` files still count.
+    """
+    repository = LocalRepository.open(root / ".git", boundary.resolve())
     with tempfile.TemporaryDirectory(prefix="outlast-git-") as scratch:
-        yield GitDirectory.copy_of(repository, Path(scratch), repository.config()).git(root, root)
+        if repository:
+            yield GitDirectory.copy_of(repository, Path(scratch), repository.config()).git(root, root)
+        else:
+            yield GitDirectory(Path(scratch), [], []).git(root, root)
 
 
 def _restore(root: Path, git: GitCommand) -> None:

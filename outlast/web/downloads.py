@@ -38,9 +38,16 @@ async def download(
 
 
 @router.get("/patch", **_DOWNLOAD)
-async def patch(task: TaskId, changes: RequestedChanges) -> StreamingResponse:
+async def patch(
+    task: TaskId,
+    changes: RequestedChanges,
+    folder: Annotated[
+        str | None, Query(description="Only this attached folder. `.` is all outside them.")
+    ] = None,
+) -> StreamingResponse:
     """What `outlast diff` prints, for `git apply`."""
-    return await _download(f"{task}.patch", [whole_patch(changes)])
+    name = f"{task}-other.patch" if folder == "." else f"{task}-{folder}.patch" if folder else f"{task}.patch"
+    return await _download(name, [whole_patch(changes, folder)])
 
 
 @router.get("/archive", **_DOWNLOAD)
@@ -77,9 +84,8 @@ async def ticket(
 
     The rest of the query is that of the route that `of` names.
     """
-    names = [
-        name for name in ("id", "path", "step", "since", "all", "changed") if name in request.query_params
-    ]
+    known = ("id", "path", "step", "since", "all", "changed", "folder")
+    names = [name for name in known if name in request.query_params]
     url = f"/api/task/{of}?" + "&".join(f"{name}={quoted(exact_path(request, name))}" for name in names)
     return Ticket(url=f"{url}&ticket={tokens.issue(by.name, f'download {url}', TICKET_S)}")
 

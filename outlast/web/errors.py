@@ -21,6 +21,8 @@ _KINDS = {
         "task_ended",
         "task_exists",
         "question_closed",
+        "answered_second",
+        "lead_waits",
         "id_reused",
         "patch_incomplete",
     ],

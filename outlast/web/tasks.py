@@ -11,8 +11,9 @@ from outlast.client import Action, LogEntry, PendingAction
 from outlast.client.maintenance import GcReport
 from outlast.core.contracts import Failure, SentEvent, Status
 from outlast.core.errors import Outage, OutlastError
+from outlast.storage.checkpoints.links import Link, links_of
 from outlast.storage.checkpoints.task_store import TaskStore
-from outlast.web.bodies import Fork, NewMessage, Outline, Relative, Resume, Started, StepBody
+from outlast.web.bodies import NewMessage, Outline, Relative, Resume, StepBody
 from outlast.web.context import Caller, Outlast, TaskId
 from outlast.web.family import family_of
 from outlast.web.outline import outline_of
@@ -24,7 +25,7 @@ router = APIRouter(prefix="/api", tags=["tasks"])
 Clip = Annotated[
     int | None, Query(ge=100, description="Keep this many characters of each text, and no images.")
 ]
-Markdown = Annotated[bool, Query(description="Add each reply's Markdown as a tree.")]
+Described = Annotated[bool, Query(description="Give each step's `description` in place of its messages.")]
 
 
 @router.get("/task")
@@ -35,7 +36,7 @@ async def status(client: Outlast, task: TaskId) -> Status:
 @router.get("/task/outline")
 async def outline(client: Outlast, task: TaskId, now: Annotated[Status, Depends(status)]) -> Outline:
     """What the status does not say: where the task came from, who handed it to whom, and its limits."""
-    return await asyncio.to_thread(outline_of, TaskStore(client.store, task), now)
+    return await asyncio.to_thread(outline_of, TaskStore(client.store, task), client.snapshots, now)
 
 
 @router.get("/task/family")
@@ -56,6 +57,12 @@ async def actions(client: Outlast, task: TaskId) -> list[Action]:
     return await client.actions(task)
 
 
+@router.get("/task/links", dependencies=[Depends(status)])
+async def links(client: Outlast, task: TaskId) -> list[Link]:
+    """The pages of its issue and its pull request, if it has them."""
+    return await asyncio.to_thread(links_of, TaskStore(client.store, task))
+
+
 @router.get("/task/log")
 async def log(
     client: Outlast,
@@ -63,11 +70,11 @@ async def log(
     first: Annotated[int, Query(ge=0)] = 0,
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
     clip: Clip = None,
-    markdown: Markdown = False,
+    described: Described = False,
 ) -> list[StepBody]:
     """Steps from `first` on. A page with fewer than `limit` is the last."""
     entries = await client.log(task, first=first, last=first + limit - 1)
-    return await asyncio.to_thread(lambda: [StepBody.of(entry, clip, markdown) for entry in entries])
+    return await asyncio.to_thread(lambda: [StepBody.of(entry, clip, described) for entry in entries])
 
 
 # As a dependency, it answers for an unknown task before the stream's 200 is sent.
@@ -77,7 +84,7 @@ async def events(
     task: TaskId,
     first: Annotated[int, Query(ge=0)] = 0,
     clip: Clip = None,
-    markdown: Markdown = False,
+    described: Described = False,
     last_event_id: Annotated[int | None, Header(ge=0)] = None,
 ) -> AsyncIterator[ServerSentEvent]:
     """Follow a task until it ends. `Last-Event-ID` takes the place of `first` after a reconnect.
@@ -92,7 +99,7 @@ async def events(
             task, from_step=first if last_event_id is None else last_event_id + 1
         ):
             if isinstance(update, LogEntry):
-                body = await asyncio.to_thread(StepBody.of, update, clip, markdown)
+                body = await asyncio.to_thread(StepBody.of, update, clip, described)
                 yield ServerSentEvent(event="step", id=str(update.step), data=body)
             else:
                 yield ServerSentEvent(event=update.type, data=update)
@@ -103,7 +110,7 @@ async def events(
 @router.post("/task/say", status_code=204)
 async def say(client: Outlast, task: TaskId, body: NewMessage, by: Caller) -> None:
     """The agent reads it before its next model call."""
-    await client.say(task, body.text, by=by, id=body.id, interrupt=body.interrupt)
+    await client.say(task, body.text, by=by, id=body.id, answers=body.answers, interrupt=body.interrupt)
 
 
 @router.post("/task/send", status_code=204)
@@ -134,9 +141,3 @@ async def cancel(client: Outlast, task: TaskId, by: Caller) -> None:
 async def delete(client: Outlast, task: TaskId) -> GcReport:
     """Remove an ended task and its children, from the store and from Temporal."""
     return await client.delete(task)
-
-
-@router.post("/task/fork", status_code=201)
-async def fork(client: Outlast, task: TaskId, body: Fork, by: Caller) -> Started:
-    """Start a new task from a step's conversation and files."""
-    return Started(id=await client.fork(task, **dict(body), by=by))

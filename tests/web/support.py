@@ -1,10 +1,12 @@
 import asyncio
 import json
+from contextlib import asynccontextmanager
 from urllib.parse import urlencode, urlsplit
 
 import httpx
 
 from outlast import Agent, Client, tool
+from outlast.testing import say
 from outlast.web import serve
 
 OPS, LEAD = "ops-0123456789abcdefghijklmn", "lead-0123456789abcdefghijklm"
@@ -20,6 +22,47 @@ def bearer(token):
 
 def button(scope, name):
     return scope.get_by_role("button", name=name, exact=True)
+
+
+async def drop(page, *paths):
+    """As the window system does, so that the page gets real folders to walk."""
+    session = await page.context.new_cdp_session(page)
+    data = {"items": [], "files": [str(path) for path in paths], "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        await session.send("Input.dispatchDragEvent", {"type": kind, "x": 600, "y": 400, "data": data})
+
+
+async def saved(page, label):
+    """The file that a button downloads."""
+    async with page.expect_download() as download:
+        await button(page, label).click()
+    return await (await download.value).path()
+
+
+def by_prompt(scripts):
+    """A model that has a list of turns for each prompt, and then says "Done."."""
+
+    def model(request):
+        turns = scripts.get(request.prompt, [])
+        return turns[request.turn] if request.turn < len(turns) else say("Done.")
+
+    return model
+
+
+@asynccontextmanager
+async def held(page, pattern):
+    """The page's requests of that kind wait until the block ends, as on a slow network."""
+    released = asyncio.Event()
+
+    async def hold(route):
+        await released.wait()
+        await route.fallback()
+
+    await page.route(pattern, hold)
+    try:
+        yield
+    finally:
+        released.set()
 
 
 def write_tree(root, files):

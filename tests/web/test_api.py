@@ -111,7 +111,7 @@ async def test_an_uploaded_repository_reaches_nothing_else_on_the_server(deploym
     files = [("tree", (str(path.relative_to(tmp_path)), path.read_bytes())) for path in found]
 
     asked = await desk.http.post("/api/tasks/left-out", data={"paths": '["a.txt", "../x"]'}, files=files)
-    assert asked.json() == []
+    assert asked.json() == {"left_out": [], "missing": []}
     files.append(("tree", ("link/.git", f"gitdir: {tmp_path}/ours/.git")))
     task = (await desk.http.post("/api/tasks", data={"prompt": "Go."}, files=files)).json()["id"]
     assert "link/.git" in (await desk.get("task/outline", task))["notices"][0]

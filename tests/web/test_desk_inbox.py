@@ -128,13 +128,13 @@ async def test_an_answer_whose_receipt_comes_late_ends_as_answered(deployment, d
 
     async def answer_late(route):
         response = await route.fetch()
-        await expect(outcome).to_contain_text("no longer open")
+        await expect(outcome).to_contain_text("Answered")
         await route.fulfill(response=response)
 
     await page.route("**/api/task/answer?*", answer_late)
     await page.get_by_role("link", name="Inbox").click()
     await button(page, "Red").click()
-    await expect(outcome).to_have_text("Answered: Red")
+    await expect(outcome).to_have_text("Answered by owner: Red")
 
 
 async def test_a_task_that_waits_for_input_is_answered_paused_and_cancelled(deployment, desk, page):

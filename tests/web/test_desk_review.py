@@ -8,19 +8,13 @@ import pytest
 from playwright.async_api import expect
 
 from outlast.testing import call, say
-from tests.web.support import button, write_tree
+from tests.web.support import button, saved, write_tree
 
 pytestmark = pytest.mark.acceptance
 
 MODULES = {f"m{number:03}.py": "" for number in range(300)}
 IMPORT_ALL = "cd app && python3 -m compileall -q ."
 MANY = "mkdir app/many && cd app/many && for n in $(seq 100 349); do echo $n > $n.txt; done"
-
-
-async def saved(page, label):
-    async with page.expect_download() as download:
-        await button(page, label).click()
-    return await (await download.value).path()
 
 
 async def test_the_whole_change_is_shown_and_downloaded_as_diff_has_it(deployment, desk, page, tmp_path):

@@ -1,5 +1,6 @@
 """Starting a task from the form, in Chromium."""
 
+import shutil
 import subprocess
 
 import pytest
@@ -7,7 +8,7 @@ from playwright.async_api import expect
 
 from outlast import Agent
 from outlast.testing import call, say
-from tests.web.support import button, write_tree
+from tests.web.support import button, drop, write_tree
 
 pytestmark = pytest.mark.acceptance
 
@@ -36,14 +37,6 @@ def checkout(root):
     return root
 
 
-async def drop(page, *paths):
-    """As the window system does, so that the page gets real folders to walk."""
-    session = await page.context.new_cdp_session(page)
-    data = {"items": [], "files": [str(path) for path in paths], "dragOperationsMask": 1}
-    for kind in ("dragEnter", "dragOver", "drop"):
-        await session.send("Input.dispatchDragEvent", {"type": kind, "x": 600, "y": 400, "data": data})
-
-
 async def test_a_folder_is_picked_or_dropped_and_attached_as_by_file(deployment, desk, page, tmp_path):
     project, notes = checkout(tmp_path / "shop"), write_tree(tmp_path / "notes", PROJECT)
     deployment.script(
@@ -60,7 +53,7 @@ async def test_a_folder_is_picked_or_dropped_and_attached_as_by_file(deployment,
     await page.get_by_label("Choose a folder").set_input_files(project)
     await expect(page.locator(".attached")).to_contain_text("without .env, .venv/, build/out.o")
     await drop(page, notes, project / "one/é util.py")
-    await expect(page.locator(".attached li")).to_have_count(3)
+    await expect(page.locator(".attached > li")).to_have_count(3)
     await page.get_by_label("Choose files").set_input_files(project / "two/é util.py")
     await expect(page.get_by_role("alert")).to_contain_text("Two attachments are named “é util.py”")
     await button(page, "Remove é util.py").first.click()
@@ -78,9 +71,10 @@ async def test_a_folder_is_picked_or_dropped_and_attached_as_by_file(deployment,
     await page.route("**/api/tasks?*", once_progress_shows)
     await button(page, "Start task").click()
     await expect(page.locator(".step .output")).to_have_text("ran\nOne")
-    await expect(page.locator("[data-step='0'] .notice")).to_contain_text("Left out: notes/.env")
+    await expect(page.locator("[data-step='0'] .notice")).to_contain_text("Left out: notes/.env, shop/.env")
 
     [task] = await deployment.client.list()
+    shutil.rmtree(notes / "build")  # `--file` reads a `.gitignore` only in a checkout.
     by_file = await deployment.client.run("Again.", files=[project, notes, project / "two/é util.py"])
     trees = [await deployment.client.entries(id, step=0) for id in (task.id, by_file.id)]
     got, wanted = (

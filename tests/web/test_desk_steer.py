@@ -87,7 +87,7 @@ async def test_with_no_worker_every_action_shows_that_it_waits(deployment, desk,
 async def test_a_task_goes_on_past_its_limit_and_with_another_agent(deployment, desk, page):
     deployment.script([call("shell", command="seq 100")] * 3 + ["Done.", "Reviewed."])
     await deployment.serve(
-        Agent("coder", model=Model("scripted", prices=Prices(input=100, output=500))),
+        Agent("coder", model=Model("scripted", prices=Prices(input=1000, output=500))),
         Agent("reviewer", description="Reads changes"),
     )
     task = (await deployment.client.run("Count.", limits=Limits(turns=3))).id
@@ -96,7 +96,7 @@ async def test_a_task_goes_on_past_its_limit_and_with_another_agent(deployment, 
 
     await expect(page.get_by_label("Failure")).to_be_in_viewport()
     spent = (await deployment.client.log(task))[1].usage
-    await expect(page.locator(".cost").first).to_have_text(f"{spent.tokens:,} tokens · cost {spent.cost:.4f}")
+    await expect(page.locator(".cost").first).to_have_text(f"{spent.tokens:,} tokens · ${spent.cost:.2f}")
     await expect(page.get_by_label("Model replies")).to_have_value("6")
     await button(page, "Resume").click()
     await expect(page.get_by_label("Result")).to_contain_text("Done.")

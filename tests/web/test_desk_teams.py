@@ -52,7 +52,7 @@ async def test_what_sub_agents_ask_is_listed_once_and_the_tree_is_walked_both_wa
     await expect(page.locator(".of-task")).to_have_text(["Pick a colour.", "Ship the shop."])
     await expect(page.locator(".question strong")).to_have_text("colour")
     await button(page, "Green").click()
-    await expect(page.locator(".question").get_by_role("status")).to_have_text("Answered: Green")
+    await expect(page.locator(".question").get_by_role("status")).to_have_text("Answered by owner: Green")
 
     await page.locator(".approval").get_by_role("link", name=root).click()
     await expect(page.locator("h1")).to_have_text("Lead the release.")

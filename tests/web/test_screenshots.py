@@ -8,8 +8,10 @@ import pytest
 from playwright.async_api import expect
 
 from outlast import Agent, Limits, Model, Prices, ask_user, request_network, tool
+from outlast.storage.checkpoints.links import add_link
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import call, say
-from tests.web.support import write_tree
+from tests.web.support import drop, write_tree
 
 SHOP = {
     "README.md": "# Shop\n",
@@ -74,6 +76,11 @@ SCRIPTS = {
     "Update the dependencies": [
         call("request_network", hosts=["example.com", "*.example.com"], reason="To fetch them.")
     ],
+    "Add the column": [
+        call(
+            "shell", command="mkdir db; echo 'ALTER TABLE orders ADD note text;' > db/7.sql; echo 7 > VERSION"
+        )
+    ],
     "Run the slow tests": [call("shell", command="seq -f 'test %g passed' 40; sleep 600")],
 }
 
@@ -96,7 +103,10 @@ async def test_every_page_fits_its_screen_and_names_its_controls(deployment, des
         tools=[ask_user, request_network],
     )
     await deployment.serve(
-        coder, Agent("releaser", model=priced, tools=[deploy]), Agent("lead", subagents=["coder"])
+        coder,
+        Agent("releaser", model=priced, tools=[deploy]),
+        Agent("lead", subagents=["coder"]),
+        Agent("migrator", review=["db/**"]),
     )
     client, files = deployment.client, [write_tree(tmp_path / "shop", SHOP)]
     waits = await client.start(SHIP, id="fix-totals", files=files, labels={"team": "checkout"})
@@ -109,7 +119,14 @@ async def test_every_page_fits_its_screen_and_names_its_controls(deployment, des
     children = (await deployment.until(team, lambda status: status.approvals and status.question)).children
     await client.say(children[2].id, "Skip the\nflaky ones.", by="ops")
 
+    reviewed = await client.start("Add the column", agent="migrator")
+    best = await client.run("Fix the totals, in three ways", files=files, attempts=3, verify="true")
+    add_link(TaskStore(client.store, best.id), "Pull request #7", "https://example.com/acme/shop/pull/7")
+
     pages = {
+        "change": (desk.task_page(reviewed), [".approval .patch", ".acted li"]),
+        "attempts": (desk.task_page(best.id), [".result", ".reason", ".outside"]),
+        "spending": (desk.page("spending"), ["table"]),
         "task": (desk.task_page(waits), [".patch", ".approval", ".file-list", ".cost"]),
         "result": (desk.task_page(fork), [".result table", ".family", ".said.person"]),
         "failure": (desk.task_page(failed.id), [".failure", ".limits"]),
@@ -119,10 +136,13 @@ async def test_every_page_fits_its_screen_and_names_its_controls(deployment, des
         "files": (desk.page("files", id=done.id, path="shop/shop/prices.py"), [".source"]),
         "board": (desk.page(""), [".badge.waiting", ".badge.failed"]),
         "inbox": (desk.page("inbox"), [".approval", ".question", ".hosts"]),
-        "new": (desk.page("new"), ["form"]),
+        "new": (desk.page("new"), [".attached details li"]),
     }
     for name, (url, parts) in pages.items():
         await page.goto(url)
+        if name == "new":
+            await drop(page, write_tree(files[0], {".gitignore": "build/", "build/a.o": "1", ".env": "A=1"}))
+            await page.get_by_text("2 paths left out").click()
         for part in [*parts, "#waiting"]:
             await expect(page.locator(part).first).to_be_visible()
         for width, scheme in product([1280, 390, 320], ["light", "dark"]):

@@ -11,6 +11,7 @@ from outlast.client.listing.rows import Row
 from outlast.client.types import OpenApproval, OpenQuestion, TaskSummary
 from outlast.core.contracts import Child, Status
 from outlast.core.errors import Error
+from outlast.core.text import preview
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.stores.base import Store
 
@@ -23,11 +24,7 @@ def approvals(rows: Sequence[Row], labels: Mapping[str, str] | None = None) -> l
     for shower, status in _showing(rows, labels):
         for approval in status.approvals:
             task = approval.task or shower.id
-            about = {
-                "task": task,
-                "title": _asker(task, shower, status).title,
-                "root": _root(task, shower, status),
-            }
+            about = {"task": task, **_about(task, shower, status)}
             found.setdefault((task, approval.id), OpenApproval(**dict(approval) | about))
     return sorted(found.values(), key=lambda approval: approval.opened_at.timestamp())
 
@@ -37,7 +34,7 @@ def questions(rows: Sequence[Row], labels: Mapping[str, str] | None = None) -> l
     for shower, status in _showing(rows, labels):
         if question := status.question:
             asker = _asker(question.task, shower, status)
-            about = {"title": asker.title, "agent": asker.agent, "root": _root(question.task, shower, status)}
+            about = {"agent": asker and asker.agent, **_about(question.task, shower, status)}
             found.setdefault((question.task, question.id), OpenQuestion(**dict(question) | about))
     return list(found.values())
 
@@ -45,6 +42,11 @@ def questions(rows: Sequence[Row], labels: Mapping[str, str] | None = None) -> l
 def with_arguments(store: Store, approvals: Iterable[OpenApproval]) -> list[OpenApproval]:
     """With whole arguments, from the store. Blocking."""
     return [_whole(store, approval) for approval in approvals]
+
+
+def with_texts(store: Store, questions: Iterable[OpenQuestion]) -> list[OpenQuestion]:
+    """With whole texts, from the store. Blocking."""
+    return [_whole_question(store, question) for question in questions]
 
 
 def _showing(rows: Sequence[Row], labels: Mapping[str, str] | None) -> Iterator[tuple[TaskSummary, Status]]:
@@ -55,19 +57,46 @@ def _showing(rows: Sequence[Row], labels: Mapping[str, str] | None) -> Iterator[
             yield row.summary, row.status
 
 
-def _asker(task: str, shower: TaskSummary, status: Status) -> TaskSummary | Child:
-    return next((child for child in status.children if child.id == task), shower)
+def _asker(task: str, shower: TaskSummary, status: Status) -> TaskSummary | Child | None:
+    """None for a child's child, of which the status has only the id."""
+    return shower if task == shower.id else next((each for each in status.children if each.id == task), None)
 
 
-def _root(task: str, shower: TaskSummary, status: Status) -> str | None:
-    return status.root or (None if task == shower.id else shower.id)
+def _about(task: str, shower: TaskSummary, status: Status) -> dict[str, object]:
+    asker = _asker(task, shower, status)
+    return {
+        "title": asker.title if asker else "",
+        "root": status.root or (None if task == shower.id else shower.id),
+        "paused": status.state == "paused",
+    }
 
 
 def _whole(store: Store, approval: OpenApproval) -> OpenApproval:
     """One task's fault must not empty the inbox of all. Its approval stays `truncated`, which says so."""
+    task_store = TaskStore(store, approval.task)
     try:
-        whole = stored.whole(TaskStore(store, approval.task), approval)
+        whole, title = stored.whole(task_store, approval), approval.title or _title(task_store)
     except (Error, LookupError, ValueError, StopIteration) as error:
         logger.warning("The arguments of an approval of task %r cannot be read: %s", approval.task, error)
         return approval
-    return approval.model_copy(update={"arguments": whole.arguments, "truncated": whole.truncated})
+    return approval.model_copy(update=dict(whole) | {"title": title})
+
+
+def _whole_question(store: Store, question: OpenQuestion) -> OpenQuestion:
+    task_store = TaskStore(store, question.task)
+    try:
+        return question.model_copy(
+            update={
+                "text": stored.whole_text(store, question),
+                "title": question.title or _title(task_store),
+                "agent": question.agent or stored.agent_of(task_store),
+            }
+        )
+    except Error as error:
+        logger.warning("A question of task %r cannot be read in full: %s", question.task, error)
+        return question
+
+
+def _title(task_store: TaskStore) -> str:
+    request = task_store.request()
+    return preview(request.prompt, 200) if request else ""

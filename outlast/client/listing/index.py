@@ -87,6 +87,13 @@ class TaskIndex:
         ]
         return await asyncio.to_thread(self._prompts.matching, tasks, search) if search.strip() else tasks
 
+    def forget(self, tasks: Iterable[str]) -> None:
+        """For tasks that were just deleted, which a listing would show until it next reads the store."""
+        for task in tasks:
+            self._skipped.add(task_prefix(task))
+            self._ended.pop(task, None)
+        self.last_listed = [task for task in self.last_listed if task_prefix(task.id) not in self._skipped]
+
     async def _list_all(self) -> None:
         started = time.monotonic()
         await self._open_listing.ensure()

@@ -1,5 +1,6 @@
 """Searching whole prompts, which are in the store. Blocking."""
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -32,7 +33,9 @@ class Prompts:
         self._prompt = cached(self._cache, key=str, lock=threading.Lock())(self._read)
 
     def matching(self, tasks: list[TaskSummary], search: str) -> list[TaskSummary]:
-        words = search.casefold().split()
+        # Words between quotes must stand together. A quote that is not closed yet is no part of a word.
+        found = re.findall(r'["“”]([^"“”]*)["“”]|([^\s"“”]+)', search.casefold())
+        words = [phrase or word for phrase, word in found]
 
         def matches(task: TaskSummary) -> bool:
             labels = (f"{key}={value}" for key, value in task.labels.items())

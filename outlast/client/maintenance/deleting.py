@@ -44,6 +44,7 @@ async def delete(client: TaskReader, task: str) -> GcReport:
             raise OutlastError(STILL_NEEDED, message)
     for folder in family:
         await _delete_workflows(server, folder.task)
+    client.index.forget(folder.task for folder in family)
     report = await asyncio.to_thread(remove, store, family, False)
     await asyncio.to_thread(ApplyHistory(client.settings.home).forget, store, report.tasks)
     return report

@@ -39,7 +39,7 @@ def question_id(task: str, call: str) -> str:
     return digest(f"{task}/{call}")[:16]
 
 
-def held_back(checkpoint: Checkpoint) -> Question | None:
+def held_back(checkpoint: Checkpoint, *, whole: bool = False) -> Question | None:
     """The reply or the answer that `human_input` holds back until a person has seen it."""
     state = checkpoint.state
     if state.next != "input":
@@ -53,7 +53,7 @@ def held_back(checkpoint: Checkpoint) -> Question | None:
         id=question_id(checkpoint.task, str(state.reply_step)),
         task=checkpoint.task,
         kind=kind,
-        text=clip(text, MAX_QUESTION_CHARACTERS),
+        text=text if whole else clip(text, MAX_QUESTION_CHARACTERS),
     )
 
 

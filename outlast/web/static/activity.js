@@ -11,7 +11,7 @@ import { LiveOutput } from "./live.js";
 import { markdown } from "./markdown.js";
 import { maySteer } from "./session.js";
 import { sidebar } from "./sidebar.js";
-import { exact, folded, prose, withCode } from "./text.js";
+import { exact, folded, prose, shellWord, withCode } from "./text.js";
 import { Timeline } from "./timeline.js";
 
 const PENDING = {
@@ -30,19 +30,37 @@ function childAtWork({ id, agent, title, state }) {
   return h("p.doing", icon(state), h("span", prose(agent), ": ", h("a", { href: taskLink(id) }, prose(title))));
 }
 
-function notices({ retrying, warnings, error, state, doing, waiting_for, children }) {
+/** A warning that names a step links to it. */
+function warningLine(id, warning) {
+  const [, step, rest] = /^Step (\d+)(:[^]*)/.exec(warning) ?? [];
+  return h("p.notice", step ? [h("a", { href: taskLink(id, { step }) }, `Step ${step}`), withCode(rest)] : withCode(warning));
+}
+
+/** For the page of an attempt: whether it won, or why it did not. */
+function attemptLine({ id, kept, reason }) {
+  if (kept === id) return h("p.at-rest", icon("completed"), "This attempt passed first, and its work was kept.");
+  const winner = h("a", { href: taskLink(kept) }, "Open the attempt that was kept");
+  return kept && h("p.at-rest", icon("cancelled"), h("span", withCode(reason), " ", winner));
+}
+
+const findRelative = (relative, id) =>
+  relative.id === id ? relative : relative.children.map((child) => findRelative(child, id)).find(Boolean);
+
+function notices({ id, retrying, warnings, error, state, doing, waiting_for, children }, attempt) {
   const atWork = children.filter((child) => !hasEnded(child));
   return [
-    warnings.map((warning) => h("p.notice", withCode(warning))),
+    warnings.map((warning) => warningLine(id, warning)),
     retrying && h("p.notice", h("b", `Retrying ${retrying.what}, attempt ${retrying.attempt}: `), prose(retrying.why)),
     error &&
       h(
         "section.card.failure",
         { "aria-label": "Failure" },
         h("h2", icon("failed"), h("span", prose(error.kind.replaceAll("_", " ")))),
-        folded("p.prose", error.message, { show: withCode }),
+        folded("p.prose", error.message.replaceAll("`outlast resume ID", `\`outlast resume ${shellWord(id)}`), { show: withCode }),
       ),
-    !error && AT_REST[state] && h("p.at-rest", icon(state), AT_REST[state]),
+    attempt?.kept && hasEnded({ state })
+      ? attemptLine(attempt)
+      : !error && AT_REST[state] && h("p.at-rest", icon(state), AT_REST[state]),
     waiting_for && h("p.at-rest", icon("paused"), h("span", "It waits for ", prose(waiting_for), ".")),
     atWork.map(childAtWork),
     state === "running" &&
@@ -135,7 +153,13 @@ export function activityPage(query, signal) {
     maySteer() && composer(feed),
   );
   const isFollowed = follower(course, signal, wanted === null);
-  let lastReply;
+  let [pastWarnings, attempt, firstOwnStep] = [[], null, 0];
+
+  function showNotices() {
+    const { step, usage, result, workspace, ...shown } = feed.status;
+    shown.warnings = shown.warnings.filter((warning) => !pastWarnings.includes(warning));
+    refill(now, [shown, attempt?.kept, attempt?.reason], () => notices(shown, attempt));
+  }
 
   feed.on("output", (output) => live.add(output));
   feed.on("step", (entry) => {
@@ -143,22 +167,26 @@ export function activityPage(query, signal) {
     timeline.add(entry, isFollowed());
   });
   feed.on("status", (status) => {
-    const { step, usage, result, workspace, ...shown } = status;
-    refill(now, shown, () => notices(status));
+    showNotices();
     if (status.state === "completed") return;
     refill(outcome, null, () => null);
-    if (lastReply) lastReply.hidden = false;
+    timeline.hideReply(null);
   });
+  feed.on("family", (root) => {
+    attempt = findRelative(root, id);
+    showNotices();
+  });
+  feed.on("actions", (actions) => timeline.showActions(Object.groupBy(actions, ({ after }) => after ?? firstOwnStep)));
   feed.on("outline", (outline) => {
     const { status } = feed;
+    [pastWarnings, firstOwnStep] = [outline.past_warnings, (outline.forked_from?.step ?? -1) + 1];
+    showNotices();
     timeline.item(0)?.querySelector(".body").append(leftOut);
     refill(leftOut, outline.notices, () => outline.notices.map((line) => h("p.notice", prose(line))));
     if (hasEnded(status)) live.showCutShort(outline.unfinished_output);
     if (status.state !== "completed" || status.result == null) return;
-    refill(outcome, status.step, () => result(id, status, outline.result));
-    // The result repeats the last reply word for word.
-    lastReply = typeof status.result === "string" && timeline.item(status.step)?.querySelector(".reply");
-    if (lastReply) lastReply.hidden = true;
+    refill(outcome, [status.step, outline.result], () => result(id, status, outline.result));
+    timeline.hideReply(typeof status.result === "string" ? status.step : null);
   });
   feed.on("inbox", (inbox) => {
     cards.update(inbox);

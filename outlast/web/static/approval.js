@@ -1,12 +1,14 @@
 // An approval: exactly what will run, and the decision on it.
 
 import { address, get, newId, post } from "./api.js";
-import { argumentsView } from "./calls.js";
+import { argumentsView, callView } from "./calls.js";
 import { Card } from "./card.js";
-import { button, field, guarded, h } from "./dom.js";
+import { button, field, fill, guarded, h } from "./dom.js";
+import { Draft } from "./drafts.js";
 import { time } from "./format.js";
-import { about, mayDecide } from "./session.js";
-import { escapeUnseen, exact, prose } from "./text.js";
+import { patchFiles } from "./patch.js";
+import { mayDecide } from "./session.js";
+import { escapeUnseen, exact, fileName, prose } from "./text.js";
 
 // The arguments stay JSON text from the server to the editor and back: parsing would round large integers.
 function editable(pairs) {
@@ -30,7 +32,8 @@ export function decisionWords({ approved, arguments: edit, by, reason, expired, 
   return [h("b", verdict), by && [" by ", prose(by)], " at ", time(at), reason && [": ", prose(reason)]];
 }
 
-function heading({ agent, tool }) {
+function heading({ agent, tool, review }) {
+  if (review) return [exact(agent), " asks to keep a change"];
   return [
     exact(agent),
     tool === "request_network" ? " asks for network access" : [" asks to run ", h("code", exact(tool))],
@@ -55,44 +58,58 @@ function networkRequest({ tool, arguments: { hosts, reason, ...others } }) {
   );
 }
 
+/** A change that has been made already, and is kept only if it is approved. */
+function reviewView({ paths, diff }) {
+  return [
+    h(
+      "p.caption",
+      h("b", "To review"),
+      paths.map((path, place) => [place ? ", " : " ", fileName(path)]),
+    ),
+    patchFiles(diff),
+  ];
+}
+
 export class ApprovalCard extends Card {
   #pairs;
-  /** What was sent from this card, if anything. */
+  #draft;
+  /** The request that this card has sent. The server tells whether it won, and the card never judges that itself. */
   #sent = null;
   #awaitedId = null;
   #refusedId;
+  #shown = h("div.call");
   #reason = h("input", { maxlength: 4000, placeholder: "Reason (optional)", "aria-label": "Reason" });
   #editor = h("textarea.code", { spellcheck: "false", autocapitalize: "off", autocorrect: "off" });
   #editing = field("Arguments", this.#editor, "As JSON. They are checked again before the call runs.");
 
   constructor(approval, showsTask) {
     super();
+    const { tool, review } = approval;
     this.#pairs = Object.entries(approval.arguments_json);
+    this.#draft = new Draft("approval", approval.task, approval.id);
+    this.#draft.bind("reason", this.#reason);
+    this.#draft.bind("edit", this.#editor);
     this.#editing.hidden = true;
-    const shown = h("div.call", networkRequest(approval) || argumentsView(approval.tool, this.#pairs));
-    this.draw(".approval", `Approval of ${approval.tool}`, approval, {
+    if (!review || this.#pairs.length) fill(this.#shown, networkRequest(approval) || argumentsView(tool, this.#pairs));
+    this.draw(".approval", review ? "Review of a change" : `Approval of ${tool}`, approval, {
       showsTask,
       heading: heading(approval),
       facts: [time(approval.opened_at), approval.expires_at && h("span", "expires ", time(approval.expires_at))],
       body: [
         approval.truncated &&
-          h(
-            "p.problem",
-            "The store did not give the whole arguments, so these are cut short. Reload before you approve.",
-          ),
+          h("p.problem", "The store did not give all of this, so it is cut short. Reload before you approve."),
         approval.notice && h("p.notice", prose(approval.notice)),
-        shown,
+        this.#shown,
+        review && reviewView(review),
         this.#editing,
       ],
-      controls: mayDecide() ? this.#buttons(shown) : h("p.muted", "Your token may not decide."),
+      controls: mayDecide() ? this.#buttons(!review) : h("p.muted", "Your token may not decide."),
     });
   }
 
   /** Whether taking the card away would lose nothing that its reader typed or has yet to learn. */
   get holdsNothing() {
-    return this.#sent
-      ? this.isSettled && !this.element.classList.contains("lost")
-      : this.#editing.hidden && !this.#reason.value;
+    return this.#sent ? !this.isLost : this.#editing.hidden && !this.#reason.value;
   }
 
   /** A decision that was sent from anywhere is in line. */
@@ -104,34 +121,44 @@ export class ApprovalCard extends Card {
   async settle(isOpen, signal) {
     if (isOpen && !this.#awaitedId) return this.reopen(); // A listing may miss a task for a moment.
     if (!this.isClosed) this.close("This is no longer open.");
-    const { decision, refusal } = await get(
-      address("task/decision", { id: this.item.task, approval: this.item.id, sent: this.#awaitedId }),
-      signal,
-    );
-    if (decision) {
-      this.#show(decision);
-    } else if (refusal && isOpen) {
+    const fate = await this.#fate(signal);
+    if (fate.decision) {
+      // Sending a decision again is safe, and is how to learn whether it is the one that won.
+      if (this.#sent) await this.#send(this.#sent);
+      this.#show(fate);
+    } else if (fate.refusal && isOpen) {
       [this.#sent, this.#awaitedId, this.#refusedId] = [null, null, this.#awaitedId];
-      this.problem.textContent = `The decision was refused. ${refusal.message}`;
+      this.problem.textContent = `The decision was refused. ${fate.refusal.message}`;
       this.reopen();
-    } else if (refusal) {
-      this.close("This closed without a decision, and the call did not run.");
+    } else if (fate.refusal) {
+      this.close(`This closed without a decision, and the ${this.item.review ? "change is not kept" : "call did not run"}.`);
       this.isSettled = true;
     }
   }
 
-  #buttons(shown) {
-    const act = guarded(this.problem, (event) => this.#decide(event.target === approve));
-    const approve = button("Approve", act, ".primary");
-    const edit = button("Edit", () => {
-      [shown.hidden, this.#editing.hidden] = [this.#editing.hidden, shown.hidden];
-      approve.textContent = shown.hidden ? "Approve edit" : "Approve";
-      edit.textContent = shown.hidden ? "Discard edit" : "Edit";
-      this.#editor.value = editable(this.#pairs);
+  #fate(signal) {
+    const { task, id } = this.item;
+    return get(address("task/decision", { id: task, approval: id, sent: this.#awaitedId }), signal);
+  }
+
+  #buttons(mayEdit) {
+    const act = guarded(this.problem, (event) => this.#decide(event.currentTarget === approve));
+    const approve = button("", act, ".primary");
+    const showEditor = (text) => {
+      const isEditing = text !== undefined;
+      [this.#shown.hidden, this.#editing.hidden] = [isEditing, !isEditing];
+      approve.textContent = isEditing ? "Approve edit" : "Approve";
+      edit.textContent = isEditing ? "Discard edit" : "Edit";
+      this.#editor.value = text ?? "";
       this.#editor.rows = Math.min(20, this.#editor.value.split("\n").length + 1);
+    };
+    const edit = button("", () => {
+      this.#draft.set("edit", this.#editing.hidden ? editable(this.#pairs) : undefined);
+      showEditor(this.#draft.get("edit"));
       this.#editor.focus();
     });
-    return h("div.actions", this.#reason, approve, edit, button("Reject", act, ".danger"));
+    showEditor(this.#draft.get("edit"));
+    return h("div.actions", this.#reason, approve, mayEdit && edit, button("Reject", act, ".danger"));
   }
 
   async #decide(approved) {
@@ -143,14 +170,21 @@ export class ApprovalCard extends Card {
     };
     const isEdited = approved && !this.#editing.hidden && this.#editor.value !== editable(this.#pairs);
     const body = isEdited ? withArguments(verdict, this.#editor.value) : verdict;
-    const { decision } = await post(address("task/decide", { id: this.item.task }), body).catch((error) => {
+    const decision = await this.#send(body);
+    this.#sent = body;
+    if (decision) this.#show({ ...(await this.#fate()), decision });
+    else this.#awaitWorker(verdict.id, "Your decision is accepted.");
+    this.tellAnswered();
+  }
+
+  /** Returns the decision that won, or null while no worker has said. */
+  async #send(body) {
+    const { kind, decision } = await post(address("task/decide", { id: this.item.task }), body).catch((error) => {
       if (error.kind !== "already_decided") throw error;
       return error;
     });
-    this.#sent = { approved, isEdited };
-    if (decision) this.#show(decision);
-    else this.#awaitWorker(verdict.id, "Your decision is accepted.");
-    this.tellAnswered();
+    this.isLost = kind === "already_decided";
+    return decision;
   }
 
   #awaitWorker(id, ...words) {
@@ -158,15 +192,15 @@ export class ApprovalCard extends Card {
     this.closeAsPending(words, " It takes effect when a worker runs, unless another came first.");
   }
 
-  #show(decision) {
-    const sent = this.#sent;
-    const isLost =
-      Boolean(sent) &&
-      (decision.by !== about.name ||
-        decision.approved !== sent.approved ||
-        (sent.approved && Boolean(decision.arguments) !== sent.isEdited));
-    this.element.classList.toggle("lost", isLost);
-    this.close(isLost && "Your decision did not count. ", decisionWords(decision));
+  /** Show the call as it was decided. An edit that did not count stays below it, for its writer to copy. */
+  #show({ decision, edit_json }) {
+    if (edit_json)
+      fill(this.#shown, h("p.remark", "The approved edit:"), callView({ name: this.item.tool, arguments: edit_json }));
+    this.#shown.hidden = false;
+    this.#editing.hidden ||= Boolean(this.#sent) && !this.isLost;
+    this.#editing.querySelector("small").textContent = "This edit of yours did not run.";
+    this.close(this.isLost && "Your decision did not count. ", decisionWords(decision));
+    this.#draft.clear();
     this.isSettled = true;
   }
 }

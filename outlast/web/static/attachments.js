@@ -1,7 +1,7 @@
 // Files and folders for a new task, picked or dropped.
 
-import { button, fill, guarded, h, problemLine } from "./dom.js";
-import { addFiles, dropped, firstUnreadable, picked, sift } from "./folders.js";
+import { button, fill, guarded, h, lazy, problemLine } from "./dom.js";
+import { addFiles, dropped, firstUnreadable, include, picked, sift } from "./folders.js";
 import { count, size } from "./format.js";
 import { icon } from "./icons.js";
 import { about } from "./session.js";
@@ -18,9 +18,8 @@ const bytesOf = (files) => files.reduce((sum, [, file]) => sum + file.size, 0);
 function add(more) {
   attached = [...attached, ...more];
   for (const item of more) {
-    // If this fails, the whole folder is sent, and the server leaves out the same files.
     item.sifting = sift(item)
-      .catch(() => {})
+      .catch((error) => (item.problem = `“${item.name}” could not be read. ${error.message} Remove it, and attach it again.`))
       .then(() => {
         item.sifting = null;
         redraw();
@@ -29,16 +28,43 @@ function add(more) {
   redraw();
 }
 
-function facts({ isFolder, files, leftOut, sifting }) {
+function facts({ isFolder, files, leftOut, included, sifting }) {
   if (sifting) return "reading…";
-  const others = leftOut.length > NAMES_SHOWN ? ` and ${leftOut.length - NAMES_SHOWN} more` : "";
-  const without = leftOut.length > 0 && `without ${leftOut.slice(0, NAMES_SHOWN).join(", ")}${others}`;
-  return [isFolder && count(files.length, "file"), size(bytesOf(files)), without].filter(Boolean).join(" · ");
+  const names = [...leftOut.keys()].sort();
+  const others = names.length > NAMES_SHOWN ? ` and ${names.length - NAMES_SHOWN} more` : "";
+  return [
+    isFolder && count(files.length, "file"),
+    size(bytesOf(files)),
+    included.length > 0 && `with ${included.join(", ")}`,
+    names.length > 0 && `without ${names.slice(0, NAMES_SHOWN).join(", ")}${others}`,
+  ]
+    .filter(Boolean)
+    .join(" · ");
+}
+
+function leftOutList(item) {
+  const row = (path) => {
+    const take = button(
+      "Include",
+      () => {
+        include(item, path);
+        redraw();
+      },
+      ".quiet",
+    );
+    take.ariaLabel = `Include ${path}`;
+    return h("li", h("span", fileName(path), " ", h("small", size(bytesOf(item.leftOut.get(path))))), take);
+  };
+  const list = lazy(`${count(item.leftOut.size, "path")} left out`, () => h("ul", [...item.leftOut.keys()].sort().map(row)), item.isOpen);
+  list.addEventListener("toggle", () => (item.isOpen = list.open));
+  return item.leftOut.size > 0 && list;
 }
 
 function objection() {
   const twice = attached.find(({ name }, place) => attached.findIndex((other) => other.name === name) < place);
   const empty = attached.find(({ files }) => !files.length);
+  const incomplete = attached.find(({ problem }) => problem);
+  if (incomplete) return incomplete.problem;
   if (twice) return `Two attachments are named “${twice.name}”. Remove one, or attach the folder that holds both.`;
   if (empty) return `The folder “${empty.name}” has no files to attach.`;
   if (bytesOf(attached.flatMap(({ files, sifting }) => (sifting ? [] : files))) > about.max_upload_bytes)
@@ -89,6 +115,8 @@ export class Attachments {
     await Promise.all(attached.map(({ sifting }) => sifting));
     if (objection()) throw new Error(objection());
     for (const item of attached) addFiles(form, item);
+    const choices = attached.map(({ name, included, leftOut }) => [name, { include: included, left_out: [...leftOut.keys()] }]);
+    form.set("folders", JSON.stringify(Object.fromEntries(choices)));
   }
 
   async checkUnchanged() {
@@ -148,6 +176,7 @@ export class Attachments {
           icon(item.isFolder ? "folder" : "file"),
           h("span", fileName(item.name), " ", h("small", prose(facts(item)))),
           remove,
+          leftOutList(item),
         );
       }),
     );

@@ -23,6 +23,7 @@ function row(task) {
   );
   return h(
     "li.task-row",
+    { "data-place": task.id },
     h("a.name", { href: taskLink(task.id) }, prose(task.title || task.id)),
     h("span.state", needs.length > 0 && h("span.needs", needs.join(", ")), badge(task.state)),
     h(

@@ -9,8 +9,10 @@ const SHORT_JSON = 80;
 
 const command = (text) => folded("pre.command", text, { show: exact });
 const patch = (text) => diffLines(linesOf(text.replace(/^\*\*\* Begin Patch\n([^]*)\*\*\* End Patch\n?$/, "$1")));
+
 const edit = (path, old, fresh) => [caption("Edit", path), replacement(old, fresh)];
 const write = (path, content) => [caption("Write", path), replacement("", content)];
+const read = (path) => caption("Read", path);
 
 /** For each tool, the text arguments that its view needs, and that view. Further arguments are listed below it. */
 const VIEWS = new Map([
@@ -18,14 +20,14 @@ const VIEWS = new Map([
   ["apply_patch", [["patch"], patch]],
   ["edit_file", [["path", "old", "new"], edit]],
   ["write_file", [["path", "content"], write]],
-  ["read_file", [["path"], (path) => caption("Read", path)]],
-  // The built-in tools of Codex and Claude Code.
+  ["read_file", [["path"], read]],
+  // The tools of Codex and of Claude Code.
   ["exec_command", [["cmd"], command]],
   ["exec", [["input"], command]],
   ["Bash", [["command"], command]],
   ["Edit", [["file_path", "old_string", "new_string"], edit]],
   ["Write", [["file_path", "content"], write]],
-  ["Read", [["file_path"], (path) => caption("Read", path)]],
+  ["Read", [["file_path"], read]],
   ["ask_user", [["question"], (question) => folded("p.prose", question, { show: exact })]],
   [
     "delegate",
@@ -45,7 +47,12 @@ const VIEWS = new Map([
 
 const caption = (verb, name) => h("p.caption", h("b", verb), " ", fileName(name));
 
-export const showsChange = (tool) => ["apply_patch", "edit_file", "write_file", "Edit", "Write"].includes(tool);
+const viewOf = (tool) => VIEWS.get(tool)?.[1];
+
+export const showsChange = (tool) => [patch, edit, write].includes(viewOf(tool));
+
+/** An output with no tool is that of a code block, or of `verify`. */
+export const runsCommands = (tool) => !tool || viewOf(tool) === command;
 
 /** From `[name, JSON text]` pairs. Text is shown as the tool will get it. */
 function argumentList(pairs) {
@@ -61,8 +68,7 @@ function argumentList(pairs) {
 
 /** The view of a tool that has one, if these arguments fit it. */
 function toolView(tool, pairs) {
-  const isCodexPatch = tool === "apply_patch" && pairs.some(([name]) => name === "input");
-  const [names, view] = isCodexPatch ? [["input"], patch] : (VIEWS.get(tool) ?? []);
+  const [names, view] = VIEWS.get(tool) ?? [];
   const texts = names?.map((wanted) => pairs.find(([name, json]) => name === wanted && json.startsWith('"')));
   if (!texts?.every(Boolean)) return null;
   const others = pairs.filter(([name, json]) => !names.includes(name) && json !== "null");

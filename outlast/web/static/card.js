@@ -9,6 +9,7 @@ export class Card {
   problem = problemLine();
   #outcome = h("p.outcome", { role: "status", tabindex: -1 });
   #controls = h("div.controls");
+  #paused = h("p.notice", { hidden: true }, "The task is paused. It acts on this only once it is resumed.");
   #footer = h("footer");
   /** Whether its fate is known and shown. */
   isSettled = false;
@@ -29,9 +30,24 @@ export class Card {
         h("span.facts", showsTask && item.title && h("code", prose(item.task)), root, facts),
       ),
       body,
+      this.#paused,
       this.problem,
       fill(this.#footer, fill(this.#controls, controls), this.#outcome),
     );
+  }
+
+  /** Take the latest listing of the item. Only whether its task is paused can change. */
+  update({ paused }) {
+    this.#paused.hidden = !paused;
+  }
+
+  /** Whether what the reader sent or typed here is not what counts. */
+  get isLost() {
+    return this.element.classList.contains("lost");
+  }
+
+  set isLost(value) {
+    this.element.classList.toggle("lost", value);
   }
 
   get isClosed() {

@@ -4,6 +4,8 @@ export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag);
   element.classList.add(...classes);
+  // A page translator must leave commands, output and file names as they are.
+  if (tag === "code" || tag === "pre") element.translate = false;
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
@@ -84,7 +86,7 @@ export function lazy(summary, load, open = false) {
 }
 
 /** `fields` is given a signal that aborts when the dialog closes. */
-export function dialog(title, fields, label, submit) {
+export function dialog(title, fields, label, submit, kind = "") {
   const [problem, closing] = [problemLine(), new AbortController()];
   const onsubmit = guarded(problem, async () => {
     await submit();
@@ -96,7 +98,7 @@ export function dialog(title, fields, label, submit) {
   };
   const actions = h(
     "div.actions",
-    h("button.primary", label),
+    h(`button.primary${kind}`, label),
     button("Back", () => box.close()),
   );
   const box = h(
@@ -106,6 +108,13 @@ export function dialog(title, fields, label, submit) {
   );
   document.querySelector("main").append(box);
   box.showModal();
+}
+
+/** A browser cannot point at a bad value inside a closed `details`, and would refuse the form in silence. */
+export function revealInvalid({ target }) {
+  target.closest("details")?.setAttribute("open", "");
+  const problem = target.labels[0] && target.form?.querySelector(":scope > .problem");
+  if (problem) problem.textContent = `${target.labels[0].textContent}: ${target.validationMessage}`;
 }
 
 export function submitOnCtrlEnter(event) {

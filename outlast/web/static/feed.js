@@ -5,7 +5,7 @@ import { problemLine } from "./dom.js";
 import { poll } from "./poll.js";
 
 /** How steps are asked for. Nearly all of them fit. */
-export const STEP_QUERY = { clip: 20_000, markdown: true };
+export const STEP_QUERY = { clip: 20_000, described: true };
 const FILES_IN_SUMMARY = 8;
 
 export const hasEnded = ({ state }) => ["completed", "failed", "cancelled"].includes(state);
@@ -18,8 +18,8 @@ const idsOf = (...items) =>
 
 /**
  * Tells of `status`, `step` and `output` as the stream brings them, and of `workspace` when a step changes files.
- * `outline`, `pending`, `inbox`, `changes` and `family` are fetched only if someone listens, and only when due.
- * `tick` follows each round of those.
+ * `outline`, `pending`, `inbox`, `actions`, `links`, `changes` and `family` are fetched only if someone listens, and
+ * only when due. `tick` follows each round of those.
  */
 export class TaskFeed {
   status = null;
@@ -92,8 +92,8 @@ export class TaskFeed {
     }
   }
 
-  #noteStep({ step, workspace }) {
-    if (this.#workspace && workspace !== this.#workspace) this.#tell("workspace", step);
+  #noteStep({ step, workspace, files_changed }) {
+    if (this.#workspace && files_changed) this.#tell("workspace", step);
     [this.#next, this.#workspace] = [step + 1, workspace];
   }
 
@@ -104,7 +104,8 @@ export class TaskFeed {
       const [before, latest] = [this.status, await this.#get("task", signal)];
       if (this.status === before) this.#tell("status", latest);
     }
-    const { state, agent, step, approvals, question, children } = this.status;
+    const { state, agent, step, approvals, question, children, warnings } = this.status;
+    const conflicts = warnings.some((warning) => warning.includes("merge conflict")) && [warnings, this.#workspace];
     const whileOpen = (everyMs) => (hasEnded(this.status) ? [state, step] : Math.floor(Date.now() / everyMs));
     const fetchWhen = async (name, facts, route, { query, factsOf = () => facts } = {}) => {
       if (!this.#listeners.has(name) || this.#fetchedFor.get(name) === JSON.stringify(facts)) return;
@@ -113,14 +114,17 @@ export class TaskFeed {
       this.#fetchedFor.set(name, JSON.stringify(factsOf(value)));
     };
     await Promise.all([
-      fetchWhen("outline", [state, agent, this.#next > 0, hasEnded(this.status) && step], "task/outline"),
+      fetchWhen("outline", [state, agent, this.#next > 0, hasEnded(this.status) && step, conflicts], "task/outline"),
       // The answer may hold something that opened and closed between two statuses, so its own ids count.
-      fetchWhen("inbox", idsOf(approvals, question ?? []), "inbox", {
-        factsOf: (inbox) => idsOf(inbox.approvals, inbox.questions),
+      fetchWhen("inbox", [state === "paused", idsOf(approvals, question ?? [])], "inbox", {
+        factsOf: (inbox) => [state === "paused", idsOf(inbox.approvals, inbox.questions)],
       }),
     ]);
     await Promise.all([
       fetchWhen("pending", [whileOpen(1000), state, this.#actions], "task/pending"),
+      fetchWhen("actions", [whileOpen(5000), state, this.#actions], "task/actions"),
+      // A pull request is opened a moment after its task has ended.
+      fetchWhen("links", [Math.floor(Date.now() / 5000)], "task/links"),
       this.#next > 0 &&
         fetchWhen("changes", [this.#workspace], "task/diff", { query: { patches: false, limit: FILES_IN_SUMMARY } }),
       fetchWhen(

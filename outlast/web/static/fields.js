@@ -4,6 +4,7 @@ import { address, get } from "./api.js";
 import { field, fill, h } from "./dom.js";
 import { poll } from "./poll.js";
 
+const MAX_ATTEMPTS = 16;
 const LIMITS = {
   turns: ["Model replies", 1],
   tokens: ["Tokens", 1],
@@ -13,43 +14,57 @@ const LIMITS = {
 
 /** The agents that workers serve. With `unchanged`, that is the first choice, and stands for no agent. */
 export function agentField(draft, signal, unchanged) {
-  const [select, hint] = [h("select", h("option", { value: "" }, unchanged ?? "The worker's first")), h("span")];
+  const [select, hint] = [h("select"), h("span")];
   let agents = [];
   const describe = () => fill(hint, agents.find(({ name }) => name === select.value)?.description);
+
+  /** An earlier choice stays on offer while no worker lists it, so that the form never changes it in silence. */
+  function draw() {
+    const chosen = draft.get("agent");
+    const none = unchanged ?? (!agents.length && "The worker's first");
+    const all = chosen && !agents.some(({ name }) => name === chosen) ? [{ name: chosen }, ...agents] : agents;
+    const option = ({ name, description }) =>
+      h("option", { value: name, selected: name === chosen }, description ? `${name} – ${description.slice(0, 80)}` : name);
+    fill(select, none && h("option", { value: "" }, none), all.map(option));
+    describe();
+  }
+
   select.addEventListener("input", () => {
     draft.set("agent", select.value);
     describe();
   });
+  draw();
   poll(
     async (signal) => {
       agents = await get(address("agents"), signal);
       if (!agents.length) return void fill(hint, "No worker is running, so there are no agents to choose from.");
-      const options = agents.map(({ name, description }) =>
-        h("option", { value: name }, description ? `${name} – ${description.slice(0, 80)}` : name),
-      );
-      fill(select, unchanged && select.firstChild, options);
-      select.selectedIndex = Math.max(
-        0,
-        [...select.options].findIndex(({ value }) => value === draft.get("agent")),
-      );
-      describe();
+      draw();
       return true;
     },
     4000,
     signal,
     null,
   );
-  return { element: field("Agent", select, hint), value: () => select.value || null };
+  return {
+    element: field("Agent", select, hint),
+    value: () => select.value || null,
+    hasVerify: () => Boolean(agents.find(({ name }) => name === select.value)?.has_verify),
+    reset() {
+      draft.set("agent", undefined);
+      draw();
+    },
+  };
 }
 
 export function checkFields(draft) {
   const verify = draft.bind("verify", h("input", { spellcheck: "false", autocapitalize: "off" }));
-  const attempts = draft.bind("attempts", h("input", { type: "number", min: 1, placeholder: 1 }));
+  const attempts = draft.bind("attempts", h("input", { type: "number", min: 1, max: MAX_ATTEMPTS, placeholder: 1 }));
   return {
     elements: [
       field("Verify command", verify, "It must pass before the task may complete."),
       field("Attempts", attempts, "They run side by side, and the first that passes is kept."),
     ],
+    isFilled: () => Boolean(verify.value || attempts.value),
     value: () => ({ verify: verify.value.trim() || undefined, attempts: attempts.valueAsNumber || undefined }),
   };
 }

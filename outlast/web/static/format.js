@@ -1,6 +1,7 @@
 // Numbers, sizes and times, as people read them.
 
 import { h } from "./dom.js";
+import { about } from "./session.js";
 
 const UNITS = [
   [86400, "d"],
@@ -13,8 +14,11 @@ export const number = (value) => value.toLocaleString("en");
 
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 
-/** With no symbol, since a model's prices may be in any currency. */
-export const money = (cost) => cost.toFixed(cost >= 1 ? 2 : 4);
+/** A small cost keeps two digits, so that it never reads as free. */
+export function money(cost) {
+  const digits = cost > 0 && cost < 0.1 ? { minimumSignificantDigits: 2, maximumSignificantDigits: 2 } : {};
+  return cost.toLocaleString("en", { style: "currency", currency: about.currency, ...digits });
+}
 
 export function size(bytes) {
   const power = Math.min(4, Math.floor(Math.log2(bytes || 1) / 10));

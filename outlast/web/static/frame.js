@@ -1,5 +1,6 @@
 // The head of a task's pages: its title, its state, the buttons that steer it, and the tabs.
 
+import { address, post } from "./api.js";
 import { labelChips } from "./board.js";
 import { button, dialog, fill, guarded, h, problemLine, refill } from "./dom.js";
 import { hasEnded } from "./feed.js";
@@ -19,14 +20,19 @@ function controls(feed, underWay, problem) {
     h("p", "A running command is stopped. The last step stays, and the task can be resumed from it.");
   const cancel = () => dialog("Cancel this task?", warning, "Cancel task", () => feed.act("cancel"));
   const isHeld = underWay ? underWay === "pause" : state === "paused";
-  return (
-    maySteer() &&
-    !hasEnded({ state }) &&
-    underWay !== "cancel" && [
-      isHeld ? button("Resume", act("resume")) : button("Pause", act("pause")),
-      button("Cancel", cancel, ".danger"),
-    ]
-  );
+  if (!maySteer() || underWay === "cancel") return null;
+  if (hasEnded({ state })) return button("Delete", () => confirmDeletion(feed.id), ".danger");
+  return [isHeld ? button("Resume", act("resume")) : button("Pause", act("pause")), button("Cancel", cancel, ".danger")];
+}
+
+function confirmDeletion(id) {
+  const warning = () =>
+    h("p", "Its conversation and files are removed for good, with those of its sub-agents and attempts.");
+  async function remove() {
+    await post(address("task/delete", { id }));
+    location.replace(link(""));
+  }
+  dialog("Delete this task?", warning, "Delete task", remove, ".destroys");
 }
 
 export function taskFrame(feed, page) {
@@ -38,15 +44,16 @@ export function taskFrame(feed, page) {
     h("span.tally"),
     problemLine(),
   ];
-  let underWay;
+  let [underWay, links] = [undefined, []];
 
   function draw() {
     const { state, agent, labels } = feed.status;
-    refill(facts, [state, underWay, agent, labels], () => [
+    refill(facts, [state, underWay, agent, labels, links], () => [
       badge(state),
       underWay && h("span.pending", UNDER_WAY[underWay]),
       agent && h("span", prose(agent)),
       h("code", prose(id)),
+      links.map(({ name, url }) => h("a.outside", { href: url, target: "_blank", rel: "noreferrer" }, prose(name), icon("external"))),
       labelChips(labels),
     ]);
     refill(actions, [state, underWay], () => controls(feed, underWay, problem));
@@ -56,6 +63,10 @@ export function taskFrame(feed, page) {
   feed.on("status", draw);
   feed.on("pending", (pending) => {
     underWay = pending.findLast(({ action }) => action in UNDER_WAY)?.action;
+    draw();
+  });
+  feed.on("links", (latest) => {
+    links = latest;
     draw();
   });
   feed.on("outline", (outline) => {

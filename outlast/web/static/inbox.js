@@ -29,10 +29,12 @@ export class CardList {
     for (const [item, Kind] of items) {
       const key = keyOf(item.task, item.id);
       // A task that is resumed asks again what it had asked.
-      if (this.#cards.has(key) && (wasOpen.has(key) || !this.#cards.get(key).isSettled)) continue;
-      this.#cards.get(key)?.element.remove();
-      this.#cards.set(key, new Kind(item, item.task !== this.#task));
-      this.element.append(this.#cards.get(key).element);
+      if (!this.#cards.has(key) || (!wasOpen.has(key) && this.#cards.get(key).isSettled)) {
+        this.#cards.get(key)?.element.remove();
+        this.#cards.set(key, new Kind(item, item.task !== this.#task));
+        this.element.append(this.#cards.get(key).element);
+      }
+      this.#cards.get(key).update(item);
     }
   }
 

@@ -7,6 +7,6 @@ export const link = (page, query = {}) => `#/${page}?${queryString(query)}`.repl
 export const taskLink = (id, more = {}) => link("task", { id, ...more });
 
 /** Note a change that the page has made by itself, without drawing it anew. */
-export const replaceAddress = (address) => history.replaceState(null, "", address);
+export const replaceAddress = (address) => history.replaceState(history.state, "", address);
 
 export const stepIn = (query, name) => (/^\d+$/.test(query.get(name)) ? Number(query.get(name)) : null);

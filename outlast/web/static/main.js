@@ -3,20 +3,23 @@
 import { activityPage } from "./activity.js";
 import { address, get } from "./api.js";
 import { boardPage } from "./board.js";
-import { fill, problemLine } from "./dom.js";
+import { fill, problemLine, revealInvalid } from "./dom.js";
 import { filesPage } from "./files.js";
 import { number } from "./format.js";
 import { inboxPage } from "./inbox.js";
 import { replaceAddress } from "./links.js";
+import { keepPlace } from "./places.js";
 import { poll, retry } from "./poll.js";
 import { reviewPage } from "./review.js";
 import { about, goToSignIn, maySteer, signOut } from "./session.js";
+import { spendingPage } from "./spending.js";
 import { startPage } from "./start.js";
 
 const PAGES = {
   "/": boardPage,
   "/inbox": inboxPage,
   "/new": startPage,
+  "/spending": spendingPage,
   "/task": activityPage,
   "/review": reviewPage,
   "/files": filesPage,
@@ -34,10 +37,11 @@ function route() {
   const page = Object.hasOwn(PAGES, path) ? path : "/";
   leaving.abort();
   leaving = new AbortController();
+  scrollTo(0, 0); // First, or the new page would take this for its reader's scrolling.
   fill(main, PAGES[page](new URLSearchParams(query), leaving.signal));
   for (const link of document.querySelectorAll(".top [data-page]"))
     link.ariaCurrent = link.dataset.page === page ? "page" : null;
-  scrollTo(0, 0);
+  keepPlace(main, leaving.signal);
   (main.querySelector("[autofocus]") ?? main).focus({ preventScroll: true });
 }
 
@@ -60,6 +64,7 @@ async function start(signal) {
   route();
 }
 
+addEventListener("invalid", revealInvalid, true);
 element("sign-out").onclick = signOut;
 element("stale-link").hidden = !location.search.startsWith("?stale-link");
 replaceAddress(`/${location.hash}`);

@@ -14,7 +14,11 @@ function draw(node) {
   const children = node.children.map(draw);
   if (tag === "a")
     return h("a", { href: attributes.href, title: attributes.href, target: "_blank", rel: "noreferrer" }, children);
-  if (tag === "ol") return h("ol", { start: attributes.start }, children);
+  if (tag === "ol") {
+    const list = h("ol", { start: attributes.start }, children);
+    list.style.setProperty("--digits", String(list.start + list.children.length - 1).length);
+    return list;
+  }
   if (tag === "th" || tag === "td") return h(tag, { "data-align": attributes.align }, children);
   if (tag === "table")
     return h("div.scrolls", { tabindex: 0, role: "group", "aria-label": "Table" }, h("table", children));

@@ -42,7 +42,13 @@ function paired(rows) {
   return rows;
 }
 
+/** The CR of a Windows line end gets a quiet mark. Anywhere else in a line, it is shown like any unseen character. */
 function content({ text, twin }) {
+  if (!text.endsWith("\r")) return markedChange(text, twin);
+  return [markedChange(text.slice(0, -1), twin?.replace(/\r$/, "")), h("span.cr", { title: "This line ends in CRLF." })];
+}
+
+function markedChange(text, twin) {
   if (text.length > MAX_LINE) {
     const rest = button(
       `… ${count(text.length - MAX_LINE, "more character")}`,
@@ -111,6 +117,25 @@ export function filePatch({ patch, binary, truncated }, first) {
       truncated ? "Too large to show. Download it from Files." : binary ? "A binary file." : "An empty file.",
     )
   );
+}
+
+/** A patch of several files, each under its name. */
+export function patchFiles(patch) {
+  return patch
+    .split(/(?<=\n)(?=diff --git )/)
+    .filter(Boolean)
+    .map((own) => {
+      const names = own.slice("diff --git ".length, own.indexOf("\n"));
+      const [, path = names] = /^a\/(.*) b\/\1$/.exec(names) ?? [];
+      const [, change] = /\n(new|deleted) file mode /.exec(own.split("\n@@")[0]) ?? [];
+      // The patch names a binary file and one that is too large in the same way.
+      const isUnread = /\nBinary files .*\n$/.test(own);
+      return h(
+        "div.call",
+        h("p.caption", changeMark({ new: "added", deleted: "removed" }[change] ?? "modified"), " ", fileName(path)),
+        isUnread ? h("p.notice", "It is binary or too large, so its content is not shown.") : filePatch({ patch: own }),
+      );
+    });
 }
 
 export const lineCounts = ({ added, removed }) =>

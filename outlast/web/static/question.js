@@ -1,6 +1,6 @@
 // A question that an agent has put to a person.
 
-import { address, post } from "./api.js";
+import { address, get, post } from "./api.js";
 import { Card } from "./card.js";
 import { button, guarded, h, submitOnCtrlEnter } from "./dom.js";
 import { Draft } from "./drafts.js";
@@ -24,7 +24,10 @@ export class QuestionCard extends Card {
     "aria-label": "Answer",
     onkeydown: submitOnCtrlEnter,
   });
+  /** The `id` and `text` that were sent from this card. They only tell whose answer the recorded one is. */
   #sent = null;
+  /** Whether the agent gets that text all the same, as a message. */
+  #isDelivered = false;
 
   constructor(question, showsTask) {
     super();
@@ -42,22 +45,35 @@ export class QuestionCard extends Card {
   }
 
   get holdsNothing() {
-    return this.#sent !== null || !this.#text.value;
+    return !this.isLost;
   }
 
   showPending({ by, text }) {
     if (!this.isClosed) this.closeAsPending(prose(by ?? "Someone"), " has answered: ", prose(text || "go on"));
   }
 
-  settle(isOpen) {
-    if (isOpen) return;
-    if (this.#sent !== null) this.close(h("b", "Answered"), this.#sent && [": ", prose(this.#sent)]);
-    else
-      this.close(
-        "This is no longer open: it was answered, or its task ended.",
-        this.#text.value && [" You had written: ", prose(this.#text.value)],
-      );
-    this.isSettled = true;
+  async settle(isOpen, signal) {
+    if (!isOpen) await this.#showRecord(false, signal);
+  }
+
+  /** Say what the server has recorded, and what became of the reader's own words if they are not that. */
+  async #showRecord(isOpen, signal) {
+    const answer = await get(address("task/answer", { id: this.item.task, question: this.item.id }), signal);
+    if (this.isSettled && isOpen) return this.#showRecord(false, signal);
+    const isOwn = Boolean(answer) && answer.id === this.#sent?.id;
+    const unused = !isOwn && (this.#sent?.text || this.#text.value);
+    this.isLost = !isOwn && Boolean(this.#sent || unused);
+    const words = [
+      this.#sent && !isOwn && "Your answer did not count. ",
+      answer
+        ? [h("b", "Answered"), answer.by && [" by ", prose(answer.by)], ": ", prose(answer.text || "go on")]
+        : "This closed without an answer.",
+      unused &&
+        h("span.own", this.#isDelivered ? "The agent reads yours as a message: " : "You had written: ", prose(unused)),
+    ];
+    if (isOpen && isOwn) this.closeAsPending(words, h("span.own", "The agent has yet to read it."));
+    else this.close(words);
+    this.isSettled = !isOpen;
   }
 
   #form(choices, goOn) {
@@ -78,14 +94,15 @@ export class QuestionCard extends Card {
   }
 
   async #answer(text) {
-    await post(address("task/answer", { id: this.item.task }), {
-      question: this.item.id,
-      text,
-      id: this.#draft.messageId(text),
-    });
-    this.#sent = text;
+    this.#sent = { id: this.#draft.messageId(text), text };
+    await post(address("task/answer", { id: this.item.task }), { question: this.item.id, ...this.#sent }).catch(
+      (error) => {
+        if (!["question_closed", "answered_second", "task_ended"].includes(error.kind)) throw error;
+        this.#isDelivered = error.kind === "answered_second";
+      },
+    );
     this.#draft.clear();
-    this.closeAsPending("Your answer is accepted. The agent has yet to read it.");
+    await this.#showRecord(true);
     this.tellAnswered();
   }
 }

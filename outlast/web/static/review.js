@@ -9,7 +9,7 @@ import { icon } from "./icons.js";
 import { link, replaceAddress, stepIn } from "./links.js";
 import { changeLine, filePatch, lineCounts } from "./patch.js";
 import { retry } from "./poll.js";
-import { fileName } from "./text.js";
+import { fileName, shellWord } from "./text.js";
 
 const ALL_FILES = 100_000;
 const LINES_UNFOLDED = 400;
@@ -33,19 +33,33 @@ function rangeForm({ id, since, step, all }, isWhole) {
   );
 }
 
-function downloads(range, files, problem) {
+/**
+ * A patch applies in one place, so each attached folder has its own, and the files outside them another.
+ * None has ignored files: a person's folder has its own of those, over which git would refuse to write.
+ */
+function patchesOf({ files, folders }) {
+  const groups = Map.groupBy(files, ({ path }) => folders.find((folder) => path.startsWith(`${folder}/`)) ?? ".");
+  return [...folders, "."].filter((folder) => groups.has(folder)).map((folder) => ({ folder, files: groups.get(folder) }));
+}
+
+function patchLabel({ folder }, patches) {
+  if (folder === ".") return patches.length > 1 ? "Patch of the other files" : "Patch";
+  return patches.length > 1 ? `Patch of ${folder}/` : "Patch";
+}
+
+function downloads(range, hasFiles, patches, problem) {
   const offer = (label, work) => button([icon("download"), label], guarded(problem, work));
-  const tooLarge = files.find((file) => file.truncated);
+  const offerPatch = (patch) =>
+    offer(patchLabel(patch, patches), () => {
+      const tooLarge = patch.files.find((file) => file.truncated);
+      if (tooLarge) throw new Error(`${tooLarge.path} is too large for a patch. Download the changed files instead.`);
+      return download("patch", { ...range, all: false, folder: patches.length > 1 && patch.folder });
+    });
   return h(
     "div.actions",
     { role: "group", "aria-label": "Download" },
-    files.length > 0 && [
-      offer("Patch", () => {
-        if (tooLarge) throw new Error(`${tooLarge.path} is too large for a patch. Download the changed files instead.`);
-        return download("patch", range);
-      }),
-      offer("Changed files", () => download("archive", { ...range, changed: true })),
-    ],
+    patches.map(offerPatch),
+    hasFiles && offer("Changed files", () => download("archive", { ...range, changed: true })),
     offer("Workspace", () => download("archive", { id: range.id, step: range.step })),
   );
 }
@@ -74,7 +88,8 @@ function fileCards(range, files, signal) {
 
   return files.map((file, place) => {
     const body = h("div");
-    body.style.minHeight = `${Math.min(file.added + file.removed + 2, LINES_UNFOLDED) * 1.3}rem`;
+    const height = Math.min(file.added + file.removed + 2, LINES_UNFOLDED) * 1.3;
+    body.style.minHeight = `${height}rem`;
     places.set(body, place);
     observer.observe(body);
     const view =
@@ -84,28 +99,33 @@ function fileCards(range, files, signal) {
         { href: link("files", { id: range.id, step: range.step, path: file.path }), "aria-label": `View ${file.path}` },
         "View",
       );
-    return h("section.file-card", h("details", { open: true }, h("summary", changeLine(file)), body), view);
+    const details = h("details", { open: true }, h("summary", changeLine(file)), body);
+    const card = h("section.file-card", { "data-place": file.path }, details, view);
+    card.style.containIntrinsicHeight = `auto ${height + 2.5}rem`;
+    return card;
   });
 }
 
-function howToApply(id, files) {
-  const word = /^\w[\w.-]*$/.test(id) ? id : `-- '${id.replaceAll("'", "'\\''")}'`;
-  const [top, ...others] = new Set(files.map(({ path }) => path.slice(0, path.indexOf("/") + 1)));
-  const isOneFolder = top && !others.length;
-  const words = h(
-    "p.remark",
-    "To merge the whole change into your own folder, run ",
-    h("code", `outlast apply ${word} FOLDER`),
-    ". A downloaded patch applies in the folder that stands for ",
-    fileName(`/workspace/${isOneFolder ? top : ""}`),
-    " with ",
-    h("code", `git --work-tree=. apply${isOneFolder ? " -p2" : ""} FILE`),
-    ".",
+function howToApply(id, patches) {
+  const command = h("code", `outlast apply ${id.startsWith("-") ? "-- " : ""}${shellWord(id)} FOLDER`);
+  const line = (patch) =>
+    h(
+      "p.remark",
+      `“${patchLabel(patch, patches)}” applies in the folder that stands for `,
+      fileName(patch.folder === "." ? "/workspace/" : `/workspace/${patch.folder}/`),
+      " with ",
+      h("code", `git --work-tree=. apply${patch.folder === "." ? "" : " -p2"} FILE`),
+      ".",
+    );
+  return h(
+    "details",
+    h("summary", "Apply it to your own files"),
+    h("p.remark", "To merge the whole change into your own folder, run ", command, "."),
+    patches.map(line),
   );
-  return h("details", h("summary", "Apply it to your own files"), words);
 }
 
-function fileBrowser(range, files, query, signal) {
+function fileBrowser(range, files, patches, query, signal) {
   const cards = fileCards(range, files, signal);
   const reveal = (place) => {
     cards[place].firstChild.open = true;
@@ -136,7 +156,7 @@ function fileBrowser(range, files, query, signal) {
       h("input", { type: "search", placeholder: "Filter files", "aria-label": "Filter files", oninput }),
       h("ul.file-list", rows),
     ),
-    h("div.file-cards", howToApply(range.id, files), cards),
+    h("div.file-cards", howToApply(range.id, patches), range.all && h("p.remark", "A patch leaves out the ignored files. “Changed files” has them."), cards),
   );
 }
 
@@ -173,21 +193,23 @@ export function reviewPage(query, signal) {
     async (signal) => {
       const url = address("task/diff", { ...asked, patches: false, limit: ALL_FILES });
       const changes = await get(url, signal).catch((error) => {
-        if (error.kind === "unknown_step") refill(toolbar, asked, () => rangeForm(asked, false));
+        if (["unknown_step", "bad_input"].includes(error.kind)) refill(toolbar, asked, () => rangeForm(asked, false));
         throw error;
       });
       // Named by its steps from here on, so that the patches and the downloads are of the very same change.
       range = { ...asked, since: changes.since, step: changes.step };
+      const withoutIgnored = address("task/diff", { ...range, all: false, patches: false, limit: ALL_FILES });
+      const patches = patchesOf(asked.all ? await get(withoutIgnored, signal) : changes);
       fill(
         toolbar,
         summary(range, query, changes),
         rangeForm(range, isWhole),
-        downloads(range, changes.files, downloadProblem),
+        downloads(range, changes.total > 0, patches, downloadProblem),
       );
       fill(
         content,
         changes.total
-          ? fileBrowser(range, changes.files, query, feed.signal)
+          ? fileBrowser(range, changes.files, patches, query, feed.signal)
           : h("p.empty", "No files changed in these steps."),
       );
     },

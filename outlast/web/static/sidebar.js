@@ -5,7 +5,7 @@ import { count, duration, money, number } from "./format.js";
 import { icon } from "./icons.js";
 import { link, taskLink } from "./links.js";
 import { changeLine } from "./patch.js";
-import { prose } from "./text.js";
+import { prose, withCode } from "./text.js";
 
 /** A panel that is drawn from one of the feed's values, and hidden while `render` makes nothing of it. */
 function panel(feed, name, event, pick, render) {
@@ -31,8 +31,9 @@ function changes(id, { files, total }) {
 }
 
 /** `current` is the status of this page's task, which is newer than any listing. */
-function relative(current, { id, relation, step, task: listed, children }) {
-  const name = prose(listed?.title || id);
+function relative(current, { id, relation, step, message, kept, reason, task: listed, children }) {
+  // A fork has the title of its origin.
+  const name = prose(message || (relation !== "fork" && listed?.title) || id);
   const task = id === current.id ? current : listed;
   const facts = [relation === "fork" ? `fork at step ${step}` : relation, task?.agent, task?.state]
     .filter(Boolean)
@@ -45,7 +46,9 @@ function relative(current, { id, relation, step, task: listed, children }) {
       h(
         "div",
         id === current.id ? h("b", { "aria-current": "true" }, name) : h("a", { href: taskLink(id), title: id }, name),
-        h("small", prose(facts)),
+        h("small", kept === id && [h("span.badge.completed", "kept"), " "], prose(facts)),
+        relation === "fork" && message && h("small", prose(id)),
+        reason && h("small.reason", withCode(reason)),
       ),
     ),
     children.length > 0 &&

@@ -9,6 +9,9 @@ import { size } from "./format.js";
 import { taskLink } from "./links.js";
 import { maySteer } from "./session.js";
 
+/** While a form is being sent: its `element`, and a promise of how that `ends`. It outlasts the form's page. */
+let sending = null;
+
 function labelsOf(text) {
   const pairs = text
     .split(",")
@@ -18,6 +21,8 @@ function labelsOf(text) {
       if (!key) throw new Error(`The label “${label.trim()}” is not of the form key=value.`);
       return [key.trim(), value.trim()];
     });
+  const twice = pairs.find(([key], place) => pairs.findIndex(([other]) => other === key) < place);
+  if (twice) throw new Error(`The label “${twice[0]}” is given twice. A task has one value for each key.`);
   return pairs.length ? Object.fromEntries(pairs) : null;
 }
 
@@ -47,8 +52,20 @@ async function send(form, place) {
 export function startPage(_, signal) {
   document.title = "New task · Outlast";
   if (!maySteer()) return h("p.empty", "Your token may not start tasks.");
+  const place = h("div", sending?.element ?? startForm(signal));
+  // Someone who comes back sees their form still being sent, and then its task, or the form with the reason.
+  sending?.ends.then((id) => {
+    if (signal.aborted) return;
+    if (id) location.hash = taskLink(id);
+    else fill(place, startForm(signal));
+  });
+  return h("div.narrow", h("div.title", h("h1", "New task")), place);
+}
+
+function startForm(signal) {
   const draft = new Draft("start");
   const [problem, taken, progress] = [problemLine(), h("div"), h("div.upload")];
+  problem.textContent = draft.get("failure") ?? "";
   const prompt = draft.bind(
     "prompt",
     h("textarea", {
@@ -95,7 +112,8 @@ export function startPage(_, signal) {
     );
   }
 
-  const onsubmit = guarded(problem, async () => {
+  /** Returns the id of the task, if one was started. */
+  async function start() {
     const fields = {
       prompt: prompt.value,
       agent: agent.value(),
@@ -104,6 +122,8 @@ export function startPage(_, signal) {
       limits: limits.value(),
       labels: labelsOf(labels.value),
     };
+    if (fields.attempts > 1 && !fields.verify && !agent.hasVerify())
+      throw new Error("Several attempts need a verify command, to tell which one passes.");
     const body = new FormData();
     for (const [name, value] of Object.entries(fields))
       if (value) body.set(name, typeof value === "string" ? value : JSON.stringify(value));
@@ -118,12 +138,27 @@ export function startPage(_, signal) {
     }
     draft.clear();
     attachments.clear();
-    if (!signal.aborted) location.hash = taskLink(fields.id);
+    return fields.id;
+  }
+
+  const onsubmit = guarded(problem, async () => {
+    // What is typed or attached from now on would not be part of the task.
+    const controls = [...form.children].slice(0, -1);
+    for (const control of controls) control.inert = true;
+    draft.set("failure", undefined);
+    const started = start().finally(() => {
+      sending = null;
+      for (const control of controls) control.inert = false;
+    });
+    const keepFailure = (error) => {
+      if (signal.aborted && error.name !== "AbortError") draft.set("failure", `The task was not started. ${error.message}`);
+    };
+    sending = { element: form, ends: started.catch(keepFailure) };
+    const id = await started;
+    if (id && !signal.aborted) location.hash = taskLink(id);
   });
 
-  const hasOptions = Boolean(
-    id.value || check.value().verify || check.value().attempts || labels.value || limits.value(),
-  );
+  const hasOptions = Boolean(id.value || check.isFilled() || labels.value || limits.value());
   const form = h(
     "form.card",
     { onsubmit },
@@ -146,5 +181,5 @@ export function startPage(_, signal) {
     taken,
     h("div.actions", h("button.primary", "Start task"), progress),
   );
-  return h("div.narrow", h("div.title", h("h1", "New task")), form);
+  return form;
 }

@@ -1,8 +1,8 @@
-// One step of a task.
+// One step of a task. Its text comes from the server's description, from which `outlast log` is drawn too.
 
 import { address, get, newId, post } from "./api.js";
 import { decisionWords } from "./approval.js";
-import { callView, showsChange } from "./calls.js";
+import { callView, runsCommands, showsChange } from "./calls.js";
 import { button, dialog, field, guarded, h, lazy, problemLine } from "./dom.js";
 import { Draft } from "./drafts.js";
 import { agentField, checkFields } from "./fields.js";
@@ -14,17 +14,18 @@ import { changeLine, filePatch } from "./patch.js";
 import { maySteer } from "./session.js";
 import { exact, fileName, folded, output, prose } from "./text.js";
 
-const KINDS = {
+// An action is recorded when it is sent, so these say nothing of its effect.
+const ACTIONS = {
   start: "Started",
+  fork: "Forked",
   resume: "Resumed",
-  message: "Message",
-  compaction: "Compacted",
-  sandbox: "Saved the sandbox",
-  usage: "Counted unused replies",
-  attempts: "Attempts",
+  message: "Message sent",
+  answer: "Answer sent",
+  pause: "Paused",
+  cancel: "Cancelled",
+  approve: "Approval sent",
+  reject: "Rejection sent",
 };
-const SOURCES = { person: "A person", summary: "Summary so far" };
-const OUTCOMES = { refused: "refused", rejected: "rejected", unknown: "outcome unknown" };
 const IMAGE = /^image\/(png|jpeg|gif|webp)$/;
 const FILES_SHOWN = 10;
 const RESULT_LINES = 6;
@@ -37,42 +38,38 @@ function remark(text) {
     : folded("p.prose.remark", text, { lines: 3 });
 }
 
-const picture = ({ media_type, base64 }, alt) =>
-  IMAGE.test(media_type) && base64 && h("img", { src: `data:${media_type};base64,${base64}`, alt });
-
-function userMessage({ source, by, text, media }) {
-  if (source === "outlast") return remark(text);
-  if (source === "project")
-    return lazy(["Read from the project: ", fileName(by ?? "")], () => folded("pre", text, { lines: 60 }));
-  return h(
-    `div.said.${source}`,
-    source !== "prompt" && h("b", prose(by ?? SOURCES[source])),
-    folded("p.prose", text),
-    media.map((file) => picture(file, file.name) || h("p.remark", "With ", fileName(file.name))),
-  );
+function attachment({ name, media_type, base64 }) {
+  if (!IMAGE.test(media_type) || !base64) return h("p.remark", "With ", name ? fileName(name) : "an image");
+  return h("img", { src: `data:${media_type};base64,${base64}`, alt: name ?? "An image that the tool returned" });
 }
 
-function reply({ text, calls, cut_off, rejection }, entry) {
-  const views = calls.map(callView);
-  views.forEach((view, place) => (view.dataset.call = `${entry.step}.${place}`));
-  return [
-    text && h("div.reply", markdown(entry.markdown, text)),
-    views,
-    cut_off && h("p.notice", "The model ran out of output tokens."),
-    rejection && h("p.notice", prose(rejection)),
-  ];
-}
+const said = (kind, who, text) => h(`div.said.${kind}`, who && h("b", prose(who)), folded("p.prose", text));
 
-function toolResult({ notices, text, is_error, images }, { call }) {
-  const selector = is_error ? "pre.output.error" : "pre.output";
-  return [
-    notices.map((notice) => h("p.notice", prose(notice))),
-    text && (call?.tool === "shell" ? output(selector, text) : folded(selector, text, { lines: RESULT_LINES })),
-    images.map((image) => picture(image, "An image that the tool returned")),
-  ];
-}
+/** How each kind of part is drawn. */
+const PARTS = {
+  prompt: ({ text }) => said("prompt", null, text),
+  person: ({ name, text }) => said("person", name ?? "A person", text),
+  summary: ({ text }) => said("summary", "Summary so far", text),
+  project: ({ name, text }) =>
+    lazy(["Read from the project: ", fileName(name ?? "")], () => folded("pre", text, { lines: 60 })),
+  outlast: ({ text }) => remark(text),
+  notice: ({ text }) => h("p.notice.prose", prose(text)),
+  reply: ({ text, markdown: tree }) => h("div.reply", markdown(tree, text)),
+  call: ({ name, text }) => callView({ name, arguments: text }),
+  output({ name, text, is_error }) {
+    const selector = is_error ? "pre.output.error" : "pre.output";
+    return runsCommands(name) ? output(selector, text) : folded(selector, text, { lines: RESULT_LINES });
+  },
+};
 
-const MESSAGES = { user: userMessage, assistant: reply, tool: toolResult };
+function drawPart(part, entry) {
+  const view = (part.text.trim() || part.kind === "call") && PARTS[part.kind](part);
+  if (part.kind === "call" && entry.kind === "model") {
+    const calls = entry.description.parts.filter(({ kind }) => kind === "call");
+    Object.assign(view.dataset, { call: `${entry.step}.${calls.indexOf(part)}`, callId: part.call_id });
+  }
+  return [view, part.media.map(attachment)];
+}
 
 function decision({ call, edit_json }) {
   return (
@@ -80,10 +77,23 @@ function decision({ call, edit_json }) {
     h(
       "div.decision",
       h("p", decisionWords(call.decision)),
-      call.decision.approved && edit_json && callView({ name: call.tool, arguments: edit_json }),
+      edit_json &&
+        call.outcome !== "refused" && [h("p.remark", "It ran with:"), callView({ name: call.tool, arguments: edit_json })],
     )
   );
 }
+
+export const actionLines = (actions) =>
+  actions.map(({ kind, by, verified, at }) =>
+    h(
+      "li",
+      `${ACTIONS[kind] ?? kind} by `,
+      h("b", prose(by)),
+      !verified && h("span", { title: "No token vouches for this name." }, " (claimed)"),
+      " at ",
+      time(at),
+    ),
+  );
 
 function spending({ usage, model }) {
   const tokens = usage && usage.input_tokens + usage.output_tokens;
@@ -92,19 +102,17 @@ function spending({ usage, model }) {
     `${model ?? ""} ${usage.input_tokens} in (${usage.cached_tokens} cached), ${usage.output_tokens} out`.trim();
   const amount = count(tokens, "token");
   if (usage.cost == null) return h("span.cost", { title }, amount);
-  return h("span.cost", { title }, h("span.tokens", `${amount} · `), `cost ${money(usage.cost)}`);
+  return h("span.cost", { title }, h("span.tokens", `${amount} · `), money(usage.cost));
 }
 
 async function changes(id, step) {
-  const { files, total, left_out } = await get(address("task/diff", { id, step, limit: FILES_SHOWN }));
+  const { files, total } = await get(address("task/diff", { id, step, limit: FILES_SHOWN }));
   return h(
     "div.changes",
     files.map((file) => lazy(changeLine(file), () => filePatch(file), total <= 3)),
-    !total &&
-      h("p.remark", left_out ? `Only ${count(left_out, "ignored file")} changed.` : "No file's content changed."),
     h(
       "p.actions",
-      total > 0 && h("a", { href: link("review", { id, step }) }, `Review ${count(total, "file")}`),
+      h("a", { href: link("review", { id, step }) }, `Review ${count(total, "file")}`),
       h("a", { href: link("files", { id, step }) }, "Browse the files of this step"),
     ),
   );
@@ -119,12 +127,7 @@ function fork(id, step) {
     h("p.muted", "A new task starts from this step's conversation and files. This one stays as it is."),
     field("Message", say, "Optional."),
     (agent = agentField(draft, signal, "The one at work then")).element,
-    h(
-      "details.options",
-      { open: Boolean(check.value().verify) },
-      h("summary", "More options"),
-      h("div", check.elements),
-    ),
+    h("details.options", { open: check.isFilled() }, h("summary", "More options"), h("div", check.elements)),
   ];
   dialog(`Fork from step ${step}`, fields, "Fork", async () => {
     await post(address("task/fork", { id }), {
@@ -139,25 +142,26 @@ function fork(id, step) {
   });
 }
 
-function heading({ kind, agent, summary, call }, hasCall) {
-  if (kind === "model") return prose(agent);
-  if (kind === "tool") return h("code", exact(hasCall ? call.tool : summary));
-  return kind === "resume" && summary.startsWith("forked") ? "Forked" : (KINDS[kind] ?? kind);
+/** The title of a call's step repeats the start of the call, which is needless where the whole call is shown. */
+function heading({ kind, description: { title } }, calls) {
+  const tools = new Set([...calls.values()].map((call) => call.dataset.tool));
+  if (kind !== "tool") return h(kind === "model" ? "h3" : "h3.sentence", { title }, prose(title));
+  return h("h3", { title }, h("code", exact(tools.size ? [...tools].join(", ") : title)));
 }
 
 /**
- * `before` is the step before, which tells whether files or the agent changed. `call` is the view of the call
- * that this step ran, which moves here from its reply so as to stand above its result.
+ * `before` is the step before, which tells whether the agent changed. `calls` has the views of the calls that this
+ * step ran, by their ids. Each moves here from its reply, so as to stand above its result.
  */
-export function stepItem(id, entry, { before, call, opensChanges }) {
+export function stepItem(id, entry, { before, calls, opensChanges }) {
   const problem = problemLine();
   const showWhole = guarded(problem, async () => {
-    const [whole] = await get(address("task/log", { id, first: entry.step, limit: 1, markdown: true }));
-    const replacement = stepItem(id, whole, { before, call });
+    const [whole] = await get(address("task/log", { id, first: entry.step, limit: 1, described: true }));
+    const replacement = stepItem(id, whole, { before, calls });
     item.replaceWith(replacement);
     replacement.querySelector("a").focus({ preventScroll: true });
   });
-  const outcome = OUTCOMES[entry.call?.outcome];
+  const { outcome, parts } = entry.description;
   const forkButton =
     maySteer() &&
     h(
@@ -165,6 +169,13 @@ export function stepItem(id, entry, { before, call, opensChanges }) {
       { type: "button", onclick: () => fork(id, entry.step), "aria-label": "Fork from here", title: "Fork from here" },
       icon("fork"),
     );
+  const [firstCall] = calls.values();
+  const laterCall = ({ call_id }) => calls.get(call_id) !== firstCall && calls.get(call_id);
+  const links = [
+    entry.call?.child && h("a", { href: taskLink(entry.call.child) }, "Open the sub-agent's task"),
+    entry.kept && h("a", { href: taskLink(entry.kept) }, "Open the attempt that was kept"),
+    outcome === "merge conflict" && h("a", { href: link("review", { id, step: entry.step }) }, "Show the conflict"),
+  ].filter(Boolean);
   const item = h(
     `li.step.${entry.kind}`,
     { "data-step": entry.step },
@@ -174,23 +185,21 @@ export function stepItem(id, entry, { before, call, opensChanges }) {
     h(
       "header",
       h("a.number", { href: taskLink(id, { step: entry.step }), "aria-label": `Step ${entry.step}` }, entry.step),
-      h("h3", heading(entry, Boolean(call))),
-      h("span.facts", outcome && h("span.badge.failed", outcome), spending(entry), time(entry.at)),
+      heading(entry, calls),
+      h("span.facts", outcome && h(`span.badge.${outcome === "interrupted" ? "paused" : "failed"}`, outcome), spending(entry), time(entry.at)),
       forkButton,
     ),
     h(
       "div.body",
-      call,
-      entry.call?.child && h("a", { href: taskLink(entry.call.child) }, "Open the sub-agent's task"),
-      entry.kind === "attempts" && h("p.remark", prose(entry.summary)),
+      firstCall,
       decision(entry),
-      entry.messages.map((message) => MESSAGES[message.role](message, entry)),
+      parts.map((part) => [laterCall(part), drawPart(part, entry)]),
+      links.length > 0 && h("p.actions.links", links),
       entry.clipped && button("Show the whole step", showWhole, ".more"),
-      before &&
-        before.workspace !== entry.workspace &&
-        lazy("Changes", () => changes(id, entry.step), opensChanges && !showsChange(entry.call?.tool)),
+      entry.files_changed && lazy("Changes", () => changes(id, entry.step), opensChanges && !showsChange(entry.call?.tool)),
       problem,
     ),
+    h("ul.acted", actionLines(entry.actions)),
   );
   return item;
 }

@@ -31,6 +31,9 @@ export const prose = (text) => marked(text, DISRUPTIVE);
 export const withCode = (text) =>
   text.split(/`([^`]+)`/).map((part, place) => (place % 2 ? h("code", prose(part)) : prose(part)));
 
+/** One word of a shell command. */
+export const shellWord = (text) => (/^[\w./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
+
 export const fileName = (path) => h("code", exact(path.replaceAll("\n", "\\n")));
 
 /** Output without its colours, and with only the last drawing of a line that was redrawn, as a progress bar is. */

@@ -1,10 +1,10 @@
 // A window on a task's steps. The rest stay on the server.
 
 import { address, get } from "./api.js";
-import { button, guarded, h, problemLine } from "./dom.js";
+import { button, guarded, h, problemLine, refill } from "./dom.js";
 import { STEP_QUERY } from "./feed.js";
 import { count } from "./format.js";
-import { stepItem } from "./step.js";
+import { actionLines, stepItem } from "./step.js";
 
 const PAGE = 40;
 const MAX_SHOWN = 200;
@@ -16,6 +16,8 @@ export class Timeline {
   #last = -1;
   #before = null;
   #id;
+  #actions = {};
+  #repeated = null;
   #list = h("ol.steps", { "aria-label": "Steps" });
   #problem = problemLine();
   #earlier = button(
@@ -65,11 +67,40 @@ export class Timeline {
       call.hidden = call === asking || keys.includes(call.dataset.call);
   }
 
+  /** `actions` has a list for each step. They come later than the step, which is drawn without them at first. */
+  showActions(actions) {
+    this.#actions = actions;
+    for (const item of this.#list.children) this.#update(item);
+  }
+
+  /** Hide the reply that led to the result at this step, which repeats it. With null, none is hidden. */
+  hideReply(step) {
+    // Checks, and a harness's exit, come between the two.
+    const replies = [...this.#list.querySelectorAll(".model, .attempts")].map((item) => Number(item.dataset.step));
+    this.#repeated = step !== null && this.#next > step ? replies.findLast((each) => each <= step) : null;
+    for (const item of this.#list.children) this.#update(item);
+  }
+
+  #update(item) {
+    const [step, reply] = [Number(item.dataset.step), item.matches(".model") && item.querySelector(".reply")];
+    const actions = this.#actions[step];
+    if (actions) refill(item.querySelector(".acted"), actions, () => actionLines(actions));
+    if (reply) reply.hidden = step === this.#repeated;
+    return item;
+  }
+
+  /** The views of the calls whose results this step has, by their ids, if their reply is on the page. */
+  #callsOf({ kind, call, description }) {
+    const reply = kind === "tool" && call && this.item(parseInt(call.key));
+    const views = reply ? [...reply.querySelectorAll("[data-call]")] : [];
+    const ids = description.parts.map((part) => part.call_id);
+    const own = views.filter(({ dataset }) => dataset.call === call.key || ids.includes(dataset.callId));
+    for (const view of own) view.hidden = false;
+    return new Map(own.map((view) => [view.dataset.callId, view]));
+  }
+
   #draw(entry, before, opensChanges) {
-    const call =
-      entry.kind === "tool" && this.#list.querySelector(`.model [data-call="${CSS.escape(entry.call?.key)}"]`);
-    if (call) call.hidden = false;
-    return stepItem(this.#id, entry, { before, call, opensChanges });
+    return this.#update(stepItem(this.#id, entry, { before, calls: this.#callsOf(entry), opensChanges }));
   }
 
   #append(entry, opensChanges) {
@@ -86,8 +117,7 @@ export class Timeline {
 
   async #showLater(opensLastChange = false) {
     const pairs = await this.#read(this.#next, this.#next + PAGE);
-    const changed =
-      opensLastChange && pairs.findLast(([entry, before]) => before && before.workspace !== entry.workspace);
+    const changed = opensLastChange && pairs.findLast(([entry]) => entry.files_changed);
     for (const pair of pairs) {
       if (pair[0].step !== this.#next) continue;
       this.#before = pair[1];
