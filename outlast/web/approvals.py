@@ -82,7 +82,7 @@ async def answer(client: Outlast, task: TaskId, body: Answer, by: Caller) -> Non
         raise OutlastError("answered_second", message)
 
 
-@router.get("/task/answer")
+@router.get("/task/given-answer")
 async def given_answer(client: Outlast, task: TaskId, question: Name) -> GivenAnswer | None:
     """The answer that counts, if the question has one."""
     asked = (await client.status(task)).question

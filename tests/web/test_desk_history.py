@@ -228,7 +228,7 @@ async def test_a_page_opens_where_its_reader_was_and_every_patch_applies(deploym
     line = card.locator(".added", has_text="+50")
     await line.scroll_into_view_if_needed()
     await expect(line).to_be_in_viewport()
-    await page.get_by_role("link", name="Activity").click()
+    await page.get_by_role("link", name="Activity").dispatch_event("click")  # `click` would scroll.
     await expect(page.get_by_label("Live output")).to_be_in_viewport()
     await page.go_back()
     await expect(line).to_be_in_viewport()

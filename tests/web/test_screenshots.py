@@ -141,6 +141,8 @@ async def test_every_page_fits_its_screen_and_names_its_controls(deployment, des
     for name, (url, parts) in pages.items():
         await page.goto(url)
         if name == "new":
+            await page.set_viewport_size({"width": 1280, "height": 800})
+            await page.get_by_label("Prompt").wait_for()
             await drop(page, write_tree(files[0], {".gitignore": "build/", "build/a.o": "1", ".env": "A=1"}))
             await page.get_by_text("2 paths left out").click()
         for part in [*parts, "#waiting"]:

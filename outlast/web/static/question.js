@@ -58,7 +58,7 @@ export class QuestionCard extends Card {
 
   /** Say what the server has recorded, and what became of the reader's own words if they are not that. */
   async #showRecord(isOpen, signal) {
-    const answer = await get(address("task/answer", { id: this.item.task, question: this.item.id }), signal);
+    const answer = await get(address("task/given-answer", { id: this.item.task, question: this.item.id }), signal);
     if (this.isSettled && isOpen) return this.#showRecord(false, signal);
     const isOwn = Boolean(answer) && answer.id === this.#sent?.id;
     const unused = !isOwn && (this.#sent?.text || this.#text.value);
