@@ -38,11 +38,11 @@ class Activities:
 
     @property
     def effects(self) -> Effects:
-        """The door for what the running activity does itself, outside a step function."""
+        """The `Effects` for what the running activity does itself, outside a step function."""
         return Effects(current_attempt.get())
 
     async def advance(self, step: StepInput, run: StepFunction) -> StepResult:
-        """Join the step's work and commit it, unless an earlier attempt has."""
+        """Join the step's work and commit it, unless an earlier activity attempt has committed it."""
         with self.only_if_right_for(step):
             session, follows_on = await self.session_for(step)
             with self.joined(session):
@@ -58,9 +58,10 @@ class Activities:
         return self.with_findings(session, _result_of(advanced, session), step.holder)
 
     async def session_for(self, step: StepInput) -> tuple[Session, bool]:
-        """Also says whether the step follows on: it is a first attempt, where the last step was made.
+        """The task's session, and whether the step follows on from it.
 
-        Such an attempt has nothing to look up, and was scheduled after that step was committed.
+        A step follows on if this is its first activity attempt and this worker committed the step before.
+        Nobody else can then have committed it, so the store need not be asked.
         """
         session, attempt = self.runtime.session(step.task), current_attempt.get()
         is_first = step.tries + activity.info().attempt == 1 and step.holder == self.worker
@@ -68,7 +69,7 @@ class Activities:
         if follows_on:
             attempt.confirmed_at = session.head_at
         await attempt.ensure_current()
-        current = self.runtime.session(step.task)  # The first may have been evicted during that request.
+        current = self.runtime.session(step.task)  # The session may have been evicted during that request.
         return current, follows_on and current is session
 
     @contextmanager

@@ -32,7 +32,7 @@ BEATS_PER_TIMEOUT = 4
 LONGEST_BACKOFF_S = 60
 LONGEST_PASS_ON_S = 10
 MAX_UNEXPECTED_ERRORS = 8
-"""How often one step may fail in a way that is not a known outage before the task does."""
+"""The task fails once one step has failed this often with errors that are not known outages."""
 
 current_attempt: ContextVar[ActivityAttempt] = ContextVar("current_attempt")
 
@@ -88,17 +88,22 @@ class ActivityInterceptor(Interceptor):
                 await asyncio.gather(work, return_exceptions=True)
 
     def _hand_over(self, argument: object) -> None:
-        """Only a call that may not be repeated is worth a wait. A command goes on in its sandbox."""
+        """Raise, so that another worker takes the activity over at once.
+
+        Only a function call that must not be repeated is waited for. A command keeps running in its sandbox.
+        """
         message = "The worker is shutting down"
         if not isinstance(argument, StepInput):
             raise Outage(WORKER_STOPPED, message, retry_after=0)
         session = self._runtime.sessions.get(argument.task)
         if not (session and session.calls.at_risk):
-            # The workflow retries this one itself, so that the step does not wait for this worker.
+            # The workflow schedules the step again by itself, so that it does not wait for this worker.
             raise _Failure(message, type=WORKER_STOPPED, non_retryable=True)
 
     def _translate(self, error: Exception) -> ApplicationError:
-        """History gets one masked line. The traceback of an unexpected error goes to the worker's log."""
+        """The error for Temporal: one line, with secrets masked. An unexpected error's traceback goes to the
+        log.
+        """
         is_expected = isinstance(error, Error)
         kind = error.kind if isinstance(error, Error) else INTERNAL_ERROR
         text = str(error) if is_expected else f"{type(error).__name__}: {error}"
@@ -122,13 +127,19 @@ class ActivityInterceptor(Interceptor):
 
 
 def _backoff_s(kind: str) -> float:
-    """Temporal Cloud bills each retry. A wrong worker backs off less, since the right one may poll next."""
+    """Retries slow down, since Temporal Cloud bills each.
+
+    A step that is passed to another worker waits less.
+    """
     longest_s = LONGEST_PASS_ON_S if kind == WRONG_WORKER else LONGEST_BACKOFF_S
     return min(longest_s, 0.1 * 1.5 ** min(activity.info().attempt - 1, 50))
 
 
 async def confirm_attempt(handle: AsyncActivityHandle) -> None:
-    """A heartbeat that waits for its answer, which the usual kind does not."""
+    """Raise unless the activity is still ours.
+
+    Unlike `activity.heartbeat`, this waits for Temporal's answer.
+    """
     try:
         await handle.heartbeat(rpc_timeout=rpc.RPC_TIMEOUT)
     except AsyncActivityCancelledError:

@@ -20,14 +20,14 @@ from outlast.storage.checkpoints.views import result_at
 from outlast.temporal import workers
 
 MAX_PASSES = 12
-"""How often a new task is passed on among several workers before none is taken to have its agent or store."""
+"""How often workers pass a new task on. After that, the task fails, as no worker has its agent or store."""
 MAX_RESULT_BYTES = 1_500_000
 
 
 class LifecycleActivities(Activities):
     @activity.defn
     async def begin_task(self, start: Begin) -> Begun:
-        """A task that cannot begin still gets the options, so that its end is announced like any other."""
+        """Begin a run. One that fails here still gets the worker's options, so that its webhook is sent."""
         try:
             return await self._begin(start)
         except OutlastError as error:
@@ -49,14 +49,16 @@ class LifecycleActivities(Activities):
 
     @activity.defn
     async def read_result(self, ended: WorkspaceRef) -> list[Any]:
-        """A result that is too long for a status, in a list that is empty if Temporal cannot carry it."""
+        """Read a result that is too long for a status. Returns it in a list, or [] if Temporal cannot carry
+        it.
+        """
         assert ended.step is not None
         checkpoint = await asyncio.to_thread(TaskStore(self.runtime.store, ended.task).at, ended.step)
         answer = list(checkpoint.state.answer or ())
         return answer if len(to_json(answer)) <= MAX_RESULT_BYTES else []
 
     async def _begin(self, start: Begin) -> Begun:
-        if start.task in self.runtime.sessions:  # A terminated run had no chance to close it.
+        if start.task in self.runtime.sessions:  # A terminated run had no chance to close its session.
             await self.effects.perform(self.runtime.close_session, start.task)
         session = self.runtime.session(start.task)
         with self.joined(session):
@@ -83,7 +85,8 @@ class LifecycleActivities(Activities):
         result, settings = self.with_findings(session, result_at(checkpoint), None), self.runtime.settings
         queue = project_queue(settings.task_queue, checkpoint.state.project)
         if queue != settings.project_queue:
-            result.worker = None  # It has only moved another project's task to this release.
+            # This worker has only upgraded another project's task, so it is not the holder.
+            result.worker = None
         return Begun(
             result=result,
             task_queue=queue if checkpoint.state.project and queue != activity.info().task_queue else None,
@@ -102,7 +105,8 @@ class LifecycleActivities(Activities):
     async def _others_may_serve(self) -> bool:
         info, settings = activity.info(), self.runtime.settings
         if not self.runtime.app.agents or info.task_queue != settings.project_queue:
-            return True  # On the shared queue, it may be the task of a project that is not being served now.
+            # On the shared queue, the task may belong to a project whose worker is not running now.
+            return True
         if info.attempt > MAX_PASSES:
             return False
         listed = await workers.pollers(activity.client(), info.task_queue, settings.home)

@@ -1,7 +1,7 @@
 """Keeps a busy worker's backlog inside its activities, where waiting costs nothing.
 
-A finished step starts a workflow task, which times out if it waits 2 s for the worker. So only a few tasks
-may be between two steps at once. The others hold back their results, and go on sending heartbeats.
+A finished step starts a workflow task, which times out if it waits too long for the worker. So only a few
+tasks may be between two steps at once. The others delay their results, and go on sending heartbeats.
 """
 
 from collections.abc import Awaitable, Callable

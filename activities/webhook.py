@@ -20,5 +20,5 @@ class WebhookActivities(Activities):
         if (approval := event.approval) and approval.review:
             task_store = TaskStore(self.runtime.store, approval.task or event.task)
             event.approval = await asyncio.to_thread(with_whole_review, task_store, approval, MAX_DIFF)
-        # The delivery's workflow id is the same for every attempt, so receivers can drop repeats by it.
+        # The delivery's workflow id is the same on every retry, so receivers can drop repeats by it.
         await webhooks.send(self.runtime.settings, activity.info().workflow_id or "", event)

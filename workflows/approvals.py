@@ -21,11 +21,11 @@ from outlast.workflows.state import all_asked
 
 VET_ATTEMPTS = 3
 VET_TIMEOUT = timedelta(seconds=90)
-"""Other decisions wait while an edit is checked, so that may not take long."""
+"""Other decisions wait while an edit is checked, so the check must not take long."""
 RECHECK_AFTER_S = [2**power for power in range(12)]
 """The pauses, over an hour in all, before a signal's edit that could not be checked is tried again."""
 MAX_SETTLED_BYTES = 20_000
-"""Of past decisions that are kept for latecomers. The store has them all."""
+"""How many bytes of past decisions the workflow keeps, to answer late deciders. The store has them all."""
 MAX_REFUSALS = 100
 
 
@@ -59,7 +59,9 @@ class Approvals:
             return self._inbox.decisions[decision.approval]
 
     async def decide_patiently(self, decision: Decision) -> None:
-        """For a signal, whose sender cannot be told to try again. Others may decide during the pauses."""
+        """Decide, and retry an edit that could not be checked, since a signal's sender cannot be told to
+        retry.
+        """
         try:
             if decision.id in self._refusals:
                 return

@@ -60,7 +60,7 @@ class Children:
         state.last.wait = None
         wanted = {start.child.id: ChildReport(child=start.child) for start in wait.children}
         state.children = dict(list((state.children | wanted).items())[-MAX_SHOWN:])
-        # Children that go on with higher limits are a part of the batch that they were first started in.
+        # Children that are restarted with higher limits stay in the batch that first started them.
         state.batch = state.batch if wanted.keys() <= set(state.batch) else list(wanted)
         self._runs = [asyncio.create_task(self._run(start, wait)) for start in wait.children]
 
@@ -116,7 +116,8 @@ class Children:
                     priority=Priority(BACKGROUND_PRIORITY, fairness_key=fairness_key(root)),
                 )
                 return await started(starting)
-            # That can take long if a person has resumed it, and this history must not fill up meanwhile.
+            # A run with the child's id is still open. If a person has resumed the child, it may stay open for
+            # long, so the pauses grow to keep this history short.
             await workflow.sleep(pause_s, summary="the child's earlier run has yet to end")
             pause_s = min(LONGEST_PAUSE_S, pause_s * 1.5)
 
@@ -125,7 +126,8 @@ class Children:
         decided = [approval.id for approval in report.approvals if approval.id in inbox.decisions]
         may_want_an_event = report.child.kind == "attempt" and report.child.state == "waiting"
         return Inbox(
-            # A change in this count makes the child look for its answer, and an attempt for our events.
+            # A change in this count makes a child look for its answer, and an attempt for its parent's
+            # events.
             stored=inbox.stored if report.question or may_want_an_event else 0,
             decisions={approval: inbox.decisions[approval] for approval in decided},
             paused=inbox.paused,
@@ -135,7 +137,10 @@ class Children:
 async def started(
     starting: Awaitable[workflow.ChildWorkflowHandle[Any, Any]],
 ) -> workflow.ChildWorkflowHandle[Any, Any]:
-    """Temporal drops a cancel that overtakes the child's start, so this sends it after the start."""
+    """Wait for a child to start.
+
+    Temporal drops a cancel that comes earlier, so it is sent after the start.
+    """
     start = asyncio.ensure_future(starting)
     try:
         return await asyncio.shield(start)
@@ -146,7 +151,7 @@ async def started(
 
 
 class Reports:
-    """In a child: tells its parent its state, and what it needs of a person.
+    """Runs in a child task, and tells the parent the child's state and what it needs from a person.
 
     Each report lengthens the parent's history, and a parent cannot continue as new while it has children. So
     a child that keeps waiting for times or events stops reporting each wait.
@@ -155,12 +160,13 @@ class Reports:
     def __init__(self, parent: str, status: Callable[[], Status]) -> None:
         self._status = status
         self._is_waiting = self._is_quiet = self._waits_for_events = False
-        # A child that has continued as new has lost its count, and has run long enough to have used it up.
+        # The count does not survive continue-as-new. A child that has run so long is taken to have used it
+        # up.
         self._waits = MAX_REPORTED_WAITS if workflow.info().continued_run_id else 0
         self._updates = Updates(parent, CHILD_REPORT_SIGNAL, self._report)
 
     def note(self, wait: Wait | None) -> None:
-        """To be called after each change, with what the child now waits for."""
+        """Call this after each change of state, with what the child now waits for."""
         was_waiting, self._is_waiting = self._is_waiting, bool(wait and (wait.seconds or wait.event))
         if wait and self._is_waiting and not was_waiting:
             self._waits += 1

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 LONGEST_STEP = timedelta(hours=24)
 HOLDER_TIMEOUT = timedelta(seconds=2)
-"""How long a step waits for the worker that holds its task, before any other may have it."""
+"""How long a step waits for the worker that has its task's session, before any other may take it."""
 
 
 async def call(
@@ -34,7 +34,10 @@ async def call(
     attempts: int = 0,
     timeout: timedelta = LONGEST_STEP,
 ) -> T:
-    """By default, retry for ever. An activity marks what a retry cannot fix, and backs off in an outage."""
+    """Run an activity, by default with endless retries.
+
+    The activity itself marks the errors that are final.
+    """
     return await workflow.execute_activity_method(
         activity,
         argument,
@@ -59,7 +62,7 @@ async def call_holder(
     """Run a step on the worker that has the task's session, for as long as that worker lives.
 
     Steps start out on the shared queue, where Temporal can hand them straight back to the worker that runs
-    the workflow. Once one has landed elsewhere, they go to the holder's own queue.
+    the workflow. Once a step has reached another worker, later steps go to the holder's own queue.
     """
     while True:
         holder = state.holder
@@ -137,7 +140,7 @@ def _is_stopping(cause: BaseException | None) -> bool:
 
 
 def raise_if_cancelled() -> None:
-    """An activity that completes while it is being cancelled swallows the cancellation."""
+    """Raise if the workflow was cancelled. An activity that completes during a cancel swallows the error."""
     if workflow.cancellation_reason() is not None:
         raise asyncio.CancelledError
 

@@ -43,7 +43,7 @@ class TaskHandlers:
                 self._announcer.announce(status, self._inbox)
 
     async def _until_begun(self) -> bool:
-        # Even a condition that holds would let a timer overtake the signal, such as an approval's expiry.
+        # Waiting on a true condition still yields, so an approval's expiry could overtake the signal.
         if not self._begun:
             await workflow.wait_condition(lambda: self._begun or self._ended is not None)
         return self._begun

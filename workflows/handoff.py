@@ -29,13 +29,14 @@ from outlast.workflows.updates import (
 from outlast.workflows.versions import require_this_protocol
 
 REPORT_EVERY_S = 3
-"""How much work may pass between two reports of plain progress. What people wait for is reported at once."""
+"""How many seconds of work may pass between two progress reports. Waits and approvals are reported at once.
+"""
 MAX_WORKFLOW_ID_BYTES = 255
 _EVENTS_TO_START_A_CHILD = 50
 
 
 async def hand_off(state: RunState, inbox: Inbox, changed: Callable[[], None]) -> None:
-    """In the root: have a child run the loop, until it is through or the root's history is full."""
+    """Run the loop in a child workflow, until its agent has finished or the root's history is full."""
 
     def for_child() -> Inbox:
         decided = [approval.id for approval in all_asked(state) if approval.id in inbox.decisions]
@@ -117,7 +118,7 @@ class AgentHandoff:
 
     @workflow.signal
     async def decide(self, body: Any = None, *_: Any) -> None:
-        """For someone who has this workflow open in Temporal's UI."""
+        """Pass a decision on to the root. A person may send one here from Temporal's UI."""
         await forward(self._state.task, "decide", body)
 
     @workflow.signal
@@ -135,6 +136,7 @@ class AgentHandoff:
         return self._state.model_copy(update={"doing": f"handed off to {self._state.last.agent}"})
 
     def _facts(self) -> object:
+        """The values whose change makes this workflow send a report to the root."""
         state, last = self._state, self._state.last
         waits = (state.asked, last.question, last.wait, state.children, state.paused)
         return (*waits, state.sandbox, state.holder, last.usage.seconds // REPORT_EVERY_S)

@@ -44,7 +44,7 @@ class Loop:
             if self._is_blocked():
                 await self._wait()
             else:
-                # While attempts are at work, a message waits for their result.
+                # While the attempts of best of N are at work, a message waits for their result.
                 await steps.run(next_step(state.last, has_unread(state, inbox) and not state.batch))
             self._children.start_wanted()
             if state.last.leaves_sandbox:
@@ -85,7 +85,8 @@ class Loop:
         await workflow.wait_condition(has_news)
         state.paused = paused and self._is_paused()
         if had_children and not self._children.running and state.last.processes_alive:
-            await self._steps.save_sandbox()  # Or the merge would overwrite what those processes wrote.
+            # Without this save, merging the children would overwrite what background processes wrote.
+            await self._steps.save_sandbox()
 
     async def _give_up_sandbox(self, has_news: Callable[[], bool], at_once: bool) -> None:
         state, options = self._state, self._state.options
@@ -96,7 +97,8 @@ class Loop:
             if await _within(options.keep_processes_s, has_news, "keep background processes"):
                 return
             await self._steps.save_sandbox()
-        # A decision that came during the save was made while the processes still ran.
+        # If a decision came during the save, keep the sandbox: the person decided while its processes still
+        # ran.
         if at_once or not has_news():
             await self._steps.release_sandbox()
 
@@ -104,12 +106,15 @@ class Loop:
         return self._inbox.paused and not self._state.last.must_finish
 
     def _must_continue_as_new(self) -> bool:
-        """A new run inherits no children, so it waits for them."""
+        """Whether history is full. A new run inherits no children, so running children must end first."""
         is_full = self._inbox.hand_back or history_is_full(self._state.options.max_history_events)
         return is_full and not self._children.running
 
     async def _stop_children(self) -> None:
-        """Sub-agents that have completed are still merged. Attempts start anew once the message is read."""
+        """Cancel the children.
+
+        Completed sub-agents are still merged; attempts start anew after the message.
+        """
         await self._children.cancel()
         if self._state.last.next == "attempts":
             self._state.batch = []

@@ -1,4 +1,4 @@
-"""From the error that ended a run or a child to the state and the failure that people see."""
+"""Turns the error that ended a run or a child into the state and the failure that people see."""
 
 from temporalio.exceptions import ApplicationError, TerminatedError, is_cancelled_exception
 

@@ -20,7 +20,10 @@ class StatusPublisher:
         self._indexed: object = None
 
     def publish(self, status: Status, search_attributes: bool) -> None:
-        """The memo lets clients read a task without waking it. An ordinary step leaves it alone."""
+        """Update the details and the memo, which lets clients read a task without waking its workflow.
+
+        An ordinary step does not change the memo, since each change adds to history.
+        """
         show(status)
         waits = (status.approvals, status.awaiting_input, status.question, status.waiting_for)
         facts = (status.state, status.agent, status.sandbox, status.children, *waits)
@@ -83,5 +86,5 @@ def _change(review: Review) -> list[str]:
 
 
 def _visible(line: str) -> str:
-    """With invisible and reordering characters spelt out, so that an approver reads what is there."""
+    """The line with invisible and reordering characters escaped, so that an approver sees what is there."""
     return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in line)

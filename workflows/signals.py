@@ -20,7 +20,10 @@ class SignalStore:
         self._in_order = asyncio.Lock()
 
     async def store(self) -> None:
-        """Keeps trying while the store refuses. If the task ends first, its history still has them."""
+        """Copy the received signals to the store, and retry until that works.
+
+        If the task ends first, the signals are still in its history, where a resume finds them.
+        """
         inbox, options = self._inbox, self._state.options
         run = Run(task=self._state.task, run=workflow.info().run_id, store=options.store)
         async with self._in_order:

@@ -11,7 +11,7 @@ def has_unread(state: RunState, inbox: Inbox) -> bool:
 
 
 def is_interrupted(state: RunState, inbox: Inbox) -> bool:
-    """An interrupt holds until its message has been read."""
+    """An interrupt stays in force until its message has been read."""
     return inbox.interrupted > state.read
 
 
@@ -30,7 +30,7 @@ def history_is_full(max_events: int) -> bool:
 
 
 def all_asked(state: RunState) -> list[Approval]:
-    """The approvals whose calls have yet to run, the children's too. Some may be decided."""
+    """The approvals whose calls have yet to run, including those of child tasks. Some may be decided."""
     return [*state.asked, *(each for report in state.children.values() for each in report.approvals)]
 
 
@@ -42,7 +42,7 @@ def decision_on_next_call(state: RunState, inbox: Inbox) -> tuple[Approval | Non
 
 def open_question(state: RunState) -> Question | None:
     own = state.last.wait.question if state.last.wait else state.last.question
-    # The oldest, so that a question does not change while a person types the answer.
+    # Of the children's questions, show the oldest, so that it does not change while a person answers.
     asked = [(report.asked_at, report.question) for report in state.children.values() if report.asked_at]
     return own or min(asked, key=lambda each: each[0], default=(None, None))[1]
 

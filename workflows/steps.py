@@ -83,7 +83,9 @@ class Steps:
         await self._take(StepActivities.run_attempts, summary, self._step(children=children))
 
     async def save_sandbox(self) -> None:
-        """Checkpoint what background processes and temporary directories hold. Keeps the call's wait."""
+        """Checkpoint what background processes and temporary directories hold. A waiting call goes on
+        waiting.
+        """
         last = self._state.last
         if last.unsaved or self._inbox.paused:
             await self._take(
@@ -104,7 +106,8 @@ class Steps:
         if state.sandbox:
             state.sandbox = state.sandbox.model_copy(update={"state": "released"})
         state.last.unsaved = state.last.processes_alive = state.last.leaves_sandbox = False
-        # The wait may outlast this worker, and it holds nothing now.
+        # The task needs no holder now: the worker has closed its session, and may be gone before the wait
+        # ends.
         state.holder, state.pinned, state.doing = None, False, None
         self._changed()
 
@@ -127,7 +130,10 @@ class Steps:
         await cancel_and_wait([task for task in (self._opening, self._timer) if task])
 
     def _open_sandbox_early(self) -> None:
-        """Start it while the next step runs. Both must reach one worker, so the task needs a holder."""
+        """Start the sandbox while the next step runs.
+
+        Both must reach one worker, so the task needs a holder.
+        """
         state = self._state
 
         async def open_sandbox() -> None:
@@ -220,9 +226,10 @@ class Steps:
 
 
 def _is_still_pending(call: str, next_call: str) -> bool:
-    """A key is the step of a reply and a place in it.
+    """Whether `call` has yet to run, given that `next_call` is next. A key is "STEP.PLACE" of a reply.
 
-    The place is a call's number or a review's, or it begins with `v` for a check or `h` for a harness's turn.
+    The place is a call's number, or begins with `r` for a review, `v` for a check or `h` for a harness's
+    turn.
     """
     if _is_review(call):
         return call == next_call

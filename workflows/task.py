@@ -58,7 +58,9 @@ MAX_INPUT_BYTES = 2_090_000
 class AgentTask(TaskHandlers):
     @workflow.init
     def __init__(self, body: Any = None, carried: Any = None) -> None:
-        """`body` is a `TaskInput`. `run` parses it, where a bad one can fail the task with its cause."""
+        """`body` is a `TaskInput`. It is parsed in `run`, where bad input can fail the task with a clear
+        cause.
+        """
         require_this_protocol()
         begun = isinstance(carried, dict) and "state" in carried
         super().__init__(ContinueState.model_validate(carried) if begun else _not_begun(), begun)
@@ -90,7 +92,7 @@ class AgentTask(TaskHandlers):
         return status
 
     async def _work(self) -> None:
-        """The first agent works here, and each later one in a child."""
+        """Run the loop: in this workflow for the first agent, and in a child workflow for each later one."""
         state, inbox = self._state, self._inbox
         if state.root and (parent := workflow.info().parent) and not self._reports:
             self._reports = Reports(parent.workflow_id, self.status)
@@ -111,7 +113,7 @@ class AgentTask(TaskHandlers):
             args=[None, carried],
             task_queue=task_queue,
             task_timeout=WORKFLOW_TASK_TIMEOUT,
-            memo=workflow.memo(),  # By default, it would be the memo that this run started with.
+            memo=workflow.memo(),  # Temporal would otherwise pass on the memo that this run started with.
         )
 
     async def _begin(self, given: TaskInput) -> None:
@@ -123,7 +125,7 @@ class AgentTask(TaskHandlers):
         state.last, state.options, state.holder = begun.result, begun.options, begun.result.worker
         state.labels, state.asked = begun.labels, begun.approvals
         state.children = {child.id: ChildReport(child=child) for child in begun.children}
-        # A child that is resumed by itself is a root, also for its own children.
+        # A child task that a person resumes directly has no parent workflow, so it takes its own decisions.
         state.root = workflow.memo_value(ROOT_MEMO, begun.root) if begun.root and info.parent else None
         inbox.received += begun.unread
         inbox.stored += begun.unread
@@ -139,7 +141,9 @@ class AgentTask(TaskHandlers):
             await self._continue_as_new(begun.task_queue)
 
     async def _end(self, ended: State, failure: Failure | None) -> Status:
-        """Leaves `_ended` unset if a message came in meanwhile, which reopens a completed task."""
+        """End the run. `_ended` stays unset if a message came in meanwhile, since that reopens a completed
+        task.
+        """
         state = self._state
         state.asked, state.doing, state.last.question, state.last.wait = [], "ending", None, None
         state.children = {
@@ -150,7 +154,8 @@ class AgentTask(TaskHandlers):
         if self._begun or not (failure and failure.kind in NOT_IN_STORE):
             step = StepInput(task=state.task, after=state.last.step, store=state.options.store)
             step.state, step.failure, step.children = ended, failure, status.children
-            # Only the store has the result. Any other outcome is known here, and need not wait for it.
+            # A completed task's result is only in the store, so that end is retried for ever. The workflow
+            # knows any other outcome by itself, and can end without the store.
             attempts = 0 if ended == "completed" else END_ATTEMPTS
             try:
                 end = LifecycleActivities.end_task

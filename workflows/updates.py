@@ -37,7 +37,9 @@ class Updates:
         self._sending = asyncio.create_task(self._send())
 
     async def stop(self) -> None:
-        """Waits for a signal that is on its way, which could otherwise arrive after the sender's result."""
+        """Stop sending. This waits for a signal that is on its way, or it could arrive after the sender's
+        result.
+        """
         self._stopped = True
         await uninterrupted(self._sending)
 
@@ -52,7 +54,10 @@ class Updates:
 
 
 def parse_update(kind: type[W], body: Any) -> W | None:
-    """Raises if it may be a newer release's, which Temporal would drop. None if it is no release's."""
+    """Parse a signal's body. Returns None if it is malformed.
+
+    Raises if a newer release may have sent it, so that the workflow task is retried on a newer worker.
+    """
     try:
         return kind.model_validate(body)
     except ValidationError as error:

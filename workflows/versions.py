@@ -6,6 +6,6 @@ from outlast.core.protocol import PROTOCOL_PATCH
 
 
 def require_this_protocol() -> None:
-    """Fails the workflow task, which changes nothing, until a worker has moved the task to a new run."""
+    """Fail the workflow task if an older release began the run. A worker then moves the task to a new run."""
     if not workflow.patched(PROTOCOL_PATCH):
         raise RuntimeError("An older release began this run. A worker moves it to a new run in a moment.")

@@ -55,7 +55,9 @@ class Announcer:
 
     @property
     def idle(self) -> bool:
-        """A child that has not started when its parent closes never does."""
+        """Whether every webhook's workflow has started. One that has not by the time the task closes never
+        does.
+        """
         return all(start.done() for start in self._starting)
 
     def _send(self, event: Event) -> None:

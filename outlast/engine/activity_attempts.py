@@ -18,15 +18,16 @@ class ActivityAttempt:
     """One of Temporal's attempts at an activity."""
 
     ask_temporal: Callable[[], Awaitable[None]]
-    """Raises `Outage` unless the activity is still this attempt's."""
+    """Raises `Outage` unless Temporal still counts this as the activity's current attempt."""
     safe_for_s: float
     """For this long after Temporal has confirmed the attempt, it cannot time the attempt out."""
     confirmed_at: float = float("-inf")
     heartbeat_at: float = field(default_factory=time.monotonic)
     in_doubt: bool = False
+    """Whether the worker has stalled or is stopping, so that Temporal may give the activity to another."""
 
     async def ensure_current(self) -> None:
-        """Raise if the activity is no longer this attempt's. Temporal is not asked again so soon."""
+        """Raise if Temporal has replaced this activity attempt. An answer is trusted for `safe_for_s`."""
         for _ in range(2):  # The worker may also have been frozen while the answer was on its way.
             if (asked_at := time.monotonic()) - self.confirmed_at > self.safe_for_s:
                 await self.ask_temporal()
@@ -43,7 +44,10 @@ class ActivityAttempt:
 
 
 class JoinedAttempts:
-    """The attempts that are in a session now. A step's work outlives them, and acts for the latest."""
+    """The activity attempts that have joined a session.
+
+    A step's work outlives them, and acts for the latest.
+    """
 
     def __init__(self) -> None:
         self._joined: list[ActivityAttempt] = []
@@ -70,7 +74,7 @@ class JoinedAttempts:
         return self._last is not None and self._last.seems_current
 
     async def ensure_current(self) -> None:
-        """Check the latest attempt. Between two activities, wait for the next one."""
+        """Check the latest activity attempt. Between two activities, wait for the next one."""
         while True:
             await self._any.wait()
             for attempt in self._joined[-1:]:

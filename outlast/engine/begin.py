@@ -63,7 +63,8 @@ async def begin(
         if prepared := await prepare_if_built(ctx := context(head)):
             head = await session.commit(ctx, prepared)
 
-    # A late worker of an earlier run may take the next step first. Once ours is in, that run is fenced off.
+    # A late worker of an earlier run may write the next step first, so we try again. Once our checkpoint is
+    # stored, that run can write no more.
     while head.checkpoint.run != run or (upgrade and not head.checkpoint.state.resumed_at):
         ctx = context(head)
         resumed = _upgraded(runtime, ctx, run) if upgrade else await _resume(runtime, ctx, request, start)
@@ -74,7 +75,10 @@ async def begin(
 
 
 async def _screen_prompt(ctx: StepContext, agent: Agent) -> None:
-    """Nothing is committed if a guardrail refuses, so `resume` cannot get past it."""
+    """Raise if an input guardrail refuses the prompt.
+
+    Nothing is committed, so `resume` cannot get past it.
+    """
     if not (agent.input_guardrails and (prompt := ctx.head.request.prompt).strip()):
         return
     tool_ctx = replace(ctx.tool_context(), agent=agent.name, deps=agent.deps)
@@ -85,7 +89,10 @@ async def _screen_prompt(ctx: StepContext, agent: Agent) -> None:
 
 
 async def _fork(runtime: Runtime, ctx: StepContext, request: Request, start: Begin) -> Checkpoint:
-    """A fork has its origin's conversation and files, and nothing of what that one used or was told."""
+    """A fork's first checkpoint.
+
+    It has its origin's conversation and files, but its own usage and messages.
+    """
     given, state = start.input, ctx.state
     name = given.agent or request.agent or state.agent
     models = {**(state.models or {}), name: request.model} if request.model else state.models
@@ -112,7 +119,7 @@ async def _fork(runtime: Runtime, ctx: StepContext, request: Request, start: Beg
 
 
 async def _resume(runtime: Runtime, ctx: StepContext, request: Request, start: Begin) -> Checkpoint | None:
-    """None for a completed task that has been given nothing new to do."""
+    """The checkpoint that resumes a task. None for a completed task that has been given nothing new to do."""
     given, state = start.input, ctx.state
     # A service that sends its first input again does not mean to undo the handoffs since.
     named = None if given.agent == request.agent and not given.stored else given.agent
@@ -132,7 +139,7 @@ async def _resume(runtime: Runtime, ctx: StepContext, request: Request, start: B
 
 
 def _acts_next(ctx: StepContext) -> bool:
-    """Whether the next call would run something. One that only waits looks for messages itself."""
+    """Whether the next call would run something. A call that only waits looks for messages by itself."""
     if not ctx.state.pending or ctx.state.agent not in ctx.app.agents:
         return False
     return not ctx.registry.waits(call_of(ctx, ctx.head.reply, ctx.state.pending[0]).name)
@@ -146,7 +153,7 @@ def _upgraded(runtime: Runtime, ctx: StepContext, run: str) -> Checkpoint:
 
 
 def _project_after_upgrade(runtime: Runtime, ctx: StepContext) -> str | None:
-    """Any project's worker may move an older release's task, but must not keep one of another app."""
+    """The project of an upgraded task. Any project's worker may upgrade it, but keeps only its own app's."""
     settings = runtime.settings
     if settings.project and (noted := Project.noted_by_first_release(settings.home, ctx.task)) and noted.file:
         if not Project.load(settings.home, noted.name):
@@ -165,6 +172,9 @@ async def _go_on(
     changes: Mapping[str, object],
     verify: str | None = None,
 ) -> Checkpoint:
+    """The checkpoint with which a resume or a fork goes on, with `agent` at work and `changes`
+    to the state.
+    """
     state, messages, call, files = Closed(ctx.state)
     other_agent = agent.name != state.agent
     if other_agent:

@@ -1,4 +1,4 @@
-"""Which agents' ceilings bind a task. They are in its state, so a resume or a child cannot leave them behind.
+"""Which agents' ceilings apply to a task. They are in its state, so no resume or child can escape them.
 
 The first agent's ceiling binds the whole task. A later agent's binds the task while that agent is at work.
 """
@@ -10,7 +10,7 @@ from outlast.storage.checkpoints.records import Ceiling, TaskState
 
 
 def with_ceiling_of(agent: Agent, state: TaskState) -> TaskState:
-    """Call it before `agent` becomes the state's agent. An agent that comes back keeps its count."""
+    """Add the agent's ceiling. Call this before `agent` takes over. An agent that returns keeps its count."""
     others = dict(state.ceilings or {})
     known = others.pop(agent.name, None)
     if agent.ceiling is None:
@@ -25,7 +25,7 @@ def with_ceiling_of(agent: Agent, state: TaskState) -> TaskState:
 
 
 def refreshed(agents: Mapping[str, Agent], state: TaskState) -> TaskState:
-    """Only the app can change a ceiling. A resume takes the values that it has now."""
+    """The state with the ceilings that the app has now. A resume uses this, so only the app can raise one."""
     for name in {state.agent, *(state.ceilings or ())} & agents.keys():
         state = with_ceiling_of(agents[name], state)
     return state
@@ -37,7 +37,10 @@ def in_force(state: TaskState) -> dict[str, Ceiling]:
 
 
 def for_child(parent: TaskState) -> dict[str, Ceiling] | None:
-    """A child runs on a share of its parent's limits, but a person could resume it with higher ones."""
+    """The parent's ceilings, for its child.
+
+    The child's limits are not enough, since a resume can raise them.
+    """
     return {
         name: Ceiling(
             limits=ceiling.limits,
@@ -49,7 +52,7 @@ def for_child(parent: TaskState) -> dict[str, Ceiling] | None:
 
 
 def for_fork(origin: TaskState, agent: Agent) -> dict[str, Ceiling] | None:
-    """A fork is a new task, so it counts from nothing."""
+    """The ceilings of a fork. A fork is a new task, so its usage counts from zero."""
     limits = {name: ceiling.limits for name, ceiling in in_force(origin).items()}
     limits = limits if agent.name == origin.agent else {}
     limits |= {agent.name: agent.ceiling} if agent.ceiling else {}

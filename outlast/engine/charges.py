@@ -4,7 +4,7 @@ A checkpoint counts every charge that its parent had not counted. So a step that
 whichever checkpoint takes its place counts the same charges.
 
 When the next checkpoint may be far off, or made by another worker, the charges are also stored beside the
-last one. Only one checkpoint can follow that one, so they still count once.
+last checkpoint. Only one checkpoint can follow it, so the charges still count once.
 """
 
 import asyncio
@@ -42,11 +42,13 @@ class Charges:
         return self._found_beside(parent).broken_replies
 
     def note_counted(self, checkpoint: Checkpoint) -> None:
-        """A step has made this checkpoint, with all charges so far."""
+        """Note that a step has made this checkpoint, which counts all charges so far."""
         self._counted[checkpoint.step, checkpoint.at] = self._last
 
     def note_committed(self, checkpoint: Checkpoint) -> None:
-        """Forget the charges that the checkpoint counts. Another worker's counts those that we had stored."""
+        """Forget the charges that the checkpoint counts. If another worker made it, it counts those we
+        stored.
+        """
         step = checkpoint.step
         stored = max((last for beside, last in self._stored.items() if beside < step), default=0)
         counted = self._counted.get((step, checkpoint.at), stored)
@@ -56,7 +58,7 @@ class Charges:
         self._found = {beside: found for beside, found in self._found.items() if beside >= step}
 
     async def load(self, step: int) -> None:
-        """Read what is stored beside a checkpoint. A worker that has held the task since then need not."""
+        """Read the charges that are stored beside a checkpoint, unless this worker stored them itself."""
         found = await asyncio.to_thread(self._task_store.charges, step)
         if found and step not in self._stored:
             self._found[step] = found

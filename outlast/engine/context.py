@@ -48,7 +48,10 @@ class Services(Protocol):
 
 @dataclass(eq=False)
 class StepContext:
-    """The step after `head`. It may start before `head` is committed, and may then be dropped."""
+    """What a step runs with.
+
+    The step follows `head`; it may start before that is committed, and be dropped.
+    """
 
     head: LoadedCheckpoint
     input: StepInput
@@ -180,7 +183,7 @@ class StepContext:
 
 
 def cancelled_by_interrupt(run: StepFunction) -> StepFunction:
-    """For a kind of step that has nothing to keep if it is stopped half-way, such as a model call."""
+    """Make an interrupt cancel the step. Use this where half a step is worth nothing, as in a model call."""
 
     @functools.wraps(run)
     async def step(ctx: StepContext) -> StepOutcome:

@@ -10,7 +10,10 @@ from outlast.storage.checkpoints.views import result_at
 
 
 def early_step(parent: Checkpoint, standing: Standing) -> StepFunction | None:
-    """The step that the workflow will ask for after `parent` unless a person steps in, if it may be early."""
+    """The step after `parent`, if it may start early.
+
+    The workflow will ask for it unless a person steps in.
+    """
     if parent.candidate:
         return None
     if parent.kind == "tool" and parent.agent != parent.state.agent:

@@ -1,11 +1,11 @@
-"""The one door for whatever acts outside the sandbox and cannot be taken back.
+"""The one way to perform an action outside the sandbox that cannot be taken back.
 
 Two things make such an action unsafe. A step that started early may yet be dropped, and a worker that was
 frozen may have lost its step to another. `Effects.perform` rules out both. A checkpoint needs no such care,
 because a late one loses to the first.
 
-A step cannot go round the door. It reaches an app's functions and hooks, marks, the network and the sandbox
-providers only through objects that use it, and import-linter keeps it from importing them.
+A step cannot avoid this check. It reaches an app's functions and hooks, marks, the network and the sandbox
+providers only through objects that use `Effects`, and import-linter keeps it from importing them.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ class Checkable(Protocol):
 @dataclass(frozen=True)
 class Effects:
     _attempt: Checkable | None = None
-    """None outside Temporal, as in `outlast shell`."""
+    """The activity attempt to check. None outside Temporal, as in `outlast shell`."""
     _confirmed: asyncio.Event | None = None
     """Set once the step's parent is committed and its activity has come. None in an activity's own code."""
 
@@ -43,5 +43,8 @@ class Effects:
         return await self.perform(ask, hook, arguments, **extras)
 
     def unconfirmed(self) -> "Effects":
-        """For making the task's own sandbox. Nobody else sees that, so a step may do it when it is early."""
+        """Effects that do not wait for the step's activity.
+
+        An early step makes its own sandbox with these.
+        """
         return Effects(self._attempt)

@@ -19,7 +19,7 @@ from outlast.storage.checkpoints.views import call_key, for_history, side_by_sid
 logger = logging.getLogger(__name__)
 
 SAVE_AT_CANCEL_S = 10
-"""A cancel does not wait for, say, the gigabytes that a runaway command left in /tmp."""
+"""How long a cancel waits for the sandbox's save. A runaway command may have left gigabytes in /tmp."""
 
 
 async def end(runtime: Runtime, step: StepInput, effects: Effects, may_be_committed: bool) -> Status:
@@ -67,7 +67,7 @@ async def _end_at(
 
 
 async def _save(session: Session, latest: Checkpoint, step: StepInput, effects: Effects) -> Checkpoint:
-    """Also counts model requests that gave no reply, so that the last checkpoint has all usage."""
+    """Save the sandbox, and count model requests that gave no reply. Returns the task's last checkpoint."""
     has_charges = bool(session.charges.since(latest).tokens)
     if not (has_charges or (latest.sandbox and latest.sandbox.has_unsaved_state)):
         return latest
@@ -81,11 +81,12 @@ async def _save(session: Session, latest: Checkpoint, step: StepInput, effects: 
     except (Error, TimeoutError) as error:
         if step.state == "completed":
             raise
-        logger.warning("The sandbox could not be saved: %r", error)  # A cancel must not wait for that.
+        logger.warning("The sandbox could not be saved: %r", error)  # A failed save must not delay a cancel.
         return latest
 
 
 def _interrupted(task_store: TaskStore, latest: Checkpoint) -> list[str]:
+    """A warning for each call that was started and has no result."""
     calls = {call_key(latest.state, call): call for call in side_by_side(latest.state)}
     has_result = bool(latest.candidate and latest.candidate.result)  # The first call is under review.
     return [

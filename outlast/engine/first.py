@@ -38,7 +38,7 @@ def stored_request(
     if stored is None:
         stored = task_store.add_request(request)
         fault_point("request.stored")
-    # Starting an id again resumes its task. That takes the whole request, or else the prompt alone.
+    # Starting an id again resumes its task. The input must then repeat the whole request, or only the prompt.
     fields = TaskInput.model_fields.keys() - _MAY_CHANGE_AT_RESUME
     is_prompt_alone = given.model_dump(include=fields, exclude_defaults=True).keys() == {"prompt"}
     check_same_request(runtime.snapshots, stored, request, given, {"prompt"} if is_prompt_alone else fields)
@@ -88,7 +88,7 @@ def first_checkpoint(runtime: Runtime, request: Request, given: TaskInput, run: 
         if globs and Protection(runtime.snapshots, [globs]).covers_nothing_in(manifest.snapshot):
             warning = f"`{option}` matches no path yet. Its globs start at /workspace, as in 'repo/tests/**'"
             state = transitions.with_warnings(state, [warning])
-    # The starter was told of its own attachments.
+    # Whoever started the task has already seen the notices about their own attachments.
     notices = [preview(line, 160) for line in manifest.notices if line not in request.manifest.notices]
     state = transitions.with_warnings(state, notices)
     if only_merges and conflicts:
@@ -116,7 +116,7 @@ def with_attempts(state: TaskState, request: Request) -> TaskState:
 
 
 def ready_agent(runtime: Runtime, name: str | None, models: Mapping[str, str] | None = None) -> Agent:
-    """The agent, once it is clear that the worker has its keys."""
+    """The named agent. Raises if this worker lacks its model's API key or one of its secrets."""
     agent = runtime.app.agent_with(name, models)
     runtime.models.check(agent.model_config)
     secrets_of(agent)
@@ -128,7 +128,10 @@ def limits_for(agent: Agent, request: Request, given: TaskInput) -> Limits:
 
 
 def _own_files(runtime: Runtime, request: Request, agent: Agent) -> tuple[Resolved, list[str]]:
-    """Other tasks' workspaces take the place of the agent's manifest, which their first task has had."""
+    """A task's first files, and any merge conflicts among them.
+
+    Other tasks' workspaces replace the agent's manifest, because those tasks already began with a manifest.
+    """
     task, snapshots, store = request.task, runtime.snapshots, runtime.store
     own, conflicts = Resolved(), list[str]()
     if request.workspaces:

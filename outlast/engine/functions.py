@@ -62,7 +62,7 @@ async def call_function(
 
 
 async def wait_for_turn(turn: "asyncio.Future[Snapshot]", deadline: asyncio.Timeout) -> Snapshot:
-    """The call's own time stands still while it waits for the calls before it."""
+    """Wait for the workspace that the earlier calls leave. The call's timeout does not run meanwhile."""
     loop, ends_at = asyncio.get_running_loop(), deadline.when()
     left_s = None if ends_at is None else ends_at - loop.time()
     with suppress(RuntimeError):  # The deadline has passed, or the call has ended.

@@ -52,7 +52,7 @@ async def keep_house(client: Client, runtime: Runtime, options: Options) -> None
 def validated_providers(
     providers: Providers, agents: Iterable[Agent], temporal_address: str = ""
 ) -> set[Provider]:
-    """The providers that the agents use, each of which has accepted its agents' sandboxes and networks."""
+    """The providers that the agents use. Raises if one refuses an agent's sandbox or network settings."""
     used = set()
     for agent in agents:
         if agent.uses_sandbox:

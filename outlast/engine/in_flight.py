@@ -1,4 +1,7 @@
-"""Calls with effects outside the workspace: marked in the store before they start, so none starts twice."""
+"""Runs calls that have effects outside the workspace.
+
+Each is first marked in the store, so none runs twice.
+"""
 
 import asyncio
 import secrets
@@ -23,7 +26,7 @@ from outlast.storage.snapshots import Snapshot, Snapshots
 
 UNKNOWN = CallResult(text=prompts.OUTCOME_UNKNOWN, is_error=True, outcome="unknown")
 MAX_STARTS = 4
-"""How many workers may die in one idempotent call before it is given up as the likely cause."""
+"""How many workers may die during one idempotent call. The call is then given up, as the likely cause."""
 MAX_OUTAGES = 6
 """How often an idempotent call may raise `Outage` before the model is told."""
 
@@ -37,14 +40,14 @@ class InFlightCall:
     in_parallel: "asyncio.Future[CallResult | None] | None" = None
     """The result of a call that was started in parallel, with its hooks run. None if it must run in order."""
     turn: "asyncio.Future[Snapshot]" = field(default_factory=asyncio.Future)
-    """The workspace as the calls before it leave it."""
+    """Resolves, once the earlier calls are committed, to the workspace that they leave."""
 
 
 class InFlightCalls:
     """A task's function calls on this worker, until their results are committed.
 
-    If Temporal or the store is away for a while, the next attempt joins the call, or picks up its result,
-    and nothing becomes unknown.
+    If Temporal or the store is away for a while, the next activity attempt joins the call or picks up its
+    result, so the outcome does not become unknown.
     """
 
     def __init__(self, task_store: TaskStore, snapshots: Snapshots) -> None:
@@ -81,7 +84,9 @@ class InFlightCalls:
         tool_context: Callable[[Stored], ToolContext],
         workspace: Snapshot | None,
     ) -> CallResult:
-        """Run a function tool, or join it. With no `workspace`, it waits for its turn to use any file."""
+        """Run a function tool, or join it. With no `workspace`, it waits for earlier calls before it uses a
+        file.
+        """
         call = self[key]
 
         async def call_once() -> CallResult:
@@ -97,7 +102,8 @@ class InFlightCalls:
             return await self._result_of(call)
 
         call.screened = screened
-        # An idempotent call is marked too, or one that is cut off and not repeated would pass for never run.
+        # An idempotent call is marked too. Otherwise, if it were cut off and not repeated, it would be
+        # reported as never run.
         if not (call.running or await self.claim(effects, key, step, call.owner, decision)):
             if stored := await asyncio.to_thread(self._task_store.call_result, key):
                 return stored
@@ -119,7 +125,9 @@ class InFlightCalls:
             raise Outage(outage.kind, outage.message, wait_s) from None
 
     async def earlier(self, key: str) -> CallResult | None:
-        """What an earlier attempt made of the call. None if it was never started, or left nothing behind."""
+        """The call's result from an earlier activity attempt. None if there is no sign that the call has
+        started.
+        """
         call = self._calls.get(key)
         mark = await asyncio.to_thread(self._task_store.call_started, key)
         decision = mark.decision if mark else None
@@ -158,7 +166,7 @@ class InFlightCalls:
             self._calls = {key: call for key, call in self._calls.items() if key in pending}
 
     def abandon(self) -> None:
-        """The task's run has ended. Async tools are cancelled; a thread cannot be."""
+        """Drop all calls, because the run has ended. Async tools are cancelled; a thread cannot be."""
         calls, self._calls = self._calls, {}
         for call in calls.values():
             for future in (call.running, call.in_parallel):

@@ -17,7 +17,7 @@ from outlast.storage.stores.base import Store
 
 
 def pin(store: Store, task: str, references: Sequence[WorkspaceRef]) -> tuple[Origin, ...]:
-    """Each with its step, so that a task that goes on changes nothing here, and safe from `gc`."""
+    """Fix each reference to a step, so that later steps change nothing, and protect its task from `gc`."""
     origins = []
     for reference in references:
         source = TaskStore(store, reference.task)
@@ -49,7 +49,7 @@ class _History:
         return TaskStore(self._store, origin.task).at(origin.step).workspace
 
     def merge(self, first: Snapshot, origins: Sequence[Origin]) -> tuple[Snapshot, list[str]]:
-        """`first` has the files of the first origin."""
+        """Merge the later origins into `first`, which has the files of the first origin."""
         merged, conflicts = first, list[str]()
         for index, origin in enumerate(origins[1:], 1):
             base = self._merge_base(origins[:index], origin)
@@ -68,7 +68,8 @@ class _History:
         if common:  # As in git, several latest ancestors are merged into one.
             latest = [one for one in common if not any(self._precedes(one, other) for other in common)]
             return self.merge(self.files(latest[0]), latest)[0]
-        # Their changes are those since their first files, and the files that our side never had.
+        # There is no common ancestor. The base is their side's first files, without the paths that our side
+        # never had, so that those paths count as added.
         first = self.files(self._starts(their_steps)[-1])
         had = {""}.union(*(self._snapshots.entries(self.files(start)) for start in self._starts(our_steps)))
         new = (path for path in self._snapshots.entries(first) if path not in had and parent_of(path) in had)

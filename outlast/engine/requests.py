@@ -1,4 +1,4 @@
-"""A task's request. An id stands for the whole of it. Blocking."""
+"""Builds a task's request, and checks that an id is only ever used for one request. Blocking."""
 
 from collections.abc import Collection
 
@@ -32,7 +32,7 @@ def request_from(task_store: TaskStore, given: TaskInput, manifest: Resolved, ta
 def request_from_input(
     task_store: TaskStore, snapshots: Snapshots, given: TaskInput, task_queue: str
 ) -> Request:
-    """For a task that was started through Temporal, whose input holds its files."""
+    """The request of a task that was started straight through Temporal, with its files in the input."""
     files = Manifest({path: File(text) for path, text in given.files.items()})
     manifest = resolve(files, task_store.task, snapshots, task_store.store) if given.files else Resolved()
     return request_from(task_store, given, manifest, task_queue)
@@ -45,7 +45,7 @@ def check_same_request(
     given: TaskInput,
     only: Collection[str] | None = None,
 ) -> None:
-    """Raises `task_exists` if the two differ, or differ in one of the input fields named by `only`."""
+    """Raise `task_exists` if the two requests differ. If `only` is given, compare just those input fields."""
     same = {name: getattr(stored, name) == getattr(again, name) for name in _COPIED}
     same["media"] = stored.media == again.media
     same["model"] = stored.model == again.model
@@ -63,7 +63,7 @@ def check_same_request(
 
 
 def _same_files(snapshots: Snapshots, task: str, stored: Resolved, again: Resolved) -> bool:
-    """By content. Times differ with every upload, and so do git's own files."""
+    """Compare files by content only. Their times differ with every upload, and so do git's own files."""
     first, second = (
         [_mounted(snapshots.store, task, mount) for mount in each.mounts] for each in (stored, again)
     )
@@ -73,7 +73,10 @@ def _same_files(snapshots: Snapshots, task: str, stored: Resolved, again: Resolv
 
 
 def _mounted(store: Store, task: str, mount: StoredMount) -> object:
-    """Each upload of a mounted attachment has a new URL, so its files' names and sizes stand for it."""
+    """What to compare of a mount.
+
+    Each upload gets a new URL, so an attachment goes by file names and sizes.
+    """
     _, attachments, upload = mount.url.partition(f"{task_prefix(task)}attachments/")
     if not attachments:
         return mount

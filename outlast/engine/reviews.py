@@ -1,4 +1,4 @@
-"""What a person is shown of a change under review. It is read from the store alone. Blocking."""
+"""What a person is shown of a change under review. Only the store is read. Blocking."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -37,7 +37,10 @@ def with_whole_review(task_store: TaskStore, approval: Approval, longest: int | 
 
 
 def proposed_change(snapshots: Snapshots, before: Snapshot, after: Snapshot) -> ProposedChange:
-    """It has ignored files too, since a later step could stop ignoring them without changing them."""
+    """What a `review` predicate is given.
+
+    Files that git ignores are included, since a later step could stop ignoring them without changing them.
+    """
     trees, is_ignored = (snapshots.tree(before), snapshots.tree(after)), _ignored_in(snapshots, before, after)
     paths = [
         path
@@ -58,7 +61,9 @@ def proposed_change(snapshots: Snapshots, before: Snapshot, after: Snapshot) -> 
 
 
 def diff_of(snapshots: Snapshots, before: Snapshot, after: Snapshot, first: Sequence[str]) -> str:
-    """The paths in `first`, also if git ignores them, and then the other changes that git would show."""
+    """A diff of the paths in `first`, even if git ignores them, and then of the others that
+    git would show.
+    """
     wanted, is_ignored = set(first), _ignored_in(snapshots, before, after)
 
     def is_other(path: str) -> bool:
@@ -81,5 +86,5 @@ def _ignored_in(snapshots: Snapshots, *both: Snapshot) -> Callable[[str], bool]:
 
 
 def printable(path: str) -> str:
-    """A name that is not UTF-8 cannot be stored in a record as it is."""
+    """The path with any bytes that are not UTF-8 escaped, since a record cannot store them."""
     return os.fsencode(path).decode(errors="backslashreplace")

@@ -23,7 +23,7 @@ from outlast.storage.stores.base import Store
 
 IDLE_S = 600
 IDLE_WITH_CALLS_S = 3600
-"""A call's result is kept for longer, since it may be the only record of an outside effect."""
+"""A session with a call's result is kept for longer, since that may be the only record of its effect."""
 SESSION_OVERHEAD_BYTES = 50_000
 
 
@@ -46,7 +46,7 @@ class Runtime:
         """The task queue's other live workers, as of a moment ago."""
         self.tracer = Tracer()
         self.sessions: dict[str, Session] = {}
-        """The least recently used first. Losing one costs only a reload."""
+        """The sessions by task, least recently used first. A lost session is simply loaded again."""
 
     def session(self, task: str) -> Session:
         session = self.sessions.pop(task) if task in self.sessions else self._new_session(task)
@@ -59,11 +59,11 @@ class Runtime:
             await session.close()
 
     async def evict_sessions(self) -> None:
-        """Close those that are idle, and then the least recently used until the rest fit in memory."""
+        """Close idle sessions, and then the least recently used ones until the rest fit in memory."""
         size = sum(session.size + SESSION_OVERHEAD_BYTES for session in self.sessions.values())
         for task, session in list(self.sessions.items()):
             if self.sessions.get(task) is not session:
-                continue  # A resume has replaced it while an earlier one was being closed.
+                continue  # A resume replaced this session while an earlier one was being closed.
             idle_s = time.monotonic() - session.used_at
             if session.activities or session.calls.running or (session.calls and idle_s < IDLE_WITH_CALLS_S):
                 continue

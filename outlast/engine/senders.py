@@ -1,6 +1,6 @@
-"""Records the actors of what a service sent straight to Temporal. `Client` records its own before it sends.
+"""Records who started or cancelled a task straight through Temporal. `Client` records its own requests.
 
-Such an actor is only claimed: it is the workflow that sent the request, or the Temporal client's identity.
+The name is not verified. It is the workflow that sent the request, or the Temporal client's identity.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""All that a worker holds of one task, and the order in which its steps run and are committed.
+"""A session is all that a worker has of one task. It orders how the task's steps run and are committed.
 
 A step's work belongs to the session, and the step's activity only joins it. So a retry and an early start are
 one mechanism: the activity finds the work under way, or finished, or starts it.
@@ -38,7 +38,11 @@ from outlast.storage.checkpoints.records import Checkpoint
 from outlast.storage.checkpoints.task_store import TaskStore
 
 Standing = Literal["committed", "confirmed", "early"]
-"""How sure a checkpoint is. It is stored; or its activity is about to store it; or none has come yet."""
+"""How far a checkpoint has come.
+
+A "committed" one is stored. A "confirmed" one has an activity that is about to store it. An "early" one has
+no activity yet.
+"""
 EarlyStep = Callable[[Checkpoint, Standing], StepFunction | None]
 """Gives the step that may start after a checkpoint, before the workflow asks for it."""
 
@@ -58,7 +62,7 @@ class Work:
     ctx: StepContext
     task: "asyncio.Task[StepOutcome]"
     confirmed: asyncio.Event
-    """Set when the step's activity joins the work. It opens the door in `ctx.effects`."""
+    """Set when the step's activity joins the work. `ctx.effects` waits for this before any action."""
 
     def is_for(self, run: StepFunction, parent: Checkpoint, step: StepInput) -> bool:
         return (self.run, self.ctx.parent.at, self.ctx.decision) == (run, parent.at, step.decision)
@@ -89,7 +93,8 @@ class Session:
         self.head_at = self.used_at = time.monotonic()
         self._services, self._early_step, self._on_commit = services, early_step, on_commit
         self._chain: list[Work] = []
-        """Uncommitted work. The first goes on from `head`, and each later one from the one before it."""
+        """Uncommitted work. The first entry goes on from `head`, and each later one from the entry before it.
+        """
         self._asked_for: int | None = None
         """The step that the workflow asked for last. None once that step has been given up."""
         self._no_early_start_after = -1
@@ -131,7 +136,7 @@ class Session:
         )
 
     async def load(self, step: int) -> LoadedCheckpoint:
-        """Does not move `head`, since the step may be an earlier one."""
+        """Load a committed step. This does not move `head`, since the step may be an earlier one."""
         if self.head and self.head.checkpoint.step == step:
             return self.head
         return await asyncio.to_thread(load, self.task_store, step, self.head)
@@ -161,21 +166,26 @@ class Session:
         return head
 
     async def leave(self) -> None:
-        """The step's last activity was cancelled. Finished work is kept, for a retry to commit."""
+        """Call this when the step's last activity is cancelled.
+
+        Finished work is kept, for a retry to commit.
+        """
         self._asked_for = None
         if not (self._chain and self._chain[0].checkpoint):
             await self.drop_work()
         await self._store_charges()
 
     async def drop_work(self) -> None:
-        """A command goes on in its sandbox, and a function call in `calls`. A later step may join them."""
+        """Cancel all uncommitted work. Commands and function calls keep running, and a later step may join
+        them.
+        """
         dropped, self._chain, self._asked_for = self._chain, [], None
         for work in dropped:
             work.task.cancel()
         await asyncio.gather(*(work.task for work in dropped), return_exceptions=True)
 
     async def close(self) -> None:
-        """The sandbox and its command go on, for the next worker."""
+        """Give the task up on this worker. Its sandbox and any command keep running, for the next worker."""
         await self.drop_work()
         await self._store_charges()
         self.calls.abandon()
@@ -250,7 +260,9 @@ class Session:
         self.charges.note_committed(head.checkpoint)
 
     async def _store_charges(self) -> None:
-        """The next worker counts what is stored. An outage of the store must not fail a cancel, though."""
+        """Store the charges for the next worker to count. An outage is ignored, so that it cannot fail a
+        cancel.
+        """
         if self.head:
             with suppress(Error):
                 await self.charges.store(self.head.checkpoint)

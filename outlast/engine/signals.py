@@ -1,7 +1,7 @@
 """Copies the signals `say` and `event` from a run's history to the store, in order and each once.
 
-History already has them, so they never travel through an activity's input, whatever their size. Anyone may
-do the copying: the workflow's activity, the sender, or whoever resumes a run that was terminated.
+History already has the signals, so they never travel through an activity's input, whatever their size. Anyone
+may do the copying: the workflow's activity, the sender, or whoever resumes a terminated run.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ from outlast.storage.checkpoints.task_store import TaskStore, numbered
 from outlast.temporal import history, rpc
 
 WITH_A_CHILD = 0
-"""Stands for the number of a message that answered a child's question, and is stored with that child."""
+"""Recorded in place of a message's number if it answered a child's question and is stored with that child."""
 MAX_EARLIER_RUNS = 4
 
 _MAY_HAVE_UNSTORED = set(WorkflowExecutionStatus) - {
@@ -42,14 +42,14 @@ class _Signal(NamedTuple):
     payloads: Sequence[Payload]
     identity: str
     status: Payload | None
-    """What the task showed when Temporal took the signal."""
+    """The task's status memo at the time when Temporal took the signal."""
 
 
 async def store_signals(client: Client, task_store: TaskStore, run_id: str) -> None:
-    """First the message in the run's input, which its first step may not have stored yet."""
+    """Store the run's signals. The message in the run's input goes first, since it may not be stored yet."""
     events = await history.events(client, task_store.task, run_id)
     if history.is_from_first_release(events):
-        return  # That release numbered its messages itself.
+        return  # The first release numbered and stored its messages by itself.
     run = events[0].workflow_execution_started_event_attributes.original_execution_run_id
     given = await history.input_of(client, events)
     if given and given.say and not await asyncio.to_thread(task_store.upgrade, run):
@@ -57,19 +57,20 @@ async def store_signals(client: Client, task_store: TaskStore, run_id: str) -> N
 
     signals = _signals(events)
     if signals and (status := signals[-1].status) and await history.decode(client, [status]) is None:
-        # Or the messages that this client cannot read would be skipped as malformed.
+        # This client lacks the task's payload codec. Going on would skip every message as malformed.
         raise rpc.undecodable(task_store.task, "its status is in an unknown encoding")
     done = await asyncio.to_thread(task_store.highest, f"signals/{run}") or 0
     for position, signal in enumerate(signals[done:], done + 1):
         body, default_id = await history.decode(client, signal.payloads), f"{run}:{position}"
-        with suppress(ValidationError):  # The workflow has logged it.
+        with suppress(ValidationError):  # The workflow has already logged a malformed signal.
             if signal.name == "event":
                 await asyncio.to_thread(_store_event, task_store, SentEvent.model_validate(body), default_id)
                 continue
             shown = await history.decode(client, [signal.status]) if signal.status else None
             question = Status.model_validate(shown).question if shown else None
             say = Say.model_validate(body)
-            # If `Client` sent the message, it has recorded the actor under this id already, and that stands.
+            # If `Client` sent the message, it has already recorded the sender under this id, and that record
+            # wins.
             by, id = Actor.claimed(say.by or signal.identity), f"say/{say.id or default_id}"
             await asyncio.to_thread(ActionLog(task_store).add, "answer" if question else "message", by, id)
             await asyncio.to_thread(_store_say, task_store, say, default_id, question)
@@ -79,11 +80,11 @@ async def store_signals(client: Client, task_store: TaskStore, run_id: str) -> N
 
 
 async def store_from_earlier_runs(client: Client, task_store: TaskStore, own_run_id: str) -> None:
-    """For an id that is started again through Temporal. Its last runs may have been terminated."""
+    """Store the signals of the id's earlier runs, which may have been terminated before they could."""
     if await asyncio.to_thread(task_store.request):
-        # Not only closed ones: visibility lags, and may still list the last one as running.
+        # The query includes open runs, because Temporal's list lags and may show a closed run as running.
         query = f"WorkflowId={json.dumps(task_store.task, ensure_ascii=False)}"
-        with suppress(RPCError):  # Visibility may be away.
+        with suppress(RPCError):  # Temporal's visibility store may be unavailable.
             runs = [run async for run in client.list_workflows(query, limit=MAX_EARLIER_RUNS + 1)]
             for run in sorted(runs, key=lambda run: run.start_time):
                 if run.run_id != own_run_id and run.status in _MAY_HAVE_UNSTORED:
@@ -91,7 +92,7 @@ async def store_from_earlier_runs(client: Client, task_store: TaskStore, own_run
 
 
 def store_first_message(task_store: TaskStore, say: Say, run: str) -> None:
-    """The message that a run was resumed or forked with."""
+    """Store the message that a run was resumed or forked with."""
     MessageLog(task_store).append(stored_message(task_store, say, f"{run}:0").but(interrupts=True))
 
 
@@ -123,7 +124,8 @@ def _signals(events: Sequence[HistoryEvent]) -> list[_Signal]:
             shown.append((at, status))
         signal = history.signal_of(event)
         if signal.signal_name in ("say", "event"):
-            # By time, not by place: a signal that comes during a workflow task is listed after that task.
+            # Match by time, not by position: history lists a signal that came during a workflow task after
+            # that task.
             status = next(status for since, status in reversed(shown) if since <= at)
             signals.append(_Signal(signal.signal_name, signal.input.payloads, signal.identity, status))
     return signals
@@ -141,7 +143,8 @@ def _store_say(task_store: TaskStore, say: Say, default_id: str, question: Quest
         if first.id == message.id:
             childs.append(message.but(reply_to=question.id))
             log.claim(say.id or default_id, WITH_A_CHILD)
-        else:  # The status lags. The child has its answer, and may end without looking for more.
+        else:
+            # The status was out of date. The child already has its answer, so the parent gets this message.
             log.append(message)
 
 

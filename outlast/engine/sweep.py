@@ -17,26 +17,29 @@ from outlast.storage.checkpoints.task_store import TaskStore
 logger = logging.getLogger(__name__)
 
 LONGEST_CHECK = timedelta(minutes=5)
-"""A sandbox of no task is a starting worker's check of its provider, and after this long a dead one's."""
+"""A starting worker checks its provider with a sandbox of no task. After this long, that worker has died."""
 RUNNING_AGAIN_AFTER = timedelta(minutes=2)
 PAUSED_AGAIN_AFTER = timedelta(hours=1)
-"""A sandbox that is in use is looked at again after a tenth of its age, but no later than these."""
+"""A sandbox in use is looked at again after a tenth of its age, but no later than these two intervals."""
 
 OpenStatus = Callable[[str], Awaitable[Status | None]]
 """A task's status while its workflow is open, and None otherwise."""
 
 
 class Sweeper:
-    """Every worker has one. A sandbox that its task's status names costs no request to the store."""
+    """Every worker has a sweeper.
+
+    It reads the store only for a sandbox that its task's status does not name.
+    """
 
     def __init__(self, runtime: Runtime, status_of: OpenStatus) -> None:
         self._runtime, self._status_of = runtime, status_of
         self._looked_at: dict[str, dict[str, datetime]] = {}
-        """By provider and sandbox: when it was last looked at."""
+        """When each sandbox was last looked at, by provider and then by name."""
 
     async def sweep(self, name: str) -> None:
         provider, known = self._runtime.sandboxes.providers.get(name), self._looked_at.get(name, {})
-        # Listed before any task is looked at, so a sandbox made since is never judged by old news.
+        # List sandboxes before reading statuses, so that no sandbox is judged by a status older than itself.
         listed = await provider.list()
         self._looked_at[name] = looked_at = {s.name: known[s.name] for s in listed if s.name in known}
         for sandbox in listed:
@@ -62,7 +65,8 @@ class Sweeper:
     async def _look_at(self, provider: Provider, sandbox: Listed) -> None:
         status = await self._status_of(sandbox.task) if sandbox.task else None
         if status and status.sandbox and status.sandbox.name == sandbox.name:
-            # Its worker may have been away when the task began to wait.
+            # The task's worker may have been down when the task began to wait, and so never released the
+            # sandbox.
             if status.sandbox.state == "released" and status.state != "running" and not sandbox.paused:
                 await provider.release(sandbox.name)
         elif status is None or await asyncio.to_thread(self._was_replaced, sandbox):

@@ -39,7 +39,7 @@ def after_reply(agent: Agent, state: TaskState, reply: Reply, calls: Sequence[Pe
 
     text = reply.text
     if agent.code:
-        # Only as the last word: "I will say TERMINATE when I am done" ends nothing.
+        # The stop word counts only at the end: "I will say TERMINATE when I am done" ends nothing.
         stop = re.search(rf"[*`]*(?<!\w){re.escape(agent.code.stop_word)}\W*$", text[-1000:])
         if not stop:
             return _answer_automatically(agent, state, prompts.no_code(agent.code.stop_word))
@@ -60,7 +60,10 @@ def after_reply(agent: Agent, state: TaskState, reply: Reply, calls: Sequence[Pe
 def after_result(
     app: App, state: TaskState, reply: Reply, result: CallResult, *, interrupted: bool = False
 ) -> Transition:
-    """Take the result of the first pending call. One that a person `interrupted` counts as no failure."""
+    """Take the result of the first pending call.
+
+    A call that a person `interrupted` does not count as failed.
+    """
     agent, call = app.agent(state.agent), state.pending[0]
     result = result.but(notices=(*state.notices, *result.notices))
     state = with_warnings(state.but(pending=state.pending[1:], notices=()), result.warnings)
@@ -106,7 +109,7 @@ def after_calls(app: App, state: TaskState) -> Transition:
 
 
 def after_messages(state: TaskState, messages: Sequence[UserMessage]) -> Transition:
-    """Take what people said. No call is pending, unless they said nothing."""
+    """Add people's messages. If there are any, the caller has already closed all pending calls."""
     if messages:
         if state.answer:  # A follow-up gets the whole turn limit again.
             state = state.but(turns_before=state.usage.turns)
@@ -117,8 +120,9 @@ def after_messages(state: TaskState, messages: Sequence[UserMessage]) -> Transit
 
 
 def take_over(agent: Agent, state: TaskState) -> TaskState:
-    """Put `agent` to work. The checks, protected paths and reviews of earlier agents still hold."""
-    # The task's own check needs the tools of whoever does the work, but must not gain secrets on the way.
+    """Put `agent` to work. The checks, protected paths and reviews of earlier agents still apply."""
+    # The task's own check moves to the new agent's sandbox, to have its tools, unless the check already has a
+    # sandbox and the move would give it secrets.
     checks = tuple(
         check.but(agent=agent.name)
         if agent.uses_sandbox and check.is_the_tasks and not (check.agent and agent.secrets)
@@ -135,13 +139,15 @@ def take_over(agent: Agent, state: TaskState) -> TaskState:
 
 
 def harness_state(harness: Harness, state: TaskState) -> HarnessState:
-    """The app may have changed an agent's harness, and the new one then starts a session of its own."""
+    """The state of the agent's harness. If the app now gives the agent another harness, it starts afresh."""
     is_known = state.harness is not None and state.harness.name == harness.name
     return state.harness if state.harness and is_known else HarnessState(name=harness.name)
 
 
 def with_prompt_for_harness(agent: Agent | None, state: TaskState, messages: int, step: int) -> TaskState:
-    """Before the model is called, a harness must be told whatever it lacks of the context's `messages`."""
+    """Plan a turn of the harness before the model call, unless it is waiting with all `messages` of the
+    context.
+    """
     if not (agent and agent.harness and state.next == "model"):
         return state
     program = harness_state(agent.harness, state)
@@ -222,7 +228,7 @@ def _why_no_answer(reply: Reply) -> str | None:
 
 
 def _count_failure(state: TaskState, call: ToolCall, result: CallResult) -> tuple[TaskState, CallResult]:
-    """Tell a model that repeats a failing call. After any call that works, a new try may make sense."""
+    """Warn a model that repeats a failing call. Any call that works resets the counts."""
     if not result.is_error:
         return state.but(failing_calls={}), result
     key, counts = digest(f"{call.name} {call.arguments}")[:12], dict(state.failing_calls)

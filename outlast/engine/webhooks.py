@@ -16,7 +16,7 @@ TIMEOUT_S = 15
 
 
 def signer(settings: Settings) -> "Webhook":
-    """Raises if the settings are incomplete."""
+    """The object that signs webhooks. Raises if the URL or the secret is missing or malformed."""
     from standardwebhooks import Webhook
 
     if not (settings.webhook_url or "").startswith(("http://", "https://")):

@@ -18,8 +18,8 @@ T = TypeVar("T")
 class StoredWorkspace:
     """The workspace as the calls before this one leave it. Blocking.
 
-    A call that runs ahead waits here for those to commit, so calls that share files lose no update.
-    An outage of the store is waited out too, since the tool may not be started again.
+    A call that runs in parallel waits here until the earlier calls are committed, so that no update to a
+    shared file is lost. An outage of the store is waited out too, since the tool must not be started again.
     """
 
     def __init__(
@@ -57,11 +57,16 @@ class StoredWorkspace:
 
 
 class TooEarly(BaseException):
-    """Not an `Exception`, so that no callback can swallow it."""
+    """A call that was started in parallel must run in order. A callback's `except Exception` cannot catch
+    this.
+    """
 
 
 class NotYet:
-    """The workspace for the callbacks of a call that runs ahead. One that looks is run again in turn."""
+    """The workspace that the callbacks of a parallel call get.
+
+    If one reads a file, the call runs in order.
+    """
 
     def entry(self, path: str) -> NoReturn:
         raise TooEarly

@@ -24,11 +24,11 @@ from outlast.storage.checkpoints.views import call_key, review_key
 
 MAX_ASKED_AT_ONCE = 32
 MAX_INLINE_ARGUMENT_BYTES = 1000
-"""Arguments stand in history twice, so only short ones go whole."""
+"""An approval's arguments are written to workflow history twice, so long ones are cut short."""
 
 
 async def ask_for(ctx: StepContext, first: Allowed) -> NeedsApproval:
-    """Approvals for the next call and the reply's later gated ones, to be decided together."""
+    """Ask for approval of the next call, and of the reply's later calls that need it, all at once."""
     approvals = [_approval(ctx, call_key(ctx.state, ctx.state.pending[0]), first)]
     if ctx.decision:
         approvals[0].notice = _what_changed(ctx, first)

@@ -17,7 +17,7 @@ from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshot
 
 _OWN = ("limits", "messages_read", "answers", "handoffs", "usage_at_handoff", "turns_before", "warnings")
-"""What the task keeps of its own state when it adopts an attempt's."""
+"""The fields of its own state that the task keeps when it adopts an attempt's state."""
 
 
 async def run_attempts(ctx: StepContext) -> StepOutcome:

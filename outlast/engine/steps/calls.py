@@ -48,7 +48,10 @@ async def plan(ctx: StepContext, reply: Reply) -> list[Pending]:
 
 
 async def screen(ctx: StepContext, call: ToolCall, tool_ctx: ToolContext) -> Allowed | Refused:
-    """Check the call's arguments and guardrails. Nobody is asked for a host that cannot be granted."""
+    """Check the call's arguments and guardrails.
+
+    A request for a host that cannot be granted is refused here.
+    """
     screened = await ctx.registry.screen(call, tool_ctx)
     if isinstance(screened, Allowed) and screened.tool.function is request_network.function:
         try:

@@ -18,9 +18,9 @@ from outlast.storage.checkpoints.views import status_at
 from outlast.storage.stores.base import Store
 
 MIN_RESERVE = 0.1
-"""The share of what a parent had left that it keeps for itself when its children run out."""
+"""When children reach their limits, the parent gives them more only while it has this share left."""
 MIN_REQUEST_TOKENS = 1000
-"""About the least that a request with tools holds."""
+"""A model request with tools has at least about this many tokens."""
 
 
 class Progress(NamedTuple):
@@ -36,7 +36,7 @@ class Progress(NamedTuple):
 
 
 def add_request(ctx: StepContext, request: Request) -> None:
-    """Blocking. The child points into its parent's files, so `gc` must know of it first."""
+    """Store a child's request. The child uses its parent's files, so `gc` is told of it first. Blocking."""
     own, child = ctx.head.request, TaskStore(ctx.store, request.task)
     if child.request() is None:
         ctx.head.task_store.uses.add(Use(kind="fork", of=request.task))
@@ -47,7 +47,7 @@ def add_request(ctx: StepContext, request: Request) -> None:
 
 
 def progress_of(store: Store, child: str) -> Progress:
-    """Blocking. The usage includes that of its own children."""
+    """Read how far a child has come. Its usage includes that of its own children. Blocking."""
     task_store = TaskStore(store, child)
     try:
         latest = task_store.latest()
@@ -62,7 +62,7 @@ def progress_of(store: Store, child: str) -> Progress:
 
 
 def with_shares(ctx: StepContext, children: Sequence[Child], kept: int) -> list[ChildStart]:
-    """Blocking. Splits what is left evenly, with `kept` more shares for the parent.
+    """Split what is left of the limits evenly, with `kept` more shares for the parent. Blocking.
 
     After a resume, the children go on from where they were, and what they have used is no longer left.
     """
@@ -76,7 +76,7 @@ def with_shares(ctx: StepContext, children: Sequence[Child], kept: int) -> list[
 
 
 def restart_starved(ctx: StepContext, children: Sequence[Child]) -> list[ChildStart]:
-    """Blocking. Children that ran out of their share go on with a share of what the others left over."""
+    """Give the children that ran out of their share a part of what the others left over. Blocking."""
     names = {kind: name for name, kind in LIMIT_REACHED.items()}
     if not any(child.error and child.error.kind in names for child in children):
         return []
@@ -96,20 +96,20 @@ def restart_starved(ctx: StepContext, children: Sequence[Child]) -> list[ChildSt
             start = _start(ctx, child, progress, left, len(starved) + 1)
         except OutlastError:
             continue
-        # With no more than it had, it would only stop again, for ever.
+        # A child that got no higher limit would stop again at once, and be restarted for ever.
         if getattr(start.limits, name) > getattr(state.limits, name):
             starts.append(start)
     return starts
 
 
 def usage_of_unmerged(store: Store, parent: Checkpoint, children: Sequence[Child]) -> Usage:
-    """Blocking. What the children used that no checkpoint of the parent counts yet."""
+    """What the children used that no checkpoint of the parent counts yet. Blocking."""
     cut_off = [child for child in children if is_unmerged(parent, child.id)]
     return sum((progress_of(store, child.id).usage for child in cut_off), Usage())
 
 
 def abandon(ctx: StepContext) -> tuple[TaskState, dict[str, str]]:
-    """Blocking. Gives up the children that are not merged yet, and counts what they used.
+    """Give up the children that are not merged yet, and count what they used. Blocking.
 
     Also returns their ids, by the key of the call. Attempts start anew, from the conversation as it is now.
     """
@@ -123,7 +123,7 @@ def abandon(ctx: StepContext) -> tuple[TaskState, dict[str, str]]:
 
 
 def _start(ctx: StepContext, child: Child, progress: Progress, left: Limits, shares: int) -> ChildStart:
-    """Raises if the share is too small to be of any use."""
+    """Give the child one of `shares` equal parts of `left`. Raises if that is too little to be of use."""
     agent = ctx.app.agent(child.agent)
     # A limit is checked between requests, so a share below one request would be overspent by every child.
     state = progress.latest.state if progress.latest else ctx.state if child.kind == "attempt" else None

@@ -51,7 +51,7 @@ def _prepare(ctx: StepContext, calls: dict[str, Delegate]) -> list[ChildStart]:
     for key, call in calls.items():
         task = child_id(ctx.parent, call.agent, key)
         wanted.append(Child(id=task, agent=call.agent, title=ctx.app.preview(call.task, 120)))
-    starts = child_tasks.with_shares(ctx, wanted, kept=1)  # The parent has to review what comes back.
+    starts = child_tasks.with_shares(ctx, wanted, kept=1)  # The parent keeps a share, to review the results.
     for child, call in zip(wanted, calls.values(), strict=True):
         request = Request(task=child.id, prompt=call.task, agent=call.agent, workspaces=(origin,))
         child_tasks.add_request(ctx, request)
@@ -70,7 +70,7 @@ def _merge(ctx: StepContext, key: str, child: Child) -> CallResult:
         warning = preview(f"Sub-agent {child.id} did not complete: {cause}", 160)
         return result.but(text=prompts.child_failed(child.id, cause), warnings=(*warnings, warning))
 
-    last = task_store.at(child.step)  # A person may have resumed it since.
+    last = task_store.at(child.step)  # This may not be its latest step, if a person has resumed it.
     assert last.state.answer, "A task that has completed has an answer"
     [answer] = last.state.answer
     answer = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
@@ -97,6 +97,6 @@ def _merge(ctx: StepContext, key: str, child: Child) -> CallResult:
 
 
 def _warnings_of(child: TaskStore, progress: child_tasks.Progress) -> tuple[str, ...]:
-    """People watch the root, so it shows these too, but not those that every child starts with."""
+    """A child's warnings, for its parent to show. Those that every child has at its start are left out."""
     at_start = child.at(0).state.warnings if progress.warnings else ()
     return tuple(preview(f"{child.task}: {each}", 160) for each in progress.warnings if each not in at_start)

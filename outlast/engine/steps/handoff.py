@@ -23,7 +23,7 @@ async def add_manifest(ctx: StepContext, state: TaskState, workspace: Snapshot) 
 
 
 def _add(ctx: StepContext, manifest: Manifest, state: TaskState, workspace: Snapshot) -> WithFiles:
-    # An entry comes once, so that a file which the task has deleted or moved does not come back.
+    # Each entry is added only once, so that a file which the task has deleted or moved does not come back.
     earlier = (ctx.head.task_store.at(0).agent, *(state.manifests_added or ()))
     for agent in filter(None, map(ctx.app.agents.get, earlier)):
         manifest = manifest.without(agent.manifest)

@@ -26,7 +26,7 @@ def check_before_model(agent: Agent, state: TaskState, also_used: Usage, *, has_
 
 
 def check_before_call(agent: Agent, state: TaskState) -> None:
-    """A reply that is paid for still has its calls run. Only time can run out in them."""
+    """Check only the time limit. The calls of a reply that is paid for use no turns, tokens or money."""
     _check(agent, state, state.usage, ["seconds"])
 
 
@@ -49,12 +49,12 @@ def reached(agent: Agent, state: TaskState, name: str) -> OutlastError:
 
 
 def is_the_tasks(agent: Agent, state: TaskState, name: str) -> bool:
-    """Whether that limit is the whole task's, and not the one of an agent that it was handed to."""
+    """Whether the tightest limit called `name` is the task's own, and not an agent's limit or a ceiling."""
     return _tightest(agent, state, name).limits is state.limits
 
 
 def share_of(left: Limits, shares: int, least: Usage) -> Limits:
-    """One of so many even shares. Raises if it would be less than `least`."""
+    """One of `shares` equal parts of `left`. Raises if that would be less than `least`."""
     share = {
         name: amount // shares if name in ("turns", "tokens") else amount / shares
         for name, amount in left
@@ -94,7 +94,7 @@ class _Scope(NamedTuple):
 
 
 def _scopes(agent: Agent, state: TaskState) -> list[_Scope]:
-    """The ceilings come first, so that they are named when a limit is reached at the same time."""
+    """All limits that apply. Ceilings come first, so that the error names the ceiling if two are reached."""
     scopes = [
         _Scope(each.limits, each.used_before - each.used_by_parents, f"Agent {name!r}", _FIXED, "its ceiling")
         for name, each in ceilings.in_force(ceilings.with_ceiling_of(agent, state)).items()

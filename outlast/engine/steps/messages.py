@@ -19,6 +19,8 @@ from outlast.storage.checkpoints.views import call_key, held_back
 
 
 class Closed(NamedTuple):
+    """What comes of closing the pending calls without running them."""
+
     state: TaskState
     messages: tuple[Message, ...] = ()
     call: CallRecord | None = None
@@ -51,7 +53,8 @@ async def read_messages(ctx: StepContext) -> StepOutcome:
             warnings.append(warning)
         else:
             messages.append(UserMessage(text=each.text, media=each.media, source="person", by=each.by))
-    # Empty text releases only what its sender saw. A message of format 1 has no id, and names nothing.
+    # An empty message lets the task go on only if it replies to the open question. Format 1's messages have
+    # no id and no `reply_to`, so they always do.
     goes_on = question and any(each.reply_to == question.id or not each.id for each in stored.values())
     # An interrupt with no text stops the task until its sender says how to go on.
     has_work = ctx.state.next == "model" or bool(ctx.state.attempts and not ctx.state.answer)
@@ -102,7 +105,7 @@ async def close_calls(ctx: StepContext) -> Closed:
             results.append(message)
         elif earlier:
             results.append(UserMessage(text=message.full_text))
-    if harness := state.harness:  # The calls that it runs by itself are not pending one by one.
+    if harness := state.harness:  # A harness runs some calls by itself, and those are not in `pending`.
         why = prompts.HARNESS_STOPPED if harness.seen == len(ctx.head.context) else prompts.NOT_RUN
         others = transitions.open_calls([*ctx.head.context, *results])
         closed = (transitions.as_message(call, CallResult(text=why, is_error=True)) for call in others)

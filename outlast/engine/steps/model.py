@@ -111,7 +111,7 @@ async def _request(ctx: StepContext) -> CompletionRequest:
 
 
 def _recording(ctx: StepContext, state: TaskState, sent: Outgoing) -> tuple[TaskState, str | None]:
-    """Also returns the request's envelope if the checkpoint must hold it, which is when it has changed."""
+    """The state with a reference to the request's envelope, and the envelope itself if it has changed."""
     envelope = wire.encode(Envelope.of(sent).model_dump()).decode()
     ref = EnvelopeRef(step=ctx.step, digest=digest(envelope, 24))
     if state.envelope and state.envelope.digest == ref.digest:
@@ -122,7 +122,9 @@ def _recording(ctx: StepContext, state: TaskState, sent: Outgoing) -> tuple[Task
 def _remembering(
     state: TaskState, origin: str, request: CompletionRequest, learned: Workarounds
 ) -> TaskState:
-    """The person who sent a file must learn that the model never saw it."""
+    """The state with the learned workarounds, and a warning for each attached file that the
+    server refused.
+    """
     hidden = (request.messages[i] for i in learned.hidden_media if i not in request.workarounds.hidden_media)
     names = [file.name for message in hidden if message.role == "user" for file in message.media]
     warnings = [f"The model's server refused {name}, so the model has not seen it" for name in names]
@@ -130,7 +132,9 @@ def _remembering(
 
 
 def _needs_compaction(ctx: StepContext) -> bool:
-    """By the server's own count at the last reply, and a guess at what came since."""
+    """Whether the context is too full, by the server's count at the last reply and an estimate
+    of the rest.
+    """
     context, state = ctx.head.context, ctx.state
     since_reply = takewhile(lambda message: message.role != "assistant", reversed(context))
     added = sum(len(m.text) + sum(map(clipping.media_size, media_of(m))) for m in since_reply) // 3
@@ -141,6 +145,6 @@ def _needs_compaction(ctx: StepContext) -> bool:
 def _compaction_may_help(ctx: StepContext, refusal: ContextOverflow | RequestRefused) -> bool:
     if isinstance(refusal, ContextOverflow):
         return ctx.state.compactions < MAX_COMPACTIONS_IN_A_ROW
-    # It may be an overflow in words that we do not know, so it gets one try.
+    # The refusal may mean "too long" in words that we do not know, so one compaction is tried.
     is_unexplained = refusal.status in (400, 422) and refusal.may_be_about_messages
     return is_unexplained and ctx.state.compactions == 0 and compaction.may_be_too_long(ctx.head.context)

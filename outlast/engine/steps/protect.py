@@ -23,7 +23,10 @@ PATH=${{PATH%%"{_INSTALLED}:"*}}${{PATH#*"{_INSTALLED}:"}}:{_INSTALLED};; esac
 
 
 def needs_setup_step(ctx: StepContext) -> bool:
-    """What `setup` changes is usually stored with the first call, which would then be undone for it."""
+    """Whether `setup` needs a step of its own.
+
+    Its changes are usually stored with the first call, and `protect` or `review` would blame that call.
+    """
     if not (ctx.state.pending[0].in_sandbox and (ctx.state.protected or reviewers(ctx))):
         return False
     return setup_of(ctx.sandbox.agent) not in ("", *(ctx.parent.sandbox.set_up if ctx.parent.sandbox else ()))
@@ -73,7 +76,7 @@ async def check_script(ctx: StepContext, command: str) -> str:
 
 
 def reviewers(ctx: StepContext) -> list[Agent]:
-    """The agents whose `review` holds: the one at work, and those that held the task before it."""
+    """The agents whose `review` applies: the one at work, and those that worked on the task before it."""
     names = dict.fromkeys((*(ctx.state.reviewers or ()), ctx.state.agent))
     return [agent for agent in map(ctx.app.agent, names) if agent.review]
 

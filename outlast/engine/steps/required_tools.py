@@ -12,7 +12,10 @@ from outlast.storage.checkpoints.records import Pending
 
 
 async def for_model(ctx: StepContext) -> None:
-    """A tool that no live worker has may have been removed on purpose, so the model goes on without it."""
+    """Raise if another live worker has tools that this one lacks.
+
+    If none has, they were removed on purpose.
+    """
     if missing := set(ctx.state.tools).difference(ctx.agent.tool_names):
         agents = (agent for worker in await ctx.other_workers() for agent in worker.agents)
         if any(agent.name == ctx.agent.name and missing <= set(agent.tools) for agent in agents):
@@ -20,7 +23,7 @@ async def for_model(ctx: StepContext) -> None:
 
 
 async def for_call(ctx: StepContext, pending: Pending, call: ToolCall) -> None:
-    """A call of a tool that the task has had waits for a worker that has it."""
+    """Raise if this worker lacks the called tool although the task has had it."""
     was_there = pending.known or pending.gated or pending.parallel
     may_be_withdrawn = pending.from_server and ctx.registry.has_toolsets
     is_due = (was_there or call.name in ctx.state.tools) and not may_be_withdrawn

@@ -1,4 +1,4 @@
-"""A review is `protect` with a question: a step that changed such paths waits until a person has seen it.
+"""Reviews: the files of a step that changed paths under `review` wait until a person has approved them.
 
 The step is committed at once, so it never runs again, but its files are only the checkpoint's `candidate`.
 Whoever reads, forks or applies the task gets the files from before. The step that takes the decision then
@@ -26,11 +26,11 @@ logger = logging.getLogger(__name__)
 
 MAX_INLINE_PATHS = 10
 MAX_INLINE_DIFF = 1000
-"""An approval stands in workflow history. `Client` and webhooks give the whole diff."""
+"""An approval is written to workflow history, so its diff is short. `Client` and webhooks give all of it."""
 
 
 async def candidate_of_call(ctx: StepContext, result: CallResult) -> Candidate | None:
-    """None if the call's changes need no review."""
+    """The call's changed files, as a candidate for review. None if they need no review."""
     if not (result.workspace and (paths := await _paths_to_review(ctx, result.workspace))):
         return None
     # Every call that may write outside is marked first. A sub-agent's marks are in its own task.
@@ -47,7 +47,7 @@ async def candidate_of_call(ctx: StepContext, result: CallResult) -> Candidate |
 
 
 async def candidate_of_jobs(ctx: StepContext, workspace: Snapshot) -> Candidate | None:
-    """For what background jobs have changed. If a review is open, their changes become a part of it."""
+    """The candidate for what background jobs have changed. If a review is open, their changes join it."""
     paths, earlier = await _paths_to_review(ctx, workspace), ctx.parent.candidate
     if not paths:
         return earlier and earlier.but(workspace=workspace)
@@ -97,7 +97,7 @@ async def _paths_to_review(ctx: StepContext, after: Snapshot) -> tuple[str, ...]
 
 
 async def _ask_predicate(ctx: StepContext, agent: Agent, before: Snapshot, after: Snapshot) -> list[str]:
-    """A predicate that fails has not let the change pass."""
+    """The changed paths, if the agent's `review` predicate wants a review of them or raises an error."""
     assert callable(agent.review)
     change = await asyncio.to_thread(reviews.proposed_change, ctx.snapshots, before, after)
     paths = change.paths

@@ -20,7 +20,9 @@ from outlast.storage.checkpoints.records import Checkpoint
 
 
 async def save(ctx: StepContext) -> StepOutcome:
-    """Commits only if something has changed."""
+    """Save what the sandbox has beyond the last checkpoint. There is no new checkpoint if nothing has
+    changed.
+    """
     processes_alive = False
     # A sandbox that is gone, or that another worker has taken further, has nothing to save.
     with suppress(SandboxLost, Superseded):
@@ -57,7 +59,10 @@ async def run_setup(ctx: StepContext, key: str) -> Checkpoint:
 
 
 async def _keep(ctx: StepContext, after: SandboxState, warnings: list[str]) -> Checkpoint:
-    """Background jobs are held to `protect` and `review`, as calls are."""
+    """The checkpoint with the sandbox's files.
+
+    `protect` and `review` apply to background jobs as to calls.
+    """
     if paths := await protect.violations(ctx, after.workspace):
         return _not_saved(ctx, protect.warning(ctx, paths), notice=prompts.jobs_undone(paths))
     state, files = with_warnings(ctx.state, warnings), after._asdict()
@@ -70,7 +75,7 @@ async def _keep(ctx: StepContext, after: SandboxState, warnings: list[str]) -> C
 
 
 async def _sync_what_fits(ctx: StepContext) -> tuple[SandboxState | None, list[str]]:
-    """Temporary files that no snapshot can hold are left out, with a warning."""
+    """Read the sandbox's changes. Temporary files that no snapshot can hold are left out, with a warning."""
     # During a review, the sandbox's changes are those since the candidate.
     newest = ctx.parent.but(workspace=ctx.parent.newest_workspace)
     sandbox = replace(ctx, head=replace(ctx.head, checkpoint=newest)).sandbox
@@ -100,7 +105,7 @@ def _too_much(what: str, error: OutlastError) -> str:
 
 
 def _not_saved(ctx: StepContext, warning: str, notice: str) -> Checkpoint:
-    """Gives the sandbox up with what it holds."""
+    """A checkpoint that retires the sandbox and drops its unsaved files."""
     sandbox = ctx.parent.sandbox and ctx.parent.sandbox.retired(step=ctx.step)
     state = with_warnings(ctx.state.but(notices=(*ctx.state.notices, notice)), [warning])
     return ctx.checkpoint("sandbox", warning, state, sandbox=sandbox)

@@ -16,7 +16,7 @@ from outlast.models.budget import Budget, OverBudget
 from outlast.models.config import Model
 
 MAX_BROKEN_REPLIES = 5
-"""For one step, unless the model's `attempts` sets another bound."""
+"""How many broken replies one step may get, unless the model's `attempts` sets another bound."""
 MAX_BACKOFF_S = 30
 
 
@@ -45,7 +45,7 @@ async def spending(ctx: StepContext, model: Model) -> AsyncIterator[tuple[Budget
         charges.add(Usage(seconds=time.monotonic() - started))
         raise limits.reached(ctx.agent, ctx.state, cut.limit) from None
     except Outage as outage:
-        if is_broken := isinstance(outage, BrokenReply):  # Waiting for a server is free.
+        if is_broken := isinstance(outage, BrokenReply):  # Time spent waiting for a server does not count.
             charges.add(Usage(seconds=time.monotonic() - started))
         await ctx.effects.perform(charges.store, ctx.parent, broken_replies=int(is_broken))
         raise _retry_or_give_up(ctx, outage) from None

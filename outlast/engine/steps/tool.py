@@ -91,7 +91,8 @@ async def _with_result(ctx: StepContext, result: CallResult) -> Checkpoint:
             *transitions.after_result(ctx.app, ctx.state, ctx.head.reply, result, interrupted=interrupted)
         )
     state, messages = taken.state, taken.messages
-    # Nothing may come between a reply's results. A harness reads a project's instructions by itself.
+    # Project instructions come after a reply's last result, never between two. A harness reads them by
+    # itself.
     if not (state.pending or ctx.agent.harness) and pending.source != "verify":
         messages += await _brief(ctx, result.workspace or ctx.parent.workspace)
     state, workspace, described = await add_manifest(ctx, state, result.workspace or ctx.parent.workspace)
@@ -141,7 +142,10 @@ async def _run_in_parallel(ctx: StepContext) -> CallResult | None:
 
 
 async def _settle_ahead(ctx: StepContext, pending: Pending, ahead: int) -> CallResult | None:
-    """None if the call has to be settled in its own turn, which then joins whatever has started."""
+    """Run a call in parallel.
+
+    Returns None if it must run in order; its own step then joins what has started.
+    """
     key, ctx = (
         call_key(ctx.state, pending),
         replace(ctx, input=ctx.input.model_copy(update={"decision": None})),
@@ -154,7 +158,7 @@ async def _settle_ahead(ctx: StepContext, pending: Pending, ahead: int) -> CallR
         return None
     result = _for_the_model(ctx, pending, result, ahead).but(final=True)
     if not ctx.calls[key].turn.done():
-        # The wait for its turn may be long, and a crash in it must not lose the result.
+        # The call's own step may be far off, and a crash before then must not lose the result.
         with suppress(Error):
             await asyncio.to_thread(ctx.head.task_store.add_call_result, key, result)
             fault_point("call.outcome_stored", ctx.step + ahead)
@@ -172,7 +176,8 @@ async def _settle(ctx: StepContext, pending: Pending, ahead: int = 0) -> Ran | N
         return await ctx.sandbox.run(key, Shell(script=script, timeout_s=check.timeout_s))
 
     call, tool_ctx = call_of(ctx, ctx.head.reply, pending), ctx.tool_context(key, NotYet() if ahead else None)
-    # An earlier attempt may have run this call under other rules. Check before reporting it as not run.
+    # An earlier activity attempt may have run this call under other rules. So each path below looks for its
+    # result before it reports the call as not run.
     if decision and not decision.approved:
         rejection = CallResult(text=prompts.rejected(decision), is_error=True, outcome="rejected")
         return await _earlier_result(ctx, key, tool_ctx) or rejection
@@ -210,7 +215,10 @@ async def _earlier_result(ctx: StepContext, key: str, tool_ctx: ToolContext) -> 
 
 
 def _is_under_way(ctx: StepContext, key: str) -> bool:
-    """A call that waits is settled several times, and its `before` hooks run only the first time."""
+    """Whether the call has begun already.
+
+    A call that waits runs again, but its `before` hooks run only once.
+    """
     return ctx.input.waited or _has_child(ctx, key)
 
 
@@ -219,14 +227,17 @@ def _has_child(ctx: StepContext, key: str) -> bool:
 
 
 def _is_called_off(ctx: StepContext, key: str, call: Allowed) -> bool:
-    """After an interrupt no call starts. Only the guest knows whether a command has, so it decides those."""
+    """Whether an interrupt keeps the call from starting.
+
+    Only the guest knows whether a command has already started, so commands are left for it to decide.
+    """
     may_be_running = call.tool.in_sandbox and not approvals.must_ask(ctx, call)
     return ctx.interrupted.is_set() and not (may_be_running or ctx.input.waited or _has_child(ctx, key))
 
 
 async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> Ran:
     if call.tool.function is run_by_harness:
-        return CallResult(text="")  # The call is allowed, and runs when its reply is handed over.
+        return CallResult(text="")  # The harness runs the call when it is given the reply.
     if not (call.tool.in_sandbox or call.tool.waits):
         workspace, tool_context = None if ahead else ctx.parent.workspace, partial(ctx.tool_context, key)
         step = ctx.step + ahead

@@ -33,7 +33,7 @@ async def poll(ctx: StepContext, key: str, wanted: AskUser | Sleep | WaitForEven
 
 
 def _next_event(ctx: StepContext, name: str) -> CallResult | None:
-    """Blocking. An attempt stands in for its parent, so each one also gets the events that are sent there."""
+    """The next unread event of that name. An attempt also gets the events sent to its parent. Blocking."""
     request, sources = ctx.head.request, {name: ctx.head.task_store}
     if request.parent and request.forked_from:
         sources[PARENTS_EVENT + name] = TaskStore(ctx.store, request.parent)

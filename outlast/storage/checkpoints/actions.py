@@ -30,7 +30,7 @@ _READERS = 16
 class Actor(Record):
     name: Name
     verified: bool = False
-    """The desk took the name from the request's token. Otherwise the sender only claimed it."""
+    """Whether the desk took the name from the request's token. Otherwise the sender only claimed it."""
 
     @classmethod
     def claimed(cls, name: str) -> "Actor":
@@ -78,11 +78,11 @@ class ActionLog:
             )
 
     def first(self) -> Action | None:
-        """None for a task from before actions were recorded."""
+        """The task's start or fork. None for a task that began before actions were recorded."""
         return self._task_store.get(Action, _key(FIRST))
 
     def all(self) -> list[Action]:
-        """Oldest first."""
+        """All of the task's actions, oldest first."""
         task_store, prefix = self._task_store, self._task_store.prefix
         names = [found.key.removeprefix(prefix) for found in task_store.store.list(prefix + _FOLDER)]
         with ThreadPoolExecutor(_READERS) as readers:

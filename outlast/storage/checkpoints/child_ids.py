@@ -8,7 +8,7 @@ from outlast.storage.checkpoints.views import call_key
 
 
 def child_id(parent: Checkpoint, agent: str, key: str) -> str:
-    """The same on every attempt, and when the parent is resumed."""
+    """The id stays the same when the step is retried, and when the parent is resumed."""
     return f"{re.sub(r'[^A-Za-z0-9]+', '-', agent)[:24]}-{_suffix(parent, key)}"
 
 
@@ -17,7 +17,9 @@ def attempt_key(state: TaskState, number: int) -> str:
 
 
 def unmerged_key(parent: Checkpoint, child: str) -> str | None:
-    """The child's key, if the parent at that checkpoint has yet to take in what the child did."""
+    """The key of the call or attempt that started `child`, if `parent` has not merged the
+    child's work yet.
+    """
     state = parent.state
     keys = [call_key(state, pending) for pending in state.pending]
     keys += [attempt_key(state, number) for number in range(1, state.attempts + 1)]

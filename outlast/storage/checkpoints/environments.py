@@ -25,20 +25,20 @@ _COUNTDOWN = 9_999_999_999
 class Build(Record):
     number: int
     folder: str
-    """Stands in for a task's id, as the owner of the snapshots."""
+    """The folder that owns the build's snapshots. It is used wherever a task's id would be."""
     state: Literal["building", "built", "failed", "abandoned"] = "building"
     workspace: Snapshot = Snapshot()
     """The ignored paths that the commands added, and the directories above them."""
     home: Snapshot = Snapshot()
     left_out: str = ""
-    """Names their other changes to the workspace."""
+    """Describes the commands' other changes to the workspace, which the build does not keep."""
     failure: str = ""
     at: datetime = Field(default_factory=now)
-    """When it was last worked on or used."""
+    """When the build was last worked on or used."""
 
 
 class Builds:
-    """Those of one environment."""
+    """The builds of one environment."""
 
     def __init__(self, store: Store, key: str) -> None:
         self._store, self._prefix = store, f"{ENVIRONMENTS}{key}/"
@@ -48,11 +48,11 @@ class Builds:
         return self._read(found.key) if found else None
 
     def all(self) -> list[Build]:
-        """The newest first."""
+        """All builds, newest first."""
         return [build for found in self._store.list(self._prefix) if (build := self._read(found.key))]
 
     def begin(self, build: Build) -> bool:
-        """Whether the number is now this build's."""
+        """Store the build under its number. Returns False if another build has taken that number."""
         # False from `create` may also mean that an earlier try of the same request got through.
         key = self.key_of(build)
         return self._store.create(key, encode(build)) or self._read(key) == build

@@ -15,15 +15,17 @@ logger = logging.getLogger(__name__)
 
 TAIL_CHARACTERS = 64_000
 FIRST_WRITE_AFTER_S = 0.25
-"""A step that ends sooner writes nothing."""
+"""A step that ends within this time of its first output writes no live output."""
 
 
 class LiveOutput:
-    """One object a task, overwritten, so there is nothing to clean up and a watcher polls one key."""
+    """Each task has one object that is overwritten, so nothing needs cleaning up and a watcher
+    polls one key.
+    """
 
     def __init__(self, task_store: TaskStore, step: int) -> None:
         self._task_store, self._step = task_store, step
-        # R2 takes one write a second to a key.
+        # Cloudflare R2 allows only one write a second to the same key.
         self._interval_s = 1.0 if task_store.store.url.startswith("s3://") else 0.2
         self._tail, self._total = "", 0
         self._attempt = ""

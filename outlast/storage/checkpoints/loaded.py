@@ -23,6 +23,7 @@ class LoadedCheckpoint:
         return next(message for message in reversed(self.context) if isinstance(message, Reply))
 
     def then(self, checkpoints: Iterable[Checkpoint]) -> "LoadedCheckpoint":
+        """The last of `checkpoints`, loaded. They must be the steps that follow this one, in order."""
         last, context, size = self.checkpoint, list(self.context), self.context_bytes
         relayed = self.relayed
         for last in checkpoints:
@@ -35,7 +36,7 @@ class LoadedCheckpoint:
 
 
 def load(task_store: TaskStore, step: int, known: LoadedCheckpoint | None = None) -> LoadedCheckpoint:
-    """Reads only the steps after `known`, where that is an earlier one of the same context. Blocking."""
+    """Load a step. If `known` is an earlier step of the same context, only later steps are read. Blocking."""
     checkpoint = task_store.at(step)
     first = checkpoint.state.context_from
     if known and first <= known.checkpoint.step <= step:

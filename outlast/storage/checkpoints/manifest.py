@@ -6,7 +6,7 @@ from outlast.storage.snapshots import Snapshot
 
 
 class StoredMount(BaseModel, frozen=True, extra="forbid"):
-    """A mount without its keys."""
+    """A mount, with the names of the variables that hold its access keys, and not the keys themselves."""
 
     path: str
     url: str
@@ -22,9 +22,11 @@ class Resolved(BaseModel, frozen=True):
 
     snapshot: Snapshot = Snapshot()
     descriptions: dict[str, str] = {}
-    """By path. The workspace's own is under the empty one."""
+    """The descriptions of entries, by path. The empty path has the description of the whole workspace."""
     mounts: tuple[StoredMount, ...] = ()
     notices: tuple[str, ...] = ()
     """Lines for the user and the model about files that did not come."""
     source: str | None = None
-    """A hash of where the files came from. None if that says nothing of who wrote them, as for an upload."""
+    """A hash of where the files came from. None if their origin does not tell who wrote them, as in an
+    upload.
+    """

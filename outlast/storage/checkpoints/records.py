@@ -17,6 +17,7 @@ StepKind = Literal[
     "start", "resume", "model", "tool", "message", "compaction", "sandbox", "attempts", "usage"
 ]
 PARENTS_EVENT = "\0"
+"""In `TaskState.events_read`, this prefix marks the events that were sent to an attempt's parent."""
 
 
 def now() -> datetime:
@@ -24,7 +25,7 @@ def now() -> datetime:
 
 
 class Record(BaseModel):
-    """A field with an alias is stored under the name that format 1 gave it.
+    """The base of all stored records. A field with an alias is stored under its name from format 1.
 
     Unknown fields are refused, or an older release would drop them from the next checkpoint.
     """
@@ -53,17 +54,19 @@ class Request(Record):
     manifest: Resolved = Resolved()
     git: GitSource | None = None
     forked_from: Origin | None = None
-    """The steps up to this one are that task's, and are read from there."""
+    """For a fork, the task and step that it began from. Steps up to that one are read from that task."""
     workspaces: tuple[Origin, ...] = ()
-    """The files that it starts from, merged if they are several."""
+    """The other tasks' workspaces that this task starts from. Several are merged."""
     context: Any = None
     labels: dict[str, str] = {}
     attempts: int = 1
+    """The N of best of N."""
     parent: str | None = None
     """For a sub-agent or an attempt, the task that started it."""
     root: str | None = None
-    """The first of its ancestors."""
+    """For a sub-agent or an attempt, the ancestor that has no parent."""
     depth: int = 0
+    """How many levels of sub-agents lie between the root and this task, counting this one."""
     task_queue: str | None = None
     first_message: str | None = None
     """A hash of the message that a fork was made with."""
@@ -77,27 +80,34 @@ class Pending(Record):
 
     source: Literal["call", "code", "verify", "harness"]
     index: int
-    """Its place among the reply's tool calls, its code blocks, or the task's verify commands.
-    For a harness's turn to run, the step that planned it."""
+    """The call's place among the reply's tool calls, its code blocks, or the task's verify commands.
+
+    If `source` is "harness", this is the number of the step that planned the harness's turn.
+    """
     summary: str
-    # How the call looked when the reply came. These only plan the work: it is screened again when it runs.
+    # The fields below say how the call looked when the reply came. They are only used for planning, because
+    # the call is screened again when it runs.
     in_sandbox: bool = False
     parallel: bool = False
     gated: bool = False
+    """Whether the call needs a person's approval."""
     known: bool = False
     """The worker that got the reply had the tool, so a worker without it must pass the step on."""
     from_server: bool = False
-    """The tool was on a server's list, so it may be gone by now for every worker."""
+    """The tool came from an MCP server's list, so by now it may be gone for every worker."""
 
 
 class Check(Record):
+    """A `verify` command, which must pass before the task completes."""
+
     command: str
     timeout_s: float
     rounds: int
+    """How many failed checks the task may have before it fails."""
     agent: str | None = None
-    """The agent in whose sandbox it runs. By default, the one at work."""
+    """The agent in whose sandbox the command runs. None means the agent that is at work."""
     is_the_tasks: bool = False
-    """It came with the task, and not with an agent."""
+    """Whether the command was given with the task, and not by an agent's `verify`."""
 
 
 class EnvelopeRef(Record):
@@ -108,6 +118,8 @@ class EnvelopeRef(Record):
 
 
 class Transfer(Record):
+    """A handoff to `agent`, with the note that this agent is given."""
+
     agent: str
     note: str
 
@@ -117,30 +129,35 @@ class Ceiling(Record):
 
     limits: Limits
     whole_task: bool = False
-    """It binds whichever agent is at work. Otherwise it binds only its own agent."""
+    """Whether the ceiling applies whichever agent is at work, and not only to the agent that has it."""
     used_before: Usage = Usage()
-    """What the task had used when that agent first took over, which does not count."""
+    """What the task had used when the ceiling's agent first took over. This usage does not count."""
     used_by_parents: Usage = Usage()
-    """What had counted against it when this sub-agent or attempt began."""
+    """In a sub-agent or an attempt, what its ancestors had used of the ceiling when it began."""
 
 
 class HarnessState(Record):
-    """Where the program that runs an agent's loop has got to."""
+    """How far a harness has come. A harness is a program, such as Codex, that runs the agent's loop."""
 
     name: str
     phase: Literal["idle", "asking", "answered"] = "idle"
-    """It has to be given a prompt; it waits on the stored request; or the reply to that is stored too."""
+    """An "idle" harness needs a prompt. An "asking" one waits for a reply to its stored model request.
+
+    It is "answered" once that reply is stored too.
+    """
     session: str | None = None
+    """The harness's own id for its conversation, by which it can be resumed."""
     version: str | None = None
     model: str | None = None
-    """The agent's, when the program was last started."""
+    """The model that the agent had when the harness was last started."""
     seen: int = 0
-    """How many of the context's messages its session has."""
+    """How many messages of the model's context the harness already has in its own conversation."""
     starts: int = 0
-    """How often it was started, or could not be, since the last reply."""
+    """How often the harness was started, or failed to start, since the model's last reply."""
     approved: dict[int, Decided] = {}
-    """The decisions on the last reply's built-in calls, by their place in it."""
+    """The decisions on the last reply's built-in calls, by each call's place in the reply."""
     approved_at: int = 0
+    """The step that last added to `approved`. Decisions from before a resume or a fork do not count."""
 
 
 class Relayed(Record):
@@ -149,9 +166,12 @@ class Relayed(Record):
     request: ProgramRequest | None = None
     """The last request of the harness's conversation."""
     kept: int | None = None
-    """If set, the request begins with so many items of the one before, and its null fields are that one's."""
+    """If set, `request` is stored as a change to the previous request.
+
+    Its conversation follows the first `kept` items of the previous one, and its null fields are unchanged.
+    """
     aside: ProgramRequest | None = None
-    """A later request that is no part of the conversation, such as a command's."""
+    """A later request that is not part of the conversation, such as one that a command has sent."""
     reply: dict[str, Any] | None = None
     """The last reply, as its server sends it without streaming."""
 
@@ -171,19 +191,24 @@ class TaskState(Record):
     agent: str
     next: Next
     nonce: str
-    """Random, so that a task id that is used again, here or elsewhere, has other idempotency keys."""
+    """A random value, so that a task id that is used again, in any store, has other idempotency keys."""
     pending: tuple[Pending, ...] = ()
     reply_step: int = 0
+    """The step of the model's last reply. The keys of that reply's calls begin with this number."""
     transfer: Transfer | None = None
     """A handoff that takes effect once the reply's other calls have their results."""
     handoffs: int = 0
     messages_read: int = Field(default=0, alias="heard")
+    """The number of the last message from a person that the model has been given."""
     answers: tuple[int, ...] = ()
-    """The unread messages that `ask_user` has returned, which are not read a second time."""
+    """The numbers of later messages that `ask_user` has returned. They are not read a second time."""
     synced: dict[str, int] | None = None
-    """For each source of `Incoming` changes, the number of the last that the workspace has."""
+    """For each source of `Incoming` changes, the number of the last change that the workspace has."""
     events_read: dict[str, int] = {}
-    """By the events' name. In an attempt, those of its parent have `PARENTS_EVENT` before the name."""
+    """The number of the last event that was read, by the event's name.
+
+    In an attempt, the names of its parent's events begin with `PARENTS_EVENT`.
+    """
     attempts: int = 0
     """If set, this many forks try the rest of the task, and the first to complete is adopted."""
     attempt_round: int = 0
@@ -201,45 +226,50 @@ class TaskState(Record):
     usage: Usage = Usage()
     limits: Limits = Limits()
     ceilings: dict[str, Ceiling] | None = None
-    """By the name of the agent."""
+    """The ceilings that the task has come under, by the name of the agent that has each."""
     turns_before: int = 0
     """The turns used before the latest follow-up, which gets the whole turn limit again."""
     usage_at_handoff: Usage | None = None
+    """What the task had used when the current agent took over. That agent's limits count from here."""
     checks: tuple[Check, ...] = ()
     tools: tuple[str, ...] = ()
     """The tools that any worker's app has listed for the agent at work, since it took over or was resumed."""
     protected: tuple[tuple[str, ...], ...] = ()
-    """The `protect` globs of each agent that has held the task."""
+    """The `protect` globs of each agent that has worked on the task."""
     reviewers: tuple[str, ...] | None = None
-    """The agents with a `review` that have held the task."""
+    """The agents with a `review` that have worked on the task."""
     notices: tuple[str, ...] = ()
-    """What happened between two calls. The model reads it with its next result."""
+    """Notes on what happened between two calls. The model reads them with the next call's result."""
     failed_checks: int = 0
     auto_replies: int = 0
+    """How many replies in a row were answered without a person. Only code mode limits this."""
 
     harness: HarnessState | None = None
     envelope: EnvelopeRef | None = None
-    """That of the last reply's request."""
+    """Where to find the instructions, tools and options of the request that gave the last reply."""
     context_from: int = 0
     """The model's context is the messages of this step and all later ones."""
     context_tokens: int = 0
-    """Its size up to the last reply, as the server counted it."""
+    """The size of the model's context up to the last reply, as the model's server counted it."""
     compactions: int = 0
-    """Since the last reply."""
+    """How often the context has been compacted since the last reply."""
     workarounds: dict[str, Workarounds] = {}
-    """By API, server and model."""
+    """What a model's server has refused, so that later requests avoid it. The key names API, server and
+    model.
+    """
     refused_images: tuple[str, ...] = ()
-    """Format 1's forerunner of `workarounds`. Unused: the server just refuses those images once more."""
+    """Format 1 stored this in place of `workarounds`. Nothing reads it; the server refuses the images again.
+    """
     failing_calls: dict[str, int] = {}
-    """How often each call, by a hash, has failed since the last one that worked."""
+    """How often each call has failed since any call last worked, by a hash of its name and arguments."""
 
     mounts: tuple[StoredMount, ...] = ()
     manifests_added: tuple[str, ...] | None = None
     """The agents, after the first, whose manifests have been added to the workspace."""
     granted_hosts: tuple[str, ...] = ()
-    """What people have approved through `request_network`."""
+    """The hosts that people have approved through `request_network`."""
     answer: tuple[Any] | None = None
-    """The final result, boxed, since it may itself be null."""
+    """The final result. It is wrapped in a tuple because the result itself may be null."""
     failure: Failure | None = None
     warnings: tuple[str, ...] = ()
 
@@ -256,30 +286,38 @@ class SandboxRecord(Record):
 
     provider: str
     name: str
-    """Empty in a fork, until it has a sandbox of its own."""
+    """The sandbox's name. A fork has an empty one until it gets a sandbox of its own."""
     profile: str
-    """A hash of its configuration. An agent with another one gets a new sandbox."""
+    """A hash of the sandbox's configuration. An agent with another profile gets a new sandbox."""
     started_at: datetime
     guest_id: str = Field(alias="boot")
     workspace_token: str | None = Field(default=None, alias="stamp")
-    """The proof that the guest must give. None if the sandbox is retired."""
+    """The value by which the guest proves that it has this checkpoint's files. None if the sandbox is
+    retired.
+    """
     step: int
-    """The step whose workspace it holds."""
+    """The last step that used the sandbox."""
     workspace: str
-    """That workspace's id."""
+    """The id of the snapshot that the sandbox's workspace matched after `step`."""
     is_new: bool = False
-    """That step was its first."""
+    """Whether `step` was the first step to use this sandbox."""
     set_up: tuple[str, ...] = ()
-    """The setups whose changes to the workspace are in a checkpoint, so that later sandboxes undo them."""
+    """Names each `setup` whose changes to the workspace are already in a checkpoint.
+
+    A later sandbox runs such a setup again, and then undoes what it changed in the workspace.
+    """
     processes_alive: bool = False
     temporary_files: bool = False
     """Whether the temporary directories may differ from `temporary`."""
     temporary: dict[str, Snapshot] = {}
     """The temporary directories as they were last saved, by path."""
     home_key: str | None = None
-    """Names the secrets of the agent whose home the checkpoint has. None in format 1, which kept no home."""
+    """Says whose home directory the checkpoint has: agents with the same secrets share one key and one home.
+
+    It is None in format 1, which stored no home.
+    """
     other_homes: dict[str, Snapshot] = {}
-    """Those of earlier agents with other secrets, by their keys."""
+    """The home directories of earlier agents that had other secrets, by their `home_key`."""
 
     @property
     def snapshots(self) -> list[Snapshot]:
@@ -312,9 +350,9 @@ class CallRecord(Record):
     tool: str
     outcome: Literal["ran", "refused", "rejected", "unknown"]
     decision: Decided | None = None
-    """With `arguments` if the approver edited them. Otherwise the reply's own ran."""
+    """The decision on the call. It has `arguments` only if the approver edited the model's arguments."""
     child: str | None = None
-    """The sub-agent's task."""
+    """For a `delegate` call, the id of the sub-agent's task."""
 
 
 class CallResult(Record):
@@ -330,14 +368,15 @@ class CallResult(Record):
     sandbox: SandboxRecord | None = None
     relayed: RelayOutcome | None = None
     request: Relayed | None = None
-    """The request that the harness stopped at, as a change to the one before."""
+    """The model request at which a harness stopped, stored as a change to its previous request."""
     transfer: Transfer | None = None
     granted_hosts: tuple[str, ...] = ()
     decision: Decided | None = None
     warnings: tuple[str, ...] = ()
     child: str | None = None
+    """For a `delegate` call, the id of the sub-agent's task."""
     usage: Usage | None = None
-    """The sub-agent's."""
+    """For a `delegate` call, what the sub-agent used."""
     answer: int | None = None
     """The number of the message that answered a question."""
     event: tuple[str, int] | None = None
@@ -359,6 +398,7 @@ class Candidate(Record):
     result: CallResult | None = None
     """What the first pending call returned. None if background jobs made the change."""
     wrote_outside: bool = False
+    """Whether the step may also have written outside the workspace, which a rejection cannot undo."""
 
 
 class PendingFrom(Record):
@@ -384,16 +424,16 @@ class Checkpoint(Record):
     """The small layers that this step added to its snapshots, by their hash. See `snapshots/embedded.py`."""
     state: TaskState
     pending_from: PendingFrom | None = None
-    """Only as stored, in place of a long `state.pending`. `TaskStore` puts the list back."""
+    """The store has this in place of a long `state.pending`. `TaskStore` puts the list back when it reads."""
     sandbox: SandboxRecord | None = None
     call: CallRecord | None = None
     relayed: Relayed | None = None
     envelope: str | None = None
-    """The step's model request without its conversation, as JSON, if it differs from the one before."""
+    """The step's model request without its conversation, as JSON. None if it is the same as the last one."""
     model: str | None = None
-    """The one that wrote this step's reply or notes."""
+    """The model that wrote this step's reply, or its notes for a compaction."""
     spent: Usage | None = None
-    """On model requests since the last checkpoint, unfinished ones included."""
+    """What model requests have used since the last checkpoint, including those that did not finish."""
     run: str | None = None
     """The workflow run that last started or resumed the task."""
     at: datetime = Field(default_factory=now)
@@ -410,7 +450,11 @@ class Checkpoint(Record):
 
     @property
     def sandbox_generation(self) -> int:
-        """Names the next new sandbox. It changes only when a step uses one, so one can start early."""
+        """The number in the next new sandbox's name.
+
+        Model steps do not change it, so a sandbox that starts during one has the name that the next call
+        expects.
+        """
         return 1 + max(self.sandbox.step if self.sandbox else 0, self.state.resumed_at)
 
 
@@ -422,20 +466,21 @@ class StoredCharges(Record):
 
 
 class CallStarted(Record):
-    """Says that a call with effects outside the workspace is about to start."""
+    """A mark: it says that a call with effects outside the workspace is about to start."""
 
     owner: str
-    """Who alone may start it, unless it is idempotent."""
+    """The worker's session or the guest that may start the call. Others may only if the call is idempotent.
+    """
     decision: Decided | None = None
-    """Kept here too, since the run may end before the call's checkpoint is written."""
+    """The call's approval. It is kept here too, since the run may end before the call's checkpoint."""
 
 
 class Incoming(Record):
-    """Changes to files that were made outside a task. They are merged in when its message is read."""
+    """Changes to files that were made outside a task. They are merged when the message with them is read."""
 
     base: Snapshot
     files: Snapshot
-    """`base` with the changes. The task, or one that it was forked from, has stored both."""
+    """`base` with the changes made. The task, or one that it was forked from, has stored both snapshots."""
     at: str = ""
     """Only changes at this path of the workspace count, and none in a `.git`."""
     source: str | None = None
@@ -451,9 +496,10 @@ class StoredMessage(Record):
     by: str | None = None
     id: str | None = None
     reply_to: str | None = None
+    """The id of the question that the message answers."""
     merge: tuple[Incoming, ...] | None = None
     interrupts: bool = False
-    """It came with an interrupt, a resume or a fork, so the calls that had not run are not run."""
+    """Whether the message came with an interrupt, a resume or a fork. If so, pending calls are not run."""
 
 
 class MessageId(Record):
@@ -475,14 +521,15 @@ class StoredDecision(Record):
 
 
 class End(Record):
-    """How a run of the task ended. A later checkpoint, from `resume`, makes it history."""
+    """How a run of the task ended. It no longer counts once `resume` has added a later checkpoint."""
 
     state: State
     error: Failure | None = None
     warnings: tuple[str, ...] = ()
     children: tuple[Child, ...] = ()
     children_usage: Usage = Usage()
-    """Of the children that the end cut off. A resume counts it when it merges them."""
+    """What the child tasks used that were not merged before the end. A resume counts it when it merges them.
+    """
     at: datetime = Field(default_factory=now)
 
 
@@ -491,6 +538,8 @@ class Live(Record):
 
     step: int
     attempt: str
+    """A random id for one activity attempt at the step, so that a watcher sees when the output starts again.
+    """
     offset: int
-    """How many characters of this attempt's output came before `text`."""
+    """How many characters of that activity attempt's output came before `text`."""
     text: str

@@ -40,7 +40,8 @@ class TaskStore:
         self.prefix = task_prefix(task)
         self.uses = Uses(store, self.prefix)
         self._long_pending: tuple[int, tuple[Pending, ...]] = (-1, ())
-        """The last step seen that stores a long list of pending calls whole, and that list."""
+        """The last step that was seen to store a long list of pending calls in full, together with that list.
+        """
 
     def request(self) -> Request | None:
         return self.get(Request, "request")
@@ -90,7 +91,7 @@ class TaskStore:
         return self.at(step)
 
     def add_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
-        """Returns the stored one, which is the first that was written for its step."""
+        """Returns the step's stored checkpoint, which is whichever was written first."""
         ours = self._shortened(checkpoint)
         stored = self.add(numbered("steps", checkpoint.step), ours)
         expanded = self._expanded(stored)
@@ -162,7 +163,10 @@ class TaskStore:
         return (TaskStore(self.store, origin.task), origin.step) if origin else None
 
     def _shortened(self, checkpoint: Checkpoint) -> Checkpoint:
-        """If each step of a reply stored the calls that remain, their size would grow with the square."""
+        """Replace a long list of pending calls by a reference to an earlier step that has it.
+
+        Otherwise each of a reply's N steps would store up to N calls.
+        """
         (step, earlier), pending = self._long_pending, checkpoint.state.pending
         if len(pending) < _LONG_PENDING or step >= checkpoint.step or earlier[-len(pending) :] != pending:
             return checkpoint
@@ -183,7 +187,10 @@ class TaskStore:
         return None if data is None else decode(kind, self.prefix + name, data)
 
     def add(self, name: str, record: R) -> R:
-        """Create-if-absent. Returns the stored record, which may be an earlier one."""
+        """Store the record unless its name is taken.
+
+        Returns the stored record, which may be an earlier one.
+        """
         if self.store.create(self.prefix + name, encode(record)):
             return record
         stored: Record | None = self.get(type(record), name)

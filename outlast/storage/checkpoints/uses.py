@@ -24,8 +24,9 @@ _COUNTDOWN = 9_999_999_999
 
 class Use(Record):
     kind: Literal["start", "run", "fork", "copy", "seal"]
-    """A client is about to start a workflow; a worker begins one; a fork, a sub-agent or an attempt is made;
-    another task is about to take this one's files; the task is given up."""
+    """"start": a client is about to start a workflow. "run": a worker begins one. "fork": a fork, a sub-agent
+    or an attempt is made. "copy": another task takes this one's files. "seal": the task is to be deleted.
+    """
     of: str = ""
     """The id of the run, of the other task, or of the sealed task."""
     at: datetime = Field(default_factory=now)
@@ -47,7 +48,7 @@ class Uses:
         self.refuse_if_collected()  # The number may have been free because the list has been deleted.
 
     def all(self) -> dict[int, Use]:
-        """By number, oldest first."""
+        """The task's uses by their number, oldest first."""
         keys = [found.key for found in self._store.list(self._folder)]
         return {_number(key): use for key in reversed(keys) if (use := self._get(key))}
 
@@ -60,7 +61,7 @@ class Uses:
         return standing if standing and standing.kind == "seal" else self.tombstone()
 
     def add_tombstone(self, seal: Use) -> None:
-        """Says that nothing needs the task's folder any more."""
+        """Record that nothing needs the task's folder any more."""
         self._store.create(self._tombstone, encode(seal))
 
     def tombstone(self) -> Use | None:
