@@ -27,9 +27,9 @@ from outlast.storage.checkpoints.task_store import TaskStore, content_digest
 DEFAULT_CONCURRENCY = 4
 LOOKUPS_AT_ONCE = 16
 _ATTACHMENTS = "batch"
-"""In a task's folder: what stands for the files that its line attached."""
+"""The name of an object in a task's folder. It has a hash of the paths that the task's line attached."""
 _FINGERPRINT = "batch-agent"
-"""In a task's folder: the fingerprint that its agent had when the batch started it."""
+"""The name of an object in a task's folder. It has the agent's fingerprint from when the task started."""
 
 _FAULTS_OF_A_LINE = (NOT_A_TASK, UNKNOWN_TASK, COLLECTED, "unknown_step", "no_checkpoint")
 
@@ -48,7 +48,8 @@ class BatchTask:
     """For a fork, the model that takes the place of its agent's."""
     manifest: Manifest | None = None
     attachments: str = ""
-    """Stands for `manifest` when the task is compared with the one that already has its id."""
+    """A hash of the attached paths. It is compared, in place of `manifest`, with a task that has the same id.
+    """
     verify: str | None = None
     limits: Limits = field(default_factory=Limits)
 
@@ -79,7 +80,7 @@ class _Line(Input):
 
 
 def stable_id(label: str, *identity: object) -> str:
-    """A task's id that is the same whenever `identity`, which is JSON, is."""
+    """A task id that is always the same for the same `identity`, which can be any JSON values."""
     text = unicodedata.normalize("NFC", json.dumps(identity, sort_keys=True, ensure_ascii=False))
     readable = re.sub(r"[^A-Za-z0-9_.]+", "-", label).strip("-")[:64] or "task"
     return f"{readable}-{digest(well_formed(text), 16)}"
@@ -206,7 +207,7 @@ async def run_batch(
 
 @dataclass
 class _Fingerprints:
-    """Those of a task's agent. Each is None if it is not known."""
+    """The fingerprints of a task's agent, now and when the task started. Each is None if it is not known."""
 
     now: str | None = None
     at_start: str | None = None
@@ -260,7 +261,7 @@ async def _scan(
 
 
 def _forks_agent(client: Client, task: BatchTask) -> str:
-    """Raises if there is no such task or step to fork."""
+    """The name of the fork's agent. Raises if there is no such task or step to fork."""
     assert task.fork
     checkpoint = stored.checkpoint_at(TaskStore(client.store, task.fork.task), task.fork.step)
     return task.agent or checkpoint.state.agent
@@ -327,12 +328,12 @@ async def _finish(client: Client, task: BatchTask, earlier: Status | None, finge
     while True:
         try:
             return await client.wait(task.id)
-        except Outage:  # The task rides it out, and keeps its place.
+        except Outage:  # The task survives the outage, so it still counts towards the concurrency.
             await asyncio.sleep(1)
 
 
 def _was_interrupted(status: Status) -> bool:
-    """Its request is stored, but Temporal has no workflow for it."""
+    """Whether the task's request is stored, but Temporal has no workflow for it."""
     return status.error is not None and status.error.kind == INTERRUPTED
 
 
@@ -343,7 +344,10 @@ def _failed(task: BatchTask, error: OutlastError | Outage) -> Status:
 async def _each(
     items: Iterable[T], work: Callable[[T], Coroutine[Any, Any, None]], at_once: int, begun: Iterable[T] = ()
 ) -> None:
-    """In order, once fewer than `at_once` are at work. `begun` wait for no place, but each takes one."""
+    """Run `work` on the items in order, `at_once` at a time.
+
+    Those in `begun` start at once, but count too.
+    """
     at_work = {asyncio.create_task(work(item)) for item in begun}
 
     async def wait_until_fewer_than(count: int) -> None:

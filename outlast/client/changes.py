@@ -24,7 +24,7 @@ class Changes:
     ignored: list[str]
     """What git ignores, untracked by-products, and all that is in a `.git`."""
     by_products: set[str]
-    """The caches and virtual environments that hold those of `ignored` which git would show."""
+    """The caches and virtual environments that account for the paths in `ignored` that git would show."""
 
 
 def changes_between(snapshots: Snapshots, before: Snapshot, after: Snapshot) -> Changes:
@@ -63,7 +63,7 @@ def steps_that_changed(
 ) -> set[int]:
     """The steps after the first that changed a file at or below one of the paths.
 
-    What a diff leaves out counts only if it is what the path names.
+    A file that a diff leaves out, such as an ignored one, counts only if the given path is itself ignored.
     """
     steps, absent = set[int](), set(paths)
     before: Snapshot | None = None

@@ -18,7 +18,7 @@ from outlast.storage.snapshots import FileDiff
 
 
 class Client(Resumer, Decider):
-    """Does all that the command line does. Raises `OutlastError`, or `Outage` for what may pass."""
+    """Does all that the command line does. Raises `OutlastError`, or `Outage` if a retry may help."""
 
     async def run(self, prompt: str, **options: Any) -> Status:
         """`start`, then `wait`."""
@@ -39,11 +39,10 @@ class Client(Resumer, Decider):
     ) -> Applied:
         """Merge the task's changes into the directories that were attached, or into `directory`.
 
-        It takes each from the files that it last had in common with the task, or from the step `since`. On a
-        conflict it changes nothing and raises `ApplyConflict`; `markers` writes conflict markers instead.
-        `force` also discards uncommitted work that the task dropped. `undo` takes the last apply back.
-        With `branch`, it makes that branch and leaves the files alone.
-        `source` is the folder of the workspace that `directory` stands for, where that is not clear.
+        Changes count from the files that a directory last had in common with the task, or from the step
+        `since`. On a conflict nothing is changed and `ApplyConflict` is raised; `markers` writes conflict
+        markers instead. `force` also discards uncommitted work that the task dropped. `undo` takes the last
+        apply back.
         """
         if directory == "":  # An unset shell variable must not stand for the current directory.
             raise OutlastError(BAD_INPUT, "The directory's name is empty")
@@ -79,7 +78,9 @@ class Client(Resumer, Decider):
         return await deleting.delete(self, self._task_store(task).task)
 
     async def unapplied(self, task: str, *, step: int | None = None) -> list[FileDiff]:
-        """The changes that `apply` would bring. Unlike `diff`, it has none that the directories have had."""
+        """The changes that `apply` would bring. Unlike `diff`, this leaves out changes that were already
+        applied.
+        """
         task_store, home = self._task_store(task), self.settings.home
         return await asyncio.to_thread(lambda: Applier(task_store, home, step=step).unapplied())
 

@@ -84,7 +84,7 @@ class Decider(TaskReader):
     async def verdict(self, task: str, approval: str, decision_id: str = "") -> Verdict:
         """The decision that won, or why there is none: the approval closed, or that decision was refused.
 
-        It has neither while the approval is open, and while no worker can say.
+        The verdict is empty while the approval is open, and while no worker answers.
         """
         task_store, description = self._task_store(task), await self._describe(task)
         if decided := await asyncio.to_thread(stored.find_decision, task_store, approval):
@@ -116,20 +116,20 @@ async def _root_of(
 
 
 async def _send(handle: temporalio.WorkflowHandle[Any, Any], decision: Decision) -> None:
-    """As a signal, which needs no worker."""
+    """Send the decision as a signal, which needs no worker."""
     body = decision.model_dump(mode="json", exclude_none=True)
     with rpc.explained():
         try:
             await handle.signal("decide", body, rpc_timeout=rpc.RPC_TIMEOUT)
         except temporalio.RPCError as error:
-            if not rpc.is_gone(error):  # If so, an earlier decision has let the task end.
+            if not rpc.is_gone(error):  # If the workflow is gone, an earlier decision has let the task end.
                 raise
 
 
 async def _verdict(
     handle: temporalio.WorkflowHandle[Any, Any], decision: Decision, has_worker: bool
 ) -> Verdict:
-    """An empty one if no worker answers in time, or an edit is still being checked."""
+    """Poll for the verdict. It is empty if no worker answers in time, or an edit is still being checked."""
     timeout_s = ANSWER_TIMEOUT_S if has_worker else ANSWER_TIMEOUT_WITHOUT_WORKER_S
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):

@@ -20,7 +20,8 @@ _GIT_DATA = re.compile(
     | objects(/({OBJECT_FILE.pattern}))?""",
     re.VERBOSE,
 )
-"""What is written of a `.git`. The rest could make the user's git run a command or read another directory."""
+"""The parts of a `.git` that are exported. The rest could make git run a command or read another directory.
+"""
 
 
 def export(
@@ -40,7 +41,7 @@ def export(
         if not may_be_in_git(path):
             return True
         git_dir = git_dir_of(tree, path)
-        if git_dir == path and not os.path.lexists(dest / path):  # One that is there already is the user's.
+        if git_dir == path and not os.path.lexists(dest / path):  # An existing `.git` is the user's.
             new_repositories.add(path)
         return git_dir in new_repositories
 
@@ -50,7 +51,7 @@ def export(
 
 
 def git_dir_of(tree: Tree, path: str) -> str | None:
-    """The `.git` directory that the path is, or whose data it is. Nothing else of a `.git` is handed out."""
+    """The `.git` directory to which the path belongs. None if the path is not a part that may be exported."""
     work_tree, found, inside = f"/{path}/".partition("/.git/")
     entry = tree.get(path)
     if not found or may_be_in_git(work_tree) or entry is None or entry.kind == "symlink":
@@ -62,7 +63,7 @@ def git_dir_of(tree: Tree, path: str) -> str | None:
 def portable_config(tree: Tree, git_dir: str) -> bytes:
     try:
         return os.fsencode(config.render(config.portable(config.parse(tree.read(f"{git_dir}/config")))))
-    except OutlastError:  # Git works without a configuration that it could not have read.
+    except OutlastError:  # The configuration cannot be read, and git works without one.
         return b""
 
 

@@ -219,7 +219,10 @@ class Launcher(Steering):
         like: temporalio.WorkflowExecutionDescription | None = None,
         background: bool = False,
     ) -> None:
-        """Run again after a crash, it does what is left. With another request, it refuses."""
+        """Store the request and start the workflow.
+
+        After a crash, a second call does what is left. An id that has another request is refused.
+        """
         await self.temporal()
         task = task_store.task
         existing = None if is_new else await self._describe(task)
@@ -231,7 +234,9 @@ class Launcher(Steering):
             raise OutlastError(TASK_EXISTS, f"The id {task} is taken by another starter; choose another")
 
         def store_request() -> Request | None:
-            """None if the task has begun, perhaps so long ago that Temporal has forgotten it."""
+            """Store and return the request. None if the task has already begun, even if Temporal has
+            forgotten it.
+            """
             has_begun = bool(existing) or (not is_new and stored.has_begun(task_store))
             if not (is_new or has_begun):
                 task_store.uses.add(Use(kind="start"))
@@ -252,7 +257,9 @@ class Launcher(Steering):
                     await self._store_at_once(task_store, run_id)
 
     def _is_foreign(self, existing: temporalio.WorkflowExecutionDescription) -> bool:
-        """Whether it is another deployment's task, or one that only another project's workers can finish."""
+        """Whether the workflow belongs to another deployment, or only another project's workers can finish
+        it.
+        """
         queue, ours = existing.task_queue, self.settings
         is_elsewhere = ours.project is not None and project_of_queue(queue) not in (None, ours.project)
         return shared_queue(queue) != ours.task_queue or (is_elsewhere and rpc.is_open(existing))
@@ -266,7 +273,9 @@ class Launcher(Steering):
         background: bool = False,
         **fields: Any,
     ) -> str:
-        """Returns the run's id. `like` is the run whose own memo and search attributes it keeps."""
+        """Start the workflow and return its run id. It keeps the user's memo and search attributes from
+        `like`.
+        """
         title = preview(request.prompt, 120)
         given = checked(TaskInput, prompt=title, stored=True, **fields)
         reuse = WorkflowIDReusePolicy.ALLOW_DUPLICATE if again else WorkflowIDReusePolicy.REJECT_DUPLICATE

@@ -22,9 +22,9 @@ class Part(BaseModel):
     """One piece of a step's text."""
 
     kind: Literal["prompt", "person", "summary", "project", "outlast", "reply", "call", "output", "notice"]
-    """The first five are messages to the model, by their source."""
+    """What the text is. "prompt", "person", "summary", "project" and "outlast" name a message's source."""
     text: str
-    """For a call, its arguments as the model wrote them."""
+    """The text itself. For a call, this is its arguments as the model wrote them."""
     name: str | None = None
     """The person who said it, the project's file that it is from, or the tool of a call or an output."""
     call_id: str | None = None
@@ -56,7 +56,7 @@ class LogEntry(BaseModel):
     usage: Usage | None = None
     """The tokens and cost of the model requests since the step before, unfinished ones included."""
     workspace: str
-    """Differs from the step before if anything in the workspace changed, even a cache."""
+    """The id of the step's files. It changes whenever anything in the workspace does, even a cache."""
     files_changed: bool = False
     """The step's diff shows something. What git ignores, caches and `.git` do not count."""
     answered_by: str | None = None

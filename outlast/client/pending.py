@@ -14,7 +14,7 @@ from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.temporal import history, rpc
 
 RECENT_EVENTS = 100
-"""What is pending takes effect when the step under way ends, and a step adds only a few events."""
+"""How far back history is read. A pending action takes effect within one step, which adds few events."""
 MAX_TEXT = 2000
 
 
@@ -36,7 +36,7 @@ async def of_open(
 
 
 async def _unseen_decisions(client: Client, events: list[HistoryEvent]) -> AsyncIterator[PendingAction]:
-    """Those that came after a worker last ran the workflow."""
+    """The decisions that came after a worker last ran the workflow."""
     seen = max(
         (event.workflow_task_completed_event_attributes.started_event_id for event in events), default=0
     )
@@ -46,7 +46,10 @@ async def _unseen_decisions(client: Client, events: list[HistoryEvent]) -> Async
 
 
 def unread_messages(task_store: TaskStore, question: Question | None = None) -> list[PendingAction]:
-    """Empty text takes effect only as the answer to the open question."""
+    """The messages that the agent has yet to read.
+
+    An empty one counts only if it answers the open question.
+    """
     return [
         PendingAction(
             action="say", id=said.id, by=said.by, text=clip(said.text, MAX_TEXT), answers=said.reply_to

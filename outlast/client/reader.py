@@ -44,7 +44,10 @@ class TaskReader:
         store: str | Store | None = None,
         task_queue: str | None = None,
     ) -> None:
-        """Connects when it is first used. For whatever is not given, the environment says to what."""
+        """The client connects when it is first used.
+
+        Settings that are not given come from the environment.
+        """
         given = {"task_queue": task_queue, "store": store if isinstance(store, str | None) else store.url}
         update = {name: value for name, value in given.items() if value}
         self.settings = (settings or Settings.load()).model_copy(update=update)
@@ -101,7 +104,7 @@ class TaskReader:
         return await asyncio.to_thread(pending.unread_messages, task_store)
 
     async def wait(self, task: str) -> Status:
-        """Until the task has ended, however it ends."""
+        """Wait until the task has ended, however it ends."""
         status = await self.status(task)
         while not status.ended:
             with suppress(temporalio.WorkflowFailureError, temporalio.RPCError):
@@ -166,7 +169,10 @@ class TaskReader:
         return bool(await workers.pollers(await self.temporal(), queue, self.settings.home))
 
     async def workers(self, task_queue: str | None = None) -> builtins.list[WorkerInfo]:
-        """Those that answer now. One that is listed but dead delays this by a few seconds."""
+        """The workers that answer now.
+
+        A dead worker that Temporal still lists delays this by a few seconds.
+        """
         client, queue = await self.temporal(), task_queue or self.settings.project_queue
         return await workers.ask(client, queue, await workers.pollers(client, queue, self.settings.home))
 
@@ -194,7 +200,7 @@ class TaskReader:
     async def actions(self, task: str) -> builtins.list[Action]:
         """Who started, steered and decided for the task, oldest first. `log` has the same, by step."""
         task_store = self._task_store(task)
-        await asyncio.to_thread(stored.last_step, task_store)  # It refuses an unknown task.
+        await asyncio.to_thread(stored.last_step, task_store)  # This raises for an unknown task.
         return await asyncio.to_thread(ActionLog(task_store).all)
 
     async def model_request(self, task: str, step: int | None = None) -> dict[str, Any]:

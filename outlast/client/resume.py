@@ -56,7 +56,8 @@ class Resumer(Launcher):
         if content:
             await was_sent(MessageLog(task_store), message_id, content)
         content = await self._with_changes(task_store, content, sync, merge)
-        # The task may end or start between two requests. With an id, the message can be sent both ways.
+        # The task may end or start between our requests, so the message may be sent both as a signal and in a
+        # new run's input. Its id makes it count once.
         say = await self._message(task_store, content, by, id=message_id or secrets.token_hex(8))
         while True:
             if await self._is_under_way(task):
@@ -73,7 +74,10 @@ class Resumer(Launcher):
                     return await self._start_again(task_store, say, agent, limits, project, by)
 
     async def _refuse_if_lead_waits(self, task_store: TaskStore) -> None:
-        """A lead that is under way has noted how its child ended, and would merge nothing later than that."""
+        """Refuse to resume a child whose parent is still running and has not merged it yet.
+
+        The parent has noted where the child ended, and would merge nothing that comes later.
+        """
         request = await asyncio.to_thread(task_store.request)
         if not (request and request.parent):
             return
@@ -86,7 +90,7 @@ class Resumer(Launcher):
             )
 
     async def _is_under_way(self, task: str) -> bool:
-        """False once the task has ended. One that is about to is waited for."""
+        """Whether the task is open. If it is about to end, wait until it has."""
         for _ in range(round(ENDING_TIMEOUT_S / ENDING_POLL_S)):
             description = await self._describe(task)
             if not (description and rpc.is_open(description)):
@@ -106,7 +110,10 @@ class Resumer(Launcher):
             await handle.terminate(reason="Cancelled before it began", rpc_timeout=rpc.RPC_TIMEOUT)
 
     async def _unpause(self, task_store: TaskStore, say: Say | None, by: By) -> bool:
-        """False if the task has ended meanwhile."""
+        """Send the message, if any, and the signal `resume`.
+
+        Returns False if the task has ended meanwhile.
+        """
         try:
             if say:
                 await self._say(task_store, say, by)

@@ -26,14 +26,15 @@ class Spending(BaseModel):
     """One row of the report. Each model request is in exactly one row."""
 
     name: str | None
-    """None for the tasks that have no such label, or no recorded starter."""
+    """The person, agent or label value. None for the tasks that have no such label, or no recorded starter.
+    """
     tasks: int
-    """A sub-agent counts as a task."""
+    """How many tasks the row covers. A sub-agent counts as a task."""
     turns: int
     input_tokens: int
     output_tokens: int
     cost: float
-    """Of the models whose prices are known."""
+    """The cost of the models whose prices are known."""
     cost_is_partial: bool
     """A model with unknown prices was used too."""
 
@@ -44,7 +45,7 @@ def check_grouping(by: str) -> None:
 
 
 def report(store: Store, tasks: Iterable[str], by: str, since: datetime | None) -> list[Spending]:
-    """The dearest row first."""
+    """The report's rows, the most expensive first."""
     totals, counted = defaultdict[str | None, Usage](Usage), defaultdict[str | None, set[str]](set)
 
     def read(task: str) -> list[tuple[str, str | None, Usage]]:
@@ -98,7 +99,7 @@ def _by_agent(
     first = steps[bisect_left(steps, since, key=lambda step: at(step).at)] if since else steps.start
     before = at(first - 1).state.usage if first > steps.start else Usage()
     if _has_children(task_store):
-        # The running total takes in the children's, so only each step's own record tells them apart.
+        # The running total includes what children used, so each step's own `spent` is added up instead.
         for step in task_store.between(first, latest.step):
             yield step.agent, (step.spent or Usage()) + Usage(turns=int(step.kind == "model"))
     elif latest.state.usage_at_handoff:

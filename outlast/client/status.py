@@ -23,9 +23,9 @@ _DOING = {"model": "calling the model", "compact": "compacting the conversation"
 
 async def of_open(client: Client, task_store: TaskStore, description: WorkflowExecutionDescription) -> Status:
     status = await rpc.published_status(description)
-    if status.ended:  # All but closed. It cannot be resumed until it is.
+    if status.ended:  # A task cannot be resumed until its workflow has closed, so it still shows as running.
         status = status.model_copy(update={"state": "running", "error": None})
-    # While the store is away, the status must still say so.
+    # During an outage of the store, the status must still work, and show what is being retried.
     with suppress(Outage, OutlastError):
         await asyncio.to_thread(_add_from_store, task_store, status)
     status.retrying = await _retrying(client, description)
@@ -33,7 +33,10 @@ async def of_open(client: Client, task_store: TaskStore, description: WorkflowEx
 
 
 def of_closed(task_store: TaskStore, outcome: End | None) -> Status:
-    """`outcome` is how Temporal saw the workflow end, if it still knows. Blocking."""
+    """The status of a task with no open workflow.
+
+    `outcome` is how Temporal saw it end, if known. Blocking.
+    """
     latest = task_store.latest()
     end = task_store.end(latest.step if latest else None) or outcome
     if end is None and latest is None and task_store.request() is None:

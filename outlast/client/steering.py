@@ -48,7 +48,7 @@ class Steering(TaskReader):
         sync: bool = False,
         merge: Sequence[Incoming] = (),
     ) -> None:
-        """The agent reads it before its next model call. It answers an open question, if `answers`.
+        """Send a message, which the agent reads before its next model call. It answers any open question.
 
         A message that is sent again with the same `id` is read once. With `reply_to`, it is refused if
         that question is no longer open. With `sync`, what has changed in the attached directories is merged
@@ -105,7 +105,7 @@ class Steering(TaskReader):
         await self._signal(task, name)
 
     async def _say(self, task_store: TaskStore, say: Say, by: By) -> bool:
-        """Returns whether the store has the message already."""
+        """Send the message. Returns whether it has also reached the store."""
         run = await self._open_run(task_store.task)
         status = await rpc.published_status(run)
         question = None if say.reply_to == unseen.NO_QUESTION else status.question
@@ -157,12 +157,17 @@ class Steering(TaskReader):
     async def _send(
         self, task_store: TaskStore, run: temporalio.WorkflowExecution, name: str, body: Say | SentEvent
     ) -> bool:
-        """Temporal gives the order. Returns whether the store has it already."""
+        """Send a signal, so that Temporal decides the order.
+
+        Returns whether it has also reached the store.
+        """
         await self._signal(task_store.task, name, body.model_dump(mode="json", exclude_none=True))
         return await self._store_at_once(task_store, run.run_id)
 
     async def _store_at_once(self, task_store: TaskStore, run_id: str) -> bool:
-        """So that what the run was sent outlasts it, even with no worker."""
+        """Copy the run's signals to the store, so that they outlast it even with no worker. False if that
+        fails.
+        """
         try:
             if await asyncio.to_thread(task_store.request):
                 await signals.store_signals(await self.temporal(), task_store, run_id)
@@ -198,7 +203,10 @@ class Steering(TaskReader):
 async def record(
     task_store: TaskStore, kind: ActionKind, by: By, id: str | None = None, *, approval: str | None = None
 ) -> None:
-    """A task can be stopped or steered while the store is away. Temporal's history then has the sender."""
+    """Record who acted, if the store answers.
+
+    A task must be steerable in an outage, so a failure only warns.
+    """
     who = actor(by)
 
     def add() -> None:
@@ -214,7 +222,7 @@ async def record(
 
 
 async def was_sent(log: MessageLog, message_id: str | None, content: StoredMessage) -> bool:
-    """An id stands for its whole message, so one that was sent with other content is an error."""
+    """Whether a message with this id is already stored. Raises if that message has other content."""
     if not message_id or (number := await asyncio.to_thread(log.number_of, message_id)) is None:
         return False
     earlier = await asyncio.to_thread(log.get, number)

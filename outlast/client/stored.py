@@ -52,7 +52,7 @@ def project_of(task_store: TaskStore) -> str | None:
 
 
 def last_step(task_store: TaskStore) -> int | None:
-    """None for a task that has no checkpoint yet."""
+    """The number of the task's last step. None if it has no checkpoint yet."""
     if latest := task_store.latest():
         return latest.step
     if not (request := task_store.request()):
@@ -61,7 +61,7 @@ def last_step(task_store: TaskStore) -> int | None:
 
 
 def checkpoint_at(task_store: TaskStore, step: int | None) -> Checkpoint:
-    """By default, the last one."""
+    """The checkpoint of `step`, or by default the last one."""
     last = last_step(task_store)
     if last is None:
         raise OutlastError(
@@ -173,7 +173,7 @@ def whole_text(store: Store, question: Question) -> str:
 
 
 def find_decision(task_store: TaskStore, approval: str) -> Decided | None:
-    """It is stored when its call's turn comes, with the task that took it."""
+    """The stored decision on an approval. It is stored with the root task, once its call's step runs."""
     request = task_store.request()
     return (TaskStore(task_store.store, request.root) if request and request.root else task_store).decision(
         approval
@@ -181,7 +181,7 @@ def find_decision(task_store: TaskStore, approval: str) -> Decided | None:
 
 
 def unread_messages(task_store: TaskStore) -> list[StoredMessage]:
-    """Those that have been accepted, and that the agent has yet to read."""
+    """The messages that have been accepted, and that the agent has yet to read."""
     latest = task_store.latest()
     read, answers = (latest.state.messages_read, latest.state.answers) if latest else (0, ())
     return [message for number, message in MessageLog(task_store).after(read) if number not in answers]

@@ -20,7 +20,7 @@ class TaskSummary(BaseModel):
     ended_at: datetime | None
     approvals: int = 0
     question: bool = False
-    """It waits for a person's answer."""
+    """Whether the task waits for a person's answer."""
     labels: dict[str, str] = {}
     parent: str | None = None
     """The task whose sub-agent or attempt this is."""
@@ -43,6 +43,7 @@ class OpenQuestion(Question):
     agent: str | None
     title: str
     root: str | None = None
+    """If the task is a sub-agent or an attempt, the task that a person started."""
     paused: bool = False
     """All three as for an approval."""
 
@@ -53,12 +54,12 @@ class PendingAction(BaseModel):
     action: Literal["start", "say", "decide", "pause", "resume", "cancel"]
     """`start` also stands for a fork, and for resuming a task that had ended."""
     id: str | None = None
-    """Of the message or the decision."""
+    """The id of the message or the decision."""
     by: str | None = None
     text: str = ""
     """A message, cut short if it is long. For a decision, `approve` or `reject`."""
     answers: str | None = None
-    """The id of the approval or the question."""
+    """The id of the approval that is decided, or of the question that is answered."""
 
 
 class Output(BaseModel):

@@ -1,8 +1,8 @@
 """Keeps a second empty message from releasing a reply that nobody here has seen.
 
 An empty message says "go on" and names no question. If it is sent twice and the model is quick, the second
-finds the next question open. So the home notes each question that was released that way, until a later one
-has been shown. It is a file, because each `outlast say` is a process of its own.
+finds the next question open. So a file in `OUTLAST_HOME` notes the question that was last released that way,
+until a later one has been shown. It is a file because each `outlast say` is a process of its own.
 """
 
 from contextlib import suppress

@@ -40,7 +40,9 @@ async def watch(
         with suppress(Outage):  # A task survives an outage, so its watcher does too.
             waiting: WorkflowExecutionDescription | None = None
             if time.monotonic() - checked >= STATUS_EVERY_S:
-                if status.state != "running":  # Before the status, so that no change falls between the two.
+                # Note the history's length before reading the status, so that no change falls between the
+                # two.
+                if status.state != "running":
                     waiting = await rpc.describe(await temporal(), task_store.task)
                 status, checked = await status_of(), time.monotonic()
             # A status is shown after the steps that led to it. Step 0 also stands for "not begun".
@@ -79,7 +81,10 @@ async def watch(
 
 
 async def _next_event(temporal: Temporal, since: WorkflowExecutionDescription) -> None:
-    """A waiting task changes only with its history. A long poll of that asks nothing of the store."""
+    """Wait for the workflow's next event.
+
+    A waiting task changes only then, so the store need not be polled.
+    """
     handle = temporal.get_workflow_handle(since.id, run_id=since.run_id)
     with suppress(TimeoutError, RPCError):
         async with asyncio.timeout(LONGEST_WAIT_S):

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def approvals(rows: Sequence[Row], labels: Mapping[str, str] | None = None) -> list[OpenApproval]:
-    """Oldest first, with long arguments cut short, as Temporal has them."""
+    """The open approvals, oldest first. Long arguments are cut short, as Temporal has them."""
     found: dict[tuple[str, str], OpenApproval] = {}
     for shower, status in _showing(rows, labels):
         for approval in status.approvals:
@@ -40,7 +40,7 @@ def questions(rows: Sequence[Row], labels: Mapping[str, str] | None = None) -> l
 
 
 def with_arguments(store: Store, approvals: Iterable[OpenApproval]) -> list[OpenApproval]:
-    """With whole arguments, from the store. Blocking."""
+    """The approvals with their whole arguments, which are read from the store. Blocking."""
     return [_whole(store, approval) for approval in approvals]
 
 
@@ -50,7 +50,7 @@ def with_texts(store: Store, questions: Iterable[OpenQuestion]) -> list[OpenQues
 
 
 def _showing(rows: Sequence[Row], labels: Mapping[str, str] | None) -> Iterator[tuple[TaskSummary, Status]]:
-    """Those that wait for a person. Sub-agents come first, since they know most about themselves."""
+    """The tasks that wait for a person. Sub-agents come first, since their own rows have the most detail."""
     waiting = (row for row in rows if row.status and (row.status.approvals or row.status.question))
     for row in sorted(waiting, key=lambda row: (row.summary.parent is None, row.summary.started_at)):
         if row.status and row.summary.has(labels):
@@ -72,7 +72,9 @@ def _about(task: str, shower: TaskSummary, status: Status) -> dict[str, object]:
 
 
 def _whole(store: Store, approval: OpenApproval) -> OpenApproval:
-    """One task's fault must not empty the inbox of all. Its approval stays `truncated`, which says so."""
+    """The approval with its whole arguments. If those cannot be read, it stays `truncated` and is still
+    listed.
+    """
     task_store = TaskStore(store, approval.task)
     try:
         whole, title = stored.whole(task_store, approval), approval.title or _title(task_store)

@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 VISIBILITY_LAG = timedelta(seconds=20)
 """How long after its end a workflow may first be listed as closed."""
 STORE_AGE_FACTOR = 15
-"""What only the store knows changes seldom and costs more to read, so it may be this much older."""
+"""The store's listing changes seldom and costs more to read, so it may be this many times older."""
 READERS = 16
 
 T = TypeVar("T")
@@ -98,7 +98,7 @@ class TaskIndex:
         started = time.monotonic()
         await self._open_listing.ensure()
         opened = self._open
-        # After the open ones, so that a task that ends in between is in one of the two.
+        # Ended tasks are listed after open ones, so that a task that ends in between is in one of the lists.
         await self._list_ended()
         for task, row in opened.items():
             if task in self._ended and self._ended[task].summary.started_at < row.summary.started_at:
@@ -153,7 +153,7 @@ class TaskIndex:
 
     async def _add_forgotten(self, prefixes: set[str]) -> None:
         for row, is_recorded in filter(None, await _in_threads(self._read_task, prefixes)):
-            # With no end on record it may be running, and too new to be listed.
+            # A task with no recorded end may be running, and too new for Temporal's list.
             if is_recorded or not await self._source.has(row.summary.id):
                 self._ended.setdefault(row.summary.id, row)
 

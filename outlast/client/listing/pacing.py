@@ -29,13 +29,13 @@ class SharedRefresh:
     def __init__(self, refresh: Callable[[], Awaitable[None]]) -> None:
         self._refresh = refresh
         self._running: asyncio.Task[None] | None = None
-        # Of the last refresh that succeeded.
+        # When the last successful refresh started and ended.
         self._started = self._ended = -math.inf
 
     async def ensure(self, max_age_s: float = 0) -> None:
-        """With no age allowed, wait for a refresh that begins after this call.
+        """Make sure that the result is at most `max_age_s` old. With 0, wait for a refresh that begins now.
 
-        A caller that allows some asks again and again. It gets the last result if a refresh is slow.
+        A caller that allows some age is polling, so it keeps the last result if a refresh is slow.
         """
         asked = time.monotonic()
         if not max_age_s:
@@ -49,7 +49,8 @@ class SharedRefresh:
     def _run(self) -> asyncio.Task[None]:
         if self._running is None or self._running.done():
             self._running = asyncio.create_task(self._timed())
-            # Its failure may have nobody left to raise to. The next caller meets it again.
+            # Nobody may be waiting when the refresh fails, so its error is read here. The next caller
+            # retries.
             self._running.add_done_callback(lambda task: task.cancelled() or task.exception())
         return self._running
 

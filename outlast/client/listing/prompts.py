@@ -18,7 +18,7 @@ READERS = 16
 
 
 def read_request(store: Store, prefix: str) -> Request | None:
-    """None also for one that is damaged, which `outlast check` reports."""
+    """The request in that folder. None if it is missing or damaged; `outlast check` reports damage."""
     data = store.get(prefix + "request")
     try:
         return None if data is None else decode(Request, prefix + "request", data)
@@ -51,7 +51,10 @@ class Prompts:
         return [task for task in tasks if (read[task.id] if task.id in read else matches(task))]
 
     def _read(self, task: str) -> str:
-        """Raises, so that nothing is cached, for a task whose worker has yet to store its request."""
+        """The task's prompt, casefolded.
+
+        Raises if the request is not stored yet, so that nothing is cached.
+        """
         if request := read_request(self._store, task_prefix(task)):
             return request.prompt.casefold()
         raise KeyError(task)

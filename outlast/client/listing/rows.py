@@ -63,7 +63,10 @@ async def from_execution(execution: WorkflowExecution) -> Row:
 
 
 def from_status(status: Status) -> Row:
-    """For the inbox of one task, which must not lag behind its page as a listing may."""
+    """A row from a task's current status.
+
+    One task's inbox uses this, since Temporal's list may lag behind.
+    """
     summary = TaskSummary(
         id=status.id,
         state=status.state,

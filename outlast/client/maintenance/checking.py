@@ -78,7 +78,8 @@ class _Read:
     problem: str | None = None
     needs: set[str] = field(default_factory=set)
     layers: dict[str, set[str]] = field(default_factory=dict)
-    """The layers in it, each with what it needs. That counts only if a record leads to the layer."""
+    """The object's layers, each with the keys that it needs. These count only if a record leads to the layer.
+    """
     request: Request | None = None
     step: int | None = None
 
@@ -94,7 +95,7 @@ class _Check:
         self._layers: dict[str, set[str]] = {}
         self._problems: dict[str, str] = {}
         self._origins: dict[str, Origin | None] = {}
-        """Of each task whose request could be read."""
+        """What each task was forked from, for the tasks whose request could be read."""
 
     def run(self) -> CheckReport:
         store = self._store
@@ -133,7 +134,7 @@ class _Check:
         return bool(request or steps)
 
     def _follow_references(self) -> None:
-        """What a listing did not show is either newer than the listing, or missing."""
+        """Read each needed object that no listing showed. It is either newer than the listing, or missing."""
         for fork, origin in self._origins.items():
             if origin and origin.task in self._origins:
                 earlier = self._origins[origin.task]
@@ -167,7 +168,7 @@ class _Check:
                 self._unfollowed.add(key)
 
     def _report_missing(self, key: str, users: set[str]) -> None:
-        """Unless `gc` has removed all who needed it since they were read."""
+        """Report a missing object, unless `gc` has meanwhile removed every task that needed it."""
         if user := next(filterfalse(self._is_collected, sorted(users)), None):
             self._problems[key] = f"The object {key} is missing; {user} needs it"
 

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 ABANDONED_AFTER = timedelta(days=7)
 """An upload or a fork that has had no request and no write for this long is not in progress."""
 UNCONFIRMED_AFTER = timedelta(days=1)
-"""The least age of an end that Temporal cannot confirm. A late message can still reopen a fresh one."""
+"""An end that Temporal cannot confirm must be this old, since a late message can reopen a recent one."""
 
 
 class GcReport(BaseModel):
@@ -51,11 +51,11 @@ class Folder:
     prefix: str
     uses: dict[int, Use]
     task: str = ""
-    """Empty for an upload that has no request."""
+    """The task's id. It is empty for an upload that has no request."""
     sealed: bool = False
     end: End | None = None
     written_at: datetime | None = None
-    """Of an upload's newest object."""
+    """For an upload, when its newest object was written."""
     dependants: set[str] = field(default_factory=set)
     """The folders of the tasks that read this one's files. They must go first."""
     kept_with: str | None = None
@@ -105,7 +105,7 @@ async def gc(client: TaskReader, older_than: timedelta, dry_run: bool) -> GcRepo
 
 
 def read_folder(store: Store, prefix: str) -> Folder:
-    # The uses come first: whatever changes after this makes the seal fail.
+    # Read the uses first, so that any use that comes later makes the seal fail.
     uses = Uses(store, prefix)
     folder = Folder(prefix, uses.all())
     seal = next((use for use in folder.uses.values() if use.kind == "seal"), None) or uses.tombstone()
@@ -121,7 +121,7 @@ def read_folder(store: Store, prefix: str) -> Folder:
         folder.never_began = bool(parent) and not (latest or folder.end or was_resumed)
         if parent and (folder.never_began or is_unmerged(parent, request.task)):
             folder.kept_with = task_prefix(parent.task)
-    elif not any(store.list(prefix + STEPS, limit=1)):  # With steps, it is a damaged task and no upload.
+    elif not any(store.list(prefix + STEPS, limit=1)):  # A folder with steps is a damaged task.
         folder.written_at = max((found.modified for found in store.list(prefix)), default=None)
     return folder
 
@@ -135,7 +135,7 @@ async def is_due(server: Temporal, folder: Folder, older_than: timedelta | None)
     if rpc.is_open(description):
         return False
     if folder.never_began:
-        return True  # It has no age of its own, and `kept_with` holds it until its parent is due.
+        return True  # Such a child has no age of its own. `kept_with` keeps it until its parent is due.
 
     starts = [use for use in folder.uses.values() if use.kind in ("start", "run")]
     runs = [use.of for use in starts if use.kind == "run"]
@@ -167,7 +167,10 @@ async def _knows(server: Temporal, task: str, run: str) -> bool:
 
 
 def dependants(store: Store, uses: Iterable[Use]) -> set[str]:
-    """A fork or a child reads its origin for as long as it exists, and a copy until its first checkpoint."""
+    """The folders that still need a task.
+
+    A fork or a child always does; a copy, until its first checkpoint.
+    """
     found = set()
     for use in uses:
         if use.kind in ("fork", "copy"):
@@ -180,7 +183,7 @@ def dependants(store: Store, uses: Iterable[Use]) -> set[str]:
 
 
 def _unneeded(folders: dict[str, Folder]) -> dict[str, Folder]:
-    """Those that only others of them need."""
+    """The folders that can all go together, because no task outside of them needs any of them."""
     while True:
         free = {
             prefix: folder
@@ -229,7 +232,10 @@ def remove(store: Store, due: list[Folder], dry_run: bool) -> GcReport:
 
 
 def _delete(store: Store, prefix: str, found: list[StoredObject]) -> None:
-    """The last checkpoint outlives the others, and all else outlives it: no reader sees an earlier state."""
+    """Delete a folder.
+
+    The last checkpoint goes after the earlier ones, so no reader sees an earlier state.
+    """
     steps, attachments = keys_below(found, prefix + STEPS), keys_below(found, prefix + ATTACHMENTS)
     store.delete(steps[1:])
     store.delete(steps[:1])
@@ -239,7 +245,9 @@ def _delete(store: Store, prefix: str, found: list[StoredObject]) -> None:
 
 
 def _delete_attachments(store: Store, keys: list[str]) -> None:
-    """These have the user's names, which the store may refuse as keys."""
+    """Delete attachments straight from the bucket, since the store may refuse the user's file
+    names as keys.
+    """
     from outlast.manifests import Mount
     from outlast.manifests.paths import split_s3_folder
     from outlast.manifests.s3 import S3Bucket

@@ -25,12 +25,12 @@ STILL_NEEDED = "still_needed"
 
 
 async def delete(client: TaskReader, task: str) -> GcReport:
-    """After a crash, running it again does what is left."""
+    """Delete the task and its descendants. After a crash, a second call does what is left."""
     store, server = client.store, await client.temporal()
     await asyncio.to_thread(identify, store)  # A newer format may hold references that we cannot see.
     family = await asyncio.to_thread(_family, store, task)
     if not family:
-        status = await client.status(task)  # It refuses an unknown task.
+        status = await client.status(task)  # This raises for an unknown task.
         raise _not_ended(task) if not status.ended else stored.wrong_store(TaskStore(store, task))
     for folder in family:
         if not folder.sealed and not await is_due(server, folder, None):

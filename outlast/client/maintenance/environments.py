@@ -9,7 +9,7 @@ from outlast.storage.stores.base import Store
 from outlast.storage.stores.keys import task_prefix
 
 SILENT_BUILD = timedelta(hours=1)
-"""A build that is under way rewrites its record every few seconds."""
+"""A build whose record is this old is dead, since a running build rewrites it every few seconds."""
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Environments:
     records: list[str] = field(default_factory=list)
     """The keys to delete: those of unused environments, and of builds that failed or were replaced."""
     is_due: dict[str, bool] = field(default_factory=dict)
-    """By the prefix of each build's folder."""
+    """Whether each build is to be removed, by the prefix of its folder."""
 
 
 def judge_environments(store: Store, older_than: timedelta) -> Environments:

@@ -1,4 +1,4 @@
-"""A task's folder as a listing shows it, for those who do not know the task's id beforehand."""
+"""Finding tasks' folders by listing the store, for code that does not know the tasks' ids."""
 
 from collections.abc import Iterable
 

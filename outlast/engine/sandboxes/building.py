@@ -30,8 +30,9 @@ LISTED_PATHS = 5
 async def run_build(
     manager: SandboxManager, head: LoadedCheckpoint, agent: Agent, files: Snapshot, build: Build
 ) -> Build:
-    """Returns the build as built or as failed."""
-    # Without its plain secrets no file can hold one, in any encoding. `setup` is for a task's own sandboxes.
+    """Run the `prepare` commands on `files`. Returns the build, with its state "built" or "failed"."""
+    # The build gets none of the agent's plain secrets, so no stored file can contain one, in any encoding. It
+    # skips `setup`, which is only for a task's own sandboxes.
     config = agent.sandbox_config.model_copy(update={"setup": ()})
     builder = _Builder(manager, head.checkpoint, replace(agent, secrets=agent.host_secrets, sandbox=config))
     for _ in range(MAX_LOSSES):
@@ -97,7 +98,7 @@ class _Builder:
 
 
 def _stored(snapshots: Snapshots, build: Build, before: Snapshot, after: Snapshot, home: Snapshot) -> Build:
-    """The new ignored paths and the home, in the build's own folder."""
+    """Copy the new ignored paths and the home directory into the build's own folder."""
     ignored, old, new = snapshots.ignored(after), snapshots.tree(before), snapshots.tree(after)
     kept, left_out = [], []
     for path in snapshots.changed_paths(before, after):
@@ -105,7 +106,7 @@ def _stored(snapshots: Snapshots, build: Build, before: Snapshot, after: Snapsho
         is_directory = entry is not None and entry.kind == "dir"
         repository, in_git, _ = f"/{path}/".partition("/.git/")
         if in_git and not (repository and ignored(repository[1:], True)):
-            # Hooks and settings count. The index and the rest change whenever git runs.
+            # In `.git`, only changed hooks and settings are reported. The rest changes whenever git runs.
             left_out += [path] * (parent_of(path).endswith(".git/hooks") or path.endswith(".git/config"))
         elif entry and not old.get(path) and ignored(path, is_directory):
             kept.append(path)

@@ -1,4 +1,4 @@
-"""Gets a task what its agent's `prepare` commands leave: from the store, or from the one build of it."""
+"""Gives a task the files that its agent's `prepare` commands make. They are built once, and then shared."""
 
 import asyncio
 import time
@@ -29,7 +29,7 @@ FIRST_POLL_S, LONGEST_POLL_S = 0.05, 1.0
 @dataclass(frozen=True)
 class Prepared:
     build: Build
-    """Built or failed."""
+    """The build, whose state is "built" or "failed"."""
     after: SandboxState
     warnings: tuple[str, ...]
 
@@ -41,12 +41,15 @@ def needs_environment(checkpoint: Checkpoint, agent: Agent) -> bool:
 
 
 def _name(agent: Agent, failed_in: str = "") -> str:
-    """Marks the environment as done in a checkpoint. A failure counts for one task, so a fork tries again."""
+    """The entry in `SandboxRecord.set_up` that says that the environment is done.
+
+    A failure's entry includes the task's id, so that a fork tries again.
+    """
     return "prepare:" + digest(repr([agent.sandbox_config.prepare, home_key(agent), failed_in]), 8)
 
 
 class TaskEnvironment:
-    """That of one agent, for the step after `head`."""
+    """One agent's environment, for the step after `head`."""
 
     def __init__(
         self, manager: SandboxManager, effects: Effects, app: App, head: LoadedCheckpoint, agent: Agent
@@ -65,7 +68,7 @@ class TaskEnvironment:
         while True:
             if newest and newest.state == "building":
                 newest = await self._wait_for(builds, newest)
-                if newest and newest.state == "failed":  # An older failure is no reason not to try.
+                if newest and newest.state == "failed":  # Only a failure that we waited for is final.
                     return Prepared(newest, self._after(newest), recipe.warnings)
             if newest and newest.state == "built" and (prepared := await self._take(recipe, builds, newest)):
                 return prepared
@@ -98,20 +101,19 @@ class TaskEnvironment:
         return newest
 
     async def _build(self, recipe: Recipe, builds: Builds, build: Build) -> Build | None:
-        """None if another build has the number."""
+        """Run the build, and rewrite its record while it runs. None if another build has taken its number."""
         if not await asyncio.to_thread(builds.begin, build):
             return None
         running = asyncio.create_task(run_build(self._manager, self._head, self._agent, recipe.files, build))
+        interval_s = self._manager.settings.heartbeat_timeout_s / 3
         try:
-            while not (await asyncio.wait([running], timeout=self._manager.settings.heartbeat_timeout_s / 3))[
-                0
-            ]:
+            while not (await asyncio.wait([running], timeout=interval_s))[0]:
                 with suppress(Error):
                     await asyncio.to_thread(builds.update, build)
             ended = running.result()
         except BaseException:
             running.cancel()
-            with suppress(Error):  # Those who wait would otherwise find out only from the silence.
+            with suppress(Error):  # Waiting tasks would otherwise learn of this only by a timeout.
                 await asyncio.to_thread(builds.update, build.but(state="abandoned"))
             await asyncio.gather(running, return_exceptions=True)
             raise
@@ -119,7 +121,7 @@ class TaskEnvironment:
         return ended
 
     async def _take(self, recipe: Recipe, builds: Builds, build: Build) -> Prepared | None:
-        """None if `gc` has removed the build's files."""
+        """Add a finished build's files to the task's. None if `gc` has removed them."""
         try:
             after, _ = await asyncio.gather(
                 asyncio.to_thread(self._after, build), asyncio.to_thread(builds.update, build)

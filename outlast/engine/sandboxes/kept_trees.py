@@ -1,4 +1,7 @@
-"""Which snapshot a kept tree holds, and how much work the tree would spare a new sandbox."""
+"""Speeds up a restore with a kept tree: the files of an earlier sandbox, which a provider has kept on disk.
+
+This module says which snapshot such a tree holds, and how much work it would save a new sandbox.
+"""
 
 import json
 from dataclasses import asdict, dataclass
@@ -13,7 +16,7 @@ from outlast.sandboxes.provider import KeptTree
 from outlast.storage.snapshots import Snapshot, Snapshots
 
 MIN_PATHS, MIN_BYTES = 1000, 32 * 2**20
-"""A workspace below both is restored about as quickly as a kept tree is checked."""
+"""A workspace below both sizes is restored about as quickly as a kept tree is checked."""
 SAMPLED_PATHS = 64
 BYTES_A_PATH = 32 * 2**10
 """Making a path takes about as long as restoring this much content."""
@@ -26,11 +29,13 @@ class _Label:
     family: str
     snapshot: str
     sample: dict[str, str]
-    """The hashes of some entries, by path. They show how near another snapshot is without any read."""
+    """The hashes of some entries, by path. They show how alike two snapshots are without reading the kept
+    one.
+    """
 
 
 class Restore:
-    """Of one workspace into a new sandbox of one agent. Blocking."""
+    """The restore of one workspace into a new sandbox of one agent. Blocking."""
 
     def __init__(self, snapshots: Snapshots, workspace: Snapshot, agent: Agent) -> None:
         self._snapshots, self._workspace = snapshots, workspace
@@ -64,7 +69,10 @@ class Restore:
         return spared / len(label.sample) * _paths(Snapshot.model_validate_json(label.snapshot))
 
     def from_kept(self, tree: KeptTree) -> FromKept | None:
-        """None if the tree's snapshot cannot be read, as after `gc` has removed its task."""
+        """How to turn the kept tree into the workspace.
+
+        None if its snapshot cannot be read, as after `gc`.
+        """
         if not (label := self._read(tree)):
             return None
         held = Snapshot.model_validate_json(label.snapshot)
@@ -80,7 +88,7 @@ class Restore:
         try:
             label = _Label(**json.loads(tree.label))
         except (TypeError, ValueError):
-            return None  # Another release wrote it.
+            return None  # Another release wrote this label.
         return label if label.family == self._family else None
 
     def _hash(self, path: str) -> str:

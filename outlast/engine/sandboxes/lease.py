@@ -34,13 +34,13 @@ class SandboxHandle:
     restored_files: Snapshot | None = None
     """The workspace that this worker gave the guest first, if the provider may keep it."""
     interrupted: bool = False
-    """An operation was started, and may still be running."""
+    """Whether an operation was started and not seen to finish, so that it may still be running."""
     warnings: tuple[str, ...] = ()
-    """From removing the sandbox that this one replaces."""
+    """Any warnings from removing the sandbox that this one replaces."""
     permit: CommandPermit | None = None
-    """The last command's, until its step is committed."""
+    """The last command's network permit, which stays open until that command's step is committed."""
     policy: tuple[str, Policy] | None = None
-    """A guest, and the policy that this worker last gave the provider for it."""
+    """A guest's id, and the network policy that this worker last gave the provider for that guest."""
 
     def close_permit(self, *, committed: bool = False) -> None:
         if self.permit:
@@ -68,6 +68,8 @@ class WrongCheckpoint:
 
 @dataclass
 class Lease:
+    """One step's use of a guest that holds the files of the step before."""
+
     guest: Guest
     workspace_token: str
     """The guest's proof that it holds the workspace of the step before."""
@@ -130,7 +132,7 @@ class Lease:
                 await guest.close()
 
     def unchanged(self) -> SandboxState:
-        """For a step that ran nothing, or whose changes are refused."""
+        """The sandbox's state after a step that ran nothing, or whose changes are refused."""
         return self._state(self._parent.workspace, self._held_overlays())
 
     def _held_overlays(self) -> dict[str, Snapshot]:

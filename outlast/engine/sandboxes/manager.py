@@ -45,7 +45,9 @@ class SandboxManager:
         return self._placeholder_tag
 
     def next_name(self, parent: Checkpoint, agent: Agent) -> str:
-        """A retry finds the sandbox that an earlier attempt made under this name."""
+        """The name of the task's next sandbox. It is the same on a retry, which so finds the one already
+        made.
+        """
         profile = profile_of(agent, self.settings)
         return sandbox_name(self.deployment, parent.task, profile, parent.sandbox_generation)
 
@@ -78,7 +80,7 @@ class SandboxManager:
         return await Guest.connect(await self.providers.get(provider).connect(name))
 
     async def try_to_remove(self, provider: str, name: str, pause: bool = False) -> tuple[str, ...]:
-        """Returns a warning if it could not."""
+        """Remove the sandbox, or with `pause` release it. Returns a warning if that fails."""
         try:
             if name:
                 owner = self.providers.get(provider)

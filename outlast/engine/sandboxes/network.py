@@ -1,4 +1,4 @@
-"""From an agent, and the hosts granted to its task, to the policy that its sandbox gets."""
+"""Works out a sandbox's network policy from its agent and the hosts granted to its task."""
 
 import asyncio
 import os
@@ -23,7 +23,7 @@ from outlast.sandboxes.provider import Provider, SandboxLost
 from outlast.sandboxes.registry import Providers
 
 _NO_STEP = 0
-"""Before every command's step, so that a late worker's setup cannot widen a command's permit."""
+"""The step number for permits outside any step. It is the lowest, so it cannot replace a command's permit."""
 
 
 class CommandPermit:
@@ -35,10 +35,10 @@ class CommandPermit:
         """`claim` marks the call, and is None if the call is marked already."""
         self._permit, self._effects, self._claim = permit, effects, claim
         self.may_write = asyncio.create_task(effects.perform(self._open))
-        """Ends with False if the call's mark names another sandbox."""
+        """Ends with True once writes are allowed, or with False if the call's mark names another sandbox."""
 
     def withdraw(self) -> None:
-        """The command never started."""
+        """Take the permit back, because the command never started."""
         self._permit.withdraw()
 
     def close(self, *, committed: bool) -> None:
@@ -70,12 +70,16 @@ class Networks:
     temporal_address: str = ""
 
     def policy(self, agent: Agent, granted: Sequence[str] = ()) -> Policy | None:
-        """None for an agent that can never have a network. Only one that may ask gets the task's grants."""
+        """The agent's policy, or None if it can never have a network.
+
+        The task's `granted` hosts are added only for an agent that may request hosts.
+        """
         if not agent.may_use_network:
             return None
         policy = self._own_policy(agent)
         for host in granted if agent.may_request_network else ():
-            # It may have been granted to an agent on another provider.
+            # Skip a host that this provider refuses. It may have been granted to an agent on another
+            # provider.
             with suppress(OutlastError):
                 wider = replace(policy, hosts=(*policy.hosts, Host.parse(host)))
                 self._provider(agent).validate_policy(agent.sandbox_config, wider)
@@ -101,7 +105,7 @@ class Networks:
         return self._provider(agent).proxy(sandbox) if self.has_proxy(agent) else None
 
     def environment(self, agent: Agent, sandbox: str, base: Environment) -> Environment:
-        """With what lets programs use the network with no set-up."""
+        """`base`, with the variables and certificates that let programs use the network with no setup."""
         variables = {secret.name: secret.placeholder for secret in agent.host_secrets}
         certificates = base.ca_certificates
         if proxy := self.proxy(agent, sandbox):
@@ -114,7 +118,10 @@ class Networks:
         return base.model_copy(update=changes)
 
     async def open_without_marks(self, agent: Agent, granted: Sequence[str], sandbox: str) -> None:
-        """For what is no step: setup commands, which run again in every sandbox, and a person's shell."""
+        """Allow all requests to the agent's hosts at once.
+
+        This is for setup commands and a person's shell.
+        """
         proxy = self.proxy(agent, sandbox)
         if proxy and (policy := self.policy(agent, granted)) and policy.hosts:
             permit = await proxy.open_permit(_NO_STEP, "no step", policy)

@@ -1,7 +1,7 @@
 """What a sandbox holds beside the workspace: its home and its temporary directories.
 
 Programs keep credentials there, in forms that no masking finds. So each set of secrets has a home of its own,
-and an agent never gets that of one with other secrets.
+and an agent never gets the home of an agent with other secrets.
 """
 
 from outlast.agents.agent import Agent
@@ -15,7 +15,7 @@ def home_key(agent: Agent) -> str:
 
 
 def homes_at(checkpoint: Checkpoint) -> dict[str, Snapshot]:
-    """By `home_key`."""
+    """The checkpoint's home directories, by `home_key`."""
     last = checkpoint.sandbox
     return {**last.other_homes, last.home_key: checkpoint.home} if last and last.home_key is not None else {}
 
@@ -26,7 +26,7 @@ def keeps_home(checkpoint: Checkpoint, agent: Agent) -> bool:
 
 
 def keeps_temporary_files(checkpoint: Checkpoint, agent: Agent) -> bool:
-    """Not if they have changed since they were saved: they would be of another instant than the workspace."""
+    """Whether a new sandbox gets the temporary files. It does not if they have changed since their save."""
     last = checkpoint.sandbox
     return last is not None and keeps_home(checkpoint, agent) and not last.temporary_files
 

@@ -1,4 +1,4 @@
-"""From an agent to the sandbox that it needs."""
+"""Works out which sandbox an agent needs."""
 
 import os
 from collections.abc import Sequence
@@ -18,7 +18,10 @@ def provider_of(agent: Agent, settings: Settings) -> str:
 
 
 def profile_of(agent: Agent, settings: Settings) -> str:
-    """Agents share a sandbox only if this is equal, so a handoff passes on no secret and no network."""
+    """A hash of the agent's sandbox settings and secrets' names.
+
+    Agents share a sandbox only if their profiles are equal, so a handoff passes on no secret and no network.
+    """
     facts = [provider_of(agent, settings), agent.sandbox_config.model_dump_json(exclude_defaults=True)]
     if agent.may_use_network:
         facts.append(f"may request more: {agent.may_request_network}")
@@ -44,7 +47,7 @@ def program_paths(agent: Agent) -> list[str]:
 
 
 def _workers_program(agent: Agent) -> Path | None:
-    """An image of the agent's own brings its own program, unless the agent names one."""
+    """The worker's copy of the harness. An agent with its own image uses the image's, unless it names one."""
     harness = agent.harness
     return harness.on_worker() if harness and (harness.program or not agent.sandbox_config.image) else None
 
@@ -56,7 +59,10 @@ def setup_of(agent: Agent) -> str:
 
 
 def sandbox_name(deployment: str, task: str, profile: str, generation: int) -> str:
-    """A retry adopts the sandbox that has this name, so releases whose sandboxes differ use other names."""
+    """A retry reuses the sandbox of this name.
+
+    The guest's version is in it, so no other release's is reused.
+    """
     key = f"{deployment}/{task}/{profile}/{wire.VERSION}"
     return f"outlast-{digest(key, 20)}-{generation}"
 

@@ -46,7 +46,10 @@ class Recipe:
 def recipe_for(
     agent: Agent, head: LoadedCheckpoint, app: App, snapshots: Snapshots, *, sandbox: Sequence[str]
 ) -> Recipe:
-    """`sandbox` says what kind of sandbox builds it. The agent's profile covers the commands."""
+    """The agent's recipe.
+
+    `sandbox` describes the sandbox that builds it, including the `prepare` commands.
+    """
     request = _first_request(head)
     first = TaskStore(snapshots.store, request.task).at(0)
     files, manifests = first.workspace, [each.manifest for each in [app.agents.get(first.agent)] if each]
@@ -68,7 +71,7 @@ def recipe_for(
 
 
 def _first_request(head: LoadedCheckpoint) -> Request:
-    """That of the task from which this one descends, through forks, sub-agents and attempts."""
+    """The request of the first task in this one's line of forks, sub-agents and attempts."""
     request: Request | None = head.request
     while request and (earlier := request.forked_from.task if request.forked_from else request.parent):
         request = TaskStore(head.task_store.store, earlier).request()

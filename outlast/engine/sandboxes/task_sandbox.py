@@ -25,7 +25,7 @@ from outlast.storage.checkpoints.records import Checkpoint, SandboxRecord, now
 from outlast.storage.snapshots import Change, Snapshot
 
 USABLE_LIFETIME = 0.9
-"""The share of a provider's lifetime that a command may reach into before it gets a new sandbox."""
+"""A command gets a new sandbox if it could run past this share of the provider's lifetime for the old one."""
 
 
 class TaskSandbox:
@@ -69,7 +69,9 @@ class TaskSandbox:
         replace: bool = False,
         reconnect: bool = False,
     ) -> AsyncIterator[Lease]:
-        """A guest that holds `head`'s workspace. With `reconnect`, it is one that has answered just now."""
+        """Lease a guest that holds `head`'s workspace. With `reconnect`, first make sure that it still
+        answers.
+        """
 
         async def open_sandbox(reuse: bool) -> Lease:
             # The lock is never held while waiting for the step's activity, since the activity that starts
@@ -139,8 +141,9 @@ class TaskSandbox:
         restore = Restore(self.manager.snapshots, head.checkpoint.workspace, agent)
         if not await asyncio.to_thread(restore.is_far_from, restored):
             return
-        # The kept tree lacks all that commands wrote, such as an install. A sandbox that runs nothing fetches
-        # that now, while nobody waits for it. Its variable gives it a name that no step of the task will use.
+        # The provider's kept tree lacks all that commands wrote, such as installed packages. Restoring an
+        # idle sandbox now adds those files while nobody waits. The extra variable changes that sandbox's
+        # name, so that no step of the task uses it.
         config = agent.sandbox_config.model_copy(update={"setup": (), "env": {"OUTLAST_RUNS_NOTHING": "1"}})
         detached = last.retired(name="", guest_id="", home_key=None)
         only_workspace, idle = head.checkpoint.but(sandbox=detached), TaskSandbox(self.manager, self._task)
@@ -153,7 +156,7 @@ class TaskSandbox:
             await idle.destroy()
 
     async def destroy(self) -> None:
-        """Remove the sandbox that this worker knows of. That works while the store is away."""
+        """Remove the sandbox that this worker knows of. This needs no store, so it works during an outage."""
         await self.disconnect()
         handle, self.handle = self.handle, None
         if handle:
@@ -212,7 +215,10 @@ class TaskSandbox:
         return await self._fill(await self._make(parent, agent, effects), head, agent, effects, resumed=False)
 
     async def _wake(self, parent: Checkpoint, agent: Agent) -> None:
-        """A paused sandbox begins a new lifetime, so that its processes outlast a wait of any length."""
+        """Wake the task's sandbox if it is paused.
+
+        That begins a new lifetime, so its processes are not lost.
+        """
         last = parent.sandbox
         if not last or last.is_retired or last.profile != profile_of(agent, self.manager.settings):
             return
@@ -227,10 +233,12 @@ class TaskSandbox:
     async def _resume(
         self, parent: Checkpoint, agent: Agent, command_s: float | None
     ) -> SandboxHandle | None:
-        """The sandbox that `parent` names, if it is alive and will do."""
+        """The sandbox that `parent` names, if it is alive, fits the agent, and is young enough for the
+        command.
+        """
         last = parent.sandbox
         if self.handle and self.handle.name == self.manager.next_name(parent, agent):
-            return None  # It has been replaced already.
+            return None  # That sandbox has already been replaced.
         if not self.handle:
             await self._wake(parent, agent)
         if last and self._fits(last, parent, agent, command_s):
@@ -250,7 +258,7 @@ class TaskSandbox:
         return handle
 
     async def _replace_last(self, parent: Checkpoint, agent: Agent, name: str) -> tuple[str, ...]:
-        """Returns a warning if the last sandbox could not be removed."""
+        """Remove the last sandbox and create the next. Returns a warning if the removal fails."""
         last = parent.sandbox
         warnings = await self.manager.try_to_remove(last.provider, last.name) if last else ()
         if self.handle and self.handle.name not in (name, last and last.name):
@@ -263,7 +271,9 @@ class TaskSandbox:
         return warnings
 
     def _fits(self, last: SandboxRecord, parent: Checkpoint, agent: Agent, command_s: float | None) -> bool:
-        """`command_s` is None if nothing is to run, so that the sandbox's age does not matter."""
+        """Whether the last sandbox can be used again. If `command_s` is None nothing runs, so its age is
+        ignored.
+        """
         if last.is_retired or last.profile != profile_of(agent, self.manager.settings):
             return False
         lifetime_s = self.manager.providers.get(last.provider).lifetime_s

@@ -24,9 +24,10 @@ from outlast.temporal.identity import claim_identity
 async def throwaway_sandbox(
     settings: Settings, snapshots: Snapshots, head: LoadedCheckpoint, agent: Agent
 ) -> AsyncIterator[Guest]:
-    """Set up as the agent's own, but without its secrets, and with every mount read-only."""
+    """A sandbox that is set up like the agent's own, but has no secrets, and has every mount read-only."""
     agent, head = replace(agent, secrets=()), replace(head, checkpoint=_detached(head.checkpoint))
-    # As a deployment of its own it is safe from the workers' sweep. Its id is used again once it is free.
+    # The shell has a deployment id of its own, so that the workers' sweep leaves its sandbox alone. A later
+    # shell takes the same id, and removes what a crash has left.
     with claim_identity(settings, server="none", store="", process="outlast shell") as identity:
         deployment = identity.worker
         providers = Providers(settings, deployment, [agent.sandbox_config])
@@ -48,7 +49,7 @@ async def throwaway_sandbox(
 
 
 def _detached(checkpoint: Checkpoint) -> Checkpoint:
-    """The task may still be at work in the sandbox that its checkpoint names."""
+    """The checkpoint with read-only mounts, and without its sandbox, which the task may still be using."""
     mounts = tuple(mount.model_copy(update={"read_only": True}) for mount in checkpoint.state.mounts)
     sandbox = checkpoint.sandbox and checkpoint.sandbox.retired(name="", guest_id="")
     return checkpoint.but(sandbox=sandbox, state=checkpoint.state.but(mounts=mounts))

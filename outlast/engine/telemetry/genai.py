@@ -14,7 +14,7 @@ from outlast.models.endpoint import Endpoint
 
 Attributes = dict[str, str | int | float | Sequence[str]]
 Show = Callable[[str], str]
-"""Makes a text fit to leave the worker."""
+"""Masks the secrets in a text and shortens it, so that it may leave the worker."""
 
 
 def wants_content() -> bool:
@@ -47,7 +47,10 @@ def finish_reason(reply: Reply) -> str:
 
 
 def of_content(request: CompletionRequest, reply: Reply, show: Show) -> Attributes:
-    """Only the input since the last reply, or a long task's spans would grow without bound."""
+    """The content of a request and its reply.
+
+    Only new input is included, or spans would grow without bound.
+    """
     new = [*takewhile(lambda message: message.role != "assistant", reversed(request.messages))][::-1]
     content = {
         "gen_ai.system_instructions": [{"type": "text", "content": show(request.instructions)}],

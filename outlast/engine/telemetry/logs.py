@@ -14,7 +14,7 @@ from outlast.core.settings import EnvSettings
 from outlast.core.text import mask
 
 current_task: ContextVar[str | None] = ContextVar("current_task", default=None)
-"""Set for each activity. Its asyncio tasks, `to_thread` calls and tool functions inherit it."""
+"""The id of the activity's task. The activity's asyncio tasks, threads and tool functions inherit it."""
 
 _secrets: set[str] = set()
 
@@ -32,7 +32,7 @@ def configure_logging(level: int | str = logging.INFO) -> None:
     handler.setFormatter(_Json() if settings.log_format == "json" else _Text())
     logging.basicConfig(level=settings.log_level or level, handlers=[handler], force=True)
     logging.captureWarnings(True)
-    # Below that, they log each request, and some its body.
+    # Below WARNING, libraries log every request, and some of them log its body.
     quiet = max(logging.getLogger().level, logging.WARNING)
     for library in _LIBRARIES:
         logging.getLogger(library).setLevel(quiet)
@@ -48,7 +48,8 @@ _LIBRARIES = (
 def hide(secrets: Iterable[str]) -> None:
     """Mask these in every later line, also where an exception shows them escaped."""
     global _secrets
-    _secrets = _secrets | as_errors_quote(secrets)  # A new set, since another thread may be reading it.
+    # Make a new set, since another thread may be reading the old one.
+    _secrets = _secrets | as_errors_quote(secrets)
 
 
 def _task(record: logging.LogRecord) -> str | None:
@@ -91,7 +92,7 @@ class _Text(_Fields):
         task = f" [{fields['task']}]" if "task" in fields else ""
         lines = [f"{fields['time']} {fields['level']}{task} {fields['message']}"]
         if "traceback" in fields:
-            # Indented, so that no text in an exception can pass for a line of its own.
+            # The traceback is indented, so that no text in an exception can pass for a log line.
             lines += [f"    {line}" for line in fields["traceback"].split("\n")]
         return "\n".join(map(_printable, lines))
 

@@ -32,7 +32,10 @@ class MetricsSettings(EnvSettings):
 
 @cache
 def temporal_runtime(address: str | None) -> Runtime:
-    """The SDK's native half, with its log lines sent through ours. It keeps its port for good."""
+    """The Temporal SDK's native runtime, which logs through ours.
+
+    It never frees its port, so it is cached.
+    """
     logs = LoggingConfig(
         TelemetryFilter(core_level="WARN", other_level="ERROR"),
         LogForwardingConfig(logging.getLogger("temporalio.core"), prepend_target_on_message=False),

@@ -25,7 +25,10 @@ logger = logging.getLogger(__name__)
 
 
 class Observer(Interceptor):
-    """Goes before the other interceptors. With metrics and traces off, it only notes the task's id."""
+    """This must be the first interceptor.
+
+    With metrics and traces off, it only notes the task's id for logs.
+    """
 
     def __init__(self, secrets: Callable[[], Iterable[str]]) -> None:
         address = MetricsSettings.load().metrics_address
@@ -60,7 +63,7 @@ class _Observed(ActivityInboundInterceptor):
             if self._metrics and not error.non_retryable:
                 self._metrics.retry(error.type or "internal_error")
             raise
-        if isinstance(result, Status):  # Only the end of a task gives one.
+        if isinstance(result, Status):  # Only `end_task` returns a status.
             logger.info("Ended: %s%s", result.state, f" ({result.error.kind})" if result.error else "")
             if self._metrics:
                 self._metrics.ended(result.state)

@@ -9,9 +9,10 @@ from temporalio.api.common.v1 import Payload
 from outlast.core.contracts import TASK_WORKFLOW
 
 TRACE_HEADER = "_tracer-data"
-"""Where Temporal's OpenTelemetry interceptors put it, in every language."""
+"""The header in which Temporal's OpenTelemetry interceptors put the trace context, in every language."""
 CALLER_HEADER = "_outlast-caller"
-"""A copy of the first one, since such an interceptor on this worker gives each activity a new context."""
+"""A copy of the starter's context. An OpenTelemetry interceptor on this worker overwrites the other header.
+"""
 
 
 class PassOnTraceContext(worker.Interceptor):

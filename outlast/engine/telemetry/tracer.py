@@ -19,7 +19,10 @@ class Span:
         pass
 
     def returned(self, result: CallResult | None) -> None:
-        """None for a call that is still waiting, which gets its span when it has a result."""
+        """`result` is None for a call that is still waiting.
+
+        Such a call gets its span when it has a result.
+        """
 
 
 class Tracer:
@@ -36,4 +39,4 @@ class Tracer:
         yield Span()
 
     def agent_ended(self, head: LoadedCheckpoint, error: str | None = None) -> None:
-        """At a handoff, or at the end of a run."""
+        """Called at a handoff, and at the end of a run."""

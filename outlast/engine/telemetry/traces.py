@@ -1,7 +1,7 @@
 """Spans for agents, model requests, tool calls and activities. Needs the `otel` extra.
 
-An agent's work outlasts any worker, so no process can hold its span open. Its ids are hashes instead: every
-worker puts its spans under them, and the worker that sees the agent end sends the span itself.
+An agent's work outlasts any worker, so no process can keep its span open. That span's ids are hashes instead.
+Every worker puts its spans under those ids, and the worker that sees the agent end sends the span.
 """
 
 import hashlib
@@ -45,7 +45,7 @@ from outlast.storage.checkpoints.records import CallResult
 MAX_CONTENT_CHARACTERS = 16_000
 
 _caller: ContextVar[Context] = ContextVar("caller")
-"""Of whoever started the task. A step that starts early inherits it from the activity before."""
+"""The trace context of whoever started the task. An early step inherits it from the activity before."""
 
 
 class _Ids(RandomIdGenerator):
@@ -168,7 +168,7 @@ class Traces(Tracer):
 class _Recording(Span):
     span: trace.Span
     show: genai.Show | None
-    """None unless content was asked for."""
+    """Prepares a text for the span. None unless the user has asked for content in traces."""
     usage: Usage
     is_waiting: bool = False
 
@@ -191,7 +191,7 @@ class _Recording(Span):
 
 @contextmanager
 def _running(span: trace.Span) -> Iterator[trace.Span]:
-    """Makes it current. An exception is not recorded, since its message may quote the conversation."""
+    """Make the span current. Exceptions are not recorded, since their messages may quote the conversation."""
     with trace.use_span(span, record_exception=False, set_status_on_exception=False):
         yield span
 

@@ -17,7 +17,7 @@ from outlast.storage.checkpoints.records import Checkpoint, Pending, Relayed
 
 
 class _Refused(Exception):
-    """The program gets this as an error from the API, and may go on with another request."""
+    """A model request is refused. The program gets an API error, and may go on with another request."""
 
 
 async def forward(ctx: StepContext, harness: Harness) -> Checkpoint:
@@ -32,7 +32,7 @@ async def forward(ctx: StepContext, harness: Harness) -> Checkpoint:
         state = ctx.state.but(harness=program.but(phase="idle"))
         return ctx.checkpoint("sandbox", f"{harness.title} has to be started", state)
     name, purpose = request.fields.get("model"), harness.purpose(request)
-    # A command may ask any model, and the agent's own prices hold only for its own.
+    # A command in the sandbox may ask for any model, and the agent's prices apply only to the agent's model.
     prices = model.prices if purpose != "other" or name == model.name else None
     model = model.model_copy(update={"name": name if isinstance(name, str) else None, "prices": prices})
     check_limits(ctx, ctx.agent.model_config if purpose == "other" else model)
@@ -101,7 +101,8 @@ async def _ask(
 async def _plan(ctx: StepContext, harness: Harness, reply: Reply) -> list[Pending]:
     """The agent's own tools and the approvals come first, each in a step. The program then runs the rest.
 
-    So a call of the agent's own that follows a built-in one cannot run in its place, and is left out.
+    A call of the agent's own tool that follows a built-in call would then run out of order, so it is left
+    out.
     """
     planned = await calls.plan(ctx, reply)
     first_built_in = next((i for i, call in enumerate(reply.calls) if call.built_in), len(planned))

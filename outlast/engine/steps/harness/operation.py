@@ -23,7 +23,8 @@ from outlast.sandboxes.operations import Program, Relay, ReplyToRelay
 from outlast.storage.checkpoints.records import CallResult, Checkpoint, HarnessState
 
 MAX_RESUMES = 8
-"""For one reply. A command that takes its sandbox down each time is then given up."""
+"""How often a program is resumed for one reply. A command that kills its sandbox each time is then given up.
+"""
 MAX_SILENCE_S = 4 * 3600
 """How long a program may go without a model request. It has shorter timeouts for its own commands."""
 
@@ -56,7 +57,7 @@ async def go_on(ctx: StepContext, key: str) -> CallResult | SandboxTooOld | Chec
 
 
 async def _screen(ctx: StepContext, program: HarnessState) -> CallResult | Checkpoint | None:
-    """The last check of the built-in calls. The sandbox learns of none of them before it has passed."""
+    """Screen the reply's built-in calls once more. The sandbox gets none of them until all have passed."""
     if program.seen == len(ctx.head.context):
         return None  # The reply is no part of the conversation, and has no calls.
     # Like any approval, one whose call had not started is asked for again after a resume.

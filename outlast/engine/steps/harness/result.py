@@ -27,7 +27,7 @@ class Taken:
     relayed: Relayed | None = None
     kind: StepKind = "tool"
     summary: str | None = None
-    """By default, the call's."""
+    """The checkpoint's summary. None means the call's own summary."""
 
 
 def take(ctx: StepContext, result: CallResult) -> Taken:
@@ -42,7 +42,7 @@ class _Taking:
         self._open_calls = transitions.open_calls(self._context)
         self._warnings: list[str] = []
         self._notices = (*ctx.state.notices, *result.notices)
-        """They go with the next result, which may be that of a later step."""
+        """Notices that the model has yet to read. They go with the next result, perhaps in a later step."""
 
     def taken(self) -> Taken:
         result, pending = self._result, self._ctx.state.pending[0]
