@@ -5,7 +5,6 @@ from __future__ import annotations
 import binascii
 import os
 import select
-import shutil
 import signal
 import tempfile
 import threading
@@ -14,6 +13,7 @@ from contextlib import suppress
 
 from .environment import resolve
 from .gateway import Gateway, WaitingRequest
+from .harness_session import HarnessSession
 from .secrets import as_text
 from .wire import GATEWAY_URL, HOME_PATH
 
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from .wire import Message
 
 LAST_WORDS_BYTES = 2000
-SESSION_WAIT_S = 2
-"""How long a harness may take to write a request to its session. Some requests are never written."""
 
 
 class Relay:
@@ -57,11 +55,12 @@ class Relay:
         relayed: Message = {"handed_over": handed_over}
         if request:
             self._reported = request
-            program.session.mark()
+            program.session.wait_for_request()
+            program.session.save()
             return {"ok": True, "text": "", "relayed": {**relayed, "headers": request.headers}}, request.body
         code = program.exit_code()
         if code == 0:
-            program.session.mark(wait=False)
+            program.session.save()
         self._stop(with_commands=code is None)
         interrupted = code is None and interrupt.is_requested
         timed_out = f"It made no model request for {operation['timeout_s']:g} s, and was stopped."
@@ -91,13 +90,11 @@ class Relay:
         paths = (resolve(each, "", environment.variables) for each in wanted["paths"])
         if not (path := next(filter(None, map(environment.find, paths)), None)):
             return {"ok": False, "text": "", "relayed": {"missing": "program"}}
-        session = _Session(os.path.join(home, wanted["session"]), wanted["session_mark"])
+        session = HarnessSession(home, environment.state_dir, wanted["session_mark"])
         if not wanted["resumes"]:
-            shutil.rmtree(session.directory, ignore_errors=True)
-        elif not session.sizes():
+            session.forget()
+        if not session.restore(os.path.join(home, wanted["session"])) and wanted["resumes"]:
             return {"ok": False, "text": "", "relayed": {"missing": "session"}}
-        os.makedirs(session.directory, exist_ok=True)
-        session.mark(wait=False)
         for name, content in wanted["files"].items():
             os.makedirs(os.path.dirname(filled(name)), exist_ok=True)
             with open(filled(name), "wb") as file:
@@ -136,11 +133,10 @@ class Relay:
         return None
 
     def _stop(self, with_commands: bool = False) -> None:
-        """End the program, and take its session back to its last request. The worker has nothing later."""
+        """End the program. What it has added to its session since its last request is dropped."""
         program, self._program = self._program, None
         if program:
             program.kill(with_commands)
-            program.session.rewind()
         if self._reported:
             self._gateway.waiting.append(self._reported)
         self._reported = None
@@ -148,7 +144,7 @@ class Relay:
 
 
 class _Program:
-    def __init__(self, child: ChildProcess, session: _Session) -> None:
+    def __init__(self, child: ChildProcess, session: HarnessSession) -> None:
         self.child, self.session = child, session
         self._output = b""
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -176,49 +172,6 @@ class _Program:
         with self.child.output as output:
             while data := output.read(2**16):
                 self._output = (self._output + data)[-LAST_WORDS_BYTES:]
-
-
-class _Session:
-    """The logs from which a harness resumes: files of JSON lines, which it only appends to."""
-
-    def __init__(self, directory: str, request_mark: str) -> None:
-        self.directory = directory
-        self._request_mark = request_mark.encode()
-        self._marked: dict[str, int] = {}
-
-    def sizes(self) -> dict[str, int]:
-        sizes = {}
-        for directory, _, names in os.walk(self.directory):
-            for path in (os.path.join(directory, name) for name in names if name.endswith(".jsonl")):
-                with suppress(OSError):
-                    sizes[path] = os.path.getsize(path)
-        return sizes
-
-    def mark(self, wait: bool = True) -> None:
-        """Note how far the logs go. With `wait`, first let a harness that writes them late catch up."""
-        deadline, sizes = time.monotonic() + SESSION_WAIT_S, self.sizes()
-        while wait and self._request_mark and time.monotonic() < deadline:
-            if any(self._has_request(path, size) for path, size in sizes.items()):
-                break
-            time.sleep(0.002)
-            sizes = self.sizes()
-        self._marked = sizes
-
-    def rewind(self) -> None:
-        for path, size in self.sizes().items():
-            with suppress(OSError):
-                if path not in self._marked:
-                    os.unlink(path)
-                elif size > self._marked[path]:
-                    os.truncate(path, self._marked[path])
-
-    def _has_request(self, path: str, size: int) -> bool:
-        start = self._marked.get(path, 0)
-        with suppress(OSError), open(path, "rb") as file:
-            file.seek(start)
-            added = file.read(max(size - start, 0))
-            return self._request_mark in added and added.endswith(b"\n")
-        return False
 
 
 def _is_readable(fd: int, within_s: float = 0) -> bool:

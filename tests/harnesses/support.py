@@ -1,6 +1,8 @@
 import glob
 from pathlib import Path
 
+import zstandard
+
 from outlast.testing import call
 from tests.support.waiting import until_async
 
@@ -31,3 +33,11 @@ async def made_in_var_tmp(deployment, name):
     pattern = f"{deployment.home}/sandboxes/*/var-tmp/{name}"
     [path] = await until_async(lambda: glob.glob(pattern), 60)
     return Path(path)
+
+
+def unpacked(data):
+    """Most stored objects are compressed."""
+    try:
+        return zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read()
+    except zstandard.ZstdError:
+        return data

@@ -7,12 +7,11 @@ import shutil
 import threading
 
 import pytest
-import zstandard
 
 from outlast.testing import call, raw_call
 from tests.acceptance.test_checkouts import check_out, flask, git
 from tests.cli.support import outlast
-from tests.harnesses.support import completed, shell, told
+from tests.harnesses.support import completed, shell, told, unpacked
 from tests.support.web_server import WebServer
 
 MODEL_KEY = "sk-the-workers-own-0123456789"
@@ -105,11 +104,3 @@ async def test_fix_the_failing_test_while_the_machine_is_lost(deployment, tmp_pa
     assert git(repo, "show", f"fix:{project.path}") == fixed
     for stored in client.store.list(""):
         assert MODEL_KEY.encode() not in unpacked(client.store.get(stored.key)), stored.key
-
-
-def unpacked(data):
-    """Most stored objects are compressed."""
-    try:
-        return zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read()
-    except zstandard.ZstdError:
-        return data

@@ -117,7 +117,7 @@ async def test_a_lost_session_and_a_killed_program_are_told_and_the_task_goes_on
     model = deployment.script(
         [
             shell("echo one >> log; kill -9 $(ps -o sid= -p $PPID); sleep 5"),
-            shell(f"rm -r ~/{harness.session_directory}/*; kill -9 $(ps -o sid= -p $PPID); sleep 5"),
+            shell("rm -r ~/.outlast; kill -9 $(ps -o sid= -p $PPID); sleep 5"),
             "Done.",
         ]
     )

@@ -10,7 +10,7 @@ import pytest
 from outlast import Agent, Codex, File, Limits, Manifest, Media, ask_user, tool
 from outlast.agents import prompts
 from outlast.testing import call, error, say
-from tests.harnesses.support import completed, made_in_var_tmp, run, shell, told
+from tests.harnesses.support import completed, made_in_var_tmp, run, shell, told, unpacked
 from tests.support import docker
 
 pytestmark = pytest.mark.acceptance
@@ -46,6 +46,8 @@ async def test_a_task_runs_commands_and_answers(deployment, harness):
     assert [word in text for word, text in zip(["made", "one", "[secret]"], results, strict=True)] == [
         True
     ] * 3
+    store = deployment.client.store
+    assert not any(b"hunter2" in unpacked(store.get(stored.key)) for stored in store.list(""))
     sent = await deployment.client.model_request(status.id)
     assert sent == last.body
 
