@@ -8,6 +8,7 @@ import pytest
 
 from outlast import Agent, OutlastError, Sandbox, Secret, request_network
 from outlast.agents.prompts import OUTCOME_UNKNOWN
+from outlast.sandboxes.network.control import Proxy
 from outlast.sandboxes.network.reserved import reserving_desk
 from outlast.testing import call
 from tests.support import docker
@@ -159,3 +160,21 @@ async def test_a_worker_does_not_start_with_a_policy_that_cannot_be_held(deploym
                     pass
     with pytest.raises(OutlastError, match="always needs approval"):
         Agent("coder", tools=[request_network.with_options(needs_approval=False)])
+
+
+async def test_a_sandbox_that_holds_a_dropped_commands_requests_is_replaced(
+    deployment, new_server, monkeypatch
+):
+    web, open_permit, dropped = new_server(), Proxy.open_permit, []
+
+    async def open_after_another(proxy, step, command, policy):
+        if not dropped:  # A worker began another reply's command here, and died before it was stored.
+            dropped.append(await open_permit(proxy, step, "another command", policy))
+            dropped[0].close()
+        return await open_permit(proxy, step, command, policy)
+
+    monkeypatch.setattr(Proxy, "open_permit", open_after_another)
+    deployment.script([shell(fetch(web)), "Done."])
+    await deployment.serve(Agent("coder", sandbox=Sandbox(network=[web.host])))
+    status = await deployment.client.run("Work.")
+    assert (status.state, status.warnings, web.requests) == ("completed", [], ["GET /"])

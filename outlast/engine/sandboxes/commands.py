@@ -27,6 +27,7 @@ from outlast.engine.sandboxes.overlays import keeps_home, keeps_temporary_files
 from outlast.engine.sandboxes.profile import profile_of
 from outlast.engine.sandboxes.task_sandbox import TaskSandbox
 from outlast.guest.secrets import Masker, as_text
+from outlast.sandboxes.errors import Stale
 from outlast.sandboxes.network.control import Proxy
 from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.operations import Command, Operation, Outcome, Read, Sync, ViewImage
@@ -195,9 +196,12 @@ class Commands:
         name = digest(f"{command.key}/{command.operation.model_dump_json()}")
         lease.handle.close_permit()
         claim = None if command.is_marked_first else partial(self._claim, command, lease)
-        permit = CommandPermit(
-            await proxy.open_permit(self._step, name, command.policy), self._effects, claim
-        )
+        try:
+            opened = await proxy.open_permit(self._step, name, command.policy)
+        except Stale:
+            lease.spoiled = True
+            return WrongCheckpoint()
+        permit = CommandPermit(opened, self._effects, claim)
         lease.handle.permit = permit
         running = asyncio.create_task(self._execute(command, lease))
         try:
