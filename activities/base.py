@@ -9,7 +9,7 @@ from typing import assert_never
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from outlast.activities.interceptor import current_attempt
+from outlast.activities.interceptor import current_activity_attempt
 from outlast.core.error_kinds import (
     HELD_ELSEWHERE,
     NEEDS_ANOTHER_WORKER,
@@ -39,7 +39,7 @@ class Activities:
     @property
     def effects(self) -> Effects:
         """The `Effects` for what the running activity does itself, outside a step function."""
-        return Effects(current_attempt.get())
+        return Effects(current_activity_attempt.get())
 
     async def advance(self, step: StepInput, run: StepFunction) -> StepResult:
         """Join the step's work and commit it, unless an earlier activity attempt has committed it."""
@@ -63,7 +63,7 @@ class Activities:
         A step follows on if this is its first activity attempt and this worker committed the step before.
         Nobody else can then have committed it, so the store need not be asked.
         """
-        session, attempt = self.runtime.session(step.task), current_attempt.get()
+        session, attempt = self.runtime.session(step.task), current_activity_attempt.get()
         is_first = step.tries + activity.info().attempt == 1 and step.holder == self.worker
         follows_on = is_first and session.head is not None and session.head.checkpoint.step == step.after
         if follows_on:
@@ -74,7 +74,7 @@ class Activities:
 
     @contextmanager
     def joined(self, session: Session) -> Iterator[None]:
-        with session.activities.joined(current_attempt.get()):
+        with session.activities.joined(current_activity_attempt.get()):
             yield
         session.touch()
 

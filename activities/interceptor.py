@@ -34,7 +34,7 @@ LONGEST_PASS_ON_S = 10
 MAX_UNEXPECTED_ERRORS = 8
 """The task fails once one step has failed this often with errors that are not known outages."""
 
-current_attempt: ContextVar[ActivityAttempt] = ContextVar("current_attempt")
+current_activity_attempt: ContextVar[ActivityAttempt] = ContextVar("current_activity_attempt")
 
 _NOT_OURS = "The step is no longer this worker's"
 _Failure = partial(ApplicationError, category=ApplicationErrorCategory.BENIGN)
@@ -56,7 +56,7 @@ class ActivityInterceptor(Interceptor):
         attempt = ActivityAttempt(
             partial(confirm_attempt, handle), safe_for_s=timeout.total_seconds() / 2 if timeout else math.inf
         )
-        current_attempt.set(attempt)
+        current_activity_attempt.set(attempt)
         interval_s = timeout.total_seconds() / BEATS_PER_TIMEOUT if timeout else None
         if isinstance(argument, Begin | StepInput) and activity.info().activity_type not in BESIDE_A_STEP:
             start = partial(self._pacing.run, argument.task, activity.info().activity_type, start)

@@ -16,10 +16,10 @@ from outlast.core.contracts import Approval, Decided, Decision, Failure, Verdict
 from outlast.core.error_kinds import BAD_EDIT, UNKNOWN_APPROVAL
 from outlast.core.protocol import EditCheck, Inbox, Run, RunState
 from outlast.workflows.dispatch import call
-from outlast.workflows.outcome import failure_of
+from outlast.workflows.failures import failure_of
 from outlast.workflows.state import all_asked
 
-VET_ATTEMPTS = 3
+VET_ACTIVITY_ATTEMPTS = 3
 VET_TIMEOUT = timedelta(seconds=90)
 """Other decisions wait while an edit is checked, so the check must not take long."""
 RECHECK_AFTER_S = [2**power for power in range(12)]
@@ -124,7 +124,12 @@ class Approvals:
         summary = f"check edit: {approval.tool}"
         try:
             problem = await call(
-                StepActivities.vet_edit, edit, summary, options, attempts=VET_ATTEMPTS, timeout=VET_TIMEOUT
+                StepActivities.vet_edit,
+                edit,
+                summary,
+                options,
+                activity_attempts=VET_ACTIVITY_ATTEMPTS,
+                timeout=VET_TIMEOUT,
             )
         except ActivityError as error:
             problem = f"They could not be checked: {error.cause}"

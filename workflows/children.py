@@ -32,7 +32,7 @@ from outlast.core.protocol import (
     fairness_key,
 )
 from outlast.workflows.dispatch import cancel_and_wait, uninterrupted
-from outlast.workflows.outcome import outcome_of
+from outlast.workflows.failures import outcome_of
 from outlast.workflows.updates import CHILD_REPORT_SIGNAL, INBOX_SIGNAL, Updates
 
 MAX_RUNNING = 8

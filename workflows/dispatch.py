@@ -31,7 +31,7 @@ async def call(
     options: Options,
     *,
     queue: str | None = None,
-    attempts: int = 0,
+    activity_attempts: int = 0,
     timeout: timedelta = LONGEST_STEP,
 ) -> T:
     """Run an activity, by default with endless retries.
@@ -46,7 +46,9 @@ async def call(
         schedule_to_start_timeout=HOLDER_TIMEOUT if queue else None,
         start_to_close_timeout=timeout,
         heartbeat_timeout=timedelta(seconds=options.heartbeat_timeout_s),
-        retry_policy=RetryPolicy(timedelta(seconds=0.1), 2, timedelta(seconds=2), maximum_attempts=attempts),
+        retry_policy=RetryPolicy(
+            timedelta(seconds=0.1), 2, timedelta(seconds=2), maximum_attempts=activity_attempts
+        ),
         # A cancelled step must have stopped before its sandbox is removed, or it would make a new one.
         cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
     )

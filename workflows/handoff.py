@@ -17,7 +17,7 @@ from outlast.workflows.children import take_report
 from outlast.workflows.dispatch import raise_if_cancelled
 from outlast.workflows.loop import Loop
 from outlast.workflows.publisher import show
-from outlast.workflows.state import all_asked, history_is_full, is_over, status_of
+from outlast.workflows.state import all_asked, history_is_full, is_over, require_this_protocol, status_of
 from outlast.workflows.updates import (
     CHILD_REPORT_SIGNAL,
     HANDOFF_REPORT_SIGNAL,
@@ -26,7 +26,6 @@ from outlast.workflows.updates import (
     forward,
     parse_update,
 )
-from outlast.workflows.versions import require_this_protocol
 
 REPORT_EVERY_S = 3
 """How many seconds of work may pass between two progress reports. Waits and approvals are reported at once.

@@ -10,9 +10,9 @@ from outlast.core.protocol import Inbox, RunState, next_step
 from outlast.workflows.children import Children
 from outlast.workflows.state import (
     decision_on_next_call,
+    has_sandbox,
     has_unread,
     history_is_full,
-    holds_sandbox,
     is_interrupted,
     is_over,
 )
@@ -80,7 +80,7 @@ class Loop:
 
         self._steps.start_deadline_timer()
         await self._steps.finish_opening_sandbox()
-        if paused or holds_sandbox(state):
+        if paused or has_sandbox(state):
             await self._give_up_sandbox(has_news, at_once=paused)
         await workflow.wait_condition(has_news)
         state.paused = paused and self._is_paused()

@@ -18,7 +18,7 @@ from outlast.core.markdown import one_line
 from outlast.core.protocol import BACKGROUND_PRIORITY, WORKFLOW_TASK_TIMEOUT, fairness_key
 from outlast.workflows.children import started
 from outlast.workflows.dispatch import cancel_and_wait
-from outlast.workflows.outcome import outcome_of
+from outlast.workflows.failures import outcome_of
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)

@@ -31,7 +31,9 @@ class SignalStore:
             while inbox.stored < inbox.received and not self._has_ended():
                 waiting = inbox.received - inbox.stored
                 try:
-                    await call(SignalActivities.store_signals, run, "message: store", options, attempts=10)
+                    await call(
+                        SignalActivities.store_signals, run, "message: store", options, activity_attempts=10
+                    )
                     inbox.stored += waiting
                 except ActivityError as error:
                     workflow.logger.warning("Messages could not be stored yet: %s", error.cause)

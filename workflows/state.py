@@ -1,9 +1,9 @@
-"""What follows from a run's state and its inbox."""
+"""What follows from a run's state, its inbox and its history."""
 
 from temporalio import workflow
 
 from outlast.core.contracts import Approval, Decided, Question, State, Status, WorkspaceRef
-from outlast.core.protocol import Inbox, RunState, Wait
+from outlast.core.protocol import PROTOCOL_PATCH, Inbox, RunState, Wait
 
 
 def has_unread(state: RunState, inbox: Inbox) -> bool:
@@ -20,13 +20,19 @@ def is_over(state: RunState, inbox: Inbox) -> bool:
     return state.last.next == "failed" or (state.last.next == "done" and not has_unread(state, inbox))
 
 
-def holds_sandbox(state: RunState) -> bool:
+def has_sandbox(state: RunState) -> bool:
     return state.sandbox is not None and state.sandbox.state == "running"
 
 
 def history_is_full(max_events: int) -> bool:
     info = workflow.info()
     return info.get_current_history_length() >= max_events or info.is_continue_as_new_suggested()
+
+
+def require_this_protocol() -> None:
+    """Fail the workflow task if an older release began the run. A worker then moves the task to a new run."""
+    if not workflow.patched(PROTOCOL_PATCH):
+        raise RuntimeError("An older release began this run. A worker moves it to a new run in a moment.")
 
 
 def all_asked(state: RunState) -> list[Approval]:

@@ -14,7 +14,7 @@ from outlast.activities.signals import SignalActivities
 from outlast.activities.steps import StepActivities
 from outlast.core.protocol import Inbox, RunState, StepInput, StepName, StepResult
 from outlast.workflows.dispatch import call_holder, call_interruptibly, cancel_and_wait, raise_if_cancelled
-from outlast.workflows.state import decision_on_next_call, has_unread, holds_sandbox, is_interrupted
+from outlast.workflows.state import decision_on_next_call, has_sandbox, has_unread, is_interrupted
 
 LONGEST_REPLY = timedelta(hours=2)
 PROCESSES_STOPPED = "The sandbox's background processes were stopped during this wait. Its files are kept."
@@ -60,7 +60,7 @@ class Steps:
         asking = call.gated and not decision
         if call.in_sandbox and not asking and (not decision or decision.approved):
             await self.finish_opening_sandbox()
-            if not holds_sandbox(state):
+            if not has_sandbox(state):
                 await self._open_sandbox(self._announce)
         elif not asking:
             self._open_sandbox_early()
@@ -89,7 +89,7 @@ class Steps:
         last = self._state.last
         if last.unsaved or self._inbox.paused:
             await self._take(
-                SandboxActivities.save_sandbox, "sandbox: save", self._step(hold=True), waits=True
+                SandboxActivities.save_sandbox, "sandbox: save", self._step(hold=True), keeps_wait=True
             )
             self._state.doing = None
 
@@ -100,7 +100,11 @@ class Steps:
         self._announce("sandbox: release")
         with suppress(ActivityError):  # The workers' sweep removes what is left.
             await call_holder(
-                SandboxActivities.release_sandbox, self._step(), "sandbox: release", state, attempts=10
+                SandboxActivities.release_sandbox,
+                self._step(),
+                "sandbox: release",
+                state,
+                activity_attempts=10,
             )
         raise_if_cancelled()
         if state.sandbox:
@@ -140,7 +144,7 @@ class Steps:
             with suppress(ActivityError):  # The step that needs the sandbox reports what is wrong with it.
                 await self._open_sandbox(lambda _: None)
 
-        if state.last.needs_sandbox and state.holder and not (holds_sandbox(state) or self._opening):
+        if state.last.needs_sandbox and state.holder and not (has_sandbox(state) or self._opening):
             self._opening = asyncio.create_task(open_sandbox())
 
     async def _open_sandbox(self, announce: Callable[[str], None]) -> None:
@@ -159,31 +163,31 @@ class Steps:
         activity: Callable[[Any, StepInput], Awaitable[StepResult]],
         summary: str,
         step: StepInput,
-        waits: bool = False,
+        keeps_wait: bool = False,
         **limits: Any,
     ) -> None:
         self._announce(summary)
-        holding = None if step.hold else asyncio.create_task(self._hold_on_input(step))
+        watching = None if step.hold else asyncio.create_task(self._stop_early_start_on_input(step))
         try:
             result = await call_interruptibly(activity, step, summary, self._state, self._inbox, **limits)
         except (Exception, asyncio.CancelledError):
-            await cancel_and_wait([holding] if holding else [])
+            await cancel_and_wait([watching] if watching else [])
             raise
-        await cancel_and_wait([holding] if holding else [])
-        if waits:
+        await cancel_and_wait([watching] if watching else [])
+        if keeps_wait:
             last = self._state.last
             result.leaves_sandbox = last.leaves_sandbox
             # If the save has found a change to review, the call goes on waiting after that review.
             result.wait = last.wait if result.call == last.call else None
         self._move_to(result)
 
-    async def _hold_on_input(self, step: StepInput) -> None:
+    async def _stop_early_start_on_input(self, step: StepInput) -> None:
         """Tell the worker of a pause or a message at once, before it starts the step after this one early."""
         inbox, received = self._inbox, self._inbox.received
         await workflow.wait_condition(lambda: inbox.paused or inbox.received > received)
         with suppress(ActivityError):
             await call_holder(
-                SignalActivities.hold_next_step, step, "hold the next step", self._state, attempts=1
+                SignalActivities.hold_next_step, step, "hold the next step", self._state, activity_attempts=1
             )
 
     async def _all_stored(self) -> int:

@@ -41,15 +41,14 @@ from outlast.core.protocol import (
 )
 from outlast.workflows.children import Reports
 from outlast.workflows.dispatch import call, call_holder, raise_if_cancelled, uninterrupted
+from outlast.workflows.failures import failure_of, outcome_of
 from outlast.workflows.handlers import TaskHandlers
 from outlast.workflows.handoff import hand_off
 from outlast.workflows.loop import Loop
-from outlast.workflows.outcome import failure_of, outcome_of
-from outlast.workflows.state import history_is_full, is_over
-from outlast.workflows.versions import require_this_protocol
+from outlast.workflows.state import history_is_full, is_over, require_this_protocol
 from outlast.workflows.webhook import Announcer
 
-END_ATTEMPTS = 25
+END_ACTIVITY_ATTEMPTS = 25
 MAX_INPUT_BYTES = 2_090_000
 """Just under Temporal's 2 MiB for a payload, since the first activity carries the input and a little more."""
 
@@ -156,10 +155,12 @@ class AgentTask(TaskHandlers):
             step.state, step.failure, step.children = ended, failure, status.children
             # A completed task's result is only in the store, so that end is retried for ever. The workflow
             # knows any other outcome by itself, and can end without the store.
-            attempts = 0 if ended == "completed" else END_ATTEMPTS
+            activity_attempts = 0 if ended == "completed" else END_ACTIVITY_ATTEMPTS
             try:
                 end = LifecycleActivities.end_task
-                status = await call_holder(end, step, f"task: end ({ended})", state, attempts=attempts)
+                status = await call_holder(
+                    end, step, f"task: end ({ended})", state, activity_attempts=activity_attempts
+                )
                 status.labels, state.last.step = state.labels, status.step
             except ActivityError as error:
                 if ended == "completed":

@@ -44,7 +44,7 @@ from outlast.core.protocol import (
 from outlast.core.queues import project_of_queue, project_queue, shared_queue
 from outlast.core.text import preview
 from outlast.core.turnstile import Turnstile
-from outlast.engine.requests import check_same_request, request_from
+from outlast.engine.task_request import check_same_request, request_from
 from outlast.manifests import Manifest
 from outlast.manifests.resolve import Resolved, resolve
 from outlast.storage.checkpoints.actions import FIRST, ActionLog, Actor

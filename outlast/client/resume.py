@@ -18,7 +18,7 @@ from outlast.core.errors import Outage, OutlastError
 from outlast.core.media import MediaSource
 from outlast.core.protocol import PROTOCOL_MEMO
 from outlast.engine import signals
-from outlast.engine.requests import request_from_input
+from outlast.engine.task_request import request_from_input
 from outlast.storage.checkpoints.actions import ActionLog
 from outlast.storage.checkpoints.child_ids import is_unmerged
 from outlast.storage.checkpoints.message_log import MessageLog
@@ -117,7 +117,7 @@ class Resumer(Launcher):
         try:
             if say:
                 await self._say(task_store, say, by)
-            await self._hold(task_store.task, "resume", by)
+            await self._pause_or_resume(task_store.task, "resume", by)
         except OutlastError as error:
             if error.kind != TASK_ENDED:
                 raise

@@ -90,7 +90,7 @@ class Steering(TaskReader):
 
     async def pause(self, task: str, *, by: By = None) -> None:
         """Stop after the step under way, and release the sandbox."""
-        await self._hold(task, "pause", by)
+        await self._pause_or_resume(task, "pause", by)
 
     async def cancel(self, task: str, *, by: By = None) -> None:
         """End the task, and any command that it is running. Its last checkpoint stays."""
@@ -98,7 +98,7 @@ class Steering(TaskReader):
         await record(task_store, "cancel", by, f"cancel/{run.run_id}")
         await self._tell(task, lambda handle: handle.cancel(rpc_timeout=rpc.RPC_TIMEOUT))
 
-    async def _hold(self, task: str, name: Literal["pause", "resume"], by: By) -> None:
+    async def _pause_or_resume(self, task: str, name: Literal["pause", "resume"], by: By) -> None:
         task_store = self._task_store(task)
         await self._open_run(task)
         await record(task_store, name, by)

@@ -18,7 +18,7 @@ from outlast.storage.checkpoints.actions import Action, ActionLog
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import Checkpoint, StoredMessage
 from outlast.storage.checkpoints.task_store import TaskStore
-from outlast.storage.checkpoints.views import MAX_QUESTION_CHARACTERS, held_back
+from outlast.storage.checkpoints.views import MAX_QUESTION_CHARACTERS, input_question
 from outlast.storage.snapshots import Snapshots
 from outlast.storage.stores.base import Store
 
@@ -161,7 +161,7 @@ def whole_text(store: Store, question: Question) -> str:
     task_store = TaskStore(store, question.task)
     if (latest := task_store.latest()) is None:
         return question.text
-    texts = [held.text] if (held := held_back(latest, whole=True)) else []
+    texts = [asked.text] if (asked := input_question(latest, whole=True)) else []
     for message in task_store.at(latest.state.reply_step).messages:
         for call in message.calls if isinstance(message, Reply) else ():
             with suppress(ValueError):

@@ -43,7 +43,7 @@ class ActivityAttempt:
         return not self.in_doubt and time.monotonic() - self.heartbeat_at <= self.safe_for_s
 
 
-class JoinedAttempts:
+class JoinedActivityAttempts:
     """The activity attempts that have joined a session.
 
     A step's work outlives them, and acts for the latest.

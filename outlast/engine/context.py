@@ -35,7 +35,7 @@ from outlast.storage.stores.base import Store
 StepFunction = Callable[["StepContext"], Awaitable[StepOutcome]]
 
 
-class Services(Protocol):
+class WorkerServices(Protocol):
     """What steps use of their worker."""
 
     app: App
@@ -58,7 +58,7 @@ class StepContext:
     effects: Effects
     calls: InFlightCalls
     charges: Charges
-    _services: Services
+    _services: WorkerServices
     _sandbox: TaskSandbox
     activity_attempt: int = 1
     started: datetime = field(default_factory=now)

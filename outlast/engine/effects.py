@@ -26,7 +26,7 @@ class Checkable(Protocol):
 
 @dataclass(frozen=True)
 class Effects:
-    _attempt: Checkable | None = None
+    _activity_attempt: Checkable | None = None
     """The activity attempt to check. None outside Temporal, as in `outlast shell`."""
     _confirmed: asyncio.Event | None = None
     """Set once the step's parent is committed and its activity has come. None in an activity's own code."""
@@ -35,8 +35,8 @@ class Effects:
         """Wait until the step is confirmed, check that it is still this worker's, and then act."""
         if self._confirmed:
             await self._confirmed.wait()
-        if self._attempt:
-            await self._attempt.ensure_current()
+        if self._activity_attempt:
+            await self._activity_attempt.ensure_current()
         return await action(*args, **kwargs)
 
     async def call_hook(self, hook: Callback, arguments: Mapping[str, Any], **extras: Any) -> Any:
@@ -47,4 +47,4 @@ class Effects:
 
         An early step makes its own sandbox with these.
         """
-        return Effects(self._attempt)
+        return Effects(self._activity_attempt)

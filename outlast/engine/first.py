@@ -14,9 +14,9 @@ from outlast.core.errors import OutlastError
 from outlast.core.faults import fault_point
 from outlast.core.text import preview
 from outlast.engine import ceilings, lineage, transitions
-from outlast.engine.requests import check_same_request, request_from_input
 from outlast.engine.runtime import Runtime
 from outlast.engine.sandboxes.profile import secrets_of
+from outlast.engine.task_request import check_same_request, request_from_input
 from outlast.manifests.cloneable import allowed_clone
 from outlast.manifests.resolve import combine, describe, fill_in, overlay, resolve
 from outlast.storage.checkpoints.manifest import Resolved

@@ -26,9 +26,9 @@ from outlast.core.error_kinds import SUPERSEDED
 from outlast.core.errors import Error, Outage
 from outlast.core.faults import fault_point
 from outlast.core.protocol import StepInput
-from outlast.engine.activity_attempts import JoinedAttempts
+from outlast.engine.activity_attempts import JoinedActivityAttempts
 from outlast.engine.charges import Charges
-from outlast.engine.context import Services, StepContext, StepFunction
+from outlast.engine.context import StepContext, StepFunction, WorkerServices
 from outlast.engine.effects import Effects
 from outlast.engine.in_flight import InFlightCalls
 from outlast.engine.outcomes import NoCheckpoint, StepOutcome
@@ -79,7 +79,7 @@ class Session:
     def __init__(
         self,
         task_store: TaskStore,
-        services: Services,
+        services: WorkerServices,
         sandbox: TaskSandbox,
         early_step: EarlyStep,
         on_commit: Callable[[LoadedCheckpoint, Checkpoint], None],
@@ -88,7 +88,7 @@ class Session:
         self.head: LoadedCheckpoint | None = None
         """The last committed checkpoint that this worker knows of."""
         self.calls = InFlightCalls(task_store, services.snapshots)
-        self.activities = JoinedAttempts()
+        self.activities = JoinedActivityAttempts()
         self.charges = Charges(task_store)
         self.head_at = self.used_at = time.monotonic()
         self._services, self._early_step, self._on_commit = services, early_step, on_commit

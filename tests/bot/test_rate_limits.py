@@ -20,7 +20,7 @@ async def test_a_poll_of_200_open_issues_costs_a_few_requests_and_misses_no_chec
     deployment, site, monkeypatch
 ):
     """The 200 workflows are stood in for by their memos."""
-    monkeypatch.setattr("outlast.client.listing.pacing.RateLimit.wait", nothing)
+    monkeypatch.setattr("outlast.client.listing.rate_limit.RateLimit.wait", nothing)
     for number in OPEN:
         site.issues[labelled_issue(site, "")]["updated_at"] = f"2020-01-01T00:{number % 60:02}:00Z"
     watches = {n: Watch(tip=f"{n:040}", tip_since=datetime.now(UTC), is_busy=False) for n in OPEN}

@@ -8,7 +8,7 @@ from temporalio.client import WorkflowUpdateFailedError
 
 from outlast import Agent, CodeConversation, Outage, OutlastError, shell, tool
 from outlast.testing import call, say
-from outlast.workflows.approvals import VET_ATTEMPTS
+from outlast.workflows.approvals import VET_ACTIVITY_ATTEMPTS
 from tests.support.waiting import until_async
 
 
@@ -315,7 +315,7 @@ async def test_an_edit_that_cannot_be_checked_is_pending_and_holds_up_no_other_d
 
 
 async def test_an_edit_sent_by_signal_rides_out_an_outage(deployment, deploy, shipped):
-    outages = [Outage("policy_down", "The policy server is away.")] * (VET_ATTEMPTS + 1)
+    outages = [Outage("policy_down", "The policy server is away.")] * (VET_ACTIVITY_ATTEMPTS + 1)
 
     def guardrail(target):
         if target == "staging" and outages:

@@ -5,7 +5,7 @@ import time
 from datetime import timedelta
 
 from outlast import Agent, Client
-from outlast.client.listing.pacing import RateLimit, SharedRefresh
+from outlast.client.listing.rate_limit import RateLimit, SharedRefresh
 from outlast.client.maintenance import gc
 from outlast.core.contracts import TASK_WORKFLOW
 from outlast.testing import call, say

@@ -11,7 +11,7 @@ import httpx
 from cachetools import LRUCache
 from githubkit.exception import RateLimitExceeded, RequestError, RequestFailed
 
-from outlast.client.listing.pacing import RateLimit
+from outlast.client.listing.rate_limit import RateLimit
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.text import preview
 

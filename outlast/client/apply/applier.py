@@ -161,9 +161,9 @@ class Applier:
             carried=sorted(set(carried)),
             withheld=_differences(withheld),
             marked=[
-                holder.place(path)
+                its_target.place(path)
                 for path in self._changes.work
-                if (holder := owner(self._targets, path))
+                if (its_target := owner(self._targets, path))
                 and has_new_markers(
                     Version.at(self._changes.before, path), Version.at(self._changes.after, path)
                 )

@@ -27,21 +27,21 @@ def import_commit(
     """Afterwards the user's repository has `tip` and all that it leads to. It has `base` already."""
     repository = _repository(user)
     settings = [pair for pair in config.portable(repository.config()) if pair[0] in config.FORMAT_KEYS]
-    holder = GitDirectory(scratch / "objects.git", settings, repository.object_dirs())
+    packer = GitDirectory(scratch / "objects.git", settings, repository.object_dirs())
     if (shallow := repository.common_dir / "shallow").exists():
-        shutil.copy(shallow, holder.path)
+        shutil.copy(shallow, packer.path)
     for path, entry in tree.inside(f"{git_dir}/objects").items():
         name = path.removeprefix(f"{git_dir}/objects/")
         # Files are named by their content, so the history that was attached need not be fetched again.
-        is_new = not any((directory / name).exists() for directory in holder.object_dirs)
+        is_new = not any((directory / name).exists() for directory in packer.object_dirs)
         if entry.kind == "file" and OBJECT_FILE.fullmatch(name) and is_new:
-            (holder.path / "objects" / name).parent.mkdir(exist_ok=True)
-            create(holder.path / "objects" / name, tree.chunks(entry), 0o444)
+            (packer.path / "objects" / name).parent.mkdir(exist_ok=True)
+            create(packer.path / "objects" / name, tree.chunks(entry), 0o444)
 
     known = [*user.text("rev-parse", "--all").split(), *([base, f"{base}^{{tree}}"] if base else [])]
     wanted = "".join([f"{tip}\n", *(f"^{name}\n" for name in known)]).encode()
     try:
-        name = holder.git(scratch, scratch).text("pack-objects", "--quiet", "--revs", "new", input=wanted)
+        name = packer.git(scratch, scratch).text("pack-objects", "--quiet", "--revs", "new", input=wanted)
         with (scratch / f"new-{name}.pack").open("rb") as pack:
             user.run("index-pack", "--stdin", "--fsck-objects", input=pack)
         user.run("rev-list", "--objects", "--quiet", "--exclude-promisor-objects", tip, "--not", "--all")

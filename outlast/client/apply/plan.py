@@ -104,8 +104,8 @@ class Plan:
             if not (theirs and course):
                 continue
             inner = [directory for directory in parents(path) if course.target.holds(directory)]
-            holders = [*inner, parent_of(path)] if path.endswith("HEAD") else inner
-            if any(map(is_repository, holders)):
+            directories = [*inner, parent_of(path)] if path.endswith("HEAD") else inner
+            if any(map(is_repository, directories)):
                 self._withhold(path, hazards.IN_REPOSITORY)
             elif checkout and (drivers := checkout.new_drivers(path, base, theirs)):
                 self._withhold(path, hazards.runs_programs(drivers))

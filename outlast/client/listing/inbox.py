@@ -21,20 +21,20 @@ logger = logging.getLogger(__name__)
 def approvals(rows: Sequence[Row], labels: Mapping[str, str] | None = None) -> list[OpenApproval]:
     """The open approvals, oldest first. Long arguments are cut short, as Temporal has them."""
     found: dict[tuple[str, str], OpenApproval] = {}
-    for shower, status in _showing(rows, labels):
+    for listed, status in _showing(rows, labels):
         for approval in status.approvals:
-            task = approval.task or shower.id
-            about = {"task": task, **_about(task, shower, status)}
+            task = approval.task or listed.id
+            about = {"task": task, **_about(task, listed, status)}
             found.setdefault((task, approval.id), OpenApproval(**dict(approval) | about))
     return sorted(found.values(), key=lambda approval: approval.opened_at.timestamp())
 
 
 def questions(rows: Sequence[Row], labels: Mapping[str, str] | None = None) -> list[OpenQuestion]:
     found: dict[tuple[str, str], OpenQuestion] = {}
-    for shower, status in _showing(rows, labels):
+    for listed, status in _showing(rows, labels):
         if question := status.question:
-            asker = _asker(question.task, shower, status)
-            about = {"agent": asker and asker.agent, **_about(question.task, shower, status)}
+            asker = _asker(question.task, listed, status)
+            about = {"agent": asker and asker.agent, **_about(question.task, listed, status)}
             found.setdefault((question.task, question.id), OpenQuestion(**dict(question) | about))
     return list(found.values())
 
@@ -57,16 +57,16 @@ def _showing(rows: Sequence[Row], labels: Mapping[str, str] | None) -> Iterator[
             yield row.summary, row.status
 
 
-def _asker(task: str, shower: TaskSummary, status: Status) -> TaskSummary | Child | None:
+def _asker(task: str, listed: TaskSummary, status: Status) -> TaskSummary | Child | None:
     """None for a child's child, of which the status has only the id."""
-    return shower if task == shower.id else next((each for each in status.children if each.id == task), None)
+    return listed if task == listed.id else next((each for each in status.children if each.id == task), None)
 
 
-def _about(task: str, shower: TaskSummary, status: Status) -> dict[str, object]:
-    asker = _asker(task, shower, status)
+def _about(task: str, listed: TaskSummary, status: Status) -> dict[str, object]:
+    asker = _asker(task, listed, status)
     return {
         "title": asker.title if asker else "",
-        "root": status.root or (None if task == shower.id else shower.id),
+        "root": status.root or (None if task == listed.id else listed.id),
         "paused": status.state == "paused",
     }
 

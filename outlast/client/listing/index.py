@@ -17,9 +17,9 @@ from temporalio.client import WorkflowExecution
 
 from outlast.client import status as statuses
 from outlast.client.listing import rows
-from outlast.client.listing.pacing import SharedRefresh
-from outlast.client.listing.prompts import Prompts, read_request
+from outlast.client.listing.rate_limit import SharedRefresh
 from outlast.client.listing.rows import Row
+from outlast.client.listing.search import PromptSearch, read_request
 from outlast.client.listing.sources import ListingSource
 from outlast.client.types import TaskSummary
 from outlast.core.contracts import State
@@ -48,7 +48,7 @@ class TaskIndex:
 
     def __init__(self, source: ListingSource, store: Store, task_queue: str) -> None:
         self._source, self._store, self._task_queue = source, store, task_queue
-        self._prompts = Prompts(store)
+        self._prompts = PromptSearch(store)
         self._open: dict[str, Row] = {}
         self._ended: dict[str, Row] = {}
         self._ended_until: datetime | None = None

@@ -7,8 +7,8 @@ from typing import Protocol
 from temporalio.client import Client as Temporal
 from temporalio.client import WorkflowExecution
 
-from outlast.client.listing.pacing import RateLimit
-from outlast.client.listing.prompts import read_request
+from outlast.client.listing.rate_limit import RateLimit
+from outlast.client.listing.search import read_request
 from outlast.core.contracts import TASK_WORKFLOW
 from outlast.core.errors import Error
 from outlast.storage.checkpoints.task_store import TaskStore

@@ -156,10 +156,10 @@ class _Check:
                 self._need(self._layers.get(key, ()), self._needed_by[key])
 
         for key, users in self._needed_by.items():
-            holder = embedded.object_key(key)
-            lacks_layer = holder != key and key not in self._layers and holder not in self._problems
-            if holder in missing or lacks_layer:
-                self._report_missing(holder if holder in missing else key, users)
+            container = embedded.object_key(key)
+            lacks_layer = container != key and key not in self._layers and container not in self._problems
+            if container in missing or lacks_layer:
+                self._report_missing(container if container in missing else key, users)
 
     def _need(self, keys: Iterable[str], users: set[str]) -> None:
         for key in keys:

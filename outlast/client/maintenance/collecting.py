@@ -12,13 +12,13 @@ from temporalio.client import Client as Temporal
 from temporalio.service import RPCError
 
 from outlast.client.apply import ApplyHistory
-from outlast.client.maintenance.environments import judge_environments
 from outlast.client.maintenance.folders import ATTACHMENTS, STEPS, THREADS, keys_below, task_prefixes
 from outlast.client.reader import TaskReader
 from outlast.core.error_kinds import COLLECTED, CORRUPT_OBJECT
 from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints.child_ids import is_unmerged
 from outlast.storage.checkpoints.codec import decode
+from outlast.storage.checkpoints.environments import ENVIRONMENTS, Builds
 from outlast.storage.checkpoints.records import End, Request, now
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use, Uses
@@ -34,6 +34,8 @@ ABANDONED_AFTER = timedelta(days=7)
 """An upload or a fork that has had no request and no write for this long is not in progress."""
 UNCONFIRMED_AFTER = timedelta(days=1)
 """An end that Temporal cannot confirm must be this old, since a late message can reopen a recent one."""
+SILENT_BUILD = timedelta(hours=1)
+"""A build whose record is this old is dead, since a running build rewrites it every few seconds."""
 
 
 class GcReport(BaseModel):
@@ -62,6 +64,18 @@ class Folder:
     """The folder of a parent that may yet start or merge this child. The child stays as long as it does."""
     never_began: bool = False
     """Whether it is a child that its parent asked for and that never took a step, such as a tenth attempt."""
+
+
+@dataclass
+class Environments:
+    """Which builds of environments `gc` removes."""
+
+    kept: int = 0
+    unused: int = 0
+    records: list[str] = field(default_factory=list)
+    """The keys to delete: those of unused environments, and of builds that failed or were replaced."""
+    is_due: dict[str, bool] = field(default_factory=dict)
+    """Whether each build is to be removed, by the prefix of its folder."""
 
 
 async def gc(client: TaskReader, older_than: timedelta, dry_run: bool) -> GcReport:
@@ -102,6 +116,20 @@ async def gc(client: TaskReader, older_than: timedelta, dry_run: bool) -> GcRepo
     if not dry_run:
         await asyncio.to_thread(ApplyHistory(client.settings.home).forget, store, report.tasks)
     return report
+
+
+def judge_environments(store: Store, older_than: timedelta) -> Environments:
+    found = Environments()
+    for key in store.folders(ENVIRONMENTS):
+        builds = Builds(store, key)
+        for place, build in enumerate(builds.all()):
+            is_current = place == 0 and build.state == "built"
+            age = SILENT_BUILD if build.state == "building" else older_than if is_current else timedelta.min
+            found.is_due[task_prefix(build.folder)] = is_due = now() - build.at >= age
+            found.records += [builds.key_of(build)] * is_due
+            found.kept += is_current and not is_due
+            found.unused += is_current and is_due
+    return found
 
 
 def read_folder(store: Store, prefix: str) -> Folder:

@@ -23,7 +23,7 @@ MIN_REQUEST_TOKENS = 1000
 """A model request with tools has at least about this many tokens."""
 
 
-class Progress(NamedTuple):
+class ChildProgress(NamedTuple):
     """How far a child has come."""
 
     latest: Checkpoint | None
@@ -46,7 +46,7 @@ def add_request(ctx: StepContext, request: Request) -> None:
         child.add_request(request.but(**inherited, **family))
 
 
-def progress_of(store: Store, child: str) -> Progress:
+def progress_of(store: Store, child: str) -> ChildProgress:
     """Read how far a child has come. Its usage includes that of its own children. Blocking."""
     task_store = TaskStore(store, child)
     try:
@@ -56,9 +56,9 @@ def progress_of(store: Store, child: str) -> Progress:
             raise
         latest = None
     if latest is None:
-        return Progress(None, Usage())
+        return ChildProgress(None, Usage())
     status = status_at(child, latest, task_store.end(latest.step) or End(state="running"))
-    return Progress(latest, status.usage, tuple(status.warnings))
+    return ChildProgress(latest, status.usage, tuple(status.warnings))
 
 
 def with_shares(ctx: StepContext, children: Sequence[Child], kept: int) -> list[ChildStart]:
@@ -122,7 +122,7 @@ def abandon(ctx: StepContext) -> tuple[TaskState, dict[str, str]]:
     return state.but(usage=usage, attempt_round=state.attempt_round + bool(state.attempts)), cut_off
 
 
-def _start(ctx: StepContext, child: Child, progress: Progress, left: Limits, shares: int) -> ChildStart:
+def _start(ctx: StepContext, child: Child, progress: ChildProgress, left: Limits, shares: int) -> ChildStart:
     """Give the child one of `shares` equal parts of `left`. Raises if that is too little to be of use."""
     agent = ctx.app.agent(child.agent)
     # A limit is checked between requests, so a share below one request would be overspent by every child.

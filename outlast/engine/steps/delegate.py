@@ -96,7 +96,7 @@ def _merge(ctx: StepContext, key: str, child: Child) -> CallResult:
     )
 
 
-def _warnings_of(child: TaskStore, progress: child_tasks.Progress) -> tuple[str, ...]:
+def _warnings_of(child: TaskStore, progress: child_tasks.ChildProgress) -> tuple[str, ...]:
     """A child's warnings, for its parent to show. Those that every child has at its start are left out."""
     at_start = child.at(0).state.warnings if progress.warnings else ()
     return tuple(preview(f"{child.task}: {each}", 160) for each in progress.warnings if each not in at_start)

@@ -15,7 +15,7 @@ from outlast.engine.steps import approvals, child_tasks, review
 from outlast.engine.steps.incoming import merge_incoming
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import CallRecord, CallResult, StoredMessage, TaskState
-from outlast.storage.checkpoints.views import call_key, held_back
+from outlast.storage.checkpoints.views import call_key, input_question
 
 
 class Closed(NamedTuple):
@@ -45,7 +45,7 @@ async def refusal_of(ctx: StepContext, message: StoredMessage) -> str | None:
 
 
 async def read_messages(ctx: StepContext) -> StepOutcome:
-    stored, question = await unread(ctx), held_back(ctx.parent)
+    stored, question = await unread(ctx), input_question(ctx.parent)
     messages, warnings = [], []
     for each in (each for each in stored.values() if each.text.strip()):
         if warning := await refusal_of(ctx, each):

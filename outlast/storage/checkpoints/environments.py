@@ -17,9 +17,9 @@ from outlast.storage.checkpoints.codec import decode, encode
 from outlast.storage.checkpoints.records import Record, now
 from outlast.storage.snapshots import Snapshot
 from outlast.storage.stores.base import Store
+from outlast.storage.stores.keys import countdown_name, number_in
 
 ENVIRONMENTS = "environments/"
-_COUNTDOWN = 9_999_999_999
 
 
 class Build(Record):
@@ -61,7 +61,7 @@ class Builds:
         self._store.put(self.key_of(build), encode(build.but(at=now())))
 
     def key_of(self, build: Build) -> str:
-        return f"{self._prefix}{_COUNTDOWN - build.number:010d}"
+        return f"{self._prefix}{countdown_name(build.number)}"
 
     def _read(self, key: str) -> Build | None:
         if (data := self._store.get(key)) is None:
@@ -70,4 +70,4 @@ class Builds:
             return decode(Build, key, data)
         except OutlastError:
             # A record that is damaged, or of a newer release, must not stop the next build.
-            return Build(number=_COUNTDOWN - int(key.rpartition("/")[2]), folder="", state="abandoned")
+            return Build(number=number_in(key), folder="", state="abandoned")

@@ -28,7 +28,7 @@ class LiveOutput:
         # Cloudflare R2 allows only one write a second to the same key.
         self._interval_s = 1.0 if task_store.store.url.startswith("s3://") else 0.2
         self._tail, self._total = "", 0
-        self._attempt = ""
+        self._activity_attempt = ""
         self._flusher: asyncio.Task[None] | None = None
 
     def write(self, text: str) -> None:
@@ -38,13 +38,13 @@ class LiveOutput:
             self._flusher = asyncio.create_task(self._flush())
 
     async def _flush(self) -> None:
-        if not self._attempt:
-            self._attempt = secrets.token_hex(4)
+        if not self._activity_attempt:
+            self._activity_attempt = secrets.token_hex(4)
             await asyncio.sleep(FIRST_WRITE_AFTER_S)
         shown = 0
         while shown < self._total:
             shown, text = self._total, well_formed(self._tail)
-            live = Live(step=self._step, attempt=self._attempt, offset=shown - len(text), text=text)
+            live = Live(step=self._step, attempt=self._activity_attempt, offset=shown - len(text), text=text)
             try:
                 await asyncio.to_thread(self._task_store.put_live, live)
             except (Outage, OutlastError) as error:

@@ -25,10 +25,8 @@ from outlast.storage.checkpoints.records import (
 )
 from outlast.storage.checkpoints.uses import Uses
 from outlast.storage.stores.base import Store
-from outlast.storage.stores.keys import task_prefix
+from outlast.storage.stores.keys import countdown_name, number_in, task_prefix
 
-_COUNTDOWN = 9_999_999_999
-"""Numbered keys count down, so that one short listing finds the newest."""
 _READERS = 16
 _LONG_PENDING = 8
 
@@ -202,11 +200,11 @@ class TaskStore:
 
     def highest(self, folder: str) -> int | None:
         newest = next(self.store.list(f"{self.prefix}{folder}/", limit=1), None)
-        return _COUNTDOWN - int(newest.key.rpartition("/")[2]) if newest else None
+        return number_in(newest.key) if newest else None
 
 
 def numbered(folder: str, number: int) -> str:
-    return f"{folder}/{_COUNTDOWN - number:010d}"
+    return f"{folder}/{countdown_name(number)}"
 
 
 def content_digest(message: StoredMessage) -> str:

@@ -15,11 +15,10 @@ from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints.codec import decode, encode
 from outlast.storage.checkpoints.records import Record, now
 from outlast.storage.stores.base import Store
-from outlast.storage.stores.keys import TASKS
+from outlast.storage.stores.keys import TASKS, countdown_name, number_in
 
 USES = "uses/"
 COLLECTED = "collected/"
-_COUNTDOWN = 9_999_999_999
 
 
 class Use(Record):
@@ -43,14 +42,14 @@ class Uses:
             newest = next(self._store.list(self._folder, limit=1), None)
             if newest and (last := self._get(newest.key)) and last.kind == "seal":
                 raise _collected(last)
-            if self._store.create(self._key(_number(newest.key) + 1 if newest else 0), encode(use)):
+            if self._store.create(self._key(number_in(newest.key) + 1 if newest else 0), encode(use)):
                 break
         self.refuse_if_collected()  # The number may have been free because the list has been deleted.
 
     def all(self) -> dict[int, Use]:
         """The task's uses by their number, oldest first."""
         keys = [found.key for found in self._store.list(self._folder)]
-        return {_number(key): use for key in reversed(keys) if (use := self._get(key))}
+        return {number_in(key): use for key in reversed(keys) if (use := self._get(key))}
 
     def seal(self, task: str, seen: dict[int, Use]) -> Use | None:
         """Refuse every later use, unless there has been one since `all` returned `seen`. Returns the seal."""
@@ -73,15 +72,11 @@ class Uses:
             raise _collected(seal)
 
     def _key(self, number: int) -> str:
-        return f"{self._folder}{_COUNTDOWN - number:010d}"
+        return f"{self._folder}{countdown_name(number)}"
 
     def _get(self, key: str) -> Use | None:
         data = self._store.get(key)
         return None if data is None else decode(Use, key, data)
-
-
-def _number(key: str) -> int:
-    return _COUNTDOWN - int(key.rpartition("/")[2])
 
 
 def _collected(seal: Use) -> OutlastError:

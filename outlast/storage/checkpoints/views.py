@@ -21,7 +21,7 @@ def call_key(state: TaskState, pending: Pending) -> str:
 
 
 def review_key(state: TaskState, candidate: Candidate) -> str:
-    """A review stands in front of the reply's calls, as if it were one of them."""
+    """The key of a review. The workflow treats a review as a call that comes before the reply's own calls."""
     return f"{state.reply_step}.r{candidate.step}"
 
 
@@ -39,7 +39,7 @@ def question_id(task: str, call: str) -> str:
     return digest(f"{task}/{call}")[:16]
 
 
-def held_back(checkpoint: Checkpoint, *, whole: bool = False) -> Question | None:
+def input_question(checkpoint: Checkpoint, *, whole: bool = False) -> Question | None:
     """The reply or the answer that `human_input` holds back until a person has seen it."""
     state = checkpoint.state
     if state.next != "input":
@@ -73,7 +73,8 @@ def _whole(checkpoint: Checkpoint, pending: Pending) -> str:
 
 def result_at(checkpoint: Checkpoint) -> StepResult:
     state, sandbox = checkpoint.state, checkpoint.sandbox
-    # A task that an interrupt has stopped waits for its message itself, so that every attempt reads it.
+    # A task that an interrupt has stopped must get its next message before it starts attempts, so that every
+    # attempt has that message.
     is_stopped = state.next == "input" and not (state.pending or state.answer)
     starts_attempts = state.attempts and not is_stopped
     result = StepResult(
@@ -82,7 +83,7 @@ def result_at(checkpoint: Checkpoint) -> StepResult:
         next="attempts" if starts_attempts else state.next,
         usage=state.usage,
         handoffs=state.handoffs,
-        question=None if starts_attempts else held_back(checkpoint),
+        question=None if starts_attempts else input_question(checkpoint),
         warnings=list(state.warnings),
         failure=state.failure,
     )

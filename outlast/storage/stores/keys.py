@@ -6,6 +6,7 @@ from outlast.core.errors import OutlastError
 from outlast.core.text import digest
 
 TASKS = "tasks/"
+_COUNTDOWN = 9_999_999_999
 
 
 def task_prefix(task: str) -> str:
@@ -16,6 +17,16 @@ def task_prefix(task: str) -> str:
 def readable_name(task: str) -> str:
     """How the task's folder starts. That of a prefix of the id is a prefix of it."""
     return re.sub(r"[^a-z0-9_-]+", "-", task.lower())[:40].strip("-")
+
+
+def countdown_name(number: int) -> str:
+    """The last part of a numbered key. Names count down, so that one short listing finds the newest."""
+    return f"{_COUNTDOWN - number:010d}"
+
+
+def number_in(key: str) -> int:
+    """The number of a key that ends with a `countdown_name`."""
+    return _COUNTDOWN - int(key.rpartition("/")[2])
 
 
 def check_key(key: str) -> str:

@@ -26,7 +26,7 @@ def read_request(store: Store, prefix: str) -> Request | None:
         return None
 
 
-class Prompts:
+class PromptSearch:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._cache: LRUCache[str, str] = LRUCache(CACHED_CHARACTERS, len)
