@@ -174,7 +174,9 @@ class Applier:
         )
 
     def _refuse_if_rebased(self) -> None:
-        """The task's files then have the edits of commits that the person's rebase has yet to pick."""
+        """Refuse if the task went on with the person's rebase, since its files have commits not yet picked
+        here.
+        """
         before, after = self._changes.before, self._changes.after
         for target in self._targets:
             states = [join(target.at, f".git/{name}") for name in REBASE_STATE]
@@ -188,7 +190,9 @@ class Applier:
                 )
 
     def _synced_files(self) -> list[Path]:
-        """Where the task has changes of the person's from a sync, which a branch cannot tell from its own."""
+        """The files that have the person's synced changes. A branch cannot separate those from the task's
+        own.
+        """
         ledger, work, found = self._ledger, set(self._changes.work), list[Path]()
         for target in self._targets:
             point = ledger.point(target)
@@ -197,7 +201,7 @@ class Applier:
         return found
 
     def _by_products(self) -> list[str]:
-        """Python's caches are never wanted, so they are not named."""
+        """The by-products that were left out. Python's caches are never wanted, so they are not listed."""
         return sorted(
             path for path in self._changes.by_products if not path.endswith(("__pycache__", "_cache"))
         )

@@ -10,12 +10,12 @@ from outlast.manifests.paths import shown
 class BranchTip(NamedTuple):
     commit: str
     agents_commit: str | None
-    """The same, or the commit below those that hold what the agent left uncommitted."""
+    """The agent's own last commit. It lies below `commit` if the agent left uncommitted work."""
 
 
 class Branch:
     def __init__(self, git: GitCommand, name: str, left_at: BranchTip | None) -> None:
-        """`left_at` is where an earlier `apply` of this task left it."""
+        """`left_at` is where an earlier `apply` of this task left the branch."""
         self.git, self.name, self.ref = git, name, f"refs/heads/{name}"
         if name.startswith("-") or name == "HEAD" or git.ask("check-ref-format", self.ref) is None:
             raise refused(f"{shown(name)} cannot be the name of a branch")
@@ -37,7 +37,7 @@ class Branch:
             raise refused(f"The branch {shown(self.name)} is checked out. Switch away, or choose a new name")
 
     def move(self, commit: str | None) -> None:
-        """None removes it."""
+        """Point the branch at `commit`. None deletes the branch."""
         if commit != self.old:
             change = (self.ref, commit) if commit else ("-d", self.ref)
             self.git.run("update-ref", "-m", "outlast apply", *change, self.old or "")

@@ -55,9 +55,9 @@ class CommitBuilder:
     def build(
         self, base: str | None, changed: Sequence[str], inner: Mapping[Path, str], rest: Description
     ) -> BranchTip | None:
-        """`inner` has the new commits of other repositories, and `rest` describes the last commit.
+        """Make the commits, and return the branch's new tip. None if there is nothing to put on the branch.
 
-        None if there is nothing to put on the branch.
+        `inner` has the new commits of other repositories. `rest` describes the commit of uncommitted work.
         """
         chosen = self._agents_commit()
         rewriter = Rewriter(self._git, self._commits, base, self._folder)
@@ -77,7 +77,9 @@ class CommitBuilder:
         return BranchTip(commit, tip) if commit and (commit != base or earlier) else None
 
     def _agents_commit(self) -> str | None:
-        """The branch of that name if the agent made one, else HEAD, else the one branch that it left."""
+        """The commit to take: the agent's branch with our branch's name, else a moved HEAD, else its only
+        branch.
+        """
         if not (self._start and self._end):
             return None
         had, refs = set(self._start.refs.values()), self._end.refs
@@ -93,7 +95,8 @@ class CommitBuilder:
         git_dir = join(self._target.at, ".git")
         import_commit(self._git, self._changes.after, git_dir, commit, base, self._scratch)
         import_lfs_content(self._git, self._changes, git_dir)
-        first = self._first and self._git.commit_id(self._first)  # It is absent if the agent amended it.
+        # That commit is absent here if the agent amended it.
+        first = self._first and self._git.commit_id(self._first)
         refs = self._end.refs if self._end else {}
         return rewriter.rewrite(commit, first, [refs[ref] for ref in refs if ref.startswith("refs/remotes/")])
 
@@ -134,7 +137,8 @@ class CommitBuilder:
         for name, path in paths.items():
             old, new = Version.at(before, path), Version.at(after, path)
             if secrets := hazards.new_secrets(old, new):
-                # Only a commit of the agent's own has the value. The file cannot work without it.
+                # The store has only a placeholder. The secret's value survives only in a commit that the
+                # agent made.
                 if name not in committed:
                     raise refused(f"{shown(name)} has a placeholder for the secret {', '.join(secrets)}")
                 self.withheld[self._git.directory / name] = (

@@ -15,7 +15,7 @@ _DRIVER = re.compile(r"(filter|diff|merge)\.(.+)\.(clean|smudge|process|command|
 
 
 class PersonsCheckout:
-    """A name is a path from the top of the working tree."""
+    """One of the person's git checkouts. Here a `name` is a path from the top of its working tree."""
 
     def __init__(self, top: Path, commit: str = "HEAD") -> None:
         self._commit = commit
@@ -47,7 +47,9 @@ class PersonsCheckout:
         return bool(git_dir) and any(Path(git_dir or "", name).exists() for name in REBASE_STATE)
 
     def new_drivers(self, path: str, old: Version | None, new: Version) -> list[str]:
-        """The person's programs that the new lines of a `.gitattributes` would have git run. Not Git LFS."""
+        """The person's git drivers, other than Git LFS, that new lines in a `.gitattributes`
+        would switch on.
+        """
         if not path.lower().endswith(".gitattributes"):
             return []
         lines = set(new.read().splitlines()) - set(old.read().splitlines() if old else ())
@@ -65,8 +67,8 @@ class PersonsCheckout:
     def unfiltered(self, name: str, kind: str, old: Version | None, new: Version) -> Version | None:
         """The task's version of a filtered file, as a working tree should have it.
 
-        The sandbox lacks the filter, so git there checks out the stored form, such as ciphertext. That is
-        turned back. None if the task has edited the stored form, or if the filter fails.
+        The sandbox lacks the filter, so git there checks out the stored form, such as ciphertext. This
+        converts that form back. Returns None if the task has edited the stored form, or if the filter fails.
         """
         if not old or new.size > (lfs.MAX_POINTER_BYTES if kind == "lfs" else MAX_TEXT_BYTES):
             return new
@@ -82,7 +84,7 @@ class PersonsCheckout:
 
     @cached_property
     def _head(self) -> dict[str, tuple[str, str]]:
-        """Each file's mode and id. It is empty if there is no commit."""
+        """The mode and the blob id of each file in the commit. Empty if there is no commit."""
         rows = (
             row.partition("\t")
             for row in (self._git.ask("ls-tree", "-r", "-z", self._commit) or "").split("\0")
@@ -97,7 +99,7 @@ class PersonsCheckout:
 
     @cached_property
     def _drivers(self) -> set[str]:
-        """As a `.gitattributes` would name them."""
+        """The drivers in the person's git configuration, spelled as in a `.gitattributes`: `filter=lfs`."""
         keys = (self._git.ask("config", "--list", "--name-only", "-z") or "").split("\0")
         return {f"{found[1]}={found[2]}" for found in map(_DRIVER.fullmatch, keys) if found}
 
@@ -108,7 +110,7 @@ class PersonsCheckout:
         return Version.of(self._git.ask_bytes("cat-file", "blob", blob) or b"", mode)
 
     def _stored_ids(self, name: str) -> set[str]:
-        """The ids of all that history has had at that name."""
+        """The ids of all the blobs that history has had at that path."""
         rows = self._git.ask("log", "--all", "--format=", "--raw", "--no-abbrev", "--no-renames", "--", name)
         return {row.split()[3] for row in (rows or "").splitlines() if row.startswith(":")}
 

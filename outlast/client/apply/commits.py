@@ -18,7 +18,7 @@ from outlast.storage.snapshots.scratch import SYMLINK
 
 GITLINK = "160000"
 NOBODY = "Outlast <outlast@localhost>"
-"""Signs the commits if the user's git has no name and address."""
+"""The commits' author if the user's git has no name and address."""
 
 
 class Blob(NamedTuple):
@@ -41,12 +41,14 @@ class Description(NamedTuple):
 
 
 class Commits:
-    """Paths are relative to the top of the working tree."""
+    """Writes trees and commits. Paths are relative to the top of the working tree."""
 
     def __init__(
         self, user: GitCommand, scratch: Path, task: str, attributes: Callable[[str], Version | None]
     ) -> None:
-        """`attributes` looks up the user's own `.gitattributes` files. The task's never choose a filter."""
+        """`attributes` looks up the user's own `.gitattributes` files, so that the task cannot choose a
+        filter.
+        """
         self._task, self._attributes = task, attributes
         identity = {name: value for name, value in os.environ.items() if name.startswith("GIT_AUTHOR_")}
         signature = GitCommand(user.directory, identity, {"user.useConfigOnly": "true"}).ask(
@@ -62,7 +64,7 @@ class Commits:
         return self._git.text("rev-parse", f"{commit}^{{tree}}") if commit else self._empty_tree
 
     def changes(self, old: str | None, new: str | None) -> dict[str, BlobChange]:
-        """Between two commits or trees."""
+        """The files that differ between two commits or trees."""
         rows = self._git.names("diff-tree", "-r", "-z", self.tree_of(old), self.tree_of(new))
         changes = {}
         for details, path in zip(rows[::2], rows[1::2], strict=True):
@@ -72,8 +74,8 @@ class Commits:
 
     def with_files(self, commit: str | None, files: Mapping[str, Version | None]) -> str:
         """The commit's tree with these files added or removed, through the user's filters and attributes."""
-        # An attributes file has no filter, and a link is staged from the index alone, so that nothing
-        # here can be written through it.
+        # Attributes files and symlinks go straight into the index. They are never put on disk, so the task's
+        # attributes choose no filter, and no file can be written through a link.
         plain = {
             path: new
             for path, new in files.items()
@@ -90,7 +92,7 @@ class Commits:
         return self._write(self._index_of(tree), blobs) if blobs else tree
 
     def merged(self, base: Blob, ours: Blob, theirs: Blob) -> Blob | None:
-        """None unless all three are text, and the changes do not overlap."""
+        """The three-way merge of the blobs. None unless all three are text and the changes do not overlap."""
         if base == theirs:
             return ours
         blobs = base, ours, theirs

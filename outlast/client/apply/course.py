@@ -30,7 +30,7 @@ class Course:
         self.gone: list[str] = []
         """The files in which the change of an earlier apply is gone."""
         self.again: list[str] = []
-        """The same, for those that this apply brings again."""
+        """The files in which an earlier apply's change is gone, and to which this apply brings it again."""
 
         self._skips_steps = bool(since and since.step)
         if since and self._skips_steps:
@@ -75,7 +75,11 @@ class Course:
             self.conflicts |= {conflict.path: conflict.reason for conflict in conflicts}
 
     def _look_for_gone(self) -> None:
-        """An apply that is all gone, as after `git stash -u`, no longer counts. Other losses are named."""
+        """Find earlier applies' changes that are no longer on disk.
+
+        If a whole apply is gone, as after `git stash -u`, it is brought again. Smaller losses are only
+        reported.
+        """
         seen: set[str] = set()
         for each in reversed(self.point.brought):
             gone = [p for p, ids in each.without.items() if p not in seen and self._our_id(p) in ids]
@@ -96,7 +100,9 @@ class Course:
         return [path for path in paths if path not in moved]
 
     def _start_over(self) -> None:
-        """Forgets what was applied, but for what a rewind has to take back."""
+        """Go back to the task's first files as the base, except where going to an earlier step must undo a
+        change.
+        """
         start, base, end = map(self._ledger.tree, (self._ledger.start, self.base, self.end))
         applied = self._ledger.snapshots.changed_paths(self._ledger.start, self.base)
         forgotten = [

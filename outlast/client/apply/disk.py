@@ -37,7 +37,7 @@ class Disk:
         return self._way_up(local.parent)[-1]
 
     def directories_above(self, local: Path) -> tuple[Path, ...]:
-        """Those below the root, nearest first."""
+        """The directories between the path and its root, nearest first. The root is not included."""
         return self._way_up(local.parent)[:-1]
 
     def obstacle(self, local: Path, removed: Collection[Path]) -> str | None:
@@ -78,7 +78,8 @@ class Disk:
     def _stat(self, local: Path) -> os.stat_result | None:
         if local in self.roots:
             return local.stat()
-        # The listing decides, since some file systems take `Readme` for `README`.
+        # Look for the exact name in the directory's listing, since some file systems take `Readme` for
+        # `README`.
         if (
             local != local.parent
             and self.is_directory(local.parent)
@@ -88,7 +89,7 @@ class Disk:
         return None
 
     def _version(self, local: Path) -> Version | None:
-        """None unless it is a file or a symlink."""
+        """What is at the path now. None unless it is a file or a symlink."""
         found = self.stat(local)
         if found and stat.S_ISLNK(found.st_mode):
             return Version.of(os.fsencode(os.readlink(local)), SYMLINK)

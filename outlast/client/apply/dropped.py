@@ -20,7 +20,7 @@ from outlast.storage.snapshots.scratch import EXECUTABLE, FILE
 Lines = list[bytes]
 WORD = re.compile(rb"[\w\x80-\xff]+")
 MARKER = re.compile(rb"(<{7}|\|{7}|>{7}) .*|={7}")
-"""Conflict markers may be synced, but they are nobody's work."""
+"""Matches a conflict marker. Such a line may have been synced, but it does not count as the person's work."""
 
 
 class Edit(NamedTuple):
@@ -67,7 +67,7 @@ class Elsewhere:
 
 
 def base_without_dropped(sides: Sides, work: FileWork, elsewhere: Elsewhere) -> Version | None:
-    """The base as it is, if nothing was dropped."""
+    """The merge's base without the work that the task dropped. It is unchanged if nothing was dropped."""
     base = _without_dropped_content(sides, work, elsewhere)
     before, after, theirs = work.edits[0].before, work.edits[-1].after, sides.theirs
     if base and before and after and theirs:
@@ -78,7 +78,7 @@ def base_without_dropped(sides: Sides, work: FileWork, elsewhere: Elsewhere) -> 
 
 
 def lines_in(version: Version | None) -> Counter[bytes]:
-    """Its lines, but for blank ones and conflict markers."""
+    """The version's lines, except blank ones and conflict markers."""
     return Counter(line for line in _plain(_lines_of(version)) if line and not MARKER.fullmatch(line))
 
 
@@ -186,7 +186,7 @@ def _hunks(old: Lines, new: Lines) -> Iterator[tuple[slice, slice]]:
 
 
 def _plain(lines: Lines) -> Lines:
-    """A line is the same with another indentation or ending."""
+    """The lines without indentation and endings, so that those do not count as changes."""
     return [line.strip() for line in lines]
 
 

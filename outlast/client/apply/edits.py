@@ -23,16 +23,20 @@ class FileEdit(NamedTuple):
     path: Path
     new: Version | None
     bits: int | None = None
-    """Its permissions. By default, those of the file that it replaces, or else what the umask allows."""
+    """The file's permissions. By default, those of the file that it replaces, or else what the umask allows.
+    """
 
 
 class Editor:
     def __init__(self, disk: Disk, name: str) -> None:
-        """`name` is that of a scratch folder in each root, since a rename cannot leave a file system."""
+        """`name` names the scratch folder.
+
+        Each root has its own, since a rename cannot leave a file system.
+        """
         self._disk, self._name = disk, name
 
     def write(self, edits: Iterable[FileEdit], keep: Collection[Path] = ()) -> None:
-        """Directories that a removal leaves empty go too, but for those in `keep`."""
+        """Make the edits. Directories that a removal leaves empty are removed too, except those in `keep`."""
         ordered = sorted(edits, key=lambda edit: edit.new is not None)  # A removal may make way for a file.
         try:
             drafts = [self._draft(number, edit) for number, edit in enumerate(ordered)]
@@ -59,7 +63,7 @@ class Editor:
             shutil.rmtree(scratch)
 
     def prune(self, path: Path, keep: Collection[Path]) -> None:
-        with suppress(OSError):  # The first directory that is not empty ends it.
+        with suppress(OSError):  # The loop ends at the first directory that is not empty.
             for directory in self._disk.directories_above(path):
                 if directory in keep:
                     break

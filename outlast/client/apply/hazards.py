@@ -1,4 +1,4 @@
-"""What a task's files must not bring into a checkout, or not in silence."""
+"""Finds what is unsafe to bring into a checkout, or what the person must at least be told about."""
 
 import re
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """What this machine remembers: where each task's attachments came from, and where it left each branch.
 
-It is kept in the home and not in the store, where whoever starts a task could choose the paths that `apply`
-then writes to.
+This is kept in `OUTLAST_HOME`. If it were in the store, whoever starts a task could choose the paths that
+`apply` writes to.
 """
 
 import hashlib
@@ -37,7 +37,8 @@ class ApplyHistory:
             at for at, entry in manifest.entries.items() if not (at in sources or isinstance(entry, Dir))
         ]
         if sources and (request := task_store.request()):
-            # The task has started. With no home to write to, `apply` needs a directory.
+            # The task has already started, so this must not fail. `apply` will then have to be given a
+            # directory.
             with suppress(OSError):
                 if others:
                     self._write(("others", _identity(request)), {"paths": others})
@@ -58,11 +59,13 @@ class ApplyHistory:
         self._write(key, self._read(key) | {target.at: str(target.local)})
 
     def own_sources(self, request: Request) -> dict[str, Path]:
-        """Those that were attached to this very task."""
+        """The local paths that were attached to this task itself, and not to one that it came from."""
         return {at: Path(path) for at, path in self._read(("sources", _identity(request))).items()}
 
     def other_entries(self, request: Request) -> list[str]:
-        """The paths of its manifest's other entries, which may lie inside those."""
+        """The paths of the manifest's entries that are not attachments. They may lie inside an attached
+        directory.
+        """
         return list(self._read(("others", _identity(request))).get("paths", ()))
 
     def folder(self, task_store: TaskStore) -> Path:
@@ -119,5 +122,5 @@ def store_mark(store: Store) -> str:
 
 
 def _identity(request: Request) -> str:
-    """An id alone may be used again, after `gc` or in another store."""
+    """Names one task for good. Its id alone may be used again, after `gc` or in another store."""
     return f"{request.task} {request.at.isoformat()}"

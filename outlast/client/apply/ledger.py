@@ -1,6 +1,6 @@
 """What a task and its forks have in common with this machine's directories, and how to undo the last apply.
 
-It is kept in the home, since `apply` only reads the store.
+The ledger is kept in `OUTLAST_HOME`, since `apply` only reads the store.
 """
 
 import json
@@ -36,9 +36,10 @@ class Brought(BaseModel):
     """The files that one apply wrote."""
 
     before: Snapshot | None
-    """The sync point before it. None once a sync has followed, since the sync point cannot go back then."""
+    """The sync point's files before this apply. None after a later sync, since the point cannot go back then.
+    """
     without: dict[str, list[str | None]]
-    """By path, the ids of the versions that lack its change: the one that it replaced, and git's."""
+    """For each path, the ids of the versions that lack this apply's change: the replaced one, and git's."""
 
 
 class SyncPoint(BaseModel):
@@ -47,7 +48,7 @@ class SyncPoint(BaseModel):
     step: int = 0
     """The step that was last applied."""
     source: str = Field(default_factory=lambda: secrets.token_hex(6))
-    """The directory's name in `sent`."""
+    """A random name for the directory. It is the `source` of the changes in `sent`."""
     sent: list[Incoming] = []
     """The person's changes that went to the task or to one of its forks."""
     brought: list[Brought] = []
@@ -68,17 +69,17 @@ class Journal(BaseModel):
     """One apply, as it is needed to take it back."""
 
     name: str = Field(default_factory=lambda: f".outlast-{secrets.token_hex(6)}")
-    """Of its store in the ledger's folder, and of its scratch folders."""
+    """The name of this apply's store in the ledger's folder, and of its scratch folders."""
     step: int
     roots: list[str] = []
     paths: list[str] = []
     before: Snapshot = Snapshot()
     after: Snapshot = Snapshot()
-    """These two hold the files at `paths`."""
+    """`before` and `after` hold the files at `paths`, as they were before and after the apply."""
     directories: dict[str, int] = {}
-    """The modes of the directories above them that were there before."""
+    """The modes of the directories above `paths` that existed before the apply."""
     points: dict[str, tuple[SyncPoint, SyncPoint]] = {}
-    """Each sync point before and after it."""
+    """Each directory's sync point, before and after the apply."""
     branches: list[MovedBranch] = []
 
 
@@ -103,7 +104,7 @@ class _StoreAbove(DirectoryStore):
 class Ledger:
     def __init__(self, task_store: TaskStore, history: ApplyHistory) -> None:
         self.root = task_store
-        """The first task of the family. It outlives its forks."""
+        """The task that all the forks come from. `gc` keeps it for as long as any of them."""
         while (request := self.root.request()) and request.forked_from:
             self.root = TaskStore(task_store.store, request.forked_from.task)
         self.start = self.root.at(0).workspace
@@ -154,7 +155,9 @@ class Ledger:
             self.save()
 
     def work(self, before: Snapshot, after: Snapshot) -> list[str]:
-        """The changed paths that `apply` brings. One that it has brought before counts even if ignored."""
+        """The changed paths that `apply` brings. A path that was applied before counts even if it is now
+        ignored.
+        """
         changes = self.changes(before, after)
         shared = set(self.snapshots.changed_paths(self.start, before)) if changes.ignored else set()
         start, ignored = self.tree(self.start), self.snapshots.ignored(self.start)

@@ -24,7 +24,7 @@ from outlast.storage.snapshots.tree import Tree
 def import_commit(
     user: GitCommand, tree: Tree, git_dir: str, tip: str, base: str | None, scratch: Path
 ) -> None:
-    """Afterwards the user's repository has `tip` and all that it leads to. It has `base` already."""
+    """Copy `tip` and all that it refers to into the user's repository, which must already have `base`."""
     repository = _repository(user)
     settings = [pair for pair in config.portable(repository.config()) if pair[0] in config.FORMAT_KEYS]
     packer = GitDirectory(scratch / "objects.git", settings, repository.object_dirs())
@@ -50,7 +50,9 @@ def import_commit(
 
 
 def import_lfs_content(user: GitCommand, changes: Changes, git_dir: str) -> None:
-    """Commits hold only pointers. The content is stored under the hash that we find it to have."""
+    """Copy Git LFS content, to which commits only point. Each file is hashed again, and stored under that
+    hash.
+    """
     store = _repository(user).common_dir / "lfs/objects"
     for path in changes.ignored:
         named = re.fullmatch(rf"{re.escape(git_dir)}/lfs/objects/(\w\w/\w\w/\w+)", path)

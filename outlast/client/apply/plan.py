@@ -20,12 +20,14 @@ from outlast.storage.snapshots.merge.files import Sides, find_moves, merge_files
 from outlast.storage.snapshots.merge.versions import Version, same
 
 MAX_MOVE_CANDIDATES = 500
-"""Of more ignored files than this, only those with the size or the name of a removed file are read."""
+"""If there are more ignored files than this, only those with a removed file's size or name are read."""
 MAX_APPLIES_REMEMBERED = 20
 
 
 class Plan:
-    """The person's files are "ours", and the task's are "theirs". A path is one of the workspace."""
+    """The plan of one apply. The person's files are "ours", the task's "theirs", and paths are the
+    workspace's.
+    """
 
     def __init__(self, ledger: Ledger, disk: Disk, courses: Sequence[Course], *, force: bool) -> None:
         self._ledger, self._disk, self._checkouts = ledger, disk, Checkouts(disk.roots)
@@ -45,7 +47,7 @@ class Plan:
         self.kept: dict[str, Version | None] = {}
         """Where the person's work stays although the task dropped it, each with the version that had it."""
 
-        # The order matters: a move is a half only once it is clear which files are withheld.
+        # The order matters. A move can only be seen as half applied once the withheld files are known.
         self._undo_filters()
         work = [] if force else [*map(self._persons_work, courses)]
         if not force:
@@ -262,7 +264,7 @@ def _converted(version: Version | None, ending: bytes) -> Version | None:
 
 
 def _line_ending(version: Version) -> bytes | None:
-    """None if it has no lines, or both kinds."""
+    """The version's line ending. None if it has no lines, or both kinds of ending."""
     text = version.text() or b""
     lines, crlf = text.count(b"\n"), text.count(b"\r\n")
     return None if not lines else b"\n" if not crlf else b"\r\n" if crlf == lines else None

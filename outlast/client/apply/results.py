@@ -15,16 +15,16 @@ FileChange = Literal["added", "removed", "modified", "merged"]
 class AppliedFile(BaseModel, frozen=True):
     path: Path
     change: FileChange
-    """`merged` if the user had changed it too."""
+    """What happened to the file. It is `merged` if the user had changed the file too."""
 
 
 class AppliedBranch(BaseModel, frozen=True):
     directory: Path
     name: str
     commit: str | None
-    """None if an undo removed the branch."""
+    """The commit that the branch is at now. None if an undo removed the branch."""
     moved: bool
-    """False if the branch had it all already."""
+    """False if the branch already had all of the task's work."""
 
 
 class Difference(BaseModel, frozen=True):
@@ -41,13 +41,14 @@ class Applied(BaseModel, frozen=True):
     files: list[AppliedFile] = []
     branches: list[AppliedBranch] = []
     conflicts: list[Difference] = []
-    """What `markers` has left to the user."""
+    """The conflicts that are left for the user to resolve."""
     withheld: list[Difference] = []
     """Changes of the task's that were not applied."""
     kept: list[Path] = []
     """Files with uncommitted or synced work of the user's that the task dropped. That work stays."""
     overwritten: list[Path] = []
-    """Files in which the task edited or removed lines that the user had not committed. An undo has them."""
+    """Files in which the task edited or removed lines that the user had not committed. An undo restores them.
+    """
     gone: list[Path] = []
     """Files that lack what an earlier apply brought, and that this one did not bring again."""
     again: list[Path] = []
@@ -59,9 +60,10 @@ class Applied(BaseModel, frozen=True):
     carried: list[Path] = []
     """Files in which the branch also has work that the user had not committed when the task began."""
     outside: list[str] = []
-    """Changed paths of the workspace that belong to none of the directories. `files` has them."""
+    """Changed paths of the workspace that belong to none of the directories. `Client.files` can fetch them.
+    """
     ignored: list[str] = []
-    """Files that were attached and changed, but that git ignores. `files` has these too."""
+    """Files that were attached and changed, but that git ignores. `Client.files` can fetch them."""
     builds_on: list[str] = []
     """The tasks whose workspaces this one began with. Their changes are not among its own."""
 

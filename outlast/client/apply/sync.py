@@ -1,4 +1,4 @@
-"""The way in: finds what the person has changed since the sync point, and stores it. Blocking."""
+"""Syncing: finds what the person has changed since the sync point, and stores it for the task. Blocking."""
 
 import os
 import stat
@@ -26,7 +26,7 @@ def store_changes(
 ) -> list[Incoming]:
     """All the person's changes that the task lacks, at that step or its last, for a message to carry.
 
-    The sync point moves even if that message is never sent: the task then still lacks them the next time.
+    The sync point moves even if that message is never sent. The next sync then sends these changes again.
     """
     latest, directories = stored.checkpoint_at(task_store, step), _Directories(task_store, home)
     ledger = directories.ledger
@@ -81,7 +81,8 @@ def _sent(
     )
     files = snapshots.write_versions(ledger.root.task, base, changes)
     sent = Incoming(base=base, files=files, at=target.at, source=point.source, number=len(point.sent) + 1)
-    # What the person has taken back by now is not missing: this sync takes it from the task too.
+    # A change that the person has reverted must not be reported as gone: this sync reverts it in the task
+    # too.
     ids = {path: new and new.id for path, new in changes.items()}
     brought = [
         Brought(before=None, without={p: old for p, old in each.without.items() if ids.get(p, "") not in old})
@@ -93,7 +94,7 @@ def _sent(
 
 
 class _Directories:
-    """Those that were attached to the task, or to the task that it was forked from."""
+    """The directories that were attached to the task, or to the task that it was forked from."""
 
     def __init__(self, task_store: TaskStore, home: Path) -> None:
         self._history = ApplyHistory(home)

@@ -18,7 +18,7 @@ class ApplyTarget(NamedTuple):
     at: str
     """A path of the workspace."""
     local: Path
-    """The directory, or the file, that it stands for."""
+    """The local directory or file that stands for `at`."""
     is_file: bool = False
 
     @property
@@ -50,7 +50,10 @@ def require_directory(path: Path, *, was_attached: bool = False) -> None:
 def find_targets(
     start: Tree, changed: Sequence[str], sources: Mapping[str, Path], directory: Path | None, at: str | None
 ) -> list[ApplyTarget]:
-    """`sources` are the paths that were attached. The user may name a `directory`, and the part `at`."""
+    """Where to apply to.
+
+    `sources` are the attached paths; the user may name a `directory` and a folder `at`.
+    """
     attached = attached_targets(start, sources)
     if directory is None:
         if chosen := [target for target in attached if at in (None, target.at)]:

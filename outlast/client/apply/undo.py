@@ -126,11 +126,11 @@ class Undo:
         merged = merge_files(
             {_name(path): sides for path, sides in self.sides.items()},
             ("yours", "undone"),
-            # With a file that stays in each directory, git moves no other file along with that directory.
+            # Pretend that each directory keeps a file, so that git never takes a directory for renamed.
             base_files=lambda directory: [f"{directory}/.outlast-stays"],
         )
         files = {Path("/", name): version for name, version in merged.files.items()}
-        # Git knows one bit of a mode. The file as it was has them all.
+        # Git tracks only the executable bit, so use the stored old file, which has its whole mode.
         files |= {p: old for p, (_, _, old) in self.sides.items() if p in files and same(files[p], old)}
         conflicts = {Path("/", conflict.path): conflict.reason for conflict in merged.conflicts}
         if self._journal is self._ledger.state.unfinished and not markers:
@@ -168,7 +168,7 @@ class Undo:
         return done
 
     def _begin(self) -> None:
-        """From here on the apply counts as unfinished, so that a kill now is mended like any other."""
+        """Mark the apply as unfinished, so that an undo that is killed is completed by the next command."""
         ledger, journal = self._ledger, self._journal
         if ledger.state.last is not journal:
             return

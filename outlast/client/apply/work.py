@@ -20,7 +20,7 @@ from outlast.storage.snapshots.tree import Tree
 
 
 class PersonsWork:
-    """Of one directory. A path is one of the workspace."""
+    """The person's work in one directory. Paths are those of the workspace."""
 
     def __init__(
         self, ledger: Ledger, course: Course, checkouts: Checkouts, changes: Mapping[str, Sides]
@@ -49,7 +49,7 @@ class PersonsWork:
     def overwritten(
         self, files: Mapping[str, Version | None], ours: Callable[[str], Version | None]
     ) -> Iterator[str]:
-        """The files that lose an uncommitted line of the person's if these are written. This is no guess."""
+        """The paths that would lose an uncommitted line of the person's if `files` were written."""
         edits = (edit for work in self._files.values() for edit in work.edits)
         if not (persons := {line for old, new in edits for line in lines_in(new) - lines_in(old)}):
             return
@@ -76,7 +76,9 @@ class PersonsWork:
         return FileWork(edits, self._committed(path), is_committed, has_stash)
 
     def _attached_edit(self, path: str) -> Iterator[Edit]:
-        """The person may have committed or pulled since, so it counts from the commit that they were on."""
+        """The file's uncommitted change when it was attached, compared with the commit that the person was
+        then on.
+        """
         attached, checkout = Version.at(self._start, path), self._checkout(path)
         if not checkout or checkout.has(name := self._name(checkout, path), attached):
             return
@@ -95,7 +97,7 @@ class PersonsWork:
 
     @cached_property
     def _earlier_names(self) -> dict[str, str]:
-        """For the files that have moved since the person's work went into them."""
+        """The earlier path of each file that has moved since the person worked on it, by its present path."""
         ledger, course, removed = self._ledger, self._course, dict[str, Version]()
         for earlier in (ledger.start, *(sent.files for sent in course.point.sent)):
             for path in ledger.changes(earlier, course.base).work:
@@ -108,7 +110,7 @@ class PersonsWork:
         return {new: old for old, new in find_moves(removed, added).items()}
 
     def _repositories(self, tree: Tree, path: str) -> Iterator[Repository]:
-        """Those that hold the path, the innermost first."""
+        """The repositories that contain the path, the innermost first."""
         above = sorted(("", *parents(path)), key=len, reverse=True)
         return filter(None, (self._repository_at(tree, at) for at in above))
 
