@@ -198,7 +198,11 @@ async def test_steering_pasting_and_interrupting_in_a_narrow_window(deployment, 
             await window.shows(*["Ponder "] * times, "• Pondering")
             window.press("Escape")
             await window.shows(*["Interrupted"] * (times + 1), "Say what to do, or press")
-        window.enter("Enough")
+        window.enter("Ponder")
+        await window.shows(*["Ponder "] * 3, "• Pondering")
+        window.press("Escape")
+        await until_async(lambda: "interrupting" in window.text or window.text.count("Interrupted") == 4)
+        window.enter("Enough")  # This may be sent before the task's question shows.
         await window.shows(r"Stopped.", r"\x1b", "to apply")
         await window.leave()
     assert await deployment.text(task, "shop/work") == "half\n"

@@ -97,8 +97,11 @@ class Thread:
             return True
         id = secrets.token_hex(8)
         if not status.ended and status.state != "paused":
-            asker = status.question.task if status.question else task
-            said = client.say(asker, text, by=by, id=id, reply_to=reply_to, sync=sync and asker == task)
+            # A message that was typed before a question showed is no answer to it.
+            asker = status.question.task if reply_to and status.question else task
+            said = client.say(
+                asker, text, by=by, id=id, reply_to=reply_to, answers=False, sync=sync and asker == task
+            )
             if await _unless_ended(said) or not text:
                 return False
         limits = self._limits if status.ended else None
