@@ -53,7 +53,7 @@ async def test_a_task_runs_commands_and_answers(deployment, harness):
 
 
 async def test_the_workers_program_runs_on_docker(deployment, harness):
-    deployment.configure(sandbox="docker", docker_image=await asyncio.to_thread(docker.image))
+    deployment.configure(sandbox="docker", docker_image=await asyncio.to_thread(docker.image_with_whole_libc))
     deployment.script([shell("echo one > a.txt"), "Done."])
     await deployment.serve(Agent("coder", harness=harness()))
     status = await run(deployment)

@@ -46,6 +46,19 @@ def image_with_tools():
     return _built("tools", python=True, tools=True)
 
 
+def image_with_whole_libc():
+    """With the parts of glibc that any real image has, and that Claude Code is linked with."""
+
+    def add(tar):
+        packed = {f"/{name}" for name in tar.getnames()}
+        libc = Path(next(path for path in packed if path.endswith("/libc.so.6")))
+        parts = (libc.with_name(name) for name in ("librt.so.1", "libpthread.so.0", "libdl.so.2"))
+        for path in {*map(str, parts)} - packed:
+            tar.add(path)
+
+    return _built("whole-libc", python=True, more=add)
+
+
 def image_with_build_tools():
     """With Java, Maven, Go, ssh, tar and gzip too."""
     image_with_tools()
