@@ -101,8 +101,9 @@ class ActivityInterceptor(Interceptor):
             raise _Failure(message, type=WORKER_STOPPED, non_retryable=True)
 
     def _translate(self, error: Exception) -> ApplicationError:
-        """The error for Temporal: one line, with secrets masked. An unexpected error's traceback goes to the
-        log.
+        """The error for Temporal: one line, with secrets masked.
+
+        An unexpected error's traceback goes to the log.
         """
         is_expected = isinstance(error, Error)
         kind = error.kind if isinstance(error, Error) else INTERNAL_ERROR

@@ -49,8 +49,9 @@ class LifecycleActivities(Activities):
 
     @activity.defn
     async def read_result(self, ended: WorkspaceRef) -> list[Any]:
-        """Read a result that is too long for a status. Returns it in a list, or [] if Temporal cannot carry
-        it.
+        """Read a result that is too long for a status.
+
+        Returns it in a list, or [] if Temporal cannot carry it.
         """
         assert ended.step is not None
         checkpoint = await asyncio.to_thread(TaskStore(self.runtime.store, ended.task).at, ended.step)

@@ -59,9 +59,7 @@ class Approvals:
             return self._inbox.decisions[decision.approval]
 
     async def decide_patiently(self, decision: Decision) -> None:
-        """Decide, and retry an edit that could not be checked, since a signal's sender cannot be told to
-        retry.
-        """
+        """Decide for a signal. Its sender cannot retry, so a check that meets an outage is retried here."""
         try:
             if decision.id in self._refusals:
                 return

@@ -83,8 +83,9 @@ class Steps:
         await self._take(StepActivities.run_attempts, summary, self._step(children=children))
 
     async def save_sandbox(self) -> None:
-        """Checkpoint what background processes and temporary directories hold. A waiting call goes on
-        waiting.
+        """Checkpoint what background processes and temporary directories hold.
+
+        A waiting call goes on waiting.
         """
         last = self._state.last
         if last.unsaved or self._inbox.paused:

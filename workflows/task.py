@@ -57,8 +57,9 @@ MAX_INPUT_BYTES = 2_090_000
 class AgentTask(TaskHandlers):
     @workflow.init
     def __init__(self, body: Any = None, carried: Any = None) -> None:
-        """`body` is a `TaskInput`. It is parsed in `run`, where bad input can fail the task with a clear
-        cause.
+        """`body` is a `TaskInput`.
+
+        It is parsed in `run`, where bad input can fail the task with a clear cause.
         """
         require_this_protocol()
         begun = isinstance(carried, dict) and "state" in carried
@@ -140,8 +141,9 @@ class AgentTask(TaskHandlers):
             await self._continue_as_new(begun.task_queue)
 
     async def _end(self, ended: State, failure: Failure | None) -> Status:
-        """End the run. `_ended` stays unset if a message came in meanwhile, since that reopens a completed
-        task.
+        """End the run.
+
+        `_ended` stays unset if a message came in meanwhile, since that reopens a completed task.
         """
         state = self._state
         state.asked, state.doing, state.last.question, state.last.wait = [], "ending", None, None

@@ -37,8 +37,9 @@ class Updates:
         self._sending = asyncio.create_task(self._send())
 
     async def stop(self) -> None:
-        """Stop sending. This waits for a signal that is on its way, or it could arrive after the sender's
-        result.
+        """Stop sending.
+
+        This waits for a signal that is on its way, or it could arrive after the sender's result.
         """
         self._stopped = True
         await uninterrupted(self._sending)

@@ -55,8 +55,9 @@ class Announcer:
 
     @property
     def idle(self) -> bool:
-        """Whether every webhook's workflow has started. One that has not by the time the task closes never
-        does.
+        """Whether every webhook's workflow has started.
+
+        One that has not by the time the task closes never does.
         """
         return all(start.done() for start in self._starting)
 

@@ -48,7 +48,9 @@ class BatchTask:
     """For a fork, the model that takes the place of its agent's."""
     manifest: Manifest | None = None
     attachments: str = ""
-    """A hash of the attached paths. It is compared, in place of `manifest`, with a task that has the same id.
+    """A hash of the attached paths.
+
+    It is compared, in place of `manifest`, with a task that has the same id.
     """
     verify: str | None = None
     limits: Limits = field(default_factory=Limits)

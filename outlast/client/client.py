@@ -78,8 +78,9 @@ class Client(Resumer, Decider):
         return await deleting.delete(self, self._task_store(task).task)
 
     async def unapplied(self, task: str, *, step: int | None = None) -> list[FileDiff]:
-        """The changes that `apply` would bring. Unlike `diff`, this leaves out changes that were already
-        applied.
+        """The changes that `apply` would bring.
+
+        Unlike `diff`, this leaves out changes that were already applied.
         """
         task_store, home = self._task_store(task), self.settings.home
         return await asyncio.to_thread(lambda: Applier(task_store, home, step=step).unapplied())

@@ -20,7 +20,9 @@ _GIT_DATA = re.compile(
     | objects(/({OBJECT_FILE.pattern}))?""",
     re.VERBOSE,
 )
-"""The parts of a `.git` that are exported. The rest could make git run a command or read another directory.
+"""The parts of a `.git` that are exported.
+
+The rest could make git run a command or read another directory.
 """
 
 

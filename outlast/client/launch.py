@@ -234,8 +234,9 @@ class Launcher(Steering):
             raise OutlastError(TASK_EXISTS, f"The id {task} is taken by another starter; choose another")
 
         def store_request() -> Request | None:
-            """Store and return the request. None if the task has already begun, even if Temporal has
-            forgotten it.
+            """Store and return the request.
+
+            None if the task has already begun, even if Temporal has forgotten it.
             """
             has_begun = bool(existing) or (not is_new and stored.has_begun(task_store))
             if not (is_new or has_begun):
@@ -257,9 +258,7 @@ class Launcher(Steering):
                     await self._store_at_once(task_store, run_id)
 
     def _is_foreign(self, existing: temporalio.WorkflowExecutionDescription) -> bool:
-        """Whether the workflow belongs to another deployment, or only another project's workers can finish
-        it.
-        """
+        """Whether the workflow is another deployment's, or only another project can finish it."""
         queue, ours = existing.task_queue, self.settings
         is_elsewhere = ours.project is not None and project_of_queue(queue) not in (None, ours.project)
         return shared_queue(queue) != ours.task_queue or (is_elsewhere and rpc.is_open(existing))
@@ -273,8 +272,9 @@ class Launcher(Steering):
         background: bool = False,
         **fields: Any,
     ) -> str:
-        """Start the workflow and return its run id. It keeps the user's memo and search attributes from
-        `like`.
+        """Start the workflow and return its run id.
+
+        It keeps the user's memo and search attributes from `like`.
         """
         title = preview(request.prompt, 120)
         given = checked(TaskInput, prompt=title, stored=True, **fields)

@@ -26,7 +26,9 @@ class Spending(BaseModel):
     """One row of the report. Each model request is in exactly one row."""
 
     name: str | None
-    """The person, agent or label value. None for the tasks that have no such label, or no recorded starter.
+    """The person, agent or label value.
+
+    None for the tasks that have no such label, or no recorded starter.
     """
     tasks: int
     """How many tasks the row covers. A sub-agent counts as a task."""

@@ -165,8 +165,9 @@ class Steering(TaskReader):
         return await self._store_at_once(task_store, run.run_id)
 
     async def _store_at_once(self, task_store: TaskStore, run_id: str) -> bool:
-        """Copy the run's signals to the store, so that they outlast it even with no worker. False if that
-        fails.
+        """Copy the run's signals to the store, so that they outlast it even with no worker.
+
+        False if that fails.
         """
         try:
             if await asyncio.to_thread(task_store.request):

@@ -15,7 +15,7 @@ class TaskSummary(BaseModel):
     state: State
     agent: str | None = None
     title: str = ""
-    """The start of its prompt."""
+    """The start of the task's prompt."""
     started_at: datetime
     ended_at: datetime | None
     approvals: int = 0
@@ -45,7 +45,7 @@ class OpenQuestion(Question):
     root: str | None = None
     """If the task is a sub-agent or an attempt, the task that a person started."""
     paused: bool = False
-    """All three as for an approval."""
+    """Whether the task is paused, as for an `OpenApproval`."""
 
 
 class PendingAction(BaseModel):

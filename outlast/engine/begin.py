@@ -172,9 +172,7 @@ async def _go_on(
     changes: Mapping[str, object],
     verify: str | None = None,
 ) -> Checkpoint:
-    """The checkpoint with which a resume or a fork goes on, with `agent` at work and `changes`
-    to the state.
-    """
+    """The checkpoint that a resume or a fork begins with. `changes` are made to its state."""
     state, messages, call, files = Closed(ctx.state)
     other_agent = agent.name != state.agent
     if other_agent:

@@ -46,8 +46,9 @@ class Charges:
         self._counted[checkpoint.step, checkpoint.at] = self._last
 
     def note_committed(self, checkpoint: Checkpoint) -> None:
-        """Forget the charges that the checkpoint counts. If another worker made it, it counts those we
-        stored.
+        """Forget the charges that the checkpoint counts.
+
+        If another worker made it, it counts those we stored.
         """
         step = checkpoint.step
         stored = max((last for beside, last in self._stored.items() if beside < step), default=0)

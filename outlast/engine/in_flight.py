@@ -84,8 +84,9 @@ class InFlightCalls:
         tool_context: Callable[[Stored], ToolContext],
         workspace: Snapshot | None,
     ) -> CallResult:
-        """Run a function tool, or join it. With no `workspace`, it waits for earlier calls before it uses a
-        file.
+        """Run a function tool, or join it.
+
+        With no `workspace`, it waits for earlier calls before it uses a file.
         """
         call = self[key]
 
@@ -125,8 +126,9 @@ class InFlightCalls:
             raise Outage(outage.kind, outage.message, wait_s) from None
 
     async def earlier(self, key: str) -> CallResult | None:
-        """The call's result from an earlier activity attempt. None if there is no sign that the call has
-        started.
+        """The call's result from an earlier activity attempt.
+
+        None if there is no sign that the call has started.
         """
         call = self._calls.get(key)
         mark = await asyncio.to_thread(self._task_store.call_started, key)

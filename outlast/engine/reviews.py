@@ -61,9 +61,7 @@ def proposed_change(snapshots: Snapshots, before: Snapshot, after: Snapshot) -> 
 
 
 def diff_of(snapshots: Snapshots, before: Snapshot, after: Snapshot, first: Sequence[str]) -> str:
-    """A diff of the paths in `first`, even if git ignores them, and then of the others that
-    git would show.
-    """
+    """A diff of the paths in `first`, even ignored ones, and then of the rest that git would show."""
     wanted, is_ignored = set(first), _ignored_in(snapshots, before, after)
 
     def is_other(path: str) -> bool:

@@ -93,7 +93,9 @@ class Session:
         self.head_at = self.used_at = time.monotonic()
         self._services, self._early_step, self._on_commit = services, early_step, on_commit
         self._chain: list[Work] = []
-        """Uncommitted work. The first entry goes on from `head`, and each later one from the entry before it.
+        """Uncommitted work.
+
+        The first entry goes on from `head`, and each later one from the entry before it.
         """
         self._asked_for: int | None = None
         """The step that the workflow asked for last. None once that step has been given up."""
@@ -176,8 +178,9 @@ class Session:
         await self._store_charges()
 
     async def drop_work(self) -> None:
-        """Cancel all uncommitted work. Commands and function calls keep running, and a later step may join
-        them.
+        """Cancel all uncommitted work.
+
+        Commands and function calls keep running, and a later step may join them.
         """
         dropped, self._chain, self._asked_for = self._chain, [], None
         for work in dropped:
@@ -260,8 +263,9 @@ class Session:
         self.charges.note_committed(head.checkpoint)
 
     async def _store_charges(self) -> None:
-        """Store the charges for the next worker to count. An outage is ignored, so that it cannot fail a
-        cancel.
+        """Store the charges for the next worker to count.
+
+        An outage is ignored, so that it cannot fail a cancel.
         """
         if self.head:
             with suppress(Error):

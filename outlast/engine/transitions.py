@@ -145,8 +145,9 @@ def harness_state(harness: Harness, state: TaskState) -> HarnessState:
 
 
 def with_prompt_for_harness(agent: Agent | None, state: TaskState, messages: int, step: int) -> TaskState:
-    """Plan a turn of the harness before the model call, unless it is waiting with all `messages` of the
-    context.
+    """Plan a turn of the harness before the model call, unless it already has all the messages.
+
+    `messages` is how many the model's context has.
     """
     if not (agent and agent.harness and state.next == "model"):
         return state

@@ -57,8 +57,9 @@ class StoredWorkspace:
 
 
 class TooEarly(BaseException):
-    """A call that was started in parallel must run in order. A callback's `except Exception` cannot catch
-    this.
+    """A call that was started in parallel must run in order.
+
+    A callback's `except Exception` cannot catch this.
     """
 
 

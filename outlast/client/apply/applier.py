@@ -174,9 +174,7 @@ class Applier:
         )
 
     def _refuse_if_rebased(self) -> None:
-        """Refuse if the task went on with the person's rebase, since its files have commits not yet picked
-        here.
-        """
+        """Refuse if the task went on with the person's rebase: it has commits not yet picked here."""
         before, after = self._changes.before, self._changes.after
         for target in self._targets:
             states = [join(target.at, f".git/{name}") for name in REBASE_STATE]
@@ -190,8 +188,9 @@ class Applier:
                 )
 
     def _synced_files(self) -> list[Path]:
-        """The files that have the person's synced changes. A branch cannot separate those from the task's
-        own.
+        """The files that have the person's synced changes.
+
+        A branch cannot separate those from the task's own.
         """
         ledger, work, found = self._ledger, set(self._changes.work), list[Path]()
         for target in self._targets:

@@ -77,8 +77,10 @@ class CommitBuilder:
         return BranchTip(commit, tip) if commit and (commit != base or earlier) else None
 
     def _agents_commit(self) -> str | None:
-        """The commit to take: the agent's branch with our branch's name, else a moved HEAD, else its only
-        branch.
+        """The commit to take from the sandbox.
+
+        That is the agent's branch of our branch's name, or else HEAD if it moved, or else the one branch it
+        made.
         """
         if not (self._start and self._end):
             return None

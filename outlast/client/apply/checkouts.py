@@ -47,9 +47,7 @@ class PersonsCheckout:
         return bool(git_dir) and any(Path(git_dir or "", name).exists() for name in REBASE_STATE)
 
     def new_drivers(self, path: str, old: Version | None, new: Version) -> list[str]:
-        """The person's git drivers, other than Git LFS, that new lines in a `.gitattributes`
-        would switch on.
-        """
+        """The person's git drivers that new lines in a `.gitattributes` would use, except Git LFS."""
         if not path.lower().endswith(".gitattributes"):
             return []
         lines = set(new.read().splitlines()) - set(old.read().splitlines() if old else ())

@@ -46,9 +46,7 @@ class Commits:
     def __init__(
         self, user: GitCommand, scratch: Path, task: str, attributes: Callable[[str], Version | None]
     ) -> None:
-        """`attributes` looks up the user's own `.gitattributes` files, so that the task cannot choose a
-        filter.
-        """
+        """`attributes` reads the user's own `.gitattributes`, so the task cannot choose a filter."""
         self._task, self._attributes = task, attributes
         identity = {name: value for name, value in os.environ.items() if name.startswith("GIT_AUTHOR_")}
         signature = GitCommand(user.directory, identity, {"user.useConfigOnly": "true"}).ask(

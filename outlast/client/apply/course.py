@@ -100,9 +100,7 @@ class Course:
         return [path for path in paths if path not in moved]
 
     def _start_over(self) -> None:
-        """Go back to the task's first files as the base, except where going to an earlier step must undo a
-        change.
-        """
+        """Make the task's first files the base again, except where an earlier apply must be undone."""
         start, base, end = map(self._ledger.tree, (self._ledger.start, self.base, self.end))
         applied = self._ledger.snapshots.changed_paths(self._ledger.start, self.base)
         forgotten = [

@@ -23,7 +23,9 @@ class FileEdit(NamedTuple):
     path: Path
     new: Version | None
     bits: int | None = None
-    """The file's permissions. By default, those of the file that it replaces, or else what the umask allows.
+    """The file's permissions.
+
+    By default, those of the file that it replaces, or else what the umask allows.
     """
 
 

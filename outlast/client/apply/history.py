@@ -63,8 +63,9 @@ class ApplyHistory:
         return {at: Path(path) for at, path in self._read(("sources", _identity(request))).items()}
 
     def other_entries(self, request: Request) -> list[str]:
-        """The paths of the manifest's entries that are not attachments. They may lie inside an attached
-        directory.
+        """The paths of the manifest's entries that are not attachments.
+
+        They may lie inside an attached directory.
         """
         return list(self._read(("others", _identity(request))).get("paths", ()))
 

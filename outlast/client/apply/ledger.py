@@ -36,7 +36,9 @@ class Brought(BaseModel):
     """The files that one apply wrote."""
 
     before: Snapshot | None
-    """The sync point's files before this apply. None after a later sync, since the point cannot go back then.
+    """The sync point's files before this apply.
+
+    None after a later sync, since the point cannot go back then.
     """
     without: dict[str, list[str | None]]
     """For each path, the ids of the versions that lack this apply's change: the replaced one, and git's."""
@@ -155,8 +157,9 @@ class Ledger:
             self.save()
 
     def work(self, before: Snapshot, after: Snapshot) -> list[str]:
-        """The changed paths that `apply` brings. A path that was applied before counts even if it is now
-        ignored.
+        """The changed paths that `apply` brings.
+
+        A path that was applied before counts even if it is now ignored.
         """
         changes = self.changes(before, after)
         shared = set(self.snapshots.changed_paths(self.start, before)) if changes.ignored else set()

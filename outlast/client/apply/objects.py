@@ -50,8 +50,9 @@ def import_commit(
 
 
 def import_lfs_content(user: GitCommand, changes: Changes, git_dir: str) -> None:
-    """Copy Git LFS content, to which commits only point. Each file is hashed again, and stored under that
-    hash.
+    """Copy Git LFS content, to which commits only point.
+
+    Each file is hashed again, and stored under that hash.
     """
     store = _repository(user).common_dir / "lfs/objects"
     for path in changes.ignored:

@@ -25,8 +25,9 @@ MAX_APPLIES_REMEMBERED = 20
 
 
 class Plan:
-    """The plan of one apply. The person's files are "ours", the task's "theirs", and paths are the
-    workspace's.
+    """The plan of one apply.
+
+    The person's files are "ours", the task's "theirs", and paths are the workspace's.
     """
 
     def __init__(self, ledger: Ledger, disk: Disk, courses: Sequence[Course], *, force: bool) -> None:

@@ -47,7 +47,9 @@ class Applied(BaseModel, frozen=True):
     kept: list[Path] = []
     """Files with uncommitted or synced work of the user's that the task dropped. That work stays."""
     overwritten: list[Path] = []
-    """Files in which the task edited or removed lines that the user had not committed. An undo restores them.
+    """Files in which the task edited or removed lines that the user had not committed.
+
+    An undo restores them.
     """
     gone: list[Path] = []
     """Files that lack what an earlier apply brought, and that this one did not bring again."""
@@ -60,7 +62,9 @@ class Applied(BaseModel, frozen=True):
     carried: list[Path] = []
     """Files in which the branch also has work that the user had not committed when the task began."""
     outside: list[str] = []
-    """Changed paths of the workspace that belong to none of the directories. `Client.files` can fetch them.
+    """Changed paths of the workspace that belong to none of the directories.
+
+    `Client.files` can fetch them.
     """
     ignored: list[str] = []
     """Files that were attached and changed, but that git ignores. `Client.files` can fetch them."""

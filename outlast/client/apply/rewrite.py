@@ -26,8 +26,9 @@ class Rewriter:
         """The files that were left as the base has them, each with the reason."""
 
     def rewrite(self, tip: str, first: str | None, published: list[str]) -> str | None:
-        """Put the commits from `first` to `tip` on the base. Commits that the person or a remote has are
-        unchanged.
+        """Put the commits from `first` to `tip` on the base.
+
+        Commits that the person or a remote has are unchanged.
         """
         rewritten = {first: self._base} if self._folder else {}
         known = [*filter(None, [first, self._base]), *([] if self._folder else published)]

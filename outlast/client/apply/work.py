@@ -76,9 +76,7 @@ class PersonsWork:
         return FileWork(edits, self._committed(path), is_committed, has_stash)
 
     def _attached_edit(self, path: str) -> Iterator[Edit]:
-        """The file's uncommitted change when it was attached, compared with the commit that the person was
-        then on.
-        """
+        """The file's uncommitted change when it was attached, against the commit of that time."""
         attached, checkout = Version.at(self._start, path), self._checkout(path)
         if not checkout or checkout.has(name := self._name(checkout, path), attached):
             return

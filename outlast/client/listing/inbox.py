@@ -45,7 +45,7 @@ def with_arguments(store: Store, approvals: Iterable[OpenApproval]) -> list[Open
 
 
 def with_texts(store: Store, questions: Iterable[OpenQuestion]) -> list[OpenQuestion]:
-    """With whole texts, from the store. Blocking."""
+    """The questions with their whole texts, which are read from the store. Blocking."""
     return [_whole_question(store, question) for question in questions]
 
 
@@ -72,8 +72,9 @@ def _about(task: str, listed: TaskSummary, status: Status) -> dict[str, object]:
 
 
 def _whole(store: Store, approval: OpenApproval) -> OpenApproval:
-    """The approval with its whole arguments. If those cannot be read, it stays `truncated` and is still
-    listed.
+    """The approval with its whole arguments.
+
+    If those cannot be read, it stays `truncated` and is still listed.
     """
     task_store = TaskStore(store, approval.task)
     try:

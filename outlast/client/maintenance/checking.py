@@ -78,7 +78,9 @@ class _Read:
     problem: str | None = None
     needs: set[str] = field(default_factory=set)
     layers: dict[str, set[str]] = field(default_factory=dict)
-    """The object's layers, each with the keys that it needs. These count only if a record leads to the layer.
+    """The object's layers, each with the keys that it needs.
+
+    These count only if a record leads to the layer.
     """
     request: Request | None = None
     step: int | None = None

@@ -273,9 +273,7 @@ def _delete(store: Store, prefix: str, found: list[StoredObject]) -> None:
 
 
 def _delete_attachments(store: Store, keys: list[str]) -> None:
-    """Delete attachments straight from the bucket, since the store may refuse the user's file
-    names as keys.
-    """
+    """Delete attachments straight from the bucket, since the store may refuse their names as keys."""
     from outlast.manifests import Mount
     from outlast.manifests.paths import split_s3_folder
     from outlast.manifests.s3 import S3Bucket

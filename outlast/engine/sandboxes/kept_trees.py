@@ -29,8 +29,9 @@ class _Label:
     family: str
     snapshot: str
     sample: dict[str, str]
-    """The hashes of some entries, by path. They show how alike two snapshots are without reading the kept
-    one.
+    """The hashes of some entries, by path.
+
+    They show how alike two snapshots are without reading the kept one.
     """
 
 

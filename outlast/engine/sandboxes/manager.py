@@ -45,8 +45,9 @@ class SandboxManager:
         return self._placeholder_tag
 
     def next_name(self, parent: Checkpoint, agent: Agent) -> str:
-        """The name of the task's next sandbox. It is the same on a retry, which so finds the one already
-        made.
+        """The name of the task's next sandbox.
+
+        It is the same on a retry, which so finds the one already made.
         """
         profile = profile_of(agent, self.settings)
         return sandbox_name(self.deployment, parent.task, profile, parent.sandbox_generation)

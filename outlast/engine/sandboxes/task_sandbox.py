@@ -69,8 +69,9 @@ class TaskSandbox:
         replace: bool = False,
         reconnect: bool = False,
     ) -> AsyncIterator[Lease]:
-        """Lease a guest that holds `head`'s workspace. With `reconnect`, first make sure that it still
-        answers.
+        """Lease a guest that holds `head`'s workspace.
+
+        With `reconnect`, first make sure that it still answers.
         """
 
         async def open_sandbox(reuse: bool) -> Lease:
@@ -233,9 +234,7 @@ class TaskSandbox:
     async def _resume(
         self, parent: Checkpoint, agent: Agent, command_s: float | None
     ) -> SandboxHandle | None:
-        """The sandbox that `parent` names, if it is alive, fits the agent, and is young enough for the
-        command.
-        """
+        """The sandbox that `parent` names, if it is alive, fits the agent, and is not too old."""
         last = parent.sandbox
         if self.handle and self.handle.name == self.manager.next_name(parent, agent):
             return None  # That sandbox has already been replaced.
@@ -271,8 +270,9 @@ class TaskSandbox:
         return warnings
 
     def _fits(self, last: SandboxRecord, parent: Checkpoint, agent: Agent, command_s: float | None) -> bool:
-        """Whether the last sandbox can be used again. If `command_s` is None nothing runs, so its age is
-        ignored.
+        """Whether the last sandbox can be used again.
+
+        If `command_s` is None nothing runs, so its age is ignored.
         """
         if last.is_retired or last.profile != profile_of(agent, self.manager.settings):
             return False

@@ -122,9 +122,7 @@ def _recording(ctx: StepContext, state: TaskState, sent: Outgoing) -> tuple[Task
 def _remembering(
     state: TaskState, origin: str, request: CompletionRequest, learned: Workarounds
 ) -> TaskState:
-    """The state with the learned workarounds, and a warning for each attached file that the
-    server refused.
-    """
+    """The state with the learned workarounds, and a warning for each file that the server refused."""
     hidden = (request.messages[i] for i in learned.hidden_media if i not in request.workarounds.hidden_media)
     names = [file.name for message in hidden if message.role == "user" for file in message.media]
     warnings = [f"The model's server refused {name}, so the model has not seen it" for name in names]
@@ -132,9 +130,7 @@ def _remembering(
 
 
 def _needs_compaction(ctx: StepContext) -> bool:
-    """Whether the context is too full, by the server's count at the last reply and an estimate
-    of the rest.
-    """
+    """Whether the context is too full, by the last reply's token count and an estimate of the rest."""
     context, state = ctx.head.context, ctx.state
     since_reply = takewhile(lambda message: message.role != "assistant", reversed(context))
     added = sum(len(m.text) + sum(map(clipping.media_size, media_of(m))) for m in since_reply) // 3

@@ -20,8 +20,9 @@ async def prepare(ctx: StepContext) -> Checkpoint:
 
 
 async def prepare_if_built(ctx: StepContext) -> Checkpoint | None:
-    """Add the environment at a task's start, if it is built. The sandbox can then start during the first
-    reply.
+    """Add the environment at a task's start, if it is built.
+
+    The sandbox can then start during the first reply.
     """
     if ctx.state.next == "model" and is_due(ctx):
         with suppress(Error):  # The step before the first command tries again, and says what is wrong.

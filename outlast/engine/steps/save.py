@@ -20,8 +20,9 @@ from outlast.storage.checkpoints.records import Checkpoint
 
 
 async def save(ctx: StepContext) -> StepOutcome:
-    """Save what the sandbox has beyond the last checkpoint. There is no new checkpoint if nothing has
-    changed.
+    """Save what the sandbox has beyond the last checkpoint.
+
+    There is no new checkpoint if nothing has changed.
     """
     processes_alive = False
     # A sandbox that is gone, or that another worker has taken further, has nothing to save.

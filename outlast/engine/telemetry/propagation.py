@@ -11,7 +11,9 @@ from outlast.core.contracts import TASK_WORKFLOW
 TRACE_HEADER = "_tracer-data"
 """The header in which Temporal's OpenTelemetry interceptors put the trace context, in every language."""
 CALLER_HEADER = "_outlast-caller"
-"""A copy of the starter's context. An OpenTelemetry interceptor on this worker overwrites the other header.
+"""A copy of the starter's context.
+
+An OpenTelemetry interceptor on this worker overwrites the other header.
 """
 
 

@@ -17,9 +17,7 @@ def attempt_key(state: TaskState, number: int) -> str:
 
 
 def unmerged_key(parent: Checkpoint, child: str) -> str | None:
-    """The key of the call or attempt that started `child`, if `parent` has not merged the
-    child's work yet.
-    """
+    """The key of the call or attempt that started `child`, unless `parent` has already merged it."""
     state = parent.state
     keys = [call_key(state, pending) for pending in state.pending]
     keys += [attempt_key(state, number) for number in range(1, state.attempts + 1)]

@@ -19,9 +19,7 @@ FIRST_WRITE_AFTER_S = 0.25
 
 
 class LiveOutput:
-    """Each task has one object that is overwritten, so nothing needs cleaning up and a watcher
-    polls one key.
-    """
+    """Overwrites one object for each task, so nothing needs cleaning up and a watcher polls one key."""
 
     def __init__(self, task_store: TaskStore, step: int) -> None:
         self._task_store, self._step = task_store, step

@@ -27,6 +27,7 @@ class Resolved(BaseModel, frozen=True):
     notices: tuple[str, ...] = ()
     """Lines for the user and the model about files that did not come."""
     source: str | None = None
-    """A hash of where the files came from. None if their origin does not tell who wrote them, as in an
-    upload.
+    """A hash of where the files came from.
+
+    None if their origin does not tell who wrote them, as in an upload.
     """

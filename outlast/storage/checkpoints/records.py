@@ -254,11 +254,14 @@ class TaskState(Record):
     compactions: int = 0
     """How often the context has been compacted since the last reply."""
     workarounds: dict[str, Workarounds] = {}
-    """What a model's server has refused, so that later requests avoid it. The key names API, server and
-    model.
+    """What a model's server has refused, so that later requests avoid it.
+
+    The key names API, server and model.
     """
     refused_images: tuple[str, ...] = ()
-    """Format 1 stored this in place of `workarounds`. Nothing reads it; the server refuses the images again.
+    """Format 1 stored this in place of `workarounds`.
+
+    Nothing reads it; the server refuses the images again.
     """
     failing_calls: dict[str, int] = {}
     """How often each call has failed since any call last worked, by a hash of its name and arguments."""
@@ -292,8 +295,9 @@ class SandboxRecord(Record):
     started_at: datetime
     guest_id: str = Field(alias="boot")
     workspace_token: str | None = Field(default=None, alias="stamp")
-    """The value by which the guest proves that it has this checkpoint's files. None if the sandbox is
-    retired.
+    """The value by which the guest proves that it has this checkpoint's files.
+
+    None if the sandbox is retired.
     """
     step: int
     """The last step that used the sandbox."""
@@ -367,6 +371,7 @@ class CallResult(Record):
     home: Snapshot | None = None
     sandbox: SandboxRecord | None = None
     relayed: RelayOutcome | None = None
+    """For a harness's turn, how the program stopped: at a model request, or by exiting."""
     request: Relayed | None = None
     """The model request at which a harness stopped, stored as a change to its previous request."""
     transfer: Transfer | None = None
@@ -469,7 +474,9 @@ class CallStarted(Record):
     """A mark: it says that a call with effects outside the workspace is about to start."""
 
     owner: str
-    """The worker's session or the guest that may start the call. Others may only if the call is idempotent.
+    """The worker's session or the guest that may start the call.
+
+    Others may only if the call is idempotent.
     """
     decision: Decided | None = None
     """The call's approval. It is kept here too, since the run may end before the call's checkpoint."""
@@ -528,7 +535,9 @@ class End(Record):
     warnings: tuple[str, ...] = ()
     children: tuple[Child, ...] = ()
     children_usage: Usage = Usage()
-    """What the child tasks used that were not merged before the end. A resume counts it when it merges them.
+    """What the child tasks used that were not merged before the end.
+
+    A resume counts it when it merges them.
     """
     at: datetime = Field(default_factory=now)
 
@@ -538,8 +547,7 @@ class Live(Record):
 
     step: int
     attempt: str
-    """A random id for one activity attempt at the step, so that a watcher sees when the output starts again.
-    """
+    """A random id for the activity attempt, so that a watcher sees when the output starts again."""
     offset: int
     """How many characters of that activity attempt's output came before `text`."""
     text: str

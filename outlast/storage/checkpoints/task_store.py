@@ -38,8 +38,7 @@ class TaskStore:
         self.prefix = task_prefix(task)
         self.uses = Uses(store, self.prefix)
         self._long_pending: tuple[int, tuple[Pending, ...]] = (-1, ())
-        """The last step that was seen to store a long list of pending calls in full, together with that list.
-        """
+        """The last step that was seen to store a long list of pending calls in full, and that list."""
 
     def request(self) -> Request | None:
         return self.get(Request, "request")

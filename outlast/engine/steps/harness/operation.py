@@ -23,7 +23,9 @@ from outlast.sandboxes.operations import Program, Relay, ReplyToRelay
 from outlast.storage.checkpoints.records import CallResult, Checkpoint, HarnessState
 
 MAX_RESUMES = 8
-"""How often a program is resumed for one reply. A command that kills its sandbox each time is then given up.
+"""How often a program is resumed for one reply.
+
+A command that kills its sandbox each time is then given up.
 """
 MAX_SILENCE_S = 4 * 3600
 """How long a program may go without a model request. It has shorter timeouts for its own commands."""
