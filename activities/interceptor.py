@@ -52,7 +52,7 @@ class ActivityInterceptor(Interceptor):
     async def supervise(self, start: Callable[[], Awaitable[Any]], argument: object) -> Any:
         timeout = activity.info().heartbeat_timeout
         # The handle is taken now, since a step that started early runs in the context of an earlier activity.
-        handle = activity.client().get_async_activity_handle(task_token=activity.info().task_token)
+        handle = _running_activity()
         attempt = ActivityAttempt(
             partial(confirm_attempt, handle), safe_for_s=timeout.total_seconds() / 2 if timeout else math.inf
         )
@@ -136,11 +136,16 @@ def _backoff_s(kind: str) -> float:
     return min(longest_s, 0.1 * 1.5 ** min(activity.info().attempt - 1, 50))
 
 
-async def confirm_attempt(handle: AsyncActivityHandle) -> None:
-    """Raise unless the activity is still ours.
+def _running_activity() -> AsyncActivityHandle:
+    return activity.client().get_async_activity_handle(task_token=activity.info().task_token)
+
+
+async def confirm_attempt(handle: AsyncActivityHandle | None = None) -> None:
+    """Raise unless the activity is still ours. By default, that is the activity that is running.
 
     Unlike `activity.heartbeat`, this waits for Temporal's answer.
     """
+    handle = handle or _running_activity()
     try:
         await handle.heartbeat(rpc_timeout=rpc.RPC_TIMEOUT)
     except AsyncActivityCancelledError:
