@@ -59,7 +59,7 @@ if TYPE_CHECKING:
     from outlast.sandboxes.config import Sandbox as Sandbox
     from outlast.sandboxes.network.secrets import Secret as Secret
     from outlast.service.plugin import OutlastPlugin as OutlastPlugin
-    from outlast.service.running import running as running
+    from outlast.testing.running import running as running
     from outlast.workflows.push_branch import push_branch as push_branch
     from outlast.workflows.run_task import TaskFailed as TaskFailed
     from outlast.workflows.run_task import TaskResult as TaskResult
@@ -83,7 +83,7 @@ _EXPORTS = {
     "sandboxes.config": ["Sandbox"],
     "sandboxes.network.secrets": ["Secret"],
     "service.plugin": ["OutlastPlugin"],
-    "service.running": ["running"],
+    "testing.running": ["running"],
     "agents.tools.builtin": ["apply_patch", "edit_file", "read_file", "shell", "view_image", "write_file"],
     "agents.tools.network": ["request_network"],
     "agents.tools.waits": ["ask_user", "delegate", "sleep", "wait_for_event"],

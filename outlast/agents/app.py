@@ -12,8 +12,8 @@ from types import ModuleType
 from outlast.agents.agent import Agent
 from outlast.agents.general import general_agent
 from outlast.agents.pull_requests import PullRequests
+from outlast.agents.registry import Registry
 from outlast.agents.tools.definition import Tool
-from outlast.agents.tools.registry import Registry
 from outlast.core.error_kinds import UNKNOWN_AGENT
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings

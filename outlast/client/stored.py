@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from outlast.agents.code_blocks import code_blocks
-from outlast.agents.tools.registry import parse_arguments
+from outlast.agents.registry import parse_arguments
 from outlast.client.changes import has_work
 from outlast.client.log import LogEntry
 from outlast.core.contracts import Approval, Decided, Question

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 from outlast.agents.agent import Agent
 from outlast.agents.app import App
+from outlast.agents.registry import Registry
 from outlast.agents.tools.context import ToolContext
 from outlast.agents.tools.files import Files, Stored
-from outlast.agents.tools.registry import Registry
 from outlast.core.contracts import Decided, Usage
 from outlast.core.protocol import StepInput
 from outlast.core.settings import Settings

@@ -9,12 +9,12 @@ from typing import Any
 from pydantic_core import to_json
 
 from outlast.agents import prompts
+from outlast.agents.registry import Allowed, describe_error
 from outlast.agents.tools import network
 from outlast.agents.tools.callbacks import invoke
 from outlast.agents.tools.context import ToolContext
 from outlast.agents.tools.definition import Handoff, OutcomeUnknown, ToolError
 from outlast.agents.tools.files import Stored
-from outlast.agents.tools.registry import Allowed, describe_error
 from outlast.agents.tools.threads import in_own_thread
 from outlast.core.conversation import Image
 from outlast.core.errors import Outage, OutlastError

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from outlast.agents import prompts
+from outlast.agents.registry import Allowed
 from outlast.agents.tools.context import ToolContext
 from outlast.agents.tools.files import Stored
-from outlast.agents.tools.registry import Allowed
 from outlast.core.contracts import Decided
 from outlast.core.errors import Outage
 from outlast.core.faults import fault_point

@@ -9,9 +9,9 @@ import pytest_asyncio
 from outlast.agents.agent import Agent
 from outlast.agents.app import App
 from outlast.client import Client
-from outlast.service.running import running
 from outlast.testing.isolation import destroy_sandboxes, isolated
 from outlast.testing.model import Script
+from outlast.testing.running import running
 
 
 @pytest_asyncio.fixture

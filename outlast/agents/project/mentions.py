@@ -8,7 +8,7 @@ from typing import Any
 
 from outlast.agents.code_blocks import code_blocks
 from outlast.agents.project.files import in_workspace
-from outlast.agents.tools.registry import parse_arguments
+from outlast.agents.registry import parse_arguments
 from outlast.core.conversation import Reply
 
 MAX_WORDS = 100

@@ -9,8 +9,8 @@ from typing import Any
 from pydantic_core import to_json
 
 from outlast.agents import prompts
+from outlast.agents.registry import Allowed, Refused
 from outlast.agents.tools.definition import AnyTool
-from outlast.agents.tools.registry import Allowed, Refused
 from outlast.core.contracts import Approval, Decided
 from outlast.core.conversation import ToolCall
 from outlast.core.text import clip, digest, mask

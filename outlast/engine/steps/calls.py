@@ -4,9 +4,9 @@ import json
 from contextlib import suppress
 
 from outlast.agents.code_blocks import code_blocks
+from outlast.agents.registry import Allowed, Refused, parse_arguments
 from outlast.agents.tools.context import ToolContext
 from outlast.agents.tools.network import request_network
-from outlast.agents.tools.registry import Allowed, Refused, parse_arguments
 from outlast.core.conversation import Reply, ToolCall
 from outlast.core.errors import Error, OutlastError
 from outlast.engine.context import StepContext

@@ -1,7 +1,7 @@
 """The agent's and the tool's own hooks around a call."""
 
+from outlast.agents.registry import Allowed, Refused, describe_error
 from outlast.agents.tools.context import ToolContext
-from outlast.agents.tools.registry import Allowed, Refused, describe_error
 from outlast.core.errors import Outage
 from outlast.core.text import well_formed
 from outlast.engine.context import StepContext

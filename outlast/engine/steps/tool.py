@@ -8,9 +8,9 @@ from typing import Any
 
 from outlast.agents import prompts
 from outlast.agents.project import Briefing, mentioned_paths
+from outlast.agents.registry import Allowed, Refused
 from outlast.agents.tools.builtin import run_by_harness
 from outlast.agents.tools.context import ToolContext
-from outlast.agents.tools.registry import Allowed, Refused
 from outlast.agents.tools.waits import Delegate
 from outlast.core.conversation import Message
 from outlast.core.errors import Error

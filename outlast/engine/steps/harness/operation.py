@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Sequence
 
 from outlast.agents import prompts
-from outlast.agents.tools.registry import Allowed, Refused
+from outlast.agents.registry import Allowed, Refused
 from outlast.core.conversation import Message, RelayOutcome, ToolResult, UserMessage
 from outlast.core.error_kinds import UNKNOWN_TOOL
 from outlast.core.errors import OutlastError

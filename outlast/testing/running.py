@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING
 
 from outlast.agents.agent import Agent
 from outlast.agents.app import App
@@ -13,14 +12,12 @@ from outlast.core.projects import Project
 from outlast.core.settings import Settings
 from outlast.service.worker import serving
 from outlast.temporal import embedded, rpc
-
-if TYPE_CHECKING:
-    from outlast.testing import Script
+from outlast.testing.model import Script, ScriptedModel
 
 
 @asynccontextmanager
 async def running(
-    *agents: Agent | PullRequests, task_queue: str | None = None, script: "Script | None" = None
+    *agents: Agent | PullRequests, task_queue: str | None = None, script: Script | None = None
 ) -> AsyncIterator[Client]:
     """A client, with a worker for `agents`, and the embedded Temporal server unless another is configured.
 
@@ -36,8 +33,6 @@ async def running(
     queue = task_queue or settings.task_queue
     async with AsyncExitStack() as stack:
         if script is not None:
-            from outlast.testing import ScriptedModel
-
             model = stack.enter_context(ScriptedModel(script, record=False))
             settings = settings.model_copy(update={"script_url": model.url})
             queue += "-scripted"

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import from_json
 
+from outlast.agents.agent import Agent
 from outlast.agents.tools import builtin, waits
 from outlast.agents.tools.callbacks import Callback, ask
 from outlast.agents.tools.context import ToolContext
@@ -18,9 +19,6 @@ from outlast.core.errors import Outage, OutlastError
 from outlast.core.secrets import without_secrets
 from outlast.core.text import preview, well_formed
 from outlast.models.base import ToolSpec
-
-if TYPE_CHECKING:
-    from outlast.agents.agent import Agent
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +64,7 @@ async def _refusal(guardrails: Iterable[Callback], arguments: Mapping[str, Any],
 
 
 class Registry:
-    def __init__(self, agent: "Agent", colleagues: Mapping[str, str], subagents: Mapping[str, str]) -> None:
+    def __init__(self, agent: Agent, colleagues: Mapping[str, str], subagents: Mapping[str, str]) -> None:
         """The agents that this one can hand off to and delegate to, with their descriptions."""
         self._agent = agent
         self._toolsets = [item for item in agent.tools if not isinstance(item, Tool)]
