@@ -110,6 +110,12 @@ class PullRequests:
     def clone_url(self) -> str:
         return f"{self._page}.git"
 
+    def issue_url(self, number: int) -> str:
+        return f"{self._page}/issues/{number}"
+
+    def pull_url(self, number: int) -> str:
+        return f"{self._page}/{'pull' if self.forge == 'github' else 'pulls'}/{number}"
+
     @property
     def _page(self) -> str:
         return self.url.removesuffix("/").removesuffix(".git")

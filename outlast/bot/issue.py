@@ -21,6 +21,7 @@ from outlast.core.faults import fault_point
 from outlast.core.markdown import block
 from outlast.core.text import digest, preview
 from outlast.manifests import Manifest
+from outlast.storage.checkpoints.links import add_link
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.task_store import TaskStore
 
@@ -81,6 +82,9 @@ class IssueActivities:
                 raise
             # An earlier try stored the request, from an older commit, and may have died before the start.
             await self._client.resume(repository.task_id(number), by=request.by)
+        await asyncio.to_thread(
+            add_link, self._task_store(number), f"Issue #{number}", self._bot.issue_url(number)
+        )
         fault_point("bot.task_started")
         return texts.started(repository.link(number), is_withheld=request.id == thread.WITHHELD)
 
@@ -140,6 +144,8 @@ class IssueActivities:
             pull = await self._open_pull(
                 number, texts.report(answer, f"Closes #{number}.", state.usage, link)
             )
+            name, url = f"Pull request #{pull}", self._bot.pull_url(pull)
+            await asyncio.to_thread(add_link, self._task_store(number), name, url)
             on, text = number, f"I opened #{pull}."
         else:
             outcome = f"Pushed {report.commit}." if report.is_new_commit else "I changed no file."

@@ -14,6 +14,8 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from outlast import Git, OutlastPlugin, PullRequests, push_branch
 from outlast.core.contracts import WorkspaceRef
+from outlast.storage.checkpoints.links import links_of
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import say
 from tests.bot.support import (
     ONLY_GITEA,
@@ -96,6 +98,11 @@ async def test_rounds_of_failed_checks_are_capped_and_a_closed_pull_request_can_
     assert "\n".join(model.requests[-1].user_texts).count("Try once more.") == 1
     assert site.clone.files(BRANCH).keys() >= {"a.txt", "b.txt", "c.txt", "d.txt"}
     assert len(site.pulls()) == 1
+    [task] = await client.list()
+    assert {link.name: link.url for link in links_of(TaskStore(client.store, task.id))} == {
+        "Issue #1": f"{site.url}/issues/1",
+        f"Pull request #{pull}": site.pulls()[0].get("html_url", f"{site.url}/pull/{pull}"),
+    }
 
 
 @pytest.mark.parametrize(**ONLY_GITEA)

@@ -11,7 +11,7 @@ import { LiveOutput } from "./live.js";
 import { markdown } from "./markdown.js";
 import { maySteer } from "./session.js";
 import { sidebar } from "./sidebar.js";
-import { exact, folded, prose, shellWord, withCode } from "./text.js";
+import { advice, exact, folded, prose } from "./text.js";
 import { Timeline } from "./timeline.js";
 
 const PENDING = {
@@ -33,14 +33,17 @@ function childAtWork({ id, agent, title, state }) {
 /** A warning that names a step links to it. */
 function warningLine(id, warning) {
   const [, step, rest] = /^Step (\d+)(:[^]*)/.exec(warning) ?? [];
-  return h("p.notice", step ? [h("a", { href: taskLink(id, { step }) }, `Step ${step}`), withCode(rest)] : withCode(warning));
+  return h(
+    "p.notice",
+    step ? [h("a", { href: taskLink(id, { step }) }, `Step ${step}`), advice(rest, id)] : advice(warning, id),
+  );
 }
 
 /** For the page of an attempt: whether it won, or why it did not. */
 function attemptLine({ id, kept, reason }) {
   if (kept === id) return h("p.at-rest", icon("completed"), "This attempt passed first, and its work was kept.");
   const winner = h("a", { href: taskLink(kept) }, "Open the attempt that was kept");
-  return kept && h("p.at-rest", icon("cancelled"), h("span", withCode(reason), " ", winner));
+  return kept && h("p.at-rest", icon("cancelled"), h("span", advice(reason, id), " ", winner));
 }
 
 const findRelative = (relative, id) =>
@@ -56,7 +59,7 @@ function notices({ id, retrying, warnings, error, state, doing, waiting_for, chi
         "section.card.failure",
         { "aria-label": "Failure" },
         h("h2", icon("failed"), h("span", prose(error.kind.replaceAll("_", " ")))),
-        folded("p.prose", error.message.replaceAll("`outlast resume ID", `\`outlast resume ${shellWord(id)}`), { show: withCode }),
+        folded("p.prose", error.message, { show: (text) => advice(text, id) }),
       ),
     attempt?.kept && hasEnded({ state })
       ? attemptLine(attempt)

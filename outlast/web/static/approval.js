@@ -131,7 +131,9 @@ export class ApprovalCard extends Card {
       this.problem.textContent = `The decision was refused. ${fate.refusal.message}`;
       this.reopen();
     } else if (fate.refusal) {
-      this.close(`This closed without a decision, and the ${this.item.review ? "change is not kept" : "call did not run"}.`);
+      this.close(
+        `This closed without a decision, and the ${this.item.review ? "change is not kept" : "call did not run"}.`,
+      );
       this.isSettled = true;
     }
   }

@@ -19,7 +19,10 @@ function add(more) {
   attached = [...attached, ...more];
   for (const item of more) {
     item.sifting = sift(item)
-      .catch((error) => (item.problem = `“${item.name}” could not be read. ${error.message} Remove it, and attach it again.`))
+      .catch(
+        (error) =>
+          (item.problem = `“${item.name}” could not be read. ${error.message} Remove it, and attach it again.`),
+      )
       .then(() => {
         item.sifting = null;
         redraw();
@@ -55,7 +58,11 @@ function leftOutList(item) {
     take.ariaLabel = `Include ${path}`;
     return h("li", h("span", fileName(path), " ", h("small", size(bytesOf(item.leftOut.get(path))))), take);
   };
-  const list = lazy(`${count(item.leftOut.size, "path")} left out`, () => h("ul", [...item.leftOut.keys()].sort().map(row)), item.isOpen);
+  const list = lazy(
+    `${count(item.leftOut.size, "path")} left out`,
+    () => h("ul", [...item.leftOut.keys()].sort().map(row)),
+    item.isOpen,
+  );
   list.addEventListener("toggle", () => (item.isOpen = list.open));
   return item.leftOut.size > 0 && list;
 }
@@ -115,7 +122,10 @@ export class Attachments {
     await Promise.all(attached.map(({ sifting }) => sifting));
     if (objection()) throw new Error(objection());
     for (const item of attached) addFiles(form, item);
-    const choices = attached.map(({ name, included, leftOut }) => [name, { include: included, left_out: [...leftOut.keys()] }]);
+    const choices = attached.map(({ name, included, leftOut }) => [
+      name,
+      { include: included, left_out: [...leftOut.keys()] },
+    ]);
     form.set("folders", JSON.stringify(Object.fromEntries(choices)));
   }
 

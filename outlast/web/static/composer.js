@@ -60,7 +60,14 @@ export function composer(feed) {
     sending((message) => say(message, true)),
   );
   interrupt.title = "Stop the reply or command under way. The agent then reads your message, or waits for one.";
-  const form = h("form.composer", { onsubmit, hidden: true }, text, options, h("div.actions", interrupt, send), problem);
+  const form = h(
+    "form.composer",
+    { onsubmit, hidden: true },
+    text,
+    options,
+    h("div.actions", interrupt, send),
+    problem,
+  );
 
   feed.on("status", (status) => {
     const isOver = hasEnded(status);

@@ -24,7 +24,11 @@ export function agentField(draft, signal, unchanged) {
     const none = unchanged ?? (!agents.length && "The worker's first");
     const all = chosen && !agents.some(({ name }) => name === chosen) ? [{ name: chosen }, ...agents] : agents;
     const option = ({ name, description }) =>
-      h("option", { value: name, selected: name === chosen }, description ? `${name} – ${description.slice(0, 80)}` : name);
+      h(
+        "option",
+        { value: name, selected: name === chosen },
+        description ? `${name} – ${description.slice(0, 80)}` : name,
+      );
     fill(select, none && h("option", { value: "" }, none), all.map(option));
     describe();
   }

@@ -22,7 +22,10 @@ function controls(feed, underWay, problem) {
   const isHeld = underWay ? underWay === "pause" : state === "paused";
   if (!maySteer() || underWay === "cancel") return null;
   if (hasEnded({ state })) return button("Delete", () => confirmDeletion(feed.id), ".danger");
-  return [isHeld ? button("Resume", act("resume")) : button("Pause", act("pause")), button("Cancel", cancel, ".danger")];
+  return [
+    isHeld ? button("Resume", act("resume")) : button("Pause", act("pause")),
+    button("Cancel", cancel, ".danger"),
+  ];
 }
 
 function confirmDeletion(id) {
@@ -53,7 +56,9 @@ export function taskFrame(feed, page) {
       underWay && h("span.pending", UNDER_WAY[underWay]),
       agent && h("span", prose(agent)),
       h("code", prose(id)),
-      links.map(({ name, url }) => h("a.outside", { href: url, target: "_blank", rel: "noreferrer" }, prose(name), icon("external"))),
+      links.map(({ name, url }) =>
+        h("a.outside", { href: url, target: "_blank", rel: "noreferrer" }, prose(name), icon("external")),
+      ),
       labelChips(labels),
     ]);
     refill(actions, [state, underWay], () => controls(feed, underWay, problem));

@@ -45,7 +45,10 @@ function paired(rows) {
 /** The CR of a Windows line end gets a quiet mark. Anywhere else in a line, it is shown like any unseen character. */
 function content({ text, twin }) {
   if (!text.endsWith("\r")) return markedChange(text, twin);
-  return [markedChange(text.slice(0, -1), twin?.replace(/\r$/, "")), h("span.cr", { title: "This line ends in CRLF." })];
+  return [
+    markedChange(text.slice(0, -1), twin?.replace(/\r$/, "")),
+    h("span.cr", { title: "This line ends in CRLF." }),
+  ];
 }
 
 function markedChange(text, twin) {

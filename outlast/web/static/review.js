@@ -39,7 +39,9 @@ function rangeForm({ id, since, step, all }, isWhole) {
  */
 function patchesOf({ files, folders }) {
   const groups = Map.groupBy(files, ({ path }) => folders.find((folder) => path.startsWith(`${folder}/`)) ?? ".");
-  return [...folders, "."].filter((folder) => groups.has(folder)).map((folder) => ({ folder, files: groups.get(folder) }));
+  return [...folders, "."]
+    .filter((folder) => groups.has(folder))
+    .map((folder) => ({ folder, files: groups.get(folder) }));
 }
 
 function patchLabel({ folder }, patches) {
@@ -156,7 +158,12 @@ function fileBrowser(range, files, patches, query, signal) {
       h("input", { type: "search", placeholder: "Filter files", "aria-label": "Filter files", oninput }),
       h("ul.file-list", rows),
     ),
-    h("div.file-cards", howToApply(range.id, patches), range.all && h("p.remark", "A patch leaves out the ignored files. “Changed files” has them."), cards),
+    h(
+      "div.file-cards",
+      howToApply(range.id, patches),
+      range.all && h("p.remark", "A patch leaves out the ignored files. “Changed files” has them."),
+      cards,
+    ),
   );
 }
 

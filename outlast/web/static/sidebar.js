@@ -5,7 +5,7 @@ import { count, duration, money, number } from "./format.js";
 import { icon } from "./icons.js";
 import { link, taskLink } from "./links.js";
 import { changeLine } from "./patch.js";
-import { prose, withCode } from "./text.js";
+import { advice, prose } from "./text.js";
 
 /** A panel that is drawn from one of the feed's values, and hidden while `render` makes nothing of it. */
 function panel(feed, name, event, pick, render) {
@@ -48,7 +48,7 @@ function relative(current, { id, relation, step, message, kept, reason, task: li
         id === current.id ? h("b", { "aria-current": "true" }, name) : h("a", { href: taskLink(id), title: id }, name),
         h("small", kept === id && [h("span.badge.completed", "kept"), " "], prose(facts)),
         relation === "fork" && message && h("small", prose(id)),
-        reason && h("small.reason", withCode(reason)),
+        reason && h("small.reason", advice(reason, id)),
       ),
     ),
     children.length > 0 &&

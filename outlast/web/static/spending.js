@@ -50,7 +50,10 @@ function table(by, rows) {
 
 export function spendingPage(query, signal) {
   document.title = "Spending · Outlast";
-  const chosen = { by: query.get("by") || "agent", days: Object.hasOwn(PERIODS, query.get("days")) ? query.get("days") : "30" };
+  const chosen = {
+    by: query.get("by") || "agent",
+    days: Object.hasOwn(PERIODS, query.get("days")) ? query.get("days") : "30",
+  };
   const since = chosen.days === "all" ? null : new Date(Date.now() - chosen.days * DAY_MS).toISOString();
   const [problem, content] = [problemLine(), h("div", h("p.empty", "Loading…"))];
   const select = (name, label) =>
@@ -58,11 +61,18 @@ export function spendingPage(query, signal) {
       "aria-label": label,
       onchange: ({ target }) => (location.hash = link("spending", { ...chosen, [name]: target.value })),
     });
-  const options = (name, pairs) => pairs.map(([value, text]) => h("option", { value, selected: value === chosen[name] }, text));
+  const options = (name, pairs) =>
+    pairs.map(([value, text]) => h("option", { value, selected: value === chosen[name] }, text));
   const [groups, periods] = [select("by", "Group by"), select("days", "Period")];
   function offerGroups(labels) {
     const all = new Set(["agent", "person", ...labels.map((label) => `label:${label.split("=")[0]}`), chosen.by]);
-    fill(groups, options("by", [...all].map((by) => [by, groupName(by)])));
+    fill(
+      groups,
+      options(
+        "by",
+        [...all].map((by) => [by, groupName(by)]),
+      ),
+    );
   }
   offerGroups([]);
   fill(periods, options("days", Object.entries(PERIODS)));

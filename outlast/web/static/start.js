@@ -151,7 +151,8 @@ function startForm(signal) {
       for (const control of controls) control.inert = false;
     });
     const keepFailure = (error) => {
-      if (signal.aborted && error.name !== "AbortError") draft.set("failure", `The task was not started. ${error.message}`);
+      if (signal.aborted && error.name !== "AbortError")
+        draft.set("failure", `The task was not started. ${error.message}`);
     };
     sending = { element: form, ends: started.catch(keepFailure) };
     const id = await started;

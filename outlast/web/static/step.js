@@ -78,7 +78,10 @@ function decision({ call, edit_json }) {
       "div.decision",
       h("p", decisionWords(call.decision)),
       edit_json &&
-        call.outcome !== "refused" && [h("p.remark", "It ran with:"), callView({ name: call.tool, arguments: edit_json })],
+        call.outcome !== "refused" && [
+          h("p.remark", "It ran with:"),
+          callView({ name: call.tool, arguments: edit_json }),
+        ],
     )
   );
 }
@@ -186,7 +189,12 @@ export function stepItem(id, entry, { before, calls, opensChanges }) {
       "header",
       h("a.number", { href: taskLink(id, { step: entry.step }), "aria-label": `Step ${entry.step}` }, entry.step),
       heading(entry, calls),
-      h("span.facts", outcome && h(`span.badge.${outcome === "interrupted" ? "paused" : "failed"}`, outcome), spending(entry), time(entry.at)),
+      h(
+        "span.facts",
+        outcome && h(`span.badge.${outcome === "interrupted" ? "paused" : "failed"}`, outcome),
+        spending(entry),
+        time(entry.at),
+      ),
       forkButton,
     ),
     h(
@@ -196,7 +204,8 @@ export function stepItem(id, entry, { before, calls, opensChanges }) {
       parts.map((part) => [laterCall(part), drawPart(part, entry)]),
       links.length > 0 && h("p.actions.links", links),
       entry.clipped && button("Show the whole step", showWhole, ".more"),
-      entry.files_changed && lazy("Changes", () => changes(id, entry.step), opensChanges && !showsChange(entry.call?.tool)),
+      entry.files_changed &&
+        lazy("Changes", () => changes(id, entry.step), opensChanges && !showsChange(entry.call?.tool)),
       problem,
     ),
     h("ul.acted", actionLines(entry.actions)),

@@ -27,12 +27,16 @@ export const exact = (text) => marked(text, UNSEEN);
 
 export const prose = (text) => marked(text, DISRUPTIVE);
 
-/** One of Outlast's own messages, which put commands between backticks. */
-export const withCode = (text) =>
+/** Outlast's own messages put commands between backticks. */
+const withCode = (text) =>
   text.split(/`([^`]+)`/).map((part, place) => (place % 2 ? h("code", prose(part)) : prose(part)));
 
 /** One word of a shell command. */
 export const shellWord = (text) => (/^[\w./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
+
+/** One of Outlast's own messages about a task. Where it advises a command, that gets the task's id. */
+export const advice = (text, id) =>
+  withCode(text.replaceAll("`outlast resume ID", () => `\`outlast resume ${shellWord(id)}`));
 
 export const fileName = (path) => h("code", exact(path.replaceAll("\n", "\\n")));
 
