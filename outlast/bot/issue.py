@@ -161,7 +161,9 @@ class IssueActivities:
             if notice.id not in [
                 await repository.notice_id(post) for post in await self._forge.comments(comment.on)
             ]:
-                await confirm_attempt()  # A worker that was frozen must not post beside its replacement.
+                # A worker that was frozen must not post beside its replacement.
+                token = activity.info().task_token
+                await confirm_attempt(activity.client().get_async_activity_handle(task_token=token))
                 await self._forge.add_comment(comment.on, repository.marked(notice.id, notice.text))
                 fault_point("bot.commented")
 
