@@ -58,7 +58,7 @@ class World:
         self.task_store.add_checkpoint(
             Checkpoint(task="t", step=0, kind="start", agent="a", summary="", state=state)
         )
-        services = SimpleNamespace(snapshots=Snapshots(self.task_store.store))
+        services = SimpleNamespace(snapshots=Snapshots(self.task_store.store), app=SimpleNamespace(agents={}))
         sandbox = TaskSandbox(None, "t")
         self.session = Session(self.task_store, services, sandbox, self.early_step, self.on_commit)
         self.paused, self.activities, self.violations, self.seen = [], [], [], Counter()

@@ -101,7 +101,8 @@ class Commands:
         if is_unsaved and await self._sandbox.is_too_old(self._parent, self.agent, command.duration_s):
             return SandboxTooOld()
 
-        # A new sandbox runs the setup commands, and the proxy does not hold back their requests.
+        # A new sandbox runs the setup commands, whose requests the proxy sends on at once. So a sandbox with
+        # both setup commands and a network must not start early.
         if command.is_marked_first or (self.agent.sandbox_config.setup and command.policy.hosts):
             result = await self._effects.perform(self._run_in_sandbox, command)
         else:
@@ -135,7 +136,7 @@ class Commands:
         return _Command(key, operation, live, policy, is_marked_first=is_unwatched or may_write_to_a_mount)
 
     async def _run_in_sandbox(self, command: _Command, replace: bool = False) -> CallResult | WrongCheckpoint:
-        # A mark names the one guest that may run the command, so that guest must be known to be alive.
+        # A mark names the one guest that may run the command, so reconnect first to be sure that it is alive.
         async with self._sandbox.lease(
             self._head,
             self.agent,
@@ -177,7 +178,7 @@ class Commands:
         return result.but(notices=(*result.notices, *notices))
 
     async def _update_providers_policy(self, policy: Policy, lease: Lease) -> None:
-        """A grant, or a secret's new value, takes effect in the sandbox that is running."""
+        """Send the provider the policy, so that a grant or a new secret reaches a running sandbox."""
         handle = lease.handle
         may_have_changed = policy.credentials or policy.hosts != self.agent.sandbox_config.hosts
         if policy.hosts and may_have_changed and handle.policy != (lease.guest.guest_id, policy):
@@ -238,9 +239,8 @@ class Commands:
         stopping = asyncio.create_task(stop_when_interrupted())
         try:
             if self._interrupted.is_set():
-                await (
-                    stopping
-                )  # The guest must know first, so that it joins the command but does not start it.
+                # The guest is told first, so that it joins a running command but starts no new one.
+                await stopping
             with LiveOutput(self._head.task_store, self._step) as output:
                 ran = await lease.run(command.operation, show)
         except OutlastError as error:
