@@ -50,7 +50,7 @@ chaos: $(INSTALLED) ## Run tasks while killing things at random
 bench: $(INSTALLED) ## Run the benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-docs: $(INSTALLED) ## Write the latest benchmark results into docs/performance.md
+bench-docs: $(INSTALLED) ## Write the latest benchmark results into the docs
 	$(BIN)/python -m benchmarks.publish
 
 # bracex is left free: its current release needs Python 3.11.5, and Debian 12 has 3.11.2.

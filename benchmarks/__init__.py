@@ -1,1 +1,1 @@
-"""Outlast, its peers and the floors, measured side by side. See docs/performance.md."""
+"""Outlast, its peers and the floors, measured side by side. See benchmarks/README.md."""

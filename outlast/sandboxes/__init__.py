@@ -1,6 +1,6 @@
 """Sandboxes: the providers, and the worker's side of the guest that runs in each.
 
-The names here are all that a provider of your own needs; see docs/guides/writing-a-provider.md.
+The names here are all that a provider of your own needs; see docs/guides/providers.md.
 """
 
 from importlib import import_module

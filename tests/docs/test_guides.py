@@ -40,7 +40,7 @@ def test_testing_your_agents(tmp_path, home):
 def test_writing_a_provider(tmp_path):
     image = docker.image()
     (tmp_path / "podman").symlink_to(shutil.which("docker"))
-    sources = blocks("docs/guides/writing-a-provider.md", "python")
+    sources = blocks("docs/guides/providers.md", "python", "Writing a provider")
     save(tmp_path, *(source.replace("python:3.13", image) for source in sources))
 
     output = run_pytest(tmp_path, PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}")

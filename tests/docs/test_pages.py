@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from benchmarks import publish, results
+from benchmarks.rows import ROWS
 from outlast.core.settings import EnvSettings
 from tests.docs.pages import PAGES
 from tests.support.deployment import ROOT
@@ -15,7 +17,13 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+OTHER_PAGES = [
+    *(ROOT / name for name in ("CHANGELOG.md", "benchmarks/README.md", "tests/README.md")),
+    *sorted(ROOT.glob("outlast/*/README.md")),
+]
+
+
+@pytest.mark.parametrize("page", [*PAGES, *OTHER_PAGES], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -51,3 +59,14 @@ def test_each_guarantee_names_tests_that_exist():
     assert len(named) > 20
     for name, path in named:
         assert not name.startswith("test_") or f"def {name}(" in (ROOT / path).read_text(), name
+
+
+def test_every_benchmark_is_published():
+    found = {name: results.Result(table=[["Row"], [f"The result of {name}"]], machine="") for name in ROWS}
+    found["wait"].headline = "The headline"
+
+    blocks = publish.blocks_of(found)
+    readme, performance, tables = (publish.filled(page.read_text(), blocks) for page in publish.PAGES)
+
+    assert "The headline" in readme and "The headline" in performance
+    assert [name for name in ROWS if f"| The result of {name} |" not in tables] == []

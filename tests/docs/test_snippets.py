@@ -104,7 +104,12 @@ async def test_each_way_to_approve(deployment, tmp_path, way):
 
 @pytest.mark.parametrize(
     "source",
-    [*blocks("docs/guides/agents.md", "python"), *blocks("docs/guides/tools.md", "python")],
+    [
+        *blocks("docs/guides/agents.md", "python"),
+        *blocks("docs/guides/tools.md", "python"),
+        *blocks("docs/guides/sandboxes.md", "python"),
+        blocks("docs/guides/approvals.md", "python")[0],
+    ],
     ids=lambda _: "",
 )
 def test_the_example_apps_load(source, tmp_path, monkeypatch):

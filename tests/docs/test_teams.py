@@ -14,12 +14,12 @@ from tests.docs.test_snippets import run
 from tests.support.waiting import until_async
 from tests.teams.support import by_prompt, delegating, files_of, member
 
-FLOWS, MAIN, SCHEDULE = blocks("docs/guides/workflows.md", "python")
+FLOWS, MAIN, SCHEDULE = blocks("docs/guides/workflows.md", "python")[:3]
 
 
-def agents_of(page, directory, monkeypatch):
+def agents_of(page, directory, monkeypatch, heading=None):
     monkeypatch.setattr("sys.path", list(sys.path))
-    (directory / "example.py").write_text(blocks(page, "python")[0])
+    (directory / "example.py").write_text(blocks(page, "python", heading)[0])
     return App.load(str(directory / "example.py")).agents
 
 
@@ -76,8 +76,9 @@ async def test_a_scheduled_task_hands_off_and_delegates(deployment, tmp_path):
 async def test_the_waits_guide(deployment, tmp_path, monkeypatch):
     waits = call("ask_user", question="Which version?") + call("wait_for_event", name="ci")
     deployment.script([waits, lambda request: " ".join(request.results)])
-    await deployment.serve(*agents_of("docs/guides/waits.md", tmp_path, monkeypatch).values())
-    lines = blocks("docs/guides/waits.md", "sh")[0].splitlines()
+    page, heading = "docs/guides/approvals.md", "Questions, sleeps and events"
+    await deployment.serve(*agents_of(page, tmp_path, monkeypatch, heading).values())
+    lines = blocks(page, "sh", heading)[0].splitlines()
     _, start, say, send = (shlex.split(line, comments=True)[1:] for line in lines)
 
     await outlast(*start)

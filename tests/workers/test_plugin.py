@@ -160,7 +160,8 @@ async def test_a_codec_hides_all_that_history_holds(deployment, temporal):
 @pytest.mark.acceptance
 async def test_the_guides_program(deployment, tmp_path):
     deployment.script(lambda request: request.prompt.upper())
-    (tmp_path / "main.py").write_text(blocks("docs/guides/your-worker.md", "python")[0])
+    [source] = blocks("docs/guides/workflows.md", "python", "Inside your own worker")
+    (tmp_path / "main.py").write_text(source)
 
     output = await run(sys.executable, "main.py", cwd=tmp_path)
 
