@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from outlast.core.errors import OutlastError
 from outlast.manifests.paths import shown, within
 from outlast.storage.checkpoints.records import Checkpoint
-from outlast.storage.snapshots import Entry, Snapshot, Snapshots
+from outlast.storage.snapshots import Snapshot, Snapshots, TreeEntry
 from outlast.storage.snapshots.diff import file_at as file_at
 from outlast.storage.snapshots.git import may_be_in_git
 from outlast.storage.snapshots.ignore import Ignored
@@ -48,11 +48,11 @@ def has_work(snapshots: Snapshots, before: Snapshot, after: Snapshot) -> bool:
     return before.id != after.id and bool(changes_between(snapshots, before, after).work)
 
 
-def is_executable(entry: Entry) -> bool:
+def is_executable(entry: TreeEntry) -> bool:
     return entry.kind == "file" and bool(entry.mode & stat.S_IXUSR)
 
 
-def same_file(tree: Tree, one: Entry | None, other: Entry | None) -> bool:
+def same_file(tree: Tree, one: TreeEntry | None, other: TreeEntry | None) -> bool:
     if one is None or other is None:
         return one is other
     return is_executable(one) == is_executable(other) and tree.same_content(one, other)

@@ -29,7 +29,7 @@ from outlast.core.settings import Settings
 from outlast.core.workers import AgentInfo, WorkerInfo
 from outlast.storage.checkpoints.actions import Action, ActionLog
 from outlast.storage.checkpoints.task_store import TaskStore
-from outlast.storage.snapshots import Entry, FileDiff, Snapshot, Snapshots
+from outlast.storage.snapshots import FileDiff, Snapshot, Snapshots, TreeEntry
 from outlast.storage.stores import open_store
 from outlast.storage.stores.base import Store
 from outlast.temporal import converter, rpc, workers
@@ -223,7 +223,7 @@ class TaskReader:
         snapshot = await self._workspace(task, step)
         await asyncio.to_thread(export, self.snapshots, snapshot, Path(dest), paths, overwrite)
 
-    async def entries(self, task: str, *, step: int | None = None) -> Mapping[str, Entry]:
+    async def entries(self, task: str, *, step: int | None = None) -> Mapping[str, TreeEntry]:
         return await asyncio.to_thread(self.snapshots.entries, await self._workspace(task, step))
 
     async def open_file(self, task: str, path: str, *, step: int | None = None) -> Iterator[bytes]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NoReturn, TypeVar
 
 from outlast.core.errors import Outage
-from outlast.storage.snapshots import Entry, Snapshot, Snapshots
+from outlast.storage.snapshots import Snapshot, Snapshots, TreeEntry
 
 RETRY_S = 1
 
@@ -29,10 +29,10 @@ class StoredWorkspace:
         self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
         self.closed = False
 
-    def entry(self, path: str) -> Entry | None:
+    def entry(self, path: str) -> TreeEntry | None:
         return self._patiently(lambda base: self._snapshots.entry(base, path))
 
-    def entries(self) -> Mapping[str, Entry]:
+    def entries(self) -> Mapping[str, TreeEntry]:
         return self._patiently(self._snapshots.entries)
 
     def read(self, path: str) -> bytes:

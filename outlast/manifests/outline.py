@@ -7,7 +7,7 @@ from outlast.core.text import preview
 from outlast.manifests.paths import parents, quoted
 from outlast.sandboxes.provider import WORKSPACE
 from outlast.storage.checkpoints.manifest import StoredMount
-from outlast.storage.snapshots import Entry
+from outlast.storage.snapshots import TreeEntry
 
 HEADING = "The workspace starts as follows."
 MAX_PATHS = 100
@@ -19,7 +19,7 @@ UNOPENED = {".git", ".hg", ".venv", "venv", "node_modules", "__pycache__"}
 
 
 def outline(
-    entries: Mapping[str, Entry], descriptions: Mapping[str, str], mounts: Sequence[StoredMount]
+    entries: Mapping[str, TreeEntry], descriptions: Mapping[str, str], mounts: Sequence[StoredMount]
 ) -> str:
     tree = _Tree(entries, descriptions, mounts)
     paths = tree.by_importance()
@@ -30,7 +30,7 @@ def outline(
 
 class _Tree:
     def __init__(
-        self, entries: Mapping[str, Entry], descriptions: Mapping[str, str], mounts: Sequence[StoredMount]
+        self, entries: Mapping[str, TreeEntry], descriptions: Mapping[str, str], mounts: Sequence[StoredMount]
     ) -> None:
         self.descriptions = descriptions
         self.mounts = {mount.path: mount for mount in mounts}

@@ -29,7 +29,7 @@ from outlast.manifests.paths import clash, invalid, missing, parents, shown, spl
 from outlast.manifests.reuse import LastAttachment
 from outlast.manifests.sources import Source, open_source
 from outlast.storage.checkpoints.manifest import Resolved, StoredMount
-from outlast.storage.snapshots import Change, Entry, Snapshot, Snapshots
+from outlast.storage.snapshots import Change, Snapshot, Snapshots, TreeEntry
 from outlast.storage.stores.base import Store
 
 __all__ = [
@@ -194,7 +194,7 @@ def _store(
     last: LastAttachment | None,
     meter: "_Meter",
 ) -> Snapshot:
-    def store(unchanged: Mapping[str, Entry]) -> Snapshot:
+    def store(unchanged: Mapping[str, TreeEntry]) -> Snapshot:
         meter.done = sum(entry.size for entry in unchanged.values())
         ordered = (sources[at] for at in sorted(sources))
         streams = (each.read(unchanged) if isinstance(each, LocalSource) else each.read() for each in ordered)

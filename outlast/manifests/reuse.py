@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
 from outlast.core.text import digest
-from outlast.storage.snapshots import Entry, Snapshot, Snapshots
+from outlast.storage.snapshots import Snapshot, Snapshots, TreeEntry
 from outlast.storage.snapshots.objects import SHARED
 from outlast.storage.snapshots.writer import INLINE_BYTES
 
@@ -68,7 +68,7 @@ class LastAttachment:
         self._notes = Notes(_Stamps, (snapshots.store.url, directories))
         self._settled_before = time.time_ns() - SETTLED_NS
 
-    def unchanged(self, files: Mapping[str, os.stat_result]) -> dict[str, Entry]:
+    def unchanged(self, files: Mapping[str, os.stat_result]) -> dict[str, TreeEntry]:
         """The stored entries that still stand for these files, by their paths in the workspace."""
         if (note := self._notes.read()) is None:
             return {}
@@ -76,7 +76,7 @@ class LastAttachment:
             entries = self._snapshots.entries(note.snapshot)
         except OutlastError:  # Its task has been removed.
             return {}
-        same: dict[str, Entry] = {}
+        same: dict[str, TreeEntry] = {}
         outdated: set[str] = set()
         for (path, entry), stamp in zip(entries.items(), note.stamps, strict=False):
             now = files.get(path)

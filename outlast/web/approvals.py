@@ -21,7 +21,7 @@ from outlast.web.bodies import (
     DecisionBody,
     DecisionOutcome,
     GivenAnswer,
-    Inbox,
+    InboxBody,
     QuestionBody,
     edit_json,
 )
@@ -49,7 +49,7 @@ async def inbox(
     labels: Labels,
     task: OfTask = None,
     limit: Annotated[int, Query(ge=1, le=MAX_ITEMS)] = 100,
-) -> Inbox:
+) -> InboxBody:
     """All that waits for a person, with the oldest `limit` of each kind."""
     if task is None:
         rows = await client.index.open(max_age_s=MAX_AGE_S)
@@ -58,7 +58,7 @@ async def inbox(
     approvals, questions = listing.inbox.approvals(rows, labels), listing.inbox.questions(rows, labels)
     whole = await asyncio.to_thread(listing.inbox.with_arguments, client.store, approvals[:limit])
     asked = await asyncio.to_thread(listing.inbox.with_texts, client.store, questions[:limit])
-    return Inbox(
+    return InboxBody(
         approvals=[ApprovalBody.of(approval) for approval in whole],
         questions=await asyncio.to_thread(lambda: [*map(QuestionBody.of, asked)]),
         total=len(approvals) + len(questions),

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 
 from outlast.client.export import git_dir_of, portable_config
-from outlast.storage.snapshots import Entry
+from outlast.storage.snapshots import TreeEntry
 from outlast.storage.snapshots.git import may_be_in_git
 from outlast.storage.snapshots.tree import Tree
 
@@ -36,7 +36,7 @@ def _tar(tree: Tree, only: Callable[[str], bool] | None) -> Iterator[bytes]:
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def _member(path: str, entry: Entry, content: Iterable[bytes]) -> Iterator[bytes]:
+def _member(path: str, entry: TreeEntry, content: Iterable[bytes]) -> Iterator[bytes]:
     member = tarfile.TarInfo(path)
     member.type, member.linkname = _TYPES[entry.kind], entry.target
     member.mode, member.mtime = entry.mode & 0o777, entry.mtime_ns // 10**9

@@ -148,7 +148,7 @@ class QuestionBody(OpenQuestion):
         return cls(**dict(question), markdown=parse(question.text))
 
 
-class Inbox(BaseModel):
+class InboxBody(BaseModel):
     approvals: list[ApprovalBody] = Field(description="Requests for network access are among them.")
     questions: list[QuestionBody]
     total: int = Field(description="How many of both there are, whatever `limit` left out.")
@@ -238,7 +238,7 @@ class FileChange(FileDiff, frozen=True):
     removed: int = Field(description="Both count lines.")
 
 
-class Changes(BaseModel):
+class ChangedFiles(BaseModel):
     files: list[FileChange]
     total: int = Field(description="How many files changed, whatever `limit` left out.")
     left_out: int = Field(default=0, description="How many more `all` would show.")
@@ -261,7 +261,7 @@ class Files(BaseModel):
     step: int
 
 
-class Session(BaseModel):
+class SessionKey(BaseModel):
     key: str = Field(description="Good as a bearer token until it expires.")
 
 

@@ -14,7 +14,7 @@ from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import FileDiff, Snapshots
 from outlast.storage.snapshots.git import may_be_in_git
-from outlast.web.bodies import Changes, FileChange
+from outlast.web.bodies import ChangedFiles, FileChange
 from outlast.web.context import AtStep, Outlast, TaskId
 
 CACHED_CHARACTERS = 128_000_000
@@ -27,12 +27,12 @@ class ChangesCache:
     """A review asks for its patches one by one, and a diff of two snapshots never changes."""
 
     def __init__(self) -> None:
-        self._changes: LRUCache[Hashable, Changes] = LRUCache(
+        self._changes: LRUCache[Hashable, ChangedFiles] = LRUCache(
             CACHED_CHARACTERS, lambda changes: 1000 + sum(len(file.patch) for file in changes.files)
         )
         self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
-    async def get(self, key: Hashable, compute: Callable[[], Awaitable[Changes]]) -> Changes:
+    async def get(self, key: Hashable, compute: Callable[[], Awaitable[ChangedFiles]]) -> ChangedFiles:
         async with self._locks.setdefault(key, asyncio.Lock()):  # A page opens with several such requests.
             if key in self._changes:
                 return self._changes[key]
@@ -49,7 +49,7 @@ async def changes_of(
     step: AtStep = None,
     since: Since = None,
     everything: Everything = False,
-) -> Changes:
+) -> ChangedFiles:
     task_store = TaskStore(client.store, task)
     after = await asyncio.to_thread(stored.checkpoint_at, task_store, step)
     since = max((step or 0) - 1, 0) if since is None else since
@@ -58,10 +58,10 @@ async def changes_of(
         message = f"Step {since} comes after step {after.step}; give the earlier one first"
         raise OutlastError("bad_input", message)
 
-    async def compute() -> Changes:
+    async def compute() -> ChangedFiles:
         diffs = await client.diff(task, since=since, step=after.step, everything=everything)
         ignored = [] if everything else await client.ignored(task, since=since, step=after.step)
-        return Changes(files=[*map(_counted, diffs)], total=len(diffs), left_out=len(ignored))
+        return ChangedFiles(files=[*map(_counted, diffs)], total=len(diffs), left_out=len(ignored))
 
     cache: ChangesCache = request.app.state.changes
     changes = await cache.get((before.workspace.id, after.workspace.id, everything), compute)
@@ -69,16 +69,16 @@ async def changes_of(
     return changes.model_copy(update={"since": since, "step": after.step, "folders": folders})
 
 
-def _attached_folders(snapshots: Snapshots, task_store: TaskStore, changes: Changes) -> list[str]:
+def _attached_folders(snapshots: Snapshots, task_store: TaskStore, changes: ChangedFiles) -> list[str]:
     first = snapshots.tree(task_store.at(0).workspace)
     tops = {file.path.partition("/")[0] for file in changes.files if "/" in file.path}
     return [] if first.get(".git") else sorted(filter(first.is_directory, tops))
 
 
-RequestedChanges = Annotated[Changes, Depends(changes_of)]
+RequestedChanges = Annotated[ChangedFiles, Depends(changes_of)]
 
 
-def whole_patch(changes: Changes, folder: str | None) -> bytes:
+def whole_patch(changes: ChangedFiles, folder: str | None) -> bytes:
     """A download has no way to warn, so a patch that would lack a file is refused."""
 
     def folder_of(path: str) -> str:

@@ -11,7 +11,7 @@ from outlast.client import Client
 from outlast.client.listing import inbox
 from outlast.core.workers import AgentInfo
 from outlast.temporal import embedded, rpc
-from outlast.web.bodies import About, Attention, Session, Workers
+from outlast.web.bodies import About, Attention, SessionKey, Workers
 from outlast.web.context import MAX_AGE_S, Caller, KnownTokens, Outlast
 from outlast.web.guard import SESSION_PATH, STATIC, cookie_name
 from outlast.web.settings import WebSettings
@@ -27,7 +27,7 @@ async def page() -> FileResponse:
 
 
 @router.post(SESSION_PATH)
-async def sign_in(request: Request, response: Response, tokens: KnownTokens, by: Caller) -> Session:
+async def sign_in(request: Request, response: Response, tokens: KnownTokens, by: Caller) -> SessionKey:
     """Trade a token for what a browser keeps in its place. Withdrawing the token ends the session."""
     response.set_cookie(
         cookie_name(request),
@@ -37,7 +37,7 @@ async def sign_in(request: Request, response: Response, tokens: KnownTokens, by:
         samesite="strict",
         secure=request.headers.get("origin", "").startswith("https:"),
     )
-    return Session(key=tokens.issue(by.name, "api", SESSION_S))
+    return SessionKey(key=tokens.issue(by.name, "api", SESSION_S))
 
 
 @router.get("/api/about")

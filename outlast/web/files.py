@@ -9,8 +9,8 @@ from fastapi import APIRouter, Query, Request
 
 from outlast.client import stored
 from outlast.storage.checkpoints.task_store import TaskStore
-from outlast.storage.snapshots import Entry
-from outlast.web.bodies import Changes, File, FileChange, Files
+from outlast.storage.snapshots import TreeEntry
+from outlast.web.bodies import ChangedFiles, File, FileChange, Files
 from outlast.web.changes import RequestedChanges
 from outlast.web.context import AtStep, Outlast, TaskId
 
@@ -26,7 +26,7 @@ async def diff(
     limit: Limit = 1000,
     clip: Annotated[int | None, Query(ge=100, description="Cut each patch to this many characters.")] = None,
     patches: Annotated[bool, Query(description="False leaves each `patch` empty.")] = True,
-) -> Changes:
+) -> ChangedFiles:
     """What one step changed or, without `step`, what the whole task did."""
     page = changes.files[offset : offset + limit]
     files = [_cut(file, clip) if patches else file.model_copy(update={"patch": ""}) for file in page]
@@ -63,14 +63,14 @@ def exact_path(request: Request, name: str) -> str:
     return str(dict(parse_qsl(query, keep_blank_values=True, errors="surrogateescape"))[name])
 
 
-def _paths(entries: Mapping[str, Entry], folder: str | None) -> list[str]:
+def _paths(entries: Mapping[str, TreeEntry], folder: str | None) -> list[str]:
     if folder is None:
         return [path for path in entries if path]
     inside = (path for path in entries if path and path.rpartition("/")[0] == folder)
     return sorted(inside, key=lambda path: entries[path].kind != "dir")
 
 
-def _file(path: str, entry: Entry) -> File:
+def _file(path: str, entry: TreeEntry) -> File:
     target = readable(entry.target) or None
     return File(path=readable(path), quoted=quoted(path), kind=entry.kind, size=entry.size, target=target)
 

@@ -13,7 +13,7 @@ from outlast.sandboxes.network import protocol
 from outlast.sandboxes.network.control import Proxy
 from outlast.sandboxes.network.hosts import Host
 from outlast.sandboxes.network.policy import Policy
-from outlast.sandboxes.network.proxy.client import Client
+from outlast.sandboxes.network.proxy.client import ClientPeer
 from outlast.sandboxes.network.proxy.server import ProxyServer, accept_forever, in_background
 from outlast.sandboxes.network.secrets import Credential, Secret
 from tests.support.skips import require
@@ -31,7 +31,7 @@ class Rig:
         self.address = self.listen(self.accept)
 
     def accept(self, connection):
-        self.server.accept(Client(connection))
+        self.server.accept(ClientPeer(connection))
 
     def listen(self, accept):
         listener = socket.create_server(("127.0.0.2", 0))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from outlast.manifests.paths import join
 from outlast.sandboxes.provider import WORKSPACE
-from outlast.storage.snapshots import Entry, Snapshot, Snapshots
+from outlast.storage.snapshots import Snapshot, Snapshots, TreeEntry
 
 MAX_SYMLINKS = 8
 
@@ -32,7 +32,7 @@ class ProjectFiles:
         self._snapshots, self._snapshot = snapshots, snapshot
 
     @cached_property
-    def entries(self) -> Mapping[str, Entry]:
+    def entries(self) -> Mapping[str, TreeEntry]:
         """Takes time in proportion to the whole tree. Looking up one path does not."""
         return self._snapshots.entries(self._snapshot)
 

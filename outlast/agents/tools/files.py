@@ -10,14 +10,14 @@ from outlast.agents.tools.threads import in_own_thread
 from outlast.sandboxes.provider import WORKSPACE
 
 if TYPE_CHECKING:
-    from outlast.storage.snapshots import Entry
+    from outlast.storage.snapshots import TreeEntry
 
 _MAX_LINKS = 40
 
 
 class Stored(Protocol):
-    def entry(self, path: str) -> "Entry | None": ...
-    def entries(self) -> "Mapping[str, Entry]": ...
+    def entry(self, path: str) -> "TreeEntry | None": ...
+    def entries(self) -> "Mapping[str, TreeEntry]": ...
     def read(self, path: str) -> bytes: ...
 
 
@@ -79,7 +79,7 @@ class Files:
         prefix = f"{resolved}/" if resolved else ""
         return sorted(path for path, there in present.items() if there and path.startswith(prefix))
 
-    def _entry(self, path: str) -> "Entry | None":
+    def _entry(self, path: str) -> "TreeEntry | None":
         if path in self.written or not self._stored:
             return None
         return self._stored.entry(path)

@@ -16,7 +16,7 @@ from outlast.manifests.local import own_directories
 from outlast.manifests.paths import within
 from outlast.storage.checkpoints.records import Incoming
 from outlast.storage.checkpoints.task_store import TaskStore
-from outlast.storage.snapshots import Entry, Snapshots
+from outlast.storage.snapshots import Snapshots, TreeEntry
 from outlast.storage.snapshots.git import may_be_in_git
 from outlast.storage.snapshots.merge.versions import Version, same
 
@@ -128,7 +128,7 @@ class _Directories:
         return changes
 
 
-def _looks_unchanged(local: str, entry: Entry | None) -> bool:
+def _looks_unchanged(local: str, entry: TreeEntry | None) -> bool:
     if not entry:
         return False
     found = os.lstat(local)

@@ -1,7 +1,7 @@
 """Immutable, incremental copies of a workspace. See docs/reference/storage-format.md."""
 
 from outlast.storage.snapshots.changes import Change
-from outlast.storage.snapshots.contracts import Conflict, Entry, FileDiff, Merged, Snapshot
+from outlast.storage.snapshots.contracts import Conflict, FileDiff, Merged, Snapshot, TreeEntry
 from outlast.storage.snapshots.snapshots import Snapshots
 
-__all__ = ["Change", "Conflict", "Entry", "FileDiff", "Merged", "Snapshot", "Snapshots"]
+__all__ = ["Change", "Conflict", "FileDiff", "Merged", "Snapshot", "Snapshots", "TreeEntry"]

@@ -31,7 +31,7 @@ class Piece(NamedTuple):
     size: int
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
     """One path of a snapshot."""
 
     kind: Kind

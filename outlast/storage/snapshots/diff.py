@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from outlast.storage.snapshots.changes import CHUNK_BYTES
-from outlast.storage.snapshots.contracts import Entry, FileDiff
+from outlast.storage.snapshots.contracts import FileDiff, TreeEntry
 from outlast.storage.snapshots.scratch import GitFile, git_mode, scratch_repository
 from outlast.storage.snapshots.tree import Tree
 
@@ -58,7 +58,7 @@ def diff_trees(
             )
 
 
-def file_at(tree: Tree, path: str) -> Entry | None:
+def file_at(tree: Tree, path: str) -> TreeEntry | None:
     """A file or a symlink, the kinds that git knows."""
     entry = tree.get(path)
     return entry if entry and entry.kind in ("file", "symlink") else None
@@ -131,7 +131,7 @@ def _headers_of(patch: str, path: str) -> str:
     return f"{header}\nBinary files {old} and {new} differ\n"
 
 
-def _content(entry: Entry, tree: Tree) -> bytes:
+def _content(entry: TreeEntry, tree: Tree) -> bytes:
     return os.fsencode(entry.target) if entry.kind == "symlink" else tree.content(entry)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, get_args
 
 from outlast.core.errors import OutlastError
 from outlast.storage.snapshots.changes import Change, Kind
-from outlast.storage.snapshots.contracts import Entry, Snapshot
+from outlast.storage.snapshots.contracts import Snapshot, TreeEntry
 from outlast.storage.snapshots.layers import Index, LayerStack
 
 MAX_FILES = 500_000
@@ -54,7 +54,7 @@ class Draft:
         self._files, self._directories, self._bytes = base.files, base.directories, base.bytes
         self._new_paths = self._new_bytes = self._new_text = self._removals = 0
 
-    def get(self, path: str) -> Entry | None:
+    def get(self, path: str) -> TreeEntry | None:
         return self.index[path] if path in self.index else self.stack.get(path)
 
     def is_empty(self, directory: str) -> bool:
@@ -68,12 +68,12 @@ class Draft:
         if kind != "gone":
             self._make_parents(path, mtime_ns)
 
-    def set(self, path: str, entry: Entry | None) -> None:
+    def set(self, path: str, entry: TreeEntry | None) -> None:
         old = self._replace(path, entry)
         if old and old.kind == "dir" and not (entry and entry.kind == "dir"):
             self._empty(path)
 
-    def add_files(self, files: Mapping[str, Entry]) -> None:
+    def add_files(self, files: Mapping[str, TreeEntry]) -> None:
         """Adds files that an earlier draft has admitted, at paths that are free."""
         self.index.update(files)
         self._files += len(files)
@@ -97,7 +97,7 @@ class Draft:
             raise bad(path, f"{parent[:200]!r} is a {found.kind}, not a directory")
         while missing:
             self._arrive(parent := missing.pop(), "dir")
-            self.set(parent, Entry("dir", 0o755, mtime_ns))
+            self.set(parent, TreeEntry("dir", 0o755, mtime_ns))
 
     def _arrive(self, path: str, kind: Kind, size: int = 0, target: str = "") -> None:
         # A later removal may still make room, so until the end only what the stream itself brings counts.
@@ -119,7 +119,7 @@ class Draft:
         if size > self._limits.bytes:
             raise too_much(f"more than {self._limits.bytes:,} bytes")
 
-    def _replace(self, path: str, entry: Entry | None) -> Entry | None:
+    def _replace(self, path: str, entry: TreeEntry | None) -> TreeEntry | None:
         old = self.get(path)
         if old:
             self._tally(old, -1)
@@ -130,7 +130,7 @@ class Draft:
             self.index[path] = entry
         return old
 
-    def _tally(self, entry: Entry, sign: int) -> None:
+    def _tally(self, entry: TreeEntry, sign: int) -> None:
         if entry.kind == "dir":
             self._directories += sign
         else:

@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from outlast.core.errors import OutlastError
 from outlast.storage.snapshots.changes import Change
-from outlast.storage.snapshots.contracts import Entry
+from outlast.storage.snapshots.contracts import TreeEntry
 from outlast.storage.snapshots.draft import parent_of
 from outlast.storage.snapshots.objects import Objects
 
@@ -26,7 +26,7 @@ FORMATS = {"dir": stat.S_IFDIR, "file": stat.S_IFREG, "symlink": stat.S_IFLNK, "
 
 
 def export_tree(
-    entries: Mapping[str, Entry], changes: Iterable[Change], objects: Objects, dest: Path, overwrite: bool
+    entries: Mapping[str, TreeEntry], changes: Iterable[Change], objects: Objects, dest: Path, overwrite: bool
 ) -> None:
     path = ""
     try:
@@ -52,7 +52,7 @@ def export_tree(
         ) from error
 
 
-def _occupied(root: int, entries: Mapping[str, Entry]) -> Iterator[tuple[str, int, str, os.stat_result]]:
+def _occupied(root: int, entries: Mapping[str, TreeEntry]) -> Iterator[tuple[str, int, str, os.stat_result]]:
     """Each path that the destination has too, with its directory, its name and what is there."""
     directories = {""}
     for path, entry in entries.items():
@@ -65,7 +65,7 @@ def _occupied(root: int, entries: Mapping[str, Entry]) -> Iterator[tuple[str, in
                         directories.add(path)
 
 
-def _spare_directories(root: int, entries: Mapping[str, Entry], dest: Path) -> None:
+def _spare_directories(root: int, entries: Mapping[str, TreeEntry], dest: Path) -> None:
     """Leave to overwrite files is no leave to delete a tree, which a sandbox could ask for with one link."""
     for path, _, _, found in _occupied(root, entries):
         if stat.S_ISDIR(found.st_mode) and (kind := entries[path].kind) != "dir":
@@ -76,7 +76,7 @@ def _spare_directories(root: int, entries: Mapping[str, Entry], dest: Path) -> N
             )
 
 
-def _already_there(root: int, entries: Mapping[str, Entry], objects: Objects, dest: Path) -> set[str]:
+def _already_there(root: int, entries: Mapping[str, TreeEntry], objects: Objects, dest: Path) -> set[str]:
     """The paths that need no writing. Refuses if any is taken by something else."""
     present: set[str] = set()
     taken = []
@@ -95,7 +95,7 @@ def _already_there(root: int, entries: Mapping[str, Entry], objects: Objects, de
     return present
 
 
-def _matches(directory: int, name: str, found: os.stat_result, entry: Entry, objects: Objects) -> bool:
+def _matches(directory: int, name: str, found: os.stat_result, entry: TreeEntry, objects: Objects) -> bool:
     if stat.S_IFMT(found.st_mode) != FORMATS[entry.kind]:
         return False
     if entry.kind == "symlink":

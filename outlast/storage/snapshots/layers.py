@@ -9,14 +9,14 @@ from itertools import chain, islice, takewhile
 from typing import Any
 
 from outlast.storage.snapshots.changes import CHUNK_BYTES
-from outlast.storage.snapshots.contracts import Entry, Piece
+from outlast.storage.snapshots.contracts import Piece, TreeEntry
 from outlast.storage.snapshots.embedded import is_unplaced
 
 FAN_IN = 16
 INLINE = ""
 """In a layer that is being written, stands for its own key."""
 
-Index = dict[str, Entry | None]
+Index = dict[str, TreeEntry | None]
 """None marks a path as removed."""
 
 
@@ -33,7 +33,7 @@ class Layer:
         return {piece.key: piece for entry in self.large_files for piece in entry.pieces}
 
     @cached_property
-    def large_files(self) -> list[Entry]:
+    def large_files(self) -> list[TreeEntry]:
         return [entry for entry in self.index.values() if entry and entry.size > CHUNK_BYTES]
 
     @cached_property
@@ -67,7 +67,7 @@ def encode(below: Sequence[Layer], index: Index, content: bytes) -> bytes:
 def written(key: str, below: Sequence[Layer], index: Index) -> Layer:
     """What `decode` would make of the layer, without the trouble."""
 
-    def placed(entry: Entry | None) -> Entry | None:
+    def placed(entry: TreeEntry | None) -> TreeEntry | None:
         if entry and entry.pieces and entry.pieces[0].key == INLINE:
             return entry._replace(pieces=(entry.pieces[0]._replace(key=key),))
         return entry
@@ -86,7 +86,7 @@ def decode(key: str, data: bytes) -> tuple[Layer, bytes]:
         path = row.pop(0)
         if row:
             row[-1] = tuple([new(Piece, (keys[number], offset, size)) for number, offset, size in row[-1]])
-        index[path] = new(Entry, row) if row else None
+        index[path] = new(TreeEntry, row) if row else None
     return Layer(key, head["below"], index), content
 
 
@@ -96,7 +96,7 @@ class LayerStack:
     def __init__(self, layers: Sequence[Layer]) -> None:
         self.layers = layers
 
-    def get(self, path: str) -> Entry | None:
+    def get(self, path: str) -> TreeEntry | None:
         for layer in reversed(self.layers):
             if path in layer.index:
                 return layer.index[path]
@@ -143,7 +143,7 @@ class LayerStack:
                 if (entry := self.get(path)) and entry.link_group in groups:
                     yield path
 
-    def flatten(self) -> dict[str, Entry]:
+    def flatten(self) -> dict[str, TreeEntry]:
         """Every path, in an order that puts a directory before what is in it."""
         merged = _joined(self.layers)
         return {path: entry for path in sorted(merged) if (entry := merged[path])}

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from outlast.storage.snapshots.contracts import Entry
+from outlast.storage.snapshots.contracts import TreeEntry
 
 PACK_MIN_BYTES = 2**20
 PACK_SPREAD_BYTES = 3 * 2**20
@@ -15,7 +15,7 @@ MAX_UNSORTED_BYTES = 64 * 2**20
 
 class SmallFile(NamedTuple):
     path: str
-    entry: Entry
+    entry: TreeEntry
     content: bytes
 
 

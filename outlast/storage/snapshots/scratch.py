@@ -16,7 +16,7 @@ from outlast.core import programs
 from outlast.core.error_kinds import GIT_FAILED
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
-from outlast.storage.snapshots.contracts import Entry
+from outlast.storage.snapshots.contracts import TreeEntry
 
 FILE, EXECUTABLE, SYMLINK = "100644", "100755", "120000"
 _CONFIG = """\
@@ -96,7 +96,7 @@ def scratch_repository(hash_name: str = "sha1") -> Iterator[ScratchRepository]:
         yield ScratchRepository(git_dir)
 
 
-def git_mode(entry: Entry) -> str:
+def git_mode(entry: TreeEntry) -> str:
     return SYMLINK if entry.kind == "symlink" else EXECUTABLE if entry.mode & 0o100 else FILE
 
 

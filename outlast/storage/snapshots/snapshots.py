@@ -10,7 +10,7 @@ from outlast.core.faults import fault_point
 from outlast.core.text import digest
 from outlast.storage.snapshots import embedded
 from outlast.storage.snapshots.changes import Change
-from outlast.storage.snapshots.contracts import Entry, FileDiff, Merged, Snapshot
+from outlast.storage.snapshots.contracts import FileDiff, Merged, Snapshot, TreeEntry
 from outlast.storage.snapshots.diff import diff_trees
 from outlast.storage.snapshots.draft import MAX_BYTES, MAX_FILES, Draft, SizeLimits, bad, parent_of
 from outlast.storage.snapshots.export import export_tree
@@ -53,7 +53,7 @@ class Snapshots:
                 writer.add(change)
             return self._commit(task, base, writer)
 
-    def create(self, task: str, changes: Iterable[Change], stored: Mapping[str, Entry]) -> Snapshot:
+    def create(self, task: str, changes: Iterable[Change], stored: Mapping[str, TreeEntry]) -> Snapshot:
         """A snapshot of `changes`, and of other files whose content is in shared objects already.
 
         The changes must make the directories of those files. A missing object is a `corrupt_object`.
@@ -142,7 +142,7 @@ class Snapshots:
                     writer.draft.set(path, None)
             return self._commit(task, base, writer)
 
-    def add_missing(self, task: str, base: Snapshot, entries: Mapping[str, Entry]) -> Snapshot:
+    def add_missing(self, task: str, base: Snapshot, entries: Mapping[str, TreeEntry]) -> Snapshot:
         """`base`, with those of another snapshot's entries that nothing is in the way of.
 
         Each directory must come before what is in it. The result needs nothing of the other's task.
@@ -201,10 +201,10 @@ class Snapshots:
     def tree(self, snapshot: Snapshot) -> Tree:
         return Tree(self._stack(snapshot), self._objects)
 
-    def entry(self, snapshot: Snapshot, path: str) -> Entry | None:
+    def entry(self, snapshot: Snapshot, path: str) -> TreeEntry | None:
         return self._stack(snapshot).get(path)
 
-    def entries(self, snapshot: Snapshot) -> Mapping[str, Entry]:
+    def entries(self, snapshot: Snapshot) -> Mapping[str, TreeEntry]:
         """Every path, sorted."""
         return self._stack(snapshot).flatten()
 
@@ -278,7 +278,7 @@ class Snapshots:
             list(self._objects.pool.map(self._objects.fetch, batch))
             checked.update(batch)
 
-    def _stream(self, entries: Mapping[str, Entry]) -> Iterator[Change]:
+    def _stream(self, entries: Mapping[str, TreeEntry]) -> Iterator[Change]:
         """The entries must be sorted."""
         files = []
         for path, entry in entries.items():

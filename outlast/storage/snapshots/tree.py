@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from outlast.storage.snapshots.changes import CHUNK_BYTES
-from outlast.storage.snapshots.contracts import Entry
+from outlast.storage.snapshots.contracts import TreeEntry
 from outlast.storage.snapshots.draft import parent_of
 from outlast.storage.snapshots.layers import LayerStack
 from outlast.storage.snapshots.objects import Objects
@@ -18,13 +18,13 @@ class Tree:
     def is_directory(self, path: str) -> bool:
         return not path or is_directory(self.get(path))
 
-    def inside(self, directory: str) -> dict[str, Entry]:
+    def inside(self, directory: str) -> dict[str, TreeEntry]:
         """Everything below the directory, sorted."""
         return {
             path: entry for path in sorted(set(self.stack.inside(directory))) if (entry := self.get(path))
         }
 
-    def with_parents(self, paths: Iterable[str]) -> dict[str, Entry]:
+    def with_parents(self, paths: Iterable[str]) -> dict[str, TreeEntry]:
         """Those of the paths and of the directories above them that exist, sorted."""
         wanted: set[str] = set()
         for path in paths:
@@ -38,13 +38,13 @@ class Tree:
         entry = self.get(path)
         return self.content(entry) if entry and entry.size <= limit else b""
 
-    def content(self, entry: Entry) -> bytes:
+    def content(self, entry: TreeEntry) -> bytes:
         return b"".join(self.chunks(entry))
 
-    def chunks(self, entry: Entry) -> Iterator[bytes]:
+    def chunks(self, entry: TreeEntry) -> Iterator[bytes]:
         return self._objects.read(entry.pieces)
 
-    def same_content(self, one: Entry, other: Entry) -> bool:
+    def same_content(self, one: TreeEntry, other: TreeEntry) -> bool:
         if (one.kind, one.size, one.target) != (other.kind, other.size, other.target):
             return False
         if one.pieces == other.pieces:
@@ -56,7 +56,7 @@ class Tree:
         ends = (b"".join(self._objects.read(entry.pieces[whole:])) for entry in (one, other))
         return next(ends) == next(ends)
 
-    def same(self, one: Entry | None, other: Entry | None) -> bool:
+    def same(self, one: TreeEntry | None, other: TreeEntry | None) -> bool:
         """Whether the two agree in kind, mode and content. Times do not count."""
         if one is None or other is None:
             return one is other
@@ -70,9 +70,9 @@ class Tree:
         return sorted(path for path in paths if not self.same(before.get(path), self.get(path)))
 
 
-def is_directory(entry: Entry | None) -> bool:
+def is_directory(entry: TreeEntry | None) -> bool:
     return entry is not None and entry.kind == "dir"
 
 
-def is_file(entry: Entry | None) -> bool:
+def is_file(entry: TreeEntry | None) -> bool:
     return entry is not None and entry.kind == "file"

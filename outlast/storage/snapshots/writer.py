@@ -8,7 +8,7 @@ from typing import Self
 from outlast.core.text import digest
 from outlast.storage.snapshots import appends
 from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
-from outlast.storage.snapshots.contracts import Entry, Piece
+from outlast.storage.snapshots.contracts import Piece, TreeEntry
 from outlast.storage.snapshots.draft import Draft, bad
 from outlast.storage.snapshots.layers import INLINE, Index, LayerStack, encode
 from outlast.storage.snapshots.objects import SHARED, Objects, shared_key
@@ -46,9 +46,11 @@ class Writer:
         elif kind == "gone":
             self.draft.set(path, None)
         else:
-            self.draft.set(path, Entry(kind, mode & 0o7777, mtime_ns, 0, target if kind == "symlink" else ""))
+            self.draft.set(
+                path, TreeEntry(kind, mode & 0o7777, mtime_ns, 0, target if kind == "symlink" else "")
+            )
 
-    def take(self, path: str, entry: Entry) -> None:
+    def take(self, path: str, entry: TreeEntry) -> None:
         """Adds an entry of another snapshot, whose task may then be deleted.
 
         Shared content is claimed, and content that lies in a layer is copied into the new one.
@@ -63,7 +65,7 @@ class Writer:
             else:
                 self._borrowed.add(key)
 
-    def take_files(self, files: Mapping[str, Entry]) -> None:
+    def take_files(self, files: Mapping[str, TreeEntry]) -> None:
         """`take` for many new files, whose content is all shared. No change may follow."""
         self.draft.add_files(files)
         for key in {piece.key for entry in files.values() for piece in entry.pieces}:
@@ -103,14 +105,14 @@ class Writer:
             # Names come from the sandbox. Bound to the content, a name cannot join files that differ.
             identity = ascii((mode, mtime_ns)) + "".join(piece.key for piece in pieces)
             link_group = group_name(link_group) + hashlib.sha256(identity.encode() + content).hexdigest()[:16]
-        entry = Entry("file", mode, mtime_ns, size, "", link_group, pieces)
+        entry = TreeEntry("file", mode, mtime_ns, size, "", link_group, pieces)
         self.draft.set(path, entry)
         if content:
             self._small_bytes += size
             for pack in self._packer.add(SmallFile(path, entry, content)):
                 self._place_new(pack)
 
-    def _appended(self, old: Entry, content: bytes) -> tuple[Piece, ...]:
+    def _appended(self, old: TreeEntry, content: bytes) -> tuple[Piece, ...]:
         """The pieces of a small file that seems to grow at its end. Empty for any other file."""
         leading, key = appends.leading_pieces(old.pieces, content), old.pieces[0].key
         if key.startswith(SHARED):
@@ -124,7 +126,9 @@ class Writer:
             tuple(appends.extended(leading, content, self._uploads.add)) if leading or seems_to_grow else ()
         )
 
-    def _chunk(self, change: Change, number: int, chunk: bytes | str, old: Entry | None) -> Sequence[Piece]:
+    def _chunk(
+        self, change: Change, number: int, chunk: bytes | str, old: TreeEntry | None
+    ) -> Sequence[Piece]:
         """A chunk of a large file is one piece. Only the last may be several, if the file has grown."""
         size = min(CHUNK_BYTES, change.size - number * CHUNK_BYTES)
         key = shared_key(chunk if isinstance(chunk, str) else digest(chunk))
@@ -169,7 +173,7 @@ class Writer:
         else:
             key, offset = self._uploads.add(data), 0
         for path, entry, _ in pack:
-            index[path] = Entry(*entry[:-1], (Piece(key, offset, entry.size),))
+            index[path] = TreeEntry(*entry[:-1], (Piece(key, offset, entry.size),))
             offset += entry.size
 
 

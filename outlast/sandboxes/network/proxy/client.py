@@ -26,7 +26,7 @@ class ClientGone(ConnectionError):
     pass
 
 
-class Client(Peer):
+class ClientPeer(Peer):
     def __init__(self, connection: socket.socket, on_reset: Callable[[], None] = lambda: None) -> None:
         """`on_reset` passes a reset on, for a connection that is relayed from a container."""
         super().__init__(connection, h11.SERVER)
@@ -132,7 +132,7 @@ class Client(Peer):
 
 
 def tunnel(
-    client: Client,
+    client: ClientPeer,
     server: Peer,
     before_write: Callable[[], object],
     mask: Callable[[bytes], bytes] = lambda data: data,

@@ -13,7 +13,7 @@ import h11
 from outlast.sandboxes.network.hosts import EVERY_PUBLIC_HOST, Host
 from outlast.sandboxes.network.policy import HostRefused
 from outlast.sandboxes.network.protocol import Delay
-from outlast.sandboxes.network.proxy.client import TLS_HANDSHAKE, Client, ClientGone, tunnel
+from outlast.sandboxes.network.proxy.client import TLS_HANDSHAKE, ClientGone, ClientPeer, tunnel
 from outlast.sandboxes.network.proxy.exchange import ProxiedExchange, only_reads
 from outlast.sandboxes.network.proxy.hold import Hold
 from outlast.sandboxes.network.proxy.permits import Permits
@@ -46,7 +46,7 @@ class _BadRequest(Exception):
 
 
 class Connection:
-    def __init__(self, client: Client, shared: ProxyContext) -> None:
+    def __init__(self, client: ClientPeer, shared: ProxyContext) -> None:
         self._client, self._shared = client, shared
         self._hold = Hold(client, shared.permits, shared.record_delay)
         self._origin: _Origin | None = None

@@ -9,7 +9,7 @@ import h11
 
 from outlast.guest.secrets import Masker
 from outlast.sandboxes.network.proxy import masking
-from outlast.sandboxes.network.proxy.client import Client, tunnel
+from outlast.sandboxes.network.proxy.client import ClientPeer, tunnel
 from outlast.sandboxes.network.proxy.streams import Flow, Peer, race
 from outlast.sandboxes.network.secrets import Credential, reveal
 
@@ -31,7 +31,7 @@ def only_reads(request: h11.Request) -> bool:
 
 
 class ProxiedExchange:
-    def __init__(self, client: Client, server: Peer, before_write: Callable[[], object]) -> None:
+    def __init__(self, client: ClientPeer, server: Peer, before_write: Callable[[], object]) -> None:
         self._client, self._server, self._before_write = client, server, before_write
         self._secrets: list[str] = []
         """What the server may know and the sandbox must not see."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.network.protocol import Delay
-from outlast.sandboxes.network.proxy.client import Client, ClientGone
+from outlast.sandboxes.network.proxy.client import ClientGone, ClientPeer
 from outlast.sandboxes.network.proxy.permits import Permits
 from outlast.sandboxes.network.proxy.streams import wait_for
 
@@ -22,7 +22,7 @@ _LONG_S = 1.0
 class Hold:
     """The waits of one connection. They add up until `finish`, since one request may wait several times."""
 
-    def __init__(self, client: Client, permits: Permits, record: Callable[[Delay], None]) -> None:
+    def __init__(self, client: ClientPeer, permits: Permits, record: Callable[[Delay], None]) -> None:
         self._client, self._permits, self._record = client, permits, record
         self._request = ""
         self._began = self._held_s = 0.0

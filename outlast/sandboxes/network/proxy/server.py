@@ -14,7 +14,7 @@ from outlast.sandboxes.network import protocol
 from outlast.sandboxes.network.hosts import Host
 from outlast.sandboxes.network.policy import HostRefused, Policy
 from outlast.sandboxes.network.proxy import resolver
-from outlast.sandboxes.network.proxy.client import Client
+from outlast.sandboxes.network.proxy.client import ClientPeer
 from outlast.sandboxes.network.proxy.connection import Connection, ProxyContext
 from outlast.sandboxes.network.proxy.permits import Permits
 from outlast.sandboxes.network.proxy.stand_ins import StandIns
@@ -22,7 +22,7 @@ from outlast.sandboxes.network.proxy.stand_ins import StandIns
 MAX_CONNECTIONS = 1024
 _MAX_REPORT_BYTES = 4096
 
-Accept = Callable[[Client], None]
+Accept = Callable[[ClientPeer], None]
 
 
 class SandboxNetwork(Protocol):
@@ -46,7 +46,7 @@ class ProxyServer:
         self._slots = threading.Semaphore(MAX_CONNECTIONS)
         self._recording = threading.Lock()
 
-    def accept(self, client: Client, target: Host | None = None) -> None:
+    def accept(self, client: ClientPeer, target: Host | None = None) -> None:
         def serve() -> None:
             try:
                 Connection(client, self._shared).serve(target)

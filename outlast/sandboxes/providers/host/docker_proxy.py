@@ -9,7 +9,7 @@ import docker
 
 from outlast.sandboxes.network import protocol
 from outlast.sandboxes.network.proxy import bridge
-from outlast.sandboxes.network.proxy.client import Client
+from outlast.sandboxes.network.proxy.client import ClientPeer
 from outlast.sandboxes.network.proxy.server import Accept, ProxyServer, in_background
 from outlast.sandboxes.providers.host.docker_channel import ExecChannel
 
@@ -26,7 +26,9 @@ class ContainerNetwork:
         self.outside = bridge.Outside(channel.receive, channel.send, self.server.answer, self.server.observe)
 
     def listen(self, address: tuple[str, int], accept: Accept) -> None:
-        listening = self.outside.listen(address, lambda connection, reset: accept(Client(connection, reset)))
+        listening = self.outside.listen(
+            address, lambda connection, reset: accept(ClientPeer(connection, reset))
+        )
         asyncio.run_coroutine_threadsafe(listening, self._loop).result()
 
     def catch_up(self) -> None:

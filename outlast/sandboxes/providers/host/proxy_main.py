@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from outlast.sandboxes.network.protocol import RESOLVER_ADDRESS
-from outlast.sandboxes.network.proxy.client import Client
+from outlast.sandboxes.network.proxy.client import ClientPeer
 from outlast.sandboxes.network.proxy.server import (
     MAX_CONNECTIONS,
     Accept,
@@ -77,7 +77,7 @@ class LocalNetwork:
 
 
 def _pass_on(listener: socket.socket, accept: Accept) -> None:
-    in_background(partial(accept_forever, listener, lambda connection: accept(Client(connection))))
+    in_background(partial(accept_forever, listener, lambda connection: accept(ClientPeer(connection))))
 
 
 def main(provider: str, control_fd: str, *where: str) -> None:

@@ -3,7 +3,7 @@
 import time
 
 from outlast.storage.snapshots.changes import Change
-from outlast.storage.snapshots.contracts import Conflict, Entry
+from outlast.storage.snapshots.contracts import Conflict, TreeEntry
 from outlast.storage.snapshots.merge.files import name_beside, plain_label
 from outlast.storage.snapshots.tree import is_directory
 from outlast.storage.snapshots.writer import Writer
@@ -26,7 +26,7 @@ class MergeResult:
         self._diverted: dict[str, str] = {}
         """Where their directories go, whose paths are taken by something else of ours."""
 
-    def take(self, path: str, entry: Entry) -> None:
+    def take(self, path: str, entry: TreeEntry) -> None:
         """Puts an entry of either side at the path, or beside a file that is in its way."""
         self._writer.take(self._reachable(path), entry)
 
@@ -34,7 +34,7 @@ class MergeResult:
         path, mtime_ns = self._reachable(path), self.now_ns if mtime_ns is None else mtime_ns
         self.add(Change(path, "file", mode, mtime_ns, len(content), content=[content]))
 
-    def add_directory(self, path: str, entry: Entry) -> None:
+    def add_directory(self, path: str, entry: TreeEntry) -> None:
         self._writer.take(self._directory(path), entry)
 
     def remove(self, path: str) -> None:

@@ -7,7 +7,7 @@ and the other bits of a mode.
 from collections.abc import Iterator
 from functools import cache, cached_property, partial
 
-from outlast.storage.snapshots.contracts import Entry
+from outlast.storage.snapshots.contracts import TreeEntry
 from outlast.storage.snapshots.draft import parent_of
 from outlast.storage.snapshots.git import in_git
 from outlast.storage.snapshots.ignore import Ignored
@@ -92,7 +92,7 @@ class TreeMerge:
         paths = self._base.stack.inside(directory)
         return (path for path in paths if Version.at(self._base, path) and not self._is_ignored(path))
 
-    def _other_files(self) -> dict[str, Entry | None]:
+    def _other_files(self) -> dict[str, TreeEntry | None]:
         """Their changes to ignored files and pipes, as far as we take them. These never conflict."""
         taken, kept = {}, []
         for path in self._changed:
@@ -188,9 +188,9 @@ class TreeMerge:
         return bool(path) and any(ignored(path, is_directory) for ignored in self._ignored_by)
 
 
-def _content(entry: Entry) -> object:
+def _content(entry: TreeEntry) -> object:
     return entry.kind, entry.target, entry.pieces
 
 
-def _no_directory(entry: Entry | None) -> Entry | None:
+def _no_directory(entry: TreeEntry | None) -> TreeEntry | None:
     return None if is_directory(entry) else entry

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 from outlast.core.text import digest
 from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
-from outlast.storage.snapshots.contracts import Entry
+from outlast.storage.snapshots.contracts import TreeEntry
 from outlast.storage.snapshots.objects import shared_key
 from outlast.storage.snapshots.scratch import EXECUTABLE, FILE, SYMLINK, git_mode
 from outlast.storage.snapshots.tree import Tree
@@ -22,12 +22,12 @@ class Version:
     size: int
     chunks: Callable[[], Iterable[bytes]]
     """The content. Outside a snapshot it is cut at multiples of `CHUNK_BYTES`. A symlink's is its target."""
-    entry: Entry | None = None
+    entry: TreeEntry | None = None
     """Set if the content lies in a snapshot."""
     tree: Tree | None = None
 
     @staticmethod
-    def of(content: bytes, mode: str = FILE, entry: Entry | None = None) -> "Version":
+    def of(content: bytes, mode: str = FILE, entry: TreeEntry | None = None) -> "Version":
         starts = range(0, len(content), CHUNK_BYTES)
         return Version(mode, len(content), lambda: (content[n : n + CHUNK_BYTES] for n in starts), entry)
 
