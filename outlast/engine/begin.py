@@ -142,6 +142,8 @@ def _acts_next(ctx: StepContext) -> bool:
     """Whether the next call would run something. A call that only waits looks for messages by itself."""
     if not ctx.state.pending or ctx.state.agent not in ctx.app.agents:
         return False
+    if ctx.state.pending[0].source == "harness":  # There may be no reply yet.
+        return True
     return not ctx.registry.waits(call_of(ctx, ctx.head.reply, ctx.state.pending[0]).name)
 
 

@@ -51,6 +51,18 @@ async def test_a_task_says_that_its_program_and_its_request_have_changed(deploym
     assert model.requests[-1].last_result.endswith("\none")
 
 
+async def test_a_task_whose_program_was_missing_is_resumed_with_a_message(deployment):
+    model, client = deployment.script(["Done."]), deployment.client
+    async with deployment.serving(Agent("coder", harness=Toy("/opt/nowhere/toy"))):
+        failed = await client.wait(await client.start("Work."))
+    async with deployment.serving(Agent("coder", harness=Toy(Path(__file__).with_name("toy.py")))):
+        await client.resume(failed.id, "It is installed now.")
+        await completed(deployment, failed.id)
+
+    assert failed.error.kind == "missing_program"
+    assert model.requests[0].user_texts == ["Work.", "It is installed now."]
+
+
 @pytest.mark.parametrize(
     ("options", "problem"),
     [
