@@ -33,6 +33,9 @@ from outlast.cli.terminal import err, line
 FRAME_S = 0.1
 READ_FIRST_S = 0.4
 """A menu takes keys only after this long with no typing, so that a word under way answers nothing."""
+ALONE_S = 0.5
+"""A key answers only if no other follows within this time, since a sentence may begin with it."""
+WORDS = {"yes": "y", "no": "n", "always": "a"}
 MAX_DRAFT_LINES = 10
 
 
@@ -62,8 +65,10 @@ class Owner(Protocol):
 class Screen:
     def __init__(self, owner: Owner) -> None:
         self._owner, self._terminal = owner, sys.stderr
-        self._buffer = Buffer(multiline=True, on_text_changed=lambda _: self.hold_keys())
+        self._buffer = Buffer(multiline=True, on_text_changed=lambda _: self._on_typing())
         self._keys_from = 0.0
+        self._typing_at: Menu | None = None
+        """The menu that showed when the draft was begun with one of its keys."""
         self._colours = Console(
             file=io.StringIO(),
             force_terminal=True,
@@ -172,7 +177,7 @@ class Screen:
         size = self._size()
         lines = [*self._owner.lines_above(size.columns - 1, size.rows), Text()]
         if menu := _menu_lines(self._owner.menu() or {}, size.columns - 1):
-            if self.draft:
+            if self.draft and not self._typed_answer():
                 menu = [line(("     Send or clear your text to answer by key.", "yellow"))]
             lines += menu if self.draft or self._armed_menu() else [Text() for _ in menu]
         return self._drawn(lines)
@@ -192,6 +197,31 @@ class Screen:
     def _armed_menu(self) -> Menu | None:
         return self._owner.menu() if not self.draft and self._takes_keys() else None
 
+    def _on_typing(self) -> None:
+        if not self.draft:
+            self._typing_at = None
+        self.hold_keys()
+
+    def _typed_answer(self) -> Callable[[], None] | None:
+        """The action that the whole draft names, if it was typed at the menu that still shows."""
+        menu, text = self._typing_at, self.draft.lower()
+        if menu and menu is self._owner.menu() and (item := menu.get(WORDS.get(text.strip(), text.strip()))):
+            return item[1]
+        return None
+
+    def _answer(self) -> bool:
+        if action := self._typed_answer():
+            self._buffer.reset()
+            self._on_typing()
+            action()
+        return action is not None
+
+    async def _answer_if_alone(self) -> None:
+        keys_from = self._keys_from
+        await asyncio.sleep(ALONE_S)
+        if keys_from == self._keys_from:  # Any later key has moved it.
+            self._answer()
+
     def _takes_keys(self) -> bool:
         return time.monotonic() >= self._keys_from
 
@@ -202,15 +232,18 @@ class Screen:
             return (menu := self._armed_menu()) is not None and key.lower() in menu
 
         def choose(event: KeyPressEvent) -> None:
-            if menu := owner.menu():
-                menu[event.data.lower()][1]()
+            buffer.insert_text(event.data)
+            self._typing_at = owner.menu()
+            self._app.create_background_task(self._answer_if_alone())
 
         for key in "yYnNaA123456789":
             keys.add(key, filter=Condition(partial(is_on_menu, key)))(choose)
 
         @keys.add("enter")
         def send(_: KeyPressEvent) -> None:
-            text = buffer.text
+            if self._answer():
+                return
+            text, self._typing_at = buffer.text, None
             # An empty line accepts an answer, so one that was typed ahead does not count.
             if text.strip() or self._takes_keys():
                 buffer.reset(append_to_history=bool(text.strip()))
@@ -228,11 +261,13 @@ class Screen:
 
         @keys.add("escape")
         def interrupt(_: KeyPressEvent) -> None:
+            self._typing_at = None
             owner.on_escape()
 
         @keys.add("c-c")
         def back_out(_: KeyPressEvent) -> None:
             if buffer.text:
+                self._typing_at = None
                 buffer.reset(append_to_history=True)
             elif not owner.on_escape():
                 self.leave()
