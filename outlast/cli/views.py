@@ -22,6 +22,7 @@ _ACTIONS = {
     "fork": "forked",
     "resume": "resumed",
     "message": "message sent",
+    "interrupt": "interrupt sent",
     "answer": "answered",
     "pause": "paused",
     "cancel": "cancelled",

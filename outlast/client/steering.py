@@ -18,7 +18,7 @@ from outlast.core.errors import Error, OutlastError
 from outlast.core.media import MediaSource
 from outlast.core.text import preview
 from outlast.engine import signals
-from outlast.storage.checkpoints.actions import ActionKind, ActionLog
+from outlast.storage.checkpoints.actions import ActionKind, ActionLog, kind_of
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import Incoming, StoredMessage
 from outlast.storage.checkpoints.task_store import TaskStore, content_digest
@@ -114,9 +114,7 @@ class Steering(TaskReader):
             raise OutlastError("question_closed", message)
         if not (say.text.strip() or say.reply_to or say.interrupt):
             say = unseen.addressed(self.settings.home, say, status)
-        await record(
-            task_store, "answer" if question and not say.interrupt else "message", by, f"say/{say.id}"
-        )
+        await record(task_store, kind_of(say, question), by, f"say/{say.id}")
         return await self._send(task_store, run, "say", say)
 
     async def _with_changes(

@@ -21,7 +21,7 @@ from temporalio.service import RPCError
 from outlast.core.contracts import STATUS_MEMO, Decision, Question, Say, SentEvent, Status
 from outlast.core.faults import fault_point
 from outlast.core.text import well_formed
-from outlast.storage.checkpoints.actions import ActionLog, Actor
+from outlast.storage.checkpoints.actions import ActionLog, Actor, kind_of
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import MessageId, StoredMessage
 from outlast.storage.checkpoints.task_store import TaskStore, numbered
@@ -72,7 +72,7 @@ async def store_signals(client: Client, task_store: TaskStore, run_id: str) -> N
             # If `Client` sent the message, it has already recorded the sender under this id, and that record
             # wins.
             by, id = Actor.claimed(say.by or signal.identity), f"say/{say.id or default_id}"
-            await asyncio.to_thread(ActionLog(task_store).add, "answer" if question else "message", by, id)
+            await asyncio.to_thread(ActionLog(task_store).add, kind_of(say, question), by, id)
             await asyncio.to_thread(_store_say, task_store, say, default_id, question)
         fault_point("message.stored")
     if len(signals) > done:

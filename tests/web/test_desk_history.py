@@ -188,6 +188,8 @@ async def test_an_interrupt_and_a_review(deployment, desk, page):
     await button(page, "Interrupt").click()
     await expect(page.locator(".step .output")).to_contain_text("one")
     await expect(page.locator(".step .badge")).to_have_text("interrupted")
+    await expect(page.locator(".step", has_text="Interrupt sent by")).to_have_count(1)
+    await expect(page.get_by_text("Message sent")).to_have_count(0)
     await button(page, "Let it go on").click()
     await expect(page.get_by_label("Live output")).to_contain_text("two")
     await page.get_by_label("Message").fill("Write the migration.")

@@ -13,13 +13,15 @@ from typing import Literal
 
 from pydantic import Field
 
-from outlast.core.contracts import Decided, Name
+from outlast.core.contracts import Decided, Name, Question, Say
 from outlast.core.text import digest, preview
 from outlast.storage.checkpoints.codec import encode
 from outlast.storage.checkpoints.records import Record, now
 from outlast.storage.checkpoints.task_store import TaskStore
 
-ActionKind = Literal["start", "fork", "resume", "message", "answer", "pause", "cancel", "approve", "reject"]
+ActionKind = Literal[
+    "start", "fork", "resume", "message", "interrupt", "answer", "pause", "cancel", "approve", "reject"
+]
 
 FIRST = "first"
 """The id of the action that made the task: its start, or its fork."""
@@ -54,6 +56,11 @@ class Action(Record):
     after: int | None = None
     """The task's last step at that time, if it had one."""
     at: datetime = Field(default_factory=now)
+
+
+def kind_of(say: Say, question: Question | None) -> ActionKind:
+    """`question` is the open one, if the message may answer it."""
+    return "interrupt" if say.interrupt else "answer" if question else "message"
 
 
 class ActionLog:

@@ -20,6 +20,7 @@ const ACTIONS = {
   fork: "Forked",
   resume: "Resumed",
   message: "Message sent",
+  interrupt: "Interrupt sent",
   answer: "Answer sent",
   pause: "Paused",
   cancel: "Cancelled",
