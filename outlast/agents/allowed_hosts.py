@@ -19,16 +19,16 @@ class AllowedHosts:
     """Directories are given as real paths. What is allowed for one is not allowed for those inside it."""
 
     def __init__(self, home: Path) -> None:
-        self._file = home / "allowed-hosts.json"
+        self.file = home / "allowed-hosts.json"
 
     def all(self) -> dict[str, list[str]]:
         try:
-            return _BY_DIRECTORY.validate_json(self._file.read_bytes())
+            return _BY_DIRECTORY.validate_json(self.file.read_bytes())
         except FileNotFoundError:
             return {}
         except (OSError, ValidationError) as error:
             why = error.strerror if isinstance(error, OSError) else explain(error)
-            raise OutlastError("bad_file", f"Cannot read {self._file}: {why}") from None
+            raise OutlastError("bad_file", f"Cannot read {self.file}: {why}") from None
 
     def of(self, directory: Path) -> list[str]:
         return self.all().get(str(directory), [])
@@ -41,11 +41,11 @@ class AllowedHosts:
 
     def _change(self, directory: Path, change: Callable[[set[str]], set[str]]) -> None:
         try:
-            self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with FileLock(self._file.with_suffix(".lock")):
+            self.file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with FileLock(self.file.with_suffix(".lock")):
                 changed = self.all() | {str(directory): sorted(change(set(self.of(directory))))}
-                draft = self._file.with_suffix(".new")
+                draft = self.file.with_suffix(".new")
                 draft.write_bytes(_BY_DIRECTORY.dump_json({d: h for d, h in changed.items() if h}, indent=2))
-                draft.replace(self._file)
+                draft.replace(self.file)
         except OSError as error:
-            raise OutlastError("bad_file", f"Cannot write {self._file}: {error.strerror}") from None
+            raise OutlastError("bad_file", f"Cannot write {self.file}: {error.strerror}") from None

@@ -14,8 +14,10 @@ _NOT_THE_USERS = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]))
 
 
 class ReloadingApp:
-    def __init__(self, load: Callable[[], App]) -> None:
-        self._load = load
+    def __init__(self, load: Callable[[], App], reads: Path | None = None) -> None:
+        """`reads` is a file other than its code that the app is made from."""
+        self._load, self._reads = load, reads
+        self._read_version = reads and _written(reads)
         self._foreign = set(sys.modules)
         self._files: dict[str, tuple[str, int | None]] = {}
         """Each of the app's modules: its file, and when that was written."""
@@ -34,6 +36,8 @@ class ReloadingApp:
         if (signal := self._signal()) == self._signal_seen:
             return False
         self._track_new_modules(time.time())  # A tool may import more of them.
+        if self._reads and _written(self._reads) != self._read_version:
+            return True
         if any(_written(file) != written for file, written in self._files.values()):
             return True
         self._signal_seen = signal
@@ -51,7 +55,8 @@ class ReloadingApp:
                     os.unlink(cached)
         importlib.invalidate_caches()
         self._modules_seen = 0
-        self.app = self._load()
+        read_version = self._reads and _written(self._reads)
+        self.app, self._read_version = self._load(), read_version
         self._files, self._modules_seen = {}, 0
         self._track_new_modules(started)
         return self.app
@@ -77,7 +82,7 @@ def _is_the_users(file: str) -> bool:
     return not any(map(path.is_relative_to, _NOT_THE_USERS)) and "site-packages" not in path.parts
 
 
-def _written(file: str) -> int | None:
+def _written(file: str | Path) -> int | None:
     try:
         return os.stat(file).st_mtime_ns
     except OSError:

@@ -1,5 +1,6 @@
 """Loading a project's app, and finding the project that a task belongs to."""
 
+import json
 import sysconfig
 import traceback
 from functools import partial
@@ -37,9 +38,14 @@ def load_app(project: Project) -> "App":
 
 
 def reloading(project: Project) -> "ReloadingApp":
+    from outlast.agents.allowed_hosts import AllowedHosts
     from outlast.agents.reloading import ReloadingApp
+    from outlast.core.settings import Settings
 
-    return ReloadingApp(partial(load_app, project))
+    source = project.source
+    takes_hosts = source and is_general(source) and "hosts_of" in json.loads(source)
+    hosts_file = AllowedHosts(Settings.load().home).file if takes_hosts else None
+    return ReloadingApp(partial(load_app, project), reads=hosts_file)
 
 
 def project_of(client: "Client", task: str) -> Project | None:

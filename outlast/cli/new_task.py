@@ -139,8 +139,13 @@ class LocalTask(NewTask):
         self.hosts_directory = None if self._flags.get("network") is False else self.directory
         """The one whose allowed hosts count. None do after `--network off`."""
 
-    async def app_to_serve(self, stack: Services, task: str | None = None) -> str | None:
-        """The source for `Services.working`. `task` is one that has begun, if the command returns to it."""
+    async def app_to_serve(
+        self, stack: Services, task: str | None = None, *, lasts: bool = False
+    ) -> str | None:
+        """The source for `Services.working`. `task` is one that has begun, if the command returns to it.
+
+        A command that `lasts` may start more tasks, and the person may allow a first host before then.
+        """
         from outlast.agents.allowed_hosts import AllowedHosts
 
         given, flags = self._given, self._flags
@@ -168,7 +173,7 @@ class LocalTask(NewTask):
             return None
         if given.git:  # Whoever starts the general agent may say what it clones.
             added["cloneable"] = [*flags.get("cloneable", ()), given.git]
-        if self.hosts_directory and AllowedHosts(stack.client.settings.home).of(self.directory):
+        if self.hosts_directory and (lasts or AllowedHosts(stack.client.settings.home).of(self.directory)):
             added["hosts_of"] = str(self.directory)
         return json.dumps(flags | added) if added else self._source
 

@@ -249,6 +249,12 @@ class Services:
             self.runs_worker = True
             yield
 
+    def refresh_app(self) -> None:
+        """Makes the project's worker load its app again before the next step, if that has changed."""
+        settings = self.client.settings
+        if settings.project and (project := Project.load(settings.home, settings.project)):
+            project.save(settings.home)
+
     def _use_project(self, project: Project, *, update_directory: bool = False) -> None:
         """Makes the client start its tasks on the project's queue, and records the project in the home.
 

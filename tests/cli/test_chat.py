@@ -11,13 +11,14 @@ import pytest
 
 from outlast import Agent, ask_user
 from outlast.testing import call, say
-from tests.cli.support import OUTLAST, WAIT_S, AtTerminal, read_json, refusal
+from tests.cli.support import OUTLAST, WAIT_S, AtTerminal, outlast, read_json, refusal
 from tests.cli.test_embedded import script as script
 from tests.cli.test_tasks import HOSTILE, deploy
 from tests.harnesses.conftest import harness as harness
 from tests.harnesses.conftest import programs as programs
 from tests.support.skips import require
 from tests.support.waiting import until_async
+from tests.support.web_server import WebServer
 
 IDLE = "Say what to do, or /help"
 CART = "TAX = 1\n\n\n\nprice = 2\n"
@@ -229,14 +230,23 @@ async def test_approvals_reviews_and_questions_take_a_key(deployment, shop, task
         window.type("ny")
         await window.shows("many")
         window.press("C-c")
+        for sentence in ("you should not", "No, never"):  # Their first letters are keys of the menu.
+            await window.shows("target: prod", "y approve n refuse")
+            window.type(sentence)
+            await window.shows("Send or clear your text", sentence)
+            window.press("C-c")
         await window.shows("target: prod", "y approve n refuse")
         window.type("n")
         await window.shows("Why not?")
         window.enter("wrong place")
         await window.shows("target: test", "y approve")
-        window.type("y")
+        window.enter("Yes")
         await window.shows("asks to keep a change", "+loose", "y keep it")
-        window.type("y")
+        window.enter("y")
+        await window.shows("2. Postgres", "Press a number")
+        window.type("1 or 2")
+        await window.shows("Send or clear your text", "1 or 2")
+        window.press("C-c")
         await window.shows("2. Postgres", "Press a number")
         window.type("2")
         await window.shows("target: last", "y approve")
@@ -273,6 +283,26 @@ async def test_with_nothing_running_a_task_waits_for_the_persons_return(script, 
         window.press("Escape")
         await window.shows("a person interrupted", "Never mind", "• Stopped.", IDLE)
         await window.leave()
+
+
+@pytest.mark.acceptance
+async def test_a_new_task_has_the_hosts_that_are_allowed_by_then(script, shop, tmp_path):
+    with WebServer(tmp_path, address="index.localhost") as index:
+        ask = call("request_network", hosts=[index.host], reason="Install")
+        fetch = shell(f"curl -sf -o /dev/null http://{index.host}/ && echo reached || echo shut out")
+        script(lambda request: "Done." if request.turn else ask if said(request).endswith("Ask") else fetch)
+        with Window(shop, "Ask") as window:
+            await window.shows("a always, for this directory")
+            window.type("a")
+            await window.shows("• Done.", IDLE)
+            window.enter("/new")
+            window.enter("Fetch")
+            await window.shows("Fetch", "│ reached", "• Done.", IDLE)
+            await outlast("hosts", shop, "--withdraw", index.host)
+            window.enter("/new")
+            window.enter("Again")
+            await window.shows("Again", "│ shut out", "• Done.", IDLE)
+            await window.leave()
 
 
 @pytest.mark.acceptance

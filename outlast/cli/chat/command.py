@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import fields, replace
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -44,8 +43,12 @@ def chat(
             bookmark = await _bookmark(stack, given, new.directory, returning)
             if bookmark.task:
                 new.forget_id()
-            served = await new.app_to_serve(stack, bookmark.task)
-            start = partial(new.start, stack, attended=app is None, has_bar=False)
+            served = await new.app_to_serve(stack, bookmark.task, lasts=True)
+
+            async def start(text: str) -> str:
+                stack.refresh_app()  # A host may have been allowed or withdrawn since the chat began.
+                return await new.start(stack, text, attended=app is None, has_bar=False)
+
             thread = Thread(stack.client, new.directory, bookmark, start, limits.parse())
             try:
                 async with stack.working(served, bookmark.task, given.agent):
