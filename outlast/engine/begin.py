@@ -139,12 +139,18 @@ async def _resume(runtime: Runtime, ctx: StepContext, request: Request, start: B
 
 
 def _acts_next(ctx: StepContext) -> bool:
-    """Whether the next call would run something. A call that only waits looks for messages by itself."""
-    if not ctx.state.pending or ctx.state.agent not in ctx.app.agents:
+    """Whether the next call would run something before the person is heard from again.
+
+    A call that only waits looks for messages by itself, and an approval or a review is asked for anew.
+    """
+    state = ctx.state
+    if not state.pending or state.agent not in ctx.app.agents:
         return False
-    if ctx.state.pending[0].source == "harness":  # There may be no reply yet.
-        return True
-    return not ctx.registry.waits(call_of(ctx, ctx.head.reply, ctx.state.pending[0]).name)
+    if state.pending[0].gated or ctx.parent.candidate:
+        return False
+    if state.pending[0].source == "harness":
+        return bool(transitions.open_calls(ctx.head.context))  # Those are the calls that the program runs.
+    return not ctx.registry.waits(call_of(ctx, ctx.head.reply, state.pending[0]).name)
 
 
 def _upgraded(runtime: Runtime, ctx: StepContext, run: str) -> Checkpoint:

@@ -128,3 +128,21 @@ async def test_an_edit_that_was_called_refused_never_runs(deployment, migrate, r
     assert (await client.approve(task, approval.id)).arguments is None
     await client.wait(task)
     assert ran == [("prod", False)]
+
+
+async def test_a_resume_with_an_unread_message_asks_again_and_does_not_drop_the_call(deployment):
+    model = deployment.script([call("ship"), "Done."])
+    ship = tool(lambda: "shipped", name="ship", needs_approval=True)
+    await deployment.serve(Agent("a", tools=[ship], sandbox_tools=False))
+    task = await deployment.client.start("Go.")
+    await deployment.approvals(task)
+    await deployment.client.say(task, "Tell me when it is out.")
+    await deployment.client.cancel(task)
+    await deployment.client.wait(task)
+    await deployment.client.resume(task)
+    [approval] = await deployment.approvals(task)
+    await deployment.client.approve(task, approval.id)
+
+    await deployment.client.wait(task)
+    assert model.requests[-1].last_result == "shipped"
+    assert model.requests[-1].last_text.endswith("Tell me when it is out.")
