@@ -24,7 +24,9 @@ class Charges:
         self._counted: dict[tuple[int, datetime], int] = {}
         """The number of the last charge that each of our checkpoints counts, by its step and time."""
         self._stored: dict[int, int] = {}
-        """The number of the last charge that we have stored beside a checkpoint, by its step."""
+        """The number of the last charge that we have sent to the store, by the step that it is beside."""
+        self._written: tuple[int, int] | None = None
+        """The step and the charge's number of the last write that is known to have succeeded."""
         self._found: dict[int, StoredCharges] = {}
         """What earlier workers stored beside a checkpoint, by its step. We add our broken replies to it."""
 
@@ -65,14 +67,18 @@ class Charges:
             self._found[step] = found
 
     async def store(self, parent: Checkpoint, *, broken_replies: int = 0) -> None:
-        if not broken_replies and self._stored.get(parent.step, 0) >= max(self._paid, default=0):
+        """Store the uncounted charges beside `parent`, unless they are already there."""
+        write = parent.step, self._last
+        if not broken_replies and (not self._paid or self._written == write):
             return
         found = self._found_beside(parent)
         self._found[parent.step] = found = found.but(broken_replies=found.broken_replies + broken_replies)
+        # A write that fails may still have landed, and `load` must not count our own charges a second time.
         self._stored[parent.step] = self._last
         await asyncio.to_thread(
             self._task_store.put_charges, parent.step, found.but(usage=self.since(parent))
         )
+        self._written = write
 
     def _found_beside(self, parent: Checkpoint) -> StoredCharges:
         return self._found.get(parent.step) or StoredCharges()

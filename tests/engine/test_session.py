@@ -13,6 +13,7 @@ import pytest
 from outlast.core.contracts import Usage
 from outlast.core.errors import Outage
 from outlast.core.protocol import StepInput, Wait
+from outlast.engine.charges import Charges
 from outlast.engine.runtime import Runtime
 from outlast.engine.sandboxes.task_sandbox import TaskSandbox
 from outlast.engine.session import Session
@@ -238,3 +239,27 @@ async def test_eviction_leaves_a_session_alone_that_a_resume_has_replaced():
     await runtime.evict_sessions()
 
     assert (closed, runtime.sessions) == (["a"], {"b": resumed})
+
+
+@pytest.mark.parametrize("has_landed", [False, True])
+async def test_charges_are_stored_by_the_next_try_after_a_failed_write_and_count_once(has_landed):
+    store = MemoryStore()
+    task_store, state = TaskStore(store, "t"), TaskState(agent="a", next="model", nonce="n")
+    parent = Checkpoint(task="t", step=0, kind="start", agent="a", summary="", state=state)
+    charges, next_workers = Charges(task_store), Charges(task_store)
+    charges.add(Usage(input_tokens=7))
+
+    def fail(key, data):
+        if has_landed:
+            store.objects[key] = data
+        raise Outage("store", "The store is away")
+
+    store.put = fail
+    with pytest.raises(Outage):
+        await charges.store(parent)
+    del store.put
+    await charges.load(0)
+    await charges.store(parent)
+    await next_workers.load(0)
+
+    assert (charges.since(parent).input_tokens, next_workers.since(parent).input_tokens) == (7, 7)
