@@ -2,9 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
 
 from outlast.agents import prompts
+from outlast.agents.registry import Allowed, Refused
 from outlast.agents.tools.waits import Delegate
 from outlast.core.contracts import Child
 from outlast.core.error_kinds import WORKSPACE_LIMIT
@@ -12,19 +12,19 @@ from outlast.core.errors import OutlastError
 from outlast.core.protocol import ChildStart, Wait
 from outlast.core.text import clip, preview
 from outlast.engine.context import StepContext
-from outlast.engine.steps import child_tasks
+from outlast.engine.steps import child_tasks, hooks
+from outlast.engine.steps.calls import call_of, screen
 from outlast.storage.checkpoints.child_ids import child_id
 from outlast.storage.checkpoints.records import CallResult, Origin, Request
 from outlast.storage.checkpoints.task_store import TaskStore
+from outlast.storage.checkpoints.views import call_key
 
 MAX_DEPTH = 3
 MAX_ANSWER_CHARACTERS = 40_000
-
-LaterCalls = Callable[[], Awaitable[dict[str, Delegate]]]
-"""The `delegate` calls that follow in the same reply and may start now, by key."""
+MAX_DELEGATED_AT_ONCE = 32
 
 
-async def delegate(ctx: StepContext, key: str, call: Delegate, later: LaterCalls) -> CallResult | Wait:
+async def delegate(ctx: StepContext, key: str, call: Delegate) -> CallResult | Wait:
     if call.agent not in ctx.agent.subagent_names:
         names = ", ".join(ctx.agent.subagent_names)
         return CallResult(text=f"{ctx.agent.name} can only delegate to: {names}.", is_error=True)
@@ -33,9 +33,8 @@ async def delegate(ctx: StepContext, key: str, call: Delegate, later: LaterCalls
 
     batch = [child.id for child in ctx.input.children]
     if (own := child_id(ctx.parent, call.agent, key)) not in batch:
-        calls = {key: call} | {
-            k: c for k, c in (await later()).items() if c.agent in ctx.agent.subagent_names
-        }
+        later = await _later_delegations(ctx)
+        calls = {key: call} | {k: c for k, c in later.items() if c.agent in ctx.agent.subagent_names}
         return Wait(call=key, children=await ctx.effects.perform(asyncio.to_thread, _prepare, ctx, calls))
     if (
         own == batch[0]
@@ -44,6 +43,22 @@ async def delegate(ctx: StepContext, key: str, call: Delegate, later: LaterCalls
     ):
         return Wait(call=key, children=starved)
     return await asyncio.to_thread(_merge, ctx, key, ctx.input.children[batch.index(own)])
+
+
+async def _later_delegations(ctx: StepContext) -> dict[str, Delegate]:
+    """The `delegate` calls that follow this one. Any other call ends the list, since it may change files."""
+    calls = {}
+    for pending in ctx.state.pending[1:MAX_DELEGATED_AT_ONCE]:
+        key = call_key(ctx.state, pending)
+        screened = await screen(ctx, call_of(ctx, ctx.head.reply, pending), ctx.tool_context(key))
+        if isinstance(screened, Refused):
+            continue
+        wanted = screened.tool.function(**screened.arguments) if screened.tool.waits else None
+        if screened.gated or not isinstance(wanted, Delegate):
+            break
+        if isinstance(await hooks.before(ctx, screened, ctx.tool_context(key)), Allowed):
+            calls[key] = wanted
+    return calls
 
 
 def _prepare(ctx: StepContext, calls: dict[str, Delegate]) -> list[ChildStart]:
