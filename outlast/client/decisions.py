@@ -142,7 +142,7 @@ async def _verdict(
 async def _ask(
     handle: temporalio.WorkflowHandle[Any, Any], approval: str, decision_id: str, timeout_s: float = 2
 ) -> Verdict:
-    """What the workflow says now."""
+    """Query the workflow for what became of a decision. The verdict is empty if the query fails."""
     with suppress(TimeoutError, temporalio.RPCError, temporalio.WorkflowQueryFailedError):
         async with asyncio.timeout(timeout_s):
             return Verdict.model_validate(await handle.query("decision", args=[approval, decision_id]))

@@ -45,7 +45,8 @@ async def watch(
                 if status.state != "running":
                     waiting = await rpc.describe(await temporal(), task_store.task)
                 status, checked = await status_of(), time.monotonic()
-            # A status is shown after the steps that led to it. Step 0 also stands for "not begun".
+            # A status is shown after the steps that led to it. The status's own step is read apart from the
+            # earlier ones, because a task that has not begun reports step 0 and has no checkpoint yet.
             while step < status.step:
                 checkpoints = task_store.between(step, min(step + _PAGE, status.step))
                 page = await asyncio.to_thread(list, map(entry_of, checkpoints))

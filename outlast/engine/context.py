@@ -128,6 +128,7 @@ class StepContext:
         return await self._services.other_workers()
 
     def tool_context(self, call: str = "", workspace: Stored | None = None) -> ToolContext:
+        """The `ctx` of a tool or a hook. Its idempotency key is the same whenever `call` is the same."""
         stored = workspace or StoredWorkspace(self.snapshots, self.task, self.parent.workspace)
         return ToolContext(
             task_id=self.task,

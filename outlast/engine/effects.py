@@ -4,8 +4,11 @@ Two things make such an action unsafe. A step that started early may yet be drop
 frozen may have lost its step to another. `Effects.perform` rules out both. A checkpoint needs no such care,
 because a late one loses to the first.
 
-A step cannot avoid this check. It reaches an app's functions and hooks, marks, the network and the sandbox
-providers only through objects that use `Effects`, and import-linter keeps it from importing them.
+`perform` does not make an action happen only once: a retry of the step performs it again. An action that must
+not be repeated also needs a mark, which `InFlightCalls.claim` stores.
+
+Steps reach an app's functions and hooks, marks, the network and the sandbox providers through objects that
+use `Effects`. Import-linter keeps steps from importing the modules behind those objects.
 """
 
 import asyncio
@@ -40,6 +43,7 @@ class Effects:
         return await action(*args, **kwargs)
 
     async def call_hook(self, hook: Callback, arguments: Mapping[str, Any], **extras: Any) -> Any:
+        """Call an app's hook as an effect. `arguments` are those of the tool call, if the hook is for one."""
         return await self.perform(ask, hook, arguments, **extras)
 
     def unconfirmed(self) -> "Effects":

@@ -1,6 +1,6 @@
 """Runs calls that have effects outside the workspace.
 
-Each is first marked in the store, so none runs twice.
+Each is first marked in the store, so a call that was cut off runs again only if its tool is idempotent.
 """
 
 import asyncio

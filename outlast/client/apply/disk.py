@@ -21,7 +21,7 @@ class Disk:
     """Each path is looked at once, so that a later write can tell whether it has changed since."""
 
     def __init__(self, roots: Collection[Path], private: Collection[Path] = ()) -> None:
-        """`private` directories hold Outlast's own data."""
+        """`private` directories hold Outlast's own data, so no file of a task may be written in them."""
         self.roots, self._private = set(roots), private
         self.stat = cache(self._stat)
         self.version = cache(self._version)

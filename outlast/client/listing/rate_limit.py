@@ -24,7 +24,7 @@ class RateLimit:
 
 
 class SharedRefresh:
-    """Runs `refresh` once for all callers that are content with the same result."""
+    """Runs one `refresh` at a time. Callers share it, or skip it if the last one is recent enough."""
 
     def __init__(self, refresh: Callable[[], Awaitable[None]]) -> None:
         self._refresh = refresh
