@@ -4,12 +4,14 @@ After a task's first push, each round adds one commit on top of the branch, so n
 """
 
 import asyncio
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
+from outlast.bot.markup import closing_nothing
 from outlast.bot.protocol import BRANCH_MOVED
 from outlast.client import Client, stored
 from outlast.core.errors import OutlastError
@@ -101,7 +103,8 @@ class TaskBranch:
         """`own` is the task's work as commits on top of where it began."""
         tip = tip_of(self._repository, branch)
         if tip is None:
-            return None if self._tree(own) == self._tree(self._start) else self._send(own, branch)
+            is_unchanged = self._tree(own) == self._tree(self._start)
+            return None if is_unchanged else self._send(self._reworded(own), branch)
 
         self._fetch(*filter(None, (after, tip)), depth=1 if tip == after else SEARCH_DEPTH)
         tree = self._with_what_git_hides(own, after, last) if after else self._tree(own)
@@ -115,8 +118,19 @@ class TaskBranch:
             return tip
         answer = last.state.answer[0] if last.state.answer else None
         subject = preview(answer.strip().partition("\n")[0], 72) if isinstance(answer, str) else ""
-        message = f"{subject or 'Continue the work'}\n\nOutlast-Task: {last.task}"
+        message = f"{closing_nothing(subject) or 'Continue the work'}\n\nOutlast-Task: {last.task}"
         return self._send(self._git("commit-tree", tree, "-p", tip, "-m", message), branch)
+
+    def _reworded(self, own: str) -> str:
+        """The task's commits, with messages that close no issue when they are merged."""
+        copies: dict[str, str] = {}
+        for commit in self._git("rev-list", "--reverse", "--topo-order", own, f"^{self._start}").split():
+            header, _, message = self._git("cat-file", "commit", commit).partition("\n\n")
+            for old, new in copies.items():
+                header = header.replace(f"\nparent {old}", f"\nparent {new}")
+            copy = os.fsencode(f"{header}\n\n{closing_nothing(message)}\n")
+            copies[commit] = self._git("hash-object", "-t", "commit", "-w", "--stdin", input=copy)
+        return copies[own]
 
     def _with_what_git_hides(self, own: str, tip: str, last: Checkpoint) -> str:
         """The task's tree, with the submodules and ignored files that people changed on the branch.

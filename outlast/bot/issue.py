@@ -10,7 +10,7 @@ from temporalio import activity
 from outlast.activities.interceptor import confirm_attempt
 from outlast.bot import texts, thread
 from outlast.bot.branch import TaskBranch, task_branch
-from outlast.bot.markup import without_invisible
+from outlast.bot.markup import closing_nothing, without_invisible
 from outlast.bot.protocol import Comment, Message, Note, Notice, Progress, Push, Report, TaskNow, Thread
 from outlast.bot.repository import Repository
 from outlast.client import stored
@@ -25,12 +25,29 @@ from outlast.storage.checkpoints.links import add_link
 from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.task_store import TaskStore
 
+PROGRESS = "issue"
+"""The name of an issue's `Progress` among its task's objects."""
+
 
 class IssueActivities:
     def __init__(self, repository: Repository) -> None:
         self._repository, self._bot = repository, repository.bot
         self._forge, self._client = repository.forge, repository.client
         self._commenting = asyncio.Lock()
+
+    @activity.defn
+    async def load_progress(self, fresh: Progress) -> Progress:
+        task_store = self._task_store(fresh.number)
+        saved = await asyncio.to_thread(task_store.store.get, task_store.prefix + PROGRESS)
+        progress = Progress.model_validate_json(saved) if saved else fresh
+        return progress.model_copy(update={"heartbeat_s": fresh.heartbeat_s})
+
+    @activity.defn
+    async def save_progress(self, progress: Progress) -> None:
+        """Only beside a task, so that it is removed with the task."""
+        task_store = self._task_store(progress.number)
+        if await asyncio.to_thread(task_store.request):
+            await asyncio.to_thread(task_store.store.put, task_store.prefix + PROGRESS, to_json(progress))
 
     @activity.defn
     async def read_thread(self, progress: Progress) -> Thread:
@@ -161,17 +178,17 @@ class IssueActivities:
             if notice.id not in [
                 await repository.notice_id(post) for post in await self._forge.comments(comment.on)
             ]:
-                # A worker that was frozen must not post beside its replacement.
-                token = activity.info().task_token
-                await confirm_attempt(activity.client().get_async_activity_handle(task_token=token))
+                await confirm_attempt()  # A worker that was frozen must not post beside its replacement.
                 await self._forge.add_comment(comment.on, repository.marked(notice.id, notice.text))
                 fault_point("bot.commented")
 
     async def _open_pull(self, number: int, body: str) -> int:
         branch = self._repository.branch(number)
         if not (pull := await self._forge.pull_of(branch)):
-            issue = await self._forge.issue(number)
-            title = preview(without_invisible(issue.title), 240) if issue else ""
+            # The title goes into the merge's commit message, so a stranger must not choose it.
+            issue, title = await self._forge.issue(number), ""
+            if issue and await self._forge.may_write(issue.author):
+                title = preview(closing_nothing(without_invisible(issue.title)), 240)
             pull = await self._forge.open_pull(branch, title or f"Resolve #{number}", body)
             fault_point("bot.pull_opened")
         return pull.number

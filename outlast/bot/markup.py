@@ -35,6 +35,13 @@ _ACTIVE = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+_CLOSING_KEYWORD = re.compile(
+    r"""
+    \b (?: close[sd]? | fix(?:e[sd])? | resolve[sd]? | reopen(?:s|ed)? ) \b :? \s*+
+    (?= \S{0,300}? (?: [#!] | GH- | /issues/ | /pulls?/ ) \d )
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 _WORD_JOINER = "&#8288;"
 
 
@@ -68,6 +75,11 @@ def quoted(markdown: str) -> str:
     return "\n".join(
         f"> {line if number in in_code else _ACTIVE.sub(_defused, line)}" for number, line in enumerate(lines)
     )
+
+
+def closing_nothing(text: str) -> str:
+    """A title or a commit message that closes no issue: `fixes #2` becomes `fixes issue #2`."""
+    return _CLOSING_KEYWORD.sub(lambda found: f"{found[0].rstrip()} issue ", text)
 
 
 def _defused(found: re.Match[str]) -> str:

@@ -32,7 +32,7 @@ class Notice(BaseModel):
 
 
 class Progress(BaseModel):
-    """All that an issue's workflow remembers."""
+    """All that an issue's workflow remembers. The store has a copy, for when the issue is opened again."""
 
     number: int
     heartbeat_s: float
@@ -51,6 +51,8 @@ class Thread(BaseModel):
 
     is_over: bool = False
     """One of the two is closed or merged, or nobody who may write has asked for the bot."""
+    farewell: Notice | None = None
+    """The reply to someone who has mentioned the bot on the issue since its pull request was closed."""
     request: Note | None = None
     """The prompt, by the person who asked, if the task has yet to be started."""
     pull: int | None = None

@@ -5,7 +5,7 @@ from datetime import date
 from outlast.bot.markup import quoted
 from outlast.bot.protocol import Note, Notice
 from outlast.core.contracts import Question, Usage
-from outlast.core.error_kinds import COLLECTED
+from outlast.core.error_kinds import COLLECTED, LIMIT_REACHED
 from outlast.core.markdown import block, code
 from outlast.core.text import clip, digest, preview
 
@@ -20,6 +20,7 @@ _WITHHELD = (
     "Its title and description are not shown, since their author may not write to the repository. "
     "If the comments below do not say what to do, change nothing, and ask in your answer."
 )
+_RAISE_THE_LIMIT = "It goes on only with a higher limit, and that page says where to raise it."
 
 
 def prompt(number: int, folder: str, title: str | None, body: str) -> str:
@@ -66,13 +67,16 @@ def asks(question: Question, link: str) -> Notice:
 
 
 def needs_approval(approval: str, tool: str, link: str) -> Notice:
-    text = f"My call of {code(tool)} waits for approval at [the desk]({link})."
+    text = (
+        f"My call of {code(tool)} waits for approval at [the desk]({link}). I read new comments after that."
+    )
     return Notice(id=f"approval-{digest(approval, 16)}", text=text)
 
 
 def stopped(step: int, why: str, link: str) -> Notice:
     """Only the error's kind is public. Its message may name hosts and paths."""
-    text = f"I stopped ({code(why)}), and pushed nothing new. See [the task]({link}). A comment continues it."
+    how = _RAISE_THE_LIMIT if why in LIMIT_REACHED.values() else "A comment continues it."
+    text = f"I stopped ({code(why)}), and pushed nothing new. See [the task]({link}). {how}"
     return Notice(id=f"stopped-{step}", text=text)
 
 
@@ -86,10 +90,19 @@ def checks_still_fail(commit: str | None, rounds: int) -> Notice:
     return Notice(id=f"checks-{commit}", text=text)
 
 
-def cannot_go_on(kind: str, cause: str) -> Notice:
+def pull_is_closed(pull: int, mention: str) -> Notice:
+    text = (
+        f"#{pull} is closed, so I have stopped. I go on if you reopen it. "
+        "If it was merged, or its branch is gone, open a new issue."
+    )
+    return Notice(id=f"closed-{mention}", text=text)
+
+
+def cannot_go_on(kind: str, cause: str, last_note: str) -> Notice:
+    """It is posted again after each new comment, whose author waits to hear if it has helped."""
     removed = "I cannot go on, since this issue's task was deleted. Open a new issue to start again."
     text = removed if kind == COLLECTED else f"I cannot go on:\n{block(cause)}"
-    return Notice(id=f"error-{digest(kind, 16)}", text=text)
+    return Notice(id=f"error-{digest(kind + last_note, 16)}", text=text)
 
 
 def report(answer: str, outcome: str, usage: Usage, link: str) -> str:

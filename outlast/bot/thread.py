@@ -27,15 +27,18 @@ async def read_thread(repository: Repository, progress: Progress, has_task: bool
     if not (issue and issue.is_open):
         return Thread(is_over=True)
     pull = await (forge.pull(progress.pull) if progress.pull else forge.pull_of(branch))
-    if pull and not pull.is_open:
-        return Thread(is_over=True)
     posts = await forge.comments(number)
+    if pull and not pull.is_open:
+        for post in reversed(await _new_posts(repository, Thread(), progress, posts)):
+            if await repository.asks_for_bot(post.author, post.body):
+                return Thread(is_over=True, farewell=texts.pull_is_closed(pull.number, post.id))
+        return Thread(is_over=True)
     if pull:
         posts += [*await forge.comments(pull.number), *await forge.reviews(pull.number)]
 
     thread = Thread(pull=pull.number if pull else None)
     thread.may_fix_checks = progress.check_rounds < repository.bot.check_rounds
-    new = await _new_posts(repository, thread, progress, sorted(posts, key=lambda post: post.at), has_task)
+    new = await _new_posts(repository, thread, progress, sorted(posts, key=lambda post: post.at))
     if not has_task:
         if not (asker := await _asker(repository, issue, new)):
             return Thread(is_over=True)
@@ -49,17 +52,14 @@ async def read_thread(repository: Repository, progress: Progress, has_task: bool
 
 
 async def _new_posts(
-    repository: Repository, thread: Thread, progress: Progress, posts: list[Post], has_task: bool
+    repository: Repository, thread: Thread, progress: Progress, posts: list[Post]
 ) -> list[Post]:
     """Those by people who may write. The others, and the bot's own, go into `thread.handled`."""
     notices = {post: id for post in posts if (id := await repository.notice_id(post))}
     thread.handled = set(notices.values()) - progress.handled
-    if has_task and not progress.handled and notices:
-        # The issue was closed and opened again, so this workflow is new. The task has had what came before.
-        thread.handled |= {post.id for post in posts if post.at <= [*notices][-1].at}
     new = []
     for post in posts:
-        if post not in notices and post.id not in progress.handled and post.id not in thread.handled:
+        if post not in notices and post.id not in progress.handled:
             if await repository.forge.may_write(post.author):
                 new.append(post)
             else:

@@ -72,6 +72,7 @@ def _worker(temporal: Temporal, repository: Repository, inherited: dict[str, Any
                 issue.start_task,
                 issue.tell_task,
             ),
+            *(issue.load_progress, issue.save_progress),
             *(issue.stop_task, issue.push_task, issue.push_branch, issue.report, issue.comment),
         ],
         **options,

@@ -89,6 +89,7 @@ class IssueWorkflow:
     def __init__(self, progress: Progress) -> None:
         self._progress, self._is_woken = progress, True
         self._watch: Watch = workflow.memo_value(WATCH_MEMO, Watch(), type_hint=Watch)
+        self._saved, self._last_note = progress.model_copy(deep=True), ""
 
     @workflow.signal(name=WAKE_SIGNAL)
     def wake(self, wake: Wake) -> None:
@@ -101,7 +102,10 @@ class IssueWorkflow:
             self._is_woken, retry_after = False, None
             self._publish(is_busy=True, is_held=False)
             try:
-                if not await self._catch_up() and not self._is_woken:
+                await self._recall()
+                goes_on = await self._catch_up()
+                await self._save()
+                if not (goes_on or self._is_woken):
                     return
             except ActivityError as error:
                 retry_after = await self._explain(error)
@@ -111,13 +115,27 @@ class IssueWorkflow:
             if _history_is_full():
                 workflow.continue_as_new(self._progress, memo={WATCH_MEMO: self._watch})
 
+    async def _recall(self) -> None:
+        """An issue that was closed and opened again has a new workflow, which goes on from the last one."""
+        if not self._progress.handled:
+            self._saved = await self._do(Issue.load_progress, self._progress)
+            self._progress = self._saved.model_copy(deep=True)
+
+    async def _save(self) -> None:
+        if self._progress != self._saved:
+            await self._do(Issue.save_progress, self._progress)
+            self._saved = self._progress.model_copy(deep=True)
+
     async def _catch_up(self) -> bool:
         """Does the next thing that is missing. False once the issue needs the bot no more."""
         progress = self._progress
         thread = await self._do(Issue.read_thread, progress)
         if thread.is_over:
             await self._do(Issue.stop_task, progress.number)
+            if thread.farewell:
+                await self._do(Issue.comment, Comment(on=progress.number, notice=thread.farewell))
             return False
+        self._last_note = thread.notes[-1].id if thread.notes else self._last_note
         progress.pull, progress.handled = thread.pull, progress.handled | thread.handled
         if thread.tip != self._watch.tip:
             self._publish(tip=thread.tip, tip_since=workflow.now())
@@ -160,6 +178,9 @@ class IssueWorkflow:
         await self._do(Issue.tell_task, message)
         progress.synced = message.merge_to or progress.synced
         self._mark_as_told(thread, notes)
+        self._is_woken |= (
+            not task.is_idle
+        )  # The thread may not have heard yet of an approval that it waits for.
         return True
 
     def _mark_as_told(self, thread: Thread, notes: list[Note]) -> None:
@@ -201,7 +222,7 @@ class IssueWorkflow:
         if cause.type == BRANCH_MOVED:
             return timedelta(seconds=1)
         with suppress(ActivityError):
-            await self._post(texts.cannot_go_on(cause.type or "error", cause.message))
+            await self._post(texts.cannot_go_on(cause.type or "error", cause.message, self._last_note))
         return None if cause.type == COLLECTED else RETRY_AFTER_ERROR
 
     def _publish(self, **changes: object) -> None:

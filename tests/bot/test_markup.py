@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from outlast.bot.markup import mentions, quoted, visible_text
+from outlast.bot.markup import closing_nothing, mentions, quoted, visible_text
 
 TAGS = "".join(chr(0xE0000 + ord(letter)) for letter in "HIDDEN")
 
@@ -95,6 +95,19 @@ def test_a_models_words_do_nothing_on_the_page(text):
 
     assert page.endswith("</blockquote>\n<p>Footer</p>\n")
     assert not re.search(r"<img|<!--", outside_code) and not re.search(r"@ann|#12", unescape(outside_code))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Fixes #2, closes: #3", "Fixes issue #2, closes: issue #3"),
+        ("fixed acme/shop#2 (RESOLVE\nGH-3)", "fixed issue acme/shop#2 (RESOLVE issue GH-3)"),
+        ("Reopens https://a.test/b/c/issues/3", "Reopens issue https://a.test/b/c/issues/3"),
+        ("Fix the prefix #2 of fixtures #3", "Fix the prefix #2 of fixtures #3"),
+    ],
+)
+def test_a_commit_message_closes_no_issue(text, expected):
+    assert closing_nothing(text) == expected
 
 
 def test_code_in_a_report_stays_as_it_is():

@@ -12,11 +12,11 @@ from temporalio.client import Client as Temporal
 from temporalio.client import WorkflowFailureError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from outlast import Git, OutlastPlugin, PullRequests, push_branch
+from outlast import Agent, Git, OutlastPlugin, PullRequests, push_branch
 from outlast.core.contracts import WorkspaceRef
 from outlast.storage.checkpoints.links import links_of
 from outlast.storage.checkpoints.task_store import TaskStore
-from outlast.testing import say
+from outlast.testing import call, say
 from tests.bot.support import (
     ONLY_GITEA,
     ONLY_GITHUB,
@@ -90,13 +90,18 @@ async def test_rounds_of_failed_checks_are_capped_and_a_closed_pull_request_can_
 
     site.set_state(pull, "closed")
     await all_have_ended(client)
-    await asyncio.sleep(1)  # A forge's times are whole seconds, and this comment must be the later one.
+    site.comment("bob", 1, "@robot Are you there?")
+    await says(site, 1, f"#{pull} is closed")
+    await all_have_ended(client)
+    site.clone.check_out(BRANCH)
+    site.clone.git("revert", "--no-edit", "HEAD")
+    site.clone.git("push", "-q", "origin", f"HEAD:refs/heads/{BRANCH}")
     site.comment("bob", pull, "DO d.txt d")
     site.set_state(pull, "open")
     await says(site, pull, "Did 4 things.")
 
     assert "\n".join(model.requests[-1].user_texts).count("Try once more.") == 1
-    assert site.clone.files(BRANCH).keys() >= {"a.txt", "b.txt", "c.txt", "d.txt"}
+    assert [path for path in site.clone.files(BRANCH) if ".txt" in path] == ["a.txt", "b.txt", "d.txt"]
     assert len(site.pulls()) == 1
     [task] = await client.list()
     assert {link.name: link.url for link in links_of(TaskStore(client.store, task.id))} == {
@@ -127,6 +132,32 @@ async def test_a_push_during_a_round_is_merged_first_even_if_it_rewrote_the_bran
 
 
 @pytest.mark.parametrize(**ONLY_GITEA)
+async def test_a_merge_closes_no_issue_that_the_model_or_a_stranger_names(deployment, site):
+    other = site.open_issue("alice", "Another matter", "")
+    issue = site.open_issue("mallory", f"STRANGER fixes #{other}", "")
+    site.label("alice", issue)
+    commit = f"cd shop && touch a && git add a && git commit -qm 'Fixes #{other}' && touch b"
+    answer = f"Closes #{other}, `fixes #{other}`"
+    deployment.script([call("shell", command=commit), answer, call("shell", command="touch shop/c"), answer])
+    await deployment.serve(bot_for(site, Agent("coder")))
+    pull = await opened(site, issue)
+    site.comment("bob", pull, "One more.")
+    await says(site, pull, "Pushed")
+
+    await asyncio.to_thread(site.merge, pull)
+
+    await eventually(lambda: site.call("alice", "GET", f"issues/{issue}")["state"] == "closed")
+    assert site.call("alice", "GET", f"issues/{other}")["state"] == "open"
+    assert site.pulls()[0]["title"] == f"Resolve #{issue}"
+    site.clone.check_out(f"outlast/issue-{issue}")
+    assert site.clone.git("log", "-3", "--format=%s").splitlines() == [
+        "Closes issue #1, `fixes issue #1`",
+        "Resolve issue #2",
+        "Fixes issue #1",
+    ]
+
+
+@pytest.mark.parametrize(**ONLY_GITEA)
 async def test_work_that_fails_verify_is_not_pushed_until_it_is_resumed(deployment, site):
     deployment.script(obedient)
     await deployment.serve(bot_for(site, coder(verify="test -e shop/b.txt", verify_rounds=1)))
@@ -141,12 +172,23 @@ async def test_work_that_fails_verify_is_not_pushed_until_it_is_resumed(deployme
 
 
 @pytest.mark.parametrize(**ONLY_GITEA)
+async def test_the_thread_is_told_that_a_comment_raises_no_limit(deployment, site):
+    deployment.script(obedient)
+    await deployment.serve(bot_for(site, coder(max_turns=1)))
+
+    assert "only with a higher limit" in await says(site, labelled_issue(site, "DO a.txt a"), "turn_limit")
+
+
+@pytest.mark.parametrize(**ONLY_GITEA)
 async def test_a_refused_push_is_explained_and_tried_again(deployment, site):
     site.call("alice", "POST", "branch_protections", rule_name="outlast/*")
     deployment.script(obedient)
     await deployment.serve(bot_for(site))
     issue = labelled_issue(site, "DO a.txt a")
     assert "protected branch" in await says(site, issue, "I cannot go on")
+
+    site.comment("alice", issue, "And now?")
+    await eventually(lambda: sum("I cannot go on" in body for body in by_bot(site, issue)) == 2)
 
     site.call("alice", "DELETE", "branch_protections/outlast%2F*")
     site.comment("alice", issue, "Try now.")

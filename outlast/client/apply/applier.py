@@ -108,7 +108,8 @@ class Applier:
         """A branch in each repository that the task changed, submodules included."""
         request = self._task_store.request()
         assert request, "A task with a checkpoint has a request"
-        message = f"{preview(request.prompt, 72)}\n\nThe agent left this uncommitted."
+        subject = preview(request.prompt.strip().partition("\n")[0], 72)
+        message = f"{subject}\n\nThe agent left this uncommitted."
         rest, repositories = Description(message, self._last.at), self._changed_repositories()
         shares = share_out(repositories, self._changes.work)
 
