@@ -54,4 +54,4 @@ def _translated(call: Call, tools: list[str]) -> Call:
     script = (
         f'// @exec: {{"yield_time_ms": {2 * _WAIT_MS}}}\ntext((await tools.exec_command({arguments})).output)'
     )
-    return Call("exec", script, call.id)
+    return Call("exec", script, call.id) if "exec" in tools else call
