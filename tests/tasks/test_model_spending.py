@@ -24,7 +24,7 @@ def writer(**fields):
 
 @pytest.mark.acceptance
 async def test_broken_replies_are_counted_and_bounded_across_workers(deployment, monkeypatch):
-    monkeypatch.setattr("outlast.engine.steps.model.MAX_BACKOFF_S", 0.05)
+    monkeypatch.setattr("outlast.engine.steps.spending.MAX_BACKOFF_S", 0.05)
     is_first_worker = True
     deployment.script(
         lambda _: error(503) if is_first_worker and deployment.model.request_count > 2 else BROKEN
