@@ -21,7 +21,7 @@ EXISTS = "Task {} exists already, so nothing new is started."
 
 
 @dataclass(frozen=True)
-class TaskOptions(OptionGroup):
+class NewTaskOptions(OptionGroup):
     """What every command that starts a task from a prompt takes."""
 
     prompt: Annotated[
@@ -64,7 +64,7 @@ class TaskOptions(OptionGroup):
 class NewTask:
     """A task to start. Making one checks its options, before any service is started."""
 
-    def __init__(self, given: TaskOptions, limits: options.LimitOptions) -> None:
+    def __init__(self, given: NewTaskOptions, limits: options.LimitOptions) -> None:
         self._given = given
         self._limits = limits.parse()
         self._labels = options.labels(given.labels)
@@ -121,7 +121,7 @@ class LocalTask(NewTask):
 
     def __init__(
         self,
-        given: TaskOptions,
+        given: NewTaskOptions,
         limits: options.LimitOptions,
         general: options.GeneralOptions,
         app: str | None,

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from outlast.cli import options, terminal, workspace
 from outlast.cli.follow import exit_code, follow
-from outlast.cli.new_task import EXISTS, LocalTask, NewTask, TaskOptions, exists
+from outlast.cli.new_task import EXISTS, LocalTask, NewTask, NewTaskOptions, exists
 from outlast.cli.running import Work
 from outlast.cli.stack import Services, connected
 from outlast.core.errors import OutlastError
@@ -23,7 +23,7 @@ FIRST_CHECKPOINT_WAIT_S = 5
 RECENT_STEPS = 20
 
 
-def start(given: TaskOptions, limits: options.LimitOptions, app: options.AppOfTask = None) -> Work:
+def start(given: NewTaskOptions, limits: options.LimitOptions, app: options.AppOfTask = None) -> Work:
     """Start a task, and print its id."""
     new, prompt = NewTask(given, limits), options.prompt(given.prompt, given.prompt_file)
 
@@ -38,7 +38,7 @@ def start(given: TaskOptions, limits: options.LimitOptions, app: options.AppOfTa
 
 
 def run(
-    given: TaskOptions,
+    given: NewTaskOptions,
     general: options.GeneralOptions,
     limits: options.LimitOptions,
     app: options.AppToServe = None,

@@ -9,7 +9,7 @@ from typer import Option
 
 from outlast.cli import checkout, options, terminal
 from outlast.cli.chat.thread import Bookmark, Thread
-from outlast.cli.new_task import LocalTask, TaskOptions, exists
+from outlast.cli.new_task import LocalTask, NewTaskOptions, exists
 from outlast.cli.running import Work
 from outlast.cli.stack import Services, connected
 from outlast.core.error_kinds import BAD_INPUT
@@ -17,7 +17,7 @@ from outlast.core.errors import Error, OutlastError
 
 
 def chat(
-    given: TaskOptions,
+    given: NewTaskOptions,
     general: options.GeneralOptions,
     limits: options.LimitOptions,
     app: options.AppToServe = None,
@@ -37,7 +37,7 @@ def chat(
     new = LocalTask(attaching, limits, general, app)
 
     async def work() -> None:
-        from outlast.cli.chat.session import Session
+        from outlast.cli.chat.session import ChatSession
 
         with connected(may_serve=True) as stack:
             bookmark = await _bookmark(stack, given, new.directory, returning)
@@ -53,7 +53,7 @@ def chat(
             try:
                 async with stack.working(served, bookmark.task, given.agent):
                     _greet(new.directory, bookmark)
-                    await Session(stack, thread, new.hosts_directory).run(prompt)
+                    await ChatSession(stack, thread, new.hosts_directory).run(prompt)
             finally:
                 with suppress(OSError, Error):  # The terminal may be what has gone.
                     await _say_goodbye(stack, thread)
@@ -69,7 +69,7 @@ def _here() -> Path:
     return checkout.root(here) or here
 
 
-async def _bookmark(stack: Services, given: TaskOptions, directory: Path, returning: bool) -> Bookmark:
+async def _bookmark(stack: Services, given: NewTaskOptions, directory: Path, returning: bool) -> Bookmark:
     last = Bookmark.load(stack.client.settings.home, directory)
     if await exists(stack, given.id):
         assert given.id

@@ -61,7 +61,7 @@ class _Asked:
     wants_reason: bool = False
 
 
-class Session:
+class ChatSession:
     """What the person types is carried out one thing at a time and in order, while they go on typing."""
 
     def __init__(self, stack: Services, thread: Thread, hosts_directory: Path | None) -> None:
