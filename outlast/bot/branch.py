@@ -5,6 +5,7 @@ After a task's first push, each round adds one commit on top of the branch, so n
 
 import asyncio
 import os
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ from outlast.storage.snapshots.git import repository_of
 SEARCH_DEPTH = 50
 """How many commits a person may add between a push and its retry before ours is no longer found."""
 _GITLINK = "160000"
+_CONFLICT = "^>>>>>>> person"
+"""How a conflict with people's changes ends in a task's file."""
 
 
 @dataclass(frozen=True)
@@ -116,10 +119,20 @@ class TaskBranch:
             raise OutlastError(BRANCH_MOVED, f"The branch {branch} has commits that the task lacks")
         if tree == self._tree(tip):
             return tip
+        self._refuse_conflicts(tip, tree)
         answer = last.state.answer[0] if last.state.answer else None
         subject = preview(answer.strip().partition("\n")[0], 72) if isinstance(answer, str) else ""
         message = f"{closing_nothing(subject) or 'Continue the work'}\n\nOutlast-Task: {last.task}"
         return self._send(self._git("commit-tree", tree, "-p", tip, "-m", message), branch)
+
+    def _refuse_conflicts(self, tip: str, tree: str) -> None:
+        """The task was told to resolve those that people's commits gave it, but may not have done so."""
+        suspects = self._git(
+            "diff-tree", "-r", "-z", "--name-only", "--diff-filter=d", f"-G{_CONFLICT}", tip, tree
+        )
+        for path in suspects.split("\0")[:-1]:
+            if re.search(_CONFLICT, self._git("cat-file", "blob", f"{tree}:{path}"), re.MULTILINE):
+                raise OutlastError("conflict", f"{path} still has conflict markers, so nothing was pushed")
 
     def _reworded(self, own: str) -> str:
         """The task's commits, with messages that close no issue when they are merged."""

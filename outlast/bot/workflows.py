@@ -146,7 +146,7 @@ class IssueWorkflow:
         task = await self._do(Issue.read_task, progress.number)
         is_unreported = task.state == "completed" and task.report_id not in progress.handled
         if is_unreported and thread.tip in (None, progress.synced):
-            await self._deliver(task)
+            await self._deliver_or_mend(task, thread)
         elif thread.notes or is_unreported:  # In the second case a person has pushed meanwhile.
             if await self._tell(task, thread, thread.notes) and thread.notes:
                 progress.check_rounds = 0
@@ -186,6 +186,16 @@ class IssueWorkflow:
     def _mark_as_told(self, thread: Thread, notes: list[Note]) -> None:
         self._progress.handled |= {note.id for note in notes}
         self._is_woken |= thread.has_more_notes
+
+    async def _deliver_or_mend(self, task: TaskNow, thread: Thread) -> None:
+        """The files themselves may be why a push is refused, so comments must still reach the task."""
+        try:
+            await self._deliver(task)
+        except ActivityError as error:
+            cause = _cause_of(error)
+            if cause.type == BRANCH_MOVED or not thread.notes:
+                raise
+            await self._tell(task, thread, [texts.not_delivered(cause.message), *thread.notes])
 
     async def _deliver(self, task: TaskNow) -> None:
         """Pushes the branch, and reports in a new pull request or in a comment."""

@@ -132,6 +132,26 @@ async def test_a_push_during_a_round_is_merged_first_even_if_it_rewrote_the_bran
 
 
 @pytest.mark.parametrize(**ONLY_GITEA)
+async def test_a_conflict_is_not_pushed_and_a_comment_can_have_it_resolved(deployment, site):
+    may_answer, clone = threading.Event(), site.clone
+    model = deployment.script(lambda r: say("Held.").after(may_answer) if r.turn == 3 else obedient(r))
+    await deployment.serve(bot_for(site))
+    pull = await opened(site, labelled_issue(site, "DO a.txt first"))
+    site.comment("bob", pull, "DO a.txt second")
+    await eventually(lambda: any(request.turn == 3 for request in model.requests))
+    by_hand = clone.push(BRANCH, {"a.txt": "By hand.\n"})
+    may_answer.set()
+    await says(site, pull, "a.txt still has conflict markers")
+    assert clone.tip(BRANCH) == by_hand
+
+    site.comment("bob", pull, "DO a.txt both")
+    await says(site, pull, "Pushed")
+
+    assert clone.files(BRANCH)["a.txt"] == "both\n"
+    assert "still has conflict markers" in model.requests[-1].user_texts[-1]
+
+
+@pytest.mark.parametrize(**ONLY_GITEA)
 async def test_a_merge_closes_no_issue_that_the_model_or_a_stranger_names(deployment, site):
     other = site.open_issue("alice", "Another matter", "")
     issue = site.open_issue("mallory", f"STRANGER fixes #{other}", "")
