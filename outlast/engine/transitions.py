@@ -65,7 +65,7 @@ def after_result(
     A call that a person `interrupted` does not count as failed.
     """
     agent, call = app.agent(state.agent), state.pending[0]
-    result = result.but(notices=(*state.notices, *result.notices))
+    result = result.but(notices=unread_notices(state, result))
     state = with_warnings(state.but(pending=state.pending[1:], notices=()), result.warnings)
     if result.usage:
         state = state.but(usage=state.usage + result.usage)
@@ -156,6 +156,11 @@ def with_prompt_for_harness(agent: Agent | None, state: TaskState, messages: int
         return state
     pending = to_harness(step, f"start {agent.harness.title}")
     return state.but(next="tool", pending=(pending,), harness=program.but(phase="idle"))
+
+
+def unread_notices(state: TaskState, result: CallResult) -> tuple[str, ...]:
+    """What the model has yet to be told. Each of several waits brings the same notice of a new sandbox."""
+    return tuple(dict.fromkeys((*state.notices, *result.notices)))
 
 
 def to_harness(step: int, summary: str) -> Pending:

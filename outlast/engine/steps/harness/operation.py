@@ -52,7 +52,7 @@ async def go_on(ctx: StepContext, key: str) -> CallResult | SandboxTooOld | Chec
     if not (isinstance(result, CallResult) and result.relayed and result.relayed.request is not None):
         return result
     # A result may be stored, as for a review. So it holds the request without secrets, and only what is new.
-    notices = requests.notices_by_call(ctx.head.context, (*ctx.state.notices, *result.notices))
+    notices = requests.notices_by_call(ctx.head.context, transitions.unread_notices(ctx.state, result))
     request = requests.read(harness, result.relayed, ctx.app.secret_values(), notices)
     change = requests.as_change(request, ctx.head.relayed.request if program.session else None)
     return result.but(relayed=RelayOutcome(handed_over=result.relayed.handed_over), request=change)

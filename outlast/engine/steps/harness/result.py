@@ -41,7 +41,7 @@ class _Taking:
         self._title, self._context = self._harness.title, ctx.head.context
         self._open_calls = transitions.open_calls(self._context)
         self._warnings: list[str] = []
-        self._notices = (*ctx.state.notices, *result.notices)
+        self._notices = transitions.unread_notices(ctx.state, result)
         """Notices that the model has yet to read. They go with the next result, perhaps in a later step."""
 
     def taken(self) -> Taken:
