@@ -53,7 +53,9 @@ class Conversation:
         for part in description.parts:
             body += [*self._part(part, streamed), *self._media(part)]
         if not self.is_drawn:
-            has_heading = bool(body) or not (self._brief and entry.kind == "model")
+            has_heading = bool(body) or not (self._brief and entry.kind == "model" and entry.messages)
+        elif entry.kind == "model" and not entry.messages:
+            has_heading = True
         elif entry.kind in ("start", "message", "model") or entry.summary == "resumed":
             has_heading = self._agent not in (None, entry.agent)
         else:

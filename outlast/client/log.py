@@ -67,7 +67,8 @@ class LogEntry(BaseModel):
     def describe(self) -> Description:
         title = {
             "start": f"task for {self.agent}",
-            "model": self.agent,
+            # A harness's sandbox can make requests that are no part of the conversation.
+            "model": self.agent if self.messages else self.summary,
             "message": "message" if self._has_words() else self.summary,
             "compaction": "the conversation was compacted",
         }.get(self.kind, self.summary)
