@@ -79,7 +79,8 @@ def first_checkpoint(runtime: Runtime, request: Request, given: TaskInput, run: 
     ]
     if manifest.snapshot.files or manifest.mounts or manifest.descriptions:
         messages.append(UserMessage(text=describe(manifest, runtime.snapshots)))
-    messages += Briefing(runtime.snapshots, manifest.snapshot, (), runtime.app.secret_values()).at_start()
+    briefing = Briefing(runtime.snapshots, manifest.snapshot, (), runtime.app.secret_values(), agent.harness)
+    messages += briefing.at_start()
     if conflicts:
         messages.append(UserMessage(text=prompts.merge_conflicts(conflicts)))
     state = transitions.take_over(agent, first.state.but(mounts=manifest.mounts))

@@ -73,7 +73,7 @@ class Harness(ABC):
     session_mark: ClassVar[str] = ""
     """What the program writes to its session once that holds a request, if it does so only afterwards."""
     instruction_files: ClassVar[tuple[str, ...]] = ()
-    """Those at the top of the workspace that the program reads by itself."""
+    """The project's instructions that the program prefers. It reads those in /workspace by itself."""
     npm_program: ClassVar[str] = ""
     """A glob for the native program in `node_modules`, for when the one on PATH is only npm's launcher."""
 

@@ -45,7 +45,7 @@ class ClaudeCode(Harness):
     session_header = "x-claude-code-session-id"
     session_directory = ".claude/projects"
     session_mark = '"type":"api-request"'
-    instruction_files = ("CLAUDE.md",)
+    instruction_files = ("CLAUDE.md", ".claude/CLAUDE.md")
     npm_program = "@anthropic-ai/claude-code-linux-*/claude"
 
     def command(self, launch: Launch) -> Command:

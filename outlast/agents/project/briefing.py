@@ -12,6 +12,7 @@ from outlast.agents.project.files import Head, ProjectFiles, in_workspace
 from outlast.agents.project.skills import Skill, skills_in
 from outlast.core.conversation import Message, UserMessage
 from outlast.core.text import mask, preview, well_formed
+from outlast.harnesses import Harness
 from outlast.manifests.instructions import (
     ENCLOSING,
     FOLDER_PATH,
@@ -43,11 +44,20 @@ _UNFINISHED = {
 
 
 class Briefing:
-    """What `context` does not yet say about a workspace. Blocking."""
+    """What `context` does not yet say about a workspace. Blocking.
+
+    Where a directory has several instruction files, a harness gets the one that its program would read.
+    """
 
     def __init__(
-        self, snapshots: Snapshots, workspace: Snapshot, context: Sequence[Message], secrets: Sequence[str]
+        self,
+        snapshots: Snapshots,
+        workspace: Snapshot,
+        context: Sequence[Message],
+        secrets: Sequence[str],
+        harness: Harness | None = None,
     ) -> None:
+        self._names = (*(harness.instruction_files if harness else ()), *INSTRUCTION_FILES)
         self._files, self._secrets = ProjectFiles(snapshots, workspace), secrets
         self._told = {m.by or "": m.text for m in context if m.role == "user" and m.source == "project"}
 
@@ -101,17 +111,17 @@ class Briefing:
         return self._tell(git, " ".join([*facts, *(f"A {what} was unfinished." for what in unfinished)]))
 
     def _instruction_file(self, directory: str) -> str | None:
-        for path in (join(directory, name) for name in INSTRUCTION_FILES):
+        for path in (join(directory, name) for name in self._names):
             if (head := self._files.head(path, 1024)) and (head.text.strip() or not head.is_whole):
                 return path
         return None
 
     def _instructions(self, directory: str, scope: str) -> Iterator[UserMessage]:
-        if any(well_formed(join(directory, name)) in self._told for name in INSTRUCTION_FILES):
+        if any(well_formed(join(directory, name)) in self._told for name in self._names):
             return
         if (path := self._instruction_file(directory)) is None:
             return
-        used = sum(len(text.encode()) for by, text in self._told.items() if by.endswith(INSTRUCTION_FILES))
+        used = sum(len(text.encode()) for by, text in self._told.items() if by.endswith(self._names))
         parts = [
             f"The project's instructions for all work in {scope}, from {_absolute(path)}. "
             "Follow them. The user's words come first, and then the instructions nearest to a file."

@@ -34,6 +34,7 @@ def _add(ctx: StepContext, manifest: Manifest, state: TaskState, workspace: Snap
     filled = fill_in(present, manifest, ctx.task, ctx.snapshots, ctx.store)
     state = state.but(mounts=filled.mounts, manifests_added=(*earlier[1:], state.agent))
     state = transitions.with_warnings(state, [preview(line, 160) for line in filled.notices])
-    briefing = Briefing(ctx.snapshots, filled.snapshot, ctx.head.context, ctx.app.secret_values())
+    harness = ctx.app.agent(state.agent).harness
+    briefing = Briefing(ctx.snapshots, filled.snapshot, ctx.head.context, ctx.app.secret_values(), harness)
     tree = UserMessage(text=describe(filled, ctx.snapshots))
     return state, filled.snapshot, (tree, *briefing.for_paths(manifest.entries))

@@ -110,5 +110,7 @@ async def _brief(ctx: StepContext, workspace: Snapshot) -> tuple[Message, ...]:
     """The instructions and skills of the directories in which the model has begun to work."""
     if not (workspace.files and (paths := mentioned_paths(ctx.head.reply))):
         return ()
-    briefing = Briefing(ctx.snapshots, workspace, ctx.head.context, ctx.app.secret_values())
+    briefing = Briefing(
+        ctx.snapshots, workspace, ctx.head.context, ctx.app.secret_values(), ctx.agent.harness
+    )
     return tuple(await asyncio.to_thread(briefing.for_paths, paths))
