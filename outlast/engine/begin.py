@@ -202,4 +202,6 @@ async def _go_on(
     state, workspace, described = await add_manifest(ctx, state, ctx.parent.workspace)
     messages += described
     files = {**files, "workspace": workspace, "sandbox": sandbox}
-    return ctx.checkpoint("resume", summary, state, messages=messages, call=call, run=run, **files)
+    return ctx.checkpoint(
+        "resume", summary, state, message_waits=interrupts, messages=messages, call=call, run=run, **files
+    )

@@ -139,8 +139,13 @@ class StepContext:
             files=Files(stored, [mount.path for mount in self.state.mounts]),
         )
 
-    def checkpoint(self, kind: StepKind, summary: str, state: TaskState, **fields: Any) -> Checkpoint:
-        """The step's checkpoint. It has the parent's files and sandbox, unless `fields` has others."""
+    def checkpoint(
+        self, kind: StepKind, summary: str, state: TaskState, *, message_waits: bool = False, **fields: Any
+    ) -> Checkpoint:
+        """The step's checkpoint. It has the parent's files and sandbox, unless `fields` has others.
+
+        If a `message_waits`, a harness is not started until that has been read.
+        """
         parent, spent = self.parent, self.charges.since(self.parent)
         # A call that ran in parallel began before its parent ended, and the parent has counted that time.
         seconds = max(0.0, (now() - max(self.started, parent.at)).total_seconds())
@@ -150,7 +155,7 @@ class StepContext:
         if kind == "resume" or state.handoffs > parent.state.handoffs:
             state = state.but(agent_since=now())
         # Every step of an interrupted task stops at once, until its message has been read.
-        if kind == "message" or not self.interrupted.is_set():
+        if kind == "message" or not (message_waits or self.interrupted.is_set()):
             earlier = 0 if state.context_from == self.step else len(self.head.context)
             messages, agent = earlier + len(fields.get("messages", ())), self.app.agents.get(state.agent)
             state = with_prompt_for_harness(agent, state, messages, self.step)

@@ -60,7 +60,7 @@ async def test_a_task_whose_program_was_missing_is_resumed_with_a_message(deploy
         await completed(deployment, failed.id)
 
     assert failed.error.kind == "missing_program"
-    assert model.requests[0].user_texts == ["Work.", "It is installed now."]
+    assert model.requests[0].user_texts == ["Work.\n\nIt is installed now."]
 
 
 @pytest.mark.parametrize(

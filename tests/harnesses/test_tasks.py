@@ -164,6 +164,44 @@ async def test_an_interrupt_a_pause_and_a_follow_up(deployment, harness):
     assert "Once more." in model.requests[2].last_text and model.request_count == 3
 
 
+async def test_a_follow_up_is_all_that_the_model_reads_after_its_answer(deployment, harness):
+    model = deployment.script(["Done.", "Again."])
+    await deployment.serve(Agent("coder", harness=harness()))
+    task = (await run(deployment)).id
+    await deployment.client.resume(task, "Once more.")
+    await completed(deployment, task)
+
+    assert prompts.ONLY_COMMENTARY not in told(model.requests[1])
+    summaries = [entry.summary for entry in await deployment.client.log(task)]
+    assert summaries.count(f"start {harness.title}") == 2
+
+
+async def test_after_several_waits_the_model_is_told_once_of_the_new_sandbox(deployment, harness):
+    model = deployment.script([call("ask_user", question="Which?"), shell("echo risky"), "Done."])
+    deployment.configure(release_after_s=0)
+    await deployment.serve(Agent("coder", harness=harness(needs_approval=True), tools=[ask_user]))
+    task = await deployment.client.start("Work.")
+    await deployment.until(task, lambda status: status.question and status.sandbox.state == "released")
+    await deployment.client.say(task, "This one.")
+    status = await deployment.until(
+        task, lambda status: status.approvals and status.sandbox.state == "released"
+    )
+    await deployment.client.approve(task, status.approvals[0].id)
+    await completed(deployment, task)
+
+    assert model.requests[-1].last_result.count(prompts.NEW_SANDBOX) == 1
+
+
+async def test_of_a_projects_instruction_files_each_program_gets_its_own(deployment, harness):
+    model = deployment.script(["Done."])
+    files = {"repo/AGENTS.md": File("Rules for codex."), "repo/CLAUDE.md": File("Rules for claude.")}
+    await deployment.serve(Agent("coder", harness=harness(), manifest=Manifest(files)))
+    await run(deployment)
+
+    assert told(model.requests[0]).count("Rules for") == 1
+    assert f"Rules for {harness.name}." in told(model.requests[0])
+
+
 async def test_verify_and_protect(deployment, harness):
     model = deployment.script(
         [shell("echo cheat > check; touch gone"), "Done?", shell("touch fixed"), "Done."]
@@ -256,6 +294,8 @@ async def test_a_commands_requests_count_and_hosted_tools_are_refused(deployment
     answered, refused = await deployment.results(status.id)
     assert "An aside." in answered.text and "does not allow" in refused.text
     assert (status.result, model.request_count, status.usage.turns) == ("Done.", 4, 5)
+    titles = [entry.describe().title for entry in await deployment.client.log(status.id)]
+    assert "a request from the sandbox" in titles and any(each.startswith("refused: ") for each in titles)
     limited = await deployment.client.wait(await deployment.client.start("Work.", limits=Limits(turns=2)))
     assert (limited.error.kind, model.request_count) == ("turn_limit", 6)
 

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from outlast.agents import prompts
 from outlast.core.error_kinds import BAD_SNAPSHOT, WORKSPACE_LIMIT
@@ -55,7 +56,7 @@ async def run_setup(ctx: StepContext, key: str) -> Checkpoint:
     if result.is_error:
         raise OutlastError("setup_failed", f"What the setup commands did cannot be kept. {result.text}")
     state = with_warnings(ctx.state.but(notices=(*ctx.state.notices, *result.notices)), result.warnings)
-    files = {"workspace": result.workspace, "home": result.home, "sandbox": result.sandbox}
+    files: dict[str, Any] = {"workspace": result.workspace, "home": result.home, "sandbox": result.sandbox}
     return ctx.checkpoint("sandbox", "ran the setup commands", state, **files)
 
 

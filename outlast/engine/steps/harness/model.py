@@ -1,5 +1,7 @@
 """A harness's model step: forward the request that the program waits on, with the worker's key."""
 
+from typing import Any
+
 from outlast.core.contracts import Usage
 from outlast.core.conversation import ProgramRequest, Reply
 from outlast.core.faults import fault_point
@@ -53,7 +55,7 @@ async def forward(ctx: StepContext, harness: Harness) -> Checkpoint:
         body, reply, summary = {"type": "error", "error": error}, None, f"refused: {refusal}"
     fault_point("model.replied", ctx.step)
 
-    fields = {"relayed": Relayed(reply=body), "model": model.name}
+    fields: dict[str, Any] = {"relayed": Relayed(reply=body), "model": model.name}
     if not (reply and purpose == "turn" and reply.calls):
         pending = transitions.to_harness(ctx.step, f"{harness.title}: go on")
         state = state.but(next="tool", pending=(pending,))
