@@ -38,8 +38,9 @@ async def connect(settings: Settings, **options: Any) -> Client:
         config["target_host"] = server.address
     data_converter = converter.configured(settings)
     try:
-        connecting = Client.connect(**config, data_converter=data_converter, **options)
-        return await asyncio.wait_for(connecting, RPC_TIMEOUT.total_seconds())
+        # In Python 3.11, `wait_for` would drop a cancel that comes just as the connection is made.
+        async with asyncio.timeout(RPC_TIMEOUT.total_seconds()):
+            return await Client.connect(**config, data_converter=data_converter, **options)
     except (RuntimeError, TimeoutError, ValueError) as error:
         refused = "Connection refused" in str(error)
         cause = "connection refused" if refused else preview(str(error), 200) or "no answer"

@@ -1,0 +1,26 @@
+"""Connecting to Temporal."""
+
+import asyncio
+
+import pytest
+
+from outlast.core.settings import Settings
+from outlast.temporal import rpc
+
+
+async def test_a_cancel_that_comes_as_the_connection_is_made_is_not_lost(monkeypatch):
+    """A command cancels its standby worker when its task ends, and then waits for it to stop."""
+
+    async def connect(**options):
+        connecting.cancel()
+
+    async def start_worker():
+        await rpc.connect(Settings.load())
+        await asyncio.sleep(0)
+
+    monkeypatch.setenv("TEMPORAL_ADDRESS", "127.0.0.1:1")
+    monkeypatch.setattr(rpc.Client, "connect", connect)
+    connecting = asyncio.create_task(start_worker())
+
+    with pytest.raises(asyncio.CancelledError):
+        await connecting
