@@ -210,6 +210,19 @@ async def test_steering_pasting_and_interrupting_in_a_narrow_window(deployment, 
 
 
 @pytest.mark.acceptance
+async def test_a_message_that_was_not_read_stays_on_the_screen_after_a_rewind(deployment, shop):
+    deployment.script([shell("echo started; sleep 600")])
+    await deployment.serve()
+    with Window(shop, "Start") as window:
+        await window.shows("│ started")
+        window.enter("Mind the tax")
+        window.enter("/rewind 1")
+        await window.shows("The agent did not read: Mind the tax", "Back to before turn 1", "Start")
+        window.press("C-c")
+        await window.leave()
+
+
+@pytest.mark.acceptance
 async def test_approvals_reviews_and_questions_take_a_key(deployment, shop, task):
     go_on = threading.Event()
     model = deployment.script(
@@ -238,6 +251,10 @@ async def test_approvals_reviews_and_questions_take_a_key(deployment, shop, task
         await window.shows("target: prod", "y approve n refuse")
         window.type("n")
         await window.shows("Why not?")
+        window.paste("log " * 1001)
+        window.enter("")
+        await window.shows("A reason can have 4,000 characters", "log log")
+        window.press("C-c")
         window.enter("wrong place")
         await window.shows("target: test", "y approve")
         window.enter("Yes")
@@ -245,7 +262,7 @@ async def test_approvals_reviews_and_questions_take_a_key(deployment, shop, task
         window.enter("y")
         await window.shows("2. Postgres", "Press a number")
         window.type("1 or 2")
-        await window.shows("Send or clear your text", "1 or 2")
+        await window.shows("2. Postgres", "1 or 2")
         window.press("C-c")
         await window.shows("2. Postgres", "Press a number")
         window.type("2")

@@ -20,7 +20,7 @@ from outlast.cli.chat.thread import Bookmark, Thread
 from outlast.cli.conversation import PERSON
 from outlast.cli.display import Display
 from outlast.cli.follow import Follower
-from outlast.cli.questions import Choice, chosen
+from outlast.cli.questions import MAX_REASON, Choice, chosen
 from outlast.cli.stack import Services
 from outlast.cli.terminal import count, err, line, note, show
 from outlast.core.contracts import Approval, Question, Status
@@ -106,6 +106,9 @@ class ChatSession:
         if await self.thread.stop():
             tell(f"Stopped {self.thread.task}.", "dim")
         await self._stop_following()
+        await self._forget_what_is_read()
+        for text in filter(str.strip, self._unread):
+            tell(f"The agent did not read: {text}", "yellow")
         self.thread.move(bookmark)
         self._display, self._unread, self._is_interrupting = _Transcript(), [], False
         self._screen.put_back(bookmark.draft)
@@ -114,7 +117,12 @@ class ChatSession:
 
     def on_enter(self, text: str) -> None:
         asked = self._open()
-        if asked and asked.wants_reason:
+        if asked and asked.wants_reason and len(text.strip()) > MAX_REASON:
+            tell(
+                f"A reason can have {MAX_REASON:,} characters. Esc, then Enter, sends it as a message.", "red"
+            )
+            self._screen.put_back(text)
+        elif asked and asked.wants_reason:
             asked.outcome.set_result(Choice(False, text.strip()))
         elif slash.is_command(text):
             self._queue(partial(self._command, text.strip()), text)
