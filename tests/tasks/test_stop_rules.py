@@ -98,8 +98,8 @@ async def test_input_after_every_reply_can_stop_a_call(deployment):
     task = await client.start("Work.")
 
     for turn, answer in enumerate(["Not that one.", "", ""], 1):
-        await question_at(deployment, task, turn)
-        await client.say(task, answer)
+        question = await question_at(deployment, task, turn)
+        await client.say(task, answer, reply_to=question.id)
 
     assert (await client.wait(task)).result == "Done."
     assert list(await client.entries(task)) == ["yes"]
