@@ -13,18 +13,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
 from outlast.bot.markup import closing_nothing
+from outlast.bot.peoples_work import PeoplesWork, edits_in, peoples_work
 from outlast.bot.protocol import BRANCH_MOVED
 from outlast.client import Client, stored
+from outlast.client.apply.commits import Commits
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
 from outlast.manifests import Git
 from outlast.manifests.git.clone import Remote
-from outlast.manifests.git.command import nul_joined
+from outlast.manifests.git.command import GitCommand, nul_joined
+from outlast.storage.checkpoints.message_log import MessageLog
 from outlast.storage.checkpoints.records import Checkpoint, Incoming
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshot
 from outlast.storage.snapshots.disk import read_tree
 from outlast.storage.snapshots.git import repository_of
+from outlast.storage.snapshots.merge.versions import Version
 
 SEARCH_DEPTH = 50
 """How many commits a person may add between a push and its retry before ours is no longer found."""
@@ -78,6 +82,8 @@ class TaskBranch:
         if not (first and (start := first.refs.get("HEAD"))):
             raise OutlastError("no_branch", f"Task {task} began with no commit at /workspace/{folder}")
         self._start = start
+        self.peoples_work = PeoplesWork({}, [])
+        """What `push` did with the changes that people had pushed."""
 
         self._clone.mkdir()
         self._git("init", "--quiet", "--template=")
@@ -110,7 +116,9 @@ class TaskBranch:
             return None if is_unchanged else self._send(self._reworded(own), branch)
 
         self._fetch(*filter(None, (after, tip)), depth=1 if tip == after else SEARCH_DEPTH)
-        tree = self._with_what_git_hides(own, after, last) if after else self._tree(own)
+        tree = self._tree(own)
+        if after:
+            tree = self._with_peoples_work(self._with_what_git_hides(own, after, last), after, last)
         if tip != after:
             # An earlier try may have pushed, and died before it could say so.
             for row in self._git("log", "--format=%H %T", tip, f"^{after or self._start}", "--").splitlines():
@@ -159,6 +167,27 @@ class TaskBranch:
         self._git("read-tree", own)
         self._git("update-index", "-z", "--index-info", input=nul_joined(kept))
         return self._git("write-tree")
+
+    def _with_peoples_work(self, tree: str, tip: str, last: Checkpoint) -> str:
+        """The task's tree, with the changes that people pushed and the task dropped."""
+        files_of, prefix = self._client.snapshots.tree, f"{self._folder}/"
+        pushes = [
+            (files_of(changes.base), files_of(changes.files))
+            for _, message in MessageLog(self._task_store).after(0)
+            for changes in message.merge or ()
+            if not changes.source  # Changes with a source come from `resume --sync`, and not from the branch.
+        ]
+        paths = [prefix + name for name in self._diff(tip, tree)]
+        if not any(edits_in(path, pushes) for path in paths):
+            return tree
+        start = files_of(stored.checkpoint_at(self._task_store, 0).workspace)
+        branch = files_of(self._snapshot(tip))
+        self.peoples_work = peoples_work(paths, pushes, start, branch, files_of(last.workspace))
+        commits = Commits(
+            GitCommand(self._clone), self._scratch, last.task, lambda name: Version.at(branch, prefix + name)
+        )
+        kept = {path.removeprefix(prefix): file for path, file in self.peoples_work.kept.items()}
+        return commits.with_files(tree, kept)
 
     def _send(self, commit: str, branch: str) -> str:
         try:

@@ -11,6 +11,7 @@ from outlast.activities.interceptor import confirm_attempt
 from outlast.bot import texts, thread
 from outlast.bot.branch import TaskBranch, task_branch
 from outlast.bot.markup import closing_nothing, without_invisible
+from outlast.bot.peoples_work import PeoplesWork
 from outlast.bot.protocol import Comment, Message, Note, Notice, Progress, Push, Report, TaskNow, Thread
 from outlast.bot.repository import Repository
 from outlast.client import stored
@@ -137,17 +138,17 @@ class IssueActivities:
     async def push_task(self, work: tuple[int, int, str | None]) -> str | None:
         number, step, after = work
         workspace = WorkspaceRef(task=self._repository.task_id(number), step=step)
-        return await self.push_branch(
-            Push(workspace=workspace, branch=self._repository.branch(number), after=after)
-        )
+        branch = self._repository.branch(number)
+        commit, peoples = await self._push(Push(workspace=workspace, branch=branch, after=after))
+        if peoples.kept or peoples.edited:
+            pull = await self._forge.pull_of(branch)
+            notice = texts.peoples_work(commit, [*peoples.kept], peoples.edited, self._bot.folder)
+            await self.comment(Comment(on=pull.number if pull else number, notice=notice))
+        return commit
 
     @activity.defn
     async def push_branch(self, push: Push) -> str | None:
-        if push.branch == await self._forge.default_branch():
-            raise OutlastError("no_branch", f"{push.branch} is the default branch, which is never pushed")
-        async with await self._branch_of(push.workspace.task) as branch:
-            commit = await branch.push(push.branch, push.workspace.step, push.after)
-        fault_point("bot.pushed")
+        commit, _ = await self._push(push)
         return commit
 
     @activity.defn
@@ -181,6 +182,14 @@ class IssueActivities:
                 await confirm_attempt()  # A worker that was frozen must not post beside its replacement.
                 await self._forge.add_comment(comment.on, repository.marked(notice.id, notice.text))
                 fault_point("bot.commented")
+
+    async def _push(self, push: Push) -> tuple[str | None, PeoplesWork]:
+        if push.branch == await self._forge.default_branch():
+            raise OutlastError("no_branch", f"{push.branch} is the default branch, which is never pushed")
+        async with await self._branch_of(push.workspace.task) as branch:
+            commit = await branch.push(push.branch, push.workspace.step, push.after)
+        fault_point("bot.pushed")
+        return commit, branch.peoples_work
 
     async def _open_pull(self, number: int, body: str) -> int:
         branch = self._repository.branch(number)

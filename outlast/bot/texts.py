@@ -7,7 +7,7 @@ from outlast.bot.protocol import Note, Notice
 from outlast.core.contracts import Question, Usage
 from outlast.core.error_kinds import COLLECTED, LIMIT_REACHED
 from outlast.core.markdown import block, code
-from outlast.core.text import clip, digest, preview
+from outlast.core.text import clip, digest, preview, well_formed
 
 MAX_REPORT_CHARACTERS = 25_000
 """GitHub takes 65,536 in a body, and quoting may double a text's length."""
@@ -93,6 +93,21 @@ def daily_limit_reached(day: date) -> Notice:
 def checks_still_fail(commit: str | None, rounds: int) -> Notice:
     text = f"Checks still fail after {rounds} rounds of fixes, so I stop here. A comment lets me try again."
     return Notice(id=f"checks-{commit}", text=text)
+
+
+def peoples_work(commit: str | None, kept: list[str], edited: list[str], folder: str) -> Notice:
+    """`kept` and `edited` are paths in the workspace, which has the repository at `folder`."""
+    headings = {
+        "I dropped changes that people pushed to these files. The branch keeps them, but my own checks ran "
+        "without them. If they should go, revert them yourself.": kept,
+        f"Commit {commit} changes what people pushed to these files. Please check that it should.": edited,
+    }
+    parts = []
+    for heading, paths in headings.items():
+        if names := "\n".join(path.removeprefix(f"{folder}/") for path in paths):
+            parts.append(f"{heading}\n{block(clip(well_formed(names), MAX_REPORT_CHARACTERS // 2))}")
+    text = "\n\n".join(parts)
+    return Notice(id=f"people-{digest(f'{commit} {text}', 16)}", text=text)
 
 
 def pull_is_closed(pull: int, mention: str) -> Notice:

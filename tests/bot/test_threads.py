@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import json
+import re
 import subprocess
 import threading
 
@@ -149,6 +150,39 @@ async def test_a_conflict_is_not_pushed_and_a_comment_can_have_it_resolved(deplo
 
     assert clone.files(BRANCH)["a.txt"] == "both\n"
     assert "still has conflict markers" in model.requests[-1].user_texts[-1]
+
+
+@pytest.mark.parametrize(**ONLY_GITEA)
+async def test_what_people_pushed_stays_unless_the_agent_edits_it(deployment, site):
+    rounds = [
+        "echo 'PRICE = 2' > price.py",
+        "git reset -q --hard && git clean -qfd && sed -i 1s/one/first/ list.txt",
+        "echo 'PRICE = 4' > price.py",
+    ]
+    deployment.script(
+        [turn for each in rounds for turn in (call("shell", command=f"cd shop; {each}"), "Done.")]
+    )
+    clone = site.clone
+    clone.push("main", {"list.txt": "one\ntwo\nthree\n"})
+    await deployment.serve(bot_for(site, Agent("coder")))
+    pull = await opened(site, labelled_issue(site, "Go."))
+    clone.check_out(BRANCH)
+    clone.git("rm", "-q", "README.md")
+    by_hand = {"price.py": "PRICE = 3\n", "list.txt": "one\ntwo\nthree\nfour\n", "new.txt": "By hand.\n"}
+    clone.push(BRANCH, by_hand)
+    expected = clone.files(BRANCH) | {"list.txt": "first\ntwo\nthree\nfour\n"}
+    site.comment("bob", pull, "Go on.")
+    await says(site, pull, "Pushed")
+
+    assert clone.files(BRANCH) == expected and "README.md" not in expected
+    kept = await says(site, pull, "The branch keeps them")
+    assert "README.md\nlist.txt\nnew.txt\nprice.py\n" in kept and "Please check" not in kept
+
+    site.comment("bob", pull, "Make it 4.")
+    edited = await says(site, pull, "Please check")
+
+    assert clone.files(BRANCH) == expected | {"price.py": "PRICE = 4\n"}
+    assert re.findall(r"\w+\.\w+", edited.partition("Please check")[2]) == ["price.py"]
 
 
 @pytest.mark.parametrize(**ONLY_GITEA)
