@@ -183,6 +183,22 @@ async def test_a_secret_is_not_kept(deployment, project, sent):
     ]
 
 
+async def test_deleting_a_task_removes_its_tree_and_no_other(deployment, tmp_path, sent):
+    await deployment.serve(Agent("coder"))
+    tasks = {}
+    for name in ("one", "two"):
+        (tmp_path / name).mkdir()
+        for number in range(20):
+            (tmp_path / name / str(number)).write_text(name)
+        tasks[name] = (await run(deployment, "true", files=[tmp_path / name])).id
+    assert len(trees(deployment)) == 2
+
+    await deployment.client.delete(tasks["one"])
+
+    [left] = (deployment.home / "trees").iterdir()
+    assert os.listdir(left / "workspace") == ["two"]
+
+
 async def test_unrelated_trees_are_left_alone_and_the_oldest_goes_first(deployment, tmp_path, sent):
     deployment.configure(max_kept_bytes=2 * 25 * host.BYTES_A_PATH)
     await deployment.serve(Agent("coder"))
@@ -195,5 +211,5 @@ async def test_unrelated_trees_are_left_alone_and_the_oldest_goes_first(deployme
 
     for tree in trees(deployment):
         os.utime(tree.parent, (0, 0))
-    host.KeptTrees(deployment.home / "trees", 2**30).trim()
+    host.KeptTrees(deployment.home, 2**30).trim()
     assert os.listdir(deployment.home / "trees") == []

@@ -1,4 +1,4 @@
-"""Removing one ended task with its sub-agents and attempts, from the store and from Temporal."""
+"""Removing one ended task with its sub-agents and attempts, from the store, Temporal and this machine."""
 
 import asyncio
 import json
@@ -14,6 +14,7 @@ from outlast.client.maintenance.collecting import Folder, GcReport, dependants, 
 from outlast.client.reader import TaskReader
 from outlast.core.contracts import TASK_WORKFLOW
 from outlast.core.errors import OutlastError
+from outlast.sandboxes.providers.host.kept_trees import KeptTrees
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Uses
 from outlast.storage.stores import identify
@@ -45,6 +46,8 @@ async def delete(client: TaskReader, task: str) -> GcReport:
     for folder in family:
         await _delete_workflows(server, folder.task)
     client.index.forget(folder.task for folder in family)
+    kept_trees = KeptTrees(client.settings.home, client.settings.max_kept_bytes)
+    await asyncio.to_thread(kept_trees.forget, {folder.task for folder in family})
     report = await asyncio.to_thread(remove, store, family, False)
     await asyncio.to_thread(ApplyHistory(client.settings.home).forget, store, report.tasks)
     return report

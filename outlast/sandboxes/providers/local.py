@@ -116,13 +116,14 @@ class LocalProvider(Provider):
 
     @property
     def _kept_trees(self) -> KeptTrees:
-        return KeptTrees(self.settings.home / "trees", self.settings.max_kept_bytes)
+        return KeptTrees(self.settings.home, self.settings.max_kept_bytes)
 
     def _destroy(self, directory: SandboxDirectory) -> None:
         if directory.path.exists():
             with directory.locked():
                 directory.stop()
-                self._kept_trees.keep(directory.path)
+                if task := directory.task():
+                    self._kept_trees.keep(directory.path, task)
                 directory.remove()
 
     def _directory(self, name: str) -> SandboxDirectory:

@@ -101,6 +101,12 @@ class SandboxDirectory:
             self.remove()
             raise
 
+    def task(self) -> str | None:
+        """None if a crash has left no record."""
+        with suppress(FileNotFoundError, ValidationError):
+            return _Record.model_validate_json((self.path / _RECORD).read_bytes()).task
+        return None
+
     def remove(self) -> None:
         """Under the lock. The record goes last, so that what a crash leaves is still listed."""
         self._clear()

@@ -12,7 +12,7 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -30,7 +30,7 @@ MAX_AGE_S = 24 * 3600
 BYTES_A_PATH = 4096
 """What a path takes on disk beyond its content, roughly."""
 
-_WORKSPACE, _SUMMARY = "workspace", "kept.json"
+_WORKSPACE, _SUMMARY, _TASK = "workspace", "kept.json", "task"
 
 
 class _Summary(NamedTuple):
@@ -43,8 +43,8 @@ class _Summary(NamedTuple):
 class KeptTrees:
     """Its methods block. `sandbox` is always a sandbox's directory, which the caller has locked."""
 
-    def __init__(self, directory: Path, max_bytes: int) -> None:
-        self._directory, self._max_bytes = directory, max_bytes
+    def __init__(self, home: Path, max_bytes: int) -> None:
+        self._directory, self._max_bytes = home / "trees", max_bytes
 
     def give(self, sandbox: Path, rank: Callable[[KeptTree], float]) -> None:
         """Move the best tree into the new sandbox, if any is of use. Of equal ones the newest is the best."""
@@ -58,7 +58,7 @@ class KeptTrees:
                     path.rmdir()
                     return
 
-    def keep(self, sandbox: Path) -> None:
+    def keep(self, sandbox: Path, task: str) -> None:
         """Take the workspace of a sandbox whose processes have ended, if it is worth keeping."""
         try:
             listed = inventory_of(sandbox)
@@ -70,6 +70,7 @@ class KeptTrees:
             files.prune(str(sandbox), *_parts())
             if (summary := _summary(sandbox)) and summary.paths and _size(summary) <= self._room():
                 (sandbox / "tree").mkdir(mode=0o700)
+                (sandbox / "tree" / _TASK).write_bytes(task.encode())
                 for name in _parts():
                     os.rename(sandbox / name, sandbox / "tree" / name)
                 os.rename(sandbox / "tree", self._directory / uuid.uuid4().hex)
@@ -88,15 +89,18 @@ class KeptTrees:
                 if summary and is_young and kept < MAX_TREES and _size(summary) <= room:
                     kept, room = kept + 1, room - _size(summary)
                     continue
-                with _locked(path) as is_ours:
-                    if is_ours:
-                        (path / _SUMMARY).unlink(missing_ok=True)
-                        files.remove_all(str(path))
-                        path.rmdir()
+                _remove(path)
             except FileNotFoundError:
                 pass  # A sandbox has taken it.
             except OSError as error:
                 logger.warning("The kept files in %s cannot be removed: %s", path, error)
+
+    def forget(self, tasks: Collection[str]) -> None:
+        """Remove the trees that the sandboxes of these tasks have left."""
+        for path in self._newest_first():
+            with suppress(FileNotFoundError):  # A sandbox has taken it.
+                if (path / _TASK).read_bytes().decode() in tasks:
+                    _remove(path)
 
     def _room(self) -> int:
         """A cache must not be what fills the disk."""
@@ -135,6 +139,16 @@ def _summary(directory: Path) -> _Summary | None:
         if inventory_of(directory).exists():
             return _Summary(**json.loads((directory / _SUMMARY).read_bytes()))
     return None
+
+
+def _remove(path: Path) -> None:
+    """The task's name goes last, so that `forget` still finds what a crash leaves."""
+    with _locked(path) as is_ours:
+        if is_ours:
+            (path / _SUMMARY).unlink(missing_ok=True)
+            files.remove_all(str(path), but=_TASK)
+            (path / _TASK).unlink(missing_ok=True)
+            path.rmdir()
 
 
 def _size(summary: _Summary) -> int:
