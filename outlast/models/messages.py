@@ -65,7 +65,7 @@ def _keep_searches_whole(messages: list[Json], *, can_search: bool) -> None:
         blocks = message["content"]
         if message["role"] == "user" or not (begun or any(map(_search_id, blocks))):
             continue
-        begun |= {block["id"] for block in blocks if block["type"] == "server_tool_use"}
+        begun |= {block["id"] for block in blocks if _runs_on_server(block)}
         ended = {block["tool_use_id"] for block in blocks if "tool_use_id" in block}
         halves, begun = ended - begun, begun - ended  # A compaction may have taken the first half.
         between, after = contents[index + 1 : index + 3]
@@ -81,7 +81,12 @@ def _keep_searches_whole(messages: list[Json], *, can_search: bool) -> None:
 
 def _search_id(block: Json) -> str | None:
     """The id that a search and its result share. Only for the blocks of a reply."""
-    return block.get("id" if block["type"] == "server_tool_use" else "tool_use_id")
+    return block.get("id" if _runs_on_server(block) else "tool_use_id")
+
+
+def _runs_on_server(block: Json) -> bool:
+    """A search is a `server_tool_use`. Other tools that the server runs, such as MCP's, pair up alike."""
+    return bool(block["type"].endswith("_tool_use"))
 
 
 def _as_results_only(blocks: list[Json]) -> list[Json]:

@@ -54,17 +54,20 @@ async def test_claudes_blocks_go_back_as_anthropics_own_sdk_assembles_them(model
     replayed = [record for record in records if record["api"] == "messages" and record["status"] == 200]
     with answering(lambda _: (200, record["content_type"], record["body"])) as server:
         async with AsyncAnthropic(base_url=server.url, api_key="none") as sdk:
+            paused, expected = [], []
             for record in replayed:
                 async with sdk.beta.messages.stream(model="m", max_tokens=1, messages=[]) as stream:
                     theirs = [block.to_dict() for block in (await stream.get_final_message()).content]
                 reply = (await ask(models, served_by(server, "messages"))).reply
                 answers = [ToolResult(call_id=call.id, text="ok") for call in reply.calls]
-                await ask(
-                    models, served_by(server, "messages"), [PROMPT, reply, *answers, UserMessage(text="?")]
-                )
-                expected = [block for block in theirs if block.get("text", "x").strip()]
+                # A paused reply is sent back with nothing after it, and the next reply continues it.
+                is_paused = reply.unfinished == "paused"
+                follow_up = [] if is_paused else [*answers, UserMessage(text="?")]
+                await ask(models, served_by(server, "messages"), [PROMPT, *paused, reply, *follow_up])
+                expected += [block for block in theirs if block.get("text", "x").strip()]
                 ours = server.bodies[-1]["messages"][1]["content"]
                 assert list(map(without_nulls, ours)) == list(map(without_nulls, expected)), record["name"]
+                paused, expected = ([*paused, reply], expected) if is_paused else ([], [])
 
 
 def without_nulls(block):
