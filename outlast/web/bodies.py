@@ -185,11 +185,12 @@ class DescriptionBody(BaseModel):
 class StepBody(LogEntry):
     clipped: bool = Field(default=False, description="Text or images were left out, as `clip` asked.")
     edit_json: str | None = Field(default=None, description="The approver's arguments, as JSON text.")
+    markdown: Markdown = Field(default=None, description="The reply's text, if asked for and not too long.")
     kept: str | None = Field(default=None, description="The attempt whose work this step took.")
     description: DescriptionBody | None = Field(default=None, description="What `outlast log` shows.")
 
     @classmethod
-    def of(cls, entry: LogEntry, limit: int | None, described: bool) -> Self:
+    def of(cls, entry: LogEntry, limit: int | None, markdown: bool, described: bool) -> Self:
         messages = [_clipped(message, limit) for message in entry.messages] if limit else entry.messages
         body = cls(
             **dict(entry) | {"messages": messages},
@@ -197,6 +198,8 @@ class StepBody(LogEntry):
             edit_json=edit_json(entry.call.decision if entry.call else None),
             kept=kept_attempt(entry.kind, entry.summary),
         )
+        if markdown and (reply := next((each for each in entry.messages if each.role == "assistant"), None)):
+            body.markdown = parse(reply.text)
         if described:
             body.description, body.messages = DescriptionBody.of(body), []
         return body
@@ -227,6 +230,7 @@ class Relative(BaseModel):
     )
     step: int | None = Field(default=None, description="The step of that task at which it was forked.")
     message: str | None = Field(default=None, description="The start of a fork's first message.")
+    markdown: Markdown = Field(default=None, description="The reply's text, if asked for and not too long.")
     kept: str | None = Field(default=None, description="For an attempt: the one of its round that won.")
     reason: str | None = Field(default=None, description="Why an attempt that has ended did not win.")
     task: TaskSummary | None = Field(default=None, description="Null if it stands alone, or is not listed.")

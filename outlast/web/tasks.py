@@ -25,6 +25,7 @@ router = APIRouter(prefix="/api", tags=["tasks"])
 Clip = Annotated[
     int | None, Query(ge=100, description="Keep this many characters of each text, and no images.")
 ]
+WithMarkdown = Annotated[bool, Query(description="Also give each reply as a tree of Markdown elements.")]
 Described = Annotated[bool, Query(description="Give each step's `description` in place of its messages.")]
 
 
@@ -70,11 +71,14 @@ async def log(
     first: Annotated[int, Query(ge=0)] = 0,
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
     clip: Clip = None,
+    markdown: WithMarkdown = False,
     described: Described = False,
 ) -> list[StepBody]:
     """Steps from `first` on. A page with fewer than `limit` is the last."""
     entries = await client.log(task, first=first, last=first + limit - 1)
-    return await asyncio.to_thread(lambda: [StepBody.of(entry, clip, described) for entry in entries])
+    return await asyncio.to_thread(
+        lambda: [StepBody.of(entry, clip, markdown, described) for entry in entries]
+    )
 
 
 # As a dependency, it answers for an unknown task before the stream's 200 is sent.
@@ -84,6 +88,7 @@ async def events(
     task: TaskId,
     first: Annotated[int, Query(ge=0)] = 0,
     clip: Clip = None,
+    markdown: WithMarkdown = False,
     described: Described = False,
     last_event_id: Annotated[int | None, Header(ge=0)] = None,
 ) -> AsyncIterator[ServerSentEvent]:
@@ -99,7 +104,7 @@ async def events(
             task, from_step=first if last_event_id is None else last_event_id + 1
         ):
             if isinstance(update, LogEntry):
-                body = await asyncio.to_thread(StepBody.of, update, clip, described)
+                body = await asyncio.to_thread(StepBody.of, update, clip, markdown, described)
                 yield ServerSentEvent(event="step", id=str(update.step), data=body)
             else:
                 yield ServerSentEvent(event=update.type, data=update)
