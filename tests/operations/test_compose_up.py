@@ -29,11 +29,12 @@ from outlast import Agent, tool
 from outlast.testing import ScriptedModel, call
 
 COMMAND = "echo once >> lines; sleep 20"
+LOOK = "cat file lines; id -u; test -e /opt/outlast/pyvenv.cfg || echo apart"
 TURNS = [call("shell", command="echo kept > file"), call("shell", command=COMMAND), call("ship")]
 
 
 def script(request):
-    turns = [*TURNS, call("shell", command="cat file lines; id -u; test -e /opt/outlast || echo apart")]
+    turns = [*TURNS, call("shell", command=LOOK)]
     return turns[request.turn] if request.turn < len(turns) else "|".join(request.results[-2:])
 
 
