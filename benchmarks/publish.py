@@ -9,7 +9,6 @@ from benchmarks.rows import ROWS
 PAGES = [results.ROOT / name for name in ("README.md", "docs/performance.md", "benchmarks/README.md")]
 CHART = "images/wait.svg"
 CHART_TITLE = "From a reply to the next request, with the servers far away (shorter is faster)"
-NOT_RUN = "This row was not part of the latest run."
 BLOCK = re.compile(r"<!-- bench:(\w+) -->\n.*?<!-- /bench -->", re.DOTALL)
 
 
@@ -17,7 +16,7 @@ def blocks_of(found: dict[str, results.Result]) -> dict[str, str]:
     """The Markdown for each name that a page may ask for with `<!-- bench:NAME -->`."""
     versions = {" ".join(each) for result in found.values() for each in result.versions.items()}
     machines = sorted({result.machine for result in found.values()})
-    return {name: found[name].markdown() if name in found else NOT_RUN for name in ROWS} | {
+    return {name: result.markdown() for name, result in found.items()} | {
         "headline": found["wait"].headline,
         "chart": f"![{CHART_TITLE}]({CHART})",
         "versions": f"Versions: {', '.join(sorted(versions, key=str.lower))}.",
@@ -29,7 +28,13 @@ def blocks_of(found: dict[str, results.Result]) -> dict[str, str]:
 
 
 def filled(page: str, blocks: dict[str, str]) -> str:
-    return BLOCK.sub(lambda at: f"<!-- bench:{at[1]} -->\n{blocks[at[1]]}\n<!-- /bench -->", page)
+    """A row that has no result keeps the table that it has, so that some rows can be measured alone."""
+
+    def block(found: re.Match[str]) -> str:
+        name = found[1]
+        return f"<!-- bench:{name} -->\n{blocks[name]}\n<!-- /bench -->" if name in blocks else found[0]
+
+    return BLOCK.sub(block, page)
 
 
 def main() -> None:
