@@ -101,10 +101,7 @@ class ActivityInterceptor(Interceptor):
             raise _Failure(message, type=WORKER_STOPPED, non_retryable=True)
 
     def _translate(self, error: Exception) -> ApplicationError:
-        """The error for Temporal: one line, with secrets masked.
-
-        An unexpected error's traceback goes to the log.
-        """
+        """One line for Temporal, with secrets masked. An unexpected error's traceback goes to the log."""
         is_expected = isinstance(error, Error)
         kind = error.kind if isinstance(error, Error) else INTERNAL_ERROR
         text = str(error) if is_expected else f"{type(error).__name__}: {error}"
@@ -128,10 +125,7 @@ class ActivityInterceptor(Interceptor):
 
 
 def _backoff_s(kind: str) -> float:
-    """Retries slow down, since Temporal Cloud bills each.
-
-    A step that is passed to another worker waits less.
-    """
+    """Retries slow down, since Temporal Cloud bills each. A step passed to another worker waits less."""
     longest_s = LONGEST_PASS_ON_S if kind == WRONG_WORKER else LONGEST_BACKOFF_S
     return min(longest_s, 0.1 * 1.5 ** min(activity.info().attempt - 1, 50))
 

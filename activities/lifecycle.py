@@ -49,10 +49,7 @@ class LifecycleActivities(Activities):
 
     @activity.defn
     async def read_result(self, ended: WorkspaceRef) -> list[Any]:
-        """Read a result that is too long for a status.
-
-        Returns it in a list, or [] if Temporal cannot carry it.
-        """
+        """A list that holds the task's whole result, or an empty list if Temporal cannot carry that much."""
         assert ended.step is not None
         checkpoint = await asyncio.to_thread(TaskStore(self.runtime.store, ended.task).at, ended.step)
         answer = list(checkpoint.state.answer or ())

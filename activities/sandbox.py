@@ -1,4 +1,4 @@
-"""A sandbox's start, restore, save and release. A tool step replaces a lost one by itself."""
+"""A sandbox's start, restore, save and release. A tool step replaces a lost sandbox without these."""
 
 from temporalio import activity
 

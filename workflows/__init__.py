@@ -2,7 +2,7 @@
 
 from temporalio import workflow
 
-# Temporal's sandbox reloads these modules for each run. What they import is loaded only once.
+# Temporal's sandbox reloads this package for each run. The modules below pass through, and load only once.
 with workflow.unsafe.imports_passed_through():
     import outlast.activities.lifecycle
     import outlast.activities.sandbox

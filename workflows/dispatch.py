@@ -34,10 +34,7 @@ async def call(
     activity_attempts: int = 0,
     timeout: timedelta = LONGEST_STEP,
 ) -> T:
-    """Run an activity, by default with endless retries.
-
-    The activity itself marks the errors that are final.
-    """
+    """Run an activity, by default with endless retries. The activity marks the errors that are final."""
     return await workflow.execute_activity_method(
         activity,
         argument,
@@ -84,7 +81,7 @@ async def call_holder(
                     state.holder, state.pinned = None, False
             else:
                 raise
-            if step.state == "running":
+            if step.state == "running":  # `end_task` has another state, and must run even after a cancel.
                 raise_if_cancelled()
 
 

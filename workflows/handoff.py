@@ -28,10 +28,7 @@ from outlast.workflows.updates import (
 )
 
 REPORT_EVERY_S = 3
-"""How many seconds of work may pass between two progress reports.
-
-Waits and approvals are reported at once.
-"""
+"""The seconds of work between two progress reports. Waits and approvals are reported at once."""
 MAX_WORKFLOW_ID_BYTES = 255
 _EVENTS_TO_START_A_CHILD = 50
 

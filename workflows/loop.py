@@ -97,8 +97,7 @@ class Loop:
             if await _within(options.keep_processes_s, has_news, "keep background processes"):
                 return
             await self._steps.save_sandbox()
-        # If a decision came during the save, keep the sandbox: the person decided while its processes still
-        # ran.
+        # A decision that came during the save was made while the processes still ran, so keep the sandbox.
         if at_once or not has_news():
             await self._steps.release_sandbox()
 
@@ -111,10 +110,7 @@ class Loop:
         return is_full and not self._children.running
 
     async def _stop_children(self) -> None:
-        """Cancel the children.
-
-        Completed sub-agents are still merged; attempts start anew after the message.
-        """
+        """Stop children for an interrupt. Completed sub-agents are still merged, and attempts start anew."""
         await self._children.cancel()
         if self._state.last.next == "attempts":
             self._state.batch = []

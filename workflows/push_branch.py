@@ -18,8 +18,8 @@ async def push_branch(
 ) -> str | None:
     """Push what a task changed in a repository, and return the branch's commit. None if it changed nothing.
 
-    A worker whose app has a `PullRequests` for `repository` does it. It never forces, and never pushes the
-    default branch. To add to a branch that exists, give the commit at which you left it as `after`.
+    The push runs on a worker whose app has a `PullRequests` for `repository`. It is never forced, and never
+    goes to the default branch. To add to an existing branch, give the commit that you left it at as `after`.
     """
     pushed: str | None = await workflow.execute_activity(
         "push_branch",

@@ -83,10 +83,7 @@ class Steps:
         await self._take(StepActivities.run_attempts, summary, self._step(children=children))
 
     async def save_sandbox(self) -> None:
-        """Checkpoint what background processes and temporary directories hold.
-
-        A waiting call goes on waiting.
-        """
+        """Checkpoint what background processes and temporary directories hold, without ending a wait."""
         last = self._state.last
         if last.unsaved or self._inbox.paused:
             await self._take(
@@ -111,8 +108,7 @@ class Steps:
         if state.sandbox:
             state.sandbox = state.sandbox.model_copy(update={"state": "released"})
         state.last.unsaved = state.last.processes_alive = state.last.leaves_sandbox = False
-        # The task needs no holder now: the worker has closed its session, and may be gone before the wait
-        # ends.
+        # The worker has closed the task's session, so any worker may take the step after the wait.
         state.holder, state.pinned, state.doing = None, False, None
         self._changed()
 
@@ -135,10 +131,7 @@ class Steps:
         await cancel_and_wait([task for task in (self._opening, self._timer) if task])
 
     def _open_sandbox_early(self) -> None:
-        """Start the sandbox while the next step runs.
-
-        Both must reach one worker, so the task needs a holder.
-        """
+        """Start the sandbox while the next step runs. Both must reach one worker, so this needs a holder."""
         state = self._state
 
         async def open_sandbox() -> None:
@@ -231,10 +224,10 @@ class Steps:
 
 
 def _is_still_pending(call: str, next_call: str) -> bool:
-    """Whether `call` has yet to run, given that `next_call` is next. A key is "STEP.PLACE" of a reply.
+    """Whether `call` has yet to run, given that `next_call` is next.
 
-    The place is a call's number, or begins with `r` for a review, `v` for a check or `h` for a harness's
-    turn.
+    Both are keys of the form "STEP.PLACE", where STEP is the step of the model's reply. PLACE is the call's
+    number in that reply, or begins with `r` for a review, `v` for a check or `h` for a harness's turn.
     """
     if _is_review(call):
         return call == next_call

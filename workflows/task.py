@@ -57,10 +57,7 @@ MAX_INPUT_BYTES = 2_090_000
 class AgentTask(TaskHandlers):
     @workflow.init
     def __init__(self, body: Any = None, carried: Any = None) -> None:
-        """`body` is a `TaskInput`.
-
-        It is parsed in `run`, where bad input can fail the task with a clear cause.
-        """
+        """`body` is a `TaskInput`. `run` parses it, so that bad input fails the task with a clear cause."""
         require_this_protocol()
         begun = isinstance(carried, dict) and "state" in carried
         super().__init__(ContinueState.model_validate(carried) if begun else _not_begun(), begun)
@@ -141,10 +138,7 @@ class AgentTask(TaskHandlers):
             await self._continue_as_new(begun.task_queue)
 
     async def _end(self, ended: State, failure: Failure | None) -> Status:
-        """End the run.
-
-        `_ended` stays unset if a message came in meanwhile, since that reopens a completed task.
-        """
+        """End the run. If a message reopens the completed task meanwhile, `_ended` stays unset."""
         state = self._state
         state.asked, state.doing, state.last.question, state.last.wait = [], "ending", None, None
         state.children = {

@@ -37,10 +37,7 @@ class Updates:
         self._sending = asyncio.create_task(self._send())
 
     async def stop(self) -> None:
-        """Stop sending.
-
-        This waits for a signal that is on its way, or it could arrive after the sender's result.
-        """
+        """Stop sending, and wait for a signal in flight, so that none arrives after the sender's result."""
         self._stopped = True
         await uninterrupted(self._sending)
 

@@ -55,10 +55,7 @@ class Announcer:
 
     @property
     def idle(self) -> bool:
-        """Whether every webhook's workflow has started.
-
-        One that has not by the time the task closes never does.
-        """
+        """Whether every webhook's workflow has started. Closing the task earlier would lose the others."""
         return all(start.done() for start in self._starting)
 
     def _send(self, event: Event) -> None:

@@ -115,8 +115,9 @@ class Reported(BaseModel):
 
 
 class Limits(Input):
-    """What a task may use, with its handoffs and sub-agents. Each is checked between steps,
-    and cuts short a reply that would run past it.
+    """What a task may use, with its handoffs and sub-agents.
+
+    Each limit is checked between steps, and also cuts short a reply that would run past it.
     """
 
     turns: PositiveInt | None = None
@@ -287,7 +288,7 @@ class Usage(Reported):
     @model_validator(mode="before")
     @classmethod
     def _tokens_are_not_free(cls, fields: Any) -> Any:
-        """Stored records leave nulls out."""
+        """Stored records leave nulls out, so tokens without a `cost` mean an unknown cost, and not 0."""
         return {"cost": None} | fields if isinstance(fields, dict) and fields.get("input_tokens") else fields
 
     @property
@@ -374,11 +375,11 @@ class Status(Reported):
     waiting_for: str | None = None
     """The time or the event that the agent waits for."""
     children: list[Child] = []
-    """The latest hundred."""
+    """The latest hundred sub-agents and attempts."""
     root: str | None = None
     """For a sub-agent or an attempt at work, the task that takes its decisions."""
     workspace: WorkspaceRef | None = None
-    """These files, as the input of another task."""
+    """The task's files at `step`, in the form that another task takes as its `workspace`."""
     labels: dict[str, str] = {}
     usage: Usage = Usage()
     sandbox: SandboxStatus | None = None

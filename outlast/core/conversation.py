@@ -20,7 +20,7 @@ class UserMessage(_Frozen):
     by: str | None = None
     media: tuple[Media, ...] = ()
     from_person: str | None = None
-    """As in a `ToolResult`, for the output of a code block."""
+    """If this message is a code block's output, the part that a person said. A compaction keeps that part."""
 
 
 class ToolCall(_Frozen):
@@ -44,11 +44,14 @@ class Reply(_Frozen):
     rejection: str | None = None
     """Why the server itself rejected the call that the model wrote."""
     origin: str = ""
-    """The API, server and model that wrote `items`. Any other is given `text` and `calls` alone."""
+    """The API, server and model that wrote `items`. Any other model is sent only `text` and `calls`."""
     items: tuple[dict[str, Any], ...] = ()
     """The server's own output, whole: reasoning, ids and opaque fields."""
     prefix: str = ""
-    """A hash of the instructions and tools to which Claude's thinking is bound. Empty once it is void."""
+    """A hash of the instructions and tools to which Claude's thinking is bound.
+
+    It is empty if that thinking can no longer be sent back.
+    """
 
 
 class Image(_Frozen):
@@ -100,16 +103,16 @@ class ProgramRequest(_Frozen):
 
 
 class RelayOutcome(_Frozen):
-    """Where a harness stopped. It comes from the sandbox, and is not to be trusted."""
+    """Where a harness stopped. This report comes from the sandbox, and is not to be trusted."""
 
     handed_over: bool = False
-    """It got the reply. Otherwise it was started."""
+    """Whether the running program was given the model's reply. If not, the program was started anew."""
     missing: Literal["program", "session"] | None = None
     request: str | None = None
-    """The body of the request that it waits on."""
+    """The body of the model request on which the program now waits."""
     headers: dict[str, str] = {}
     exit_code: int | None = None
-    """None without a request means that it was stopped."""
+    """If this and `request` are both None, the program was stopped before it could exit."""
 
 
 class Workarounds(_Frozen):

@@ -24,9 +24,9 @@ WRONG_STORE = "wrong_store"
 HELD_ELSEWHERE = "held_elsewhere"
 """A worker turns a step down, because another worker has the task's session."""
 SUPERSEDED = "superseded"
-"""Temporal has given the step to another attempt."""
+"""Temporal has given the step to another activity attempt."""
 WORKER_RESTARTED = "worker_restarted"
-"""A worker fails an attempt of its killed predecessor, whose tasks it keeps."""
+"""A restarted worker fails an activity attempt that it was running when killed. It stays the holder."""
 WORKER_STOPPED = "worker_stopped"
 """A worker that is shutting down gives up a step, and the task with it."""
 WRONG_WORKER = "wrong_worker"
@@ -38,7 +38,7 @@ LIMIT_REACHED = {
     "seconds": "time_limit",
     "cost": "cost_limit",
 }
-"""By the limit's name."""
+"""The error kind for each field of `Limits`."""
 NEEDS_ANOTHER_WORKER = (NEWER_FORMAT, UNKNOWN_AGENT, UNKNOWN_TOOL, WRONG_STORE)
 NOT_IN_STORE = (BAD_ID, BAD_INPUT, COLLECTED, TASK_EXISTS, WRONG_STORE)
 """A run that fails to begin in one of these ways has no task in the store, so it writes nothing there."""

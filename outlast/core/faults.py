@@ -45,5 +45,5 @@ def fault_point(name: FaultPoint | OutsideFaultPoint, step: int | None = None) -
     target, _, action = os.environ.get("OUTLAST_FAULT", "").partition(":")
     if target in (name, f"{name}@{step}"):
         os.environ["OUTLAST_FAULT"] = ""
-        # Aimed at this thread, which would otherwise run on until another one had taken the signal.
+        # `os.kill` could deliver the signal to another thread, and this one would run past the point.
         signal.raise_signal(signal.SIGSTOP if action == "freeze" else signal.SIGKILL)

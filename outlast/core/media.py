@@ -14,7 +14,7 @@ from outlast.core.text import preview
 
 PDF = "application/pdf"
 MAX_BYTES = 20 * 2**20
-"""For all files of one message. As base64 they still fit the 32 MB that Anthropic takes in a request."""
+"""The limit for all files of one message. As base64, that still fits Anthropic's 32 MB for a request."""
 
 _SIGNATURES = {
     "image/png": rb"\x89PNG",
@@ -26,7 +26,7 @@ _SIGNATURES = {
 
 
 def media_type_of(data: bytes) -> str | None:
-    """Judged by the bytes, as model servers judge it."""
+    """The type that the file's first bytes show. Model servers go by those too, and not by its name."""
     return next((kind for kind, signature in _SIGNATURES.items() if re.match(signature, data)), None)
 
 

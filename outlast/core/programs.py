@@ -33,7 +33,7 @@ PACKAGES = {
 """Each program's conda-forge package and version."""
 
 OLDEST = {"bwrap": (0, 8), "git": (2, 38)}
-"""An older one on PATH lacks options that Outlast uses, so the pinned one is taken instead."""
+"""A version older than these lacks options that Outlast uses, so the pinned version is installed instead."""
 
 
 def find(name: str, *, pinned: bool = False) -> Path:
@@ -81,7 +81,7 @@ def _install_once(name: str, prefix: Path) -> None:
     package, version = PACKAGES[name]
     print(f"Installing {package} {version} from conda-forge into {prefix} (once)", file=sys.stderr)
     shutil.rmtree(prefix, ignore_errors=True)
-    # A thread of its own, since the caller's may be running an event loop.
+    # `asyncio.run` gets a thread of its own, since the caller's thread may be running an event loop.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(asyncio.run, _install(f"{package} =={version}", prefix)).result()
     complete.touch()

@@ -19,7 +19,7 @@ class Project(BaseModel, frozen=True):
     source: str | None
     """What `App.load` takes. None for a program that serves its agents itself, and must not be imported."""
     directory: Path
-    """Where it was served from."""
+    """The working directory of the command that served the project."""
 
     @classmethod
     def of_app(cls, source: str | None) -> Self:
@@ -33,7 +33,7 @@ class Project(BaseModel, frozen=True):
 
     @classmethod
     def of_this_program(cls) -> Self:
-        """Named for its script, or for the directory if that script is a tool such as pytest."""
+        """The project is named for the running script, or for the directory under a tool such as pytest."""
         script = Path(getattr(sys.modules["__main__"], "__file__", None) or sys.prefix).resolve()
         is_tool = script.is_relative_to(Path(sys.prefix).resolve()) or "site-packages" in script.parts
         place = Path.cwd() if is_tool else script
@@ -60,7 +60,7 @@ class Project(BaseModel, frozen=True):
         draft.replace(record)
 
     def saved_at(self, home: Path) -> float:
-        """When a command last took the project up."""
+        """When a command last served the project, or 0 if none has."""
         try:
             return _record(home, self.name).stat().st_mtime
         except FileNotFoundError:
@@ -75,7 +75,7 @@ class Project(BaseModel, frozen=True):
         return self.source is not None and (self.file is None or self.file.exists())
 
     def nearness(self, directory: Path) -> int:
-        """0 if the directory is not the project's. The deeper the match, the higher."""
+        """How many path components `directory` shares with the project's own, or 0 if it lies outside."""
         root = self.file.parent if self.file else self.directory
         if directory == self.directory:
             return len(directory.parts)

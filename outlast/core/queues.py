@@ -11,7 +11,7 @@ def project_queue(shared: str, project: str | None) -> str:
 
 
 def shared_queue(queue: str) -> str:
-    """Of a project's queue, or of the shared queue itself."""
+    """The shared queue that a project's queue belongs to. The shared queue itself is returned as it is."""
     return queue.partition(_PROJECT_MARK)[0]
 
 
@@ -25,9 +25,9 @@ def holder_queue(queue: str, worker: str) -> str:
 
 
 def bot_queue(queue: str, repository_url: str) -> str:
-    """Only the workers that serve the repository's `PullRequests` poll it, so no older release gets its work.
+    """The queue of a repository's `PullRequests`, and also the id of the workflow that watches it.
 
-    It is also the id of the workflow that watches the repository.
+    Only the workers that serve that repository poll this queue, so no older release gets the bot's work.
     """
     return f"{shared_queue(queue)}/{repository_name(repository_url)}"
 

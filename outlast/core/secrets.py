@@ -11,11 +11,11 @@ from outlast.core.text import mask
 _SECRET_NAME = re.compile(r"(KEY|SECRET|TOKENS?|PASSWORD|PWD|CREDENTIALS?|HEADERS|CONNECTION_STRING)(_|$)")
 _NOT_SECRET = re.compile(r"^(OLD)?PWD$|_(PATH|FILE)$")
 _SHORTEST_SECRET = 8
-"""Of the values that only their variable's name marks as secret. `MAX_TOKENS=100` must not mask each 100."""
+"""Shorter values are not taken for secrets, or `MAX_TOKENS=100` would mask every 100."""
 
 
 def without_secrets(error: str) -> str:
-    """Libraries quote URLs and headers in their errors."""
+    """The error with this process's secrets masked, since libraries quote URLs and headers in errors."""
     return mask(error, as_errors_quote(secrets_in_environment()))
 
 

@@ -54,14 +54,14 @@ class Settings(EnvSettings):
     max_files: PositiveInt = 500_000
     max_workspace_bytes: PositiveInt = 50 * 2**30
     max_kept_bytes: int = Field(default=4 * 2**30, ge=0)
-    """Of the workspaces that the `local` provider keeps for later sandboxes."""
+    """The most disk space for the workspaces that the `local` provider keeps for later sandboxes."""
 
     release_after_s: float = Field(default=10, ge=0)
     """How long a waiting task keeps its sandbox."""
     keep_processes_s: float = Field(default=1800, ge=0)
     """How much longer it keeps a sandbox in which background processes are alive."""
     max_session_bytes: PositiveInt = 512 * 2**20
-    """Of the conversations that a worker keeps in memory between steps."""
+    """The most memory for the conversations that a worker keeps between steps."""
     heartbeat_timeout_s: PositiveFloat = 6
     """How long a silent worker keeps its step."""
     sweep_every_s: PositiveFloat = 15

@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 
 
 class Turnstile:
-    """Lets `width` through at once. A turn that lasts `longest_s` goes on, but holds up nobody."""
+    """Lets `width` callers work at once. After `longest_s`, a caller goes on but gives up its place."""
 
     def __init__(self, width: int, longest_s: float = 1) -> None:
         self._longest_s = longest_s

@@ -9,7 +9,7 @@ class AgentInfo(BaseModel):
     name: str
     description: str = ""
     tools: list[str] = []
-    """Those that the app lists for it."""
+    """The names of the tools that the app lists for the agent."""
     fingerprint: str | None = None
     """A hash of its definition. Workers of release 0.2 give none."""
     has_verify: bool | None = None
@@ -25,4 +25,4 @@ class WorkerInfo(BaseModel):
     store_url: str
     project: str | None = None
     agents: list[AgentInfo]
-    """The first takes the tasks that name none."""
+    """A task that names no agent goes to the first of these."""
