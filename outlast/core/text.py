@@ -14,6 +14,11 @@ def preview(text: str, limit: int = 80) -> str:
     return line.encode()[: limit - 3].decode(errors="ignore") + "…"
 
 
+def warning_line(text: str) -> str:
+    """`text` as a warning of a task. Every step's result carries the warnings, so they are short."""
+    return preview(text, 160)
+
+
 def clip(text: str, limit: int) -> str:
     """The start and the end of `text`, about `limit` characters in all."""
     if len(text) <= limit:

@@ -139,7 +139,7 @@ async def _resume(runtime: Runtime, ctx: StepContext, request: Request, start: B
 
 
 def _acts_next(ctx: StepContext) -> bool:
-    """Whether the next call would run something before the person is heard from again.
+    """Whether the next call would run something before the model has read the waiting messages.
 
     A call that only waits looks for messages by itself, and an approval or a review is asked for anew.
     """
@@ -154,7 +154,7 @@ def _acts_next(ctx: StepContext) -> bool:
 
 
 def _upgraded(runtime: Runtime, ctx: StepContext, run: str) -> Checkpoint:
-    """The sandbox of an older release speaks another protocol, so the task gets a new one."""
+    """The checkpoint after an upgrade. It retires the sandbox, whose guest speaks an older protocol."""
     sandbox = ctx.parent.sandbox and ctx.parent.sandbox.retired()
     state = ctx.state.but(resumed_at=ctx.step, project=_project_after_upgrade(runtime, ctx))
     return ctx.checkpoint("resume", "moved to a newer release", state, sandbox=sandbox, run=run)

@@ -24,7 +24,7 @@ class Charges:
         self._counted: dict[tuple[int, datetime], int] = {}
         """The number of the last charge that each of our checkpoints counts, by its step and time."""
         self._stored: dict[int, int] = {}
-        """The number of the last charge that we have sent to the store, by the step that it is beside."""
+        """For each step, the number of the last charge that we have tried to store beside its checkpoint."""
         self._written: tuple[int, int] | None = None
         """The step and the charge's number of the last write that is known to have succeeded."""
         self._found: dict[int, StoredCharges] = {}
@@ -50,7 +50,7 @@ class Charges:
     def note_committed(self, checkpoint: Checkpoint) -> None:
         """Forget the charges that the checkpoint counts.
 
-        If another worker made it, it counts those we stored.
+        A checkpoint that another worker made counts only the charges that we had stored.
         """
         step = checkpoint.step
         stored = max((last for beside, last in self._stored.items() if beside < step), default=0)

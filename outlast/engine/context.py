@@ -144,7 +144,7 @@ class StepContext:
     ) -> Checkpoint:
         """The step's checkpoint. It has the parent's files and sandbox, unless `fields` has others.
 
-        If a `message_waits`, a harness is not started until that has been read.
+        `message_waits` says that a message is unread. A harness is then not started until it has been read.
         """
         parent, spent = self.parent, self.charges.since(self.parent)
         # A call that ran in parallel began before its parent ended, and the parent has counted that time.
@@ -154,7 +154,7 @@ class StepContext:
         }
         if kind == "resume" or state.handoffs > parent.state.handoffs:
             state = state.but(agent_since=now())
-        # Every step of an interrupted task stops at once, until its message has been read.
+        # A harness is not started during an interrupt, which would stop it at once.
         if kind == "message" or not (message_waits or self.interrupted.is_set()):
             earlier = 0 if state.context_from == self.step else len(self.head.context)
             messages, agent = earlier + len(fields.get("messages", ())), self.app.agents.get(state.agent)

@@ -38,7 +38,7 @@ async def _stop_work(session: Session) -> None:
     await session.drop_work()
     await session.leave()  # This stores the charges, in case no further checkpoint is written.
     session.calls.abandon()
-    if session.sandbox.handle and session.sandbox.handle.interrupted:
+    if session.sandbox.handle and session.sandbox.handle.may_be_busy:
         # This comes before any read, so that a cancel stops the command even if the store is away.
         await session.sandbox.destroy()
 

@@ -12,7 +12,7 @@ from outlast.core.conversation import Message, UserMessage
 from outlast.core.error_kinds import BAD_INPUT, WRONG_STORE
 from outlast.core.errors import OutlastError
 from outlast.core.faults import fault_point
-from outlast.core.text import preview
+from outlast.core.text import preview, warning_line
 from outlast.engine import ceilings, lineage, transitions
 from outlast.engine.runtime import Runtime
 from outlast.engine.sandboxes.profile import secrets_of
@@ -90,7 +90,7 @@ def first_checkpoint(runtime: Runtime, request: Request, given: TaskInput, run: 
             warning = f"`{option}` matches no path yet. Its globs start at /workspace, as in 'repo/tests/**'"
             state = transitions.with_warnings(state, [warning])
     # Whoever started the task has already seen the notices about their own attachments.
-    notices = [preview(line, 160) for line in manifest.notices if line not in request.manifest.notices]
+    notices = [warning_line(line) for line in manifest.notices if line not in request.manifest.notices]
     state = transitions.with_warnings(state, notices)
     if only_merges and conflicts:
         failure = Failure(kind="merge_conflict", message=preview("; ".join(conflicts), 1000))
@@ -98,7 +98,7 @@ def first_checkpoint(runtime: Runtime, request: Request, given: TaskInput, run: 
     elif only_merges:
         state = state.but(next="done", answer=(f"Merged {len(request.workspaces)} workspaces.",))
     elif conflicts:
-        state = transitions.with_warnings(state, [preview(f"Merge conflict: {'; '.join(conflicts)}", 160)])
+        state = transitions.with_warnings(state, [warning_line(f"Merge conflict: {'; '.join(conflicts)}")])
     state = transitions.with_prompt_for_harness(agent, state, len(messages), 0)
     return first.but(messages=tuple(messages), workspace=manifest.snapshot, state=state)
 

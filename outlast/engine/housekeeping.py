@@ -30,7 +30,7 @@ async def check_ready(runtime: Runtime) -> None:
     checks = [
         each.check() for each in validated_providers(providers, agents, runtime.networks.temporal_address)
     ]
-    models = [agent.model_config for agent in runtime.app.agents.values()]
+    models = [agent.model_config for agent in agents]
     await asyncio.gather(asyncio.to_thread(runtime.models.warm, models), *checks)
 
 

@@ -69,8 +69,7 @@ async def store_signals(client: Client, task_store: TaskStore, run_id: str) -> N
             shown = await history.decode(client, [signal.status]) if signal.status else None
             question = Status.model_validate(shown).question if shown else None
             say = Say.model_validate(body)
-            # If `Client` sent the message, it has already recorded the sender under this id, and that record
-            # wins.
+            # If `Client` sent the message, it has recorded the sender under this id, and that record wins.
             by, id = Actor.claimed(say.by or signal.identity), f"say/{say.id or default_id}"
             await asyncio.to_thread(ActionLog(task_store).add, kind_of(say, question), by, id)
             await asyncio.to_thread(_store_say, task_store, say, default_id, question)
@@ -124,8 +123,7 @@ def _signals(events: Sequence[HistoryEvent]) -> list[_Signal]:
             shown.append((at, status))
         signal = history.signal_of(event)
         if signal.signal_name in ("say", "event"):
-            # Match by time, not by position: history lists a signal that came during a workflow task after
-            # that task.
+            # Match by time, since history lists a signal that came during a workflow task after that task.
             status = next(status for since, status in reversed(shown) if since <= at)
             signals.append(_Signal(signal.signal_name, signal.input.payloads, signal.identity, status))
     return signals
@@ -138,10 +136,10 @@ def _store_say(task_store: TaskStore, say: Say, default_id: str, question: Quest
     elif question.task == task_store.task:
         log.append(message.but(reply_to=question.id))
     elif log.number_of(say.id or default_id) is None:
-        childs = MessageLog(TaskStore(task_store.store, question.task))
-        first = next((each for _, each in childs.after(0) if each.reply_to == question.id), message)
+        child_log = MessageLog(TaskStore(task_store.store, question.task))
+        first = next((each for _, each in child_log.after(0) if each.reply_to == question.id), message)
         if first.id == message.id:
-            childs.append(message.but(reply_to=question.id))
+            child_log.append(message.but(reply_to=question.id))
             log.claim(say.id or default_id, WITH_A_CHILD)
         else:
             # The status was out of date. The child already has its answer, so the parent gets this message.

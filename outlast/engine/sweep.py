@@ -65,8 +65,7 @@ class Sweeper:
     async def _look_at(self, provider: Provider, sandbox: Listed) -> None:
         status = await self._status_of(sandbox.task) if sandbox.task else None
         if status and status.sandbox and status.sandbox.name == sandbox.name:
-            # The task's worker may have been down when the task began to wait, and so never released the
-            # sandbox.
+            # The sandbox may still be running, if the task's worker was down when the task began to wait.
             if status.sandbox.state == "released" and status.state != "running" and not sandbox.paused:
                 await provider.release(sandbox.name)
         elif status is None or await asyncio.to_thread(self._was_replaced, sandbox):

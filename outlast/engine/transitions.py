@@ -121,8 +121,8 @@ def after_messages(state: TaskState, messages: Sequence[UserMessage]) -> Transit
 
 def take_over(agent: Agent, state: TaskState) -> TaskState:
     """Put `agent` to work. The checks, protected paths and reviews of earlier agents still apply."""
-    # The task's own check moves to the new agent's sandbox, to have its tools, unless the check already has a
-    # sandbox and the move would give it secrets.
+    # The task's own `verify` command moves to the new agent's sandbox, where that agent's programs are. It
+    # stays in the sandbox that it already has if the move would give it secrets.
     checks = tuple(
         check.but(agent=agent.name)
         if agent.uses_sandbox and check.is_the_tasks and not (check.agent and agent.secrets)
@@ -159,7 +159,7 @@ def with_prompt_for_harness(agent: Agent | None, state: TaskState, messages: int
 
 
 def unread_notices(state: TaskState, result: CallResult) -> tuple[str, ...]:
-    """What the model has yet to be told. Each of several waits brings the same notice of a new sandbox."""
+    """What the model has yet to be told, without repeats: several waits may each report a new sandbox."""
     return tuple(dict.fromkeys((*state.notices, *result.notices)))
 
 

@@ -107,12 +107,13 @@ def _stored(snapshots: Snapshots, build: Build, before: Snapshot, after: Snapsho
         repository, in_git, _ = f"/{path}/".partition("/.git/")
         if in_git and not (repository and ignored(repository[1:], True)):
             # In `.git`, only changed hooks and settings are reported. The rest changes whenever git runs.
-            left_out += [path] * (parent_of(path).endswith(".git/hooks") or path.endswith(".git/config"))
+            if parent_of(path).endswith(".git/hooks") or path.endswith(".git/config"):
+                left_out.append(path)
         elif entry and not old.get(path) and ignored(path, is_directory):
             kept.append(path)
         elif not is_directory:
             left_out.append(path)
-    more = f" and {len(left_out) - LISTED_PATHS:,} more" * (len(left_out) > LISTED_PATHS)
+    more = f" and {len(left_out) - LISTED_PATHS:,} more" if len(left_out) > LISTED_PATHS else ""
     return build.but(
         state="built",
         workspace=snapshots.add_missing(build.folder, Snapshot(), new.with_parents(kept)),

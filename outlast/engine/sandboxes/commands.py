@@ -17,7 +17,7 @@ from outlast.agents.tools import network as network_tool
 from outlast.core.contracts import Decided
 from outlast.core.error_kinds import BAD_SNAPSHOT, WORKSPACE_LIMIT
 from outlast.core.errors import OutlastError
-from outlast.core.text import digest, preview
+from outlast.core.text import digest, warning_line
 from outlast.engine.effects import Effects
 from outlast.engine.in_flight import UNKNOWN, InFlightCalls
 from outlast.engine.sandboxes.environments import TaskEnvironment
@@ -118,7 +118,7 @@ class Commands:
         last, settings = self._parent.sandbox, self._manager.settings
         if not (last and last.has_unsaved_state):
             return None
-        # After a handoff, the sandbox is still that of the agent before.
+        # After a handoff, the sandbox still belongs to the previous agent, so look for it by its profile.
         agents = [agent for agent in self._app.agents.values() if profile_of(agent, settings) == last.profile]
         if not agents:
             return None
@@ -251,7 +251,7 @@ class Commands:
             return CallResult(
                 text=prompts.workspace_refused(error.message),
                 is_error=True,
-                warnings=(preview(f"Step {self._step} was undone: {error}", 160),),
+                warnings=(warning_line(f"Step {self._step} was undone: {error}"),),
                 **lease.unchanged()._asdict(),
             )
         finally:

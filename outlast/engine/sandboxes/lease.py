@@ -33,7 +33,7 @@ class SandboxHandle:
     """The workspace token that this worker last loaded into the guest."""
     restored_files: Snapshot | None = None
     """The workspace that this worker gave the guest first, if the provider may keep it."""
-    interrupted: bool = False
+    may_be_busy: bool = False
     """Whether an operation was started and not seen to finish, so that it may still be running."""
     warnings: tuple[str, ...] = ()
     """Any warnings from removing the sandbox that this one replaces."""

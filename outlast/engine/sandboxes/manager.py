@@ -38,7 +38,10 @@ class SandboxManager:
     _placeholder_tag: str = ""
 
     async def placeholder_tag(self) -> str:
-        """Marks the placeholders of secrets in this store's files, whichever task or queue restores them."""
+        """The tag in the placeholders that stand for secrets in stored files.
+
+        It depends only on the store, so any task on any queue can put the secrets back in a restore.
+        """
         if not self._placeholder_tag:
             store_id = await asyncio.to_thread(identify, self.store)
             self._placeholder_tag = digest(store_id, 8)
@@ -47,7 +50,7 @@ class SandboxManager:
     def next_name(self, parent: Checkpoint, agent: Agent) -> str:
         """The name of the task's next sandbox.
 
-        It is the same on a retry, which so finds the one already made.
+        A retry gets the same name, and so finds the sandbox that its first try made.
         """
         profile = profile_of(agent, self.settings)
         return sandbox_name(self.deployment, parent.task, profile, parent.sandbox_generation)

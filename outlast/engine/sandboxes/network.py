@@ -27,8 +27,9 @@ _NO_STEP = 0
 
 
 class CommandPermit:
-    """Lets a command's requests through the proxy as they become safe. It outlasts the command, because
-    the command's background processes may go on sending.
+    """Lets a command's requests through the proxy as they become safe.
+
+    The permit outlasts the command, because the command's background processes may go on sending.
     """
 
     def __init__(self, permit: Permit, effects: Effects, claim: Callable[[], Awaitable[bool]] | None) -> None:
@@ -47,7 +48,8 @@ class CommandPermit:
             self._permit.allow_writes()
         self._permit.close()
         if not self.may_write.cancel() and not self.may_write.cancelled():
-            self.may_write.exception()  # The step has raised this error, or had finished before it came.
+            # Reading the error keeps asyncio from logging it. The step has raised it, or had finished first.
+            self.may_write.exception()
 
     async def _open(self) -> bool:
         if self._claim:
@@ -78,8 +80,7 @@ class Networks:
             return None
         policy = self._own_policy(agent)
         for host in granted if agent.may_request_network else ():
-            # Skip a host that this provider refuses. It may have been granted to an agent on another
-            # provider.
+            # A host that this provider refuses is skipped. It may have been granted on another provider.
             with suppress(OutlastError):
                 wider = replace(policy, hosts=(*policy.hosts, Host.parse(host)))
                 self._provider(agent).validate_policy(agent.sandbox_config, wider)

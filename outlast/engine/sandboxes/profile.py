@@ -53,15 +53,15 @@ def _workers_program(agent: Agent) -> Path | None:
 
 
 def setup_of(agent: Agent) -> str:
-    """Names the agent's setup commands. Empty if it has none."""
+    """A hash of the agent's setup commands, for `SandboxRecord.set_up`. Empty if the agent has none."""
     commands = agent.sandbox_config.setup
     return digest(repr(commands), 8) if commands else ""
 
 
 def sandbox_name(deployment: str, task: str, profile: str, generation: int) -> str:
-    """A retry reuses the sandbox of this name.
+    """A name that is the same on every retry, so that a retry reuses the sandbox.
 
-    The guest's version is in it, so no other release's is reused.
+    The name depends on the guest's version, so a sandbox with another release's guest is never reused.
     """
     key = f"{deployment}/{task}/{profile}/{wire.VERSION}"
     return f"outlast-{digest(key, 20)}-{generation}"

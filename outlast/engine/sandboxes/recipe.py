@@ -11,7 +11,7 @@ from functools import cache
 
 from outlast.agents.agent import Agent
 from outlast.agents.app import App
-from outlast.core.text import digest, preview
+from outlast.core.text import digest, warning_line
 from outlast.manifests.resolve import fill_in, source_of
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
 from outlast.storage.checkpoints.manifest import Resolved
@@ -91,7 +91,7 @@ def _inputs(
         return [path for path in usual if not (parent_of(path) and ignored(parent_of(path), True))], ()
     found = {glob: _matching(glob, paths) for glob in globs}
     warnings = (
-        preview(f"`prepare_inputs` has {glob!r}, which matches no file. Its globs start at /workspace", 160)
+        warning_line(f"`prepare_inputs` has {glob!r}, which matches no file. Its globs start at /workspace")
         for glob in globs
         if not found[glob]
     )

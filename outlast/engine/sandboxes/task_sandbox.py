@@ -189,7 +189,7 @@ class TaskSandbox:
 
     @asynccontextmanager
     async def _using(self, lease: Lease) -> AsyncIterator[None]:
-        lease.handle.interrupted = True
+        lease.handle.may_be_busy = True
         try:
             yield
         except BaseException as error:
@@ -197,7 +197,7 @@ class TaskSandbox:
                 self._losses[lease.step] += 1
             await self.disconnect()
             raise
-        lease.handle.interrupted = lease.spoiled
+        lease.handle.may_be_busy = lease.spoiled
         if lease.spoiled:
             await self.disconnect()
 

@@ -85,10 +85,8 @@ def with_decision(result: CallResult, decision: Decided | None) -> CallResult:
 def new(
     ctx: StepContext, key: str, tool: str, arguments: dict[str, Any], timeout_s: float | None = None
 ) -> Approval:
-    timeout_s, shown = (
-        timeout_s or ctx.agent.approval_timeout_s,
-        _shortened(arguments, ctx.app.secret_values()),
-    )
+    timeout_s = timeout_s or ctx.agent.approval_timeout_s
+    shown = _shortened(arguments, ctx.app.secret_values())
     return Approval(
         id=secrets.token_hex(8),
         tool=tool,

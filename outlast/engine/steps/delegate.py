@@ -10,7 +10,7 @@ from outlast.core.contracts import Child
 from outlast.core.error_kinds import WORKSPACE_LIMIT
 from outlast.core.errors import OutlastError
 from outlast.core.protocol import ChildStart, Wait
-from outlast.core.text import clip, preview
+from outlast.core.text import clip, warning_line
 from outlast.engine.context import StepContext
 from outlast.engine.steps import child_tasks, hooks
 from outlast.engine.steps.calls import call_of, screen
@@ -74,15 +74,13 @@ def _prepare(ctx: StepContext, calls: dict[str, Delegate]) -> list[ChildStart]:
 
 
 def _merge(ctx: StepContext, key: str, child: Child) -> CallResult:
-    task_store, progress = (
-        TaskStore(ctx.store, child.id),
-        child_tasks.progress_of(ctx.store, child.id),
-    )
+    task_store = TaskStore(ctx.store, child.id)
+    progress = child_tasks.progress_of(ctx.store, child.id)
     warnings = _warnings_of(task_store, progress)
     result = CallResult(text="", is_error=True, child=child.id, usage=progress.usage, warnings=warnings)
     if child.step is None:
         cause = child.error.message if child.error else "It was cancelled."
-        warning = preview(f"Sub-agent {child.id} did not complete: {cause}", 160)
+        warning = warning_line(f"Sub-agent {child.id} did not complete: {cause}")
         return result.but(text=prompts.child_failed(child.id, cause), warnings=(*warnings, warning))
 
     last = task_store.at(child.step)  # This may not be its latest step, if a person has resumed it.
@@ -102,7 +100,7 @@ def _merge(ctx: StepContext, key: str, child: Child) -> CallResult:
         return result.but(text=f"{answer}\n\n{prompts.child_failed(child.id, error.message)}")
     conflicts = [*map(str, merged.conflicts)]
     if paths := ", ".join(conflict.path for conflict in merged.conflicts[:20]):
-        warnings += (preview(f"Step {ctx.step}: merge conflict in {paths}", 160),)
+        warnings += (warning_line(f"Step {ctx.step}: merge conflict in {paths}"),)
     return result.but(
         text=prompts.child_merged(answer, merged.changed, conflicts, merged.notes),
         is_error=False,
@@ -114,4 +112,4 @@ def _merge(ctx: StepContext, key: str, child: Child) -> CallResult:
 def _warnings_of(child: TaskStore, progress: child_tasks.ChildProgress) -> tuple[str, ...]:
     """A child's warnings, for its parent to show. Those that every child has at its start are left out."""
     at_start = child.at(0).state.warnings if progress.warnings else ()
-    return tuple(preview(f"{child.task}: {each}", 160) for each in progress.warnings if each not in at_start)
+    return tuple(warning_line(f"{child.task}: {each}") for each in progress.warnings if each not in at_start)

@@ -4,7 +4,7 @@ import asyncio
 
 from outlast.agents.project import Briefing
 from outlast.core.conversation import Message, UserMessage
-from outlast.core.text import preview
+from outlast.core.text import warning_line
 from outlast.engine import transitions
 from outlast.engine.context import StepContext
 from outlast.manifests import Manifest
@@ -33,7 +33,7 @@ def _add(ctx: StepContext, manifest: Manifest, state: TaskState, workspace: Snap
     present = Resolved(snapshot=workspace, mounts=state.mounts)
     filled = fill_in(present, manifest, ctx.task, ctx.snapshots, ctx.store)
     state = state.but(mounts=filled.mounts, manifests_added=(*earlier[1:], state.agent))
-    state = transitions.with_warnings(state, [preview(line, 160) for line in filled.notices])
+    state = transitions.with_warnings(state, [warning_line(line) for line in filled.notices])
     harness = ctx.app.agent(state.agent).harness
     briefing = Briefing(ctx.snapshots, filled.snapshot, ctx.head.context, ctx.app.secret_values(), harness)
     tree = UserMessage(text=describe(filled, ctx.snapshots))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from outlast.agents import prompts
 from outlast.core.error_kinds import WORKSPACE_LIMIT
 from outlast.core.errors import OutlastError
-from outlast.core.text import preview
+from outlast.core.text import warning_line
 from outlast.engine.transitions import with_warnings
 from outlast.storage.checkpoints.records import Checkpoint, Incoming, TaskState
 from outlast.storage.snapshots import Snapshot, Snapshots
@@ -44,5 +44,5 @@ def merge_incoming(
         workspace = merged.snapshot
         if changes.source:
             state = state.but(synced=synced | {changes.source: changes.number})
-    state = with_warnings(state, [preview(f"Step {parent.step + 1}: {text}", 160) for text in warnings])
+    state = with_warnings(state, [warning_line(f"Step {parent.step + 1}: {text}") for text in warnings])
     return workspace, state, notices

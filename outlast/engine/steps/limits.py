@@ -44,7 +44,7 @@ def reached(agent: Agent, state: TaskState, name: str) -> OutlastError:
     """The error for the limit called `name` that has the least left."""
     scope = _tightest(agent, state, name)
     amount = f"{getattr(scope.limits, name):,.10g} {name.replace('cost', 'in cost')}"
-    message = f"{scope.whose} reached {scope.what} of {amount}; {scope.way_on.format(name=name)}"
+    message = f"{scope.whose} reached {scope.what} of {amount}; {scope.remedy.format(name=name)}"
     return OutlastError(LIMIT_REACHED[name], message)
 
 
@@ -85,7 +85,7 @@ class _Scope(NamedTuple):
     before: Usage
     """The part of the task's usage that does not count."""
     whose: str
-    way_on: str
+    remedy: str
     what: str = "its limit"
 
     def left(self, name: str, used: Usage) -> float:

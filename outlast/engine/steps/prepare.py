@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from outlast.agents import prompts
 from outlast.core.errors import Error
-from outlast.core.text import mask, preview
+from outlast.core.text import mask, warning_line
 from outlast.engine.context import StepContext
 from outlast.engine.sandboxes.environments import Prepared, needs_environment
 from outlast.engine.transitions import with_warnings
@@ -37,9 +37,9 @@ def _checkpoint(ctx: StepContext, prepared: Prepared) -> Checkpoint:
     if build.state == "failed":
         summary, failure = "could not prepare the environment", mask(build.failure, ctx.app.secret_values())
         notices.append(prompts.not_prepared(failure))
-        warnings.append(preview(f"The environment could not be prepared. {failure}", 160))
+        warnings.append(warning_line(f"The environment could not be prepared. {failure}"))
     elif build.left_out:
         notices.append(prompts.prepared_in_part(build.left_out))
-        warnings.append(preview(f"`prepare` keeps only new, ignored files. Not kept: {build.left_out}", 160))
+        warnings.append(warning_line(f"`prepare` keeps only new, ignored files. Not kept: {build.left_out}"))
     state = with_warnings(ctx.state.but(notices=tuple(notices)), warnings)
     return ctx.checkpoint("sandbox", summary, state, **prepared.after._asdict())

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from outlast.agents import prompts
 from outlast.agents.agent import Agent
 from outlast.agents.protection import Protection
-from outlast.core.text import preview
+from outlast.core.text import warning_line
 from outlast.engine.context import StepContext
 from outlast.engine.sandboxes.overlays import homes_at
 from outlast.engine.sandboxes.profile import setup_of
@@ -59,13 +59,14 @@ def undone(result: CallResult, before: Checkpoint, notice: str) -> CallResult:
 
 
 def warning(ctx: StepContext, paths: list[str]) -> str:
-    return preview(f"Step {ctx.step} was undone, since it changed protected paths: {', '.join(paths)}", 160)
+    return warning_line(f"Step {ctx.step} was undone, since it changed protected paths: {', '.join(paths)}")
 
 
 async def check_script(ctx: StepContext, command: str) -> str:
-    """A check's command. Where files are protected or reviewed, the agent must not sway it by other means.
+    """The script that runs a `verify` command.
 
-    So the caches among those files are removed, and no program that it installed replaces the machine's.
+    If files are protected or reviewed, the agent must not get past the check by other means. So the script
+    first removes the caches among those files, and puts programs that the agent installed last on `PATH`.
     """
     lists = [*ctx.state.protected, *(agent.review_globs for agent in reviewers(ctx))]
     if not any(lists):

@@ -26,8 +26,8 @@ async def for_call(ctx: StepContext, pending: Pending, call: ToolCall) -> None:
     """Raise if this worker lacks the called tool although the task has had it."""
     was_there = pending.known or pending.gated or pending.parallel
     may_be_withdrawn = pending.from_server and ctx.registry.has_toolsets
-    is_due = (was_there or call.name in ctx.state.tools) and not may_be_withdrawn
-    if is_due and not (call.built_in and ctx.agent.harness) and not await ctx.registry.has(call.name):
+    is_required = (was_there or call.name in ctx.state.tools) and not may_be_withdrawn
+    if is_required and not (call.built_in and ctx.agent.harness) and not await ctx.registry.has(call.name):
         raise _lacks(ctx, call.name)
 
 

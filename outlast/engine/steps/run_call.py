@@ -13,7 +13,7 @@ from outlast.agents.tools.waits import Delegate
 from outlast.core.errors import Error
 from outlast.core.faults import fault_point
 from outlast.core.protocol import Wait
-from outlast.core.text import mask, preview, well_formed
+from outlast.core.text import mask, warning_line, well_formed
 from outlast.engine.context import StepContext
 from outlast.engine.outcomes import NeedsApproval
 from outlast.engine.sandboxes.commands import SandboxTooOld
@@ -58,10 +58,9 @@ async def _result_ahead(ctx: StepContext, pending: Pending, ahead: int) -> CallR
 
     Returns None if it must run in order; its own step then joins what has started.
     """
-    key, ctx = (
-        call_key(ctx.state, pending),
-        replace(ctx, input=ctx.input.model_copy(update={"decision": None})),
-    )
+    key = call_key(ctx.state, pending)
+    # The step's decision is for its own call, and must not approve this one.
+    ctx = replace(ctx, input=ctx.input.model_copy(update={"decision": None}))
     try:
         result = await _screen_and_run(ctx, pending, ahead)
     except (TooEarly, Error):
@@ -174,6 +173,6 @@ async def _run(ctx: StepContext, key: str, ahead: int, call: Allowed) -> Ran:
 def _for_the_model(ctx: StepContext, pending: Pending, result: CallResult, ahead: int = 0) -> CallResult:
     result = result.but(text=mask(result.text, ctx.app.secret_values()))
     if result.outcome == "unknown" and not result.final:
-        warning = preview(f"Step {ctx.step + ahead}: outcome unknown: {pending.summary}", 160)
+        warning = warning_line(f"Step {ctx.step + ahead}: outcome unknown: {pending.summary}")
         result = result.but(warnings=(*result.warnings, warning))
     return approvals.with_decision(result, ctx.decision)

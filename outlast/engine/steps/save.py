@@ -7,7 +7,7 @@ from typing import Any
 from outlast.agents import prompts
 from outlast.core.error_kinds import BAD_SNAPSHOT, WORKSPACE_LIMIT
 from outlast.core.errors import OutlastError
-from outlast.core.text import preview
+from outlast.core.text import warning_line
 from outlast.engine.context import StepContext
 from outlast.engine.outcomes import NothingToSave, StepOutcome
 from outlast.engine.sandboxes.commands import SandboxTooOld
@@ -71,7 +71,7 @@ async def _keep(ctx: StepContext, after: SandboxState, warnings: list[str]) -> C
     if candidate := await review.candidate_of_jobs(ctx, after.workspace):
         if candidate.step == ctx.step and ctx.input.state != "running":
             notice = prompts.change_rejected(candidate.paths, None, by_jobs=True)
-            return _not_saved(ctx, preview(f"The task ended before a review. {notice}", 160), notice)
+            return _not_saved(ctx, warning_line(f"The task ended before a review. {notice}"), notice)
         files |= {"workspace": ctx.parent.workspace, "candidate": candidate}
     return ctx.checkpoint("sandbox", "saved the sandbox", state, **files)
 
@@ -103,7 +103,7 @@ def _too_much(what: str, error: OutlastError) -> str:
     """The warning for files that no snapshot can hold. Any other error is raised."""
     if error.kind not in (WORKSPACE_LIMIT, BAD_SNAPSHOT):
         raise error
-    return preview(f"{what} not saved: {error}", 160)
+    return warning_line(f"{what} not saved: {error}")
 
 
 def _not_saved(ctx: StepContext, warning: str, notice: str) -> Checkpoint:

@@ -76,8 +76,7 @@ async def _with_result(ctx: StepContext, result: CallResult) -> Checkpoint:
             *transitions.after_result(ctx.app, ctx.state, ctx.head.reply, result, interrupted=interrupted)
         )
     state, messages = taken.state, taken.messages
-    # Project instructions come after a reply's last result, never between two. A harness reads them by
-    # itself.
+    # Project instructions follow a reply's last result, never an earlier one. A harness reads them itself.
     if not (state.pending or ctx.agent.harness) and pending.source != "verify":
         messages += await _brief(ctx, result.workspace or ctx.parent.workspace)
     state, workspace, described = await add_manifest(ctx, state, result.workspace or ctx.parent.workspace)

@@ -222,7 +222,7 @@ def _hashed(text: str, length: int) -> int:
 
 
 def _context_in(header: Payload | None) -> Context:
-    """A header that cannot be read must not stop the task."""
+    """The trace context in the header. An unreadable one gives an empty context, so the task goes on."""
     try:
         carrier = PayloadConverter.default.from_payloads([header])[0] if header else {}
         return TraceContextTextMapPropagator().extract(carrier, Context())

@@ -25,10 +25,8 @@ class _Refused(Exception):
 async def forward(ctx: StepContext, harness: Harness) -> Checkpoint:
     program, relayed = transitions.harness_state(harness, ctx.state), ctx.head.relayed
     request = relayed.aside or relayed.request
-    model, is_behind = (
-        ctx.agent.model_config,
-        program.phase != "asking" or program.seen < len(ctx.head.context),
-    )
+    model = ctx.agent.model_config
+    is_behind = program.phase != "asking" or program.seen < len(ctx.head.context)
     # A fork or a new app may have given the agent another model than the one that the request names.
     if request is None or is_behind or (program.model != model.name and not relayed.aside):
         state = ctx.state.but(harness=program.but(phase="idle"))
@@ -103,8 +101,7 @@ async def _ask(
 async def _plan(ctx: StepContext, harness: Harness, reply: Reply) -> list[Pending]:
     """The agent's own tools and the approvals come first, each in a step. The program then runs the rest.
 
-    A call of the agent's own tool that follows a built-in call would then run out of order, so it is left
-    out.
+    A call of the agent's own tool after a built-in call would run out of order, so it is not planned.
     """
     planned = await calls.plan(ctx, reply)
     first_built_in = next((i for i, call in enumerate(reply.calls) if call.built_in), len(planned))

@@ -125,9 +125,8 @@ def _for_mcp(result: ToolResult) -> Json:
 
 async def _program(ctx: StepContext, harness: Harness, program: HarnessState) -> Program:
     agent, tool_ctx = ctx.agent, ctx.tool_context()
-    prompt, files = (
-        (RESUME, {}) if program.phase == "answered" else _unseen(harness, ctx.head.context, program)
-    )
+    is_resumed = program.phase == "answered"
+    prompt, files = (RESUME, {}) if is_resumed else _unseen(harness, ctx.head.context, program)
     own = await ctx.registry.instructions(tool_ctx)
     command = harness.command(
         Launch(
@@ -171,6 +170,5 @@ def _unseen(
             files[f"{HOME_PATH}/{path}"] = file.base64
             messages.append(UserMessage(text=prompts.attached(f"{HOME_PATH}/{path}")))
     # With nothing new to tell, the program repeats its last request, unless that has had its reply.
-    return prompts.retold(messages) or (
-        prompts.ONLY_COMMENTARY if context[-1].role == "assistant" else RESUME
-    ), files
+    without_news = prompts.ONLY_COMMENTARY if context[-1].role == "assistant" else RESUME
+    return prompts.retold(messages) or without_news, files

@@ -7,7 +7,7 @@ from outlast.agents import prompts
 from outlast.core.contracts import Failure
 from outlast.core.conversation import Message, ProgramRequest, RelayOutcome, Reply, ToolResult, UserMessage
 from outlast.core.errors import OutlastError
-from outlast.core.text import mask, preview
+from outlast.core.text import mask, preview, warning_line
 from outlast.engine import transitions
 from outlast.engine.context import StepContext
 from outlast.engine.steps.harness import requests
@@ -88,14 +88,12 @@ class _Taking:
         assert self._result.request and self._result.request.request
         found = {each.call_id: each for each in api.results(self._result.request.request.conversation)}
         results = [found.get(call) or _error(call, prompts.NO_RESULT) for call in self._open_calls]
-        if results and (
-            told := requests.notices_by_call(self._context, self._notices).get(results[0].call_id)
-        ):
+        notices = requests.notices_by_call(self._context, self._notices)
+        if results and (told := notices.get(results[0].call_id)):
+            # The request has the notices in front of the first result. The conversation keeps them apart.
             text = results[0].text.removeprefix(f"{told}\n")
-            results[0], self._notices = (
-                results[0].model_copy(update={"text": text, "notices": self._notices}),
-                (),
-            )
+            results[0] = results[0].model_copy(update={"text": text, "notices": self._notices})
+            self._notices = ()
         self._note_session(request)
         taken = self._finished(results, phase="asking", seen=len(self._context) + len(results))
         return replace(taken, relayed=self._result.request, kind="sandbox" if was_told else "tool")
@@ -186,7 +184,7 @@ class _Taking:
         self._program = program.but(session=requests.session_of(self._harness, request), version=version)
 
     def _warn(self, text: str) -> None:
-        self._warnings.append(preview(f"Step {self._ctx.step}: {text}", 160))
+        self._warnings.append(warning_line(f"Step {self._ctx.step}: {text}"))
 
 
 def _error(call: str, text: str, notices: Sequence[str] = ()) -> ToolResult:
