@@ -14,7 +14,17 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, Field, StrictInt
 
 from outlast.client import Client, stored
-from outlast.core.contracts import Failure, Input, Limits, Name, State, Status, Usage
+from outlast.core.contracts import (
+    MAX_ID_BYTES,
+    Failure,
+    Input,
+    Limits,
+    Name,
+    State,
+    Status,
+    Usage,
+    is_task_id,
+)
 from outlast.core.error_kinds import COLLECTED, INTERRUPTED, NOT_A_TASK, UNKNOWN_TASK
 from outlast.core.errors import Outage, OutlastError
 from outlast.core.jsonl import BadLines, read_lines
@@ -129,8 +139,8 @@ def read_batch(
             first = stable_id(label, batch, prompt, agent, attached, verify, *of_fork)
             repeats[first] += 1
             id = first if repeats[first] == 1 else f"{first}-{repeats[first]}"
-        elif not (id := str(line.id).strip()) or not id.isprintable() or len(id.encode()) > 200:
-            raise ValueError("an id is 1 to 200 bytes of printable text")
+        elif not is_task_id(id := str(line.id).strip()):
+            raise ValueError(f"an id is 1 to {MAX_ID_BYTES} bytes of printable text")
         if lines.setdefault(id, number) != number:
             raise ValueError(f"the id {id!r} is also on line {lines[id]}")
         return BatchTask(

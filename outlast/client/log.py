@@ -14,7 +14,7 @@ from outlast.storage.checkpoints.actions import Action
 from outlast.storage.checkpoints.records import CallRecord, StepKind
 
 _INTERRUPTED = "[a person interrupted"
-"""The start of the line with which the guest ends such a command's output."""
+"""The start of the line that the guest adds to the output of an interrupted command."""
 _OUTCOMES = {"refused": "not run", "rejected": "not run", "unknown": "outcome unknown"}
 
 
@@ -89,7 +89,7 @@ class LogEntry(BaseModel):
         return Description(title=title, outcome=outcome, parts=shown)
 
     def _has_words(self) -> bool:
-        """An empty message only stops a task, or lets it go on."""
+        """Whether the step read any text. An empty message only stops a task, or lets it go on."""
         return any(isinstance(message, UserMessage) for message in self.messages)
 
     def _parts(self) -> Iterator[Part]:

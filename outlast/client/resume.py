@@ -69,11 +69,11 @@ class Resumer(Launcher):
                 if await self._unpause(task_store, say if has_content else None, by):
                     return None
             else:
-                await self._refuse_if_lead_waits(task_store)
+                await self._refuse_if_parent_waits(task_store)
                 with suppress(WorkflowAlreadyStartedError):
                     return await self._start_again(task_store, say, agent, limits, project, by)
 
-    async def _refuse_if_lead_waits(self, task_store: TaskStore) -> None:
+    async def _refuse_if_parent_waits(self, task_store: TaskStore) -> None:
         """Refuse to resume a child whose parent is still running and has not merged it yet.
 
         The parent has noted where the child ended, and would merge nothing that comes later.
@@ -81,8 +81,8 @@ class Resumer(Launcher):
         request = await asyncio.to_thread(task_store.request)
         if not (request and request.parent):
             return
-        lead = await asyncio.to_thread(TaskStore(self.store, request.parent).latest)
-        if lead and is_unmerged(lead, request.task) and rpc.is_open(await self._describe(request.parent)):
+        parent = await asyncio.to_thread(TaskStore(self.store, request.parent).latest)
+        if parent and is_unmerged(parent, request.task) and rpc.is_open(await self._describe(request.parent)):
             raise OutlastError(
                 "lead_waits",
                 f"Task {request.task} works for {request.parent}, which would not get any more of its work. "

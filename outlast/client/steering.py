@@ -126,16 +126,16 @@ class Steering(TaskReader):
         step: int | None = None,
     ) -> StoredMessage | None:
         if sync:
-            merge = [
-                *merge,
-                *await asyncio.to_thread(store_changes, task_store, self.snapshots, self.settings.home, step),
-            ]
+            synced = await asyncio.to_thread(
+                store_changes, task_store, self.snapshots, self.settings.home, step
+            )
+            merge = [*merge, *synced]
         return (content or StoredMessage(text=FILES_CHANGED)).but(merge=tuple(merge)) if merge else content
 
     async def _message(
         self, task_store: TaskStore, content: StoredMessage | None, by: By, **fields: object
     ) -> Say | None:
-        """A long text, or one with media or changes, goes to the store, so that history stays small."""
+        """The signal's body. Long text, media and changes go to the store, so that history stays small."""
         if content is None:
             return None
         say = checked(Say, text=content.text, by=name_of(by), **fields)

@@ -155,7 +155,7 @@ def whole(task_store: TaskStore, approval: Approval) -> Approval:
 
 
 def whole_text(store: Store, question: Question) -> str:
-    """Temporal has only the start and the end of a long question."""
+    """The question's whole text, from the store. Temporal has only the start and the end of a long one."""
     if len(question.text) <= MAX_QUESTION_CHARACTERS:
         return question.text
     task_store = TaskStore(store, question.task)
@@ -175,9 +175,8 @@ def whole_text(store: Store, question: Question) -> str:
 def find_decision(task_store: TaskStore, approval: str) -> Decided | None:
     """The stored decision on an approval. It is stored with the root task, once its call's step runs."""
     request = task_store.request()
-    return (TaskStore(task_store.store, request.root) if request and request.root else task_store).decision(
-        approval
-    )
+    root = TaskStore(task_store.store, request.root) if request and request.root else task_store
+    return root.decision(approval)
 
 
 def unread_messages(task_store: TaskStore) -> list[StoredMessage]:

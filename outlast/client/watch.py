@@ -40,8 +40,7 @@ async def watch(
         with suppress(Outage):  # A task survives an outage, so its watcher does too.
             waiting: WorkflowExecutionDescription | None = None
             if time.monotonic() - checked >= STATUS_EVERY_S:
-                # Note the history's length before reading the status, so that no change falls between the
-                # two.
+                # Note the history's length before reading the status, so that no change between is missed.
                 if status.state != "running":
                     waiting = await rpc.describe(await temporal(), task_store.task)
                 status, checked = await status_of(), time.monotonic()
@@ -63,9 +62,9 @@ async def watch(
             if status.ended:
                 return
             if newest:
-                if newest.state.next in ("done", "failed", "input") or any(
-                    c.gated for c in newest.state.pending
-                ):
+                will_ask = any(call.gated for call in newest.state.pending)
+                if will_ask or newest.state.next in ("done", "failed", "input"):
+                    # The status is about to change, so read it again sooner than usual.
                     checked = min(checked, time.monotonic() - STATUS_EVERY_S + 2 * poll_s)
                 continue
             if (

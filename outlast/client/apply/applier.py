@@ -9,7 +9,7 @@ from outlast.client import stored
 from outlast.client.apply.branch import Branch, BranchTip, refused
 from outlast.client.apply.builder import CommitBuilder
 from outlast.client.apply.checkouts import REBASE_STATE, PersonsCheckout
-from outlast.client.apply.commits import Description
+from outlast.client.apply.commits import CommitDetails
 from outlast.client.apply.course import Course
 from outlast.client.apply.disk import Disk
 from outlast.client.apply.hazards import has_new_markers
@@ -18,7 +18,7 @@ from outlast.client.apply.ledger import Journal, Ledger, MovedBranch
 from outlast.client.apply.plan import Plan
 from outlast.client.apply.results import Applied, AppliedBranch, ApplyConflict, Difference
 from outlast.client.apply.targets import ApplyTarget, find_targets, owner, require_directory, share_out
-from outlast.client.apply.undo import applied_file, explained, make_edits, mend
+from outlast.client.apply.undo import applied_file, explained, make_edits, roll_back_unfinished
 from outlast.client.changes import file_at
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
@@ -63,7 +63,7 @@ class Applier:
         if not force:
             self._refuse_if_rebased()
         with _os_errors_explained(), ledger.locked():
-            mend(ledger)
+            roll_back_unfinished(ledger)
             disk = Disk([target.root for target in self._targets], own_directories(self._task_store.store))
             courses = [Course(ledger, disk, target, last, first, force) for target in self._targets]
             plan = Plan(ledger, disk, courses, force=force)
@@ -110,7 +110,7 @@ class Applier:
         assert request, "A task with a checkpoint has a request"
         subject = preview(request.prompt.strip().partition("\n")[0], 72)
         message = f"{subject}\n\nThe agent left this uncommitted."
-        rest, repositories = Description(message, self._last.at), self._changed_repositories()
+        rest, repositories = CommitDetails(message, self._last.at), self._changed_repositories()
         shares = share_out(repositories, self._changes.work)
 
         branches: dict[Path, Branch] = {}
@@ -175,7 +175,7 @@ class Applier:
         )
 
     def _refuse_if_rebased(self) -> None:
-        """Refuse if the task went on with the person's rebase: it has commits not yet picked here."""
+        """Refuse if the task continued the person's rebase: its files have commits not yet picked here."""
         before, after = self._changes.before, self._changes.after
         for target in self._targets:
             states = [join(target.at, f".git/{name}") for name in REBASE_STATE]

@@ -6,7 +6,7 @@ from pathlib import Path
 from outlast.client.apply import hazards
 from outlast.client.apply.branch import Branch, BranchTip, refused
 from outlast.client.apply.checkouts import PersonsCheckout
-from outlast.client.apply.commits import GITLINK, Blob, Commits, Description
+from outlast.client.apply.commits import GITLINK, Blob, CommitDetails, Commits
 from outlast.client.apply.objects import import_commit, import_lfs_content
 from outlast.client.apply.rewrite import Rewriter
 from outlast.client.apply.targets import ApplyTarget
@@ -53,7 +53,7 @@ class CommitBuilder:
         return base
 
     def build(
-        self, base: str | None, changed: Sequence[str], inner: Mapping[Path, str], rest: Description
+        self, base: str | None, changed: Sequence[str], inner: Mapping[Path, str], rest: CommitDetails
     ) -> BranchTip | None:
         """Make the commits, and return the branch's new tip. None if there is nothing to put on the branch.
 
@@ -79,8 +79,8 @@ class CommitBuilder:
     def _agents_commit(self) -> str | None:
         """The commit to take from the sandbox.
 
-        That is the agent's branch of our branch's name, or else HEAD if it moved, or else the one branch it
-        made.
+        The first choice is the agent's branch with the same name as ours. The second is HEAD, if that has
+        moved. The last is the one branch that the agent made.
         """
         if not (self._start and self._end):
             return None
@@ -97,7 +97,7 @@ class CommitBuilder:
         git_dir = join(self._target.at, ".git")
         import_commit(self._git, self._changes.after, git_dir, commit, base, self._scratch)
         import_lfs_content(self._git, self._changes, git_dir)
-        # That commit is absent here if the agent amended it.
+        # The commit that the sandbox began on is missing from this repository if the agent amended it.
         first = self._first and self._git.commit_id(self._first)
         refs = self._end.refs if self._end else {}
         return rewriter.rewrite(commit, first, [refs[ref] for ref in refs if ref.startswith("refs/remotes/")])
@@ -132,15 +132,14 @@ class CommitBuilder:
         return commits.with_blobs(final, {name: blob for name, blob in by_task.items() if blob})
 
     def _final_files(self, paths: Mapping[str, str], committed: Collection[str]) -> dict[str, Version | None]:
-        """The task's files by their names in the repository, but for those that would not work there."""
+        """The task's files by their names in the repository, except those that would not work there."""
         before, after = self._changes.before, self._changes.after
         checkout = PersonsCheckout(self._git.directory)
         filters, files = checkout.filters(paths), dict[str, Version | None]()
         for name, path in paths.items():
             old, new = Version.at(before, path), Version.at(after, path)
             if secrets := hazards.new_secrets(old, new):
-                # The store has only a placeholder. The secret's value survives only in a commit that the
-                # agent made.
+                # The store has only a placeholder. The value survives only in a commit that the agent made.
                 if name not in committed:
                     raise refused(f"{shown(name)} has a placeholder for the secret {', '.join(secrets)}")
                 self.withheld[self._git.directory / name] = (

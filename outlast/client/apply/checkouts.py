@@ -124,7 +124,7 @@ class Checkouts:
         if os.path.lexists(directory / ".git") and not directory.is_symlink():
             return PersonsCheckout(directory)
         outer = self.around(directory.parent) if directory != directory.parent else None
-        # A folder of which git tracks nothing, such as one below a home that is a checkout, is a plain one.
+        # An attached folder with no tracked file counts as outside git. A whole home may be a checkout.
         return None if outer and directory in self._roots and not outer.tracks_files_in(directory) else outer
 
 

@@ -35,7 +35,7 @@ class BlobChange(NamedTuple):
     new: Blob
 
 
-class Description(NamedTuple):
+class CommitDetails(NamedTuple):
     message: str
     at: datetime
 
@@ -105,7 +105,7 @@ class Commits:
     def read(self, blob: Blob) -> bytes:
         return self._git.run("cat-file", "blob", blob.id) if blob.is_file else b""
 
-    def commit(self, tree: str, parent: str | None, description: Description) -> str:
+    def commit(self, tree: str, parent: str | None, description: CommitDetails) -> str:
         who = b"%b %d +0000" % (self.person, description.at.timestamp())
         return self.signed(tree, [parent] if parent else [], who, who, description.message.encode())
 

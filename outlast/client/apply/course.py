@@ -51,7 +51,7 @@ class Course:
         """Each path's version at the base and at the end."""
 
     def all_new_files(self) -> Iterator[tuple[str, Version]]:
-        """What the task has written anywhere since the base, ignored or not, but for git's own objects."""
+        """What the task has written anywhere since the base, ignored or not, except git's own objects."""
         changes = self._ledger.changes(self.base, self.end)
         for path in (*changes.work, *changes.ignored):
             is_object = ".git/" in path and "/objects/" in path
@@ -59,14 +59,14 @@ class Course:
                 yield path, version
 
     def advanced(self, files: Mapping[str, Version | None]) -> Snapshot:
-        """The sync point's files, once these of the task's have been applied."""
+        """What the sync point's files will be once the task's `files` have been applied."""
         if not self._skips_steps:
             return self._ledger.written(self.base, files)
         merged, conflicts = self._ledger.replay(self.point.files, self.base, self.end, [*files])
         return self._ledger.written(merged, {each.path: files.get(each.path) for each in conflicts})
 
     def _add_unread(self, last: Checkpoint) -> None:
-        """A fork or an earlier step may lack changes that the person has synced, which must stay."""
+        """Add the person's synced changes that a fork or an earlier step lacks, or they would be undone."""
         for sent in unread(self.point, last):
             paths = self._ledger.snapshots.changed_paths(sent.base, sent.files)
             self.end, conflicts = self._ledger.replay(
@@ -77,8 +77,7 @@ class Course:
     def _look_for_gone(self) -> None:
         """Find earlier applies' changes that are no longer on disk.
 
-        If a whole apply is gone, as after `git stash -u`, it is brought again. Smaller losses are only
-        reported.
+        A whole apply that is gone, as after `git stash -u`, is brought again. Less is only reported.
         """
         seen: set[str] = set()
         for each in reversed(self.point.brought):

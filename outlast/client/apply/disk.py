@@ -78,8 +78,7 @@ class Disk:
     def _stat(self, local: Path) -> os.stat_result | None:
         if local in self.roots:
             return local.stat()
-        # Look for the exact name in the directory's listing, since some file systems take `Readme` for
-        # `README`.
+        # Look for the exact name in the listing, since some file systems take `Readme` for `README`.
         if (
             local != local.parent
             and self.is_directory(local.parent)

@@ -175,7 +175,7 @@ def _added_lines(new: Version | None, *olds: Version | None) -> set[bytes]:
 
 
 def _changed_lines(edit: Edit) -> Iterator[tuple[Lines, Lines]]:
-    """Each run of lines that the edit wrote, after the lines that it replaced."""
+    """For each hunk of the edit, the lines that it replaced and the lines that it wrote."""
     before, after = (_plain(_lines_of(version)) for version in edit)
     return ((before[removed], after[added]) for removed, added in _hunks(before, after))
 

@@ -31,10 +31,7 @@ class FileEdit(NamedTuple):
 
 class Editor:
     def __init__(self, disk: Disk, name: str) -> None:
-        """`name` names the scratch folder.
-
-        Each root has its own, since a rename cannot leave a file system.
-        """
+        """`name` is the scratch folder's. Each root has one, since a rename cannot leave a file system."""
         self._disk, self._name = disk, name
 
     def write(self, edits: Iterable[FileEdit], keep: Collection[Path] = ()) -> None:
@@ -96,7 +93,7 @@ class Editor:
 
     def _put(self, draft: Path, path: Path) -> None:
         for directory in reversed(self._disk.directories_above(path)):
-            # Where case does not count, this can be a link that the task made under another spelling.
+            # On a case-insensitive disk, the task may have made a link here under another spelling.
             if directory.is_symlink():
                 raise changed_meanwhile(directory)
             directory.mkdir(exist_ok=True)

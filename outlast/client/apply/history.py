@@ -4,7 +4,6 @@ This is kept in `OUTLAST_HOME`. If it were in the store, whoever starts a task c
 `apply` writes to.
 """
 
-import hashlib
 import json
 import os
 import shutil
@@ -37,8 +36,7 @@ class ApplyHistory:
             at for at, entry in manifest.entries.items() if not (at in sources or isinstance(entry, Dir))
         ]
         if sources and (request := task_store.request()):
-            # The task has already started, so this must not fail. `apply` will then have to be given a
-            # directory.
+            # The task has started, so a failure is ignored. `apply` then has to be given a directory.
             with suppress(OSError):
                 if others:
                     self._write(("others", _identity(request)), {"paths": others})
@@ -114,7 +112,7 @@ class ApplyHistory:
         os.replace(draft.name, self._file(key))
 
     def _file(self, key: tuple[str, ...]) -> Path:
-        return self._directory / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+        return self._directory / digest(json.dumps(key), 32)
 
 
 def store_mark(store: Store) -> str:

@@ -149,7 +149,7 @@ class Ledger:
         attached = self._history.own_sources(request).get(target.at) if request else None
         if not (request and attached) or os.path.lexists(attached):
             return
-        # Syncs are numbered, so a copy that has missed one cannot go on with them.
+        # Syncs are numbered in order, so a copy that has missed a sync cannot take the original's place.
         old = target._replace(local=attached).key
         if old not in points or points[old].sent == points[target.key].sent:
             self._history.move_source(request, target)
@@ -193,7 +193,7 @@ class Ledger:
         return self.written(onto, merged.files), merged.conflicts
 
     def files_of(self, snapshot: Snapshot) -> Callable[[str], Iterator[str]]:
-        """Lists the files below a directory, but for ignored ones."""
+        """A function that lists the snapshot's files below a directory, except ignored ones."""
         tree, ignored = self.tree(snapshot), self.snapshots.ignored(snapshot)
         return lambda directory: (
             path for path in tree.stack.inside(directory) if Version.at(tree, path) and not ignored(path)

@@ -32,17 +32,9 @@ class Rewriter:
         """
         rewritten = {first: self._base} if self._folder else {}
         known = [*filter(None, [first, self._base]), *([] if self._folder else published)]
-        walk = (
-            "rev-list",
-            "--ignore-missing",
-            "--reverse",
-            "--topo-order",
-            "--parents",
-            tip,
-            "--not",
-            "--all",
-        )
-        for commit, *olds in map(str.split, self._git.text(*walk, *known).splitlines()):
+        options = ("--ignore-missing", "--reverse", "--topo-order", "--parents")
+        walk = self._git.text("rev-list", *options, tip, "--not", "--all", *known)
+        for commit, *olds in map(str.split, walk.splitlines()):
             tree = self._commits.tree_of(commit)
             if self._folder:
                 tree = self._commits.with_folder(
@@ -51,7 +43,7 @@ class Rewriter:
             new_parents = [rewritten.get(parent, parent) for parent in olds]
             if self._folder and not olds:
                 new_parents = [self._base]
-            rewritten[commit] = self._signed(self._mended(tree), [*filter(None, new_parents)], commit)
+            rewritten[commit] = self._signed(self._corrected(tree), [*filter(None, new_parents)], commit)
         return rewritten.get(tip, tip)
 
     def without_programs(self, tree: str) -> str:
@@ -69,9 +61,9 @@ class Rewriter:
                     self.withheld[name], restored[name] = hazards.runs_programs(drivers), old
         return self._commits.with_blobs(tree, restored)
 
-    def _mended(self, tree: str) -> str:
+    def _corrected(self, tree: str) -> str:
         changes = self._commits.changes(self._base, tree)
-        # A repository that the agent made in this one is no submodule. Its files come with the last commit.
+        # A repository that the agent nested in this one is no submodule. Our last commit adds its files.
         blobs = {
             name: old
             for name, (old, new) in changes.items()
@@ -97,7 +89,7 @@ class Rewriter:
         )
 
     def _signed(self, tree: str, new_parents: list[str], commit: str) -> str:
-        """A commit that the agent only rebased or picked keeps its author."""
+        """The commit as the person's own. One that the agent only rebased or picked keeps its author."""
         head, _, message = self._git.run("cat-file", "commit", commit).partition(b"\n\n")
         people = {role: (who, when) for role, who, when in _SIGNATURE.findall(head)}
         (author, written), (committer, committed) = people[b"author"], people[b"committer"]

@@ -10,7 +10,7 @@ from outlast.client.apply.disk import Disk
 from outlast.client.apply.history import ApplyHistory
 from outlast.client.apply.ledger import Brought, Ledger, SyncPoint
 from outlast.client.apply.targets import ApplyTarget, attached_targets, owner, require_directory
-from outlast.client.apply.undo import explained, mend
+from outlast.client.apply.undo import explained, roll_back_unfinished
 from outlast.core.errors import OutlastError
 from outlast.manifests.local import own_directories
 from outlast.manifests.paths import within
@@ -37,7 +37,7 @@ def store_changes(
         )
     incoming = []
     with ledger.locked():
-        mend(ledger)
+        roll_back_unfinished(ledger)
         for target in directories.targets:
             require_directory(target.root, was_attached=True)
             point = ledger.point(target)
@@ -81,8 +81,7 @@ def _sent(
     )
     files = snapshots.write_versions(ledger.root.task, base, changes)
     sent = Incoming(base=base, files=files, at=target.at, source=point.source, number=len(point.sent) + 1)
-    # A change that the person has reverted must not be reported as gone: this sync reverts it in the task
-    # too.
+    # An applied change that the person has reverted is not gone: this sync reverts it in the task too.
     ids = {path: new and new.id for path, new in changes.items()}
     brought = [
         Brought(before=None, without={p: old for p, old in each.without.items() if ids.get(p, "") not in old})
@@ -134,8 +133,5 @@ def _looks_unchanged(local: str, entry: TreeEntry | None) -> bool:
     found = os.lstat(local)
     if stat.S_ISDIR(found.st_mode):
         return entry.kind == "dir"
-    return (found.st_size, found.st_mtime_ns, found.st_mode & 0o7777) == (
-        entry.size,
-        entry.mtime_ns,
-        entry.mode,
-    )
+    on_disk = found.st_size, found.st_mtime_ns, stat.S_IMODE(found.st_mode)
+    return on_disk == (entry.size, entry.mtime_ns, entry.mode)

@@ -73,7 +73,7 @@ def make_edits(
         try:
             Editor(disk, journal.name).write(edits)
         except BaseException as error:
-            saved = [str(path) for path in mend(ledger)]
+            saved = [str(path) for path in roll_back_unfinished(ledger)]
             if not isinstance(error, OSError | OutlastError):
                 raise
             left = (
@@ -88,7 +88,7 @@ def make_edits(
     ledger.save()
 
 
-def mend(ledger: Ledger) -> list[Path]:
+def roll_back_unfinished(ledger: Ledger) -> list[Path]:
     """Takes back an apply that did not finish. Returns its files that were saved since, which it leaves."""
     if not (journal := ledger.state.unfinished):
         return []
@@ -135,9 +135,8 @@ class Undo:
         conflicts = {Path("/", conflict.path): conflict.reason for conflict in merged.conflicts}
         if self._journal is self._ledger.state.unfinished and not markers:
             # The apply may never have reached a file that the person has saved since, so that file stays.
-            return {
-                path: new for path, new in files.items() if path not in conflicts and path in self.sides
-            }, conflicts
+            files = {path: new for path, new in files.items() if path not in conflicts and path in self.sides}
+            return files, conflicts
         if conflicts and not markers:
             raise ApplyConflict(conflicts)
         return files, conflicts

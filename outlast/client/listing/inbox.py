@@ -58,7 +58,7 @@ def _showing(rows: Sequence[Row], labels: Mapping[str, str] | None) -> Iterator[
 
 
 def _asker(task: str, listed: TaskSummary, status: Status) -> TaskSummary | Child | None:
-    """None for a child's child, of which the status has only the id."""
+    """The task that asks: the listed one or a child. None for a grandchild, which the status lacks."""
     return listed if task == listed.id else next((each for each in status.children if each.id == task), None)
 
 

@@ -88,7 +88,7 @@ class TaskIndex:
         return await asyncio.to_thread(self._prompts.matching, tasks, search) if search.strip() else tasks
 
     def forget(self, tasks: Iterable[str]) -> None:
-        """For tasks that were just deleted, which a listing would show until it next reads the store."""
+        """Drop tasks that were just deleted. A listing would show them until it next reads the store."""
         for task in tasks:
             self._skipped.add(task_prefix(task))
             self._ended.pop(task, None)

@@ -49,8 +49,7 @@ class SharedRefresh:
     def _run(self) -> asyncio.Task[None]:
         if self._running is None or self._running.done():
             self._running = asyncio.create_task(self._timed())
-            # Nobody may be waiting when the refresh fails, so its error is read here. The next caller
-            # retries.
+            # A refresh can fail with nobody waiting, so its error is read here. The next caller retries.
             self._running.add_done_callback(lambda task: task.cancelled() or task.exception())
         return self._running
 

@@ -45,10 +45,8 @@ async def from_execution(execution: WorkflowExecution) -> Row:
     try:
         summary.title = preview(str(await execution.memo_value(TITLE_MEMO, "")), TITLE_BYTES)
         status = await rpc.published_status(execution)
-        summary.agent, summary.parent = (
-            status.agent,
-            await execution.memo_value(PARENT_MEMO, None, type_hint=str),
-        )
+        parent = await execution.memo_value(PARENT_MEMO, None, type_hint=str)
+        summary.agent, summary.parent = status.agent, parent
         summary.labels = status.labels or as_received(
             await execution.memo_value(LABELS_MEMO, {}, type_hint=dict[str, str])
         )

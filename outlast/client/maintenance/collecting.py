@@ -125,10 +125,11 @@ def judge_environments(store: Store, older_than: timedelta) -> Environments:
         for place, build in enumerate(builds.all()):
             is_current = place == 0 and build.state == "built"
             age = SILENT_BUILD if build.state == "building" else older_than if is_current else timedelta.min
-            found.is_due[task_prefix(build.folder)] = is_due = now() - build.at >= age
-            found.records += [builds.key_of(build)] * is_due
-            found.kept += is_current and not is_due
-            found.unused += is_current and is_due
+            found.is_due[task_prefix(build.folder)] = is_old = now() - build.at >= age
+            if is_old:
+                found.records.append(builds.key_of(build))
+            found.kept += is_current and not is_old
+            found.unused += is_current and is_old
     return found
 
 
