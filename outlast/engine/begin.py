@@ -101,7 +101,7 @@ async def _fork(runtime: Runtime, ctx: StepContext, request: Request, start: Beg
     parents_events = {PARENTS_EVENT + name: number for name, number in state.events_read.items()}
     fresh = {
         "usage": Usage(),
-        "ceilings": ceilings.for_child(state) if request.parent else ceilings.for_fork(state, agent),
+        "ceilings": ceilings.for_child(state) if request.parent else ceilings.for_fork(state),
         "models": models,
         "turns_before": 0,
         "limits": inherited if agent.name == state.agent else limits_for(agent, request, given),
@@ -115,7 +115,7 @@ async def _fork(runtime: Runtime, ctx: StepContext, request: Request, start: Beg
     summary = f"forked from {ctx.parent.task} at step {ctx.parent.step}"
     interrupts = bool(given.say and given.say.text.strip())
     forked = await _go_on(runtime, ctx, agent, interrupts, start.run, summary, fresh, request.verify)
-    return forked.but(state=with_attempts(forked.state, request))
+    return forked.but(state=with_attempts(ceilings.refreshed(runtime.app.agents, forked.state), request))
 
 
 async def _resume(runtime: Runtime, ctx: StepContext, request: Request, start: Begin) -> Checkpoint | None:

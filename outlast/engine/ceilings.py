@@ -25,7 +25,7 @@ def with_ceiling_of(agent: Agent, state: TaskState) -> TaskState:
 
 
 def refreshed(agents: Mapping[str, Agent], state: TaskState) -> TaskState:
-    """The state with the ceilings that the app has now. A resume uses this, so only the app can raise one."""
+    """The state with the ceilings that the app has now, for a resume or a fork."""
     for name in {state.agent, *(state.ceilings or ())} & agents.keys():
         state = with_ceiling_of(agents[name], state)
     return state
@@ -51,9 +51,11 @@ def for_child(parent: TaskState) -> dict[str, Ceiling] | None:
     } or None
 
 
-def for_fork(origin: TaskState, agent: Agent) -> dict[str, Ceiling] | None:
-    """The ceilings of a fork. A fork is a new task, so its usage counts from zero."""
-    limits = {name: ceiling.limits for name, ceiling in in_force(origin).items()}
-    limits = limits if agent.name == origin.agent else {}
-    limits |= {agent.name: agent.ceiling} if agent.ceiling else {}
-    return {name: Ceiling(limits=each, whole_task=True) for name, each in limits.items()} or None
+def for_fork(origin: TaskState) -> dict[str, Ceiling] | None:
+    """The ceilings that bind all of the origin, whichever agent its fork has. A fork counts from zero."""
+    ceilings = (origin.ceilings or {}).items()
+    return {
+        name: Ceiling(limits=ceiling.limits, whole_task=True)
+        for name, ceiling in ceilings
+        if ceiling.whole_task
+    } or None

@@ -23,10 +23,12 @@ async def test_a_ceiling_holds_through_resumes_other_agents_and_forks(deployment
         await client.resume(task, "Go on.", limits=MORE)
         assert await stopped_at(client, task) == 3
         assert await stopped_at(client, await client.fork(task, 2, limits=MORE)) == 3
+        assert await stopped_at(client, await client.fork(task, 2, limits=MORE, agent="free")) == 3
         await client.resume(task, limits=MORE, agent="free")
         assert await stopped_at(client, task) == 3
 
     async with deployment.serving(member(ceiling=Limits(turns=5)), member("free")):
+        assert await stopped_at(client, await client.fork(task, 2, limits=MORE)) == 5
         await client.resume(task)
         assert await stopped_at(client, task) == 5
 
