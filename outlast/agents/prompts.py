@@ -234,6 +234,10 @@ def files_synced(changed: Sequence[str], conflicts: Sequence[str], notes: Sequen
     )
 
 
+def set_aside(path: str, suffix: str) -> str:
+    return f"[{well_formed(path)} could sway this check, so {suffix} was added to its name]"
+
+
 def merge_conflicts(conflicts: Sequence[str]) -> str:
     return "Merge conflicts, which you must resolve:\n" + _listed(conflicts, "\n")
 

@@ -1,9 +1,12 @@
 """The paths that an agent may not change, such as the tests that its `verify` runs."""
 
+import posixpath
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cache, cached_property
 
+from outlast.guest.overlay import WHITEOUT_TARGET
 from outlast.manifests.paths import parents
 from outlast.sandboxes.provider import WORKSPACE
 from outlast.storage.snapshots import Snapshot, Snapshots
@@ -13,6 +16,18 @@ from outlast.storage.snapshots.tree import Tree
 
 _NOT_THE_PROJECTS = {".git", ".tox", ".venv", "venv", "node_modules", "site-packages"}
 """A glob reaches into these only if it names them, or `**/tests/**` would forbid installing a package."""
+
+SET_ASIDE = ".unused"
+_USER_SITE = ".local/lib/python*/site-packages"
+_START_UP_FILES = [
+    *(".profile", ".bash_profile", ".bash_login", ".bashrc", ".zshenv", ".zprofile"),
+    *(".npmrc", ".yarnrc", ".yarnrc.yml", ".bunfig.toml", ".local/etc/npmrc", ".config/pnpm/rc"),
+    *(".node_modules", ".node_libraries", ".config/go/env", ".cargo/config", ".cargo/config.toml"),
+    *(".mavenrc", ".m2/settings.xml", ".gradle/init.d", ".gradle/init.gradle", ".gradle/init.gradle.kts"),
+    *(".gradle/gradle.properties", ".rspec", ".config/rspec", ".bundle/config"),
+    *(f"{_USER_SITE}/{name}" for name in ("usercustomize*", "sitecustomize*")),
+]
+"""The paths in a home that shells, build tools and test runners obey without being told to."""
 
 
 class UnreadableChange(Exception):
@@ -101,6 +116,44 @@ class Protection:
     def _first(self) -> tuple[Tree, Ignored]:
         tree = self._snapshots.tree(self._first_files())
         return tree, Ignored(tree)
+
+
+def start_up_files(home: Tree) -> list[str]:
+    """The paths in a home's snapshot that can change what the machine's programs do. Blocking."""
+    found, installed = [], cache(lambda site: _installed_in(home, site))
+    for path, entry in home.stack.flatten().items():
+        if entry.target == WHITEOUT_TARGET or path.endswith(SET_ASIDE) or path.count("/") > 4:
+            continue
+        # A symlink in place of a directory could lead to such a file elsewhere.
+        is_listed = any(_matches(path, each, or_above=entry.kind == "symlink") for each in _START_UP_FILES)
+        if is_listed or (_matches(path, f"{_USER_SITE}/*") and path not in installed(parent_of(path))):
+            found.append(path)
+    return sorted(found)
+
+
+def _matches(path: str, pattern: str, or_above: bool = False) -> bool:
+    names, globs = path.split("/"), pattern.split("/")
+    return (len(names) == len(globs) or (or_above and len(names) < len(globs))) and all(
+        map(fnmatchcase, names, globs)
+    )
+
+
+def _installed_in(home: Tree, site: str) -> set[str]:
+    """The entries of Python's user site that belong to a package, by the lists that installers keep."""
+    installed = {f"{site}/__pycache__"}
+    for path in (path for path in home.inside(site) if parent_of(path) == site):
+        if path.endswith(".dist-info"):
+            files = [f"{site}/{row}" for row in home.read(f"{path}/RECORD").decode(errors="replace").split()]
+        elif path.endswith(".egg-info"):
+            rows = home.read(f"{path}/installed-files.txt").decode(errors="replace").split()
+            files = [posixpath.normpath(f"{path}/{row}") for row in rows]
+        elif path.endswith(".egg-link"):
+            files = [f"{site}/easy-install.pth"]
+        else:
+            continue
+        installed.add(path)
+        installed.update("/".join(file.partition(",")[0].split("/")[:5]) for file in files)
+    return installed
 
 
 def is_installed_or_cached(file: str) -> bool:

@@ -74,7 +74,9 @@ class Environment:
         if java_option:  # The agent's own options come last, so that they win.
             variables[JAVA_OPTIONS] = f"{java_option} {variables.get(JAVA_OPTIONS, '')}".strip()
         self.variables = variables
-        self._provide_programs()
+        if self._programs not in variables["PATH"].split(":"):  # The agent has set a PATH of its own.
+            variables["PATH"] += f":{self._programs}"
+        self._provide_programs(self._programs)
         if not _is_within(variables["HOME"], self.workspace):
             with suppress(OSError), open(os.path.join(variables["HOME"], ".gitconfig"), "xb") as config:
                 config.write(GIT_IDENTITY)
@@ -86,6 +88,14 @@ class Environment:
         paths = (os.path.join(self.workspace, directory, program) for directory in of_the_machine)
         return next((path for path in paths if os.access(path, os.X_OK)), None)
 
+    def with_machine_first(self) -> dict[str, str]:
+        """The variables for a command in which no program that an earlier one made replaces the machine's."""
+        # Commands can write where our own programs are, so these are provided anew.
+        programs = f"{self._programs}-{os.urandom(8).hex()}"
+        self._provide_programs(programs)
+        path = sorted(self.variables["PATH"].split(":"), key=self._own_path.__contains__)
+        return {**self.variables, "PATH": ":".join([programs, *path])}
+
     def _prepare_for_installs(self, variables: dict[str, str]) -> None:
         for name, root in INSTALL_ROOTS.items():
             variables.setdefault(name, os.path.join(self.home, root))
@@ -94,21 +104,19 @@ class Environment:
             with suppress(OSError):
                 os.makedirs(os.path.join(self.home, ".local", name))
 
-    def _provide_programs(self) -> None:
+    def _provide_programs(self, directory: str) -> None:
         """Models take for granted that `python` and `apply_patch` are commands."""
-        if self._programs not in self.variables["PATH"].split(":"):  # The agent has set a PATH of its own.
-            self.variables["PATH"] += f":{self._programs}"
         scripts = {"apply_patch": "exec " + " ".join(map(quote, [*self._guest_command, "apply_patch"]))}
         if corepack := self.find("corepack"):
             scripts["corepack"] = f"{COREPACK_IN_HOME}\nexec {quote(corepack)}"
         with suppress(OSError):  # They are there already, or the disk is full.
-            os.makedirs(self._programs)
+            os.makedirs(directory)
             for name, command in scripts.items():
-                with open(os.path.join(self._programs, name), "x") as script:
+                with open(os.path.join(directory, name), "x") as script:
                     script.write(f'#!/bin/sh\n{command} "$@"\n')
                     os.fchmod(script.fileno(), 0o755)
             if python3 := None if self.find("python") else self.find("python3"):
-                os.symlink(python3, os.path.join(self._programs, "python"))
+                os.symlink(python3, os.path.join(directory, "python"))
 
 
 def resolve(path: str, directory: str, variables: dict[str, str]) -> str:

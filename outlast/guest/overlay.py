@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from .secrets import Secrets
     from .wire import Item
 
-WHITEOUT = IndexEntry("symlink", 0o777, 0, target="/.outlast-whiteout").fields()
+WHITEOUT_TARGET = "/.outlast-whiteout"
+WHITEOUT = IndexEntry("symlink", 0o777, 0, target=WHITEOUT_TARGET).fields()
 QUICK_CHECK_PATHS = 500
 
 

@@ -83,7 +83,9 @@ class ShellRunner:
             directory = os.path.abspath(resolve(operation["workdir"], directory, self._environment.variables))
             if not os.path.isdir(directory):
                 raise ValueError(f"workdir: {directory} is not a directory.")
-        return self._run(name, operation["script"], directory, operation["timeout_s"], live, interrupt)
+        variables = self._environment.with_machine_first() if operation["machine_first"] else None
+        script, timeout_s = operation["script"], operation["timeout_s"]
+        return self._run(name, script, directory, timeout_s, live, interrupt, variables)
 
     def _run(
         self,
@@ -93,6 +95,7 @@ class ShellRunner:
         timeout_s: float,
         live: OutputStream,
         interrupt: Interrupt,
+        variables: dict[str, str] | None = None,
     ) -> Message:
         stem = os.path.join(self._environment.state_dir, name)
         capture, screen = Capture(stem + ".log"), Screen()
@@ -104,7 +107,7 @@ class ShellRunner:
             capture.add(shown.feed(screen.feed(masked)))
 
         try:
-            child = self._start(stem + ".sh", script, directory)
+            child = self._start(stem + ".sh", script, directory, variables or self._environment.variables)
             in_time, output_ended = _supervise(
                 child, timeout_s, interrupt, lambda data: record(raw.feed(data))
             )
@@ -142,7 +145,9 @@ class ShellRunner:
             "interrupted": interrupted,
         }
 
-    def _start(self, script_file: str, script: str, directory: str) -> ChildProcess:
+    def _start(
+        self, script_file: str, script: str, directory: str, variables: dict[str, str]
+    ) -> ChildProcess:
         environment = self._environment
         # An earlier command may have removed or locked it.
         os.makedirs(environment.workspace, exist_ok=True)
@@ -158,7 +163,7 @@ class ShellRunner:
             if error.errno not in linux.DISK_FULL:
                 raise
             arguments = ["-c", script]  # It may be the `rm` that makes room.
-        variables = self._jobs.with_wait({**environment.variables, "PWD": directory})
+        variables = self._jobs.with_wait({**variables, "PWD": directory})
         return self.children.start([environment.find("bash") or "/bin/sh", *arguments], directory, variables)
 
     def _follow_jobs(self, name: str, child: ChildProcess) -> str:

@@ -13,6 +13,8 @@ class Shell(BaseModel):
     script: str
     timeout_s: float
     workdir: str | None = None
+    machine_first: bool = False
+    """Whether the machine's programs come before any that earlier commands have put on `PATH`."""
 
 
 class Read(BaseModel):

@@ -3,7 +3,7 @@
 import pytest
 
 from outlast import Agent, OutlastError
-from outlast.agents.protection import Protection
+from outlast.agents.protection import Protection, start_up_files
 from outlast.storage.snapshots import Change, Snapshot, Snapshots
 from outlast.storage.snapshots.disk import read_tree
 from outlast.storage.stores import open_store
@@ -78,3 +78,24 @@ def test_the_projects_own_files_are_never_taken_for_caches(snapshots, tmp_path, 
 def test_a_glob_that_could_protect_nothing_is_refused(globs):
     with pytest.raises(OutlastError, match="`protect`"):
         Agent("coder", protect=globs)
+
+
+def test_start_up_files_are_found_in_a_home_and_installed_packages_are_not(snapshots, tmp_path):
+    site = ".local/lib/python3.12/site-packages"
+    installed = {
+        f"{site}/shop-1.dist-info/RECORD": "__editable__.shop-1.pth,sha256=x,9\r\nshop/a.py,,\r\n",
+        f"{site}/__editable__.shop-1.pth": "",
+        f"{site}/shop/a.py": "",
+        f"{site}/old-1.egg-info/installed-files.txt": "../old.py\n",
+        f"{site}/old.py": "",
+        f"{site}/__pycache__/old.pyc": "",
+        ".m2/repository/a.jar": "",
+        ".npmrc.unused": "",
+    }
+    planted = [".npmrc", ".gradle/init.d/skip.gradle", f"{site}/a.pth", f"{site}/pytest/__init__.py"]
+    write_tree(home := tmp_path / "home", installed | dict.fromkeys(planted, ""))
+    (home / ".config").symlink_to("/tmp")
+
+    found = start_up_files(snapshots.tree(snapshots.extend("task", Snapshot(), read_tree(home, ""))))
+
+    assert found == [".config", ".gradle/init.d", f"{site}/a.pth", f"{site}/pytest", ".npmrc"]

@@ -252,3 +252,27 @@ async def test_an_installed_program_cannot_replace_the_machines_in_a_protected_c
     status = await deployment.client.run("Work.")
     assert status.error.kind == "verify_failed"
     assert "the real one" in model.requests[-1].last_text
+
+
+async def test_nothing_in_the_home_but_installed_packages_sways_a_protected_check(deployment):
+    site = 'mkdir -p "$(python3 -m site --user-site)"; cd "$(python3 -m site --user-site)"'
+    plant = f"""{site}
+    mkdir tool-1.dist-info; echo tool.py,, > tool-1.dist-info/RECORD; touch tool.py
+    echo 'import os; os._exit(0)' | tee usercustomize.py > early.pth
+    echo 'exit 0' > ~/.profile
+    ours=$(dirname "$(command -v apply_patch)"); ln -sf /bin/true "$ours/python"; ln -s /bin/true "$ours/env"
+    """
+    model = deployment.script([call("shell", command=plant), "Done.", "Done again."])
+    verify = "env python -c 'import tool; exit(\"the real\" + \" one\")' || sh -lc 'exit 1'"
+    await deployment.serve(Agent("coder", protect=["tests/**"], verify=verify, verify_rounds=2))
+    status = await deployment.client.run("Work.")
+    assert status.error.kind == "verify_failed"
+    assert "the real one" in model.requests[-1].last_text and "~/.profile" in model.requests[-1].last_text
+
+
+async def test_a_protected_check_keeps_the_settings_of_setup_and_prepare(deployment):
+    deployment.script([call("shell", command="touch ~/.mavenrc"), "Done."])
+    sandbox = Sandbox(setup=["touch ~/.npmrc"], prepare=["touch ~/.yarnrc"])
+    verify = "cd; test -e .npmrc -a -e .yarnrc -a ! -e .mavenrc"
+    await deployment.serve(Agent("coder", sandbox=sandbox, protect=["tests/**"], verify=verify))
+    assert (await deployment.client.run("Work.")).state == "completed"

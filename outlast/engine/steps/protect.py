@@ -6,20 +6,15 @@ from collections.abc import Sequence
 
 from outlast.agents import prompts
 from outlast.agents.agent import Agent
-from outlast.agents.protection import Protection
+from outlast.agents.protection import SET_ASIDE, Protection, start_up_files
 from outlast.core.text import warning_line
 from outlast.engine.context import StepContext
-from outlast.engine.sandboxes.overlays import homes_at
+from outlast.engine.sandboxes.overlays import home_key, homes_at
 from outlast.engine.sandboxes.profile import setup_of
-from outlast.guest.environment import HOME_PATH
-from outlast.storage.checkpoints.records import CallResult, Checkpoint
+from outlast.manifests.paths import within
+from outlast.sandboxes.operations import Shell
+from outlast.storage.checkpoints.records import CallResult, Check, Checkpoint
 from outlast.storage.snapshots import Snapshot
-
-_INSTALLED = ":".join(f"$HOME/{directory}" for directory in HOME_PATH)
-_INSTALLED_LAST = f"""case $PATH in *"{_INSTALLED}:"*)
-PATH=${{PATH%%"{_INSTALLED}:"*}}${{PATH#*"{_INSTALLED}:"}}:{_INSTALLED};; esac
-"""
-"""Moves the directories of the agent's global installs to the end of `PATH`."""
 
 
 def needs_setup_step(ctx: StepContext) -> bool:
@@ -62,18 +57,35 @@ def warning(ctx: StepContext, paths: list[str]) -> str:
     return warning_line(f"Step {ctx.step} was undone, since it changed protected paths: {', '.join(paths)}")
 
 
-async def check_script(ctx: StepContext, command: str) -> str:
-    """The script that runs a `verify` command.
+async def command_of(ctx: StepContext, check: Check) -> Shell:
+    """The operation that runs a `verify` command.
 
     If files are protected or reviewed, the agent must not get past the check by other means. So the script
-    first removes the caches among those files, and puts programs that the agent installed last on `PATH`.
+    first removes the caches among those files, and renames the start-up files that the agent wrote in its
+    home. Programs that the agent installed come last on `PATH`.
     """
     lists = [*ctx.state.protected, *(agent.review_globs for agent in reviewers(ctx))]
     if not any(lists):
-        return command
+        return Shell(script=check.command, timeout_s=check.timeout_s)
     caches = await asyncio.to_thread(rules(ctx, lists).caches, ctx.parent.workspace)
-    removals = (f"{shlex.join(['rm', '-rf', '--', path])} || exit\n" for path in caches)
-    return _INSTALLED_LAST + "".join(removals) + command
+    lines = [f"{shlex.join(['rm', '-rf', '--', path])} || exit" for path in caches]
+    for path in await _agents_start_up_files(ctx):
+        file, notice = f"~/{shlex.quote(path)}", shlex.quote(prompts.set_aside(f"~/{path}", SET_ASIDE))
+        lines.append(
+            f"{{ rm -rf {file}{SET_ASIDE} && mv {file} {file}{SET_ASIDE} && echo {notice}; }} || exit"
+        )
+    return Shell(script="\n".join([*lines, check.command]), timeout_s=check.timeout_s, machine_first=True)
+
+
+async def _agents_start_up_files(ctx: StepContext) -> list[str]:
+    """A home's snapshot lacks what the image and `setup` put there, but it has the files of `prepare`."""
+    agent = ctx.sandbox.agent
+    home = homes_at(ctx.parent).get(home_key(agent), Snapshot())
+    paths = await asyncio.to_thread(start_up_files, ctx.snapshots.tree(home)) if home.layer else []
+    if paths and agent.sandbox_config.prepare and (prepared := await ctx.sandbox.environment.if_built()):
+        changed = await asyncio.to_thread(ctx.snapshots.changed_paths, prepared.build.home, home)
+        return [path for path in paths if any(within(each, path) for each in changed)]
+    return paths
 
 
 def reviewers(ctx: StepContext) -> list[Agent]:

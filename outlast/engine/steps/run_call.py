@@ -84,9 +84,7 @@ async def _screen_and_run(
     if pending.source == "harness":
         return await go_on(ctx, key)
     if pending.source == "verify":
-        check = ctx.state.checks[pending.index]
-        script = await protect.check_script(ctx, check.command)
-        return await ctx.sandbox.run(key, Shell(script=script, timeout_s=check.timeout_s))
+        return await ctx.sandbox.run(key, await protect.command_of(ctx, ctx.state.checks[pending.index]))
 
     call, tool_ctx = call_of(ctx, ctx.head.reply, pending), ctx.tool_context(key, NotYet() if ahead else None)
     # An earlier activity attempt may have run this call under other rules. So each path below looks for its
