@@ -70,14 +70,20 @@ def plan(seed, turns, shop):
 def for_a_harness(turns):
     """A harness runs a reply's commands together, and after its other calls. So each gets its own turn."""
     for turn in turns:
-        calls = [
-            shell(_SED.format(**json.loads(c.arguments))).calls[0] if c.name == "edit_file" else c
-            for c in turn.calls
-        ]
+        calls = [*map(_as_a_harness_runs_it, turn.calls)]
         if any(each.name == "shell" for each in calls):
             yield from (replace(turn, calls=(each,)) for each in calls)
         else:
             yield turn
+
+
+def _as_a_harness_runs_it(call):
+    """Codex reads stdout and stderr from two pipes, so the order of their text would depend on timing."""
+    if call.name not in ("shell", "edit_file"):
+        return call
+    arguments = json.loads(call.arguments)
+    command = arguments["command"] if call.name == "shell" else _SED.format(**arguments)
+    return shell(f"exec 2>&1; {command}").calls[0]
 
 
 def _posts_where_online(kinds):
