@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def load_app(project: Project) -> "App":
-    """Whatever the app raises becomes one line that says where."""
+    """Load the project's app. Whatever it raises becomes one line that names the place in the user's code."""
     from outlast.agents.app import App
 
     source = project.source or ""
@@ -49,7 +49,7 @@ def reloading(project: Project) -> "ReloadingApp":
 
 
 def project_of(client: "Client", task: str) -> Project | None:
-    """From the store and the home alone. None if the task belongs to no project yet. Blocking."""
+    """The task's project, found without Temporal. None if the task belongs to none yet. Blocking."""
     from outlast.client import stored
     from outlast.storage.checkpoints.task_store import TaskStore
 

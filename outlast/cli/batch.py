@@ -62,13 +62,15 @@ async def batch(
             while unprinted and unprinted[0].id in results:
                 terminal.result_json(results[unprinted.popleft().id], indent=None)
 
-        with connected(may_serve=True) as stack:
+        with connected(may_serve=True) as services:
             # Without an app, forks go on in the project of the task that they come from.
             origin = None if app else next((task.fork.task for task in tasks if task.fork), None)
-            async with stack.working(app, await _first_unfinished(stack, tasks) or origin, loaded=loaded):
-                if stack.server or app:
-                    await _wait_for_worker(stack)
-                await follow_batch(stack, tasks, concurrency, retry_failed, print_in_order)
+            async with services.working(
+                app, await _first_unfinished(services, tasks) or origin, loaded=loaded
+            ):
+                if services.server or app:
+                    await _wait_for_worker(services)
+                await follow_batch(services, tasks, concurrency, retry_failed, print_in_order)
     except BadLines as error:
         for problem in error.problems:
             terminal.complain(f"{file}, {problem}")
@@ -79,7 +81,7 @@ async def batch(
 
 
 async def follow_batch(
-    stack: Services,
+    services: Services,
     tasks: Sequence["BatchTask"],
     concurrency: int,
     retry_failed: bool,
@@ -117,11 +119,11 @@ async def follow_batch(
             terminal.note(f"[{states.total()}/{len(tasks)}] {result.id} {result.state}{reused}{cause}")
         on_result(result)
 
-    looking = asyncio.create_task(_say_what_waits(stack, at_work))
+    looking = asyncio.create_task(_say_what_waits(services, at_work))
     try:
         with progress:
             results = await run_batch(
-                stack.client,
+                services.client,
                 tasks,
                 concurrency=concurrency,
                 retry_failed=retry_failed,
@@ -154,18 +156,18 @@ def _say_what_was_reused(results: Sequence["Result"]) -> None:
         terminal.note(f"{text} The agent is the same as then.")
 
 
-async def _say_what_waits(stack: Services, at_work: Collection[str]) -> None:
-    """So that a batch never stands still in silence."""
+async def _say_what_waits(services: Services, at_work: Collection[str]) -> None:
+    """Warn once of each thing that holds a task up, so that a batch never stands still in silence."""
     said: set[str] = set()
     while True:
         await asyncio.sleep(LOOK_EVERY_S)
         with suppress(Outage, OutlastError):
-            news = (
-                [] if await stack.has_worker() else ["No worker serves the batch: start one, or pass --app"]
-            )
+            news = []
+            if not await services.has_worker():
+                news.append("No worker serves the batch: start one, or pass --app")
             for task in list(at_work):
                 with suppress(OutlastError):  # Its files may still be on their way.
-                    news += _waits_for(await stack.client.status(task))
+                    news += _waits_for(await services.client.status(task))
             for text in news:
                 if text not in said:
                     said.add(text)
@@ -184,11 +186,11 @@ def _waits_for(status: Status) -> Iterator[str]:
         yield f"{task} is retrying: {status.retrying.why}"
 
 
-async def _wait_for_worker(stack: Services) -> None:
+async def _wait_for_worker(services: Services) -> None:
     """The batch asks the workers about their agents, and Temporal takes a moment to list a new worker."""
     with suppress(TimeoutError):
         async with asyncio.timeout(LOOK_EVERY_S):
-            while not await stack.has_worker():
+            while not await services.has_worker():
                 await asyncio.sleep(0.02)
 
 
@@ -199,15 +201,15 @@ async def _own_app(app: str | None) -> "ReloadingApp | None":
     if app is None and rpc.is_configured():
         return None
     if app is None and embedded.running(new_client().settings.home):
-        with connected() as stack:
-            if await stack.project_with_worker():
+        with connected() as services:
+            if await services.project_with_worker():
                 return None
     return reloading(Project.of_app(app))
 
 
-async def _first_unfinished(stack: Services, tasks: Sequence["BatchTask"]) -> str | None:
-    """A batch that is run again goes on in the project that began it."""
-    unfinished = {row.summary.id for row in await stack.client.index.open()}
+async def _first_unfinished(services: Services, tasks: Sequence["BatchTask"]) -> str | None:
+    """The first task that is still open. A batch that is run again goes on in that task's project."""
+    unfinished = {row.summary.id for row in await services.client.index.open()}
     return next((task.id for task in tasks if task.id in unfinished), None)
 
 

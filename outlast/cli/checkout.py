@@ -81,7 +81,10 @@ def _read(path: Path) -> _File:
 
 
 def _run_in(folder: str, command: str) -> str:
-    """`cd x && a; b` would run `b` even without the folder, and `cd x && a || b` would pass."""
+    """The command, run in `folder`.
+
+    `&&` is only enough for a simple command: without the folder, `cd x && a; b` would still run `b`.
+    """
     is_simple = not re.search(r"[;|\n]|(?<!&)&(?!&)", command)
     change = f"cd {shlex.quote(f'./{folder}' if folder.startswith('-') else folder)}"
     return f"{change} && {command}" if is_simple else f"{change} || exit; {command}"
@@ -96,7 +99,7 @@ def _glob_in(folder: str, glob: str) -> str:
 
 
 def root(directory: Path) -> Path | None:
-    """The top of the checkout that the directory is in. A repository of the home's dotfiles is none."""
+    """The top of the checkout that the directory is in. A repository of the whole home does not count."""
     home = Path.home().resolve()
     candidates = (each for each in (directory, *directory.parents) if not home.is_relative_to(each))
     return next((each for each in candidates if (each / ".git").exists()), None)

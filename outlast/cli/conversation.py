@@ -24,7 +24,7 @@ BRIEF_LINE_CHARACTERS = 400
 
 
 def uncoloured(output: str) -> str:
-    """A command's colours would only be spelt out, and get in the way."""
+    """The output without colour codes. We print control characters as escapes, which would be noise."""
     return re.sub(r"\x1b\[[0-9;]*m", "", output)
 
 

@@ -29,12 +29,12 @@ async def demo() -> None:
         "store are real. They live in a temporary directory, apart from your own tasks."
     )
     async with staged() as stage:
-        with connected() as stack:
-            director = _Director(stage, stack)
+        with connected() as services:
+            director = _Director(stage, services)
             try:
                 await director.open()
-                await stack.client.start(story.PROMPT, id=TASK, files=[stage.directory / "shop"])
-                status = await Follower(stack, TASK, director.on_update, director.decide).follow()
+                await services.client.start(story.PROMPT, id=TASK, files=[stage.directory / "shop"])
+                status = await Follower(services, TASK, director.on_update, director.decide).follow()
                 problems = await director.review(status)
             finally:
                 stage.kill_worker()
@@ -48,17 +48,17 @@ async def demo() -> None:
 
 
 class _Director:
-    def __init__(self, stage: "Stage", stack: Services) -> None:
-        self._stage, self._stack, self._client = stage, stack, stack.client
+    def __init__(self, stage: "Stage", services: Services) -> None:
+        self._stage, self._services, self._client = stage, services, services.client
         self._worker = 0
         self._crash: tuple[int, float] | None = None
-        """The step, and the time."""
+        """The step in which the worker was killed, and when."""
         self._was_mid_step = False
 
     async def open(self) -> None:
-        assert self._stack.server
+        assert self._services.server
         self._worker = await self._stage.start_worker()
-        _narrate(f"The worker is process {self._worker}. Temporal's UI is at {self._stack.server.ui_url}")
+        _narrate(f"The worker is process {self._worker}. Temporal's UI is at {self._services.server.ui_url}")
 
     async def on_update(self, update: "Update") -> None:
         from outlast.demo import story

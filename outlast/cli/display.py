@@ -77,7 +77,7 @@ class Display:
         show(err, self._conversation.step(entry, streamed))
 
     def add_edits(self, entry: "LogEntry", changes: Sequence["FileDiff"], others: int) -> None:
-        """`others` counts the changed files beyond those. A message's edits are the person's own."""
+        """Show a step's `changes`, and count its `others`. Files sent with a message are only named."""
         if entry.kind == "message":
             names = ", ".join(change.path for change in changes) + (f" and {others:,} more" if others else "")
             show(err, block(err, MARGIN, f"with changes to {names}", "dim", words=True))
@@ -132,9 +132,8 @@ class Display:
             return []
         if self._is_reply_next:
             return [*self._conversation.reply(self._live)][-most:]
-        return [*block(err, OUTPUT_MARGIN, uncoloured(self._live).strip("\n"), "dim")][
-            -min(most, LIVE_LINES) :
-        ]
+        lines = [*block(err, OUTPUT_MARGIN, uncoloured(self._live).strip("\n"), "dim")]
+        return lines[-min(most, LIVE_LINES) :]
 
     def summary(self, width: int, hint: str = "") -> Text:
         """One line on what the task is doing. Its last facts give way in a narrow window."""

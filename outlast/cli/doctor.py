@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from outlast.agents.agent import Agent
     from outlast.agents.app import App
     from outlast.storage.checkpoints.manifest import StoredMount
+    from outlast.testing.fleet import Fleet
 
 _MARKS = {"ok": ("✓", "green"), "failed": ("✗", "red"), "skipped": ("-", "dim")}
 
@@ -70,7 +71,7 @@ async def doctor(
 
 
 def _mounts_of(agent: "Agent") -> "tuple[StoredMount, ...]":
-    """Those of its manifest, and those that it lets a task ask for."""
+    """The mounts in the agent's manifest, and those that it lets a task ask for."""
     from outlast.manifests import Mount
     from outlast.manifests.mounts import stored_mount
 
@@ -87,7 +88,7 @@ class _Examination:
         self._source, self._held, self._client = source, held, new_client()
         self._settings = self._client.settings
         self._loaded: App | None = None
-        self._stack: Services | None = None
+        self._services: Services | None = None
         self.findings: list[Finding] = []
 
     def parts(self, live: bool) -> Iterator[tuple[str, Callable[[], Awaitable[str]]]]:
@@ -103,7 +104,7 @@ class _Examination:
         }.items()
 
     def masked(self, text: str) -> str:
-        """People paste the report into issues, and other programs' errors may quote a key."""
+        """The text without secrets. People paste the report into issues, and an error may quote a key."""
         return without_secrets(mask(text, self._loaded.secret_values() if self._loaded else ()))
 
     @property
@@ -188,26 +189,27 @@ class _Examination:
         return ", ".join(sorted(providers.opened))
 
     async def _run_a_command(self, agent: "Agent") -> None:
-        """In the agent's sandbox, with its mounts, but without its `setup`, which needs a task's files."""
+        """Try the agent's sandbox with its mounts. Its `setup` is left out, as that needs a task's files."""
         from outlast.engine.sandboxes.profile import environment_of
         from outlast.manifests.mounts import bucket_mounts
-        from outlast.temporal.identity import deployment_id
-        from outlast.testing.fleet import Fleet
 
-        environment_of(agent, self._settings, ())  # Reads its certificates.
-        # The same for every run, so that each one removes what a killed one left.
-        deployment = deployment_id(str(self._settings.home), "", "doctor")
+        environment_of(agent, self._settings, ())  # This raises if a certificate cannot be read.
         mounts = await asyncio.to_thread(bucket_mounts, _mounts_of(agent), self._client.store)
-        async with aclosing(Fleet(agent.sandbox_config, deployment)) as fleet:
+        async with aclosing(self._fleet(agent)) as fleet:
             outcome = await (await fleet.start(mounts=mounts)).run("true")
         if not outcome.ok:
             raise OutlastError("bad_sandbox", f"its sandbox cannot run a command: {outcome.text}")
 
+    def _fleet(self, agent: "Agent") -> "Fleet":
+        from outlast.temporal.identity import deployment_id
+        from outlast.testing.fleet import Fleet
+
+        # Every run of `doctor` has the same deployment id, so it removes the sandboxes of a killed run.
+        return Fleet(agent.sandbox_config, deployment_id(str(self._settings.home), "", "doctor"))
+
     async def _harness(self) -> str:
         """Runs each harness in its agent's sandbox, with no network, to ask for its version."""
         from outlast.engine.sandboxes.profile import program_paths, shown_programs
-        from outlast.temporal.identity import deployment_id
-        from outlast.testing.fleet import Fleet
 
         found = set()
         for agent in self._harnessed:
@@ -215,8 +217,7 @@ class _Examination:
             title, tested = agent.harness.title, agent.harness.tested_version
             paths = (re.sub("^'~/", "~/'", shlex.quote(path)) for path in program_paths(agent))
             script = f'for p in {" ".join(paths)}; do command -v "$p" >/dev/null && exec "$p" --version; done'
-            deployment = deployment_id(str(self._settings.home), "", "doctor")
-            async with aclosing(Fleet(agent.sandbox_config, deployment)) as fleet:
+            async with aclosing(self._fleet(agent)) as fleet:
                 box = await fleet.start(programs=shown_programs(agent), network=False)
                 outcome = await box.run(f"{script}; echo it was not found; exit 127")
             if outcome.exit_code == 127 and (agent.sandbox_config.prepare or agent.sandbox_config.setup):
@@ -231,25 +232,25 @@ class _Examination:
         return ", ".join(sorted(found))
 
     async def _temporal(self) -> str:
-        stack = self._held.enter_context(connected())
-        await stack.client.has_worker()  # Fails on a wrong namespace or key, which connecting does not.
-        self._stack, client = stack, await stack.client.temporal()
-        kind = "embedded, " if stack.server else ""
+        services = self._held.enter_context(connected())
+        await services.client.has_worker()  # Fails on a wrong namespace or key, which connecting does not.
+        self._services, client = services, await services.client.temporal()
+        kind = "embedded, " if services.server else ""
         return f"{kind}{client.service_client.config.target_host}, namespace {client.namespace}"
 
     async def _worker(self) -> str:
         from outlast.storage.stores import identify
 
-        if self._stack is None:
+        if self._services is None:
             raise _Skipped("needs Temporal")
-        client, shared = self._stack.client, self._settings.task_queue
-        is_projects = self._stack.server and self._source
+        client, shared = self._services.client, self._settings.task_queue
+        is_projects = self._services.server and self._source
         queue = project_queue(shared, Project.of_app(self._source).name) if is_projects else shared
         if not (workers := await client.workers(queue)):
             if await client.has_worker(queue):
                 message = f"No worker answers on the task queue {queue!r}, though Temporal lists one"
                 raise OutlastError("no_worker", f"{message}: it is dead, frozen, or of release 0.1")
-            if self._stack.server:
+            if self._services.server:
                 raise _Skipped("none is running; `outlast run` brings its own")
             raise OutlastError(
                 "no_worker", f"No worker serves the task queue {queue!r}; run `outlast worker`"

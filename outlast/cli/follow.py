@@ -32,7 +32,7 @@ NO_WORKER_AFTER_S = 3
 class Follower:
     def __init__(
         self,
-        stack: Services,
+        services: Services,
         task: str,
         on_update: Callable[["Update"], Awaitable[None]] | None = None,
         unattended: Callable[[Approval], Awaitable[None]] | None = None,
@@ -45,13 +45,13 @@ class Follower:
 
         `directory` is the one for which hosts are allowed always.
         """
-        self._stack, self._client, self._task = stack, stack.client, task
+        self._services, self._client, self._task = services, services.client, task
         self._on_update, self._unattended = on_update, unattended or self._say_how_to_decide
         self.display = display or Display()
-        self._asker = questions.Asker(stack.client, task, person or questions.AtPrompt(), directory)
+        self._asker = questions.Asker(services.client, task, person or questions.AtPrompt(), directory)
         self._can_ask = terminal.has_a_person()
         self._passed_on: set[str] = set()
-        """The ids of approvals and questions."""
+        """The ids of the approvals and questions that have already been put to the person."""
         self._last_question = ""
         self._warned: set[str] = set()
         self._last_update = self._last_refresh = time.monotonic()
@@ -71,7 +71,7 @@ class Follower:
                     await self._show_step(update)
                 elif update.type == "output":
                     display.add_output(update)
-                    if display.redraws:  # A command that prints all the time must still get its name.
+                    if display.redraws:  # Output may never pause, and the status line must still change.
                         await self._refresh(may_ask=False)
                 else:
                     display.set_status(update.status)
@@ -119,7 +119,7 @@ class Follower:
                     await self._pass_on(status)
             if "worker" not in self._warned and time.monotonic() - self._last_update > NO_WORKER_AFTER_S:
                 self._last_update = time.monotonic()
-                if status.state == "running" and await self._stack.warn_if_no_worker(self._task):
+                if status.state == "running" and await self._services.warn_if_no_worker(self._task):
                     self._warned.add("worker")
         except Outage as outage:
             if outage.kind not in self._warned:
@@ -130,7 +130,7 @@ class Follower:
         return any(each.id not in self._passed_on for each in (*status.approvals, status.question) if each)
 
     async def _pass_on(self, status: Status) -> None:
-        """One question at a time, since the answer to one may settle the rest."""
+        """Put one approval or question to the person. Only one, since its answer may settle the rest."""
         if approval := next((each for each in status.approvals if each.id not in self._passed_on), None):
             if not await self._is_allowed_always(approval):
                 self._show_question(views.approval(terminal.err, self._task, approval))
@@ -172,7 +172,7 @@ class Follower:
 
 
 async def follow(
-    stack: Services,
+    services: Services,
     task: str,
     *,
     from_step: int = 0,
@@ -180,14 +180,14 @@ async def follow(
     on_update: Callable[["Update"], Awaitable[None]] | None = None,
     directory: Path | None = None,
 ) -> None:
-    """Progress on stderr, the result on stdout, and the outcome in the exit code."""
-    follower = Follower(stack, task, on_update, directory=directory)
+    """Follow the task, with progress on stderr, the result on stdout, and the outcome in the exit code."""
+    follower = Follower(services, task, on_update, directory=directory)
     try:
         status = await follower.follow(from_step)
     except asyncio.CancelledError:
         with suppress(OSError):  # The terminal may be what has gone.
             terminal.note("")
-            terminal.note(f"Task {task} is left as it is. Come back with: {stack.watch_command(task)}")
+            terminal.note(f"Task {task} is left as it is. Come back with: {services.watch_command(task)}")
         raise
 
     if follower.display.redraws:
@@ -217,7 +217,7 @@ async def follow(
     elif status.state == "completed" and not is_on_screen:
         terminal.result(views.answer(status))
     with suppress(OutlastError, Outage):  # A task that never began has no files, and its error is shown.
-        await workspace.summarise(stack.client, task)
+        await workspace.summarise(services.client, task)
     raise typer.Exit(exit_code(status))
 
 

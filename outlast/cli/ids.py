@@ -57,7 +57,7 @@ def _ids_starting_with(store: "Store", start: str) -> Iterator[str]:
 
 
 async def _is_known_to_temporal(client: "Client", task: str) -> bool:
-    """A task that was started through Temporal is not in the store until a worker begins it."""
+    """Whether a workflow has this id. A task started through Temporal is stored only once it has begun."""
     from outlast.temporal import rpc
 
     with suppress(Outage):

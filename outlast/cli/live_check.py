@@ -38,7 +38,7 @@ PROMPT = (
 
 
 class LiveCheck:
-    """It has a task queue and a worker of its own, so it touches no other task, and sends no webhook."""
+    """The check has its own task queue and worker, so it touches no other task, and sends no webhook."""
 
     def __init__(self, like: Agent, settings: Settings) -> None:
         """The task takes its model and its kind of sandbox from `like`, and nothing else."""
@@ -124,9 +124,8 @@ class LiveCheck:
             try:
                 await asyncio.wait_for(self._clean_up(), CLEANUP_S)
             except (Error, TimeoutError) as error:
-                raise _failed(
-                    f"{self._task} could not be removed ({error or 'timed out'}); use `outlast delete`"
-                ) from None
+                cause = str(error) or "timed out"
+                raise _failed(f"{self._task} could not be removed ({cause}); use `outlast delete`") from None
 
     async def _clean_up(self) -> None:
         try:
@@ -139,7 +138,7 @@ class LiveCheck:
         await self._client.delete(self._task)
 
     async def _destroy_sandboxes(self) -> int:
-        """Behind the worker's back, as a provider's fault would. Returns how many there were."""
+        """Destroy the sandboxes without telling the worker, as an outage would. Returns their number."""
         store, temporal = await asyncio.to_thread(identify, self._client.store), await self._client.temporal()
         deployment = deployment_id(store, temporal.namespace, self._settings.task_queue)
         config = self._agent.sandbox_config

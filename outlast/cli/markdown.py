@@ -35,14 +35,14 @@ class _Heading(elements.Heading):
 
 
 class _Code(elements.CodeBlock):
-    """With no background or padding, so that it can be copied."""
+    """A code block with no background or padding, so that it can be copied."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_light", word_wrap=True)
 
 
 class _Table(elements.TableElement):
-    """Rich would cut the cells that do not fit."""
+    """A table that wraps the cells that do not fit, where Rich's own would cut them."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for table in super().__rich_console__(console, options):

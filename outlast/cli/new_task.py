@@ -75,7 +75,7 @@ class NewTask:
         self._git = None if given.git is None else {"url": given.git, **ref}
 
     async def start(
-        self, stack: Services, prompt: str, *, attended: bool = False, has_bar: bool = True
+        self, services: Services, prompt: str, *, attended: bool = False, has_bar: bool = True
     ) -> str:
         """`attended` tells the general agent that a person is there to answer its questions."""
         from outlast.agents.general import ATTENDED
@@ -83,13 +83,13 @@ class NewTask:
         from outlast.storage.checkpoints.task_store import TaskStore
 
         given = self._given
-        existed = await exists(stack, given.id)
+        existed = await exists(services, given.id)
         if existed and given.id:
             # The same command is the same request, whether or not it is typed at a terminal.
-            earlier = await asyncio.to_thread(TaskStore(stack.client.store, given.id).request)
+            earlier = await asyncio.to_thread(TaskStore(services.client.store, given.id).request)
             attended = earlier is not None and earlier.context == ATTENDED
         with upload_progress(has_bar) as progress:
-            task = await stack.client.start(
+            task = await services.client.start(
                 prompt,
                 agent=given.agent,
                 id=given.id,
@@ -117,7 +117,7 @@ class NewTask:
 
 
 class LocalTask(NewTask):
-    """One of `run` or `chat`, which may serve its agent, and take defaults from the attached directories."""
+    """A task of `run` or `chat`. They may serve its agent, and take defaults from attached directories."""
 
     def __init__(
         self,
@@ -137,10 +137,10 @@ class LocalTask(NewTask):
         self._flags: dict[str, Any] = json.loads(self._source) if self._source and not app else {}
         self.directory = checkout.directory_of(attached.values())
         self.hosts_directory = None if self._flags.get("network") is False else self.directory
-        """The one whose allowed hosts count. None do after `--network off`."""
+        """The directory whose always-allowed hosts the task gets. None with `--network off`."""
 
     async def app_to_serve(
-        self, stack: Services, task: str | None = None, *, lasts: bool = False
+        self, services: Services, task: str | None = None, *, lasts: bool = False
     ) -> str | None:
         """The source for `Services.working`. `task` is one that has begun, if the command returns to it.
 
@@ -149,49 +149,56 @@ class LocalTask(NewTask):
         from outlast.agents.allowed_hosts import AllowedHosts
 
         given, flags = self._given, self._flags
-        if flags and not stack.server:
+        if flags and not services.server:
             raise OutlastError(
                 "bad_input",
                 "With TEMPORAL_ADDRESS set, this command starts no worker for the general agent: "
                 f"give --{next(iter(flags))} to `outlast worker`",
             )
-        task = task or (given.id if await exists(stack, given.id) else None)
+        task = task or (given.id if await exists(services, given.id) else None)
         if task and not flags:
             return self._app
         of_file = {"prepare": self._defaults.prepare, "protect": self._defaults.protect}
         added: dict[str, Any] = {
             name: value for name, value in of_file.items() if value and name not in flags
         }
-        if self._app or not stack.server or (not flags and await stack.project_with_worker(given.agent)):
+        if (
+            self._app
+            or not services.server
+            or (not flags and await services.project_with_worker(given.agent))
+        ):
             if added:
                 terminal.warn(
                     f"{checkout.FILE}'s {' and '.join(added)} will not be used: only the general agent that "
                     "this command serves takes them. Other agents have their own."
                 )
             return self._app
-        if task and await self._is_served_as_asked(stack, task):
+        if task and await self._is_served_as_asked(services, task):
             return None
         if given.git:  # Whoever starts the general agent may say what it clones.
             added["cloneable"] = [*flags.get("cloneable", ()), given.git]
-        if self.hosts_directory and (lasts or AllowedHosts(stack.client.settings.home).of(self.directory)):
+        if self.hosts_directory and (lasts or AllowedHosts(services.client.settings.home).of(self.directory)):
             added["hosts_of"] = str(self.directory)
         return json.dumps(flags | added) if added else self._source
 
-    async def _is_served_as_asked(self, stack: Services, task: str) -> bool:
-        """A task that has begun keeps its defaults, although the directory's may have changed since."""
-        project = await asyncio.to_thread(project_of, stack.client, task)
+    async def _is_served_as_asked(self, services: Services, task: str) -> bool:
+        """Whether the task's project already has the options that were given on the command line.
+
+        The task then keeps that project, even if `outlast.toml` has changed since it began.
+        """
+        project = await asyncio.to_thread(project_of, services.client, task)
         theirs = (
             json.loads(project.source) if project and project.source and is_general(project.source) else {}
         )
         return all(theirs.get(name) == value for name, value in self._flags.items())
 
 
-async def exists(stack: Services, task: str | None) -> bool:
+async def exists(services: Services, task: str | None) -> bool:
     if task is None:
         return False
-    await stack.client.temporal()
+    await services.client.temporal()
     try:
-        await stack.client.status(task)
+        await services.client.status(task)
     except OutlastError as error:
         if error.kind == UNKNOWN_TASK:
             return False

@@ -99,7 +99,7 @@ class Asker:
 
 
 def requested_hosts(approval: Approval) -> list[str]:
-    """Those of a request for the network, each in its one spelling. Any other approval has none."""
+    """The normalised hosts of a `request_network` call. Any other approval has none."""
     from outlast.agents.tools.network import Hosts
 
     if approval.tool == "request_network" and not (approval.truncated or approval.review):
@@ -133,7 +133,7 @@ class AtPrompt:
 
 
 def chosen(question: Question, text: str) -> str:
-    """A number stands for that choice, unless it is a choice itself."""
+    """The answer that the text means. A number picks that choice, unless it is the text of a choice."""
     numbered = {str(number): choice for number, choice in enumerate(question.choices, 1)}
     return text if text in question.choices else numbered.get(text, text)
 

@@ -23,10 +23,10 @@ async def status(task: options.Task, as_json: options.Json = False) -> None:
     except Outage:
         now = None
     if now is None or not now.ended:
-        with connected() as stack:
-            now = now or await stack.client.status(task)
+        with connected() as services:
+            now = now or await services.client.status(task)
             if now.state == "running":
-                await stack.warn_if_no_worker(task)
+                await services.warn_if_no_worker(task)
     if as_json:
         result_json(now)
     else:
@@ -112,8 +112,8 @@ async def approvals(
         calls = [each for each in calls if _belongs(client, each.task, task)]
         questions = [each for each in questions if _belongs(client, each.task, task)]
         if not (calls or questions):
-            with connected() as stack:
-                await stack.client.status(task)  # A mistyped id must not read as "nothing waits".
+            with connected() as services:
+                await services.client.status(task)  # A mistyped id must not read as "nothing waits".
     if as_json:
         listed = [{"type": "approval", **dict(each)} for each in calls]
         result_json(listed + [{"type": "question", **dict(each)} for each in questions])

@@ -98,7 +98,7 @@ def errors_as_lines() -> Iterator[None]:
 
 
 async def _until_signalled(work: Work) -> None:
-    """A signal cancels the work, which then cleans up. Another ends the process only if that drags on."""
+    """Run the work until a signal cancels it. A second signal ends the process if the clean-up drags on."""
     loop, task, received = asyncio.get_running_loop(), asyncio.ensure_future(work), list[int]()
     patient_until = 0.0
 

@@ -27,9 +27,9 @@ async def worker(app: AppSource = None, *, general: options.GeneralOptions) -> N
     configure_logging()
     project = Project.of_app(general.app_source(app))
     loaded = reloading(project)
-    with suppress(asyncio.CancelledError), connected(may_serve=True) as stack:
-        async with stack.main_worker(project, loaded):
-            _show_temporal(stack)
+    with suppress(asyncio.CancelledError), connected(may_serve=True) as services:
+        async with services.main_worker(project, loaded):
+            _show_temporal(services)
             await asyncio.Future()
 
 
@@ -41,12 +41,12 @@ async def dev(app: AppSource = None, port: Port = 8765, *, general: options.Gene
     configure_logging()
     project = Project.of_app(general.app_source(app))
     loaded = reloading(project)
-    with suppress(asyncio.CancelledError), connected(may_serve=True) as stack:
-        async with stack.main_worker(project, loaded):
+    with suppress(asyncio.CancelledError), connected(may_serve=True) as services:
+        async with services.main_worker(project, loaded):
             _show("Agents", ", ".join(loaded.app.agents))
-            _show("Store", stack.client.store.url)
-            _show_temporal(stack)
-            await web.serve(stack.client, port=port, announce=lambda link: _show("Desk", link))
+            _show("Store", services.client.store.url)
+            _show_temporal(services)
+            await web.serve(services.client, port=port, announce=lambda link: _show("Desk", link))
 
 
 async def serve(host: Host = "127.0.0.1", port: Port = 8765) -> None:
@@ -55,14 +55,14 @@ async def serve(host: Host = "127.0.0.1", port: Port = 8765) -> None:
     from outlast.engine.telemetry import configure_logging
 
     configure_logging()
-    with suppress(asyncio.CancelledError), connected() as stack:
-        await web.serve(stack.client, host=host, port=port, announce=lambda link: _show("Desk", link))
+    with suppress(asyncio.CancelledError), connected() as services:
+        await web.serve(services.client, host=host, port=port, announce=lambda link: _show("Desk", link))
 
 
-def _show_temporal(stack: Services) -> None:
-    if stack.server:
-        _show("Temporal", stack.server.address)
-        _show("Temporal UI", stack.server.ui_url)
+def _show_temporal(services: Services) -> None:
+    if services.server:
+        _show("Temporal", services.server.address)
+        _show("Temporal UI", services.server.ui_url)
 
 
 def _show(name: str, value: str) -> None:

@@ -78,8 +78,8 @@ def listing() -> Iterator["Client"]:
     client = new_client()
     has_server = rpc.is_configured() or embedded.running(client.settings.home)
     if has_server or not sources.store_is_enough(client.store):
-        with connected() as stack:
-            yield stack.client
+        with connected() as services:
+            yield services.client
     else:
         client.index = TaskIndex(sources.NoWorkflows(), client.store, client.settings.task_queue)
         yield client
@@ -183,9 +183,9 @@ class Services:
         `loaded` is the app of `source`, if the caller has loaded it already.
         """
         queue = await self.open_queue(task) if task else None
-        async with AsyncExitStack() as stack:
-            stack.enter_context(warnings_only())
-            stack.enter_context(terminal.results_apart())
+        async with AsyncExitStack() as exits:
+            exits.enter_context(warnings_only())
+            exits.enter_context(terminal.results_apart())
             if queue and shared_queue(queue) != self.client.settings.task_queue:
                 if source:
                     message = f"Task {task} is on the task queue {shared_queue(queue)!r}"
@@ -198,9 +198,9 @@ class Services:
                 if self.server and await self.has_worker(open_task):
                     await self.check_agent(agent)
                     standby = asyncio.create_task(self._stand_by(project, app, task, agent, open_task))
-                    stack.push_async_callback(_cancel, standby)
+                    exits.push_async_callback(_cancel, standby)
                 elif project.source is not None:
-                    await stack.enter_async_context(self._own_worker(project, app, task, agent))
+                    await exits.enter_async_context(self._own_worker(project, app, task, agent))
             yield
 
     async def _stand_by(
@@ -211,7 +211,7 @@ class Services:
         agent: str | None,
         open_task: str | None,
     ) -> None:
-        """Runs a worker once the other one has stopped. That of an `outlast run` stops when its task ends."""
+        """Runs a worker once the present one has stopped, as that of another `outlast run` soon may."""
         try:
             while await self.has_worker(open_task):
                 await asyncio.sleep(LOOK_FOR_WORKER_EVERY_S)

@@ -28,10 +28,10 @@ def start(given: NewTaskOptions, limits: options.LimitOptions, app: options.AppO
     new, prompt = NewTask(given, limits), options.prompt(given.prompt, given.prompt_file)
 
     async def work() -> None:
-        with connected() as stack:
-            await stack.choose_project(app, given.agent)
-            task = await new.start(stack, prompt)
-            await _wait_until_begun(stack, task)
+        with connected() as services:
+            await services.choose_project(app, given.agent)
+            task = await new.start(services, prompt)
+            await _wait_until_begun(services, task)
             terminal.result(task)
 
     return work()
@@ -51,19 +51,21 @@ def run(
     new, prompt = LocalTask(given, limits, general, app), options.prompt(given.prompt, given.prompt_file)
 
     async def work() -> None:
-        with connected(may_serve=True) as stack:
-            served = await new.app_to_serve(stack)
-            async with stack.working(served, given.id, given.agent):
-                task = await new.start(stack, prompt, attended=app is None and terminal.has_a_person())
+        with connected(may_serve=True) as services:
+            served = await new.app_to_serve(services)
+            async with services.working(served, given.id, given.agent):
+                task = await new.start(services, prompt, attended=app is None and terminal.has_a_person())
                 terminal.note(f"Task {task}", "bold")
                 on_update = None if given.mounts else _say_if_checkout_is_not_attached
-                await follow(stack, task, as_json=as_json, on_update=on_update, directory=new.hosts_directory)
+                await follow(
+                    services, task, as_json=as_json, on_update=on_update, directory=new.hosts_directory
+                )
 
     return work()
 
 
 async def _say_if_checkout_is_not_attached(update: "Update") -> None:
-    """Other coding agents work in the current directory, so people expect that here too."""
+    """Warn if a task that is run in a checkout has no files. Other coding agents work in the checkout."""
     if update.type == "step" and update.step == 0 and update.workspace == "empty":
         here = Path.cwd()
         if any(os.path.exists(directory / ".git") for directory in (here, *here.parents)):
@@ -82,16 +84,16 @@ async def watch(
     as_json: Annotated[bool, Option("--json", help="Print each update as a line of JSON.")] = False,
 ) -> None:
     """Follow a task as `run` does, and carry it on if nothing else is running."""
-    with connected() as stack:
-        status = await stack.client.status(task)
+    with connected() as services:
+        status = await services.client.status(task)
         if first is None:
             first = 0 if as_json else max(status.step - RECENT_STEPS, 0)
         following = _print_updates if as_json else follow
         if status.ended:
-            await following(stack, task, from_step=first)
+            await following(services, task, from_step=first)
         else:
-            async with stack.working(app, task):
-                await following(stack, task, from_step=first)
+            async with services.working(app, task):
+                await following(services, task, from_step=first)
 
 
 async def resume(
@@ -115,15 +117,15 @@ async def resume(
     With nothing configured and no worker running, it serves and follows the task itself.
     """
     limits = limit_options.parse()
-    with connected() as stack:
-        client, before = stack.client, await stack.client.status(task)
+    with connected() as services:
+        client, before = services.client, await services.client.status(task)
         is_idle = before.state == "completed" and not (message or media) and agent in (None, before.agent)
         if is_idle and not (sync and await client.unsynced(task)):
             raise OutlastError("task_ended", f"Task {task} is completed; give it a message to go on with")
         if not sync:
             await workspace.note_if_moved_on(client, task)
-        if watch or app or (stack.server and not await stack.has_worker(task)):
-            async with stack.working(app, task, agent):
+        if watch or app or (services.server and not await services.has_worker(task)):
+            async with services.working(app, task, agent):
                 project = client.settings.project
                 await client.resume(
                     task,
@@ -135,15 +137,15 @@ async def resume(
                     project=project,
                     sync=sync,
                 )
-                await follow(stack, task, from_step=before.step + 1 if before.agent else 0)
+                await follow(services, task, from_step=before.step + 1 if before.agent else 0)
         else:
             await client.resume(
                 task, message, media=media or [], message_id=message_id, limits=limits, agent=agent, sync=sync
             )
             if before.ended:
-                await _wait_until_begun(stack, task, after=before.step if before.agent else -1)
+                await _wait_until_begun(services, task, after=before.step if before.agent else -1)
             else:
-                await stack.warn_if_no_worker(task)
+                await services.warn_if_no_worker(task)
             terminal.note(f"Resumed {task}.")
 
 
@@ -165,12 +167,12 @@ async def fork(
 ) -> None:
     """Start a new task from a step of another, and print its id."""
     limits = limit_options.parse()
-    with connected() as stack:
-        existed = await exists(stack, id)
+    with connected() as services:
+        existed = await exists(services, id)
         if app:
-            await stack.choose_project(app, agent)
-        project = stack.client.settings.project
-        new = await stack.client.fork(
+            await services.choose_project(app, agent)
+        project = services.client.settings.project
+        new = await services.client.fork(
             task,
             step,
             say=say,
@@ -185,17 +187,17 @@ async def fork(
         )
         if existed:
             terminal.note(EXISTS.format(new))
-        await _wait_until_begun(stack, new, after=step)
+        await _wait_until_begun(services, new, after=step)
         terminal.result(new)
 
 
-async def _wait_until_begun(stack: Services, task: str, after: int = -1) -> None:
-    """Only a worker can tell that an agent or a key is missing, so give it a moment to."""
-    if not (await stack.client.status(task)).ended and await stack.warn_if_no_worker(task):
+async def _wait_until_begun(services: Services, task: str, after: int = -1) -> None:
+    """Wait briefly for the first checkpoint, since only a worker can tell that an agent or key is missing."""
+    if not (await services.client.status(task)).ended and await services.warn_if_no_worker(task):
         return
     deadline = time.monotonic() + FIRST_CHECKPOINT_WAIT_S
     while time.monotonic() < deadline:
-        status = await stack.client.status(task)
+        status = await services.client.status(task)
         if status.agent and status.step > after:
             return
         if status.error:
@@ -206,8 +208,8 @@ async def _wait_until_begun(stack: Services, task: str, after: int = -1) -> None
     terminal.warn(f"No worker has begun the task yet; see `{terminal.command('status', task)}`")
 
 
-async def _print_updates(stack: Services, task: str, from_step: int) -> None:
-    async for update in stack.client.watch(task, from_step=from_step):
+async def _print_updates(services: Services, task: str, from_step: int) -> None:
+    async for update in services.client.watch(task, from_step=from_step):
         terminal.result_json(update, indent=None)
         if update.type == "status" and update.status.ended:
             raise typer.Exit(exit_code(update.status))

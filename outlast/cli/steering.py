@@ -31,18 +31,20 @@ async def approve(
 ) -> None:
     """Let a call run. The first decision wins."""
     edit = None if arguments is None else _json_object(arguments)
-    with connected() as stack:
-        winner = await stack.client.approve(task, approval, by=options.who(by), reason=reason, arguments=edit)
-        await _report(stack, task, winner, approved=True, arguments=edit)
+    with connected() as services:
+        winner = await services.client.approve(
+            task, approval, by=options.who(by), reason=reason, arguments=edit
+        )
+        await _report(services, task, winner, approved=True, arguments=edit)
 
 
 async def reject(
     task: options.Task, approval: ApprovalId, reason: Reason = None, by: options.By = None
 ) -> None:
     """Refuse a call. The agent reads the reason, and goes on."""
-    with connected() as stack:
-        winner = await stack.client.reject(task, approval, by=options.who(by), reason=reason)
-        await _report(stack, task, winner, approved=False, arguments=None)
+    with connected() as services:
+        winner = await services.client.reject(task, approval, by=options.who(by), reason=reason)
+        await _report(services, task, winner, approved=False, arguments=None)
 
 
 def say(
@@ -65,8 +67,8 @@ def say(
     message = options.text_of(text)
 
     async def work() -> None:
-        with connected() as stack:
-            await stack.client.say(
+        with connected() as services:
+            await services.client.say(
                 task,
                 message,
                 media=media or [],
@@ -76,7 +78,7 @@ def say(
                 interrupt=interrupt,
             )
             terminal.note(f"Sent to {task}.")
-            await stack.warn_if_no_worker(task)
+            await services.warn_if_no_worker(task)
 
     return work()
 
@@ -93,53 +95,53 @@ def send(
     value = options.json_value("The event's data", options.text_of(data))
 
     async def work() -> None:
-        with connected() as stack:
-            await stack.client.send(task, name, value, id=id)
+        with connected() as services:
+            await services.client.send(task, name, value, id=id)
             terminal.note(f"Sent to {task}.")
-            await stack.warn_if_no_worker(task)
+            await services.warn_if_no_worker(task)
 
     return work()
 
 
 async def pause(task: options.Task, by: options.By = None) -> None:
     """Stop a task after its current step, and release its sandbox."""
-    with connected() as stack:
-        await stack.client.pause(task, by=by)
+    with connected() as services:
+        await services.client.pause(task, by=by)
         terminal.note(f"{task} pauses after its current step; `{terminal.command('resume', task)}` goes on.")
-        await stack.warn_if_no_worker(task)
+        await services.warn_if_no_worker(task)
 
 
 async def cancel(task: options.Task, by: options.By = None) -> None:
     """End a task and any command that it is running. Its files stay."""
-    with connected() as stack:
-        await stack.client.cancel(task, by=by)
+    with connected() as services:
+        await services.client.cancel(task, by=by)
         with suppress(TimeoutError):
-            if await stack.has_worker(task):
-                await asyncio.wait_for(stack.client.wait(task), CANCEL_WAIT_S)
-            elif stack.server and (queue := await stack.open_queue(task)):
-                await _see_it_end(stack, task, queue)
-        if (status := await stack.client.status(task)).ended:
+            if await services.has_worker(task):
+                await asyncio.wait_for(services.client.wait(task), CANCEL_WAIT_S)
+            elif services.server and (queue := await services.open_queue(task)):
+                await _see_it_end(services, task, queue)
+        if (status := await services.client.status(task)).ended:
             terminal.note(f"{task} is {status.state}.")
         else:
             terminal.note(f"{task} ends as soon as a worker hears of it.")
-            await stack.warn_if_no_worker(task)
+            await services.warn_if_no_worker(task)
 
 
-async def _see_it_end(stack: Services, task: str, queue: str) -> None:
-    """Only a worker can end a cancelled task, but it needs neither the task's app nor its keys for that."""
+async def _see_it_end(services: Services, task: str, queue: str) -> None:
+    """Run a worker until the cancelled task has ended. It needs neither the task's app nor its keys."""
     from outlast.agents.app import App
     from outlast.sandboxes import open_provider
     from outlast.service.worker import serving
     from outlast.storage.stores import identify
     from outlast.temporal.identity import deployment_id
 
-    client, place = stack.client, {"task_queue": shared_queue(queue), "project": project_of_queue(queue)}
+    client, place = services.client, {"task_queue": shared_queue(queue), "project": project_of_queue(queue)}
     settings = client.settings.model_copy(update=place)
     with warnings_only():
         async with serving(App.without_agents(), settings, shared=False):
             await asyncio.wait_for(client.wait(task), CANCEL_WAIT_S)
 
-    # A sandbox that no checkpoint names yet is left to the workers' sweep, and none may come.
+    # Only a sweep would remove a sandbox that no checkpoint names yet, and no worker may ever run one.
     deployment = deployment_id(
         identify(client.store), (await client.temporal()).namespace, settings.task_queue
     )
@@ -157,13 +159,13 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 async def _report(
-    stack: Services, task: str, winner: Decided | None, approved: bool, arguments: dict[str, Any] | None
+    services: Services, task: str, winner: Decided | None, approved: bool, arguments: dict[str, Any] | None
 ) -> None:
     if winner is None:
         terminal.note(
             "The decision is recorded. It stands unless an earlier one does, or its edit is refused."
         )
-        await stack.warn_if_no_worker(task)
+        await services.warn_if_no_worker(task)
     elif (winner.approved, winner.arguments) == (approved, arguments):
         terminal.result(views.decision(winner))
     else:

@@ -31,14 +31,14 @@ err = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stder
 
 
 def visible(text: str, keep: str = "") -> str:
-    """`text` with every control, direction and invisible character spelt out, but for tabs and newlines."""
+    """`text` with every control, direction and invisible character escaped, except tabs and newlines."""
     return _MAY_BE_UNPRINTABLE.sub(
         lambda found: found[0] if found[0].isprintable() or found[0] in keep else ascii(found[0])[1:-1], text
     )
 
 
 def prose(text: str) -> str:
-    """The same, for text that is read and not approved."""
+    """Like `visible`, but keeps the spaces and joiners of ordinary text. Not for what a person approves."""
     return visible(text.replace("\r\n", "\n"), keep=_PART_OF_PROSE)
 
 
@@ -65,7 +65,7 @@ def block(
 
 
 def table(console: Console, header: Sequence[str], rows: Iterable[Sequence[Text]]) -> Iterator[Text]:
-    """Only the last column is ever cut, so that ids can be copied."""
+    """A table's lines. Only the last column is ever cut, so that ids can be copied."""
     cells = [[Text(name, "dim") for name in header], *rows]
     widths = [max(cell_len(row[column].plain) for row in cells) + 2 for column in range(len(header) - 1)]
     for *firsts, last in cells:
@@ -107,7 +107,7 @@ def result(text: str) -> None:
 
 
 def result_json(value: object, indent: int | None = 2) -> None:
-    """In ASCII, which is both exact and harmless to a terminal."""
+    """Print JSON in ASCII, which is both exact and harmless to a terminal."""
     print(json.dumps(to_jsonable_python(value), indent=indent), file=stdout(), flush=True)
 
 

@@ -32,8 +32,8 @@ async def gc(
     from outlast.client import maintenance
 
     age = _age("--older-than", older_than)
-    with connected() as stack:
-        report = await maintenance.gc(stack.client, age, dry_run)
+    with connected() as services:
+        report = await maintenance.gc(services.client, age, dry_run)
     _show_removed(report, "Would remove" if dry_run else "Removed", as_json)
 
 
@@ -43,8 +43,8 @@ async def delete(
     as_json: options.Json = False,
 ) -> None:
     """Remove an ended task and its sub-agents from the store and from Temporal. It cannot be undone."""
-    with connected() as stack:
-        _show_removed(await stack.client.delete(task), "Removed", as_json)
+    with connected() as services:
+        _show_removed(await services.client.delete(task), "Removed", as_json)
 
 
 async def usage(

@@ -13,7 +13,7 @@ from outlast.core.error_kinds import INTERRUPTED
 from outlast.core.errors import OutlastError
 
 LINE_EVERY_S = 5
-"""Without a bar."""
+"""How often a line of progress is printed when there is no progress bar."""
 
 
 @contextmanager

@@ -95,13 +95,12 @@ def decision(decided: Decided) -> str:
     verdict = "expired" if decided.expired else "approved" if decided.approved else "rejected"
     edited = " with edited arguments" if decided.approved and decided.arguments is not None else ""
     by = f" by {decided.by}" if decided.by else ""
-    return f"{verdict}{edited}{by} at {moment(decided.at)}" + (
-        f": {decided.reason}" if decided.reason else ""
-    )
+    reason = f": {decided.reason}" if decided.reason else ""
+    return f"{verdict}{edited}{by} at {moment(decided.at)}{reason}"
 
 
 def arguments(console: Console, margin: str, given: Mapping[str, Any]) -> Iterator[Text]:
-    """Whole, and with nothing hidden: a string that holds an invisible character is shown as JSON."""
+    """A call's arguments, with nothing left out. A string with an invisible character is shown as JSON."""
     for name, value in given.items():
         is_plain = isinstance(value, str) and value.strip() and visible(value) == value
         text = value if is_plain else json.dumps(value, ensure_ascii=not _is_printable(value))
@@ -118,7 +117,7 @@ def _is_printable(value: Any) -> bool:
 
 
 def approval(console: Console, task: str, asked: Approval) -> Iterator[Text]:
-    """`task` is the one that shows the approval."""
+    """`task` is the task that is being shown. The approval may come from one of its sub-agents."""
     expiry = f", until {moment(asked.expires_at)}" if asked.expires_at else ""
     about = (f"  approval {asked.id}{expiry}", "dim")
     who = asked.agent if asked.task in (None, task) else f"{asked.agent}, in {asked.task},"
@@ -188,7 +187,7 @@ def how_to_decide(task: str, asked: Approval) -> Iterator[Text]:
 
 
 def question(console: Console, task: str, asked: Question) -> Iterator[Text]:
-    """`task` is the one that shows the question."""
+    """`task` is the task that is being shown. The question may come from one of its sub-agents."""
     who = "the agent" if asked.task == task else asked.task
     what = "asks" if asked.kind == "question" else "waits for a message"
     yield line(("   ? ", "bold yellow"), f"{who} {what}", (f"  question {asked.id}", "dim"))

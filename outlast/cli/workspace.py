@@ -67,7 +67,7 @@ async def diff(
     client = new_client()
     task_store = TaskStore(client.store, task)
     if since is None and step is not None:
-        # So that a missing step is named, and not the one before it.
+        # This raises for a missing step, so that the error names that step and not the one before it.
         stored.checkpoint_at(task_store, step)
         since = max(step - 1, 0)
     changes = await client.diff(task, since=since or 0, step=step, everything=everything)
@@ -162,7 +162,7 @@ async def apply(
 
 
 def applied_warnings(applied: "Applied") -> Iterator[str]:
-    """Each way in which the directory or the branch differs from what was reviewed, but for conflicts."""
+    """Each way in which the directory or the branch differs from what was reviewed, except conflicts."""
     of_files = (
         (applied.kept, "Kept your work in {}, which the task dropped. --force discards it."),
         (
@@ -226,12 +226,12 @@ def _applied_lines(applied: "Applied") -> Iterator[Text]:
 
 
 def _near(path: Path) -> str:
-    """Relative to the current directory, if it lies there."""
+    """The path, relative to the current directory if it lies there."""
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
 async def _was_given_a_folder(client: "Client", task: str) -> bool:
-    """In a folder of a checkout, plain `git apply` skips the patch's paths and says nothing."""
+    """Whether a subfolder of a checkout was attached. There, plain `git apply` silently skips the patch."""
     attached = await client.attached(task)
     return any((parent / ".git").exists() for path in attached.values() for parent in path.parents)
 

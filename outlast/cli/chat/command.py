@@ -1,4 +1,4 @@
-"""The command `chat`: its options, the worker that it needs, and its first and last words."""
+"""The command `chat`: its options, the worker that it needs, and what it prints at the start and the end."""
 
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -39,24 +39,24 @@ def chat(
     async def work() -> None:
         from outlast.cli.chat.session import ChatSession
 
-        with connected(may_serve=True) as stack:
-            bookmark = await _bookmark(stack, given, new.directory, returning)
+        with connected(may_serve=True) as services:
+            bookmark = await _bookmark(services, given, new.directory, returning)
             if bookmark.task:
                 new.forget_id()
-            served = await new.app_to_serve(stack, bookmark.task, lasts=True)
+            served = await new.app_to_serve(services, bookmark.task, lasts=True)
 
             async def start(text: str) -> str:
-                stack.refresh_app()  # A host may have been allowed or withdrawn since the chat began.
-                return await new.start(stack, text, attended=app is None, has_bar=False)
+                services.refresh_app()  # A host may have been allowed or withdrawn since the chat began.
+                return await new.start(services, text, attended=app is None, has_bar=False)
 
-            thread = Thread(stack.client, new.directory, bookmark, start, limits.parse())
+            thread = Thread(services.client, new.directory, bookmark, start, limits.parse())
             try:
-                async with stack.working(served, bookmark.task, given.agent):
+                async with services.working(served, bookmark.task, given.agent):
                     _greet(new.directory, bookmark)
-                    await ChatSession(stack, thread, new.hosts_directory).run(prompt)
+                    await ChatSession(services, thread, new.hosts_directory).run(prompt)
             finally:
                 with suppress(OSError, Error):  # The terminal may be what has gone.
-                    await _say_goodbye(stack, thread)
+                    await _say_goodbye(services, thread)
 
     return work()
 
@@ -69,11 +69,11 @@ def _here() -> Path:
     return checkout.root(here) or here
 
 
-async def _bookmark(stack: Services, given: NewTaskOptions, directory: Path, returning: bool) -> Bookmark:
-    last = Bookmark.load(stack.client.settings.home, directory)
-    if await exists(stack, given.id):
+async def _bookmark(services: Services, given: NewTaskOptions, directory: Path, returning: bool) -> Bookmark:
+    last = Bookmark.load(services.client.settings.home, directory)
+    if await exists(services, given.id):
         assert given.id
-        attached = [path for path in (await stack.client.attached(given.id)).values() if path.is_dir()]
+        attached = [path for path in (await services.client.attached(given.id)).values() if path.is_dir()]
         if attached and directory not in attached and not attached[1:]:
             raise OutlastError(BAD_INPUT, f"Task {given.id} is about {attached[0]}; start `chat` there")
         bookmark = last if last.task == given.id and last.rewound_to is None else Bookmark(task=given.id)
@@ -83,7 +83,7 @@ async def _bookmark(stack: Services, given: NewTaskOptions, directory: Path, ret
         raise OutlastError("unknown_task", f"There is no task {given.id}")
     elif not (last.task or last.draft):
         raise OutlastError("no_chat", f"There has been no chat about {directory}; `outlast chat` starts one")
-    elif last.task and not await exists(stack, last.task):
+    elif last.task and not await exists(services, last.task):
         raise OutlastError("no_chat", f"The last chat's task, {last.task}, is not in the store")
     else:
         bookmark = last
@@ -103,17 +103,17 @@ def _greet(directory: Path, bookmark: Bookmark) -> None:
     tell(f"Back in {bookmark.task}." if bookmark.task else "Your files change only when you /apply.", "dim")
 
 
-async def _say_goodbye(stack: Services, thread: Thread) -> None:
+async def _say_goodbye(services: Services, thread: Thread) -> None:
     if not (task := thread.bookmark.task):
         return
-    status = await stack.client.status(task)
+    status = await services.client.status(task)
     if status.ended or thread.bookmark.rewound_to is not None:
         fate = "is saved, and nothing is running"
     elif status.approvals or status.question or status.state == "paused":
         fate = "is saved, and waits for you"
-    elif not stack.runs_worker and await stack.has_worker(task):
+    elif not services.runs_worker and await services.has_worker(task):
         fate = "goes on without you"
-    elif stack.server:
+    elif services.server:
         fate = "is saved, and takes no further step until you return. A command under way runs to its end"
     else:
         fate = "is saved, and goes on when a worker takes it"

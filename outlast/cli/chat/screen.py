@@ -32,7 +32,7 @@ from outlast.cli.terminal import err, line
 
 FRAME_S = 0.1
 READ_FIRST_S = 0.4
-"""A menu takes keys only after this long with no typing, so that a word under way answers nothing."""
+"""A menu takes keys only after this long with no typing, so that the rest of a word cannot answer it."""
 ALONE_S = 0.5
 """A key answers only if no other follows within this time, since a sentence may begin with it."""
 WORDS = {"yes": "y", "no": "n", "always": "a"}
@@ -44,7 +44,7 @@ Menu = Mapping[str, tuple[str, Callable[[], None]]]
 
 
 class Owner(Protocol):
-    """What the screen shows, and whom it tells of the keys that are not for editing."""
+    """Gives the screen its content, and handles the keys that do more than edit the draft."""
 
     def menu(self) -> Menu | None: ...
 
@@ -107,7 +107,7 @@ class Screen:
             self._app.exit()
 
     async def run(self, is_moving: Callable[[], bool]) -> None:
-        """Until the person leaves. While `is_moving`, the screen is drawn ten times a second."""
+        """Run until the person leaves. While `is_moving`, the screen is drawn ten times a second."""
 
         async def animate() -> None:
             was_moving = False
@@ -126,7 +126,10 @@ class Screen:
 
     @contextmanager
     def _printing_above(self) -> Iterator[None]:
-        """`patch_stdout` would turn the terminal's echo on for each print, which garbles what is typed."""
+        """Show all that is printed above the screen.
+
+        prompt_toolkit's `patch_stdout` would turn the terminal's echo on for each print, and garble typing.
+        """
         loop = asyncio.get_running_loop()
         stream = _Lines(lambda: loop.call_soon_threadsafe(print_lines))
 
@@ -186,7 +189,7 @@ class Screen:
         return self._drawn(self._owner.lines_below(self.draft))
 
     def _drawn(self, lines: Iterable[Text], indent: int = 0) -> ANSI:
-        """No line reaches the last column, where the terminal would wrap it."""
+        """The lines with their colours, cut before the last column, where the terminal would wrap them."""
         width, cut = self._size().columns - 1 - indent, [each.copy() for each in lines]
         for each in cut:
             each.truncate(max(width, 1), overflow="ellipsis")
@@ -219,7 +222,7 @@ class Screen:
     async def _answer_if_alone(self) -> None:
         keys_from = self._keys_from
         await asyncio.sleep(ALONE_S)
-        if keys_from == self._keys_from:  # Any later key has moved it.
+        if keys_from == self._keys_from:  # A later key would have changed `_keys_from`.
             self._answer()
 
     def _takes_keys(self) -> bool:

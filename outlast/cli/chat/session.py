@@ -64,8 +64,8 @@ class _Asked:
 class ChatSession:
     """What the person types is carried out one thing at a time and in order, while they go on typing."""
 
-    def __init__(self, stack: Services, thread: Thread, hosts_directory: Path | None) -> None:
-        self._stack, self.thread, self._hosts_directory = stack, thread, hosts_directory
+    def __init__(self, services: Services, thread: Thread, hosts_directory: Path | None) -> None:
+        self._services, self.thread, self._hosts_directory = services, thread, hosts_directory
         self._screen, self._display = Screen(self), _Transcript()
         self._spinner = Spinner("dots", style="cyan")
         self._jobs: asyncio.Queue[tuple[Callable[[], Awaitable[None]], str]] = asyncio.Queue()
@@ -77,7 +77,7 @@ class ChatSession:
         self._has_resumed = self._is_interrupting = False
 
     async def run(self, prompt: str | None) -> None:
-        """Until the person leaves. What they have sent by then is delivered, and their draft is kept."""
+        """Run until the person leaves. What they have sent is still delivered, and their draft is kept."""
         bookmark = self.thread.bookmark
         self._screen.put_back(bookmark.draft)
         if bookmark.task:
@@ -149,7 +149,7 @@ class ChatSession:
         return f"/{names[0]}" if names else draft
 
     def _queue(self, job: Callable[[], Awaitable[None]], text: str = "") -> None:
-        """If the job fails, the person gets its `text` back."""
+        """Run the job after the earlier ones. If it fails, `text` is put back into the person's draft."""
         self._unfinished.append(text)
         self._jobs.put_nowait((job, text))
 
@@ -223,7 +223,7 @@ class ChatSession:
             while self._has_resumed:
                 self._has_resumed = False
                 follower = Follower(
-                    self._stack,
+                    self._services,
                     thread.task,
                     self._on_update,
                     directory=self._hosts_directory,
@@ -286,7 +286,7 @@ class ChatSession:
         return await self._ask(asked)
 
     async def answer(self, question: Question) -> None:
-        """The answer is sent as any message is, with the person's edits."""
+        """Ask the question. This sends the answer itself, so that the person's edits to files go with it."""
         asked = _Asked(question, asyncio.get_running_loop().create_future())
 
         def choose(choice: str) -> None:
@@ -344,7 +344,7 @@ class ChatSession:
             yield line((f"     /{name:<8}", "bold"), (slash.COMMANDS[name].does, "dim"))
 
     def _messages(self) -> Iterator[str]:
-        """Those that the person has sent, and the agent has not read."""
+        """The messages that the person has sent, and the agent has not read."""
         yield from self._unread
         yield from (
             text for text in self._unfinished if not slash.is_command(text) and text not in self._unread

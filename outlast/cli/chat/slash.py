@@ -152,7 +152,7 @@ def beginning_with(text: str) -> list[str]:
 
 
 def parse(text: str) -> tuple[Command, str]:
-    """Only whole names run, since some commands change files."""
+    """The command and its argument. A name cannot be shortened, since some commands change files."""
     name, *words = text.split()
     name = {"/": "help", "/exit": "quit"}.get(name, name[1:].lower())
     if not (command := COMMANDS.get(name)):
