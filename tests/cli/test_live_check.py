@@ -62,3 +62,10 @@ async def test_nothing_is_spent_if_another_part_fails(deployment):
     deployment.configure(sandbox="absent")
     _, live = await live_report(code=1)
     assert live["outcome"] == "skipped" and not model.requests
+
+
+async def test_a_clean_up_that_takes_too_long_says_so(deployment, monkeypatch):
+    deployment.script(lambda request: "I cannot call tools.")
+    monkeypatch.setattr("outlast.cli.live_check.CLEANUP_S", 0)
+    _, live = await live_report(code=1)
+    assert "could not be removed (timed out)" in live["detail"]

@@ -3,12 +3,10 @@
 import shutil
 import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-from platformdirs import user_cache_path
+from tests.support.cache import cached
 
 TEST_FILE = "tests/constraints/tests.py"
 FIXED_FILES = ("django/db/models/constraints.py", "django/db/models/expressions.py")
@@ -29,12 +27,7 @@ class DjangoSource:
 
 
 def django_source():
-    cache = user_cache_path("outlast") / "tests" / "django-33902"
-    cache.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{cache}.lock"):
-        if not cache.exists():
-            with tempfile.TemporaryDirectory(dir=cache.parent) as scratch:
-                _assemble(Path(scratch)).rename(cache)
+    cache = cached("django-33902", _assemble)
     fixed = {name: (cache / "fixed" / name).read_text(encoding="utf-8") for name in FIXED_FILES}
     return DjangoSource(cache / "django", fixed)
 

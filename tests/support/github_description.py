@@ -4,13 +4,11 @@ import json
 import re
 import subprocess
 import tarfile
-import tempfile
 from functools import cache
-from pathlib import Path
 
-from filelock import FileLock
 from jsonschema import Draft4Validator
-from platformdirs import user_cache_path
+
+from tests.support.cache import cached
 
 PACKAGE = "@octokit/openapi@24.0.0"
 BLANKS = {"string": "", "integer": 0, "number": 0, "boolean": False, "array": []}
@@ -18,19 +16,16 @@ BLANKS = {"string": "", "integer": 0, "number": 0, "boolean": False, "array": []
 
 @cache
 def description():
-    path = user_cache_path("outlast") / "tests" / "github-openapi-24.0.0.json"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock"):
-        if not path.exists():
-            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-                subprocess.run(
-                    ["npm", "pack", "--silent", "--ignore-scripts", PACKAGE], cwd=scratch, check=True
-                )
-                with tarfile.open(next(Path(scratch).glob("*.tgz"))) as archive:
-                    text = archive.extractfile("package/generated/api.github.com.json").read()
-                Path(scratch, "whole").write_bytes(text)
-                Path(scratch, "whole").rename(path)
+    path = cached("github-openapi-24.0.0.json", _download)
     return json.loads(path.read_text("utf-8"), object_hook=_with_null)
+
+
+def _download(scratch):
+    subprocess.run(["npm", "pack", "--silent", "--ignore-scripts", PACKAGE], cwd=scratch, check=True)
+    with tarfile.open(next(scratch.glob("*.tgz"))) as archive:
+        text = archive.extractfile("package/generated/api.github.com.json").read()
+    (scratch / "description").write_bytes(text)
+    return scratch / "description"
 
 
 def _with_null(schema):

@@ -2,13 +2,9 @@
 
 import os
 import subprocess
-import tempfile
-from pathlib import Path
-
-from filelock import FileLock
-from platformdirs import user_cache_path
 
 from outlast.harnesses import HARNESSES
+from tests.support.cache import cached
 
 PACKAGES = {"codex": "@openai/codex", "claude": "@anthropic-ai/claude-code"}
 
@@ -16,23 +12,14 @@ PACKAGES = {"codex": "@openai/codex", "claude": "@anthropic-ai/claude-code"}
 def installed(name):
     """The directory that npm would add to PATH. No script of the package runs."""
     version = HARNESSES[name].tested_version
-    cache = user_cache_path("outlast") / "tests" / f"{name}-{version}"
-    cache.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{cache}.lock"), tempfile.TemporaryDirectory(dir=cache.parent) as scratch:
-        if not cache.exists():
-            target = Path(scratch, "prefix")
-            quiet = [
-                "--ignore-scripts",
-                "--no-audit",
-                "--no-fund",
-                "--no-update-notifier",
-                "--loglevel=error",
-            ]
-            subprocess.run(
-                ["npm", "install", *quiet, "--prefix", target, f"{PACKAGES[name]}@{version}"], check=True
-            )
-            target.rename(cache)
-    return cache / "node_modules" / ".bin"
+
+    def install(scratch):
+        quiet = ["--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier", "--loglevel=error"]
+        target, package = scratch / "prefix", f"{PACKAGES[name]}@{version}"
+        subprocess.run(["npm", "install", *quiet, "--prefix", target, package], check=True)
+        return target
+
+    return cached(f"{name}-{version}", install) / "node_modules" / ".bin"
 
 
 def path_with(*names):

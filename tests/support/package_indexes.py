@@ -9,12 +9,8 @@ import shutil
 import subprocess
 import sys
 import tarfile
-import tempfile
-from pathlib import Path
 
-from filelock import FileLock
-from platformdirs import user_cache_path
-
+from tests.support.cache import cached
 from tests.support.docker import PYTHON
 
 FLASK = "3.1.0"
@@ -32,18 +28,17 @@ def downloaded(*requirements, source=False):
     )
     versions = sorted({system.strip(), "{}.{}".format(*sys.version_info)})
     name = hashlib.sha256(repr((requirements, source, versions)).encode()).hexdigest()[:12]
-    cache = user_cache_path("outlast") / "tests" / f"packages-{name}"
-    cache.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{cache}.lock"), tempfile.TemporaryDirectory(dir=cache.parent) as scratch:
-        if not cache.exists():
-            target = Path(scratch, "packages")
-            pip = [sys.executable, "-m", "pip", "download", "-q", "--disable-pip-version-check", "--no-deps"]
-            sources = [["--no-binary", ",".join(each.partition("==")[0] for each in requirements)]]
-            wheels = [["--only-binary", ":all:", "--python-version", version] for version in versions]
-            for options in sources if source else wheels:
-                subprocess.run([*pip, "--dest", target, *options, *requirements], check=True)
-            target.rename(cache)
-    return cache
+
+    def download(scratch):
+        target = scratch / "packages"
+        pip = [sys.executable, "-m", "pip", "download", "-q", "--disable-pip-version-check", "--no-deps"]
+        sources = [["--no-binary", ",".join(each.partition("==")[0] for each in requirements)]]
+        wheels = [["--only-binary", ":all:", "--python-version", version] for version in versions]
+        for options in sources if source else wheels:
+            subprocess.run([*pip, "--dest", target, *options, *requirements], check=True)
+        return target
+
+    return cached(f"packages-{name}", download)
 
 
 def unpack_flask(target):
@@ -78,27 +73,19 @@ def publish_npm_package(server, name, files):
 def npm_project(target, server, *packages):
     """A project that depends on real packages, with a lock file whose archives are on the server."""
     name = hashlib.sha256(repr(packages).encode()).hexdigest()[:12]
-    cache = user_cache_path("outlast") / "tests" / f"npm-{name}"
-    cache.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{cache}.lock"), tempfile.TemporaryDirectory(dir=cache.parent) as scratch:
-        if not cache.exists():
-            (project := Path(scratch, "project")).mkdir()
-            (project / "package.json").write_text("{}")
-            npm = [
-                "npm",
-                "--silent",
-                "--ignore-scripts",
-                "--no-audit",
-                "--no-update-notifier",
-                "--prefer-offline",
-            ]
-            subprocess.run([*npm, "install", "--package-lock-only", *packages], cwd=project, check=True)
-            lock = json.loads((project / "package-lock.json").read_text())
-            wanted = {_npm_release(path, found) for path, found in lock["packages"].items() if path}
-            subprocess.run(
-                [*npm, "pack", *sorted(wanted)], cwd=project, check=True, stdout=subprocess.DEVNULL
-            )
-            project.rename(cache)
+
+    def download(scratch):
+        (project := scratch / "project").mkdir()
+        (project / "package.json").write_text("{}")
+        npm = ["npm", "--silent", "--ignore-scripts", "--no-audit", "--no-update-notifier"]
+        npm.append("--prefer-offline")
+        subprocess.run([*npm, "install", "--package-lock-only", *packages], cwd=project, check=True)
+        lock = json.loads((project / "package-lock.json").read_text())
+        wanted = {_npm_release(path, found) for path, found in lock["packages"].items() if path}
+        subprocess.run([*npm, "pack", *sorted(wanted)], cwd=project, check=True, stdout=subprocess.DEVNULL)
+        return project
+
+    cache = cached(f"npm-{name}", download)
     lock = json.loads((cache / "package-lock.json").read_text())
     for path, found in lock["packages"].items():
         if path:
