@@ -131,7 +131,7 @@ class Agent:
         grants(self.cloneable)
         for url in (each for each in self.mountable if isinstance(each, str)):
             stored_mount("mount", Mount(url))
-        for name in self.secret_names:  # The message must not quote it, since it may be the value.
+        for name in self.secret_names:  # The error quotes no name, since it may be the secret itself.
             if not name.isidentifier() or (name not in os.environ and name in os.environ.values()):
                 return "`secrets` takes the names of variables, such as 'GH_TOKEN', and not their values"
         if self.verify and not self.verify.strip():
@@ -209,7 +209,7 @@ class Agent:
 
     @property
     def plain_secrets(self) -> list[str]:
-        """The only ones whose values may enter the sandbox."""
+        """The secrets that are given by name alone. Only their values may enter the sandbox."""
         return [each for each in self.secrets if isinstance(each, str)]
 
     @property
@@ -236,7 +236,7 @@ class Agent:
 
     @property
     def tool_names(self) -> tuple[str, ...]:
-        """Of those that it lists itself. A server's tools may come and go."""
+        """The names of the agent's own `tools`. An MCP server's are left out, since they come and go."""
         return tuple(item.name for item in self.tools if isinstance(item, Tool))
 
     @property

@@ -98,7 +98,7 @@ class App:
 
     @classmethod
     def without_agents(cls) -> "App":
-        """Its worker can end cancelled tasks, and passes all else on."""
+        """An app whose worker can only end cancelled tasks. It passes every other step on."""
         app = cls()
         app.agents.clear()
         return app
@@ -155,7 +155,7 @@ def _import(source: str, directory: Path | None) -> ModuleType:
                 "bad_app", f"{source} is neither a .py file nor an importable module"
             ) from None
 
-    # Under its own name where that is free, so that its neighbours can import it without running it again.
+    # The module gets its file's name if that is free, so that importing it does not run it a second time.
     name = path.stem if path.stem not in sys.modules else f"outlast_app_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:

@@ -21,7 +21,7 @@ class CodeBlock:
         if self.language == "shell":
             return self.code
         end = f"END_{digest(self.code, 8)}"
-        # From a file, so that a traceback shows the lines.
+        # The code runs from a file, so that a traceback shows its lines.
         return (
             f"cat > /tmp/code_block.py <<'{end}'\n{self.code}\n{end}\n"
             'PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" python3 -u /tmp/code_block.py'

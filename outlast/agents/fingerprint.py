@@ -16,7 +16,7 @@ from outlast.manifests import Manifest
 
 
 def fingerprint(app: App, name: str, settings: Settings) -> str:
-    """It covers the agents that this one can hand off or delegate to, and the code of tools and hooks."""
+    """The hash covers the code of tools and hooks, and each agent that this one can pass work to."""
     names = [name]
     for agent in map(app.agent, names):
         names += [each for each in (*agent.handoff_names, *agent.subagent_names) if each not in names]

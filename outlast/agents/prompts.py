@@ -41,13 +41,13 @@ NOT_RESUMED = "The sandbox was replaced, and this call has no result. Check what
 HARNESS_STOPPED = "A person interrupted this call. What it had changed in files until then is kept."
 RETOLD_REPLY = "An earlier reply, which your conversation lacks:"
 MAX_RETOLD_CHARACTERS = 200_000
-"""For the calls and results that a harness is told in one prompt. What people wrote is never cut."""
+"""The limit for the calls and results that a harness is told in a prompt. What people wrote is never cut."""
 
 
 def instructions(
     own: str, agent: Agent, programs: Sequence[str] | None = None, protected: Sequence[Sequence[str]] = ()
 ) -> str:
-    """The agent's own, and then the same text at every step, so that the server can cache it."""
+    """The agent's `own` instructions, and then ours. Ours never change, so that the server can cache them."""
     parts = [own]
     if agent.sandbox_tools:
         facts = [
@@ -243,7 +243,7 @@ def merge_conflicts(conflicts: Sequence[str]) -> str:
 
 
 def _listed(items: Sequence[str], separator: str, most: int = 100) -> str:
-    """The items hold file names, which need not be UTF-8."""
+    """The first `most` items as well-formed text. They hold file names, which need not be UTF-8."""
     more = [f"and {len(items) - most:,} more"] if len(items) > most else []
     return well_formed(separator.join([*items[:most], *more]))
 

@@ -32,19 +32,22 @@ class PullRequests:
     """Where the links in pull requests and comments lead."""
 
     max_tasks: int = 10
-    """While this many are at work, a new issue waits for its turn."""
+    """While this many tasks are at work, a new issue waits for its turn."""
     check_rounds: int = 3
     """How often in a row failed checks continue a task with no word from a person."""
     daily_cost: float | None = 50
     daily_tokens: int | None = 100_000_000
-    """Both are for all tasks of the repository, from midnight UTC. The second also bounds unpriced models."""
+    """Both daily limits cover all of the repository's tasks, from midnight UTC.
+
+    Only `daily_tokens` bounds a model whose prices are not known.
+    """
 
     def __post_init__(self) -> None:
         if problem := self._problem():
             raise OutlastError("bad_app", f"PullRequests: {problem}")
 
     def _problem(self) -> str | None:
-        # Neither of the first two values is repeated, since people paste a token into both.
+        # The errors quote neither `url` nor `token_env`, since people paste a token into both.
         if not (isinstance(self.url, str) and _ADDRESS.fullmatch(self.url)):
             return "give the repository's https:// page, with no login, such as https://github.com/acme/shop"
         if not (isinstance(self.token_env, str) and re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.token_env)):

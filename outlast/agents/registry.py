@@ -99,7 +99,7 @@ class Registry:
         return bool(self._toolsets)
 
     def is_own(self, name: str) -> bool:
-        """As against one that a server lists."""
+        """Whether the tool is built in or defined by the app, and does not come from an MCP server."""
         return name in self._tools
 
     def waits(self, name: str) -> bool:
@@ -109,7 +109,7 @@ class Registry:
         return self.is_own(name) or name in await self._all()
 
     async def instructions(self, ctx: ToolContext) -> str:
-        """The agent's own, without what Outlast adds."""
+        """The agent's own instructions, without what Outlast adds."""
         agent = self._agent
         if not callable(agent.instructions):
             return agent.instructions or ""

@@ -44,7 +44,7 @@ class ReloadingApp:
         return False
 
     def reload(self) -> App:
-        """If this raises, the app is still stale."""
+        """Load the app again. If this raises, `is_stale` stays true."""
         started = time.time()
         self._track_new_modules(started)
         for name, (file, _) in self._files.items():
@@ -70,7 +70,7 @@ class ReloadingApp:
             file = getattr(modules[name], "__dict__", {}).get("__file__") or ""
             if file.endswith(".py") and _is_the_users(file):
                 written = _written(file)
-                # One that was saved while the app loaded may have been read before that.
+                # A file that was saved while the app loaded may have been read before the save.
                 is_doubtful = written and read_at < written / 1e9 < time.time()
                 self._files[name] = (file, -1 if is_doubtful else written)
             else:

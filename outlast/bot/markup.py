@@ -46,9 +46,9 @@ _WORD_JOINER = "&#8288;"
 
 
 def visible_text(markdown: str) -> str:
-    """Only what a person sees on the page.
+    """The text that a person sees on the forge's page.
 
-    So it has no HTML comment, tag or attribute, no link's target, no image, and no invisible character.
+    It has no HTML comment, tag or attribute, no link's target, no image, and no invisible character.
     """
     reader = _TextReader()
     # The reader is not closed, since that would turn a comment or a tag that never ends into text.
@@ -83,14 +83,14 @@ def closing_nothing(text: str) -> str:
 
 
 def _defused(found: re.Match[str]) -> str:
-    """A forge acts on none of these signs once a character of no width follows it."""
+    """The match, made inert. A forge ignores a sign such as `@` if a zero-width character follows it."""
     if found["kept"]:
         return found[0]
     return {"<": "&lt;", "&": "&amp;", "`": "&#96;"}.get(found[0], found[0] + _WORD_JOINER)
 
 
 def _as_written(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
-    """Names such as `__init__` are often outside backticks, and a model needs them whole."""
+    """Keep emphasis marks, since a name such as `__init__` is often written outside backticks."""
     return tokens[index].markup
 
 
@@ -99,7 +99,7 @@ def _inline_code(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
 
 
 def _code_block(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
-    """The words after an opening fence are not shown. Only that of a suggested change is kept."""
+    """A code block without the words after its fence, which a forge hides. Only `suggestion` is told."""
     token = tokens[index]
     if token.info.strip().partition(" ")[0].lower() in _DRAWN:
         return "<p>[drawing]</p>"

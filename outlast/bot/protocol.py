@@ -43,14 +43,14 @@ class Progress(BaseModel):
     handled: set[str] = set()
     """The ids of the notes that were passed on or ignored, and of the notices that were posted."""
     check_rounds: int = 0
-    """Since a person last wrote."""
+    """How often failed checks have continued the task since a person last wrote."""
 
 
 class Thread(BaseModel):
     """What the forge has now for an issue and its pull request, less what has been handled."""
 
     is_over: bool = False
-    """One of the two is closed or merged, or nobody who may write has asked for the bot."""
+    """The issue or its pull request is closed or merged, or nobody who may write has asked for the bot."""
     farewell: Notice | None = None
     """The reply to someone who has mentioned the bot on the issue since its pull request was closed."""
     request: Note | None = None
@@ -70,7 +70,7 @@ class TaskNow(BaseModel):
     state: State
     step: int
     is_idle: bool = False
-    """It has ended, or waits for an answer. At other times a message may go to a sub-agent that asks."""
+    """The task has ended, or waits for an answer. At other times, a message may reach a sub-agent instead."""
     notices: list[Notice] = []
     """What the thread should know: questions, approvals, or that the task has stopped."""
 
@@ -125,7 +125,7 @@ class Watch(BaseModel):
     tip_since: datetime | None = None
     is_busy: bool = True
     is_held: bool = False
-    """It has work to do once the day's limits allow."""
+    """The issue has work that waits until the daily limits allow it."""
 
 
 class Cursor(BaseModel):
@@ -134,12 +134,13 @@ class Cursor(BaseModel):
     poll_s: float
     heartbeat_s: float
     since: datetime | None = None
-    """By the forge's clock."""
+    """The time, by the forge's clock, from which the next poll asks for changes."""
     seen: dict[int, datetime] = {}
     """The issues that were updated since then, and have been dealt with."""
     waiting: list[int] = []
     """The issues that wait for their turn to start."""
     turn: int = 0
+    """Where the rotation stands through the older commits whose checks are read."""
     idle_polls: int = 0
 
 

@@ -46,7 +46,7 @@ class Repository:
         return SignedIn(self.bot.clone_url, password=token)
 
     async def asks_for_bot(self, author: str, markdown: str) -> bool:
-        """Whether it is a mention by someone who may write. A stranger's text is not even parsed."""
+        """Whether someone who may write mentions the bot in this text. A stranger's text is not parsed."""
         names = [(await self.forge.login()).removesuffix("[bot]"), self.bot.label]
         return (
             any(f"@{name.lower()}" in markdown.lower() for name in names)
@@ -55,25 +55,26 @@ class Repository:
         )
 
     def marked(self, notice_id: str, text: str) -> str:
-        """The mark is how a retry knows that the comment is there already."""
+        """The comment with a hidden marker, by which a retry knows that it has been posted."""
         return f"{text}\n\n<!-- outlast:{notice_id} -->"
 
     async def notice_id(self, post: Post) -> str | None:
-        """None unless the bot posted it. A person may use their own token for the bot, and write as well."""
+        """The id in the marker of a post of the bot's, or None.
+
+        The author alone is no proof, since a person may give the bot their own token and write as well.
+        """
         found = _MARKER.search(post.body[-200:]) if post.author == await self.forge.login() else None
         return found[1] if found else None
 
     async def tasks(self) -> list[TaskSummary]:
-        """Sub-agents have the labels of their parents, so they are among these."""
+        """The repository's tasks, with their sub-agents, which inherit their parents' labels."""
         return await self.client.index.find(labels=self.labels, max_age_s=min(self.bot.poll_s / 2, 1))
 
     async def has_spent_its_day(self) -> bool:
         midnight = datetime.combine(datetime.now(UTC), time(), UTC)
         today = [task.id for task in await self.tasks() if not task.ended_at or task.ended_at >= midnight]
         rows = await asyncio.to_thread(spending.report, self.client.store, today, "agent", midnight)
-        cost, tokens = (
-            sum(row.cost for row in rows),
-            sum(row.input_tokens + row.output_tokens for row in rows),
-        )
+        cost = sum(row.cost for row in rows)
+        tokens = sum(row.input_tokens + row.output_tokens for row in rows)
         limits = ((cost, self.bot.daily_cost), (tokens, self.bot.daily_tokens))
         return any(limit is not None and used >= limit for used, limit in limits)

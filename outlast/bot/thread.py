@@ -12,7 +12,7 @@ from outlast.bot.repository import Repository
 from outlast.core.text import clip, digest
 
 MAX_NOTES_BYTES = 300_000
-"""Of one message, which passes through Temporal. The notes that do not fit come in the next."""
+"""The size of one message, which passes through Temporal. The notes that do not fit come in the next."""
 MAX_CHECKS = 10
 MAX_CHECK_CHARACTERS = 8000
 WITHHELD = "withheld"
@@ -54,7 +54,7 @@ async def read_thread(repository: Repository, progress: Progress, has_task: bool
 async def _new_posts(
     repository: Repository, thread: Thread, progress: Progress, posts: list[Post]
 ) -> list[Post]:
-    """Those by people who may write. The others, and the bot's own, go into `thread.handled`."""
+    """The new posts by people who may write. Others, and the bot's own, go into `thread.handled`."""
     notices = {post: id for post in posts if (id := await repository.notice_id(post))}
     thread.handled = set(notices.values()) - progress.handled
     new = []
@@ -104,7 +104,7 @@ async def _request(repository: Repository, issue: Issue, asker: str) -> Note:
 
 
 async def _failed_checks(repository: Repository, commit: str, handled: set[str]) -> list[Note]:
-    """A check that fails again on the same commit is no news."""
+    """A note for each newly failed check. One that fails again on the same commit is not told again."""
     failed = await repository.forge.failed_checks(commit)
     by_id = {f"check-{digest(f'{commit} {check.name}', 16)}": check for check in failed}
     new = [(id, check) for id, check in by_id.items() if id not in handled]
@@ -123,7 +123,7 @@ async def _failed_checks(repository: Repository, commit: str, handled: set[str])
 
 
 async def _output(repository: Repository, check: FailedCheck) -> str:
-    """Its summary, and its log up to the last error. What follows that is only the job's cleaning up."""
+    """The check's summary, and its log up to the last error. The rest is only the job's clean-up."""
     log = await repository.forge.log_of(check)
     if (error := log.rfind("##[error]")) >= 0:
         log = log[:error] + log[error:].partition("\n")[0]

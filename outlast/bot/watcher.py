@@ -24,7 +24,7 @@ from outlast.temporal import rpc
 logger = logging.getLogger("outlast.bot")
 
 COMMITS_A_POLL = 8
-"""Half of them are the newest, and the others take turns."""
+"""How many commits' checks one poll reads. Half are the newest commits, and the older ones take turns."""
 OVERLAP = timedelta(minutes=2)
 """How late a change may show in the forge's lists."""
 FIRST_LOOK_BACK = timedelta(days=1)
@@ -82,7 +82,7 @@ class Watcher:
         return dict(sorted(watches.items()))
 
     async def _wake_for_tasks(self, followed: dict[int, Watch], tasks: list[TaskSummary]) -> None:
-        """For those that have ended or begun to wait, whoever started their last run."""
+        """Wake each issue whose task has ended or begun to wait, whoever started that task's last run."""
         by_id = {task.id: task for task in tasks}
         statuses = {row.summary.id: row.status for row in await self._client.index.open(max_age_s=1)}
         for number, watch in followed.items():
@@ -120,13 +120,13 @@ class Watcher:
         }
 
     async def _has_workflow(self, number: int) -> bool:
-        """Temporal's listing may not show a new one yet."""
+        """Whether the issue has an open workflow. Temporal's listing may not show a new one yet."""
         return rpc.is_open(
             await rpc.describe(await self._client.temporal(), self._repository.workflow_id(number))
         )
 
     async def _asked_for(self, issues: list[Issue], since: datetime) -> list[int]:
-        """Those that have the label or a writer's mention. Their workflows check who set the label."""
+        """The issues that have the label or a writer's mention. Their workflows check who set the label."""
         numbers = {issue.number for issue in issues}
         found = {issue.number for issue in issues if self._bot.label.lower() in issue.labels}
         said = [(issue.number, issue.author, issue.body) for issue in issues]
@@ -159,7 +159,7 @@ class Watcher:
                     await self._wake(number, Wake(checks=seen))
 
     async def _keep_daily_limits(self, tasks: list[TaskSummary], is_any_held: bool) -> bool:
-        """Pauses the running tasks once a limit is reached, and returns whether it is."""
+        """Pauses the running tasks while a daily limit is reached, and returns whether one is."""
         paused = [task.id for task in tasks if task.state == "paused" and not task.parent]
         matters = is_any_held or paused or any(task.state == "running" for task in tasks)
         is_spent = bool(matters) and await self._repository.has_spent_its_day()
@@ -167,7 +167,7 @@ class Watcher:
         return is_spent
 
     async def _pause(self) -> None:
-        """A sub-agent pauses with the task that a person or the bot started."""
+        """Pause the root of each running task. Its sub-agents pause with it."""
         rows = await self._client.index.open(max_age_s=1)
         ours = (row.status for row in rows if row.summary.has(self._repository.labels))
         for task in {status.root or status.id for status in ours if status and status.state == "running"}:
@@ -184,8 +184,8 @@ class Watcher:
                 await self._client.resume(task, by=DAILY_LIMIT)
 
     async def _is_paused_by_limit(self, task: str) -> bool:
-        holds = [each for each in await self._client.actions(task) if each.kind in ("pause", "resume")]
-        return bool(holds) and (holds[-1].kind, holds[-1].by) == ("pause", DAILY_LIMIT.name)
+        actions = [each for each in await self._client.actions(task) if each.kind in ("pause", "resume")]
+        return bool(actions) and (actions[-1].kind, actions[-1].by) == ("pause", DAILY_LIMIT.name)
 
     async def _wake(self, number: int, wake: Wake | None = None) -> None:
         """Starts the issue's workflow if it has none."""

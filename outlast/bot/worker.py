@@ -65,15 +65,9 @@ def _worker(temporal: Temporal, repository: Repository, inherited: dict[str, Any
         workflows=WORKFLOWS,
         activities=[
             Watcher(repository).poll,
-            *(
-                issue.read_thread,
-                issue.read_task,
-                issue.check_daily_limits,
-                issue.start_task,
-                issue.tell_task,
-            ),
-            *(issue.load_progress, issue.save_progress),
-            *(issue.stop_task, issue.push_task, issue.push_branch, issue.report, issue.comment),
+            *(issue.load_progress, issue.save_progress, issue.read_thread, issue.check_daily_limits),
+            *(issue.read_task, issue.start_task, issue.tell_task, issue.stop_task),
+            *(issue.push_task, issue.push_branch, issue.report, issue.comment),
         ],
         **options,
     )

@@ -42,12 +42,12 @@ A = TypeVar("A")
 R = TypeVar("R")
 
 RETRY_AFTER_ERROR = timedelta(hours=1)
-"""For what a person must mend, such as a missing permission. A comment makes the bot try at once."""
+"""The wait after an error that needs a person, such as a missing permission. A comment ends it at once."""
 LEAST_PAUSE_S = 2
-"""Between two polls, however many webhooks come."""
+"""The least time between two polls, however many webhooks come."""
 TASKS_EVERY = timedelta(seconds=3)
 IDLE_POLLS = 3
-"""Tasks are looked at that often, with no request to the forge, until none has worked for this many polls."""
+"""Tasks are checked at `TASKS_EVERY`, without asking the forge, until all were idle for this many polls."""
 MAX_HISTORY_EVENTS = 1000
 
 
@@ -146,7 +146,7 @@ class IssueWorkflow:
         task = await self._do(Issue.read_task, progress.number)
         is_unreported = task.state == "completed" and task.report_id not in progress.handled
         if is_unreported and thread.tip in (None, progress.synced):
-            await self._deliver_or_mend(task, thread)
+            await self._deliver_or_tell(task, thread)
         elif thread.notes or is_unreported:  # In the second case a person has pushed meanwhile.
             if await self._tell(task, thread, thread.notes) and thread.notes:
                 progress.check_rounds = 0
@@ -178,17 +178,16 @@ class IssueWorkflow:
         await self._do(Issue.tell_task, message)
         progress.synced = message.merge_to or progress.synced
         self._mark_as_told(thread, notes)
-        self._is_woken |= (
-            not task.is_idle
-        )  # The thread may not have heard yet of an approval that it waits for.
+        # Look again, since the task may wait for an approval that the thread has not been told of.
+        self._is_woken |= not task.is_idle
         return True
 
     def _mark_as_told(self, thread: Thread, notes: list[Note]) -> None:
         self._progress.handled |= {note.id for note in notes}
         self._is_woken |= thread.has_more_notes
 
-    async def _deliver_or_mend(self, task: TaskNow, thread: Thread) -> None:
-        """The files themselves may be why a push is refused, so comments must still reach the task."""
+    async def _deliver_or_tell(self, task: TaskNow, thread: Thread) -> None:
+        """Deliver the work. If that fails, new comments still go to the task, as they may fix the cause."""
         try:
             await self._deliver(task)
         except ActivityError as error:

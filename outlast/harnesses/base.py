@@ -33,7 +33,7 @@ class Launch:
     session: str | None
     """The session to go on with. None for a new one."""
     instructions: str
-    """To add to the program's own."""
+    """The agent's instructions, which are added to the program's own."""
     model: str | None
     context_window: int | None
     web_search: bool
@@ -41,7 +41,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Command:
-    """In all of it, the sandbox fills in `GATEWAY_URL` and `HOME_PATH`."""
+    """How to start the program. The sandbox fills in `GATEWAY_URL` and `HOME_PATH` in every field."""
 
     arguments: Sequence[str]
     input: str = ""
@@ -66,12 +66,12 @@ class Harness(ABC):
     tested_version: ClassVar[str]
     api: ClassVar[Literal["responses", "messages"]]
     headers: ClassVar[tuple[str, ...]] = ()
-    """How the names begin of the request headers that reach the model's server."""
+    """The prefixes of the request headers that are passed on to the model's server."""
     session_header: ClassVar[str]
     session_directory: ClassVar[str]
     """Where in the home the program keeps its sessions."""
     session_mark: ClassVar[str] = ""
-    """What the program writes to its session once that holds a request, if it does so only afterwards."""
+    """For a program that saves a request only after sending it: the text that shows that it has done so."""
     instruction_files: ClassVar[tuple[str, ...]] = ()
     """The project's instructions that the program prefers. It reads those in /workspace by itself."""
     npm_program: ClassVar[str] = ""

@@ -92,7 +92,7 @@ def _blocks(message: Json) -> list[Json]:
 
 
 def _without_resume(message: Json) -> Json:
-    """Claude Code joins the prompt to the message before it, and ends that one's text with a newline."""
+    """The message without `RESUME`, which Claude Code joins to the text before it after adding a newline."""
     blocks = _blocks(message)
     kept = [block for block in blocks if block.get("text", "").rstrip() != RESUME]
     if len(kept) in (0, len(blocks)):

@@ -27,11 +27,11 @@ from outlast.sandboxes.provider import WORKSPACE
 from outlast.storage.snapshots import Snapshot, Snapshots
 
 MAX_INSTRUCTION_BYTES = 32 * 2**10
-"""Of all instruction files in a conversation, with the files that they import."""
+"""The limit for all instruction files in a conversation, with the files that they import."""
 MAX_IMPORTS = 50
 MAX_SKILL_LIST_BYTES = 16 * 2**10
 MAX_PROJECTS = 20
-"""Told about at the start. The others come when the model works in them."""
+"""How many projects the model is told about at the start. It hears of another when it works there."""
 
 _UNFINISHED = {
     "MERGE_HEAD": "merge",
@@ -62,7 +62,7 @@ class Briefing:
         self._told = {m.by or "": m.text for m in context if m.role == "user" and m.source == "project"}
 
     def at_start(self) -> list[UserMessage]:
-        """For the workspace, each repository in it, and each directory that was attached."""
+        """The messages about the workspace, each repository in it, and each directory that was attached."""
         repositories = self._repositories()[:MAX_PROJECTS]
         is_one_project = "" in repositories or self._instruction_file("") is not None
         attached = [] if is_one_project else self._files.names("")
@@ -70,7 +70,7 @@ class Briefing:
         return [*map(self._repository, repositories), *self.for_paths([*repositories, *projects])]
 
     def for_paths(self, paths: Iterable[str]) -> list[UserMessage]:
-        """For the directories that lead to these paths, from the top down."""
+        """The messages about the directories that lead to these paths, from the top down."""
         directories = {"": None}
         for path in paths:
             for directory in (*parents(path), path):
@@ -81,7 +81,7 @@ class Briefing:
         return [message for directory in directories for message in self._for_directory(directory)]
 
     def _for_directory(self, directory: str) -> Iterator[UserMessage]:
-        """A folder that was attached without the rest of its repository has that repository's files first."""
+        """A directory's instructions and skills. A folder of a repository first gets those above it."""
         scope = _absolute(directory)
         if folder := self._files.head(join(directory, f".git/{FOLDER_PATH}"), MAX_PATH_LENGTH):
             inherited_scope = f"{scope} (the folder {quoted(folder.text)} of a larger repository)"
@@ -93,7 +93,7 @@ class Briefing:
         yield from self._skills(directory)
 
     def _repositories(self) -> list[str]:
-        """The outermost ones: a submodule belongs to its project."""
+        """The workspace's outermost repositories. A submodule counts as part of the one around it."""
         split = map(posixpath.split, self._files.entries)
         found = {path for path, name in split if name == ".git" and UNOPENED.isdisjoint(path.split("/"))}
         return sorted(path for path in found if not path or found.isdisjoint(["", *parents(path)]))

@@ -26,14 +26,14 @@ def in_workspace(path: str, directory: str = "") -> str | None:
 
 
 class ProjectFiles:
-    """Blocking."""
+    """One snapshot's files, by paths that may lead through symlinks. Blocking."""
 
     def __init__(self, snapshots: Snapshots, snapshot: Snapshot) -> None:
         self._snapshots, self._snapshot = snapshots, snapshot
 
     @cached_property
     def entries(self) -> Mapping[str, TreeEntry]:
-        """Takes time in proportion to the whole tree. Looking up one path does not."""
+        """All entries. This reads the whole tree, so use `kind` to look up a single path."""
         return self._snapshots.entries(self._snapshot)
 
     def kind(self, path: str) -> str | None:

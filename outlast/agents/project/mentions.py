@@ -12,14 +12,14 @@ from outlast.agents.registry import parse_arguments
 from outlast.core.conversation import Reply
 
 MAX_WORDS = 100
-"""Of one command. What comes later is usually a file's content, in a here-document."""
+"""How many words of a command are read. Later ones are usually a file's content, in a here-document."""
 
 _WORD = re.compile(r"""'([^'\n]*)'|"([^"\n]*)"|([^\s'"=:;|&<>()`]+)""")
 _PATCHED = re.compile(r"^\*\*\* (?:\w+ File|Move to): (.+)$", re.MULTILINE)
 
 
 def mentioned_paths(reply: Reply) -> list[str]:
-    """Relative to the workspace. Any word of a command may be a path, so most of them do not exist."""
+    """The workspace paths that a reply may name. Every word of a command counts, so most do not exist."""
     calls: list[dict[str, Any]] = []
     for call in reply.calls:
         with suppress(ValueError):

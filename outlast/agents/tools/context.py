@@ -13,7 +13,7 @@ class ToolContext:
     task_id: str = "test"
     agent: str = "test"
     idempotency_key: str = "test"
-    """The same for every attempt at one call, and different for every other call."""
+    """A key that is the same on every retry of one call, and different for every other call."""
     deps: Any = None
     """The agent's `deps`."""
     files: Files = field(default_factory=Files)

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def in_own_thread(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> "asyncio.Future[T]":
-    """Unlike a pool's, this thread starves no other task's step, and holds up no shutdown."""
+    """Run the function in a new daemon thread. A pool's thread could starve other steps, or delay an exit."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 

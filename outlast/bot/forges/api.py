@@ -17,7 +17,7 @@ from outlast.core.text import preview
 
 NOT_FOUND, FORBIDDEN, INVALID = "forge_not_found", "forge_forbidden", "forge_refused"
 RESERVE = 0.02
-"""The share of an hour's requests that is left unused, for other workers that have not heard of the count."""
+"""The share of the hourly limit that stays unused, since other workers spend it without this one knowing."""
 TIMEOUT_S = 30
 MAX_CACHED_BYTES = 32 * 2**20
 
@@ -56,7 +56,7 @@ class Api:
         return self._json(await self._get(path, query))
 
     async def list(self, path: str, field: str | None = None, **query: Any) -> list[Any]:
-        """All pages. `field` names the list, where a page is an object."""
+        """The items of all pages. If each page is an object, `field` names the list in it."""
         items, query = list[Any](), {**self._page_size, **query}
         while True:
             response = await self._get(path, query)
@@ -74,7 +74,7 @@ class Api:
         return self._json(await self._send("POST", path, json=body))
 
     async def _get(self, path: str, query: Mapping[str, Any]) -> httpx.Response:
-        """GitHub does not count a request whose answer is that nothing has changed."""
+        """A conditional GET. GitHub does not count one against the rate limit if nothing has changed."""
         url = str(httpx.URL(path, params=query))
         kept = self._cache.get(url)
         response = await self._send("GET", url, {"If-None-Match": kept.headers["etag"]} if kept else {})

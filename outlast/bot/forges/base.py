@@ -23,7 +23,7 @@ class Issue:
     body: str
     author: str
     labels: frozenset[str]
-    """In lower case."""
+    """The labels' names, in lower case."""
     is_open: bool
     is_pull: bool
     updated_at: datetime
@@ -92,7 +92,7 @@ class Forge(ABC):
 
     @abstractmethod
     async def token(self) -> str:
-        """For the API, and for git."""
+        """The token for both the API and git."""
 
     @abstractmethod
     async def labellers(self, number: int, label: str) -> list[str]:
@@ -114,10 +114,10 @@ class Forge(ABC):
         return str((await self.api.get(self._repo))["default_branch"])
 
     async def issue(self, number: int) -> Issue | None:
-        """None if it was deleted or moved."""
+        """The issue, or None if it was deleted or moved."""
         found = await self._if_there(f"{self._repo}/issues/{number}")
         if found is None:
-            await self.default_branch()  # It raises if it is the whole repository that we cannot see.
+            await self.default_branch()  # This raises if the whole repository is out of reach.
         return Issue.of(found) if found and found["number"] == number else None
 
     async def labelled_issues(self, label: str) -> list[Issue]:
@@ -127,7 +127,7 @@ class Forge(ABC):
         return [*map(Issue.of, await self.api.list(f"{self._repo}/issues", state="all", since=_time(since)))]
 
     async def comments_since(self, since: datetime) -> list[tuple[int, Post]]:
-        """On any issue, with its number."""
+        """The new comments on all issues, each with its issue's number."""
         found = await self.api.list(f"{self._repo}/issues/comments", since=_time(since))
         return [
             (int(each["issue_url"].rpartition("/")[2]), Post.of("comment", each, "commented"))
@@ -146,7 +146,7 @@ class Forge(ABC):
         return Pull.of(await self.api.get(f"{self._repo}/pulls/{number}"))
 
     async def open_pull(self, branch: str, title: str, body: str) -> Pull:
-        """The forge refuses a second one for a branch."""
+        """Open a pull request. The forge refuses a second one for the same branch."""
         base = await self.default_branch()
         return Pull.of(
             await self.api.post(f"{self._repo}/pulls", head=branch, base=base, title=title, body=body)
@@ -185,7 +185,7 @@ class Forge(ABC):
 
 
 def login(user: Json | None) -> str:
-    """Empty for an account that was deleted."""
+    """The user's name. It is empty for an account that was deleted."""
     return str(user["login"]) if user else ""
 
 
@@ -203,7 +203,7 @@ def inline_comment_of(found: Json, line: int | None) -> Post:
 
 
 def _author(found: Json) -> str:
-    """Gitea lists what was migrated from another forge under the name of whoever migrated it."""
+    """Who wrote it. Empty for a post from another forge, which Gitea lists under whoever migrated it."""
     return "" if found.get("original_author") else login(found.get("user"))
 
 

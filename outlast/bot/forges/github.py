@@ -87,9 +87,8 @@ class GitHub(Forge):
     async def log_of(self, check: FailedCheck) -> str:
         try:
             return await self.api.text(f"{self._repo}/actions/jobs/{check.job}/logs") if check.job else ""
-        except (
-            Error
-        ):  # Logs expire, and the token may lack access to them. The check has failed all the same.
+        except Error:
+            # Logs expire, and the token may lack access to them. The check has failed all the same.
             return "(Its log cannot be read.)"
 
 

@@ -23,8 +23,13 @@ COLLECTED = "collected/"
 
 class Use(Record):
     kind: Literal["start", "run", "fork", "copy", "seal"]
-    """"start": a client is about to start a workflow. "run": a worker begins one. "fork": a fork, a sub-agent
-    or an attempt is made. "copy": another task takes this one's files. "seal": the task is to be deleted.
+    """What is about to happen.
+
+    - "start": a client starts a workflow.
+    - "run": a worker begins one.
+    - "fork": a fork, a sub-agent or an attempt is made.
+    - "copy": another task takes this one's files.
+    - "seal": the task is deleted.
     """
     of: str = ""
     """The id of the run, of the other task, or of the sealed task."""

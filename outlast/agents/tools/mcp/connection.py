@@ -111,7 +111,7 @@ class Link:
 
 
 class _Connection:
-    """The SDK's client must be entered and left by one task, and steps come and go, so it has its own."""
+    """One connection. It has an asyncio task of its own, since one task must enter and leave the client."""
 
     def __init__(self, target: Target, on_change: Callable[[], None]) -> None:
         self._target, self._on_change = target, on_change
@@ -208,7 +208,7 @@ class _Connection:
             self._on_change()
 
     def _http_client(self, method: str) -> httpx2.AsyncClient:
-        """It notes the status of requests with this method, which says why a server cannot be used."""
+        """A client that notes the status of requests with this method, to explain a failure by it."""
 
         async def sent(request: httpx2.Request) -> None:
             if request.method == method:
@@ -250,7 +250,10 @@ class _Connection:
 
     @asynccontextmanager
     async def _until_it_ends(self, messages: Any) -> AsyncIterator[Any]:
-        """Retires the connection when they end. The SDK would only fail the next call, in doubt."""
+        """Relay the server's messages, and retire the connection when they end.
+
+        The SDK would notice only at the next call, and that call's outcome would then be unknown.
+        """
         send, receive = anyio.create_memory_object_stream[Any]()
 
         async def relay() -> None:

@@ -26,7 +26,10 @@ _LONGEST_REPEAT = 100
 
 
 def validator(schema: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]] | None:
-    """None if the schema is valid in no dialect. Many servers write an older one without saying so."""
+    """A function that checks arguments, or None if the schema is valid in no dialect of JSON Schema.
+
+    Older dialects are tried too, since many servers write one without saying so.
+    """
     declared = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
     for dialect in (declared, jsonschema.Draft7Validator, jsonschema.Draft4Validator):
         with suppress(jsonschema.SchemaError):
@@ -97,7 +100,7 @@ def _part(block: mcp_types.ContentBlock) -> str | Image:
 
 
 def _image(encoded: str, claimed: str | None) -> str | Image:
-    """Judged by its bytes: an image that the model's server refuses would fail every later request."""
+    """The image, if its bytes show one. An image that the model refuses would fail every later request."""
     with suppress(ValueError):
         data = base64.b64decode(encoded)
         media_type = media_type_of(data) or ""
@@ -110,7 +113,7 @@ def _image(encoded: str, claimed: str | None) -> str | Image:
 
 
 def _already_said(structured: Any, content: list[mcp_types.ContentBlock]) -> bool:
-    """Servers mostly send structured content as ordinary content too, and wrap a bare value in one key."""
+    """Whether the ordinary content repeats the structured one, which may wrap a bare value in one key."""
     texts = [block.text for block in content if isinstance(block, mcp_types.TextContent)]
     values = [_parsed(text) for text in texts]
     blocks = [block.model_dump(mode="json", by_alias=True, exclude_none=True) for block in content]

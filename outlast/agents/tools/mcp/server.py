@@ -101,7 +101,7 @@ class MCPServer:
         return f"<{self._target}>"
 
     async def tools(self) -> Sequence[AnyTool]:
-        """By name, so that a server's whims do not spoil the model's prompt cache."""
+        """The tools, sorted by name, so that a change in the server's order cannot spoil the prompt cache."""
         if self._listing is None or (self._listing.done() and time.monotonic() >= self._fresh_until):
             self._fresh_until = time.monotonic() + self._refresh_s
             self._listing = asyncio.create_task(self._list())
@@ -169,7 +169,10 @@ class MCPServer:
         return Tool(call, parameters=parameters, validate=validate, **options)
 
     def _name(self, name: str) -> str:
-        """Depends on no other tool, so that a change in the list cannot move an approval to another one."""
+        """The name that the model sees.
+
+        It depends on no other tool, so a change in the server's list cannot move an approval to another tool.
+        """
         whole = self._prefix + name
         legal = re.sub(r"[^A-Za-z0-9_-]", "_", whole)
         if legal == whole and 0 < len(whole) <= MAX_NAME:

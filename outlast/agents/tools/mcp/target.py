@@ -11,7 +11,7 @@ from outlast.core.errors import OutlastError
 from outlast.core.text import mask, preview
 
 SHORTEST_SECRET = 4
-"""Masking a value such as "1" would garble every message."""
+"""Shorter values are not masked, since masking one such as "1" would garble every message."""
 _NAMES_A_KEY = re.compile(r"(key|secret|token|password|credentials?|authorization|cookie)$", re.IGNORECASE)
 
 
