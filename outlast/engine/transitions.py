@@ -133,6 +133,8 @@ def take_over(agent: Agent, state: TaskState) -> TaskState:
     state = ceilings.with_ceiling_of(agent, state)
     if agent.review and agent.name not in (state.reviewers or ()):
         state = state.but(reviewers=(*(state.reviewers or ()), agent.name))
+    if agent.review and (globs := tuple(agent.review_globs) or ("**",)) not in (state.reviewed or ()):
+        state = state.but(reviewed=(*(state.reviewed or ()), globs))
     state = state if agent.name == state.agent else state.but(harness=None)
     state = state.but(agent=agent.name, tools=agent.tool_names, transfer=None, answer=None, auto_replies=0)
     return with_check(agent, state.but(checks=checks, protected=protected), agent.verify)

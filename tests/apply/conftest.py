@@ -50,6 +50,10 @@ class Task:
         )
         return self
 
+    def with_state(self, **changes):
+        self._commit(self.last.workspace, self.last.state.but(**changes))
+        return self
+
     def syncs(self):
         """What `resume --sync` and the step that reads its message do. Returns what the model is told."""
         snapshots, last = self.client.snapshots, self.last

@@ -242,3 +242,36 @@ async def test_undo_takes_a_branch_back(start, repo):
     await task.apply(branch="other")
     await task.apply(undo=True)
     assert sh(repo, "git branch --list other") == ""
+
+
+@pytest.mark.parametrize("option", ["protected", "reviewed"])
+@pytest.mark.parametrize(
+    "hide",
+    [
+        "git revert -n HEAD; git commit -qm Back",
+        "git switch -q main",
+        "git update-ref refs/remotes/origin/fix HEAD; git revert -n HEAD; git commit -qm Back",
+    ],
+)
+async def test_no_commit_has_a_guarded_file_as_no_checkpoint_had_it(start, repo, option, hide):
+    task = start(repo).with_state(**{option: (("repo/src/**",),)})
+    task.does("git switch -qc fix; echo seen > src/c.txt; git add src; git commit -qm Seen")
+    task.does(
+        f"{FIX}; echo unseen | tee src/c.txt > src/d.txt; git rm -q src/b.txt; git add src; "
+        f"git commit -qam Unseen; {hide}"
+    )
+
+    applied = await task.apply(branch="fix")
+
+    assert sh(repo, "git log --format=%s --name-only main..fix -- src").split() == ["Seen", "src/c.txt"]
+    assert "Unseen\n\na.txt" in sh(repo, "git log --format=%s --name-only main..fix")
+    assert [each.path.name for each in applied.withheld] == ["b.txt", "c.txt", "d.txt"]
+
+
+async def test_a_guarded_file_that_git_converts_stays_in_its_commit(start, repo):
+    sh(repo, "echo '* text=auto' > .gitattributes; git add .; git commit -qm Attributes")
+    task = start(repo).with_state(reviewed=(("**",),))
+    task.does(r"printf 'seen\r\n' > c.txt; git rm -q a.txt; git add c.txt; git commit -qm Seen")
+
+    assert not (await task.apply(branch="fix")).withheld
+    assert log(repo) == ["Pat: Seen", "", "a.txt", "c.txt"]

@@ -12,6 +12,7 @@ from outlast.client.apply.checkouts import REBASE_STATE, PersonsCheckout
 from outlast.client.apply.commits import CommitDetails
 from outlast.client.apply.course import Course
 from outlast.client.apply.disk import Disk
+from outlast.client.apply.guarded import GuardedFiles
 from outlast.client.apply.hazards import has_new_markers
 from outlast.client.apply.history import ApplyHistory
 from outlast.client.apply.ledger import Journal, Ledger, MovedBranch
@@ -113,6 +114,7 @@ class Applier:
         rest, repositories = CommitDetails(message, self._last.at), self._changed_repositories()
         shares = share_out(repositories, self._changes.work)
 
+        guarded = GuardedFiles(self._task_store, self._ledger.snapshots, self._last)
         branches: dict[Path, Branch] = {}
         tips: dict[Path, BranchTip] = {}
         carried, withheld = self._synced_files(), dict[Path, str]()
@@ -124,7 +126,7 @@ class Applier:
                     GitCommand(top), name, self._history.branch(request, top, name)
                 )
                 builder = CommitBuilder(
-                    self._changes, target, branch, request.task, Path(mkdtemp(dir=scratch))
+                    self._changes, guarded, target, branch, request.task, Path(mkdtemp(dir=scratch))
                 )
                 commits = {directory: tip.commit for directory, tip in tips.items()}
                 base = commits.get(top) or builder.base()  # Folders of one repository share its branch.

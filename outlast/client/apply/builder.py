@@ -1,12 +1,14 @@
 """Turns a task's work in one repository into commits: the agent's own, then what it left uncommitted."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 from outlast.client.apply import hazards
 from outlast.client.apply.branch import Branch, BranchTip, refused
 from outlast.client.apply.checkouts import PersonsCheckout
 from outlast.client.apply.commits import GITLINK, Blob, CommitDetails, Commits
+from outlast.client.apply.guarded import GuardedFiles
 from outlast.client.apply.objects import import_commit, import_lfs_content
 from outlast.client.apply.rewrite import Rewriter
 from outlast.client.apply.targets import ApplyTarget
@@ -22,10 +24,17 @@ class CommitBuilder:
     """Adds objects to the user's repository, and moves none of its refs."""
 
     def __init__(
-        self, changes: Changes, target: ApplyTarget, branch: Branch, task: str, scratch: Path
+        self,
+        changes: Changes,
+        guarded: GuardedFiles,
+        target: ApplyTarget,
+        branch: Branch,
+        task: str,
+        scratch: Path,
     ) -> None:
         self._changes, self._target, self._branch, self._scratch = changes, target, branch, scratch
         self._git, self._commits = branch.git, Commits(branch.git, scratch, task, self._attributes)
+        self._guarded = guarded
         self._folder = GitCommand(target.local).text("rev-parse", "--show-prefix").removesuffix("/")
         """Where the target lies in the user's repository. Empty at its top."""
         self._start = repository_of(changes.before, target.at)
@@ -60,7 +69,8 @@ class CommitBuilder:
         `inner` has the new commits of other repositories. `rest` describes the commit of uncommitted work.
         """
         chosen = self._agents_commit()
-        rewriter = Rewriter(self._git, self._commits, base, self._folder)
+        is_unseen = cache(self._is_unseen) if self._guarded.globs else None
+        rewriter = Rewriter(self._git, self._commits, base, self._folder, is_unseen)
         tip = self._import(chosen, base, rewriter) if chosen and chosen != self._first else base
         is_checked_out = self._end is not None and chosen == self._end.refs.get("HEAD")
         committed = self._commits.changes(base, tip) if is_checked_out else {}
@@ -101,6 +111,20 @@ class CommitBuilder:
         first = self._first and self._git.commit_id(self._first)
         refs = self._end.refs if self._end else {}
         return rewriter.rewrite(commit, first, [refs[ref] for ref in refs if ref.startswith("refs/remotes/")])
+
+    def _is_unseen(self, name: str, blob: Blob) -> bool:
+        """Whether this is a version of a protected or reviewed file that no checkpoint has had."""
+        path, commits = self._in_workspace(name), self._commits
+        if blob.mode == GITLINK or not self._guarded.covers(path):
+            return False
+        versions = self._guarded.versions(path)
+        if not int(blob.mode):  # The commit removes the file.
+            return all(versions)
+        if any(blob == (version.mode, version.id) for version in filter(None, versions)):
+            return False
+        # Git may have converted the file, as it does with line endings and for LFS.
+        trees = (commits.with_files(None, {name: version}) for version in filter(None, versions))
+        return all(commits.changes(None, tree)[name].new != blob for tree in trees)
 
     def _final_tree(
         self, base: str | None, tip: str | None, changed: Sequence[str], committed: Collection[str]

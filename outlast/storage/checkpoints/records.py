@@ -238,6 +238,8 @@ class TaskState(Record):
     """The `protect` globs of each agent that has worked on the task."""
     reviewers: tuple[str, ...] | None = None
     """The agents with a `review` that have worked on the task."""
+    reviewed: tuple[tuple[str, ...], ...] | None = None
+    """Their `review` globs, for `apply`, which has no app. A predicate counts as a glob for all paths."""
     notices: tuple[str, ...] = ()
     """Notes on what happened between two calls. The model reads them with the next call's result."""
     failed_checks: int = 0
@@ -489,7 +491,7 @@ class Incoming(Record):
     files: Snapshot
     """`base` with the changes made. The task, or one that it was forked from, has stored both snapshots."""
     at: str = ""
-    """Only changes at this path of the workspace count, and none in a `.git`."""
+    """Only changes at this path of the workspace count."""
     source: str | None = None
     number: int = 0
     """Changes from one `source` are numbered from 1. A task merges each number once."""
