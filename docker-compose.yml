@@ -15,6 +15,7 @@ x-connections: &connections
   TEMPORAL_ADDRESS: temporal:7233
   TEMPORAL_NAMESPACE: outlast
   OUTLAST_LOG_FORMAT: ${OUTLAST_LOG_FORMAT:-text}
+  OUTLAST_CURRENCY: ${OUTLAST_CURRENCY:-}
 
 x-outlast: &outlast
   build: .

@@ -27,7 +27,7 @@ from outlast.storage.checkpoints.records import Checkpoint, Incoming
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshot
 from outlast.storage.snapshots.disk import read_tree
-from outlast.storage.snapshots.git import repository_of
+from outlast.storage.snapshots.git import MAX_INDEX_BYTES, repository_of
 from outlast.storage.snapshots.merge.versions import Version
 
 SEARCH_DEPTH = 50
@@ -105,8 +105,34 @@ class TaskBranch:
 
     def changes(self, since: str | None, until: str) -> Incoming:
         """Blocking. What people changed between two commits, by default from where the task began."""
-        base, files = (self._snapshot(commit) for commit in (since or self._start, until))
-        return Incoming(at=self._folder, base=base, files=files)
+        base, files = self._check_out(since or self._start), self._check_out(until)
+        self._add_commit(until, base / ".git", files / ".git")
+        return Incoming(at=self._folder, base=self._snapshot(base), files=self._snapshot(files))
+
+    def _add_commit(self, tip: str, before: Path, after: Path) -> None:
+        """Writes two sides of a `.git`, whose merge gives the task's branch a commit with the tree of `tip`.
+
+        Without it, people's changes would be uncommitted, and a `git stash` or `git reset` would drop them.
+        """
+        files = self._client.snapshots.tree(stored.checkpoint_at(self._task_store, None).workspace)
+        own = repository_of(files, self._folder)
+        if not (own and own.branch and (head := own.refs.get("HEAD"))):
+            return
+        tree, who = self._tree(tip), self._git("var", "GIT_AUTHOR_IDENT")
+        header = f"tree {tree}\nparent {head}\nauthor {who}\ncommitter {who}"
+        text = f"{header}\n\nTake the pull request's files at {tip[:10]}, with what people pushed\n"
+        commit = self._git("hash-object", "-t", "commit", "-w", "--stdin", input=os.fsencode(text))
+        for directory, at in ((before, head), (after, commit)):
+            (directory / "objects/pack").mkdir(parents=True)
+            (directory / "HEAD").write_bytes(os.fsencode(f"ref: {own.branch}\n"))
+            (directory / "packed-refs").write_bytes(os.fsencode(f"{at} {own.branch}\n"))
+        (before / "index").write_bytes(files.read(f"{own.directory}/index", MAX_INDEX_BYTES))
+        self._git("read-tree", f"--index-output={after}/index", tip)
+        wanted = f"{tree}\n^{self._tree(self._start)}\n".encode()
+        self._git("pack-objects", "--quiet", "--revs", f"{after}/objects/pack/pack", input=wanted)
+        # The merge can read a commit only if it is loose.
+        loose = f"objects/{commit[:2]}/{commit[2:]}"
+        os.renames(self._clone / ".git" / loose, after / loose)
 
     def _push(self, branch: str, last: Checkpoint, own: str, after: str | None) -> str | None:
         """`own` is the task's work as commits on top of where it began."""
@@ -181,7 +207,7 @@ class TaskBranch:
         if not any(edits_in(path, pushes) for path in paths):
             return tree
         start = files_of(stored.checkpoint_at(self._task_store, 0).workspace)
-        branch = files_of(self._snapshot(tip))
+        branch = files_of(self._snapshot(self._check_out(tip)))
         self.peoples_work = peoples_work(paths, pushes, start, branch, files_of(last.workspace))
         commits = Commits(
             GitCommand(self._clone), self._scratch, last.task, lambda name: Version.at(branch, prefix + name)
@@ -200,11 +226,14 @@ class TaskBranch:
             raise OutlastError(BRANCH_MOVED, f"Someone has just pushed to the branch {branch}") from None
         return commit
 
-    def _snapshot(self, commit: str) -> Snapshot:
+    def _check_out(self, commit: str) -> Path:
         files = Path(mkdtemp(dir=self._scratch))
         self._fetch(commit)
         self._git("read-tree", commit)
         self._git("checkout-index", "--all", f"--prefix={files}/")
+        return files
+
+    def _snapshot(self, files: Path) -> Snapshot:
         return self._client.snapshots.extend(
             self._task_store.task, Snapshot(), read_tree(files, self._folder)
         )

@@ -158,16 +158,17 @@ class IssueActivities:
         state = (await asyncio.to_thread(self._task_store(number).at, report.step)).state
         result = state.answer[0] if state.answer else ""
         answer = result if isinstance(result, str) else block(to_json(result, indent=2).decode())
+        currency = self._client.settings.currency
         if report.commit and not pull:
             pull = await self._open_pull(
-                number, texts.report(answer, f"Closes #{number}.", state.usage, link)
+                number, texts.report(answer, f"Closes #{number}.", state.usage, currency, link)
             )
             name, url = f"Pull request #{pull}", self._bot.pull_url(pull)
             await asyncio.to_thread(add_link, self._task_store(number), name, url)
             on, text = number, f"I opened #{pull}."
         else:
             outcome = f"Pushed {report.commit}." if report.is_new_commit else "I changed no file."
-            on, text = pull or number, texts.report(answer, outcome, state.usage, link)
+            on, text = pull or number, texts.report(answer, outcome, state.usage, currency, link)
         await self.comment(Comment(on=on, notice=Notice(id=report.id, text=text)))
         return pull
 

@@ -1,6 +1,6 @@
-"""Keeps what people have pushed when a task drops it, as `git reset --hard` or `git stash` does.
+"""Keeps what people have pushed when a task drops it, as `git reset --hard origin/main` does.
 
-Their commits reach the task as uncommitted changes, so dropped work is found as `apply` finds it.
+Dropped work is told from edited work as `apply` does it.
 """
 
 from collections.abc import Iterable, Sequence

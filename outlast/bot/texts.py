@@ -30,8 +30,8 @@ def prompt(number: int, folder: str, title: str | None, body: str) -> str:
         f"{heading}\n\n{description}\n\n---\n"
         f"That is issue #{number} of the repository at /workspace/{folder}. Make your changes there. "
         "You cannot push: when you finish, your files are pushed to a pull request, with your final answer "
-        "as its description. Reviews and failed checks then come to you as messages. Commits that people add "
-        "appear as uncommitted changes in your files, so never discard or stash those."
+        "as its description. Reviews and failed checks then come to you as messages. When people push to the "
+        "pull request, your branch gets a commit with its files. Keep that commit."
     )
 
 
@@ -125,8 +125,8 @@ def cannot_go_on(kind: str, cause: str, last_note: str) -> Notice:
     return Notice(id=f"error-{digest(kind + last_note, 16)}", text=text)
 
 
-def report(answer: str, outcome: str, usage: Usage, link: str) -> str:
-    cost = "unknown" if usage.cost is None else f"${usage.cost:,.4f}"
+def report(answer: str, outcome: str, usage: Usage, currency: str, link: str) -> str:
+    cost = "unknown" if usage.cost is None else f"{usage.cost:,.4f} {currency}"
     return (
         f"{quoted(clip(answer, MAX_REPORT_CHARACTERS))}\n\n{outcome}\n\n"
         f"Cost so far: {cost}, for {usage.tokens:,} tokens. [The task at the desk]({link})"

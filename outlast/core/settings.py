@@ -45,6 +45,8 @@ class Settings(EnvSettings):
     model: str = "gpt-6-luna"
     model_attempts: PositiveInt | None = None
     """Requests for one reply before the task fails. By default an outage is waited out."""
+    currency: str = Field(default="USD", pattern="^[A-Z]{3}$")
+    """That of the models' prices, with which the desk and the bot show costs."""
     script_url: str | None = None
     """A scripted model that gets every model request, whichever server an agent names, and no key."""
 

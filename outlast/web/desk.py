@@ -49,7 +49,7 @@ async def about(request: Request, client: Outlast, tokens: KnownTokens, by: Call
         role=tokens.role_of(by.name),
         temporal_ui=link,
         max_upload_bytes=settings.max_upload_bytes,
-        currency=settings.currency,
+        currency=client.settings.currency,
     )
 
 

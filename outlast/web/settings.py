@@ -1,6 +1,6 @@
 """What the environment configures for `outlast serve`."""
 
-from pydantic import Field, HttpUrl, PositiveInt, SecretStr
+from pydantic import HttpUrl, PositiveInt, SecretStr
 
 from outlast.core.settings import EnvSettings
 
@@ -12,7 +12,5 @@ class WebSettings(EnvSettings):
     """What GitHub or Gitea signs its webhooks with. Without it, they are refused."""
     temporal_ui: HttpUrl | None = None
     """Where a browser finds Temporal's UI. By default, the embedded server's."""
-    currency: str = Field(default="USD", pattern="^[A-Z]{3}$")
-    """That of the models' prices, with which the desk shows costs. The built-in prices are in US dollars."""
     max_upload_bytes: PositiveInt = 2**30
     """The largest request that starts a task, attachments included."""

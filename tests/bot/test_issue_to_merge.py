@@ -81,7 +81,7 @@ async def test_an_issue_becomes_a_merge_with_the_machine_lost_at_each_stage(depl
         await machines.lose_one_at(fault)
     [pull] = site.pulls()
     assert "Raised the price." in pull["body"] and "Closes #1." in pull["body"]
-    assert re.search(r"Cost so far: \$0\.\d+.*/#/task\?id=shop-1-", pull["body"])
+    assert re.search(r"Cost so far: 0\.\d+ USD.*/#/task\?id=shop-1-", pull["body"])
     pull = pull["number"]
 
     site.fail_check(clone.tip(BRANCH), "tests", "NameError: TAX")

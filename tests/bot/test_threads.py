@@ -153,10 +153,36 @@ async def test_a_conflict_is_not_pushed_and_a_comment_can_have_it_resolved(deplo
 
 
 @pytest.mark.parametrize(**ONLY_GITEA)
+async def test_what_people_pushed_is_committed_in_the_workspace(deployment, site):
+    rounds = [
+        "echo 1 > one.txt; git add .; git commit -qm One; echo 2 > two.txt",
+        "git status --short; git stash -qu; git reset -q --hard; git fsck --no-dangling; cat two.txt new.txt",
+        "git status --short; git reset -q --hard; cat new.txt; git branch; echo 3 > three.txt",
+    ]
+    model = deployment.script(
+        [turn for each in rounds for turn in (call("shell", command=f"cd shop; {each}"), "Done.")]
+    )
+    clone = site.clone
+    await deployment.serve(bot_for(site, Agent("coder")))
+    pull = await opened(site, labelled_issue(site, "Go."))
+    clone.push(BRANCH, {"new.txt": "By hand.\n"})
+    site.comment("bob", pull, "Go on.")
+    await says(site, pull, "I changed no file")
+    clone.push(BRANCH, {"new.txt": "By hand again.\n"})
+    expected = clone.files(BRANCH) | {"three.txt": "3\n"}
+    site.comment("bob", pull, "And on.")
+    await says(site, pull, "Pushed")
+
+    printed = [result.partition("]\n")[2] for result in model.requests[-1].results[1:]]  # After the notice.
+    assert printed == ["2\nBy hand.\n", "By hand again.\n* main\n"]
+    assert clone.files(BRANCH) == expected
+
+
+@pytest.mark.parametrize(**ONLY_GITEA)
 async def test_what_people_pushed_stays_unless_the_agent_edits_it(deployment, site):
     rounds = [
         "echo 'PRICE = 2' > price.py",
-        "git reset -q --hard && git clean -qfd && sed -i 1s/one/first/ list.txt",
+        "git reset -q --hard HEAD~ && git clean -qfd && sed -i 1s/one/first/ list.txt",
         "echo 'PRICE = 4' > price.py",
     ]
     deployment.script(

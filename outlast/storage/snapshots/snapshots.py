@@ -111,17 +111,19 @@ class Snapshots:
         """`ours`, with what `theirs` changed since `base`. `label` names their side in markers and branches.
 
         `ours` must be the task's own. The result needs nothing of the task that made `theirs`.
-        With `only`, their changes count just at that path, and not in `.git`.
+        With `only`, their changes count just at that path, and no branch is made for their commits.
         `in_use` says that processes are running among our files.
         """
         trees = self.tree(base), self.tree(ours), self.tree(theirs)
         changed = trees[2].changed_since(trees[0])
         if only is not None:
-            changed = [p for p in changed if f"{p}/".startswith(f"{only}/".lstrip("/")) and not in_git(p)]
+            changed = [p for p in changed if f"{p}/".startswith(f"{only}/".lstrip("/"))]
         with self._writer(task, ours) as writer:
             result = MergeResult(writer, label)
             files = TreeMerge(result, *trees, [path for path in changed if not in_git(path)], in_use)
-            repositories = RepositoriesMerge(result, *trees, [path for path in changed if in_git(path)])
+            repositories = RepositoriesMerge(
+                result, *trees, [*filter(in_git, changed)], makes_branches=only is None
+            )
             repositories.remove()  # A directory that they removed is empty only without its `.git`.
             files.run()
             repositories.add()

@@ -21,8 +21,17 @@ _IN_PROGRESS = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge",
 
 
 class RepositoriesMerge:
-    def __init__(self, result: MergeResult, base: Tree, ours: Tree, theirs: Tree, changed: list[str]) -> None:
-        self._result = result
+    def __init__(
+        self,
+        result: MergeResult,
+        base: Tree,
+        ours: Tree,
+        theirs: Tree,
+        changed: list[str],
+        makes_branches: bool,
+    ) -> None:
+        """Without `makes_branches`, their commits come only if our branch can be fast-forwarded to them."""
+        self._result, self._makes_branches = result, makes_branches
         self._base, self._ours, self._theirs = base, ours, theirs
         self._changed: dict[str, list[str]] = defaultdict(list)
         """By git directory, outer ones first."""
@@ -46,7 +55,7 @@ class RepositoriesMerge:
             if not theirs.get(directory):
                 continue
             if ours.is_directory(directory) and theirs.is_directory(directory):
-                _RepositoryMerge(result, directory, base, ours, theirs).run()
+                _RepositoryMerge(result, directory, base, ours, theirs).run(self._makes_branches)
             elif not base.get(directory) and not ours.get(directory):
                 for path in paths:  # A new repository comes whole.
                     if entry := theirs.get(path):
@@ -75,7 +84,7 @@ class _RepositoryMerge:
         self._base, self._ours, self._theirs = (Repository(side, directory) for side in (base, ours, theirs))
         self._names = set(self._ours.refs)
 
-    def run(self) -> None:
+    def run(self, makes_branches: bool) -> None:
         base, ours, theirs = self._base.refs, self._ours.refs, self._theirs.refs
         moved = {
             name: found
@@ -86,6 +95,9 @@ class _RepositoryMerge:
         if self._their_tree.get(f"{self._directory}/reftable"):
             self._say(f"{self._result.label}'s objects were kept, but its refs (a reftable) were not read")
         head = moved.pop("HEAD", None)
+        if head and not makes_branches:
+            self._fast_forward(head)
+            return
         if head and head not in base.values():  # Otherwise they only checked out another branch.
             self._keep_head(head)
             if self._theirs.branch in ours:
