@@ -1,7 +1,7 @@
 """What a sandbox provider must do. Everything that behaves alike everywhere is in the guest."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -46,6 +46,15 @@ class KeptTree:
     """The snapshot's paths that are no longer there."""
 
 
+class WantedTree(Protocol):
+    """The workspace that a new sandbox is about to get. Both methods may block."""
+
+    def label(self) -> str: ...
+
+    def rank(self, tree: KeptTree) -> float:
+        """What the tree is worth to the sandbox. It is of use only if this is above zero."""
+
+
 @dataclass(frozen=True)
 class SandboxSpec:
     name: str
@@ -59,8 +68,8 @@ class SandboxSpec:
     """Paths on the worker. A provider on the same machine shows them, read-only, in `SHOWN_PROGRAMS`."""
     restored_bytes: int = 0
     """The size of the files that it is about to get."""
-    rank_kept_tree: Callable[[KeptTree], float] | None = None
-    """For a provider that keeps trees: what one is worth to this sandbox, if above zero. It may block."""
+    wanted_tree: WantedTree | None = None
+    """For a provider that keeps trees. None if the sandbox has no use for one."""
 
     def __post_init__(self) -> None:
         if self.policy is None and self.config.network:

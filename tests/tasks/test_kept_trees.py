@@ -1,13 +1,16 @@
 """A removed sandbox's workspace serves the next sandbox, which must not be able to tell."""
 
+import asyncio
 import os
 import random
 
 import pytest
 
 from outlast import Agent, Sandbox, tool
+from outlast.core.turnstile import Turnstile
 from outlast.engine.sandboxes import kept_trees
 from outlast.sandboxes import guest_client
+from outlast.sandboxes.providers import local
 from outlast.sandboxes.providers.host import kept_trees as host
 from outlast.testing import call
 from tests.support.waiting import until_async
@@ -55,6 +58,8 @@ def project(tmp_path):
     (root / "linked").write_text("two names")
     os.link(root / "linked", root / "hard")
     (root / "read-only").chmod(0o555)
+    (root / "plenty/2").chmod(0o6775)
+    (root / "plenty/3").write_bytes(b"Long enough for a reflink.\n" * 5000)
     return root
 
 
@@ -110,6 +115,34 @@ async def test_nothing_that_a_task_did_reaches_the_next_one(deployment, project,
         assert 0 < len(sent) < 20 and not any("plenty" in path for path in sent)
     assert (await run(deployment, DESCRIBE, files=[project])).result == cold
     assert len(trees(deployment)) == 1
+
+
+@pytest.mark.parametrize("part", range(2))
+async def test_a_sandbox_in_use_is_copied_without_what_its_commands_did(deployment, project, sent, part):
+    await deployment.serve(Agent("coder"))
+    shuffled = random.Random(os.environ.get("OUTLAST_TEST_SEED", 0)).sample(TAMPERING, len(TAMPERING))
+    pipe = "rm p/plenty/1; mkfifo p/plenty/1"
+    wait = "touch /tmp/ready; until test -e /tmp/go; do sleep 0.05; done"
+    deployment.commands.append("\n".join([DESCRIBE, "{", pipe, *shuffled[part::2], wait, "} 2>/dev/null"]))
+    first = await deployment.client.start("Work.", files=[project])
+    [ready] = await until_async(lambda: list(deployment.home.glob("sandboxes/*/tmp/ready")))
+
+    sent.clear()
+    deployment.commands.append(f"{DESCRIBE}\nfind . ! -user $(id -u)")
+    copied = await deployment.client.run("Work.", files=[project])
+    ready.with_name("go").touch()
+
+    assert copied.result == (await deployment.client.wait(first)).result
+    assert [path for path in sent if "plenty" in path] == ["p/plenty/1"] and len(sent) < 20
+
+
+async def test_tasks_that_start_together_fetch_their_files_once(deployment, project, sent, monkeypatch):
+    monkeypatch.setattr(local, "_large_starts", Turnstile(1, longest_s=60))
+    await deployment.serve(Agent("coder"))
+    deployment.commands += [DESCRIBE] * 3
+    statuses = await asyncio.gather(*(deployment.client.run("Work.", files=[project]) for _ in range(3)))
+    assert len({status.result for status in statuses}) == 1 and "plenty/39" in statuses[0].result
+    assert sent.count("p/plenty/39") == 1
 
 
 async def test_a_follow_up_and_a_fork_get_only_the_difference(deployment, project, sent):

@@ -75,7 +75,7 @@ class SandboxManager:
             policy,
             programs=shown_programs(agent),
             restored_bytes=sum(snapshot.bytes for snapshot in files),
-            rank_kept_tree=restore.rank if restore.is_large else None,
+            wanted_tree=restore if restore.is_large and not mounts else None,
         )
         await self.providers.get(provider_of(agent, self.settings)).create(spec)
         fault_point("sandbox.created", parent.step + 1)

@@ -51,11 +51,14 @@ _NEEDED = [_SOCKET, *bubblewrap.WRITABLE]
 _RUNTIMES = ("python3", "node", "ruby", "java", "go", "php")
 _NOBODY = 65534
 _ABANDONED_AFTER_S = 3600
+_ASK_AGAIN_S = 0.1
 _USE_DOCKER = "set OUTLAST_SANDBOX=docker"
 # Holds the guest back until the supervisor has set its limits and its network.
 _GATE = ("/bin/sh", "-c", 'echo && read -r _ && exec "$@" </dev/null >&2', "sh")
 # A start is all CPU, in processes that each get as large a share of it as the whole worker does.
 _starts = Turnstile(max(1, (os.cpu_count() or 1) // 2))
+# The start of a large workspace may copy its files, which keeps one core busy for seconds.
+_large_starts = Turnstile(os.cpu_count() or 1, longest_s=5)
 
 
 class LocalProvider(Provider):
@@ -83,8 +86,11 @@ class LocalProvider(Provider):
             await self.destroy(name)
 
     async def create(self, spec: SandboxSpec) -> None:
-        async with _starts.turn():
-            await in_thread(self._create, spec)
+        while True:
+            async with (_large_starts if spec.wanted_tree else _starts).turn():
+                if await in_thread(self._create, spec):
+                    return
+            await asyncio.sleep(_ASK_AGAIN_S)
 
     async def connect(self, name: str) -> Channel:
         directory = self._directory(name)
@@ -129,19 +135,23 @@ class LocalProvider(Provider):
     def _directory(self, name: str) -> SandboxDirectory:
         return SandboxDirectory(self.settings.home / "sandboxes", name)
 
-    def _create(self, spec: SandboxSpec) -> None:
-        directory = self._directory(spec.name)
+    def _create(self, spec: SandboxSpec) -> bool:
+        """False if it has done nothing, because the sandbox is to wait for the files of another."""
+        directory, wanted = self._directory(spec.name), spec.wanted_tree
+        if wanted and not directory.path.exists() and self._kept_trees.is_worth_waiting(wanted):
+            return False
         with directory.locked():
             if not _is_whole(directory):
                 with directory.renewed(self.deployment, spec.task):
                     self._start(directory, spec)
+        return True
 
     def _start(self, directory: SandboxDirectory, spec: SandboxSpec) -> None:
         user = _NOBODY if os.geteuid() == 0 else None
         mounts = buckets.prepare(directory.path, spec.mounts, user=user or os.geteuid(), shared=bool(user))
         private = [self.settings.home, Path(self.settings.store_url.removeprefix("file://")).expanduser()]
-        if spec.rank_kept_tree and not spec.mounts:
-            self._kept_trees.give(directory.path, spec.rank_kept_tree)
+        if spec.wanted_tree:
+            self._kept_trees.give(directory.path, spec.wanted_tree)
         view = bubblewrap.lay_out(directory.path, spec, private, user)
         _workspace_mark(directory).touch()
         with ExitStack() as opened:

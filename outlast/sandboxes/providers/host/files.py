@@ -1,9 +1,10 @@
-"""Removes or prunes the files that a sandbox has left, once its processes have ended.
+"""Removes or prunes the files that a sandbox has left, or copies those of one that is in use.
 
 A large tree gets a process of its own. In a thread of the worker, each of its many system calls would wait
 for the interpreter's lock. That process imports only this module, the guest's, and the standard library.
 """
 
+import fcntl
 import gc
 import json
 import os
@@ -12,15 +13,23 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from outlast.guest.index import TICK_NS, parent, signature
 from outlast.guest.inventory import Inventory, update
+from outlast.guest.wire import CHUNK_BYTES
 
 Row = tuple[Any, ...]
 """Of an inventory. It starts with the kind, the mode, the mtime and the size, and ends with the signature."""
 
 FEW_PATHS = 200
+REFLINK_BYTES = 64 * 2**10
+"""A shorter file is copied sooner than its blocks can be shared."""
+_FICLONE = 0x40049409
+_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+"""A command may have put a symlink or a FIFO in the place of any file."""
 _BOOTSTRAP = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import main; main(*sys.argv[2:])"
 
 
@@ -38,6 +47,11 @@ def prune(directory: str, workspace: str, inventory: str, summary: str) -> None:
     _in_process("prune", directory, workspace, inventory, summary)
 
 
+def copy(directory: str, source: str, workspace: str, inventory: str, summary: str) -> None:
+    """Make in `directory` what `prune` would leave in `source`, a sandbox whose commands may be running."""
+    _in_process("copy", directory, source, workspace, inventory, summary)
+
+
 def main(job: str, directory: str, *names: str) -> None:
     gc.disable()
     try:
@@ -45,7 +59,8 @@ def main(job: str, directory: str, *names: str) -> None:
             _remove(directory, *names, at_most=sys.maxsize)
         else:
             os.chdir(directory)
-            _prune(*names)
+            work: Callable[..., None] = _prune if job == "prune" else _copy
+            work(*names)
     except OSError as error:
         sys.exit(str(error))
     os._exit(0)  # Freeing the inventory, object by object, would take a while.
@@ -96,15 +111,52 @@ def _lift(path: str, top: str) -> str:
 
 
 def _prune(workspace: str, inventory_file: str, summary: str) -> None:
+    inventory = _read(inventory_file)
+    _write(inventory, _Pruner(inventory, workspace).run(), inventory_file, summary)
+
+
+def _copy(source: str, workspace: str, inventory_file: str, summary: str) -> None:
+    inventory, original = _read(f"{source}/{inventory_file}"), os.open(f"{source}/{workspace}", _READ)
+    owner, copier = os.fstat(original), _Copier(inventory)
+    os.umask(0)
+    os.mkdir(workspace, 0o700)
+    os.chown(workspace, owner.st_uid, owner.st_gid)
+    made = os.open(workspace, _READ)
+    with _acting_as(owner):
+        copier.copy_contents("", original, made)
+    os.umask(0o077)
+    _write(inventory, copier.rows, inventory_file, summary)
+
+
+@contextmanager
+def _acting_as(owner: os.stat_result) -> Iterator[None]:
+    """The sandboxes of a worker that runs as root belong to another user, and so must their files."""
+    user, group = os.geteuid(), os.getegid()
+    os.setegid(group if owner.st_uid == user else owner.st_gid)
+    os.seteuid(owner.st_uid)
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+        os.setegid(group)
+
+
+def _read(inventory_file: str) -> Inventory:
     with open(inventory_file, "rb") as file:
-        inventory = Inventory(file.read())
-    rows = _Pruner(inventory, workspace).run()
+        return Inventory(file.read())
+
+
+def _write(inventory: Inventory, rows: dict[str, Row], inventory_file: str, summary: str) -> None:
+    """Describe a workspace that holds only these rows of the inventory."""
+    quiet_from = time.monotonic() + TICK_NS / 1e9
     missing = [*inventory.missing, *(inventory.rows.keys() - rows.keys())]
-    with open(inventory_file, "wb") as file:
+    with open(f"{inventory_file}.new", "wb") as file:
         file.write(update(inventory.label, [], rows, missing))
+    os.replace(file.name, inventory_file)  # A copy may be reading the old one.
     size = sum(row[3] for row in rows.values())
     with open(summary, "w") as text:
         json.dump({"label": inventory.label, "missing": missing, "paths": len(rows), "bytes": size}, text)
+    time.sleep(max(0, quiet_from - time.monotonic()))  # A later change must not get the same time as ours.
 
 
 class _Pruner:
@@ -118,14 +170,11 @@ class _Pruner:
         self._rows: dict[str, Row] = {}
         self._owner = os.lstat(workspace)
         self._with_unlisted_paths = set(map(parent, inventory.missing))
-        self._children: defaultdict[str, list[str]] = defaultdict(list)
-        for path in self._listed:
-            self._children[parent(path)].append(path)
+        self._children = _by_directory(inventory)
 
     def run(self) -> dict[str, Row]:
         """Returns the rows of the paths that remain."""
         self._remake("", self._workspace)
-        time.sleep(TICK_NS / 1e9)  # A later change must not get the same time as ours.
         return self._rows
 
     def _remake(self, directory: str, source: str) -> None:
@@ -184,6 +233,96 @@ class _Pruner:
         return row[0] != "dir" or (row[1] & 0o700 == 0o700 and path not in self._with_unlisted_paths)
 
 
+class _Copier:
+    """Takes from the source only the content of files, and only if their signatures are as listed.
+
+    All else comes from the inventory. A path that cannot be copied is left out, for the restore to send.
+    """
+
+    def __init__(self, inventory: Inventory) -> None:
+        self.rows: dict[str, Row] = {}
+        """Of the paths that have been made."""
+        self._listed, self._children = inventory.rows, _by_directory(inventory)
+
+    def copy_contents(self, directory: str, source: int, target: int) -> None:
+        """`source` and `target` are that directory in the two workspaces."""
+        for path in self._children[directory]:
+            name, row = path.rpartition("/")[2], self._listed[path]
+            if row[0] == "file":
+                made = _copy_file(name, row, source, target)
+            elif row[0] == "symlink":
+                os.symlink(row[4], name, dir_fd=target)
+                made = _set_time(name, row, target)
+            else:
+                made = self._copy_directory(path, name, source, target) if _is_readable(row) else None
+            if made:
+                self.rows[path] = (*row[:-1], signature(made))
+
+    def _copy_directory(self, path: str, name: str, source: int, target: int) -> os.stat_result | None:
+        try:
+            original = os.open(name, _READ | os.O_DIRECTORY, dir_fd=source)
+        except OSError:
+            return None
+        os.mkdir(name, 0o700, dir_fd=target)
+        made = os.open(name, _READ, dir_fd=target)
+        self.copy_contents(path, original, made)
+        os.fchmod(made, self._listed[path][1])
+        os.close(original)
+        os.close(made)
+        return _set_time(name, self._listed[path], target)
+
+
+def _copy_file(name: str, row: Row, source: int, target: int) -> os.stat_result | None:
+    _, mode, mtime_ns, size = row[:4]
+    try:
+        original = os.open(name, _READ, dir_fd=source)
+    except OSError:
+        return None
+    made = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777, dir_fd=target)
+    try:
+        # A write moves the change time first, so looking afterwards shows any write that was copied.
+        if _copy_content(original, made, size) and signature(os.fstat(original)) == row[-1]:
+            if mode > 0o777:
+                os.fchmod(made, mode)
+            os.utime(made, ns=(mtime_ns, mtime_ns))
+            return os.fstat(made)
+    except OSError:
+        pass
+    finally:
+        os.close(original)
+        os.close(made)
+    os.unlink(name, dir_fd=target)
+    return None
+
+
+def _copy_content(original: int, made: int, size: int) -> bool:
+    if size >= REFLINK_BYTES:
+        with suppress(OSError):  # Many disks have no reflinks.
+            fcntl.ioctl(made, _FICLONE, original)
+            return True
+    if size >= CHUNK_BYTES and os.fstat(original).st_blocks * 512 < size:
+        return False  # A restore leaves holes for chunks of zeros, and a copy would fill them in.
+    while size and (sent := os.sendfile(made, original, None, size)):
+        size -= sent
+    return not size
+
+
+def _set_time(name: str, row: Row, directory: int) -> os.stat_result:
+    os.utime(name, ns=(row[2], row[2]), dir_fd=directory, follow_symlinks=False)
+    return os.lstat(name, dir_fd=directory)
+
+
+def _by_directory(inventory: Inventory) -> defaultdict[str, list[str]]:
+    children: defaultdict[str, list[str]] = defaultdict(list)
+    for path in inventory.rows:
+        children[parent(path)].append(path)
+    return children
+
+
 def _can_be_remade(status: os.stat_result, row: Row) -> bool:
-    """The next guest could not look into an unreadable directory."""
-    return bool(stat.S_ISDIR(status.st_mode) and row[0] == "dir" and row[1] & 0o500 == 0o500)
+    return stat.S_ISDIR(status.st_mode) and _is_readable(row)
+
+
+def _is_readable(row: Row) -> bool:
+    """Whether it is a directory that the next guest could look into."""
+    return bool(row[0] == "dir" and row[1] & 0o500 == 0o500)

@@ -1,6 +1,7 @@
 """The workspaces of removed sandboxes, kept in the home so that a later sandbox needs only the difference.
 
 A kept tree holds nothing but files that a restore wrote and no command changed; see `guest/inventory.py`.
+The same files can be copied from a sandbox that is in use, which is how sub-agents get theirs.
 Several workers may share a home. A tree is taken or removed by whoever has its lock.
 """
 
@@ -12,15 +13,15 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from outlast.guest.index import TICK_NS
-from outlast.sandboxes.provider import KeptTree
+from outlast.sandboxes.provider import KeptTree, WantedTree
 from outlast.sandboxes.providers.host import files
 
 logger = logging.getLogger(__name__)
@@ -29,8 +30,12 @@ MAX_TREES = 16
 MAX_AGE_S = 24 * 3600
 BYTES_A_PATH = 4096
 """What a path takes on disk beyond its content, roughly."""
+COPY_WORTH = 0.5
+"""Copying a file spares about this share of the work of fetching it."""
+MAX_WAIT_S = 20
+"""For how long after its start a sandbox's restore is waited for."""
 
-_WORKSPACE, _SUMMARY, _TASK = "workspace", "kept.json", "task"
+_WORKSPACE, _SUMMARY, _TASK, _LABEL = "workspace", "kept.json", "task", "label"
 
 
 class _Summary(NamedTuple):
@@ -40,33 +45,41 @@ class _Summary(NamedTuple):
     bytes: int
 
 
+class _Offer(NamedTuple):
+    worth: float
+    directory: Path
+    state: Literal["kept", "in use", "being restored"]
+
+
 class KeptTrees:
     """Its methods block. `sandbox` is always a sandbox's directory, which the caller has locked."""
 
     def __init__(self, home: Path, max_bytes: int) -> None:
-        self._directory, self._max_bytes = home / "trees", max_bytes
+        self._directory, self._sandboxes, self._max_bytes = home / "trees", home / "sandboxes", max_bytes
 
-    def give(self, sandbox: Path, rank: Callable[[KeptTree], float]) -> None:
-        """Move the best tree into the new sandbox, if any is of use. Of equal ones the newest is the best."""
-        ranked = [(rank(tree), path) for path in self._newest_first() if (tree := described(path))]
-        for worth, path in sorted(ranked, key=lambda each: -each[0]):
-            with _locked(path) as is_ours:
-                if is_ours and worth > 0 and all((path / name).exists() for name in _parts()):
-                    for name in reversed(_parts()):
-                        os.rename(path / name, sandbox / name)
-                    files.remove_all(str(path))
-                    path.rmdir()
-                    return
+    def is_worth_waiting(self, wanted: WantedTree) -> bool:
+        """Whether the best tree is one that another sandbox is still fetching, to be copied afterwards."""
+        return any(best.state == "being restored" for best in self._offers(wanted)[:1])
+
+    def give(self, sandbox: Path, wanted: WantedTree) -> None:
+        """Put the best tree into the new sandbox, if any is of use, and offer its own to later ones."""
+        if not self._is_on():
+            return
+        for _, directory, state in self._offers(wanted):
+            if state == "in use":
+                _copy(directory, sandbox)
+                break
+            if state == "kept" and _move(directory, sandbox):
+                break
+        (sandbox / _LABEL).write_text(wanted.label())
 
     def keep(self, sandbox: Path, task: str) -> None:
         """Take the workspace of a sandbox whose processes have ended, if it is worth keeping."""
         try:
             listed = inventory_of(sandbox)
-            if not (listed.exists() and listed.stat().st_size and self._max_bytes):
+            if not (listed.exists() and listed.stat().st_size and self._is_on()):
                 return
             self._directory.mkdir(mode=0o700, exist_ok=True)
-            if not _shows_every_change(self._directory):
-                return
             files.prune(str(sandbox), *_parts())
             if (summary := _summary(sandbox)) and summary.paths and _size(summary) <= self._room():
                 (sandbox / "tree").mkdir(mode=0o700)
@@ -101,6 +114,26 @@ class KeptTrees:
             with suppress(FileNotFoundError):  # A sandbox has taken it.
                 if (path / _TASK).read_bytes().decode() in tasks:
                     _remove(path)
+
+    def _is_on(self) -> bool:
+        return self._max_bytes > 0 and _shows_every_change(self._directory)
+
+    def _offers(self, wanted: WantedTree) -> list[_Offer]:
+        """The trees that are of use, the best first. Of equal ones, the best is the newest that is ready."""
+        rank = cache(wanted.rank)  # Many sandboxes may have the same files.
+        offers = [
+            _Offer(rank(tree), path, "kept") for path in self._newest_first() if (tree := described(path))
+        ]
+        for label in self._sandboxes.glob(f"*/{_LABEL}"):
+            with suppress(FileNotFoundError):  # The sandbox is starting, or being removed.
+                worth = COPY_WORTH * rank(KeptTree(label.read_text(), frozenset()))
+                started, listed = label.stat(), inventory_of(label.parent).stat()
+                if listed.st_size and listed.st_mtime_ns > started.st_mtime_ns:
+                    offers.append(_Offer(worth, label.parent, "in use"))
+                elif time.time() - started.st_mtime < MAX_WAIT_S:
+                    offers.append(_Offer(worth, label.parent, "being restored"))
+        useful = (offer for offer in offers if offer.worth > 0)
+        return sorted(useful, key=lambda offer: (-offer.worth, offer.state == "being restored"))
 
     def _room(self) -> int:
         """A cache must not be what fills the disk."""
@@ -139,6 +172,25 @@ def _summary(directory: Path) -> _Summary | None:
         if inventory_of(directory).exists():
             return _Summary(**json.loads((directory / _SUMMARY).read_bytes()))
     return None
+
+
+def _move(tree: Path, sandbox: Path) -> bool:
+    with _locked(tree) as is_ours:
+        if not (is_ours and all((tree / name).exists() for name in _parts())):
+            return False
+        for name in reversed(_parts()):
+            os.rename(tree / name, sandbox / name)
+        files.remove_all(str(tree))
+        tree.rmdir()
+    return True
+
+
+def _copy(source: Path, sandbox: Path) -> None:
+    """The guest clears away whatever a copy that fails has left, since no inventory lists it."""
+    try:
+        files.copy(str(sandbox), str(source), *_parts())
+    except OSError as error:
+        logger.info("The files of sandbox %s are not copied: %s", source.name, error)
 
 
 def _remove(path: Path) -> None:
