@@ -1,13 +1,14 @@
 """The workspace as the model is first shown it: a tree of bounded size, with the manifest's descriptions."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 
 from outlast.core.text import preview
 from outlast.manifests.paths import parents, quoted
 from outlast.sandboxes.provider import WORKSPACE
 from outlast.storage.checkpoints.manifest import StoredMount
 from outlast.storage.snapshots import TreeEntry
+from outlast.storage.snapshots.layers import paths_inside
 
 HEADING = "The workspace starts as follows."
 MAX_PATHS = 100
@@ -34,45 +35,48 @@ class _Tree:
     ) -> None:
         self.descriptions = descriptions
         self.mounts = {mount.path: mount for mount in mounts}
-        self.kinds: dict[str, str] = {path: entry.kind for path, entry in entries.items()}
-        for path in self.mounts:
-            self.kinds.update(dict.fromkeys([*parents(path), path], "dir"))
-        self.children: defaultdict[str, list[str]] = defaultdict(list)
-        self.files: Counter[str] = Counter()
-        # Backwards, so that a directory is counted before it is added to its parent.
-        for path in sorted(self.kinds, reverse=True):
-            parent = path.rpartition("/")[0]
-            self.children[parent].append(path)
-            self.files[parent] += self.files[path] if self.kinds[path] == "dir" else 1
-        for siblings in self.children.values():
-            siblings.sort(key=lambda path: (self.kinds[path] != "dir", path))
+        directories = (directory for path in self.mounts for directory in [*parents(path), path])
+        self.entries = {**entries, **dict.fromkeys(directories, TreeEntry("dir", 0, 0))}
+        self.paths = sorted(self.entries)
+        self.children = cache(self._children)
+
+    def inside(self, directory: str) -> list[str]:
+        return paths_inside(self.paths, directory) if directory else self.paths
+
+    def _children(self, directory: str) -> list[str]:
+        """Directories first. Only those that may be shown are asked for, since the tree may be large."""
+        children = [path for path in self.inside(directory) if path.find("/", len(directory) + 1) < 0]
+        return sorted(children, key=lambda path: self.entries[path].kind != "dir")
 
     def by_importance(self) -> list[str]:
         """The paths to show, each after its parent: what the manifest points out, then level by level."""
         chosen: dict[str, None] = {}
         for path in [*self.mounts, *self.descriptions]:
-            if path in self.kinds:
+            if path in self.entries:
                 chosen.update(dict.fromkeys([*parents(path), path]))
         level = [""]
         while level and len(chosen) < MAX_PATHS:
             opened = [path for path in level if path.rpartition("/")[2] not in UNOPENED]
             level = []
             # Small directories first, so that one large one does not crowd the others out.
-            for directory in sorted(opened, key=lambda path: len(self.children[path])):
-                siblings = self.children[directory][:MAX_SIBLINGS]
+            for directory in sorted(opened, key=lambda path: len(self.children(path))):
+                siblings = self.children(directory)[:MAX_SIBLINGS]
                 if not directory or len(chosen) + len(siblings) <= MAX_PATHS:
                     chosen.update(dict.fromkeys(siblings))
                     level += siblings
         return list(chosen)[: 2 * MAX_PATHS]
 
     def lines(self, path: str, chosen: set[str], indent: str = "") -> Iterator[str]:
-        children = [child for child in self.children[path] if child in chosen]
+        children = [child for child in self.children(path) if child in chosen]
         line = indent + (_name(path) if path else WORKSPACE)
-        kind = self.kinds.get(path, "dir")
+        kind = self.entries[path].kind if path else "dir"
         if mount := self.mounts.get(path):
             line += f"/ (live mount, {'read-only' if mount.read_only else 'writable'}, not checkpointed)"
+        elif kind == "dir" and children:
+            line += "/"
         elif kind == "dir":
-            line += "/" if children else f"/ ({self.files[path]:,} file{'s' * (self.files[path] != 1)})"
+            files = sum(self.entries[inner].kind != "dir" for inner in self.inside(path))
+            line += f"/ ({files:,} file{'s' * (files != 1)})"
         elif kind != "file":
             line += f" ({kind})"
         if description := self.descriptions.get(path):
@@ -80,7 +84,7 @@ class _Tree:
         yield line
         for child in children:
             yield from self.lines(child, chosen, indent + "  ")
-        if children and (hidden := len(self.children[path]) - len(children)):
+        if children and (hidden := len(self.children(path)) - len(children)):
             yield f"{indent}  … and {hidden:,} more"
 
 

@@ -45,10 +45,13 @@ class Layer:
         return list(self.index)
 
     def inside(self, directory: str) -> list[str]:
-        # "0" is the character after "/".
-        return self._paths[
-            bisect_left(self._paths, directory + "/") : bisect_left(self._paths, directory + "0")
-        ]
+        return paths_inside(self._paths, directory)
+
+
+def paths_inside(paths: list[str], directory: str) -> list[str]:
+    """Those of the sorted paths that lie below the directory."""
+    # "0" is the character after "/".
+    return paths[bisect_left(paths, directory + "/") : bisect_left(paths, directory + "0")]
 
 
 def encode(below: Sequence[Layer], index: Index, content: bytes) -> bytes:
