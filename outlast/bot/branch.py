@@ -39,7 +39,7 @@ _CONFLICT = "^>>>>>>> person"
 
 @dataclass(frozen=True)
 class SignedIn(Git):
-    """A repository with a token that is in no variable, as an App's is not."""
+    """A repository that carries its own token. A GitHub App's token is in no environment variable."""
 
     password: str = field(default="", repr=False, kw_only=True)
 
@@ -48,7 +48,7 @@ class SignedIn(Git):
 
 
 def tip_of(repository: Git, branch: str) -> str | None:
-    """Blocking. Git is asked, since a forge's API may not show a push yet."""
+    """The branch's commit, if any. This asks git, since a forge's API may not show a push yet. Blocking."""
     ref = f"refs/heads/{branch}"
     rows = map(str.split, Remote(repository, "read").run("ls-remote", "--", repository.url, ref).splitlines())
     return next((commit for commit, name in rows if name == ref), None)
@@ -160,7 +160,7 @@ class TaskBranch:
         return self._send(self._git("commit-tree", tree, "-p", tip, "-m", message), branch)
 
     def _refuse_conflicts(self, tip: str, tree: str) -> None:
-        """The task was told to resolve those that people's commits gave it, but may not have done so."""
+        """Raise if the tree still has conflict markers from merging people's commits into the task."""
         suspects = self._git(
             "diff-tree", "-r", "-z", "--name-only", "--diff-filter=d", f"-G{_CONFLICT}", tip, tree
         )

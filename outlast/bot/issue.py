@@ -45,7 +45,7 @@ class IssueActivities:
 
     @activity.defn
     async def save_progress(self, progress: Progress) -> None:
-        """Only beside a task, so that it is removed with the task."""
+        """Store the progress in the task's folder. With no task, nothing would ever remove it, so skip it."""
         task_store = self._task_store(progress.number)
         if await asyncio.to_thread(task_store.request):
             await asyncio.to_thread(task_store.store.put, task_store.prefix + PROGRESS, to_json(progress))
@@ -175,11 +175,10 @@ class IssueActivities:
     @activity.defn
     async def comment(self, comment: Comment) -> None:
         repository, notice = self._repository, comment.notice
-        # One at a time, so that a comment does not queue at the rate limit between the look and the post.
+        # Comments go one at a time, so that none waits at the rate limit between this check and its post.
         async with self._commenting:
-            if notice.id not in [
-                await repository.notice_id(post) for post in await self._forge.comments(comment.on)
-            ]:
+            posted = [await repository.notice_id(post) for post in await self._forge.comments(comment.on)]
+            if notice.id not in posted:
                 await confirm_attempt()  # A worker that was frozen must not post beside its replacement.
                 await self._forge.add_comment(comment.on, repository.marked(notice.id, notice.text))
                 fault_point("bot.commented")

@@ -119,7 +119,7 @@ def pull_is_closed(pull: int, mention: str) -> Notice:
 
 
 def cannot_go_on(kind: str, cause: str, last_note: str) -> Notice:
-    """It is posted again after each new comment, whose author waits to hear if it has helped."""
+    """The id depends on `last_note`, so the author of each new comment hears if the error remains."""
     removed = "I cannot go on, since this issue's task was deleted. Open a new issue to start again."
     text = removed if kind == COLLECTED else f"I cannot go on:\n{block(cause)}"
     return Notice(id=f"error-{digest(kind + last_note, 16)}", text=text)
