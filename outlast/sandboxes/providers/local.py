@@ -152,12 +152,13 @@ class LocalProvider(Provider):
         private = [self.settings.home, Path(self.settings.store_url.removeprefix("file://")).expanduser()]
         if spec.wanted_tree:
             self._kept_trees.give(directory.path, spec.wanted_tree)
-        view = bubblewrap.lay_out(directory.path, spec, private, user)
-        _workspace_mark(directory).touch()
         with ExitStack() as opened:
+            view = bubblewrap.lay_out(directory.path, spec, private, user, opened)
+            (directory.path / _workspace_mark(directory)).touch()
             fds = [opened.enter_context(listen_in(directory.path, _SOCKET)).fileno()]
             fds.append(opened.enter_context(inventory_of(directory.path).open("a+b")).fileno())
-            jail = _plan_jail(view, spec, fds[:], user, self._abandoned_after_s)
+            jail = _plan_jail(view, spec, fds, user, self._abandoned_after_s)
+            fds += view.fds
             if spec.policy:
                 fds.append(opened.enter_context(Proxy(directory.path).prepare()).fileno())
                 _plan_network(jail, spec.policy, control_fd=fds[-1])
@@ -230,7 +231,7 @@ def _plan_jail(
     return {
         "bwrap": str(bwrap),
         "arguments": [*view.arguments, "--", *_GATE, *guest],
-        "guest_fds": guest_fds,
+        "fds": [*guest_fds, *view.fds],
         "sources": [*view.sources, str(bwrap), *([str(libraries)] if libraries.exists() else [])],
         "user": user,
         "memory_bytes": config.memory_mb * 2**20,
@@ -305,17 +306,16 @@ def _mend(failure: StartFailed) -> str:
     )
 
 
-def _workspace_mark(directory: SandboxDirectory) -> Path:
-    """Tells the directory that the guest has from another that was put in its place."""
-    return directory.path / f"workspace-{(directory.path / 'workspace').stat().st_ino}"
+def _workspace_mark(directory: SandboxDirectory) -> str:
+    """The name of a file that tells the guest's workspace from another that was put in its place."""
+    return f"workspace-{os.stat(f'{directory.path}/workspace').st_ino}"
 
 
 def _is_whole(directory: SandboxDirectory) -> bool:
     try:
-        needed = [_workspace_mark(directory), *(directory.path / name for name in _NEEDED)]
+        return {_workspace_mark(directory), *_NEEDED} <= {*os.listdir(directory.path)} and directory.is_kept()
     except FileNotFoundError:
         return False
-    return directory.is_kept() and all(map(os.path.exists, needed))
 
 
 def _connect(directory: SandboxDirectory) -> tuple[socket.socket, list[Path]]:

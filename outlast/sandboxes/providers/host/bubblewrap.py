@@ -2,11 +2,16 @@
 
 import os
 import re
+import stat
 import sys
 import sysconfig
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from glob import glob
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
 
 from outlast.sandboxes.launch import bundle
 from outlast.sandboxes.network.protocol import RESOLVER_ADDRESS
@@ -39,22 +44,32 @@ _TOOLCHAIN = re.compile(r"/usr(/local)?(/(s?bin|lib\w*|share|include))?|.*/(site
 @dataclass
 class View:
     python: str
+    opened: ExitStack
+    """Closes the files in `fds`, once the sandbox has started."""
     arguments: list[str] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)
+    fds: list[int] = field(default_factory=list)
 
     def bind(self, source: Path, target: str | Path, *, writable: bool = False) -> None:
-        real = str(source.resolve())
+        real = os.path.realpath(source)
         self.arguments += ["--bind" if writable else "--ro-bind", real, str(target)]
         self.sources.append(real)
+
+    def copy(self, source: IO[bytes], target: str, mode: int = 0o644) -> None:
+        """Copying a small file is quicker than binding it: bubblewrap lists all mounts after each new one."""
+        self.fds.append(self.opened.enter_context(source).fileno())
+        self.arguments += ["--perms", f"{mode:o}", "--file", str(self.fds[-1]), target]
 
     def hide(self, path: Path) -> None:
         self.arguments += ["--tmpfs", str(path), "--remount-ro", str(path)]
 
 
-def lay_out(directory: Path, spec: SandboxSpec, private: Sequence[Path], owner: int | None) -> View:
+def lay_out(
+    directory: Path, spec: SandboxSpec, private: Sequence[Path], owner: int | None, opened: ExitStack
+) -> View:
     """Make the sandbox's files in `directory`, and return its view. Nothing in `private` is part of it."""
     system_python = _system_python()
-    view = View(system_python or os.path.realpath(sys.executable))
+    view = View(system_python or os.path.realpath(sys.executable), opened)
     view.arguments += ["--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"]
     view.arguments += ["--uid", str(_USER_ID), "--gid", str(_USER_ID), "--hostname", "sandbox"]
     view.arguments += ["--new-session", "--die-with-parent", "--as-pid-1", "--proc", "/proc", "--dev", "/dev"]
@@ -70,15 +85,12 @@ def lay_out(directory: Path, spec: SandboxSpec, private: Sequence[Path], owner: 
     for index, mount in enumerate(spec.mounts):
         view.bind(buckets.point(directory, index), f"{WORKSPACE}/{mount.path}", writable=not mount.read_only)
     for name, text in _made_up_files(spec).items():
-        (directory / name).write_text(text)
-        (directory / name).chmod(0o644)
-        view.bind(directory / name, f"/etc/{name}")
+        view.copy(_file_with(text.encode(), directory), f"/etc/{name}")
 
     for program in spec.programs:
         view.bind(program, f"{SHOWN_PROGRAMS}/{program.name}")
-    (directory / "guest").write_bytes(bundle(compiled=Path(view.python).resolve().name == _OWN_PYTHON))
-    (directory / "guest").chmod(0o644)
-    view.bind(directory / "guest", GUEST_BUNDLE)
+    guest = bundle(compiled=Path(view.python).resolve().name == _OWN_PYTHON)
+    view.copy(_file_with(guest, directory), GUEST_BUNDLE)
 
     toolchains = find_toolchains()
     path = _show_toolchains(view, toolchains)
@@ -104,16 +116,32 @@ def _show_system(view: View, private: Sequence[Path]) -> None:
         elif top.exists():
             view.arguments += ["--ro-bind", str(top), str(top)]
     for pattern in SYSTEM_SETTINGS:
-        for path in Path("/etc").glob(pattern):
-            view.arguments += ["--ro-bind-try", str(path), str(path)]
-    imported = [
-        Path(entry) for entry in sys.path if not Path(entry).is_relative_to(sysconfig.get_path("stdlib"))
-    ]
+        for setting in glob(f"/etc/{pattern}"):
+            _show_setting(view, setting)
+    standard_library = sysconfig.get_path("stdlib")
+    imported = [path for path in map(Path, sys.path) if not path.is_relative_to(standard_library)]
     environment = [Path(sys.prefix)] if sys.prefix != sys.base_prefix else []
     for path in _below_usr(
         [*private, *imported, *environment, Path(), Path.home(), *map(Path, _NO_TOOLCHAIN)]
     ):
         view.hide(path)
+
+
+def _show_setting(view: View, path: str) -> None:
+    """A file that not everyone may read is bound, since the sandbox's user would own a copy."""
+    with suppress(FileNotFoundError, PermissionError):
+        mode = os.stat(path).st_mode
+        if stat.S_ISREG(mode) and mode & stat.S_IROTH:
+            view.copy(open(path, "rb", buffering=0), path, mode & 0o755)  # noqa: SIM115
+        else:
+            view.arguments += ["--ro-bind-try", path, path]
+
+
+def _file_with(content: bytes, directory: Path) -> IO[bytes]:
+    file = TemporaryFile(dir=directory)  # noqa: SIM115
+    file.write(content)
+    file.seek(0)
+    return file
 
 
 def _show_toolchains(view: View, toolchains: Toolchains) -> list[str]:

@@ -42,7 +42,8 @@ class ResourceLimits:
 
     def hold(self) -> bool:
         """False if the sandbox must end."""
-        hold_memory(self._processes, self._memory_bytes)
+        if self._processes.has_commands():  # Most of the time, a sandbox only waits for the model.
+            hold_memory(self._processes, self._memory_bytes)
         return self._disk.hold()
 
 
@@ -57,6 +58,9 @@ class Processes:
             with suppress(OSError), open(f"{self._proc}/{pid}/{file}", "rb") as lines:
                 found[pid] = [int(line.split()[1]) for line in lines if line.startswith(fields)]
         return found
+
+    def has_commands(self) -> bool:
+        return self._ids() != [GUEST]
 
     def open_files(self) -> Iterator[os.stat_result]:
         for pid in set(self._ids()) - {GUEST}:

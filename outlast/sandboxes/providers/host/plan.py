@@ -26,8 +26,8 @@ class DirectRoute(TypedDict):
 class Jail(TypedDict):
     bwrap: str
     arguments: list[str]
-    guest_fds: list[int]
-    """The descriptors that the guest inherits."""
+    fds: list[int]
+    """The descriptors that bubblewrap inherits, for itself and for the guest."""
     sources: list[str]
     """Paths that bubblewrap must reach."""
     user: int | None

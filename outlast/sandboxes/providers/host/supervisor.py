@@ -111,8 +111,8 @@ class Supervisor:
             os.chdir("/")
 
         argv = [jail["bwrap"], "--info-fd", str(jail_info), *jail["arguments"]]
-        bwrap = self.spawn(argv, fds=(jail_info, *jail["guest_fds"]), prepare=prepare)
-        for fd in (jail_stdout, jail_stdin, jail_info, *jail["guest_fds"]):
+        bwrap = self.spawn(argv, fds=(jail_info, *jail["fds"]), prepare=prepare)
+        for fd in (jail_stdout, jail_stdin, jail_info, *jail["fds"]):
             os.close(fd)
         if jail["user"] is not None:
             self.expect(from_jail)
