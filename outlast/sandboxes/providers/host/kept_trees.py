@@ -76,6 +76,7 @@ class KeptTrees:
     def keep(self, sandbox: Path, task: str) -> None:
         """Take the workspace of a sandbox whose processes have ended, if it is worth keeping."""
         try:
+            (sandbox / _LABEL).unlink(missing_ok=True)  # No new copy starts while its files are moved.
             listed = inventory_of(sandbox)
             if not (listed.exists() and listed.stat().st_size and self._is_on()):
                 return
