@@ -241,11 +241,8 @@ class _Check:
 def _snapshots_of(record: Record) -> list[Snapshot | None]:
     if isinstance(record, Request):
         return [record.manifest.snapshot]
-    if isinstance(record, Checkpoint | CallResult):
-        return [
-            record.workspace,
-            record.newest_workspace if isinstance(record, Checkpoint) else None,
-            record.home,
-            *(record.sandbox.snapshots if record.sandbox else ()),
-        ]
+    if isinstance(record, Checkpoint):
+        return [*record.snapshots]
+    if isinstance(record, CallResult):
+        return [record.workspace, record.home, *(record.sandbox.snapshots if record.sandbox else ())]
     return []

@@ -429,6 +429,11 @@ class Checkpoint(Record):
     candidate: Candidate | None = None
     layers: dict[str, str] | None = None
     """The small layers that this step added to its snapshots, by their hash. See `snapshots/embedded.py`."""
+    split_chunks: bool | None = None
+    """Stored if one of the snapshots has it, so that a worker of release 0.2.0 passes the task on.
+
+    That worker would undo any step that moves such a file.
+    """
     state: TaskState
     pending_from: PendingFrom | None = None
     """The store has this in place of a long `state.pending`. `TaskStore` puts the list back when it reads."""
@@ -454,6 +459,15 @@ class Checkpoint(Record):
     def newest_workspace(self) -> Snapshot:
         """The files as the last step left them, whether or not a person has reviewed them."""
         return self.candidate.workspace if self.candidate else self.workspace
+
+    @property
+    def snapshots(self) -> list[Snapshot]:
+        return [
+            self.workspace,
+            self.newest_workspace,
+            self.home,
+            *(self.sandbox.snapshots if self.sandbox else ()),
+        ]
 
     @property
     def sandbox_generation(self) -> int:

@@ -90,6 +90,8 @@ class TaskStore:
     def add_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
         """Returns the step's stored checkpoint, which is whichever was written first."""
         ours = self._shortened(checkpoint)
+        if any(snapshot.split_chunks for snapshot in checkpoint.snapshots):
+            ours = ours.but(split_chunks=True)
         stored = self.add(numbered("steps", checkpoint.step), ours)
         expanded = self._expanded(stored)
         return checkpoint if stored is ours else expanded
@@ -171,6 +173,7 @@ class TaskStore:
         return checkpoint.but(state=checkpoint.state.but(pending=()), pending_from=source)
 
     def _expanded(self, stored: Checkpoint) -> Checkpoint:
+        stored = stored.but(split_chunks=None) if stored.split_chunks else stored
         if source := stored.pending_from:
             step, earlier = self._long_pending
             earlier = earlier if step == source.step else self.at(source.step).state.pending

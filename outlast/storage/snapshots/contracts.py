@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from outlast.storage.snapshots.changes import Kind
 
@@ -16,6 +16,8 @@ class Snapshot(BaseModel, frozen=True):
     """Everything but directories."""
     directories: int = 0
     bytes: int = 0
+    split_chunks: bool = Field(default=False, exclude_if=lambda is_set: not is_set)
+    """Whether the last chunk of a large file may be in several pieces."""
 
     @property
     def id(self) -> str:

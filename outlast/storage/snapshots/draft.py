@@ -84,8 +84,14 @@ class Draft:
         self._hold_limits(self._files + self._directories, self._bytes)
         return {path: entry for path, entry in self.index.items() if entry != self.stack.get(path)}
 
-    def snapshot(self, layer: str) -> Snapshot:
-        return Snapshot(layer=layer, files=self._files, directories=self._directories, bytes=self._bytes)
+    def snapshot(self, stored: LayerStack) -> Snapshot:
+        return Snapshot(
+            layer=stored.layers[-1].key,
+            files=self._files,
+            directories=self._directories,
+            bytes=self._bytes,
+            split_chunks=any(stored.split_chunks()),
+        )
 
     def _make_parents(self, path: str, mtime_ns: int) -> None:
         missing = []

@@ -317,8 +317,8 @@ class Snapshots:
         for stale in replaced:
             self._layers.drop(stale)
             self._objects.cache.drop(stale)
-        self._remember(written(key, below.layers, index), data.partition(b"\n")[2])
-        return writer.draft.snapshot(key)
+        top = self._remember(written(key, below.layers, index), data.partition(b"\n")[2])
+        return writer.draft.snapshot(LayerStack([*below.layers, top]))
 
     def _stack(self, snapshot: Snapshot) -> LayerStack:
         if not snapshot.layer:
