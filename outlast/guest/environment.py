@@ -81,11 +81,12 @@ class Environment:
             with suppress(OSError), open(os.path.join(variables["HOME"], ".gitconfig"), "xb") as config:
                 config.write(GIT_IDENTITY)
 
-    def find(self, program: str) -> str | None:
-        """Not among those that commands have installed, so that none of them can replace the shell."""
+    def find(self, program: str, *, or_installed: bool = False) -> str | None:
+        """The machine's program. With `or_installed`, one in the home will do if the machine has none."""
         directories = f"{self.variables['PATH']}:{DEFAULTS['PATH']}".split(":")
-        of_the_machine = (each for each in directories if each not in self._own_path)
-        paths = (os.path.join(self.workspace, directory, program) for directory in of_the_machine)
+        directories = [each for each in directories if each not in self._own_path]
+        directories += self._own_path if or_installed else []
+        paths = (os.path.join(self.workspace, directory, program) for directory in directories)
         return next((path for path in paths if os.access(path, os.X_OK)), None)
 
     def with_machine_first(self) -> dict[str, str]:

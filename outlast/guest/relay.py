@@ -88,7 +88,8 @@ class Relay:
             return text.replace(GATEWAY_URL, gateway.url).replace(HOME_PATH, home)
 
         paths = (resolve(each, "", environment.variables) for each in wanted["paths"])
-        if not (path := next(filter(None, map(environment.find, paths)), None)):
+        found = (environment.find(each, or_installed=True) for each in paths)
+        if not (path := next(filter(None, found), None)):
             return {"ok": False, "text": "", "relayed": {"missing": "program"}}
         session = HarnessSession(home, environment.state_dir, wanted["session_mark"])
         if not wanted["resumes"]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from outlast import Agent, ClaudeCode, Codex, Model, OutlastError, shell
+from outlast import Agent, ClaudeCode, Codex, File, Manifest, Model, OutlastError, Sandbox, shell
 from outlast.core.conversation import ProgramRequest, RelayOutcome, ToolCall
 from outlast.engine.steps.harness import requests
 from outlast.harnesses import GATEWAY_URL, RESUME, Command, Harness
@@ -61,6 +61,15 @@ async def test_a_task_whose_program_was_missing_is_resumed_with_a_message(deploy
 
     assert failed.error.kind == "missing_program"
     assert model.requests[0].user_texts == ["Work.\n\nIt is installed now."]
+
+
+async def test_a_program_that_prepare_installed_in_the_home_is_found(deployment):
+    deployment.script(["Done."])
+    manifest = Manifest({"toy.py": File(Path(__file__).with_name("toy.py").read_text())})
+    sandbox = Sandbox(prepare=["install toy.py ~/.local/bin/toy"])
+    await deployment.serve(Agent("coder", harness=Toy(), manifest=manifest, sandbox=sandbox))
+
+    assert (await completed(deployment, await deployment.client.start("Work."))).result == "Done."
 
 
 @pytest.mark.parametrize(
