@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 MASK = b"[secret]"
 SECRET_LINE_CHARACTERS = 16
 TEXT_PROBE_BYTES = 8192
+UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 SHORTEST_IN_FILES = 6
 """A shorter value, such as `1` or `true`, is found by chance in any file."""
 SHORTEST_IN_BINARIES = 12
@@ -25,7 +26,7 @@ def as_text(data: bytes) -> str:
 
 
 def is_text(start: bytes) -> bool:
-    return b"\0" not in start[:TEXT_PROBE_BYTES]
+    return b"\0" not in start[:TEXT_PROBE_BYTES] and not start.startswith(UTF16_MARKS)
 
 
 def spellings(secret: str) -> list[str]:
@@ -143,6 +144,18 @@ class Secrets:
                     same_size = _binary_placeholder(placeholder, len(value))
                     self._binary_values[same_size] = value
                     self._binary_placeholders.setdefault(value, same_size)
+                for encoding in ("utf-16-le", "utf-16-be"):
+                    self._add_utf16(spelling, encoding, placeholder)
+
+    def _add_utf16(self, spelling: str, encoding: str, placeholder: bytes) -> None:
+        """Windows and .NET tools write UTF-16. Its placeholders have the value's size, as in any binary."""
+        value = spelling.encode(encoding, "surrogatepass")
+        self._masked.add(os.fsdecode(value))
+        if len(spelling) >= SHORTEST_IN_BINARIES:
+            same_size = _binary_placeholder(placeholder + encoding.encode(), len(value))
+            self._binary_placeholders.setdefault(value, same_size)
+            # If the value had the file's only NUL bytes, the stored file looks like text.
+            self._binary_values[same_size] = self._values[same_size] = value
 
     def masker(self) -> Masker:
         return Masker(self._masked)

@@ -105,6 +105,20 @@ async def test_a_secret_in_a_binary_file_is_not_stored_and_comes_back(box):
         assert not (await other.attempt(": >> db")).stored.changed
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+async def test_a_secret_in_a_utf16_file_is_not_stored_or_shown_and_comes_back(box, encoding):
+    texts = {"alone": TOKEN, "settings": f"key={TOKEN}\r\n", "late": "\ufeff" + "\u5831" * 5000 + TOKEN}
+    for name, text in texts.items():
+        (box.root / name).write_bytes(text.encode(encoding))
+    shown = (await box.run("cat settings")).text
+
+    assert "[secret]" in shown and "h" not in shown
+    assert not any(b"hunter" in box.snapshot.read(name).replace(b"\0", b"") for name in texts)
+    async with Box() as other:
+        await other.load(box.snapshot.changes(), secrets={"TOKEN": TOKEN}, placeholder_tag="ours")
+        assert {name: (other.root / name).read_bytes().decode(encoding) for name in texts} == texts
+
+
 async def test_bytecode_that_holds_a_secret_is_left_out(box):
     await box.run("echo \"KEY = '$TOKEN'\" > config.py; echo KEY = 1 > plain.py")
     outcome = await box.run(f"{PYTHON} -m compileall -qb config.py plain.py")
