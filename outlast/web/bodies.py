@@ -61,6 +61,7 @@ class Fork(Input):
     step: NonNegativeInt
     say: str | None = None
     agent: Name | None = None
+    model: str | None = Field(default=None, description="Another model of the agent's server.")
     id: str | None = Field(default=None, description="The new task's id.")
     limits: Limits | None = None
     verify: str | None = None

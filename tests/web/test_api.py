@@ -146,7 +146,7 @@ async def test_the_first_decision_stands_under_the_name_of_its_token(deployment,
 
 
 async def test_steering_is_signed_with_the_name_of_the_token(deployment, desk):
-    deployment.script(say("Anything else?"))
+    model = deployment.script(say("Anything else?"))
     await deployment.serve(Agent("helper", sandbox_tools=False, human_input="always"))
     task = await deployment.client.start("Help.")
 
@@ -169,9 +169,10 @@ async def test_steering_is_signed_with_the_name_of_the_token(deployment, desk):
     await desk.post("resume", task, token=LEAD, message="Two")
     assert await heard(task) == [("ops", "One"), ("lead", "Two")]
 
-    fork = (await desk.post("fork", task, step=1, say="Three")).json()["id"]
+    fork = (await desk.post("fork", task, step=1, say="Three", model="another")).json()["id"]
     last = 2
     assert await heard(fork) == [("ops", "Three")]
+    assert model.requests[-1].model == "another"
     assert (await desk.get("task/outline", fork))["forked_from"] == {"task": task, "step": 1}
 
 
