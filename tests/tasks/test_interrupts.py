@@ -77,6 +77,20 @@ async def test_with_no_text_the_task_waits_after_a_handoff_too_and_a_check_has_n
     assert f"A person interrupted `{check}`" in told and "It failed" not in told
 
 
+async def test_two_stops_with_no_reply_between_them_are_two_questions(deployment, gate):
+    replies = iter([say("Let me ", "think").paced(gate)] * 2 + ["Done."])
+    model, client, asked = deployment.script(lambda request: next(replies)), deployment.client, []
+    await deployment.serve(Agent("a", sandbox_tools=False))
+    task = await client.start("Go.")
+    for stop in (1, 2):
+        await until_async(lambda stop=stop: len(model.requests) == stop)
+        await client.say(task, "", interrupt=True)
+        asked.append((await deployment.until(task, lambda status: status.awaiting_input)).question.id)
+        await client.say(task, "", reply_to=asked[-1])
+
+    assert (await client.wait(task)).result == "Done." and len(set(asked)) == 2
+
+
 async def test_with_no_text_new_attempts_wait_for_the_message_and_all_read_it(deployment, gate):
     model = deployment.script(lambda request: say("Done.").after(gate))
     await deployment.serve(Agent("a", verify="true"))

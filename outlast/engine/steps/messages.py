@@ -73,7 +73,7 @@ async def read_messages(ctx: StepContext) -> StepOutcome:
         closing += tuple(UserMessage(text=notice) for notice in notices if messages)
         state = state if messages else state.but(notices=(*state.notices, *notices))
     state, added = transitions.after_messages(state, messages)
-    state = state.but(next="input") if stops else state
+    state = state.but(next="input", stopped_at=ctx.step) if stops else state.but(stopped_at=None)
     summary = messages[-1].text if messages else "interrupted" if stops else "go on"
     return ctx.checkpoint(
         "message", summary, state, messages=(*closing, *added), call=call, workspace=workspace

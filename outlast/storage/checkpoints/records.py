@@ -246,6 +246,9 @@ class TaskState(Record):
     auto_replies: int = 0
     """How many replies in a row were answered without a person. Only code mode limits this."""
 
+    stopped_at: int | None = None
+    """The step at which an interrupt with no text stopped the task. It is part of the question's id."""
+
     harness: HarnessState | None = None
     envelope: EnvelopeRef | None = None
     """Where to find the instructions, tools and options of the request that gave the last reply."""

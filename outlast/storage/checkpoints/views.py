@@ -49,8 +49,10 @@ def input_question(checkpoint: Checkpoint, *, whole: bool = False) -> Question |
         kind, text = "accept", answer if isinstance(answer, str) else to_json(answer).decode()
     else:
         kind, text = "go_on", "\n".join(_whole(checkpoint, call) for call in state.pending) or "Go on?"
+    # A task can be stopped twice after one reply, and an answer to the first stop must not end the second.
+    key = f"{state.reply_step}.s{state.stopped_at}" if state.stopped_at else str(state.reply_step)
     return Question(
-        id=question_id(checkpoint.task, str(state.reply_step)),
+        id=question_id(checkpoint.task, key),
         task=checkpoint.task,
         kind=kind,
         text=text if whole else clip(text, MAX_QUESTION_CHARACTERS),
