@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from outlast.core.errors import OutlastError
-from outlast.storage.snapshots import Snapshot
+from outlast.storage.snapshots import Snapshot, export
 from outlast.storage.snapshots.changes import CHUNK_BYTES, Change
 from outlast.storage.snapshots.disk import read_tree
 from tests.snapshots.trees import contents, directory, file, noise, on_disk, symlink
@@ -139,3 +139,10 @@ def test_an_export_can_be_of_some_paths_only(snapshots, tmp_path):
     snapshot = snapshots.write_files("t", Snapshot(), {"a/b/c": b"1", "a/d": b"2", "e": b"3"})
     snapshots.export(snapshot, tmp_path / "copy", only=lambda path: path.endswith("c"))
     assert sorted(on_disk(tmp_path / "copy")) == ["a", "a/b", "a/b/c"]
+
+
+def test_an_export_links_files_that_lie_deeper_than_it_keeps_directories_open(snapshots, dest):
+    paths = [f"{top}/" * 3 * export.OPEN_DIRECTORIES + "file" for top in "ab"]
+    links = [Change(path, "file", 0o644, size=2, link_group="one", content=[b"hi"]) for path in paths]
+    snapshots.export(snapshots.extend("t", Snapshot(), links), dest)
+    assert (dest / paths[0]).read_text() == "hi" and (dest / paths[0]).samefile(dest / paths[1])

@@ -7,22 +7,49 @@ in the snapshot or already in the destination can lead outside it.
 import os
 import stat
 import uuid
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from outlast.core.errors import OutlastError
+from outlast.guest.linux import write_all
 from outlast.storage.snapshots.changes import Change
 from outlast.storage.snapshots.contracts import TreeEntry
-from outlast.storage.snapshots.draft import parent_of
 from outlast.storage.snapshots.objects import Objects
 
 SAFE_MODE = 0o1777
 """Without setuid and setgid."""
 HOLE = bytes(64 * 2**10)
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+OPEN_DIRECTORIES = 32
 FORMATS = {"dir": stat.S_IFDIR, "file": stat.S_IFREG, "symlink": stat.S_IFLNK, "fifo": stat.S_IFIFO}
+
+
+class _Destination:
+    """Opens its directories name by name. The latest stay open, since neighbours are written together."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = os.open(root, DIRECTORY)
+        self._opened: OrderedDict[str, int] = OrderedDict()
+        self.draft = f".outlast-{uuid.uuid4().hex}"
+        """The name that each file has until it is whole."""
+
+    def directory(self, path: str) -> int:
+        """A descriptor that is good until the next call."""
+        if not path:
+            return self._root
+        if path not in self._opened:
+            parent, _, name = path.rpartition("/")
+            self._opened[path] = os.open(name, DIRECTORY, dir_fd=self.directory(parent))
+            if len(self._opened) > OPEN_DIRECTORIES:
+                os.close(self._opened.popitem(last=False)[1])
+        self._opened.move_to_end(path)
+        return self._opened[path]
+
+    def close(self) -> None:
+        for descriptor in (self._root, *self._opened.values()):
+            os.close(descriptor)
 
 
 def export_tree(
@@ -31,7 +58,7 @@ def export_tree(
     path = ""
     try:
         dest.mkdir(parents=True, exist_ok=True)
-        with _opened(dest.resolve()) as root:
+        with closing(_Destination(dest.resolve())) as root:
             _spare_directories(root, entries, dest)
             present = set() if overwrite else _already_there(root, entries, objects, dest)
             linked: dict[str, str] = {}
@@ -43,29 +70,28 @@ def export_tree(
             # Last and deepest first, since writing in a directory needs its permission and moves its mtime.
             for path, entry in reversed(list(entries.items())):
                 if entry.kind == "dir" and path not in present:
-                    with _inside(root, path) as directory:
-                        os.utime(directory, ns=(entry.mtime_ns, entry.mtime_ns))
-                        os.chmod(directory, entry.mode & SAFE_MODE)
+                    os.utime(root.directory(path), ns=(entry.mtime_ns, entry.mtime_ns))
+                    os.chmod(root.directory(path), entry.mode & SAFE_MODE)
     except OSError as error:
         raise OutlastError(
             "export_failed", f"Cannot write {str(dest / path)!r}: {error.strerror}."
         ) from error
 
 
-def _occupied(root: int, entries: Mapping[str, TreeEntry]) -> Iterator[tuple[str, int, str, os.stat_result]]:
+def _occupied(
+    root: _Destination, entries: Mapping[str, TreeEntry]
+) -> Iterator[tuple[str, int, str, os.stat_result]]:
     """Each path that the destination has too, with its directory, its name and what is there."""
     directories = {""}
     for path, entry in entries.items():
         parent, _, name = path.rpartition("/")
-        if parent in directories:
-            with _inside(root, parent) as directory:
-                if found := _lstat(directory, name):
-                    yield path, directory, name, found
-                    if entry.kind == "dir" and stat.S_ISDIR(found.st_mode):
-                        directories.add(path)
+        if parent in directories and (found := _lstat(root.directory(parent), name)):
+            yield path, root.directory(parent), name, found
+            if entry.kind == "dir" and stat.S_ISDIR(found.st_mode):
+                directories.add(path)
 
 
-def _spare_directories(root: int, entries: Mapping[str, TreeEntry], dest: Path) -> None:
+def _spare_directories(root: _Destination, entries: Mapping[str, TreeEntry], dest: Path) -> None:
     """Leave to overwrite files is no leave to delete a tree, which a sandbox could ask for with one link."""
     for path, _, _, found in _occupied(root, entries):
         if stat.S_ISDIR(found.st_mode) and (kind := entries[path].kind) != "dir":
@@ -76,7 +102,9 @@ def _spare_directories(root: int, entries: Mapping[str, TreeEntry], dest: Path) 
             )
 
 
-def _already_there(root: int, entries: Mapping[str, TreeEntry], objects: Objects, dest: Path) -> set[str]:
+def _already_there(
+    root: _Destination, entries: Mapping[str, TreeEntry], objects: Objects, dest: Path
+) -> set[str]:
     """The paths that need no writing. Refuses if any is taken by something else."""
     present: set[str] = set()
     taken = []
@@ -108,35 +136,45 @@ def _matches(directory: int, name: str, found: os.stat_result, entry: TreeEntry,
         return all(file.read(len(chunk)) == chunk for chunk in objects.read(entry.pieces))
 
 
-def _write(root: int, change: Change, first_link: str, overwrite: bool) -> None:
+def _write(root: _Destination, change: Change, first_link: str, overwrite: bool) -> None:
     parent, _, name = change.path.rpartition("/")
-    with _inside(root, parent) as directory:
-        found = _lstat(directory, name)
-        if found and not overwrite:
-            # It appeared since the check, or this disk takes two of the snapshot's names for one.
-            raise OutlastError("export_conflict", f"Another file has taken the name {change.path!r}.")
-        if change.kind == "dir":
-            if found and stat.S_ISDIR(found.st_mode):
-                os.chmod(name, stat.S_IMODE(found.st_mode) | 0o700, dir_fd=directory)
-                return
-            if found:
-                os.unlink(name, dir_fd=directory)
-            os.mkdir(name, 0o700 | change.mode & 0o755, dir_fd=directory)
+    directory = root.directory(parent)
+    found = _lstat(directory, name)
+    if found and not overwrite:
+        # It appeared since the check, or this disk takes two of the snapshot's names for one.
+        raise OutlastError("export_conflict", f"Another file has taken the name {change.path!r}.")
+    if change.kind == "dir":
+        if found and stat.S_ISDIR(found.st_mode):
+            os.chmod(name, stat.S_IMODE(found.st_mode) | 0o700, dir_fd=directory)
             return
-        # Under another name first, so that no half file is left and no hard link is written through.
-        draft = f".outlast-{uuid.uuid4().hex}"
-        try:
-            if first_link == change.path:
-                _make(directory, draft, change)
-            else:
-                with _inside(root, parent_of(first_link)) as source:
-                    first = first_link.rpartition("/")[2]
-                    os.link(first, draft, src_dir_fd=source, dst_dir_fd=directory, follow_symlinks=False)
-            os.rename(draft, name, src_dir_fd=directory, dst_dir_fd=directory)
-        except BaseException:
-            with suppress(OSError):
-                os.unlink(draft, dir_fd=directory)
-            raise
+        if found:
+            os.unlink(name, dir_fd=directory)
+        os.mkdir(name, 0o700 | change.mode & 0o755, dir_fd=directory)
+        return
+    # Under another name first, so that no half file is left and no hard link is written through.
+    try:
+        if first_link == change.path:
+            _make(directory, root.draft, change)
+        else:
+            _link(root, first_link, parent)
+        directory = root.directory(parent)
+        os.rename(root.draft, name, src_dir_fd=directory, dst_dir_fd=directory)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(root.draft, dir_fd=root.directory(parent))
+        raise
+
+
+def _link(root: _Destination, path: str, directory: str) -> None:
+    """Makes the draft in that directory another name of the file at `path`."""
+    parent, _, name = path.rpartition("/")
+    source = os.dup(root.directory(parent))
+    try:
+        os.link(
+            name, root.draft, src_dir_fd=source, dst_dir_fd=root.directory(directory), follow_symlinks=False
+        )
+    finally:
+        os.close(source)
 
 
 def _make(directory: int, name: str, change: Change) -> None:
@@ -146,24 +184,25 @@ def _make(directory: int, name: str, change: Change) -> None:
         if change.kind == "fifo":
             os.mkfifo(name, 0o600, dir_fd=directory)
         else:
-            with open(
-                os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory), "wb"
-            ) as file:
-                _write_sparse(file, (chunk for chunk in change.content if isinstance(chunk, bytes)))
+            file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
+            try:
+                _write_sparse(file, change.content)
+            finally:
+                os.close(file)
         os.chmod(name, change.mode & SAFE_MODE, dir_fd=directory)
     os.utime(name, ns=(change.mtime_ns, change.mtime_ns), dir_fd=directory, follow_symlinks=False)
 
 
-def _write_sparse(file: BinaryIO, chunks: Iterable[bytes]) -> None:
+def _write_sparse(file: int, chunks: Iterable[bytes | str]) -> None:
     """Leaves a hole for each block of zeros."""
     for chunk in chunks:
+        assert isinstance(chunk, bytes)
         for start in range(0, len(chunk), len(HOLE)):
             block = chunk[start : start + len(HOLE)]
             if block == HOLE:
-                file.seek(len(block), os.SEEK_CUR)
+                os.ftruncate(file, os.lseek(file, len(block), os.SEEK_CUR))
             else:
-                file.write(block)
-    file.truncate()
+                write_all(file, block)
 
 
 def _lstat(directory: int, name: str) -> os.stat_result | None:
@@ -171,24 +210,3 @@ def _lstat(directory: int, name: str) -> os.stat_result | None:
         return os.lstat(name, dir_fd=directory)
     except FileNotFoundError:
         return None
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, DIRECTORY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _inside(root: int, path: str) -> Iterator[int]:
-    directory = os.dup(root)
-    try:
-        for name in filter(None, path.split("/")):
-            outer, directory = directory, os.open(name, DIRECTORY, dir_fd=directory)
-            os.close(outer)
-        yield directory
-    finally:
-        os.close(directory)
