@@ -34,7 +34,7 @@ class MountedAttachment:
         self.objects: dict[str, Path | None] = {prefix: None}
         """The file for each key, or None for the marker that keeps an empty folder."""
         for path, kind, size in sorted(self.source.listing()):
-            local = self.source.paths[path].local
+            local = self.source.on_disk[path]
             if path == at:
                 continue
             key = prefix + path.removeprefix(f"{at}/")

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
 from stat import S_IFMT, S_IRUSR, S_ISREG
-from typing import NamedTuple
 
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
@@ -30,11 +29,6 @@ class Upload(Local):
     """What the browser has left out already. A directory ends in `/`."""
 
 
-class OnDisk(NamedTuple):
-    local: str
-    stat: os.stat_result
-
-
 class LocalSource:
     def __init__(
         self, entry: Local, at: str, store: Store, scratch: Path, *, folder_gets_git: bool = False
@@ -53,8 +47,10 @@ class LocalSource:
         self.lfs_pointers: list[str] = []
         self.state = ""
         """What the model is told of a checkout's uncommitted work."""
-        self.paths: dict[str, OnDisk] = {}
+        self.paths: dict[str, os.stat_result] = {}
         """By path in the workspace."""
+        self.on_disk: dict[str, str] = {}
+        """Where each of those is read from."""
         self._add(at, str(self.root))
         if self.root.is_dir():
             include = [path for pattern in entry.include for path in self._find(os.fspath(pattern))]
@@ -68,14 +64,14 @@ class LocalSource:
             )
 
     def listing(self) -> Iterator[tuple[str, Kind, int]]:
-        for path, (_, found) in self.paths.items():
+        for path, found in self.paths.items():
             kind = KINDS[S_IFMT(found.st_mode)]
             yield path, kind, found.st_size if kind == "file" else 0
 
     def read(self, without: Container[str] = ()) -> Iterator[Change]:
         # In the order of a walk, so that each pack of small files can be stored as soon as it is full.
         for path in sorted((path for path in self.paths if path not in without), key=lambda p: p.split("/")):
-            if change := read_path(self.paths[path].local, path, self._at):
+            if change := read_path(self.on_disk[path], path, self._at):
                 yield change
 
     def _add(self, path: str, local: str) -> None:
@@ -89,7 +85,7 @@ class LocalSource:
                 raise missing(f"Cannot attach {shown(local)}: Permission denied.")
         elif S_IFMT(found.st_mode) not in KINDS:  # A socket or a device.
             return
-        self.paths[path] = OnDisk(local, found)
+        self.paths[path], self.on_disk[path] = found, local
 
     def _find(self, pattern: str) -> list[str]:
         if found := matches(self.root, pattern):
@@ -99,7 +95,7 @@ class LocalSource:
     def _select(self, selection: Selection) -> None:
         in_workspace = partial(join, self._at)
         prefix, root = self._at and f"{self._at}/", str(self.root).rstrip("/")
-        for path in sorted(selection.chosen):
+        for path in selection.chosen:
             self._add(prefix + selection.spelled(path), f"{root}/{path}")
         for path, git_dir in selection.make_git_dirs().items():
             at = prefix + selection.spelled(path)

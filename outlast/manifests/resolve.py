@@ -203,15 +203,17 @@ def _store(
 
     if last is None:
         return store({})
-    local = (source for source in sources.values() if isinstance(source, LocalSource))
-    files = {path: found.stat for source in local for path, found in source.paths.items()}
+    stamps: dict[str, int] = {}
+    for source in sources.values():
+        if isinstance(source, LocalSource):
+            stamps |= last.stamps(source.paths)
     try:
-        snapshot = store(last.unchanged(files))
+        snapshot = store(last.unchanged(stamps))
     except OutlastError as error:
         if error.kind != CORRUPT_OBJECT:
             raise
         snapshot = store({})  # `gc` has just removed the last attachment's content.
-    last.remember(snapshot, files)
+    last.remember(snapshot, stamps)
     return snapshot
 
 

@@ -7,8 +7,8 @@ As in git's index, a file is unchanged if those and its size, mode and modificat
 import os
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from stat import S_IMODE
 from tempfile import NamedTemporaryFile
 from typing import Generic, TypeVar
 
@@ -57,7 +57,7 @@ class Notes(Generic[M]):
 class _Stamps(BaseModel):
     snapshot: Snapshot
     stamps: list[int]
-    """For each path of the snapshot, in order: a hash of its inode and change time, or 0."""
+    """For each path of the snapshot, in order: its stamp, or 0 if it has none."""
 
 
 class LastAttachment:
@@ -67,24 +67,26 @@ class LastAttachment:
         self._snapshots = snapshots
         self._notes = Notes(_Stamps, (snapshots.store.url, directories))
         self._settled_before = time.time_ns() - SETTLED_NS
+        # The snapshot is fetched while the directories are being walked.
+        thread = ThreadPoolExecutor(1)
+        self._last = thread.submit(self._read)
+        thread.shutdown(wait=False)
 
-    def unchanged(self, files: Mapping[str, os.stat_result]) -> dict[str, TreeEntry]:
-        """The stored entries that still stand for these files, by their paths in the workspace."""
-        if (note := self._notes.read()) is None:
-            return {}
-        try:
-            entries = self._snapshots.entries(note.snapshot)
-        except OutlastError:  # Its task has been removed.
-            return {}
+    def stamps(self, files: Mapping[str, os.stat_result]) -> dict[str, int]:
+        """For each path that has settled, a number that any change to the path alters."""
+        return {
+            path: hash((found.st_ino, found.st_ctime_ns, found.st_mtime_ns, found.st_size, found.st_mode))
+            for path, found in files.items()
+            if found.st_ctime_ns < self._settled_before
+        }
+
+    def unchanged(self, stamps: Mapping[str, int]) -> dict[str, TreeEntry]:
+        """The stored entries that still stand for the files with these stamps."""
+        entries, last_stamps = self._last.result()
         same: dict[str, TreeEntry] = {}
         outdated: set[str] = set()
-        for (path, entry), stamp in zip(entries.items(), note.stamps, strict=False):
-            now = files.get(path)
-            if (
-                now
-                and stamp == _stamp(now)
-                and entry[:4] == ("file", S_IMODE(now.st_mode), now.st_mtime_ns, now.st_size)
-            ):
+        for (path, entry), stamp in zip(entries.items(), last_stamps, strict=False):
+            if stamp == stamps.get(path):
                 same[path] = entry
             else:
                 outdated.update(piece.key for piece in entry.pieces)
@@ -95,15 +97,13 @@ class LastAttachment:
             if entry.pieces and (key := entry.pieces[0].key) not in outdated and key.startswith(SHARED)
         }
 
-    def remember(self, snapshot: Snapshot, files: Mapping[str, os.stat_result]) -> None:
-        if snapshot.bytes <= INLINE_BYTES:
-            return
-        stamps = [
-            _stamp(seen) if (seen := files.get(path)) and seen.st_ctime_ns < self._settled_before else 0
-            for path in self._snapshots.entries(snapshot)
-        ]
-        self._notes.write(_Stamps(snapshot=snapshot, stamps=stamps))
+    def remember(self, snapshot: Snapshot, stamps: Mapping[str, int]) -> None:
+        if snapshot.bytes > INLINE_BYTES:
+            in_order = [stamps.get(path, 0) for path in self._snapshots.entries(snapshot)]
+            self._notes.write(_Stamps(snapshot=snapshot, stamps=in_order))
 
-
-def _stamp(found: os.stat_result) -> int:
-    return hash((found.st_ino, found.st_ctime_ns))
+    def _read(self) -> tuple[Mapping[str, TreeEntry], list[int]]:
+        with suppress(OutlastError):  # Its task has been removed.
+            if note := self._notes.read():
+                return self._snapshots.entries(note.snapshot), note.stamps
+        return {}, []

@@ -59,7 +59,7 @@ class Selection:
         self._included = set(include)
         self._above_included = _with_parents(self._included) - self._included
 
-        self.chosen: set[str] = set()
+        self.chosen: list[str] = []
         self.left_out: list[str] = []
         """The topmost paths only. A directory ends in `/`."""
         self.lfs_pointers: list[str] = []
@@ -80,7 +80,7 @@ class Selection:
         self._walk(self._view("", folder) if folder else None)
 
         if trusted and (top := self._checkouts.get("")):
-            self.uncommitted = [*top.modified(), *sorted(top.untracked & self.chosen)]
+            self.uncommitted = [*top.modified(), *sorted(top.untracked.intersection(self.chosen))]
 
     def spelled(self, path: str) -> str:
         """A chosen path as git's index spells it, which is how it lies in the workspace."""
@@ -112,7 +112,7 @@ class Selection:
             prefix = directory and f"{directory}/"
             for name, child in children.items():
                 path, is_dir = prefix + name, child.is_dir(follow_symlinks=False)
-                if child.path in self._private:
+                if is_dir and child.path in self._private:
                     continue
                 if view and view.by_folded and path not in view.tracked:
                     self._match_spelling(path, children, view)
@@ -121,7 +121,7 @@ class Selection:
                 if stays and path not in self._above_included:
                     self.left_out.append(path + "/" * is_dir)
                     continue
-                self.chosen.add(path)
+                self.chosen.append(path)
                 if is_dir:
                     pending.append((path, view, named, stays))
 
