@@ -22,8 +22,9 @@ from outlast.core.text import preview
 from outlast.manifests import Git
 from outlast.manifests.git.clone import Remote
 from outlast.manifests.git.command import GitCommand, nul_joined
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 from outlast.storage.checkpoints.message_log import MessageLog
-from outlast.storage.checkpoints.records import Checkpoint, Incoming
+from outlast.storage.checkpoints.records import Incoming
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshot
 from outlast.storage.snapshots.disk import read_tree

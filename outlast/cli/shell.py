@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from outlast.agents.app import App
     from outlast.client import Client
     from outlast.sandboxes.terminal import Terminal
-    from outlast.storage.checkpoints.records import Checkpoint
+    from outlast.storage.checkpoints.checkpoint import Checkpoint
 
 AppOfSandbox = Annotated[
     str | None, Option("--app", metavar="APP", help="The task's app, which says how to set the sandbox up.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from outlast.core.errors import OutlastError
 from outlast.manifests.paths import shown, within
-from outlast.storage.checkpoints.records import Checkpoint
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 from outlast.storage.snapshots import Snapshot, Snapshots, TreeEntry
 from outlast.storage.snapshots.diff import file_at as file_at
 from outlast.storage.snapshots.git import may_be_in_git

@@ -11,7 +11,7 @@ from outlast.core.contracts import Usage
 from outlast.core.conversation import Image, Message, Reply, ToolResult, UserMessage
 from outlast.core.media import Media
 from outlast.storage.checkpoints.actions import Action
-from outlast.storage.checkpoints.records import CallRecord, StepKind
+from outlast.storage.checkpoints.checkpoint import CallRecord, StepKind
 
 _INTERRUPTED = "[a person interrupted"
 """The start of the line that the guest adds to the output of an interrupted command."""

@@ -15,7 +15,8 @@ from outlast.core.error_kinds import BAD_INPUT, COLLECTED
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
 from outlast.storage.checkpoints.actions import ActionLog
-from outlast.storage.checkpoints.records import Checkpoint, Request
+from outlast.storage.checkpoints.checkpoint import Checkpoint
+from outlast.storage.checkpoints.records import Request
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.stores.base import Store
 

@@ -12,7 +12,8 @@ from outlast.client import stored
 from outlast.core.contracts import TASK_WORKFLOW, Failure, Retrying, Status, WorkspaceRef
 from outlast.core.error_kinds import INTERRUPTED
 from outlast.core.errors import Outage, OutlastError
-from outlast.storage.checkpoints.records import Checkpoint, End
+from outlast.storage.checkpoints.checkpoint import Checkpoint
+from outlast.storage.checkpoints.records import End
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.views import status_at
 from outlast.temporal import rpc

@@ -15,8 +15,9 @@ from outlast.core.queues import project_of_queue
 from outlast.core.text import clip, preview
 from outlast.engine.reviews import with_whole_review
 from outlast.storage.checkpoints.actions import Action, ActionLog
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 from outlast.storage.checkpoints.message_log import MessageLog
-from outlast.storage.checkpoints.records import Checkpoint, StoredMessage
+from outlast.storage.checkpoints.records import StoredMessage
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.views import MAX_QUESTION_CHARACTERS, input_question
 from outlast.storage.snapshots import Snapshots

@@ -27,8 +27,10 @@ from outlast.engine.steps.calls import call_of
 from outlast.engine.steps.handoff import add_manifest
 from outlast.engine.steps.messages import Closed, close_calls, unread
 from outlast.engine.steps.prepare import prepare_if_built
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
-from outlast.storage.checkpoints.records import PARENTS_EVENT, Checkpoint, Request, Upgrade
+from outlast.storage.checkpoints.records import Request, Upgrade
+from outlast.storage.checkpoints.state import PARENTS_EVENT
 from outlast.storage.checkpoints.uses import Use
 
 

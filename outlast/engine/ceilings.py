@@ -6,7 +6,7 @@ The first agent's ceiling binds the whole task. A later agent's binds the task w
 from collections.abc import Mapping
 
 from outlast.agents.agent import Agent
-from outlast.storage.checkpoints.records import Ceiling, TaskState
+from outlast.storage.checkpoints.state import Ceiling, TaskState
 
 
 def with_ceiling_of(agent: Agent, state: TaskState) -> TaskState:

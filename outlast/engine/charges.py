@@ -11,7 +11,8 @@ import asyncio
 from datetime import datetime
 
 from outlast.core.contracts import Usage
-from outlast.storage.checkpoints.records import Checkpoint, StoredCharges
+from outlast.storage.checkpoints.checkpoint import Checkpoint
+from outlast.storage.checkpoints.records import StoredCharges
 from outlast.storage.checkpoints.task_store import TaskStore
 
 

@@ -27,8 +27,10 @@ from outlast.engine.telemetry.tracer import Tracer
 from outlast.engine.transitions import with_prompt_for_harness
 from outlast.engine.workspace import StoredWorkspace
 from outlast.models.client import Models
+from outlast.storage.checkpoints.checkpoint import Checkpoint, StepKind
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
-from outlast.storage.checkpoints.records import Checkpoint, StepKind, TaskState, now
+from outlast.storage.checkpoints.records import now
+from outlast.storage.checkpoints.state import TaskState
 from outlast.storage.snapshots import Snapshot, Snapshots
 from outlast.storage.stores.base import Store
 

@@ -5,7 +5,7 @@ from outlast.engine.context import StepFunction
 from outlast.engine.session import Standing
 from outlast.engine.steps.model import call_model
 from outlast.engine.steps.tool import run_tool
-from outlast.storage.checkpoints.records import Checkpoint
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 from outlast.storage.checkpoints.views import result_at
 
 

@@ -12,7 +12,8 @@ from outlast.engine.runtime import Runtime
 from outlast.engine.session import Session
 from outlast.engine.steps.child_tasks import usage_of_unmerged
 from outlast.engine.steps.save import save
-from outlast.storage.checkpoints.records import Checkpoint, End
+from outlast.storage.checkpoints.checkpoint import Checkpoint
+from outlast.storage.checkpoints.records import End
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.views import call_key, for_history, side_by_side, status_at
 

@@ -19,8 +19,10 @@ from outlast.engine.sandboxes.profile import secrets_of
 from outlast.engine.task_request import check_same_request, request_from_input
 from outlast.manifests.cloneable import allowed_clone
 from outlast.manifests.resolve import combine, describe, fill_in, overlay, resolve
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 from outlast.storage.checkpoints.manifest import Resolved
-from outlast.storage.checkpoints.records import Checkpoint, Request, TaskState
+from outlast.storage.checkpoints.records import Request
+from outlast.storage.checkpoints.state import TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
 
 _MAY_CHANGE_AT_RESUME = {"agent", "limits", "say"}

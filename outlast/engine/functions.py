@@ -21,7 +21,8 @@ from outlast.core.errors import Outage, OutlastError
 from outlast.core.secrets import without_secrets
 from outlast.core.text import well_formed
 from outlast.engine.workspace import StoredWorkspace
-from outlast.storage.checkpoints.records import CallResult, Transfer
+from outlast.storage.checkpoints.checkpoint import CallResult
+from outlast.storage.checkpoints.state import Transfer
 from outlast.storage.snapshots import Snapshot
 
 logger = logging.getLogger(__name__)

@@ -19,7 +19,9 @@ from outlast.core.faults import fault_point
 from outlast.engine.effects import Effects
 from outlast.engine.functions import call_function, wait_for_turn
 from outlast.engine.workspace import StoredWorkspace
-from outlast.storage.checkpoints.records import CallResult, CallStarted, Checkpoint, TaskState
+from outlast.storage.checkpoints.checkpoint import CallResult, Checkpoint
+from outlast.storage.checkpoints.records import CallStarted
+from outlast.storage.checkpoints.state import TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.views import call_key, side_by_side
 from outlast.storage.snapshots import Snapshot, Snapshots

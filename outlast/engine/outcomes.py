@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from outlast.core.contracts import Approval, Failure
 from outlast.core.protocol import Wait
-from outlast.storage.checkpoints.records import Checkpoint
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

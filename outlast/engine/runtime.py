@@ -15,8 +15,8 @@ from outlast.engine.session import Session
 from outlast.engine.telemetry.tracer import Tracer
 from outlast.models.client import Models
 from outlast.sandboxes.registry import Providers
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
-from outlast.storage.checkpoints.records import Checkpoint
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshots
 from outlast.storage.stores.base import Store

@@ -33,8 +33,8 @@ from outlast.engine.effects import Effects
 from outlast.engine.in_flight import InFlightCalls
 from outlast.engine.outcomes import NoCheckpoint, StepOutcome
 from outlast.engine.sandboxes.task_sandbox import TaskSandbox
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint, load
-from outlast.storage.checkpoints.records import Checkpoint
 from outlast.storage.checkpoints.task_store import TaskStore
 
 Standing = Literal["committed", "confirmed", "early"]

@@ -14,7 +14,8 @@ from outlast.core.conversation import Message, Reply, ToolCall, ToolResult, User
 from outlast.core.text import digest, preview
 from outlast.engine import ceilings
 from outlast.harnesses import Harness
-from outlast.storage.checkpoints.records import CallResult, Check, HarnessState, Pending, TaskState
+from outlast.storage.checkpoints.checkpoint import CallResult
+from outlast.storage.checkpoints.state import Check, HarnessState, Pending, TaskState
 
 MAX_WARNINGS = 3
 WARN_AT_FAILURES = 3

@@ -9,7 +9,8 @@ from outlast.core.contracts import Limits, Status
 from outlast.core.error_kinds import LIMIT_REACHED
 from outlast.core.text import preview
 from outlast.engine.steps.child_tasks import MIN_REQUEST_TOKENS
-from outlast.storage.checkpoints.records import Checkpoint, TaskState
+from outlast.storage.checkpoints.checkpoint import Checkpoint
+from outlast.storage.checkpoints.state import TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshots
 from outlast.web import markdown

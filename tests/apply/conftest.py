@@ -12,7 +12,9 @@ from outlast.client.apply import ApplyHistory
 from outlast.client.apply.sync import store_changes
 from outlast.engine.steps.incoming import merge_incoming
 from outlast.manifests.resolve import resolve
-from outlast.storage.checkpoints.records import Checkpoint, Origin, Request, TaskState
+from outlast.storage.checkpoints.checkpoint import Checkpoint
+from outlast.storage.checkpoints.records import Origin, Request
+from outlast.storage.checkpoints.state import TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use
 from outlast.storage.snapshots import Snapshot

@@ -3,7 +3,8 @@
 import subprocess
 import sys
 
-from outlast.storage.checkpoints.records import Checkpoint, TaskState
+from outlast.storage.checkpoints.checkpoint import Checkpoint
+from outlast.storage.checkpoints.state import TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshot, Snapshots
 from outlast.storage.snapshots.changes import CHUNK_BYTES

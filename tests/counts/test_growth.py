@@ -11,7 +11,9 @@ from outlast import Agent, OutlastError, tool
 from outlast.client import watch
 from outlast.client.maintenance import check, gc
 from outlast.engine import sweep
-from outlast.storage.checkpoints.records import Checkpoint, End, Origin, Request, TaskState, now
+from outlast.storage.checkpoints.checkpoint import Checkpoint
+from outlast.storage.checkpoints.records import End, Origin, Request, now
+from outlast.storage.checkpoints.state import TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use
 from outlast.testing import call

@@ -17,7 +17,9 @@ from outlast.engine.charges import Charges
 from outlast.engine.runtime import Runtime
 from outlast.engine.sandboxes.task_sandbox import TaskSandbox
 from outlast.engine.session import Session
-from outlast.storage.checkpoints.records import Checkpoint, Request, TaskState
+from outlast.storage.checkpoints.checkpoint import Checkpoint
+from outlast.storage.checkpoints.records import Request
+from outlast.storage.checkpoints.state import TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshots
 

@@ -11,7 +11,7 @@ from outlast.core.conversation import ProgramRequest, RelayOutcome, ToolCall
 from outlast.engine.steps.harness import requests
 from outlast.harnesses import GATEWAY_URL, RESUME, Command, Harness
 from outlast.harnesses.apis import APIS
-from outlast.storage.checkpoints.records import Relayed
+from outlast.storage.checkpoints.checkpoint import Relayed
 from outlast.testing import call
 from tests.harnesses.support import completed
 

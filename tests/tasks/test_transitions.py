@@ -9,7 +9,8 @@ from outlast.agents.app import App
 from outlast.core.contracts import Usage
 from outlast.core.conversation import Reply, ToolCall, ToolResult, UserMessage
 from outlast.engine import transitions
-from outlast.storage.checkpoints.records import CallResult, Pending, TaskState, Transfer
+from outlast.storage.checkpoints.checkpoint import CallResult
+from outlast.storage.checkpoints.state import Pending, TaskState, Transfer
 
 PLAIN = Agent("a")
 CODE = Agent("a", code=CodeConversation(stop_word="FINISHED", max_auto_replies=2))

@@ -12,7 +12,9 @@ from playwright.async_api import expect
 from outlast import Agent, Image, Limits, OutcomeUnknown, ask_user, tool
 from outlast.client.maintenance import gc
 from outlast.core.conversation import Reply
-from outlast.storage.checkpoints.records import Checkpoint, Request, TaskState
+from outlast.storage.checkpoints.checkpoint import Checkpoint
+from outlast.storage.checkpoints.records import Request
+from outlast.storage.checkpoints.state import TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import call, say
 from tests.web.support import MARKUP, button, refusal, shipper

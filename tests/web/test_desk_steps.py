@@ -13,7 +13,9 @@ from outlast.cli.conversation import Conversation
 from outlast.client.log import Part
 from outlast.core.contracts import Decided
 from outlast.core.conversation import Reply, ToolCall, ToolResult, UserMessage
-from outlast.storage.checkpoints.records import CallRecord, Checkpoint, Request, StepKind, TaskState, now
+from outlast.storage.checkpoints.checkpoint import CallRecord, Checkpoint, StepKind
+from outlast.storage.checkpoints.records import Request, now
+from outlast.storage.checkpoints.state import TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import call
 from tests.support.harnesses import path_with

@@ -13,7 +13,7 @@ from outlast import Agent, tool
 from outlast.core.contracts import Status, Usage
 from outlast.service import host
 from outlast.service.plugin import WORKFLOWS
-from outlast.storage.checkpoints.records import Checkpoint
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 from outlast.storage.checkpoints.task_store import TaskStore, numbered
 from outlast.storage.stores import open_store
 from outlast.testing import call

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from outlast.client.apply.disk import Disk
 from outlast.client.apply.ledger import Ledger, SyncPoint
 from outlast.client.apply.targets import ApplyTarget
-from outlast.storage.checkpoints.records import Checkpoint, Incoming
+from outlast.storage.checkpoints.checkpoint import Checkpoint
+from outlast.storage.checkpoints.records import Incoming
 from outlast.storage.snapshots import Snapshot
 from outlast.storage.snapshots.merge.files import find_moves
 from outlast.storage.snapshots.merge.versions import Version, same

@@ -7,7 +7,7 @@ files again within the step, by a revert or by switching branches.
 from functools import cached_property
 
 from outlast.agents.protection import Protection
-from outlast.storage.checkpoints.records import Checkpoint
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshot, Snapshots
 from outlast.storage.snapshots.merge.versions import Version

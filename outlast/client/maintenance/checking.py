@@ -14,11 +14,10 @@ from outlast.client.reader import TaskReader
 from outlast.core.error_kinds import CORRUPT_OBJECT
 from outlast.core.errors import OutlastError
 from outlast.storage.checkpoints.actions import Action
+from outlast.storage.checkpoints.checkpoint import CallResult, Checkpoint
 from outlast.storage.checkpoints.codec import decode
 from outlast.storage.checkpoints.records import (
-    CallResult,
     CallStarted,
-    Checkpoint,
     End,
     Live,
     MessageId,

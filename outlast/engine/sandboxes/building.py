@@ -15,10 +15,10 @@ from outlast.guest.wire import SETUP_TIMEOUT_S
 from outlast.sandboxes.guest_client import HOME, Guest
 from outlast.sandboxes.operations import Shell
 from outlast.sandboxes.provider import SandboxLost, SandboxSpec
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 from outlast.storage.checkpoints.environments import Build
 from outlast.storage.checkpoints.live import LiveOutput
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
-from outlast.storage.checkpoints.records import Checkpoint
 from outlast.storage.snapshots import Snapshot, Snapshots
 from outlast.storage.snapshots.draft import parent_of
 

@@ -32,9 +32,10 @@ from outlast.sandboxes.network.control import Proxy
 from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.operations import Command, Operation, Outcome, Read, Sync, ViewImage
 from outlast.sandboxes.provider import SandboxLost
+from outlast.storage.checkpoints.checkpoint import CallResult
 from outlast.storage.checkpoints.live import LiveOutput
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
-from outlast.storage.checkpoints.records import CallResult, CallStarted
+from outlast.storage.checkpoints.records import CallStarted
 
 MAX_LOSSES = 4
 """How often a command may take its sandbox down with it before the model is told."""

@@ -18,9 +18,10 @@ from outlast.engine.sandboxes.manager import SandboxManager
 from outlast.engine.sandboxes.overlays import home_key, homes_at, keeps_home
 from outlast.engine.sandboxes.profile import profile_of, provider_of
 from outlast.engine.sandboxes.recipe import Recipe, recipe_for
+from outlast.storage.checkpoints.checkpoint import Checkpoint, SandboxRecord
 from outlast.storage.checkpoints.environments import Build, Builds
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
-from outlast.storage.checkpoints.records import Checkpoint, SandboxRecord, now
+from outlast.storage.checkpoints.records import now
 from outlast.storage.snapshots import Snapshot
 
 FIRST_POLL_S, LONGEST_POLL_S = 0.05, 1.0

@@ -17,7 +17,7 @@ from outlast.sandboxes.errors import Superseded
 from outlast.sandboxes.guest_client import HOME, Guest, Stale
 from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.operations import Operation, Outcome
-from outlast.storage.checkpoints.records import Checkpoint, SandboxRecord
+from outlast.storage.checkpoints.checkpoint import Checkpoint, SandboxRecord
 from outlast.storage.snapshots import Snapshot
 
 

@@ -19,7 +19,7 @@ from outlast.manifests.resolve import bucket_mounts
 from outlast.sandboxes.guest_client import Guest
 from outlast.sandboxes.provider import Provider, SandboxSpec
 from outlast.sandboxes.registry import Providers
-from outlast.storage.checkpoints.records import Checkpoint
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 from outlast.storage.snapshots import Snapshots
 from outlast.storage.stores import identify
 from outlast.storage.stores.base import Store

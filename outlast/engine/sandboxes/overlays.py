@@ -6,7 +6,7 @@ and an agent never gets the home of an agent with other secrets.
 
 from outlast.agents.agent import Agent
 from outlast.sandboxes.guest_client import HOME
-from outlast.storage.checkpoints.records import Checkpoint
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 from outlast.storage.snapshots import Snapshot
 
 

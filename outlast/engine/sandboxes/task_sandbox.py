@@ -20,8 +20,9 @@ from outlast.engine.sandboxes.overlays import overlays_at
 from outlast.engine.sandboxes.profile import environment_of, profile_of, provider_of, setup_of
 from outlast.sandboxes.guest_client import Stale, Superseded
 from outlast.sandboxes.provider import SandboxLost
+from outlast.storage.checkpoints.checkpoint import Checkpoint, SandboxRecord
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
-from outlast.storage.checkpoints.records import Checkpoint, SandboxRecord, now
+from outlast.storage.checkpoints.records import now
 from outlast.storage.snapshots import Change, Snapshot
 
 USABLE_LIFETIME = 0.9

@@ -14,8 +14,8 @@ from outlast.engine.sandboxes.network import Networks
 from outlast.engine.sandboxes.task_sandbox import TaskSandbox
 from outlast.sandboxes.guest_client import Guest
 from outlast.sandboxes.registry import Providers
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
-from outlast.storage.checkpoints.records import Checkpoint
 from outlast.storage.snapshots import Snapshots
 from outlast.temporal.identity import claim_identity
 

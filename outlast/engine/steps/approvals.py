@@ -18,7 +18,8 @@ from outlast.engine.context import StepContext
 from outlast.engine.outcomes import NeedsApproval
 from outlast.engine.steps.calls import call_of, screen
 from outlast.storage.checkpoints.actions import ActionLog
-from outlast.storage.checkpoints.records import CallResult, now
+from outlast.storage.checkpoints.checkpoint import CallResult
+from outlast.storage.checkpoints.records import now
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.views import call_key, review_key
 

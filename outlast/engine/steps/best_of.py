@@ -10,9 +10,11 @@ from outlast.engine import transitions
 from outlast.engine.context import StepContext
 from outlast.engine.outcomes import Failed, StepOutcome
 from outlast.engine.steps import child_tasks
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 from outlast.storage.checkpoints.child_ids import attempt_key, child_id
 from outlast.storage.checkpoints.loaded import load
-from outlast.storage.checkpoints.records import PARENTS_EVENT, Checkpoint, Origin, Request
+from outlast.storage.checkpoints.records import Origin, Request
+from outlast.storage.checkpoints.state import PARENTS_EVENT
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshot
 

@@ -10,7 +10,7 @@ from outlast.agents.tools.network import request_network
 from outlast.core.conversation import Reply, ToolCall
 from outlast.core.errors import Error, OutlastError
 from outlast.engine.context import StepContext
-from outlast.storage.checkpoints.records import Pending
+from outlast.storage.checkpoints.state import Pending
 
 _MAIN_ARGUMENTS = ("command", "cmd", "path", "file_path")
 

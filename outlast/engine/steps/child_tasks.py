@@ -10,8 +10,10 @@ from outlast.core.protocol import ChildStart
 from outlast.engine.context import StepContext
 from outlast.engine.steps import limits
 from outlast.models.base import Tokens
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 from outlast.storage.checkpoints.child_ids import is_unmerged, unmerged_key
-from outlast.storage.checkpoints.records import Checkpoint, End, Request, TaskState
+from outlast.storage.checkpoints.records import End, Request
+from outlast.storage.checkpoints.state import TaskState
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.uses import Use
 from outlast.storage.checkpoints.views import status_at

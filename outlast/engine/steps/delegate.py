@@ -14,8 +14,9 @@ from outlast.core.text import clip, warning_line
 from outlast.engine.context import StepContext
 from outlast.engine.steps import child_tasks, hooks
 from outlast.engine.steps.calls import call_of, screen
+from outlast.storage.checkpoints.checkpoint import CallResult
 from outlast.storage.checkpoints.child_ids import child_id
-from outlast.storage.checkpoints.records import CallResult, Origin, Request
+from outlast.storage.checkpoints.records import Origin, Request
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.views import call_key
 

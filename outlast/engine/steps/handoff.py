@@ -9,7 +9,7 @@ from outlast.engine import transitions
 from outlast.engine.context import StepContext
 from outlast.manifests import Manifest
 from outlast.manifests.resolve import Resolved, describe, fill_in
-from outlast.storage.checkpoints.records import TaskState
+from outlast.storage.checkpoints.state import TaskState
 from outlast.storage.snapshots import Snapshot
 
 WithFiles = tuple[TaskState, Snapshot, tuple[Message, ...]]

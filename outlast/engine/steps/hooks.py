@@ -5,7 +5,7 @@ from outlast.agents.tools.context import ToolContext
 from outlast.core.errors import Outage
 from outlast.core.text import well_formed
 from outlast.engine.context import StepContext
-from outlast.storage.checkpoints.records import CallResult
+from outlast.storage.checkpoints.checkpoint import CallResult
 
 
 async def before(ctx: StepContext, call: Allowed, tool_ctx: ToolContext) -> Allowed | Refused:

@@ -7,7 +7,9 @@ from outlast.core.error_kinds import WORKSPACE_LIMIT
 from outlast.core.errors import OutlastError
 from outlast.core.text import warning_line
 from outlast.engine.transitions import with_warnings
-from outlast.storage.checkpoints.records import Checkpoint, Incoming, TaskState
+from outlast.storage.checkpoints.checkpoint import Checkpoint
+from outlast.storage.checkpoints.records import Incoming
+from outlast.storage.checkpoints.state import TaskState
 from outlast.storage.snapshots import Snapshot, Snapshots
 
 

@@ -8,7 +8,7 @@ from outlast.core.contracts import Limits, Usage
 from outlast.core.error_kinds import LIMIT_REACHED
 from outlast.core.errors import OutlastError
 from outlast.engine import ceilings
-from outlast.storage.checkpoints.records import TaskState
+from outlast.storage.checkpoints.state import TaskState
 
 _HIGHER = "`outlast resume ID --max-{name} N` goes on with a higher one"
 _FIXED = "only a change to `ceiling` in the app raises that"

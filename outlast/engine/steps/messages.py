@@ -13,8 +13,10 @@ from outlast.engine.context import StepContext
 from outlast.engine.outcomes import NothingToRead, StepOutcome
 from outlast.engine.steps import approvals, child_tasks, review
 from outlast.engine.steps.incoming import merge_incoming
+from outlast.storage.checkpoints.checkpoint import CallRecord, CallResult
 from outlast.storage.checkpoints.message_log import MessageLog
-from outlast.storage.checkpoints.records import CallRecord, CallResult, StoredMessage, TaskState
+from outlast.storage.checkpoints.records import StoredMessage
+from outlast.storage.checkpoints.state import TaskState
 from outlast.storage.checkpoints.views import call_key, input_question
 
 

@@ -19,7 +19,7 @@ from outlast.models.envelope import Envelope
 from outlast.models.outgoing import Outgoing
 from outlast.models.workarounds import after_compaction
 from outlast.storage.checkpoints.live import LiveOutput
-from outlast.storage.checkpoints.records import EnvelopeRef, TaskState
+from outlast.storage.checkpoints.state import EnvelopeRef, TaskState
 
 MAX_COMPACTIONS_IN_A_ROW = 10
 

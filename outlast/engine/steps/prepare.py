@@ -8,7 +8,7 @@ from outlast.core.text import mask, warning_line
 from outlast.engine.context import StepContext
 from outlast.engine.sandboxes.environments import Prepared, needs_environment
 from outlast.engine.transitions import with_warnings
-from outlast.storage.checkpoints.records import Checkpoint
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 
 
 def is_due(ctx: StepContext) -> bool:

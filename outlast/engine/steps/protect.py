@@ -13,7 +13,8 @@ from outlast.engine.sandboxes.overlays import home_key, homes_at
 from outlast.engine.sandboxes.profile import setup_of
 from outlast.manifests.paths import within
 from outlast.sandboxes.operations import Shell
-from outlast.storage.checkpoints.records import CallResult, Check, Checkpoint
+from outlast.storage.checkpoints.checkpoint import CallResult, Checkpoint
+from outlast.storage.checkpoints.state import Check
 from outlast.storage.snapshots import Snapshot
 
 

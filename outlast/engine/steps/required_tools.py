@@ -8,7 +8,7 @@ from outlast.core.error_kinds import UNKNOWN_TOOL
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
 from outlast.engine.context import StepContext
-from outlast.storage.checkpoints.records import Pending
+from outlast.storage.checkpoints.state import Pending
 
 
 async def for_model(ctx: StepContext) -> None:

@@ -17,7 +17,7 @@ from outlast.engine import reviews
 from outlast.engine.context import StepContext
 from outlast.engine.outcomes import NeedsApproval
 from outlast.engine.steps import approvals, protect
-from outlast.storage.checkpoints.records import CallResult, Candidate
+from outlast.storage.checkpoints.checkpoint import CallResult, Candidate
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.views import call_key, review_key
 from outlast.storage.snapshots import Snapshot

@@ -23,8 +23,9 @@ from outlast.engine.steps.delegate import delegate
 from outlast.engine.steps.harness.operation import go_on
 from outlast.engine.workspace import NotYet, TooEarly
 from outlast.sandboxes.operations import Shell
+from outlast.storage.checkpoints.checkpoint import CallResult, Checkpoint
 from outlast.storage.checkpoints.child_ids import unmerged_key
-from outlast.storage.checkpoints.records import CallResult, Checkpoint, Pending
+from outlast.storage.checkpoints.state import Pending
 from outlast.storage.checkpoints.views import call_key, side_by_side
 
 Ran = CallResult | Wait | SandboxTooOld

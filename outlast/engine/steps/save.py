@@ -17,7 +17,7 @@ from outlast.engine.transitions import with_warnings
 from outlast.sandboxes.guest_client import HOME, TEMPORARY, Superseded
 from outlast.sandboxes.operations import Sync
 from outlast.sandboxes.provider import SandboxLost
-from outlast.storage.checkpoints.records import Checkpoint
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 
 
 async def save(ctx: StepContext) -> StepOutcome:

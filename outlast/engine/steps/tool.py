@@ -21,7 +21,7 @@ from outlast.engine.steps.harness.operation import harness_of
 from outlast.engine.steps.harness.result import Taken, take
 from outlast.engine.steps.run_call import run_call
 from outlast.engine.steps.save import retire, run_setup
-from outlast.storage.checkpoints.records import CallRecord, CallResult, Candidate, Checkpoint
+from outlast.storage.checkpoints.checkpoint import CallRecord, CallResult, Candidate, Checkpoint
 from outlast.storage.checkpoints.views import call_key, review_key
 from outlast.storage.snapshots import Snapshot
 

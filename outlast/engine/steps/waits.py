@@ -9,8 +9,9 @@ from outlast.core.protocol import Wait
 from outlast.core.text import clip, mask
 from outlast.engine.context import StepContext
 from outlast.engine.steps.messages import refusal_of, unread
+from outlast.storage.checkpoints.checkpoint import CallResult
 from outlast.storage.checkpoints.message_log import MessageLog
-from outlast.storage.checkpoints.records import PARENTS_EVENT, CallResult
+from outlast.storage.checkpoints.state import PARENTS_EVENT
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.checkpoints.views import MAX_QUESTION_CHARACTERS, question_id
 

@@ -17,7 +17,7 @@ from temporalio.runtime import (
 
 from outlast.core.errors import OutlastError
 from outlast.core.settings import EnvSettings
-from outlast.storage.checkpoints.records import Checkpoint
+from outlast.storage.checkpoints.checkpoint import Checkpoint
 
 STEP_SECONDS = "outlast_step_duration_seconds"
 STEP_BUCKETS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)

@@ -7,8 +7,8 @@ from outlast.core.contracts import Usage
 from outlast.core.conversation import Reply, ToolCall
 from outlast.models.base import CompletionRequest
 from outlast.models.endpoint import Endpoint
+from outlast.storage.checkpoints.checkpoint import CallResult
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
-from outlast.storage.checkpoints.records import CallResult
 
 
 class Span:

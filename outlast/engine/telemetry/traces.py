@@ -39,8 +39,8 @@ from outlast.engine.telemetry.propagation import CALLER_HEADER, TRACE_HEADER
 from outlast.engine.telemetry.tracer import Span, Tracer
 from outlast.models.base import CompletionRequest
 from outlast.models.endpoint import Endpoint
+from outlast.storage.checkpoints.checkpoint import CallResult
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
-from outlast.storage.checkpoints.records import CallResult
 
 MAX_CONTENT_CHARACTERS = 16_000
 

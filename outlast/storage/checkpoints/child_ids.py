@@ -3,7 +3,8 @@
 import re
 
 from outlast.core.text import digest
-from outlast.storage.checkpoints.records import Checkpoint, TaskState
+from outlast.storage.checkpoints.checkpoint import Checkpoint
+from outlast.storage.checkpoints.state import TaskState
 from outlast.storage.checkpoints.views import call_key
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from outlast.core.conversation import Message, Reply
-from outlast.storage.checkpoints.records import Checkpoint, Relayed, Request
+from outlast.storage.checkpoints.checkpoint import Checkpoint, Relayed
+from outlast.storage.checkpoints.records import Request
 from outlast.storage.checkpoints.task_store import TaskStore
 
 

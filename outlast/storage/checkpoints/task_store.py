@@ -7,15 +7,12 @@ from functools import cached_property
 from outlast.core.contracts import Decided
 from outlast.core.errors import OutlastError
 from outlast.core.text import digest
+from outlast.storage.checkpoints.checkpoint import CallResult, Checkpoint, PendingFrom
 from outlast.storage.checkpoints.codec import R, decode, encode
 from outlast.storage.checkpoints.records import (
-    CallResult,
     CallStarted,
-    Checkpoint,
     End,
     Live,
-    Pending,
-    PendingFrom,
     Record,
     Request,
     StoredCharges,
@@ -23,6 +20,7 @@ from outlast.storage.checkpoints.records import (
     StoredMessage,
     Upgrade,
 )
+from outlast.storage.checkpoints.state import Pending
 from outlast.storage.checkpoints.uses import Uses
 from outlast.storage.stores.base import Store
 from outlast.storage.stores.keys import countdown_name, number_in, task_prefix

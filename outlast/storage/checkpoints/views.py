@@ -7,7 +7,9 @@ from pydantic_core import from_json, to_json
 from outlast.core.contracts import Question, SandboxStatus, Status, WorkspaceRef
 from outlast.core.protocol import NextCall, StepResult
 from outlast.core.text import clip, digest, preview
-from outlast.storage.checkpoints.records import Candidate, Checkpoint, End, Pending, TaskState
+from outlast.storage.checkpoints.checkpoint import Candidate, Checkpoint
+from outlast.storage.checkpoints.records import End
+from outlast.storage.checkpoints.state import Pending, TaskState
 
 MAX_SIDE_BY_SIDE = 16
 MAX_INLINE_RESULT_BYTES = 32_000

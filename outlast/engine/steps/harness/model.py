@@ -14,8 +14,9 @@ from outlast.harnesses.apis import APIS
 from outlast.models import wire
 from outlast.models.base import CompletionRequest, ContextOverflow, RequestRefused
 from outlast.models.config import Model
+from outlast.storage.checkpoints.checkpoint import Checkpoint, Relayed
 from outlast.storage.checkpoints.live import LiveOutput
-from outlast.storage.checkpoints.records import Checkpoint, Pending, Relayed
+from outlast.storage.checkpoints.state import Pending
 
 
 class _Refused(Exception):

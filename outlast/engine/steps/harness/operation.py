@@ -20,7 +20,8 @@ from outlast.harnesses import HOME_PATH, RESUME, Harness, Launch
 from outlast.harnesses.apis import APIS
 from outlast.models.wire import Json
 from outlast.sandboxes.operations import Program, Relay, ReplyToRelay
-from outlast.storage.checkpoints.records import CallResult, Checkpoint, HarnessState
+from outlast.storage.checkpoints.checkpoint import CallResult, Checkpoint
+from outlast.storage.checkpoints.state import HarnessState
 
 MAX_RESUMES = 8
 """How often a program is resumed for one reply.

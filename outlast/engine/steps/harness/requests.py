@@ -16,7 +16,7 @@ from outlast.guest.secrets import SHORTEST_IN_FILES
 from outlast.harnesses import Harness
 from outlast.harnesses.apis import APIS, comparable
 from outlast.models import wire
-from outlast.storage.checkpoints.records import Relayed
+from outlast.storage.checkpoints.checkpoint import Relayed
 
 _NEW_AT_EACH_START = ("client_metadata", "metadata")
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, StopIteration)

@@ -13,7 +13,8 @@ from outlast.engine.context import StepContext
 from outlast.engine.steps.harness import requests
 from outlast.engine.steps.harness.operation import MAX_RESUMES, harness_of
 from outlast.harnesses.apis import APIS
-from outlast.storage.checkpoints.records import CallResult, Relayed, StepKind, TaskState
+from outlast.storage.checkpoints.checkpoint import CallResult, Relayed, StepKind
+from outlast.storage.checkpoints.state import TaskState
 
 HARNESS_FAILED = "harness_failed"
 MAX_STARTS = 2 * MAX_RESUMES
