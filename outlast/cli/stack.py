@@ -54,8 +54,15 @@ def connected(*, may_serve: bool = False) -> Iterator["Services"]:
     except OSError as error:
         message = f"Cannot make {home}: {error.strerror}; set OUTLAST_HOME to a directory"
         raise OutlastError("bad_setting", message) from None
-    with embedded.shared(home, while_starting=_load_worker if may_serve else new_client) as server:
+    with embedded.shared(home, _load_worker if may_serve else new_client, _note_open_tasks) as server:
         yield Services(new_client(), server)
+
+
+def _note_open_tasks() -> bytes:
+    from outlast.client.listing.stopped import note_open_tasks
+    from outlast.core.settings import Settings
+
+    return note_open_tasks(Settings.load())
 
 
 def _load_worker() -> None:
@@ -71,18 +78,18 @@ def _load_worker() -> None:
 
 @contextmanager
 def listing() -> Iterator["Client"]:
-    """A client for listing tasks and approvals. It starts the embedded server only if a task may be open."""
-    from outlast.client.listing import TaskIndex, sources
+    """A client for listing tasks and approvals. It starts the embedded server only if it must."""
+    from outlast.client.listing.stopped import index_without_server
     from outlast.temporal import embedded, rpc
 
     client = new_client()
     has_server = rpc.is_configured() or embedded.running(client.settings.home)
-    if has_server or not sources.store_is_enough(client.store):
+    if not has_server and (index := index_without_server(client.settings, client.store)):
+        client.index = index
+        yield client
+    else:
         with connected() as services:
             yield services.client
-    else:
-        client.index = TaskIndex(sources.NoWorkflows(), client.store, client.settings.task_queue)
-        yield client
 
 
 class Services:

@@ -68,8 +68,15 @@ def stop(home: Path) -> None:
 
 
 @contextmanager
-def shared(home: Path, while_starting: Callable[[], object] = lambda: None) -> Iterator[EmbeddedServer]:
-    """Use the home's server. The last user to leave stops it, unless it is one that `stays`."""
+def shared(
+    home: Path,
+    while_starting: Callable[[], object] = lambda: None,
+    before_stopping: Callable[[], bytes] = bytes,
+) -> Iterator[EmbeddedServer]:
+    """Use the home's server. The last user to leave stops it, unless it is one that `stays`.
+
+    What `before_stopping` returns is kept for `last_note`.
+    """
     state = _State(home)
     # The kernel drops a lock when its holder dies, so a killed user is not counted.
     presence = state.lock("users", fcntl.LOCK_SH)
@@ -80,7 +87,20 @@ def shared(home: Path, while_starting: Callable[[], object] = lambda: None) -> I
         with state.locked():
             server = state.recorded()
             if server and not server.stays and not state.has_users():
-                state.stop()
+                try:
+                    with suppress(OSError):
+                        state.note.write_bytes(before_stopping())
+                finally:
+                    state.stop()
+
+
+def last_note(home: Path) -> bytes:
+    """What the last user noted as it stopped the server. Empty if the server has been started since."""
+    state = _State(home)
+    with suppress(OSError):
+        if state.note.stat().st_mtime_ns > state.record.stat().st_mtime_ns:  # Each start writes the record.
+            return state.note.read_bytes()
+    return b""
 
 
 def command(database: Path, port: int, ui_port: int) -> list[str]:
@@ -109,6 +129,7 @@ class _State:
         self.directory = home.resolve() / "temporal"
         self.database = self.directory / "temporal.db"
         self.record = self.directory / "server.json"
+        self.note = self.directory / "note"
         self.log = self.directory / "server.log"
 
     @contextmanager

@@ -155,7 +155,7 @@ async def test_a_stopped_server_is_listed_as_it_would_list_itself(script, app, h
     times = {"started_at": None, "ended_at": None}
     assert (stored | times, approvals) == (live | times, []) and stored["state"] == "completed"
 
-    # Only Temporal knows the state of an open task.
+    # Only Temporal knows the state of an open task. A command notes it, and the `shared` below does not.
     await outlast("start", "Ship", "--id", "ship", "--app", app)
     assert [task["state"] for task in await read_json("list")] == ["running", "completed"]
     with embedded.shared(home):
@@ -163,10 +163,17 @@ async def test_a_stopped_server_is_listed_as_it_would_list_itself(script, app, h
             await client.start("Ship")
             await until_async(client.approvals)
         live = await listings()
-    stopped = await listings()
-    assert stopped == live
+    assert await listings() == live
+    with monkeypatch.context() as patch:
+        patch.setattr(embedded, "ensure", never)
+        stopped = await listings()
+    assert (stopped[0][:2], stopped[1]) == (live[0][:2], live[1])  # An ended task has the store's times.
     assert [task["state"] for task in stopped[0]] == ["waiting", "running", "completed"]
     assert [approval["arguments"] for approval in stopped[1]] == [{"target": "prod"}]
+
+    embedded.ensure(home)  # This server ends with no new note, as one does when its machine is turned off.
+    embedded.stop(home)
+    assert embedded.last_note(home) == b""
 
 
 @pytest.mark.acceptance

@@ -46,7 +46,11 @@ R = TypeVar("R")
 class TaskIndex:
     """`max_age_s` is how old an answer may be. Callers that allow some age share their requests."""
 
-    def __init__(self, source: ListingSource, store: Store, task_queue: str) -> None:
+    def __init__(
+        self, source: ListingSource, store: Store, task_queue: str, known_open: Iterable[Row] = ()
+    ) -> None:
+        """`known_open` has the open tasks that `source` does not list."""
+        self._known_open = {row.summary.id: row for row in known_open}
         self._source, self._store, self._task_queue = source, store, task_queue
         self._prompts = PromptSearch(store)
         self._open: dict[str, Row] = {}
@@ -109,7 +113,7 @@ class TaskIndex:
         self.last_listed = _newest_first((opened | self._ended).values())
 
     async def _list_open(self) -> None:
-        found: dict[str, Row] = {}
+        found = dict(self._known_open)
         async for execution in self._ours(self._source.open()):
             row = self._open.get(execution.id)
             is_same = row and row.execution and row.execution.raw_info == execution.raw_info

@@ -8,19 +8,11 @@ from temporalio.client import Client as Temporal
 from temporalio.client import WorkflowExecution
 
 from outlast.client.listing.rate_limit import RateLimit
-from outlast.client.listing.search import read_request
 from outlast.core.contracts import TASK_WORKFLOW
-from outlast.core.errors import Error
-from outlast.storage.checkpoints.task_store import TaskStore
-from outlast.storage.stores.base import Store
-from outlast.storage.stores.directory import DirectoryStore
-from outlast.storage.stores.keys import TASKS
 from outlast.temporal import rpc
 
 CALLS_A_SECOND = 5
 """Half of what a server allows a namespace by default, which leaves room for Temporal's UI."""
-MAX_TASKS_FROM_STORE = 300
-"""Reading more tasks than this from a directory takes longer than starting the embedded server."""
 
 
 class ListingSource(Protocol):
@@ -69,32 +61,3 @@ class NoWorkflows:
 
     async def has(self, task: str) -> bool:
         return False
-
-
-def store_is_enough(store: Store) -> bool:
-    """Whether the store is quick to read, and all its tasks have ended. Blocking.
-
-    Only Temporal knows whether an open task is running, paused or waiting for a person.
-    """
-    if not isinstance(store, DirectoryStore):
-        return False
-    try:
-        folders = list(store.folders(TASKS))
-        return len(folders) <= MAX_TASKS_FROM_STORE and not any(
-            _may_be_open(store, f"{TASKS}{folder}/") for folder in folders
-        )
-    except Error:
-        return False
-
-
-def _may_be_open(store: Store, prefix: str) -> bool:
-    request = read_request(store, prefix)
-    if request is None:
-        return False
-    task_store = TaskStore(store, request.task)
-    step = task_store.highest("steps")
-    starts = [use.at for use in task_store.uses.all().values() if use.kind in ("start", "run")]
-    if end := task_store.end(step):
-        return any(started_at > end.at for started_at in starts)
-    # A sub-agent that has never begun is open only while its parent is.
-    return not request.parent or step is not None or bool(starts)
