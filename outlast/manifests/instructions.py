@@ -10,7 +10,7 @@ from pathlib import Path
 from outlast.manifests.paths import is_plain, join, parents, within
 
 INSTRUCTION_FILES = ("AGENTS.override.md", "AGENTS.md", "CLAUDE.md", ".claude/CLAUDE.md")
-"""Of these, a directory's first that is not empty counts."""
+"""A directory's instructions are in the first of these files that is not empty."""
 SKILL_FOLDERS = (".agents/skills", ".claude/skills")
 MAX_IMPORT_DEPTH = 5
 

@@ -48,9 +48,9 @@ class LocalSource:
         self.state = ""
         """What the model is told of a checkout's uncommitted work."""
         self.paths: dict[str, os.stat_result] = {}
-        """By path in the workspace."""
+        """The `stat` of each path to attach, by its path in the workspace."""
         self.on_disk: dict[str, str] = {}
-        """Where each of those is read from."""
+        """The local path that each of `paths` is read from."""
         self._add(at, str(self.root))
         if self.root.is_dir():
             include = [path for pattern in entry.include for path in self._find(os.fspath(pattern))]

@@ -40,7 +40,7 @@ class ObjectSource:
         self.bucket = bucket
         self.label = label
         self.objects: dict[str, ListedObject | None] = {}
-        """By path, each directory (None) before what is in it."""
+        """The objects by path. A directory has None, and comes before what is in it."""
         single = bucket.find(key) if key and not key.endswith("/") else None
         if single and not single.is_folder:
             self.objects[at] = single

@@ -21,7 +21,7 @@ def shown(path: object) -> str:
 
 
 def quoted(path: str) -> str:
-    """In quotes if it could pass for anything else: a comment, a new line or markup."""
+    """The path, in quotes if it could pass for anything else: a comment, a new line or markup."""
     if re.fullmatch(r"[\w.+@=,~/-]+", path):
         return path
     text = json.dumps(path, ensure_ascii=not path.isprintable())

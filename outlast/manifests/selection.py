@@ -67,10 +67,10 @@ class Selection:
         """Known if the root is a checkout of this machine's user."""
 
         self._names_in_index: dict[str, str] = {}
-        """For the paths whose last name the disk spells in another way than git's index."""
+        """Git's spelling of each path whose last name is spelled in another way on disk."""
         self._bare: dict[str, GitDirectory] = {}
         self._checkouts: dict[str, Checkout] = {}
-        """Those that get a `.git`."""
+        """The checkouts that get a `.git` in the workspace."""
         folder = self._enclosing_checkout()
         if folder and folder.tracked and folder_gets_git:
             self._checkouts[""] = folder

@@ -32,7 +32,7 @@ class Tokens:
     """What a server bills for one request."""
 
     input: int = 0
-    """Those read from the cache, and those written to it, included."""
+    """All input tokens, including those read from the cache and those written to it."""
     cached: int = 0
     output: int = 0
     cache_write: int = 0

@@ -14,10 +14,10 @@ class Budget:
     tokens: float = math.inf
     cost: float = math.inf
     deadline: float = math.inf
-    """By the event loop's clock."""
+    """When the time limit is reached, by the event loop's clock."""
 
     def check(self) -> None:
-        """Before each request, since one step may make several."""
+        """Call this before each request, since one step may make several."""
         for limit, left in (("tokens", self.tokens), ("cost", self.cost)):
             if left <= 0:
                 raise OverBudget(limit)

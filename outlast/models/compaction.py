@@ -83,7 +83,7 @@ class _Split:
     project: list[Message]
     """The project's instructions, which must outlast every compaction."""
     people: list[Message]
-    """Those among `old` that are kept word for word as well."""
+    """The messages among `old` that are also kept word for word."""
     summary: UserMessage | None
     old: list[Message]
     latest: list[Message]

@@ -15,7 +15,7 @@ from outlast.models.servers import OTHER, SERVERS
 
 
 class Envelope(BaseModel):
-    """It is stored, so it has no key and no header."""
+    """A model request without its conversation. It is stored, so it has no key and no header."""
 
     model: str
     api: Api

@@ -16,9 +16,9 @@ class Quirk(StrEnum):
     """The values are stored with a task."""
 
     CHAT_ONLY = "chat_only"
-    """It has no Responses API."""
+    """The server has no Responses API."""
     PLAIN_REPLIES = "plain_replies"
-    """It does not take its own reasoning or item ids back."""
+    """The server does not take its own reasoning or item ids back."""
     NO_SYSTEM_ROLE = "no_system_role"
     ALTERNATING_ROLES = "alternating_roles"
     """A user message may only follow an assistant message."""

@@ -42,7 +42,7 @@ def diagnose(refusal: RequestRefused, sent: Outgoing, *, may_change_api: bool) -
 
 
 def guesses(refusal: RequestRefused, sent: Outgoing) -> Iterator[Workarounds]:
-    """For a refusal that names nothing. Each guess stands alone, so that no more is given up than must be."""
+    """Workarounds to try if a refusal names no cause. Each stands alone, so little is given up in vain."""
     if not refusal.may_be_about_messages:
         return
     known, messages = sent.request.workarounds, sent.request.messages

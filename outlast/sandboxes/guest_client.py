@@ -168,7 +168,7 @@ class Guest:
         _expect(await self._frames.receive(_in(HELLO_TIMEOUT_S)), "done")
 
     def terminal(self) -> Terminal:
-        """For a person's command. The guest takes no more requests on this connection."""
+        """A terminal for a person's command. The guest then takes no more requests on this connection."""
         return Terminal(self._frames)
 
     async def close(self) -> None:

@@ -83,7 +83,7 @@ class ReplyToRelay(BaseModel):
     content_type: str
     body: str
     results: Sequence[dict[str, Any]]
-    """Of the reply's calls to the agent's own tools."""
+    """The results of the reply's calls to the agent's own tools."""
     may_be_abandoned: bool
     """A command may have sent the request, and the harness goes on even if that no longer waits."""
 

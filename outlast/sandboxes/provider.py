@@ -156,7 +156,7 @@ class Provider(NamedProvider, ABC):
         raise NotImplementedError
 
     def proxy(self, name: str) -> Proxy:
-        """For a provider that `has_proxy`."""
+        """The sandbox's proxy. Only a provider that `has_proxy` needs this method."""
         raise NotImplementedError
 
     @property

@@ -34,7 +34,7 @@ class Providers:
         self.take_classes(configs)
 
     def take_classes(self, configs: Iterable[Sandbox]) -> None:
-        """In place of any that were given before."""
+        """Register the provider classes that these settings name, in place of any given before."""
         self._given: dict[str, type[Provider]] = {}
         for kind in (config.provider for config in configs):
             if not (isinstance(kind, type) and issubclass(kind, Provider)):

@@ -46,7 +46,7 @@ CAPACITY: dict[str, Any] = {
 """For the workers that run nothing but Outlast's steps."""
 STICKY_TIMEOUT = timedelta(seconds=2)
 SHUTDOWN_GRACE = timedelta(seconds=25)
-"""For function calls that may not be repeated. All else is handed over at once."""
+"""How long a shutdown waits for function calls that may not be repeated. All else is handed over at once."""
 LISTED_WITHIN_S = 5
 
 
@@ -82,7 +82,7 @@ class OutlastPlugin(SimplePlugin):
         self._store_id = identify(self._store)
         self.observer = Observer(lambda: _current(self._app).secret_values())
         self.also_serves_shared_queue = False
-        """For a worker on a project's queue."""
+        """Whether a worker on a project's queue polls the shared queue too."""
         self.is_serving = asyncio.Event()
         self.side_workers: list[Worker] = []
         self._hosts: dict[str, WorkerHost] = {}

@@ -32,7 +32,7 @@ class EmbeddedServer(BaseModel, frozen=True):
     port: int
     ui_port: int
     stays: bool = False
-    """It was started outside `shared`, so only `stop` ends it."""
+    """Whether the server was started outside `shared`, so that only `stop` ends it."""
 
     @property
     def address(self) -> str:

@@ -70,7 +70,7 @@ class _Family:
         return relative, request.parent or (origin.task if origin else None)
 
     def _find_winner(self, origin: Origin) -> str | None:
-        """Of the attempts that began at that step."""
+        """The attempt that was kept, of those that began at that step."""
         parent = TaskStore(self._store, origin.task)
         last = min(parent.highest("steps") or 0, origin.step + MAX_STEPS_TO_ADOPTION)
         for checkpoint in map(parent.at, range(origin.step + 1, last + 1)):

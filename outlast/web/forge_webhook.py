@@ -30,7 +30,7 @@ class _Event(BaseModel):
 async def forge_webhook(
     request: Request, client: Outlast, x_hub_signature_256: Annotated[str, Header()] = ""
 ) -> None:
-    """It takes no token, but a signature made with `OUTLAST_FORGE_WEBHOOK_SECRET`."""
+    """Wake the bot. This takes no token, but a signature made with `OUTLAST_FORGE_WEBHOOK_SECRET`."""
     settings: WebSettings = request.app.state.settings
     secret, body = settings.forge_webhook_secret, await request.body()
     expected = secret and "sha256=" + hmac.digest(secret.get_secret_value().encode(), body, "sha256").hex()

@@ -46,7 +46,7 @@ def create_authority(directory: Path) -> None:
 
 
 def server_context(directory: Path, host: Host) -> ssl.SSLContext:
-    """For answering the sandbox in `host`'s name."""
+    """The TLS context with which the proxy answers the sandbox in `host`'s name."""
     issuer_key = serialization.load_pem_private_key((directory / AUTHORITY_KEY).read_bytes(), None)
     assert isinstance(issuer_key, ec.EllipticCurvePrivateKey)
     key = ec.generate_private_key(ec.SECP256R1())

@@ -134,7 +134,7 @@ class Permit:
         self._writer = writer
 
     def withdraw(self) -> None:
-        """For a command that never started."""
+        """Take the permit back, because its command never started."""
         self._writer.write(protocol.WITHDRAW)
 
     def allow_reads(self) -> None:

@@ -20,7 +20,7 @@ RESOLVER_ADDRESS = ("198.18.0.1", 53)
 """Where commands find the proxy's name server. It gives names the addresses that follow its own."""
 
 LOG = "proxy.log"
-"""It exists once the proxy's process has been started."""
+"""This file exists once the proxy's process has been started."""
 CONTROL_SOCKET = "proxy.sock"
 AUTHORITY_CERTIFICATE = "authority.pem"
 AUTHORITY_KEY = "authority.key"

@@ -46,7 +46,7 @@ class Secret:
 
     @property
     def placeholder(self) -> str:
-        """The same in every sandbox, so a file that holds it goes on working after a restore."""
+        """The value that commands see. It never changes, so a file that holds it works after a restore."""
         return f"outlast-placeholder-{self.name}-end"
 
     def is_for(self, target: Host) -> bool:

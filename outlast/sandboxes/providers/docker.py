@@ -111,7 +111,7 @@ class DockerProvider(Provider):
 
     @property
     def _parent(self) -> Path:
-        """Of each sandbox's lock, mounts and proxy."""
+        """The directory that holds each sandbox's lock, mounts and proxy."""
         return self.settings.home / "containers"
 
     async def _engine(self, work: Callable[[], _Result]) -> _Result:

@@ -17,7 +17,7 @@ MAX_PATH_BYTES = 4095
 MAX_NAME_BYTES = 255
 MAX_DEPTH = 256
 MAX_TEXT_BYTES = 128 * 2**20
-"""Of all paths and symlink targets in one stream, which are held in memory."""
+"""The limit for all paths and symlink targets in one stream, since they are held in memory."""
 
 KINDS = get_args(Kind)
 _MAX_TIME_NS = 2**63 * 10**9

@@ -111,7 +111,7 @@ class Ignored:
         return next((rule for rule in rules if rule.matches(path, is_directory)), None)
 
     def _read_rules(self, directory: str) -> list[Rule]:
-        """Those that apply in the directory. The last one that matches decides."""
+        """The rules that apply in the directory. The last one that matches decides."""
         prefix = directory and directory + "/"
         if directory and not self._tree.get(prefix + ".git"):
             inherited = self._rules(parent_of(directory))

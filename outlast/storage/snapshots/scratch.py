@@ -44,7 +44,7 @@ class ScratchRepository:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.work_tree = directory / "files"
-        """It is empty. Git reads any `.gitattributes` files that are put here."""
+        """The work tree starts empty. Git reads any `.gitattributes` files that are put here."""
         self._git = programs.find("git")
 
     def commit(self, branches: Mapping[str, Iterable[GitFile]]) -> None:

@@ -25,7 +25,7 @@ class Tree:
         }
 
     def with_parents(self, paths: Iterable[str]) -> dict[str, TreeEntry]:
-        """Those of the paths and of the directories above them that exist, sorted."""
+        """The sorted entries of the paths and of the directories above them, as far as they exist."""
         wanted: set[str] = set()
         for path in paths:
             while path and path not in wanted:

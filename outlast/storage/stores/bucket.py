@@ -74,14 +74,14 @@ class Bucket(ABC):
 
     @abstractmethod
     def unavailable(self, cause: str, retry_after: float | None = None) -> Exception:
-        """For a fault that may pass."""
+        """The error to raise for a fault that may pass."""
 
     @abstractmethod
     def refused(self, error: exceptions.ClientError) -> Exception: ...
 
     @abstractmethod
     def misconfigured(self, error: Exception) -> Exception:
-        """For a request that could not be made at all."""
+        """The error to raise for a request that could not be made at all."""
 
     @contextmanager
     def errors(self) -> Iterator[None]:
@@ -138,7 +138,7 @@ def backoff(attempts: int) -> float:
 
 
 def _retry_delay(response: Any, attempts: int, **_: object) -> float | None:
-    """For the transient answers that botocore does not know as such."""
+    """The pause before a retry, for the transient answers that botocore does not know as such."""
     if response is None or attempts >= ATTEMPTS:
         return None
     status, code = response[0].status_code, response[1].get("Error", {}).get("Code", "")

@@ -263,7 +263,7 @@ class Inside(_End):
 
 
 async def _write(data: bytes) -> None:
-    """It may block, but briefly: the outside reads every frame at once."""
+    """This may block, but only briefly, since the other end reads every frame at once."""
     sys.stdout.buffer.write(data)
     sys.stdout.buffer.flush()
 

@@ -107,7 +107,7 @@ class ProxiedExchange:
         yield from self._send_body([masker.flush()])
 
     def _send_compressed(self, response: h11.Response, headers: Headers) -> Flow[None]:
-        """It may be a file whose checksum matters, so its bytes change only if it holds a secret."""
+        """Pass a compressed body on. Its checksum may matter, so it changes only if it holds a secret."""
         with masking.spool() as original, masking.spool() as masked:
             while isinstance(event := (yield from self._server.receive()), h11.Data):
                 original.write(event.data)

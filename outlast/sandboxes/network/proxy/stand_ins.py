@@ -40,7 +40,7 @@ class StandIns:
         self._names: dict[IPv4Address, str] = {}
         self._listening: set[tuple[str, int]] = set()
         self._closed_ports: dict[Host, None] = {}
-        """Of the sandbox's loopback. A command may only be waiting for its own server to start."""
+        """The closed loopback ports that commands tried. They may only be waiting for their own server."""
 
     def follow(self, policy: Policy) -> None:
         """Listen for all that `policy` allows. Each connection is still checked when it comes."""
@@ -93,7 +93,7 @@ class StandIns:
             self._closed_ports[target] = None
 
     def report_closed_ports(self) -> None:
-        """For when a command has ended."""
+        """Report the closed ports as refusals. Call this when a command has ended."""
         closed, self._closed_ports = self._closed_ports, {}
         for target in [*closed]:
             self._refuse_unlisted(target, _NO_OWN_SERVER)

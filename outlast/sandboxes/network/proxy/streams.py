@@ -21,7 +21,7 @@ T = TypeVar("T")
 Wait = tuple[socket.socket, int]
 """A socket, and the poll events to wait for. An error on the socket ends the wait too."""
 Flow = Generator[Wait | None, None, T]
-"""It yields None to give the other flows a turn."""
+"""A flow yields None to give the other flows a turn."""
 
 
 def wait_for(*waits: Wait, timeout_s: float | None = None) -> list[socket.socket]:
@@ -63,7 +63,7 @@ class Peer:
         return isinstance(self.socket, ssl.SSLSocket)
 
     def begin_again(self) -> None:
-        """For when the connection starts to carry the traffic of one server, such as after `CONNECT`."""
+        """Reset the HTTP state when the connection becomes a tunnel to one server, as after `CONNECT`."""
         early = self.http.trailing_data[0]
         self.http = h11.Connection(self.http.our_role, max_incomplete_event_size=CHUNK_BYTES)
         if early:
@@ -118,7 +118,7 @@ class Peer:
         return reusable
 
     def has_hung_up(self) -> bool:
-        """For an idle server, which has nothing else to say."""
+        """Whether an idle server has closed the connection. It has no other reason to send anything."""
         try:
             return self._read_now() is not None
         except OSError:

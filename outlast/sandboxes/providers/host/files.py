@@ -22,7 +22,7 @@ from outlast.guest.inventory import Inventory, update
 from outlast.guest.wire import CHUNK_BYTES
 
 Row = tuple[Any, ...]
-"""Of an inventory. It starts with the kind, the mode, the mtime and the size, and ends with the signature."""
+"""One path in an inventory: first its kind, mode, mtime and size, and last its signature."""
 
 FEW_PATHS = 200
 REFLINK_BYTES = 64 * 2**10
@@ -198,7 +198,7 @@ class _Pruner:
             self._list_again(directory)
 
     def _check_contents(self, directory: str) -> bool:
-        """For a directory that has the same names as before. False if it had to be changed now."""
+        """Check a directory whose names have not changed. Returns False if it had to be changed now."""
         is_untouched = True
         for path in self._children[directory]:
             location = f"{self._workspace}/{path}"
@@ -218,7 +218,7 @@ class _Pruner:
         return is_untouched
 
     def _list_again(self, path: str) -> None:
-        """For a path that has been made, moved or changed here."""
+        """Update the row of a path that has been made, moved or changed here."""
         location, row = f"{self._workspace}/{path}", self._listed[path]
         if row[0] == "dir":
             os.utime(location, ns=(row[2], row[2]))
@@ -241,7 +241,7 @@ class _Copier:
 
     def __init__(self, inventory: Inventory) -> None:
         self.rows: dict[str, Row] = {}
-        """Of the paths that have been made."""
+        """The rows of the paths that have been made."""
         self._listed, self._children = inventory.rows, _by_directory(inventory)
 
     def copy_contents(self, directory: str, source: int, target: int) -> None:

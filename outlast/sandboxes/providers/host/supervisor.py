@@ -76,7 +76,7 @@ class Supervisor:
             os._exit(1)
 
     def wait(self, timeout_s: float, *fds: int) -> list[int]:
-        """Those of the descriptors, the children and the liveness pipe that are ready to read."""
+        """Wait on `fds`, the children and the liveness pipe. Returns the descriptors that are ready."""
         events = select.poll()
         for fd in (*fds, *self.children, self.liveness_pipe):
             events.register(fd, select.POLLIN)
@@ -148,7 +148,7 @@ class Supervisor:
         )
 
     def start_proxy(self, proxy: ProxyPlan) -> None:
-        """It starts at the first connection, since most sandboxes never make one."""
+        """The proxy is started only at the first connection, since most sandboxes never make one."""
         self.part = PROXY
         fds, self.proxy_fds = self.proxy_fds, ()
         self.spawn([*proxy["argv"], *map(str, fds)], proxy["env"], fds)

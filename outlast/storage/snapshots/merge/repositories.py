@@ -34,7 +34,7 @@ class RepositoriesMerge:
         self._result, self._makes_branches = result, makes_branches
         self._base, self._ours, self._theirs = base, ours, theirs
         self._changed: dict[str, list[str]] = defaultdict(list)
-        """By git directory, outer ones first."""
+        """The changed paths by their git directory, outer ones first."""
         for path in changed:
             self._changed[self._git_directory(path)].append(path)
 
