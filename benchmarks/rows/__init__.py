@@ -23,6 +23,7 @@ ROWS = (
     "long_task",
     "long_request",
     "features",
+    "many_tasks",
     "commands",
     "demo",
 )

@@ -1,48 +1,23 @@
-"""What people do with an ended task, through each interface, on a usual task and on one ten times larger."""
+"""What people do with a task, through each interface, on a usual task and on one ten times larger."""
 
-import os
+import asyncio
 import secrets
 import shlex
-import sys
-from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
-from unittest.mock import patch
 
-import httpx2
-
-from benchmarks.contenders import Outlast
+from benchmarks.interfaces import Feature, Interfaces, Rows, side_by_side
 from benchmarks.model import Job
-from benchmarks.processes import shell, timed
-from benchmarks.results import ROOT, Result, duration
+from benchmarks.processes import shell, until
+from benchmarks.results import Result
 from benchmarks.rig import Rig
 from benchmarks.rows.edits import COMMIT, ONE_LINE
 from outlast import Client
+from outlast.storage.checkpoints.task_store import TaskStore
 from tests.support.django_source import django_source
-from tests.support.servers import HOST, free_port
 
 PAIRS = 40
-
-
-class Feature(NamedTuple):
-    call: Callable[[Client, str, Path], Awaitable[object]] | None
-    """Gets the task's id and an empty directory."""
-    command: str
-    route: str = ""
-
-
-FEATURES = {
-    "Status": Feature(lambda client, task, _: client.status(task), "status {task}", "task"),
-    "The whole log": Feature(lambda client, task, _: client.log(task), "log {task}", "task/log"),
-    "The last request": Feature(lambda client, task, _: client.model_request(task), "request {task}"),
-    "The diff": Feature(lambda client, task, _: client.diff(task), "diff {task}", "task/patch"),
-    "All files": Feature(lambda client, task, to: client.files(task, to), "files {task} .", "task/archive"),
-    "`apply --branch`": Feature(
-        lambda client, task, _: client.apply(task, branch="by-client"), "apply {task} --branch by-command"
-    ),
-    "`apply`": Feature(None, "apply {task}"),
-    "`shell`": Feature(None, "shell {task} -- true"),
-}
+REVIEWED = "repo/0/docs/**"
 
 
 async def checkout(rig: Rig, copies: int) -> Path:
@@ -53,44 +28,142 @@ async def checkout(rig: Rig, copies: int) -> Path:
     return path
 
 
-async def measure(rig: Rig, outlast: Outlast, desk: httpx2.AsyncClient, scale: int) -> dict[str, list[str]]:
-    """By feature: the time through a new `Client`, through a command, and over HTTP."""
-    job = Job(pairs=rig.scale(PAIRS, quick=2) * scale, commands=[f"cd repo; {ONE_LINE}; printf %04095d 1"])
-    files = [await checkout(rig, scale)]
-    starting = await timed(outlast.client.start(job.prompt, id=job.id, files=files))
-    rows = {"Attach and start": [duration(starting), "", ""]}
-    await outlast.client.wait(job.id)
+def reading(rig: Rig, task: str, pairs: int) -> dict[str, Feature]:
+    of = f"?id={task}"
+    unedited = f"! head -1 repo/$(sed -n {pairs // 2 + 1}p repo/0/modules) | grep -qx '# [0-9]*'"
+    return {
+        "Status": Feature(lambda client: client.status(task), f"status {task}", f"task{of}"),
+        "The whole log": Feature(lambda client: client.log(task), f"log {task}", f"task/log{of}"),
+        "The last request": Feature(lambda client: client.model_request(task), f"request {task}"),
+        "The diff": Feature(lambda client: client.diff(task), f"diff {task}", f"task/patch{of}"),
+        "The list of files": Feature(lambda client: client.entries(task), route=f"task/files{of}"),
+        "All files": Feature(
+            lambda client: client.files(task, rig.new_directory()), f"files {task} .", f"task/archive{of}"
+        ),
+        "`shell`": Feature(None, f"shell {task} -- true"),
+        "`bisect`": Feature(None, f"bisect {task} -- sh -c {shlex.quote(unedited)}"),
+        "`apply --branch`": Feature(
+            lambda client: client.apply(task, branch="by-client"), f"apply {task} --branch by-command"
+        ),
+    }
 
-    async def get(route: str) -> None:
-        (await desk.get(route, params={"id": job.id})).raise_for_status()
 
-    for name, (call, command, route) in FEATURES.items():
-        line = f"{sys.executable} {ROOT / 'starter.py'} {command.format(task=job.id)} >/dev/null 2>&1"
-        ways = (
-            call and call(Client(outlast.settings), job.id, rig.new_directory()),
-            shell(line, rig.new_directory()),
-            route and get(route),
+@dataclass
+class Changing:
+    """Each method gets a task or the checkout ready for one feature, and returns that feature."""
+
+    client: Client
+    repo: Path
+    task: str
+    is_applied: bool = False
+
+    async def apply(self, undo: bool = False) -> Feature:
+        if self.is_applied != undo:
+            await self.client.apply(self.task, undo=not undo)
+        self.is_applied = not undo
+        command = f"apply {self.task}{' --undo' if undo else ''}"
+        return Feature(lambda client: client.apply(self.task, undo=undo), command)
+
+    async def undo(self) -> Feature:
+        return await self.apply(undo=True)
+
+    async def follow_up(self) -> Feature:
+        task = self.task
+        return Feature(
+            lambda client: client.resume(task, "More."),
+            *(f"resume {task} More.", f"task/resume?id={task}", {"message": "More."}),
+            until_ended=task,
         )
-        rows[name] = [duration(await timed(way)) if way else "" for way in ways]
+
+    async def sync(self) -> Feature:
+        await shell("echo by hand >> 0/AUTHORS", self.repo)
+        task = self.task
+        return Feature(
+            lambda client: client.resume(task, "More.", sync=True),
+            f"resume {task} More. --sync",
+            until_ended=task,
+        )
+
+    async def fork(self) -> Feature:
+        """From just before the last command."""
+        task, fork = self.task, secrets.token_hex(6)
+        step = max(entry.step for entry in await self.client.log(task) if entry.call) - 1
+        return Feature(
+            lambda client: client.fork(task, step, id=fork),
+            *(f"fork {task} --step {step} --id {fork}", f"task/fork?id={task}", {"step": step, "id": fork}),
+            until_ended=fork,
+        )
+
+    async def approve_review(self) -> Feature:
+        task = await self._started("echo more >> repo/0/docs/index.txt")
+        while not (approvals := (await self.client.status(task)).approvals):
+            await asyncio.sleep(0.05)
+        approval = approvals[0].id
+        return Feature(
+            lambda client: client.approve(task, approval),
+            *(
+                f"approve {task} {approval}",
+                f"task/decide?id={task}",
+                {"approval": approval, "approved": True},
+            ),
+            until_ended=task,
+        )
+
+    async def interrupt(self) -> Feature:
+        task = await self._in_a_long_command()
+        return Feature(
+            lambda client: client.say(task, "Stop.", interrupt=True),
+            *(f"say {task} Stop. --interrupt", f"task/say?id={task}", {"text": "Stop.", "interrupt": True}),
+            until_ended=task,
+        )
+
+    async def cancel(self) -> Feature:
+        task = await self._in_a_long_command()
+        return Feature(
+            lambda client: client.cancel(task), f"cancel {task}", f"task/cancel?id={task}", {}, task
+        )
+
+    async def delete(self) -> Feature:
+        await self.client.wait(task := await self._started("true"))
+        return Feature(lambda client: client.delete(task), f"delete {task}", f"task/delete?id={task}", {})
+
+    async def _in_a_long_command(self) -> str:
+        task = await self._started("echo begun; sleep 600")
+        await until(TaskStore(self.client.store, task).live, every_s=0.1)
+        return task
+
+    async def _started(self, command: str) -> str:
+        return await self.client.start(Job(pairs=1, commands=[command]).prompt, files=[self.repo])
+
+
+async def measure(rig: Rig, interfaces: Interfaces, scale: int) -> Rows:
+    job = Job(pairs=rig.scale(PAIRS, quick=2) * scale, commands=[f"cd repo; {ONE_LINE}; printf %04095d 1"])
+    client, repo = interfaces.outlast.client, await checkout(rig, scale)
+    start = Feature(lambda client: client.start(job.prompt, id=job.id, files=[repo]))
+    rows = {"Attach and start": await interfaces.time(start)}
+    await client.wait(job.id)
+    again = Job(pairs=0).prompt
+    rows["Attach again, and run"] = await interfaces.time(
+        Feature(lambda client: client.run(again, files=[repo]), f"run {shlex.quote(again)} --file {repo}")
+    )
+    for name, feature in reading(rig, job.id, job.pairs).items():
+        rows[name] = await interfaces.time(feature)
+    changing = Changing(client, repo, job.id)
+    for name, set_up in {
+        "`apply`": changing.apply,
+        "`apply --undo`": changing.undo,
+        "A fork, to its end": changing.fork,
+        "A follow-up, to its end": changing.follow_up,
+        "The same with `--sync`": changing.sync,
+        "A review's approval, to the end": changing.approve_review,
+        "An interrupt, to the end": changing.interrupt,
+        "A cancel, to the end": changing.cancel,
+        "`delete`": changing.delete,
+    }.items():
+        rows[name] = await interfaces.time_anew(set_up)
     return rows
 
 
 async def run(rig: Rig) -> Result:
-    outlast, port, token = await Outlast.warmed_up(rig), free_port(), secrets.token_hex()
-    settings, larger = outlast.settings, rig.scale(10, quick=2)
-    place = {"OUTLAST_HOME": str(settings.home), "OUTLAST_STORE": settings.store_url}
-    rig.cleanup.enter_context(patch.dict(os.environ, place, OUTLAST_TASK_QUEUE=outlast.queue))
-    serve = [sys.executable, "starter.py", "serve", "--port", str(port)]
-    await rig.start(serve, ready="Desk", OUTLAST_TOKENS=f"bench:{token}")
-    headers = {"Authorization": f"Bearer {token}"}
-    async with httpx2.AsyncClient(
-        base_url=f"http://{HOST}:{port}/api/", headers=headers, timeout=600
-    ) as desk:
-        usual, large = [await measure(rig, outlast, desk, scale) for scale in (1, larger)]
-    ways = ["`Client`", "Command", "HTTP"]
-    return Result(
-        table=[
-            ["", *ways, *(f"{way}, x{larger}" for way in ways)],
-            *([name, *usual[name], *large[name]] for name in usual),
-        ]
-    )
+    interfaces, larger = await Interfaces.start(rig, REVIEWED=REVIEWED), rig.scale(10, quick=2)
+    return side_by_side(await measure(rig, interfaces, 1), await measure(rig, interfaces, larger), larger)

@@ -11,5 +11,7 @@ def deploy() -> str:
     return "shipped"
 
 
-hosts = os.environ["ALLOWED_HOSTS"].split()
-coder = Agent("coder", tools=[deploy], sandbox=Sandbox(network=hosts or False), max_turns=100_000)
+hosts, reviewed = os.environ["ALLOWED_HOSTS"].split(), os.environ.get("REVIEWED", "").split()
+coder = Agent(
+    "coder", tools=[deploy], review=reviewed, sandbox=Sandbox(network=hosts or False), max_turns=100_000
+)
