@@ -107,20 +107,29 @@ class _Check:
                 if error.kind != CORRUPT_OBJECT:
                     raise
                 self._problems[ROOT_KEY] = error.message
-        with self._pool:
-            tasks = sum(map(self._task, task_prefixes(store)))
-            self._read_all(found.key for found in store.list(SHARED))
+        # Folders have threads of their own, because each one waits for its reads in the other pool.
+        with self._pool, ThreadPoolExecutor(THREADS) as folders:
+            prefixes = task_prefixes(store)
+            tasks = sum(map(self._task, prefixes, folders.map(self._read_folder, prefixes)))
+            for read in self._pool.map(self._read, (found.key for found in store.list(SHARED))):
+                self._note(read, set())
             self._follow_references()
         problems = [problem for _, problem in sorted(self._problems.items())]
         return CheckReport(tasks=tasks, objects=len(self._found), problems=problems)
 
-    def _task(self, prefix: str) -> bool:
-        """Whether the folder holds a task, and not only an upload or what `gc` has yet to delete."""
+    def _read_folder(self, prefix: str) -> list[_Read]:
         if self._is_collected(prefix):
-            return False
+            return []
         # Mounted attachments are the user's own files, and carry no hash of ours.
         keys = [found.key for found in self._store.list(prefix)]
-        reads = self._read_all((key for key in keys if not key.startswith(prefix + ATTACHMENTS)), prefix)
+        return [
+            *self._pool.map(self._read, (key for key in keys if not key.startswith(prefix + ATTACHMENTS)))
+        ]
+
+    def _task(self, prefix: str, reads: list[_Read]) -> bool:
+        """Whether the folder holds a task, and not only an upload or what `gc` has yet to delete."""
+        for read in reads:
+            self._note(read, {prefix})
         request = next((read.request for read in reads if read.request), None)
         steps = [read.step for read in reads if read.step is not None]
         if steps:
@@ -172,12 +181,6 @@ class _Check:
         """Report a missing object, unless `gc` has meanwhile removed every task that needed it."""
         if user := next(filterfalse(self._is_collected, sorted(users)), None):
             self._problems[key] = f"The object {key} is missing; {user} needs it"
-
-    def _read_all(self, keys: Iterable[str], *users: str) -> list[_Read]:
-        reads = list(self._pool.map(self._read, keys))
-        for read in reads:
-            self._note(read, set(users))
-        return reads
 
     def _note(self, read: _Read, users: set[str]) -> None:
         if read.found:
