@@ -109,6 +109,7 @@ class EntryMaker:
         if not (before and before.step == checkpoint.step - 1):
             before = self._task_store.at(checkpoint.step - 1) if checkpoint.step else checkpoint
         entry = _entry(checkpoint)
+        self._snapshots.load_embedded(checkpoint.workspace, checkpoint.layers)
         entry.files_changed = has_work(self._snapshots, before.workspace, checkpoint.workspace)
         if checkpoint.kind == "tool" and (new := {*checkpoint.state.answers} - {*before.state.answers}):
             answer = MessageLog(TaskStore(self._task_store.store, checkpoint.task)).get(min(new))

@@ -1,7 +1,7 @@
 """What a task costs as a whole, and while it waits."""
 
 from benchmarks.rows.commands import SDKS, imports_of_help
-from outlast import Agent, tool
+from outlast import Agent, Client, tool
 from outlast.storage.snapshots.objects import SHARED
 from outlast.testing import call
 from tests.counts.test_steps import requests
@@ -27,6 +27,18 @@ async def test_tasks_from_one_repository_store_it_once(deployment, meter, tmp_pa
     assert list(deployment.client.store.list(SHARED)) == shared != []
     assert meter["bytes_written"] < 20_000
     assert sum(requests(meter).values()) < 50
+
+
+async def test_the_log_reads_each_step_once(deployment, meter):
+    edits = [call("shell", command=f"echo {number} > file{number}") for number in range(20)]
+    deployment.script([*edits, "Done."])
+    await deployment.serve(Agent("coder"))
+    status = await deployment.client.run("Work.")
+
+    meter.clear()
+    log = await Client(deployment.client.settings).log(status.id)
+    assert sum(entry.files_changed for entry in log) == len(edits)
+    assert len(log) <= sum(requests(meter).values()) < len(log) + 10
 
 
 async def test_a_waiting_task_has_no_sandbox_timer_or_activity(deployment):

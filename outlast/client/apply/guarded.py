@@ -28,5 +28,8 @@ class GuardedFiles:
 
     @cached_property
     def _workspaces(self) -> list[Snapshot]:
-        checkpoints = self._task_store.between(0, self._last.step)
-        return [*{each.workspace.id: each.workspace for each in checkpoints}.values()]
+        workspaces = {}
+        for checkpoint in self._task_store.between(0, self._last.step):
+            self._snapshots.load_embedded(checkpoint.workspace, checkpoint.layers)
+            workspaces[checkpoint.workspace.id] = checkpoint.workspace
+        return [*workspaces.values()]

@@ -21,7 +21,7 @@ from outlast.storage.snapshots.merge.repositories import RepositoriesMerge
 from outlast.storage.snapshots.merge.result import MergeResult
 from outlast.storage.snapshots.merge.trees import TreeMerge
 from outlast.storage.snapshots.merge.versions import Version
-from outlast.storage.snapshots.objects import SHARED, Cache, Objects, compress
+from outlast.storage.snapshots.objects import SHARED, Cache, Objects, compress, unpack
 from outlast.storage.snapshots.tree import Tree, is_directory
 from outlast.storage.snapshots.writer import Writer, group_name
 from outlast.storage.stores.base import Store
@@ -191,6 +191,12 @@ class Snapshots:
         key = f"{checkpoint_key}/{snapshot.id}"
         self._remember(*decode(key, self._objects.fetch(snapshot.layer)))
         return snapshot.model_copy(update={"layer": key}), {snapshot.id: embedded.text_of(snapshot.layer)}
+
+    def load_embedded(self, snapshot: Snapshot, layers: Mapping[str, str] | None) -> None:
+        """Take the snapshot's top layer from its checkpoint's `layers`, which saves reading that again."""
+        if text := (layers or {}).get(snapshot.id):
+            key = snapshot.layer
+            self._remember(*decode(key, unpack(self.store, key, embedded.decode_text(text))))
 
     def changed_paths(self, before: Snapshot, after: Snapshot) -> list[str]:
         """The paths that differ in kind, mode or content, sorted. It costs the change, not the tree."""
