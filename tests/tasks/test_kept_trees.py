@@ -29,6 +29,8 @@ for top, directories, files in os.walk("."):
 print(os.listxattr("."))
 END"""
 
+WAIT = "touch /tmp/ready; until test -e /tmp/go; do sleep 0.05; done"
+
 TAMPERING = [
     "echo left behind > p/a/new; mkdir -p p/b/deep/er; chmod 0 p/b/deep",
     "cp -p p/a/0 /tmp/was; printf X | dd of=p/a/0 conv=notrunc; touch -r /tmp/was p/a/0",
@@ -96,6 +98,10 @@ async def run(deployment, command, **options):
     return status
 
 
+def waiting(deployment):
+    return list(deployment.home.glob("sandboxes/*/tmp/ready"))
+
+
 def trees(deployment):
     return list(deployment.home.glob("trees/*/workspace"))
 
@@ -122,10 +128,9 @@ async def test_a_sandbox_in_use_is_copied_without_what_its_commands_did(deployme
     await deployment.serve(Agent("coder"))
     shuffled = random.Random(os.environ.get("OUTLAST_TEST_SEED", 0)).sample(TAMPERING, len(TAMPERING))
     pipe = "rm p/plenty/1; mkfifo p/plenty/1"
-    wait = "touch /tmp/ready; until test -e /tmp/go; do sleep 0.05; done"
-    deployment.commands.append("\n".join([DESCRIBE, "{", pipe, *shuffled[part::2], wait, "} 2>/dev/null"]))
+    deployment.commands.append("\n".join([DESCRIBE, "{", pipe, *shuffled[part::2], WAIT, "} 2>/dev/null"]))
     first = await deployment.client.start("Work.", files=[project])
-    [ready] = await until_async(lambda: list(deployment.home.glob("sandboxes/*/tmp/ready")))
+    [ready] = await until_async(lambda: waiting(deployment))
 
     sent.clear()
     deployment.commands.append(f"{DESCRIBE}\nfind . ! -user $(id -u)")
@@ -139,8 +144,12 @@ async def test_a_sandbox_in_use_is_copied_without_what_its_commands_did(deployme
 async def test_tasks_that_start_together_fetch_their_files_once(deployment, project, sent, monkeypatch):
     monkeypatch.setattr(local, "_large_starts", Turnstile(1, longest_s=60))
     await deployment.serve(Agent("coder"))
-    deployment.commands += [DESCRIBE] * 3
-    statuses = await asyncio.gather(*(deployment.client.run("Work.", files=[project]) for _ in range(3)))
+    deployment.commands += [f"{DESCRIBE}\n{WAIT}"] * 3
+    tasks = await asyncio.gather(*(deployment.client.start("Work.", files=[project]) for _ in range(3)))
+    await until_async(lambda: len(waiting(deployment)) == 3)
+    for ready in waiting(deployment):
+        ready.with_name("go").touch()
+    statuses = [await deployment.client.wait(task) for task in tasks]
     assert len({status.result for status in statuses}) == 1 and "plenty/39" in statuses[0].result
     assert sent.count("p/plenty/39") == 1
 

@@ -30,8 +30,8 @@ MAX_TREES = 16
 MAX_AGE_S = 24 * 3600
 BYTES_A_PATH = 4096
 """What a path takes on disk beyond its content, roughly."""
-COPY_WORTH = 0.5
-"""Copying a file spares about this share of the work of fetching it."""
+WORTH = {"kept": 1, "in use": 0.5, "being restored": 0.4}
+"""About what share of a restore's time a tree spares, if it is moved, copied, or waited for and copied."""
 MAX_WAIT_S = 20
 """For how long after its start a sandbox's restore is waited for."""
 
@@ -46,9 +46,9 @@ class _Summary(NamedTuple):
 
 
 class _Offer(NamedTuple):
-    worth: float
-    directory: Path
     state: Literal["kept", "in use", "being restored"]
+    directory: Path
+    tree: KeptTree
 
 
 class KeptTrees:
@@ -65,7 +65,7 @@ class KeptTrees:
         """Put the best tree into the new sandbox, if any is of use, and offer its own to later ones."""
         if not self._is_on():
             return
-        for _, directory, state in self._offers(wanted):
+        for state, directory, _ in self._offers(wanted):
             if state == "in use":
                 _copy(directory, sandbox)
                 break
@@ -120,21 +120,12 @@ class KeptTrees:
         return self._max_bytes > 0 and _shows_every_change(self._directory)
 
     def _offers(self, wanted: WantedTree) -> list[_Offer]:
-        """The trees that are of use, the best first. Of equal ones, the best is the newest that is ready."""
+        """The trees that are of use, the best first. Of equal kept ones, the newest is the best."""
+        offers = [_Offer("kept", path, tree) for path in self._newest_first() if (tree := described(path))]
+        offers += filter(None, map(_offer_of, self._sandboxes.glob(f"*/{_LABEL}")))
         rank = cache(wanted.rank)  # Many sandboxes may have the same files.
-        offers = [
-            _Offer(rank(tree), path, "kept") for path in self._newest_first() if (tree := described(path))
-        ]
-        for label in self._sandboxes.glob(f"*/{_LABEL}"):
-            with suppress(FileNotFoundError):  # The sandbox is starting, or being removed.
-                worth = COPY_WORTH * rank(KeptTree(label.read_text(), frozenset()))
-                started, listed = label.stat(), inventory_of(label.parent).stat()
-                if listed.st_size and listed.st_mtime_ns > started.st_mtime_ns:
-                    offers.append(_Offer(worth, label.parent, "in use"))
-                elif time.time() - started.st_mtime < MAX_WAIT_S:
-                    offers.append(_Offer(worth, label.parent, "being restored"))
-        useful = (offer for offer in offers if offer.worth > 0)
-        return sorted(useful, key=lambda offer: (-offer.worth, offer.state == "being restored"))
+        useful = (offer for offer in offers if rank(offer.tree) > 0)
+        return sorted(useful, key=lambda offer: -WORTH[offer.state] * rank(offer.tree))
 
     def _room(self) -> int:
         """A cache must not be what fills the disk."""
@@ -172,6 +163,18 @@ def _summary(directory: Path) -> _Summary | None:
     with suppress(OSError, ValueError, TypeError):
         if inventory_of(directory).exists():
             return _Summary(**json.loads((directory / _SUMMARY).read_bytes()))
+    return None
+
+
+def _offer_of(label: Path) -> _Offer | None:
+    """A sandbox gets its label at its start, and its guest writes to the inventory once it has the files."""
+    with suppress(FileNotFoundError):  # The sandbox is starting, or being removed.
+        tree = KeptTree(label.read_text(), missing=frozenset())
+        started, listed = label.stat(), inventory_of(label.parent).stat()
+        if listed.st_size and listed.st_mtime_ns > started.st_mtime_ns:
+            return _Offer("in use", label.parent, tree)
+        if time.time() - started.st_mtime < MAX_WAIT_S:
+            return _Offer("being restored", label.parent, tree)
     return None
 
 
