@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+from operator import attrgetter
 
 TICK_NS = 20_000_000
 WHOLE_SECONDS_TICK_NS = 2_000_000_000
@@ -60,8 +61,7 @@ class IndexEntry:
         return self.signature == signature(status)
 
 
-def signature(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ctime_ns, status.st_mtime_ns, status.st_ino, status.st_size, status.st_mode
+signature = attrgetter("st_ctime_ns", "st_mtime_ns", "st_ino", "st_size", "st_mode")
 
 
 def settled(ctime_ns: int, now_ns: int) -> bool:

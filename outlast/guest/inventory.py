@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import marshal
 import os
-import stat
 import struct
 import threading
 
@@ -49,8 +48,8 @@ class Inventory:
 
 
 def update(label: str, removed: list[str], rows: dict[str, Row], missing: list[str]) -> bytes:
-    # Every Python that runs the guest or the worker reads version 2, which is also the quickest to write.
-    data = marshal.dumps((label, removed, rows, missing), 2)
+    # Every Python that runs the guest or the worker reads version 4.
+    data = marshal.dumps((label, removed, rows, missing), 4)
     return _LENGTH.pack(len(data)) + data
 
 
@@ -118,10 +117,10 @@ class InventoryFile:
         root = os.open(tree.root, os.O_RDONLY)
         try:
             for path, row in inventory.rows.items():
-                status = os.stat(path, dir_fd=root, follow_symlinks=False)
+                status = os.lstat(path, dir_fd=root)
                 if signature(status) != row[-1]:
                     return
-                if stat.S_ISDIR(status.st_mode):
+                if row[0] == "dir":
                     tree.watcher.watch(path)
                 index.put(path, IndexEntry(*row))
             if set(os.listdir(root)) == index.children.get("", set()):
