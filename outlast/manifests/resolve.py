@@ -4,17 +4,16 @@ A worker resolves its agent's manifest. A starter resolves the task's, with its 
 store, so what reaches a worker from outside is only ever a `Resolved`, which `combine` does not trust.
 """
 
-import gc
 import os
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from posixpath import basename, dirname
 from tempfile import TemporaryDirectory
 
+from outlast.core.collector import rare_collections
 from outlast.core.error_kinds import CORRUPT_OBJECT
 from outlast.core.errors import OutlastError
 from outlast.core.settings import Settings
@@ -47,25 +46,9 @@ __all__ = [
 
 Progress = Callable[[int, int | None], None]
 """Told the bytes done and the bytes in all, which are None while sources are still being found."""
-_NEW_OBJECTS = 1_000_000
-"""How many objects Python may make between two garbage collections, while files are attached."""
 
 
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """A large tree makes many objects and no garbage, and collecting would take a third of the time."""
-    threshold = gc.get_threshold()[0]
-    is_first = 0 < threshold < _NEW_OBJECTS  # Of several threads, only the first one puts the setting back.
-    if is_first:
-        gc.set_threshold(_NEW_OBJECTS)
-    try:
-        yield
-    finally:
-        if is_first:
-            gc.set_threshold(threshold)
-
-
-@_rare_collections()
+@rare_collections()
 def resolve(
     manifest: Manifest, task: str, snapshots: Snapshots, store: Store, progress: Progress | None = None
 ) -> Resolved:

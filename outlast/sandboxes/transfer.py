@@ -111,12 +111,11 @@ def decode(frames: Iterable[Frame]) -> Iterator[Change]:
     for item, data in items:
         if not _is_change(item):
             raise garbage("a change is malformed")
-        change = Change(*item)
-        if change.size <= CHUNK_BYTES:
-            yield change._replace(content=(data,)) if data else change
+        if item[4] <= CHUNK_BYTES:
+            yield Change._make([*item, (data,) if data else ()])
             continue
-        chunks = _Chunks(change.size, items)
-        yield change._replace(content=chunks)
+        chunks = _Chunks(item[4], items)
+        yield Change._make([*item, chunks])
         for _ in chunks:  # Whatever the reader left.
             pass
 

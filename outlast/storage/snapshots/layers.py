@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import chain, islice, takewhile
 from typing import Any
 
+from outlast.core.collector import rare_collections
 from outlast.storage.snapshots.changes import CHUNK_BYTES
 from outlast.storage.snapshots.contracts import Piece, TreeEntry
 from outlast.storage.snapshots.embedded import is_unplaced
@@ -78,6 +79,7 @@ def written(key: str, below: Sequence[Layer], index: Index) -> Layer:
     return Layer(key, [layer.key for layer in below], {path: placed(index[path]) for path in sorted(index)})
 
 
+@rare_collections()
 def decode(key: str, data: bytes) -> tuple[Layer, bytes]:
     """The layer and its inline content."""
     line, _, content = data.partition(b"\n")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate, chain, islice, takewhile
 from pathlib import Path
 
+from outlast.core.collector import rare_collections
 from outlast.core.errors import OutlastError
 from outlast.core.faults import fault_point
 from outlast.core.text import digest
@@ -248,6 +249,7 @@ class Snapshots:
         yield from (Change(path, "gone") for path in gone)
         yield from self._stream(tree.with_parents(changed))
 
+    @rare_collections()
     def export(
         self,
         snapshot: Snapshot,
