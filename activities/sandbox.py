@@ -20,8 +20,8 @@ class SandboxActivities(Activities):
                 agent = self.runtime.app.agent(head.checkpoint.state.sandbox_agent)
                 result = result_at(head.checkpoint)
                 result.sandbox, is_new = await session.sandbox.start(head, agent, self.effects)
-        overlays = overlays_at(head.checkpoint, agent, in_new_sandbox=True)
-        has_content = head.checkpoint.workspace.files or overlays or agent.sandbox_config.setup
+        overlays, config = overlays_at(head.checkpoint, agent, in_new_sandbox=True), agent.sandbox_config
+        has_content = head.checkpoint.workspace.files or overlays or config.setup or config.prepare
         # The setup commands may need the environment, so the restore waits for the step that adds it.
         has_content = has_content and not needs_environment(head.checkpoint, agent)
         result.needs_restore, result.worker = is_new and bool(has_content), self.worker

@@ -178,6 +178,9 @@ class Daemon:
 
     def _set_up(self, connection: Connection, request: Message) -> None:
         """The overlays come last, so that setup commands find the same home in every sandbox."""
+        if request["prepared_home"]:
+            with self._receiving(connection) as items:
+                self._disk.restore_prepared_home(items)
         for command in request["environment"]["setup"]:
             self._shell.set_up(command)
         if request["undo_setup"]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 
 from . import linux, wire
 from .change_set import ChangeSet
@@ -16,9 +17,8 @@ if TYPE_CHECKING:
     from .child_processes import ChildProcesses
     from .environment import Environment
     from .secrets import Secrets
-    from .wire import Message
+    from .wire import Item, Message
 
-CACHES = (".cache", ".npm/_cacache", ".npm/_logs")
 SPOOL_MEMORY_BYTES = 16 * 2**20
 SMALL_HOME = 100
 """A home of fewer paths is walked at each step. A user has few inotify instances, often 128."""
@@ -37,16 +37,28 @@ class Disk:
         self._state_dir = environment.state_dir
         self._secrets = secrets
         self._children = children
+        self._home_caches: list[str] = []
 
     def configure(self, settings: Message) -> None:
         self.workspace.exclude(settings["mounts"])
         self.workspace.limits = (settings["max_files"], settings["max_bytes"])
+        self._home_caches = settings["home_caches"]
+
+    def restore_prepared_home(self, items: Iterable[Item]) -> None:
+        """Tools find what they installed in `~/.cache` through symlinks, since no checkpoint holds that."""
+        home = self.overlays[wire.HOME]
+        self.take_bases()
+        home.restore(items, self._secrets)
+        for path in home.index.children.get(wire.PREPARED_CACHE, ()):
+            with suppress(OSError):  # The image may have that name already.
+                os.makedirs(f"{home.root}/.cache", exist_ok=True)
+                os.symlink(f"../{path}", f"{home.root}/.cache/{os.path.basename(path)}")
 
     def take_bases(self) -> None:
         others = [self._state_dir, self.workspace.root, *linux.mount_points()]
         others += [overlay.root for overlay in self.overlays.values()]
         for name, overlay in self.overlays.items():
-            overlay.exclude([*others, *(CACHES if name == wire.HOME else ())])
+            overlay.exclude([*others, *(self._home_caches if name == wire.HOME else ())])
             overlay.take_base(self.workspace.limits, self._secrets)
 
     def send_changes(self, names: Iterable[str], send: Callable[[bytes], object]) -> list[ChangeSet]:

@@ -45,6 +45,8 @@ GATEWAY_URL, HOME_PATH = "${OUTLAST_GATEWAY}", "${OUTLAST_SANDBOX_HOME}"
 
 WORKSPACE = "workspace"
 HOME = "home"
+PREPARED_CACHE = ".prepared"
+"""The directory of the home to which an environment moves what `prepare` installed in `~/.cache`."""
 TEMPORARY = ("tmp", "var/tmp")
 
 

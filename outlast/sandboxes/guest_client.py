@@ -88,6 +88,7 @@ class Guest:
         environment: Environment,
         overlays: Mapping[str, Source] | None = None,
         over: str | None = None,
+        prepared_home: Source | None = None,
         undo_setup: Callable[[Iterable[Change]], Iterable[Change]] | None = None,
         label: str = "",
         from_kept: FromKept | None = None,
@@ -95,9 +96,10 @@ class Guest:
         """Make the guest hold `workspace_token`: from nothing, with the setup commands, or over `over`.
 
         `changes` is not called if the guest holds `workspace_token`, or its last operation began from there.
+        `prepared_home` is written before the setup commands run, and no overlay repeats it.
         `undo_setup` is given what the setup commands changed, and returns the changes that put it back.
         With a `label`, the provider may keep the workspace under it. `from_kept` takes the place of `changes`
-        if the guest finds that tree unchanged. These three and `overlays` count only in a load from nothing.
+        if the guest finds that tree unchanged. These four and `overlays` count only in a load from nothing.
         """
         overlays = overlays or {}
         request = {
@@ -106,6 +108,7 @@ class Guest:
             "over": over,
             "label": label,
             "kept": from_kept.label if from_kept else None,
+            "prepared_home": bool(prepared_home),
             "overlays": list(overlays),
             "environment": environment.model_dump(),
         }
@@ -117,6 +120,9 @@ class Guest:
         if from_kept and answer.message.get("kept"):
             changes = from_kept.changes
         await self._upload(wire.WORKSPACE, changes, environment)
+        if prepared_home and over is None:
+            _expect(await self._frames.receive(_in(patience)), "send")
+            await self._upload(HOME, prepared_home, environment)
         if undo_setup and over is None:
             first = await self._frames.receive(_in(patience))
             stored, _ = await self._download(first, {wire.WORKSPACE: undo_setup}, last="send")

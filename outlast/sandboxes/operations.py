@@ -124,6 +124,9 @@ class Outcome(BaseModel):
     """Whether the temporary directories may differ from what was last stored of them."""
 
 
+NPM_CACHES = (".npm/_cacache", ".npm/_logs")
+
+
 class Environment(BaseModel):
     """What a guest is given once, before its first operation."""
 
@@ -137,5 +140,7 @@ class Environment(BaseModel):
     setup: tuple[str, ...] = ()
     mounts: tuple[str, ...] = ()
     """Workspace paths that are never scanned, restored or removed."""
+    home_caches: tuple[str, ...] = (".cache", *NPM_CACHES)
+    """Paths of the home that are never scanned, restored or removed."""
     max_files: int
     max_bytes: int

@@ -85,6 +85,37 @@ async def test_tasks_share_one_build_until_an_input_or_the_source_changes(deploy
     assert (await check(deployment.client)).problems == []
 
 
+async def test_setup_finds_what_was_prepared_in_the_home_and_never_the_models_changes(deployment, serve):
+    await serve(prepare=["mkdir ~/tool; echo built | tee ~/tool/a ~/tool/b"], setup=["cat ~/tool/* > ~/seen"])
+    show = "cat ~/seen ~/tool/*"
+    task = await deployment.client.run(f"echo mine > ~/tool/a; rm ~/tool/b; {show}")
+    assert task.result.endswith("built\nbuilt\nmine\n")
+
+    deployment.script(
+        lambda request: call("shell", command=show) if request.turn == 2 else request.last_result
+    )
+    await deployment.client.resume(task.id, "Look again.")
+    assert "built\nbuilt\nmine\n" in (await deployment.client.wait(task.id)).result
+    assert (await check(deployment.client)).problems == []
+
+
+async def test_what_a_tool_installs_in_the_cache_is_kept_without_its_downloads(deployment, serve):
+    venv = "~/.cache/pypoetry/virtualenvs/shop"
+    install = (
+        f"mkdir -p {venv} ~/.cache/pip ~/.cache/pypoetry/cache; echo built | tee {venv}/a ~/.cache/pip/b"
+    )
+    await serve(prepare=[install])
+    show = f"cat {venv}/*; ls ~/.cache ~/.cache/pypoetry/ | grep -c 'pip\\|^cache'"
+    task = await deployment.client.run(f"echo added > {venv}/c; {show}; true")
+    assert task.result.endswith("built\nadded\n0\n")
+
+    deployment.script(
+        lambda request: call("shell", command=show) if request.turn == 2 else request.last_result
+    )
+    await deployment.client.resume(task.id, "Look again.")
+    assert "built\nadded\n0\n" in (await deployment.client.wait(task.id)).result
+
+
 async def test_it_is_built_on_the_first_files_and_never_on_a_models_work(deployment, shop):
     poison = call("shell", command="echo poisoned > shop/main.js; echo 2 > shop/package-lock.json")
     show = call("shell", command="cat shop/node_modules/built shop/main.js")

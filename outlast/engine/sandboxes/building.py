@@ -11,9 +11,10 @@ from outlast.core.errors import OutlastError
 from outlast.core.text import clip, preview
 from outlast.engine.sandboxes.manager import SandboxManager
 from outlast.engine.sandboxes.profile import environment_of, provider_of, sandbox_name
-from outlast.guest.wire import SETUP_TIMEOUT_S
+from outlast.guest.wire import PREPARED_CACHE, SETUP_TIMEOUT_S
+from outlast.manifests.paths import within
 from outlast.sandboxes.guest_client import HOME, Guest
-from outlast.sandboxes.operations import Shell
+from outlast.sandboxes.operations import NPM_CACHES, Shell
 from outlast.sandboxes.provider import SandboxLost, SandboxSpec
 from outlast.storage.checkpoints.checkpoint import Checkpoint
 from outlast.storage.checkpoints.environments import Build
@@ -25,6 +26,11 @@ from outlast.storage.snapshots.draft import parent_of
 MAX_LOSSES = 3
 MAX_OUTPUT_CHARACTERS = 3000
 LISTED_PATHS = 5
+DOWNLOAD_CACHES = (
+    *("pip", "pip-tools", "pipenv", "pdm", "pypoetry/artifacts", "pypoetry/cache", "uv"),
+    *("yarn", "pnpm", "node-gyp", "composer", "go-build"),
+)
+"""What no install needs afterwards, in `~/.cache`. The rest is kept: Poetry and Playwright install there."""
 
 
 async def run_build(
@@ -73,6 +79,7 @@ class _Builder:
         agent, networks, snapshots = self._agent, self._manager.networks, self._snapshots
         await networks.open_without_marks(agent, self._parent.state.granted_hosts, sandbox)
         environment = networks.environment(agent, sandbox, environment_of(agent, self._manager.settings, ()))
+        environment.home_caches = (*NPM_CACHES, *(f".cache/{name}" for name in DOWNLOAD_CACHES))
         token, workspace, home = "first files", files, Snapshot()
         await guest.load(
             step=0, workspace_token=token, changes=partial(snapshots.changes, files), environment=environment
@@ -113,10 +120,14 @@ def _stored(snapshots: Snapshots, build: Build, before: Snapshot, after: Snapsho
             kept.append(path)
         elif not is_directory:
             left_out.append(path)
+    in_home = {
+        PREPARED_CACHE + path.removeprefix(".cache") if within(path, ".cache") else path: entry
+        for path, entry in snapshots.entries(home).items()
+    }
     more = f" and {len(left_out) - LISTED_PATHS:,} more" if len(left_out) > LISTED_PATHS else ""
     return build.but(
         state="built",
         workspace=snapshots.add_missing(build.folder, Snapshot(), new.with_parents(kept)),
-        home=snapshots.add_missing(build.folder, Snapshot(), snapshots.entries(home)),
+        home=snapshots.add_missing(build.folder, Snapshot(), in_home),
         left_out=", ".join(map(preview, left_out[:LISTED_PATHS])) + more,
     )

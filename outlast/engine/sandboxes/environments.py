@@ -15,7 +15,7 @@ from outlast.engine.effects import Effects
 from outlast.engine.sandboxes.building import run_build
 from outlast.engine.sandboxes.lease import SandboxState
 from outlast.engine.sandboxes.manager import SandboxManager
-from outlast.engine.sandboxes.overlays import home_key, homes_at, keeps_home
+from outlast.engine.sandboxes.overlays import home_key, homes_at, keeps_home, prepared_home
 from outlast.engine.sandboxes.profile import profile_of, provider_of
 from outlast.engine.sandboxes.recipe import Recipe, recipe_for
 from outlast.storage.checkpoints.checkpoint import Checkpoint, SandboxRecord
@@ -139,7 +139,9 @@ class TaskEnvironment:
         homes = homes_at(parent)
         workspace = snapshots.add_missing(parent.task, parent.workspace, snapshots.entries(build.workspace))
         home = homes.pop(home_key(agent), Snapshot())
-        home = snapshots.add_missing(parent.task, home, snapshots.entries(build.home))
+        prepared = snapshots.add_missing(
+            parent.task, prepared_home(parent, agent), snapshots.entries(build.home)
+        )
         last = parent.sandbox or SandboxRecord(
             provider=provider_of(agent, self._manager.settings),
             name="",
@@ -153,6 +155,7 @@ class TaskEnvironment:
             set_up=(*last.set_up, _name(agent, failed_in=parent.task if build.state == "failed" else "")),
             home_key=home_key(agent),
             other_homes={key: other for key, other in homes.items() if other.layer},
+            prepared_homes={**(last.prepared_homes or {}), home_key(agent): prepared},
             temporary=last.temporary if keeps_home(parent, agent) else {},
         )
         return SandboxState(workspace, home, sandbox)

@@ -156,6 +156,7 @@ class Lease:
             temporary_files=bool(same and same.temporary_files),
             temporary={name: files for name, files in overlays.items() if name != HOME and files.layer},
             home_key=key,
+            prepared_homes=last and last.prepared_homes,
             other_homes={k: home for k, home in homes_at(self._parent).items() if k != key and home.layer},
         )
         return SandboxState(workspace, overlays.get(HOME, Snapshot()), record)

@@ -13,7 +13,7 @@ from outlast.core.settings import Settings
 from outlast.core.text import digest, preview
 from outlast.engine.sandboxes.kept_trees import Restore
 from outlast.engine.sandboxes.network import Networks
-from outlast.engine.sandboxes.overlays import overlays_at
+from outlast.engine.sandboxes.overlays import overlays_at, prepared_home
 from outlast.engine.sandboxes.profile import profile_of, provider_of, sandbox_name, shown_programs
 from outlast.manifests.resolve import bucket_mounts
 from outlast.sandboxes.guest_client import Guest
@@ -65,7 +65,8 @@ class SandboxManager:
         stored = parent.state.mounts
         mounts = await asyncio.to_thread(bucket_mounts, stored, self.store) if stored else ()
         policy = self.networks.policy(agent, parent.state.granted_hosts)
-        files = [parent.workspace, *overlays_at(parent, agent, in_new_sandbox=True).values()]
+        overlays = overlays_at(parent, agent, in_new_sandbox=True)
+        files = [parent.workspace, prepared_home(parent, agent), *overlays.values()]
         restore = Restore(self.snapshots, parent.workspace, agent)
         spec = SandboxSpec(
             self.next_name(parent, agent),

@@ -20,6 +20,12 @@ def homes_at(checkpoint: Checkpoint) -> dict[str, Snapshot]:
     return {**last.other_homes, last.home_key: checkpoint.home} if last and last.home_key is not None else {}
 
 
+def prepared_home(checkpoint: Checkpoint, agent: Agent) -> Snapshot:
+    """What `prepare` has put in the agent's home. A new sandbox gets it before `setup` runs."""
+    homes = checkpoint.sandbox and checkpoint.sandbox.prepared_homes
+    return (homes or {}).get(home_key(agent), Snapshot())
+
+
 def keeps_home(checkpoint: Checkpoint, agent: Agent) -> bool:
     """Whether the agent's new sandbox has the home that the last step had."""
     return checkpoint.sandbox is not None and checkpoint.sandbox.home_key == home_key(agent)

@@ -16,7 +16,7 @@ from outlast.engine.effects import Effects
 from outlast.engine.sandboxes.kept_trees import Restore
 from outlast.engine.sandboxes.lease import Lease, SandboxHandle
 from outlast.engine.sandboxes.manager import SandboxManager
-from outlast.engine.sandboxes.overlays import overlays_at
+from outlast.engine.sandboxes.overlays import overlays_at, prepared_home
 from outlast.engine.sandboxes.profile import environment_of, profile_of, provider_of, setup_of
 from outlast.sandboxes.guest_client import Stale, Superseded
 from outlast.sandboxes.provider import SandboxLost
@@ -325,7 +325,7 @@ class TaskSandbox:
 
         mounts = [mount.path for mount in parent.state.mounts]
         tag = await self.manager.placeholder_tag() if agent.plain_secrets else ""
-        overlays = overlays_at(parent, agent, in_new_sandbox=True)
+        overlays, prepared = overlays_at(parent, agent, in_new_sandbox=True), prepared_home(parent, agent)
         restore, label, from_kept = Restore(snapshots, workspace, agent), "", None
         provider = self.manager.providers.get(handle.provider)
         may_be_kept = provider.keeps_trees and not (over or mounts)
@@ -342,6 +342,7 @@ class TaskSandbox:
                 agent, handle.name, environment_of(agent, self.manager.settings, mounts, tag)
             ),
             overlays={name: partial(snapshots.changes, files) for name, files in overlays.items()},
+            prepared_home=partial(snapshots.changes, prepared) if prepared.layer else None,
             undo_setup=undo if parent.sandbox and setup_of(agent) in parent.sandbox.set_up else None,
             label=label,
             from_kept=from_kept,

@@ -80,15 +80,19 @@ class SandboxRecord(Record):
     """
     other_homes: dict[str, Snapshot] = Field(default_factory=dict)
     """The home directories of earlier agents that had other secrets, by their `home_key`."""
+    prepared_homes: dict[str, Snapshot] | None = None
+    """What `prepare` left in each home, by `home_key`. A home's own snapshot holds only the changes to it."""
 
     @property
     def snapshots(self) -> list[Snapshot]:
-        return [*self.temporary.values(), *self.other_homes.values()]
+        return [*self.temporary.values(), *self.other_homes.values(), *(self.prepared_homes or {}).values()]
 
     def with_snapshots(self, convert: Callable[[Snapshot], Snapshot]) -> Self:
         return self.but(
             temporary={path: convert(snapshot) for path, snapshot in self.temporary.items()},
             other_homes={key: convert(snapshot) for key, snapshot in self.other_homes.items()},
+            prepared_homes=self.prepared_homes
+            and {key: convert(snapshot) for key, snapshot in self.prepared_homes.items()},
         )
 
     def retired(self, **changes: Any) -> Self:
