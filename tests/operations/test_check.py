@@ -6,6 +6,8 @@ from collections import Counter
 import pytest
 
 from outlast.client.maintenance import check
+from outlast.storage.checkpoints.message_log import MessageLog
+from outlast.storage.checkpoints.records import Incoming, StoredMessage
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshot, Snapshots
 from outlast.storage.stores.keys import task_prefix
@@ -87,3 +89,15 @@ async def test_an_unused_store_is_sound_and_stays_unused(deployment):
     report = await check(deployment.client)
     assert (report.tasks, report.objects, report.problems) == (0, 0, [])
     assert list(deployment.client.store.list("")) == []
+
+
+async def test_the_files_of_a_sync_that_is_still_unread_are_checked(client, tasks):
+    task, store = tasks[0], client.store
+    files = Snapshots(store).write_files(task, Snapshot(), {"mine.txt": b"by hand"})
+    message = StoredMessage(id="sync", text="", merge=(Incoming(base=Snapshot(), files=files),))
+    MessageLog(TaskStore(store, task)).append(message)
+    assert (await check(client)).problems == []
+
+    store.delete([files.layer])
+    [problem] = (await check(client)).problems
+    assert f"{files.layer} is missing" in problem

@@ -243,6 +243,8 @@ class _Check:
 def _snapshots_of(record: Record) -> list[Snapshot | None]:
     if isinstance(record, Request):
         return [record.manifest.snapshot]
+    if isinstance(record, StoredMessage):
+        return [snapshot for each in record.merge or () for snapshot in (each.base, each.files)]
     if isinstance(record, Checkpoint):
         return [*record.snapshots]
     if isinstance(record, CallResult):

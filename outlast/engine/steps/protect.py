@@ -11,7 +11,6 @@ from outlast.core.text import warning_line
 from outlast.engine.context import StepContext
 from outlast.engine.sandboxes.overlays import home_key, homes_at
 from outlast.engine.sandboxes.profile import setup_of
-from outlast.manifests.paths import within
 from outlast.sandboxes.operations import Shell
 from outlast.storage.checkpoints.checkpoint import CallResult, Checkpoint
 from outlast.storage.checkpoints.state import Check
@@ -70,23 +69,14 @@ async def command_of(ctx: StepContext, check: Check) -> Shell:
         return Shell(script=check.command, timeout_s=check.timeout_s)
     caches = await asyncio.to_thread(rules(ctx, lists).caches, ctx.parent.workspace)
     lines = [f"{shlex.join(['rm', '-rf', '--', path])} || exit" for path in caches]
-    for path in await _agents_start_up_files(ctx):
+    # A home's snapshot has only the agent's changes, and not what the image, `prepare` and `setup` put there.
+    home = homes_at(ctx.parent).get(home_key(ctx.sandbox.agent), Snapshot())
+    for path in await asyncio.to_thread(lambda: start_up_files(ctx.snapshots.tree(home))):
         file, notice = f"~/{shlex.quote(path)}", shlex.quote(prompts.set_aside(f"~/{path}", SET_ASIDE))
         lines.append(
             f"{{ rm -rf {file}{SET_ASIDE} && mv {file} {file}{SET_ASIDE} && echo {notice}; }} || exit"
         )
     return Shell(script="\n".join([*lines, check.command]), timeout_s=check.timeout_s, machine_first=True)
-
-
-async def _agents_start_up_files(ctx: StepContext) -> list[str]:
-    """A home's snapshot lacks what the image and `setup` put there, but it has the files of `prepare`."""
-    agent = ctx.sandbox.agent
-    home = homes_at(ctx.parent).get(home_key(agent), Snapshot())
-    paths = await asyncio.to_thread(start_up_files, ctx.snapshots.tree(home)) if home.layer else []
-    if paths and agent.sandbox_config.prepare and (prepared := await ctx.sandbox.environment.if_built()):
-        changed = await asyncio.to_thread(ctx.snapshots.changed_paths, prepared.build.home, home)
-        return [path for path in paths if any(within(each, path) for each in changed)]
-    return paths
 
 
 def reviewers(ctx: StepContext) -> list[Agent]:
