@@ -1,15 +1,20 @@
 """What people do with a task, through each interface, on a usual task and on one ten times larger."""
 
 import asyncio
+import os
+import pty
 import secrets
 import shlex
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from benchmarks.interfaces import Feature, Interfaces, Rows, side_by_side
 from benchmarks.model import Job
-from benchmarks.processes import shell, until
-from benchmarks.results import Result
+from benchmarks.processes import shell, timed, until
+from benchmarks.results import ROOT, Result, duration
 from benchmarks.rig import Rig
 from benchmarks.rows.edits import COMMIT, ONE_LINE
 from outlast import Client
@@ -17,6 +22,7 @@ from outlast.storage.checkpoints.task_store import TaskStore
 from tests.support.django_source import django_source
 
 PAIRS = 40
+ONLY_ANSWERS = Job(pairs=0).prompt
 REVIEWED = "repo/0/docs/**"
 
 
@@ -136,16 +142,50 @@ class Changing:
         return await self.client.start(Job(pairs=1, commands=[command]).prompt, files=[self.repo])
 
 
+async def upload(interfaces: Interfaces, repo: Path) -> list[str]:
+    """The checkout's files, without its `.git`, as a browser sends a folder."""
+    paths = (path for path in repo.glob("[0-9]*/**/*") if path.is_file())
+    files = [("tree", (quote(str(path.relative_to(repo.parent))), path.read_bytes())) for path in paths]
+    request = interfaces.http.build_request("POST", "tasks", data={"prompt": ONLY_ANSWERS}, files=files)
+    body = request.read()  # Encoding the form is the sender's work.
+
+    async def send() -> None:
+        (await interfaces.http.post("tasks", content=body, headers=request.headers)).raise_for_status()
+
+    return ["", "", duration(await timed(send()))]
+
+
+def chat_until_answered(repo: Path) -> None:
+    screen, terminal = pty.openpty()
+    command = [sys.executable, ROOT / "starter.py", "chat", ONLY_ANSWERS]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    with subprocess.Popen(command, cwd=repo, env=os.environ | {"TERM": "xterm"}, **streams) as chat:
+        os.close(terminal)
+        shown = b""
+        while b"Done." not in shown:
+            shown += os.read(screen, 2**16)
+        chat.terminate()
+    os.close(screen)
+
+
 async def measure(rig: Rig, interfaces: Interfaces, scale: int) -> Rows:
     job = Job(pairs=rig.scale(PAIRS, quick=2) * scale, commands=[f"cd repo; {ONE_LINE}; printf %04095d 1"])
     client, repo = interfaces.outlast.client, await checkout(rig, scale)
     start = Feature(lambda client: client.start(job.prompt, id=job.id, files=[repo]))
     rows = {"Attach and start": await interfaces.time(start)}
     await client.wait(job.id)
-    again = Job(pairs=0).prompt
     rows["Attach again, and run"] = await interfaces.time(
-        Feature(lambda client: client.run(again, files=[repo]), f"run {shlex.quote(again)} --file {repo}")
+        Feature(
+            lambda client: client.run(ONLY_ANSWERS, files=[repo]),
+            f"run {shlex.quote(ONLY_ANSWERS)} --file {repo}",
+        )
     )
+    rows["Upload and start"] = await upload(interfaces, repo)
+    rows["`chat`, to its first answer"] = [
+        "",
+        duration(await timed(asyncio.to_thread(chat_until_answered, repo))),
+        "",
+    ]
     for name, feature in reading(rig, job.id, job.pairs).items():
         rows[name] = await interfaces.time(feature)
     changing = Changing(client, repo, job.id)
