@@ -126,7 +126,11 @@ def start_up_files(home: Tree) -> list[str]:
             continue
         # A symlink in place of a directory could lead to such a file elsewhere.
         is_listed = any(_matches(path, each, or_above=entry.kind == "symlink") for each in _START_UP_FILES)
-        if is_listed or (_matches(path, f"{_USER_SITE}/*") and path not in installed(parent_of(path))):
+        # The snapshot may have just the bytecode of a package that `setup` installed, and not its record.
+        is_module = _matches(path, f"{_USER_SITE}/*") and (
+            entry.kind != "dir" or any(home.get(f"{path}/__init__.{end}") for end in ("py", "pyc"))
+        )
+        if is_listed or (is_module and path not in installed(parent_of(path))):
             found.append(path)
     return sorted(found)
 
@@ -140,7 +144,7 @@ def _matches(path: str, pattern: str, or_above: bool = False) -> bool:
 
 def _installed_in(home: Tree, site: str) -> set[str]:
     """The entries of Python's user site that belong to a package, by the lists that installers keep."""
-    installed = {f"{site}/__pycache__"}
+    installed = set[str]()
     for path in (path for path in home.inside(site) if parent_of(path) == site):
         if path.endswith(".dist-info"):
             files = [f"{site}/{row}" for row in home.read(f"{path}/RECORD").decode(errors="replace").split()]

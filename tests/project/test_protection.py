@@ -89,6 +89,7 @@ def test_start_up_files_are_found_in_a_home_and_installed_packages_are_not(snaps
         f"{site}/old-1.egg-info/installed-files.txt": "../old.py\n",
         f"{site}/old.py": "",
         f"{site}/__pycache__/old.pyc": "",
+        f"{site}/from_setup/__pycache__/__init__.cpython-312.pyc": "",
         ".m2/repository/a.jar": "",
         ".npmrc.unused": "",
     }
