@@ -22,6 +22,16 @@ def reasons(differences):
     return {each.path.name: each.reason for each in differences}
 
 
+async def test_dropped_work_stays_in_a_file_that_the_user_has_moved_since(start, repo):
+    write_tree(repo, {"a.txt": LINES + "my line\n"})
+    task = start(repo).does(f"git stash -q; {FIX}")
+    sh(repo, "mv a.txt moved.txt")
+
+    applied = await task.apply()
+
+    assert files_in(repo)["moved.txt"] == FIXED + "my line\n" and applied.kept
+
+
 @pytest.mark.parametrize(
     "drop", ["git stash -qu", "git checkout -- .; git clean -qfd", "git reset -q --hard; rm -r new"]
 )

@@ -86,7 +86,12 @@ class Plan:
 
     def _persons_work(self, course: Course) -> PersonsWork:
         changes = {path: sides for path, sides in self._changes.items() if self._course(path) is course}
-        return PersonsWork(self._ledger, course, self._checkouts, changes)
+        gone = {path: base for path, (base, ours, _) in changes.items() if base and not ours}
+        came = {p: ours for p, (_, ours, _) in (self._came_or_went(course) if gone else ()) if ours}
+        moves = find_moves(gone, came)
+        # The merge carries the task's change into a file that the person has moved, so its work is at stake.
+        changes |= {old: changes[old]._replace(ours=came[new]) for old, new in moves.items()}
+        return PersonsWork(self._ledger, course, self._checkouts, changes, moves)
 
     def _keep_dropped(self, work: Iterable[PersonsWork]) -> None:
         for path, name, base in [found for each in work for found in each.dropped(self._changes)]:

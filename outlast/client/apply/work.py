@@ -23,8 +23,15 @@ class PersonsWork:
     """The person's work in one directory. Paths are those of the workspace."""
 
     def __init__(
-        self, ledger: Ledger, course: Course, checkouts: Checkouts, changes: Mapping[str, Sides]
+        self,
+        ledger: Ledger,
+        course: Course,
+        checkouts: Checkouts,
+        changes: Mapping[str, Sides],
+        moves: Mapping[str, str],
     ) -> None:
+        """`moves` has the new path of each file that the person has moved since the sync point."""
+        self._moves = moves
         self._ledger, self._course, self._checkouts = ledger, course, checkouts
         self._changes, self._start = changes, ledger.tree(ledger.start)
         self._repository_at = cache(repository_of)
@@ -65,7 +72,7 @@ class PersonsWork:
         base, ours, theirs = self._changes[path]
         if same(ours, theirs) or same(base, theirs) or not (checkout := self._checkout(path)):
             return None
-        is_committed = checkout.is_committed(self._name(checkout, path))
+        is_committed = checkout.is_committed(self._name(checkout, self._moves.get(path, path)))
         edits = list[Edit]()
         for name in filter(None, [self._earlier_names.get(path), path]):
             edits += [] if is_committed else self._attached_edit(name)
