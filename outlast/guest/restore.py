@@ -51,6 +51,8 @@ def restore(
             writer.empty("")
         for item, data in items:
             entry = IndexEntry(*item[1:])
+            if kept and _is_unchanged(tree.index.entries.get(item[0]), entry, data):
+                continue
             chunks = (data,) if entry.size <= CHUNK_BYTES else _chunks(entry, items)
             with tolerate:
                 writer.apply(item[0], entry, chunks)
@@ -67,6 +69,11 @@ def restore(
     tree.watcher.drain(DirtyPaths())  # Every event so far is the restore's own.
     tree.dirty = DirtyPaths()
     return True
+
+
+def _is_unchanged(kept: IndexEntry | None, entry: IndexEntry, content: bytes) -> bool:
+    """An edit to one file moves its neighbours to a new pack, so the worker takes them for changed too."""
+    return bool(kept and kept.fields() == entry.fields() and kept.digests == (sha256(content).hexdigest(),))
 
 
 def _chunks(entry: IndexEntry, items: Iterator[Item]) -> Iterator[bytes]:

@@ -173,6 +173,18 @@ async def test_a_follow_up_and_a_fork_get_only_the_difference(deployment, projec
     assert sorted(sent) == ["p/a/0", "p/b/0", "p/b/1", "p/b/2", "p/hard", "p/linked"]
 
 
+async def test_an_edit_between_two_tasks_rewrites_only_its_file(deployment, project, sent):
+    await deployment.serve(Agent("coder"))
+    for number in range(100):  # All the files are in one pack, so only these make the kept tree worth taking.
+        (project / f"empty{number}").mkdir()
+    show, edited = "stat -c %z p/plenty/5; head -c 6 p/plenty/6", project / "plenty/6"
+    first, before = await run(deployment, show, files=[project]), edited.stat()
+    edited.write_text(edited.read_text().upper())
+    os.utime(edited, ns=(before.st_atime_ns, before.st_mtime_ns))
+    second = await run(deployment, show, files=[project])
+    assert first.result.endswith("plenty") and second.result == first.result.replace("plenty", "PLENTY")
+
+
 async def test_what_a_task_installed_is_fetched_while_it_waits(deployment, sent, tmp_path):
     deployment.configure(release_after_s=0)
     install = call("shell", command="for n in $(seq 30); do echo $n > $n; done; echo home > ~/file")
