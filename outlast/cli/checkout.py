@@ -141,4 +141,4 @@ def hosts(
         rows = ([terminal.line(path), terminal.line(host)] for path in listed for host in listed[path])
         terminal.show(terminal.out, terminal.table(terminal.out, ["DIRECTORY", "HOST"], rows))
     else:
-        terminal.note("No host is allowed always.", "dim")
+        terminal.note(f"No host is allowed always{f' for {chosen}' if directory else ''}.", "dim")
