@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from outlast.agents.agent import Agent
 from outlast.core.contracts import Decided
 from outlast.core.conversation import Message
-from outlast.core.text import clip, well_formed
+from outlast.core.text import clip, preview, well_formed
 
 EMPTY_REPLY = "Your reply was empty. Call a tool, or give your final answer."
 CUT_OFF_REPLY = (
@@ -181,6 +181,14 @@ def new_sandbox(keeps_home: bool, keeps_temporary_files: bool) -> str:
 
 def prepared_in_part(left_out: str) -> str:
     return f"The commands that were run for you also changed these paths, and that was not kept: {left_out}"
+
+
+def already_prepared(directories: Sequence[str]) -> str:
+    listed = ", ".join(map(preview, sorted(directories, key=len)[:5]))
+    return (
+        "The commands that were run for you added nothing to directories that this task had already: "
+        f"{listed}. If a dependency is missing, install it."
+    )
 
 
 def not_prepared(failure: str) -> str:

@@ -47,7 +47,10 @@ class Sandbox(BaseModel):
     prepare: tuple[str, ...] = ()
     """Commands that install the project's dependencies. They run once, and later tasks get the result."""
     prepare_inputs: tuple[str, ...] | None = None
-    """Globs for the files whose change makes `prepare` run again. By default, the usual lock files."""
+    """Globs for the files whose change makes `prepare` run again.
+
+    By default, the usual lock files, and the files that the commands name.
+    """
     setup: tuple[str, ...] = ()
     """Commands that run in each new sandbox, once the workspace is restored."""
     options: dict[str, JsonValue] = {}

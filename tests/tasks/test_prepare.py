@@ -9,6 +9,7 @@ import pytest
 
 from outlast import Agent, Sandbox
 from outlast.client.maintenance import check, gc
+from outlast.engine.sandboxes.recipe import default_inputs
 from outlast.manifests import Local, Manifest
 from outlast.storage.checkpoints.environments import ENVIRONMENTS, Builds
 from outlast.storage.snapshots.objects import SHARED
@@ -155,6 +156,73 @@ async def test_named_inputs_replace_the_lock_files_and_mistakes_are_named(deploy
     assert await deployment.client.diff(status.id) == []
     (shop / "main.js").write_text("2")
     assert await build_of(deployment, files=[shop]) != first
+
+
+async def test_a_file_that_the_commands_name_is_an_input(deployment, serve, shop):
+    (shop / "scripts").mkdir()
+    (script := shop / "scripts/install.sh").write_text(INSTALL)
+    await serve(prepare=["sh ./shop/scripts/install.sh"])
+    first = await build_of(deployment, files=[shop])
+    script.write_text(f"{INSTALL}touch another-package")
+    assert await build_of(deployment, f"{SHOW} && ls shop/*/another-package", files=[shop]) != first
+
+
+@pytest.mark.parametrize(
+    ("command", "inputs"),
+    [
+        ("npm ci", []),
+        ("cd shop || exit; ./bin/setup;true", ["shop/bin/setup"]),
+        ("pip install --requirement=dev.txt", ["shop/dev.txt"]),
+        ("bash 'shop/get tools.sh'", ["shop/get tools.sh"]),
+        ("make -C shop deps", ["shop/Makefile"]),
+    ],
+)
+def test_default_inputs(command, inputs):
+    always = ["shop/package.json", "shop/patches/ms+2.1.3.patch"]
+    others = ["shop/bin/setup", "shop/dev.txt", "shop/get tools.sh", "shop/Makefile", "shop/v.txt"]
+    assert default_inputs([command], always + others) == always + inputs
+
+
+async def test_an_agent_with_other_secrets_brings_back_no_removed_package(deployment, shop):
+    deployment.setenv(TOKEN="a-secret-value")
+    remove, show = call("shell", command="rm shop/node_modules/link"), "ls shop/node_modules ~/id"
+    deployment.script(
+        [remove, call("handoff", agent="coder"), call("shell", command=show), lambda asked: asked.last_result]
+    )
+    sandbox = Sandbox(prepare=[INSTALL])
+    lead = Agent("lead", sandbox=sandbox, secrets=["TOKEN"], handoffs=["coder"])
+    await deployment.serve(lead, Agent("coder", sandbox=sandbox))
+    status = await deployment.client.run("Work.", files=[shop], agent="lead")
+    assert status.result.endswith("/id\n\nshop/node_modules:\nid\npackage\n")
+
+
+async def test_a_later_sub_agent_brings_back_no_package_that_an_earlier_one_removed(deployment, shop):
+    jobs = ["mv shop/node_modules/link shop/node_modules/newer", "ls shop/node_modules"]
+
+    def script(request):
+        if request.prompt in jobs:
+            return request.last_result if request.turn else call("shell", command=request.prompt)
+        return (
+            call("delegate", agent="coder", task=jobs[request.turn])
+            if request.turn < 2
+            else request.last_result
+        )
+
+    deployment.script(script)
+    await deployment.serve(
+        Agent("lead", subagents=["coder"]), Agent("coder", sandbox=Sandbox(prepare=[INSTALL]))
+    )
+    result = (await deployment.client.run("Work.", files=[shop], agent="lead")).result
+    assert "had already: shop/node_modules." in result and "\nid\nnewer\npackage\n" in result
+
+
+async def test_an_agent_with_other_commands_adds_its_packages(deployment, shop):
+    show = call("shell", command="ls shop/node_modules")
+    deployment.script([show, call("handoff", agent="coder"), show, lambda request: request.last_result])
+    lead = Agent("lead", sandbox=Sandbox(prepare=[INSTALL]), handoffs=["coder"])
+    await deployment.serve(lead, Agent("coder", sandbox=Sandbox(prepare=[f"{INSTALL}touch linter"])))
+    status = await deployment.client.run("Work.", files=[shop], agent="lead")
+    assert status.result.endswith("\nid\nlink\nlinter\npackage\n")
 
 
 async def test_a_failed_build_is_not_kept_and_the_model_is_told_why(deployment, serve, shop):

@@ -3,6 +3,7 @@
 import asyncio
 import time
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -23,6 +24,8 @@ from outlast.storage.checkpoints.environments import Build, Builds
 from outlast.storage.checkpoints.loaded import LoadedCheckpoint
 from outlast.storage.checkpoints.records import now
 from outlast.storage.snapshots import Snapshot
+from outlast.storage.snapshots.contracts import TreeEntry
+from outlast.storage.snapshots.draft import parent_of
 
 FIRST_POLL_S, LONGEST_POLL_S = 0.05, 1.0
 
@@ -33,6 +36,8 @@ class Prepared:
     """The build, whose state is "built" or "failed"."""
     after: SandboxState
     warnings: tuple[str, ...]
+    already_there: tuple[str, ...]
+    """The build's directories that were not added, since the task has made its own."""
 
 
 def needs_environment(checkpoint: Checkpoint, agent: Agent) -> bool:
@@ -46,7 +51,11 @@ def _name(agent: Agent, failed_in: str = "") -> str:
 
     A failure's entry includes the task's id, so that a fork tries again.
     """
-    return "prepare:" + digest(repr([agent.sandbox_config.prepare, home_key(agent), failed_in]), 8)
+    return _prefix(agent) + digest(repr([home_key(agent), failed_in]), 8)
+
+
+def _prefix(agent: Agent) -> str:
+    return f"prepare:{digest(repr(agent.sandbox_config.prepare), 8)}:"
 
 
 class TaskEnvironment:
@@ -70,12 +79,12 @@ class TaskEnvironment:
             if newest and newest.state == "building":
                 newest = await self._wait_for(builds, newest)
                 if newest and newest.state == "failed":  # Only a failure that we waited for is final.
-                    return Prepared(newest, self._after(newest), recipe.warnings)
+                    return self._prepared(recipe, newest)
             if newest and newest.state == "built" and (prepared := await self._take(recipe, builds, newest)):
                 return prepared
             build = Build(number=newest.number + 1 if newest else 0, folder=f"environment-{uuid.uuid4().hex}")
             if ended := await self._effects.perform(self._build, recipe, builds, build):
-                return Prepared(ended, await asyncio.to_thread(self._after, ended), recipe.warnings)
+                return await asyncio.to_thread(self._prepared, recipe, ended)
             newest = build  # Another task has taken that number, so this one waits for it.
 
     async def _look_up(self) -> tuple[Recipe, Builds]:
@@ -124,20 +133,43 @@ class TaskEnvironment:
     async def _take(self, recipe: Recipe, builds: Builds, build: Build) -> Prepared | None:
         """Add a finished build's files to the task's. None if `gc` has removed them."""
         try:
-            after, _ = await asyncio.gather(
-                asyncio.to_thread(self._after, build), asyncio.to_thread(builds.update, build)
+            prepared, _ = await asyncio.gather(
+                asyncio.to_thread(self._prepared, recipe, build), asyncio.to_thread(builds.update, build)
             )
         except OutlastError as error:
             if error.kind != CORRUPT_OBJECT:
                 raise
             return None
-        return Prepared(build, after, recipe.warnings)
+        return prepared
 
-    def _after(self, build: Build) -> SandboxState:
+    def _prepared(self, recipe: Recipe, build: Build) -> Prepared:
+        entries = self._manager.snapshots.entries(build.workspace)
+        if there := self._already_there(recipe, entries):
+            below = tuple(f"{directory}/" for directory in there)
+            entries = {path: entry for path, entry in entries.items() if not path.startswith(below)}
+        return Prepared(build, self._after(build, entries), recipe.warnings, there)
+
+    def _already_there(self, recipe: Recipe, entries: Mapping[str, TreeEntry]) -> tuple[str, ...]:
+        """The directories that the build made and that the task now has too, such as `node_modules`.
+
+        An earlier agent may have upgraded or removed packages there, and the build would bring the old files
+        back. An agent whose commands differ from an earlier one's needs other packages, so it does add them.
+        """
+        parent, snapshots = self._head.checkpoint, self._manager.snapshots
+        done = parent.sandbox.set_up if parent.sandbox else ()
+        earlier = [name for name in done if name.startswith("prepare:")]
+        commands_differ = any(not name.startswith(_prefix(self._agent)) for name in earlier)
+        if commands_differ or parent.workspace.id == recipe.files.id:
+            return ()
+        first, current = snapshots.tree(recipe.files), snapshots.tree(parent.workspace)
+        made = {path for path, entry in entries.items() if entry.kind == "dir" and not first.get(path)}
+        return tuple(sorted(path for path in made if parent_of(path) not in made and current.get(path)))
+
+    def _after(self, build: Build, entries: Mapping[str, TreeEntry]) -> SandboxState:
         """The task's files with the build's, and a record that makes the next command get a new sandbox."""
         parent, agent, snapshots = self._head.checkpoint, self._agent, self._manager.snapshots
         homes = homes_at(parent)
-        workspace = snapshots.add_missing(parent.task, parent.workspace, snapshots.entries(build.workspace))
+        workspace = snapshots.add_missing(parent.task, parent.workspace, entries)
         home = homes.pop(home_key(agent), Snapshot())
         prepared = snapshots.add_missing(
             parent.task, prepared_home(parent, agent), snapshots.entries(build.home)

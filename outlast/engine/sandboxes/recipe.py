@@ -32,8 +32,17 @@ USUAL_INPUTS = re.compile(
       | go\.(?:mod|sum|work) | Cargo\.toml | Gemfile | composer\.json | mix\.exs | Package\.resolved
       | pom\.xml | [^/]*\.gradle(?:\.kts)? | libs\.versions\.toml | [^/]*\.csproj
       | \.python-version | \.nvmrc | \.node-version | \.tool-versions | rust-toolchain(?:\.toml)?
+      | patches/[^/]*\.patch
     )"""
 )
+RUNNER_FILES = {
+    "make": ("Makefile", "makefile", "GNUmakefile"),
+    "just": ("justfile", "Justfile", ".justfile"),
+    "task": ("Taskfile.yml", "Taskfile.yaml"),
+    "tox": ("tox.ini", "tox.toml"),
+    "nox": ("noxfile.py",),
+}
+"""The files that a program reads although its command line does not name them."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +96,7 @@ def _inputs(
     if globs is None:
         ignored = snapshots.ignored(files)
         # A project may ignore its lock file, but the thousands of files in its dependencies are no inputs.
-        usual = filter(USUAL_INPUTS.fullmatch, paths)
+        usual = default_inputs(agent.sandbox_config.prepare, paths)
         return [path for path in usual if not (parent_of(path) and ignored(parent_of(path), True))], ()
     found = {glob: _matching(glob, paths) for glob in globs}
     warnings = (
@@ -96,6 +105,22 @@ def _inputs(
         if not found[glob]
     )
     return [path for matches in found.values() for path in matches], tuple(warnings)
+
+
+def default_inputs(commands: Iterable[str], paths: Iterable[str]) -> list[str]:
+    """The usual lock files and manifests, and the files that the commands name, such as an install script.
+
+    A command may change its directory first, so a name stands for the files of that name in all directories.
+    """
+    text = "\n".join(commands)
+    words, with_spaces = re.split(r"""[\s/'"=;&|<>()`]""", text), re.split(r"""[/'"]""", text)
+    names = {*words, *with_spaces}
+    names |= {name for runner in names & RUNNER_FILES.keys() for name in RUNNER_FILES[runner]}
+    return [
+        path
+        for path in paths
+        if USUAL_INPUTS.fullmatch(path) or (path.rpartition("/")[2] in names and not in_git(path))
+    ]
 
 
 def _matching(glob: str, paths: list[str]) -> list[str]:

@@ -41,5 +41,7 @@ def _checkpoint(ctx: StepContext, prepared: Prepared) -> Checkpoint:
     elif build.left_out:
         notices.append(prompts.prepared_in_part(build.left_out))
         warnings.append(warning_line(f"`prepare` keeps only new, ignored files. Not kept: {build.left_out}"))
+    if prepared.already_there:
+        notices.append(prompts.already_prepared(prepared.already_there))
     state = with_warnings(ctx.state.but(notices=tuple(notices)), warnings)
     return ctx.checkpoint("sandbox", summary, state, **prepared.after._asdict())
