@@ -3,10 +3,12 @@
 import asyncio
 import os
 import random
+from datetime import timedelta
 
 import pytest
 
 from outlast import Agent, Sandbox, tool
+from outlast.client.maintenance import gc
 from outlast.core.turnstile import Turnstile
 from outlast.engine.sandboxes import kept_trees
 from outlast.sandboxes import guest_client
@@ -237,7 +239,7 @@ async def test_a_secret_is_not_kept(deployment, project, sent):
     ]
 
 
-async def test_deleting_a_task_removes_its_tree_and_no_other(deployment, tmp_path, sent):
+async def test_delete_and_gc_remove_the_trees_of_their_tasks_and_no_other(deployment, tmp_path, sent):
     await deployment.serve(Agent("coder"))
     tasks = {}
     for name in ("one", "two"):
@@ -251,6 +253,11 @@ async def test_deleting_a_task_removes_its_tree_and_no_other(deployment, tmp_pat
 
     [left] = (deployment.home / "trees").iterdir()
     assert os.listdir(left / "workspace") == ["two"]
+
+    await gc(deployment.client, timedelta(0), dry_run=True)
+    assert left.exists()
+    await gc(deployment.client, timedelta(0), dry_run=False)
+    assert not left.exists()
 
 
 async def test_unrelated_trees_are_left_alone_and_the_oldest_goes_first(deployment, tmp_path, sent):

@@ -16,6 +16,7 @@ from outlast.client.maintenance.folders import ATTACHMENTS, STEPS, THREADS, keys
 from outlast.client.reader import TaskReader
 from outlast.core.error_kinds import COLLECTED, CORRUPT_OBJECT
 from outlast.core.errors import OutlastError
+from outlast.sandboxes.providers.host.kept_trees import KeptTrees
 from outlast.storage.checkpoints.child_ids import is_unmerged
 from outlast.storage.checkpoints.codec import decode
 from outlast.storage.checkpoints.environments import ENVIRONMENTS, Builds
@@ -114,7 +115,9 @@ async def gc(client: TaskReader, older_than: timedelta, dry_run: bool) -> GcRepo
     report = await asyncio.to_thread(remove, store, due, dry_run)
     report.environments, report.environments_kept = environments.unused, environments.kept
     if not dry_run:
-        await asyncio.to_thread(ApplyHistory(client.settings.home).forget, store, report.tasks)
+        home = client.settings.home
+        await asyncio.to_thread(KeptTrees(home, client.settings.max_kept_bytes).forget, set(report.tasks))
+        await asyncio.to_thread(ApplyHistory(home).forget, store, report.tasks)
     return report
 
 
