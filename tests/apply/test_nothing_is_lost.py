@@ -22,6 +22,21 @@ def reasons(differences):
     return {each.path.name: each.reason for each in differences}
 
 
+@pytest.mark.parametrize("how", ["attached", "synced"])
+async def test_dropped_work_stays_in_a_file_that_the_user_moved_and_edited_at_once(start, repo, how):
+    move_and_edit = "mv a.txt moved.txt; echo 'my line' >> moved.txt"
+    sh(repo, move_and_edit if how == "attached" else "true")
+    task = start(repo)
+    if how == "synced":
+        sh(repo, move_and_edit)
+        task.syncs()
+    task.does(f"git stash -qu; {FIX}; git mv a.txt moved.txt")
+
+    applied = await task.apply()
+
+    assert files_in(repo)["moved.txt"] == FIXED + "my line\n" and applied.kept
+
+
 async def test_dropped_work_stays_in_a_file_that_the_user_has_moved_since(start, repo):
     write_tree(repo, {"a.txt": LINES + "my line\n"})
     task = start(repo).does(f"git stash -q; {FIX}")

@@ -31,6 +31,11 @@ class PersonsCheckout:
     def tracks_files_in(self, directory: Path) -> bool:
         return any(name.startswith(f"{self.name(directory)}/") for name in self._head)
 
+    @cached_property
+    def missing(self) -> list[str]:
+        """The files of the last commit that are not on disk."""
+        return [name for name in self._head if not os.path.lexists(f"{self.top}/{name}")]
+
     def is_committed(self, name: str) -> bool:
         """Whether the last commit has the file as it is on disk."""
         return name in self._head and name not in self._modified

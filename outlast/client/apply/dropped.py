@@ -28,6 +28,8 @@ class Edit(NamedTuple):
 
     before: Version | None
     after: Version | None
+    moved_from: Version | None = None
+    """If the file is new because the person moved another one here: that other file."""
 
 
 class FileWork(NamedTuple):
@@ -176,8 +178,11 @@ def _added_lines(new: Version | None, *olds: Version | None) -> set[bytes]:
 
 def _changed_lines(edit: Edit) -> Iterator[tuple[Lines, Lines]]:
     """For each hunk of the edit, the lines that it replaced and the lines that it wrote."""
-    before, after = (_plain(_lines_of(version)) for version in edit)
-    return ((before[removed], after[added]) for removed, added in _hunks(before, after))
+    after = _plain(_lines_of(edit.after))
+    # Every line of a moved file is new at its path, and would hide the few that the person wrote.
+    for version in (edit.before, *filter(None, [edit.moved_from])):
+        before = _plain(_lines_of(version))
+        yield from ((before[removed], after[added]) for removed, added in _hunks(before, after))
 
 
 def _hunks(old: Lines, new: Lines) -> Iterator[tuple[slice, slice]]:

@@ -3,9 +3,11 @@
 This work is part of the merge's base, so git would let the task remove it like any other line.
 """
 
+import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache, cached_property
+from itertools import islice
 
 from outlast.client.apply.checkouts import Checkouts, PersonsCheckout
 from outlast.client.apply.course import Course
@@ -13,10 +15,14 @@ from outlast.client.apply.dropped import Edit, Elsewhere, FileWork, base_without
 from outlast.client.apply.ledger import Ledger
 from outlast.manifests.git.checkout import FOLDER_BASE
 from outlast.manifests.paths import parents
+from outlast.storage.snapshots import Snapshot
 from outlast.storage.snapshots.git import Repository, repository_of
 from outlast.storage.snapshots.merge.files import Sides, find_moves
 from outlast.storage.snapshots.merge.versions import Version, same
 from outlast.storage.snapshots.tree import Tree
+
+MAX_MOVE_SOURCES = 100
+"""If the person has removed more files than this, only one with the same name can be the source of a move."""
 
 
 class PersonsWork:
@@ -35,6 +41,7 @@ class PersonsWork:
         self._ledger, self._course, self._checkouts = ledger, course, checkouts
         self._changes, self._start = changes, ledger.tree(ledger.start)
         self._repository_at = cache(repository_of)
+        self._removed = cache(self._removed_between)
         self._files = {path: work for path in changes if (work := self._work_in(path))}
 
     def dropped(self, all_changes: Mapping[str, Sides]) -> Iterator[tuple[str, str, Version | None]]:
@@ -58,7 +65,7 @@ class PersonsWork:
     ) -> Iterator[str]:
         """The paths that would lose an uncommitted line of the person's if `files` were written."""
         edits = (edit for work in self._files.values() for edit in work.edits)
-        if not (persons := {line for old, new in edits for line in lines_in(new) - lines_in(old)}):
+        if not (persons := {line for old, new, _ in edits for line in lines_in(new) - lines_in(old)}):
             return
         lost, added = dict[str, Counter[bytes]](), Counter[bytes]()
         for path, new in files.items():
@@ -90,25 +97,34 @@ class PersonsWork:
         if repository := next(self._repositories(self._start, path), None):
             commit = repository.text(FOLDER_BASE) or repository.refs.get("HEAD", "")
             checkout = checkout.at(commit if commit.isalnum() else "HEAD")
-        if not checkout.has(name, attached):
-            yield Edit(checkout.committed(name), attached)
+        if checkout.has(name, attached):
+            return
+        if before := checkout.committed(name):
+            yield Edit(before, attached)
+        else:
+            yield Edit(None, attached, _moved_from(name, attached, checkout.missing, checkout.committed))
 
     def _synced_edits(self, path: str) -> Iterator[Edit]:
-        tree = self._ledger.tree
         for sent in self._course.point.sent:
-            edit = Edit(Version.at(tree(sent.base), path), Version.at(tree(sent.files), path))
-            if not same(*edit):
-                yield edit
+            base, files = self._ledger.tree(sent.base), self._ledger.tree(sent.files)
+            before, after = Version.at(base, path), Version.at(files, path)
+            if before and not same(before, after):
+                yield Edit(before, after)
+            elif after and not before:
+                removed = self._removed(sent.base, sent.files)
+                yield Edit(None, after, _moved_from(path, after, removed, removed.get))
+
+    def _removed_between(self, earlier: Snapshot, later: Snapshot) -> dict[str, Version]:
+        changes = self._ledger.changes(earlier, later)
+        paths = (path for path in changes.work if self._course.target.holds(path))
+        return {p: old for p in paths if not changes.after.get(p) and (old := Version.at(changes.before, p))}
 
     @cached_property
     def _earlier_names(self) -> dict[str, str]:
         """The earlier path of each file that has moved since the person worked on it, by its present path."""
-        ledger, course, removed = self._ledger, self._course, dict[str, Version]()
-        for earlier in (ledger.start, *(sent.files for sent in course.point.sent)):
-            for path in ledger.changes(earlier, course.base).work:
-                old = Version.at(ledger.tree(earlier), path)
-                if old and course.target.holds(path) and not ledger.tree(course.base).get(path):
-                    removed[path] = old
+        removed: dict[str, Version] = {}
+        for earlier in (self._ledger.start, *(sent.files for sent in self._course.point.sent)):
+            removed |= self._removed(earlier, self._course.base)
         added = {
             path: old for path, (old, _, _) in self._changes.items() if old and not self._start.get(path)
         }
@@ -129,3 +145,13 @@ class PersonsWork:
     def _committed(self, path: str) -> Version | None:
         checkout = self._checkout(path)
         return checkout.committed(self._name(checkout, path)) if checkout else None
+
+
+def _moved_from(
+    path: str, new: Version | None, removed: Collection[str], read: Callable[[str], Version | None]
+) -> Version | None:
+    """The removed file that the new one was moved from, if there is one."""
+    if len(removed) > MAX_MOVE_SOURCES:
+        removed = [each for each in removed if os.path.basename(each) == os.path.basename(path)]
+    olds = {each: old for each in islice(removed, MAX_MOVE_SOURCES) if (old := read(each))}
+    return next(map(olds.get, find_moves(olds, {path: new})), None) if new else None
