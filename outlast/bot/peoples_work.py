@@ -24,7 +24,7 @@ class PeoplesWork(NamedTuple):
 def edits_in(path: str, pushes: Iterable[tuple[Tree, Tree]]) -> list[Edit]:
     """`pushes` has the branch's files before and after each time that people changed them."""
     edits = (Edit(Version.at(before, path), Version.at(after, path)) for before, after in pushes)
-    return [edit for edit in edits if not same(*edit)]
+    return [edit for edit in edits if not same(edit.before, edit.after)]
 
 
 def peoples_work(
@@ -63,7 +63,7 @@ def _with_dropped(
 
 def _is_changed(edit: Edit, old: Version | None, new: Version | None) -> bool:
     """Whether going from `old` to `new` takes out a line that the edit wrote, or puts back one it removed."""
-    written, removed = _difference(*edit)
+    written, removed = _difference(edit.before, edit.after)
     if not (written or removed):  # The edit changed a binary file, a mode, spaces or the order of lines.
         return not same(old, new)
     added, lost = _difference(old, new)
