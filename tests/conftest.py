@@ -1,6 +1,7 @@
 """Keeps tests apart from the developer's accounts and data, and gives them real servers."""
 
 import os
+import signal
 import tempfile
 
 import pytest
@@ -36,6 +37,9 @@ QUIET = {
 
 
 def pytest_configure(config):
+    # A background job ignores SIGINT, and so would each process that a test starts and then interrupts.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     # Before collection, since some SDKs read their variables on import. Workers of xdist inherit the result.
     if hasattr(config, "workerinput"):
         return
