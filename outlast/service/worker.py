@@ -63,9 +63,10 @@ async def serving(
         await plugin.is_serving.wait()
         # Or each full collection would stall every task while it visits all that the SDKs have loaded.
         gc.freeze()
-        # A large snapshot is many small objects, which frequent collections would visit in vain.
+        # A large snapshot is many small objects, which frequent collections would visit in vain. A still
+        # higher threshold would let finished model requests pile up, since they are in reference cycles.
         thresholds = gc.get_threshold()
-        gc.set_threshold(50_000)
+        gc.set_threshold(7_000)
         try:
             yield
         finally:
