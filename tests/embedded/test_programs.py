@@ -1,3 +1,4 @@
+import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -56,5 +57,7 @@ async def test_an_interrupted_install_is_done_again_and_then_never_more(monkeypa
 @pytest.mark.slow
 @pytest.mark.parametrize("name", programs.PACKAGES)
 async def test_each_pinned_program_installs_from_conda_forge_and_runs(name):
-    ask_version = "version" if name == "weed" else "--version"
-    subprocess.run([programs.find(name), ask_version], check=True, capture_output=True)
+    program, ask_version = programs.find(name), {"weed": "version", "sshd": "-V"}.get(name, "--version")
+    # Gradle is a shell script, which needs the usual commands and its package's Java.
+    env = os.environ | {"PATH": f"{program.parent}:{os.defpath}"}
+    subprocess.run([program, ask_version], env=env, check=True, capture_output=True)
