@@ -62,6 +62,15 @@ async def build_of(deployment, prompt=SHOW, **options):
     return found[0]
 
 
+async def in_a_follow_up(deployment, task, command):
+    """The command's result in a new sandbox, for a task that has run one command and answered."""
+    deployment.script(
+        lambda request: call("shell", command=command) if request.turn == 2 else request.last_result
+    )
+    await deployment.client.resume(task, "Look again.")
+    return (await deployment.client.wait(task)).result
+
+
 def builds(deployment):
     store = deployment.client.store
     return [build for key in store.folders(ENVIRONMENTS) for build in Builds(store, key).all()]
@@ -92,11 +101,7 @@ async def test_setup_finds_what_was_prepared_in_the_home_and_never_the_models_ch
     task = await deployment.client.run(f"echo mine > ~/tool/a; rm ~/tool/b; {show}")
     assert task.result.endswith("built\nbuilt\nmine\n")
 
-    deployment.script(
-        lambda request: call("shell", command=show) if request.turn == 2 else request.last_result
-    )
-    await deployment.client.resume(task.id, "Look again.")
-    assert "built\nbuilt\nmine\n" in (await deployment.client.wait(task.id)).result
+    assert "built\nbuilt\nmine\n" in await in_a_follow_up(deployment, task.id, show)
     assert (await check(deployment.client)).problems == []
 
 
@@ -110,11 +115,7 @@ async def test_what_a_tool_installs_in_the_cache_is_kept_without_its_downloads(d
     task = await deployment.client.run(f"echo added > {venv}/c; {show}; true")
     assert task.result.endswith("built\nadded\n0\n")
 
-    deployment.script(
-        lambda request: call("shell", command=show) if request.turn == 2 else request.last_result
-    )
-    await deployment.client.resume(task.id, "Look again.")
-    assert "built\nadded\n0\n" in (await deployment.client.wait(task.id)).result
+    assert "built\nadded\n0\n" in await in_a_follow_up(deployment, task.id, show)
 
 
 async def test_it_is_built_on_the_first_files_and_never_on_a_models_work(deployment, shop):
