@@ -1,4 +1,4 @@
-"""One reading of how a tree differs from its index. It changes nothing until it is committed."""
+"""Reads how a tree differs from its index. The index changes only when the change set is committed."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ REPLACED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO, errno.EINVAL)
 
 class ChangeSet:
     def __init__(self, tree: Tree, secrets: Secrets, mapped: Iterable[str] = ()) -> None:
-        """`mapped` lists the files, anywhere, that a process can change without an event."""
+        """`mapped` has the absolute paths of mapped files, which can change without an inotify event."""
         prefix = tree.root + "/"
         self.tree = tree
         self._secrets = secrets
         self._updates: dict[str, IndexEntry | None] = {}
-        # To be read again next time, with an event or without.
+        # The next change set reads these paths again, even if no event names them.
         self._unsettled = {location[len(prefix) :] for location in mapped if location.startswith(prefix)}
         self._reported = tree.skipped_paths
         self._old = tree.index.entries
@@ -82,7 +82,10 @@ class ChangeSet:
                     yield _gone(path)
 
     def assume_stored(self) -> None:
-        """In place of `items`: index all paths, and read only the files that were just written."""
+        """Index all paths without sending them. Use this in place of `items`.
+
+        Only symlinks are read, and small files that are too new for `stat` to show a later change.
+        """
         self._scan.take()
         groups = self._link_groups()
         for path, status in self._scan.found.items():
@@ -98,7 +101,7 @@ class ChangeSet:
         tree.skipped_paths = self._scan.skipped_paths
         if tree.drains == self._drain:
             tree.dirty = DirtyPaths()
-        else:  # A later change set has taken events that this one knows nothing of.
+        else:  # A later change set has drained events that this one has not seen.
             tree.dirty.everything = True
         tree.dirty.contents |= self._unsettled
 
@@ -111,7 +114,7 @@ class ChangeSet:
         return old is not None and old.matches(status) and old.group == group
 
     def _link_groups(self) -> dict[str, str]:
-        """Name each set of hard links. A set keeps its name, so that it outlives a restore."""
+        """Give each set of hard links a name. A set keeps its old name, since a restore changes inodes."""
         by_inode: dict[tuple[int, int], list[str]] = {}
         for path, status in self._scan.found.items():
             if status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
@@ -149,7 +152,7 @@ class ChangeSet:
             yield [path, *entry.fields()], b""
 
     def _read_file(self, path: str, fd: int, group: str) -> Generator[Item, None, bool]:
-        """False if the file shrank after its size was sent, so that it has to be sent again."""
+        """Yield the file's items. Returns False if it shrank after its size was sent, and must be resent."""
         now, status = time.time_ns(), os.fstat(fd)
         if not stat.S_ISREG(status.st_mode):
             raise _Unreadable(errno.ENOENT, "replaced")
@@ -172,7 +175,7 @@ class ChangeSet:
         if self._stored_chunks is None:
             chunked = self.tree.index.chunked
             self._stored_chunks = {digest for path in chunked for digest in self._old[path].digests}
-        # Nothing is sent for as long as the file may prove unchanged.
+        # Items are held back while the chunks match the old ones, so that an unchanged file sends nothing.
         expected = old.digests if old and old.fields() == entry.fields() else None
         held: list[Item] = [([path, *entry.fields()], b"")]
         digests, whole = [], True
@@ -191,10 +194,10 @@ class ChangeSet:
         return whole
 
     def _content(self, path: str, fd: int, size: int) -> tuple[int, Iterator[bytes]]:
-        """The size and the chunks of what is to be stored. Placeholders stand for secrets."""
+        """The size and the chunks of the content to store, with placeholders in place of secrets."""
         is_bytecode = self._secrets and path.endswith(".pyc")
         if is_bytecode and self._secrets.any_in(_chunks(fd, size), but=self.tree.attached_secrets()):
-            raise _Unreadable(errno.EPERM, "it holds a secret")  # Python makes it again from the source.
+            raise _Unreadable(errno.EPERM, "it holds a secret")  # Python rebuilds it from the source.
         if self._secrets:
             binary = not is_text(os.pread(fd, TEXT_PROBE_BYTES, 0))
             redactor = self._secrets.redactor(but=self.tree.stored_secrets.get(path, ()), binary=binary)
@@ -205,7 +208,7 @@ class ChangeSet:
 
 
 class _Unreadable(OSError):
-    """Raised only before anything of the path has been sent."""
+    """A path cannot be read. This is raised only before any item of that path has been sent."""
 
 
 def _entry(status: os.stat_result, group: str, before_ns: int) -> IndexEntry:

@@ -1,4 +1,4 @@
-"""Starts, ends and reaps processes. The guest may be PID 1, so orphans are its to reap too."""
+"""Starts, ends and reaps processes. The guest may be PID 1, so it must also reap orphans."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 class ChildProcess:
     def __init__(self, argv: list[str], cwd: str, env: dict[str, str], stdin: int, stderr: int) -> None:
-        # In a session of its own it has no terminal to prompt on, and can be ended as a whole.
+        # In a session of its own, the child has no terminal to prompt on, and can be ended as a group.
         with linux.children_go_first():
             self.process = subprocess.Popen(
                 argv,
@@ -32,14 +32,14 @@ class ChildProcess:
             )
         assert self.process.stdout
         self.output = self.process.stdout
-        self.ended, self._ending = os.pipe()  # The first becomes readable when the process has ended.
+        self.ended, self._ending = os.pipe()  # `ended` becomes readable when the process has ended.
 
     def reap(self) -> None:
         self.process.wait()
         os.close(self._ending)
 
     def groups(self) -> set[int]:
-        """Its process group, and those that it made, as `timeout`, `setsid` and job control do."""
+        """The child's process group, and any that its descendants made with `setsid` or job control."""
         leader = self.process.pid
         groups = {leader: leader}
         for process in descendants():
@@ -50,7 +50,7 @@ class ChildProcess:
 
 class ChildProcesses:
     def __init__(self, on_orphan_exit: Callable[[int, int], None]) -> None:
-        """`on_orphan_exit` gets the id and the exit code, while the process can still be seen."""
+        """`on_orphan_exit` is called with an orphan's id and exit code, before the orphan is reaped."""
         self._on_orphan_exit = on_orphan_exit
         self._adopts_orphans = linux.adopt_orphans()
         self._running: dict[int, ChildProcess] = {}
@@ -83,14 +83,16 @@ class ChildProcesses:
         return True
 
     def alive(self) -> list[Process]:
-        """With no child, this costs one system call."""
+        """The guest's living descendants. If the guest has no child, this costs one system call."""
         return [process for process in descendants() if process.is_alive()] if self.may_be_alive() else []
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         pause = Pause()
         try:
-            with self._lock:  # A process that forks and exits meanwhile stays visible, as a zombie.
+            # The lock stops the reaper, so a process that forks and exits meanwhile stays visible as a
+            # zombie.
+            with self._lock:
                 pause.begin()
             yield
         finally:

@@ -1,4 +1,4 @@
-"""Keeps secrets out of git's objects, archives and names. No placeholder can stand in for a value there."""
+"""Refuses to store a secret in git's objects, archives and names, where no placeholder can replace it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 LOOSE_OBJECT = re.compile(r"(^|/)objects/[0-9a-f]{2}/[0-9a-f]{38,62}$")
 PACKS = (".pack", ".bundle")
 _ZIP, _GZIP, _BZIP2, _XZ = b"PK\3\4", b"\x1f\x8b", b"BZh", b"\xfd7zXZ"
-"""How archives begin. Their names say little: a wheel, a jar and a spreadsheet are all zip files."""
+"""Archives are known by their first bytes, not their names: wheels, jars and spreadsheets are zip files."""
 IN_GIT = "A secret's value was staged or committed in git. Keep the file that has it out of git."
 MAX_ARCHIVE_CHUNKS = 2**18
 """Bounds the work for an archive that expands without end."""
@@ -32,11 +32,14 @@ _OFFSET_DELTA, _NAMED_DELTA = 6, 7
 
 
 def refuse_secrets(tree: Tree, paths: Iterable[str], stored: Container[str], secrets: Secrets) -> None:
-    """A value that the user attached may be anywhere, since the store has it already."""
+    """Refuse git objects and archives that hold a secret.
+
+    A value that the user attached is allowed anywhere, since the store already has it.
+    """
     attached = tree.attached_secrets()
     for path in paths:
         if LOOSE_OBJECT.search(path):
-            # Git only touches an object that it has already.
+            # Git never rewrites an object that it already has. It only updates the file's time.
             if path not in stored and secrets.any_in(_contents(tree, path, _stream), but=attached):
                 raise Refusal("bad_snapshot", IN_GIT)
         elif path.endswith(PACKS):
@@ -53,7 +56,7 @@ def refuse_secrets(tree: Tree, paths: Iterable[str], stored: Container[str], sec
 def refuse_secret_names(
     tree: Tree, paths: Iterable[str], stored: dict[str, IndexEntry], secrets: Secrets
 ) -> None:
-    """A download is often named after its URL, which may hold a token."""
+    """Refuse a secret in a new name or symlink target. A download may be named after a URL with a token."""
 
     def found_in(text: str) -> set[bytes]:
         return secrets.found_in(os.fsencode(text), binary=True)
@@ -61,7 +64,7 @@ def refuse_secret_names(
     for path in paths:
         old = stored.get(path)
         found = set() if old else found_in(path) - found_in(os.path.dirname(path))
-        with suppress(OSError):  # It is no symlink.
+        with suppress(OSError):  # The path is not a symlink.
             found |= found_in(os.readlink(f"{tree.root}/{path}")) - found_in(old.target if old else "")
         if found and found - tree.attached_secrets():
             problem = f"The name or the target of {secrets.masker().mask(path)} holds a secret's value."
@@ -69,7 +72,7 @@ def refuse_secret_names(
 
 
 def _contents(tree: Tree, path: str, read: Callable[[BinaryIO], Iterator[bytes]]) -> Iterator[bytes]:
-    """As much as can be read. A file may be damaged, half written, or not what its name says."""
+    """Yield what `read` gives until it fails. A file may be damaged, half written or wrongly named."""
     with suppress(Exception), open(f"{tree.root}/{path}", "rb") as file:
         yield from read(file)
 
@@ -81,17 +84,19 @@ def _stream(file: BinaryIO) -> Iterator[bytes]:
         data = inflater.unconsumed_tail or file.read(size)
         if not (piece := inflater.decompress(data, CHUNK_BYTES)) and not data:
             raise EOFError
-        size = min(4 * size, 32 * _READ_BYTES)  # Most objects are small, and what is read past one is copied.
+        # Start with small reads: most objects are small, and zlib copies whatever is read past an object's
+        # end.
+        size = min(4 * size, 32 * _READ_BYTES)
         yield piece
     file.seek(-len(inflater.unused_data), 1)
 
 
 def _archive(file: BinaryIO) -> Iterator[bytes]:
-    """Nothing, if the file is no archive."""
+    """Yield an archive's uncompressed content, or nothing if the file is not an archive."""
     start = file.read(len(_XZ))
     file.seek(0)
     if start.startswith(_GZIP):
-        while True:  # One gzip member may follow another. The file's end raises.
+        while True:  # One gzip member may follow another. `_stream` raises at the end of the file.
             yield from _stream(file)
     elif start.startswith(_ZIP):
         import zipfile
@@ -106,7 +111,7 @@ def _archive(file: BinaryIO) -> Iterator[bytes]:
 
 
 def _pack(file: BinaryIO) -> Iterator[bytes]:
-    """Each object of a pack or a bundle. Of a delta, only the text that it adds."""
+    """Yield each object of a pack or a bundle. For a delta, yield only the bytes that it adds."""
     if file.read(3) == b"# v":
         while file.readline().strip():
             pass
@@ -125,7 +130,7 @@ def _pack(file: BinaryIO) -> Iterator[bytes]:
 
 
 def _skip_number(file: BinaryIO) -> int:
-    """Returns its first byte. The top bit of each byte says that another follows."""
+    """Skip a number and return its first byte. The top bit of each byte says that another follows."""
     first = byte = file.read(1)[0]
     while byte & 0x80:
         byte = file.read(1)[0]
@@ -137,7 +142,8 @@ def _added_by(delta: bytes) -> bytes:
     added, position = [], sizes.end() if sizes else 0
     while position < len(delta):
         instruction, position = delta[position], position + 1
-        if instruction & 0x80:  # It copies from the base, and each lower bit stands for a byte of argument.
+        # This instruction copies from the base. Each of its other set bits means one byte of argument.
+        if instruction & 0x80:
             position += bin(instruction).count("1") - 1
         else:
             added.append(delta[position : position + instruction])

@@ -1,4 +1,4 @@
-"""Serves the worker's requests. It remembers the last operation, so that a retry joins it."""
+"""Serves the worker's requests. A retried step joins the last operation instead of running it again."""
 
 from __future__ import annotations
 
@@ -43,12 +43,17 @@ class LastOperation:
         self.live = OutputStream()
         self.outcome: Message = {}
         self.model_request = b""
-        # By workspace token. Any of them may be the one that reached the store first.
+        # Each worker that reads the changes gets its own workspace token, which is the key here. The guest
+        # cannot know which of the readings reaches the store first.
         self.change_sets: dict[str, list[ChangeSet]] = {}
 
     def is_for(self, step: int, holds: str, operation: Message) -> bool:
-        """A step may start before its parent is committed, so its number alone does not identify it."""
-        # A harness's instructions come from a function of the app, which may give each worker another text.
+        """Whether a request is a retry of this operation.
+
+        A step may start before its parent is committed, so its number alone does not identify it.
+        """
+        # The program is not compared. A harness's instructions come from a function of the app, which may
+        # give each worker a different text.
         is_same = {**self.operation, "program": None} == {**operation, "program": None}
         return is_same and (self.step, self.began_from) == (step, holds)
 
@@ -123,7 +128,7 @@ class Daemon:
         return {"type": "hello", "version": wire.VERSION, "guest_id": self._guest_id}
 
     def _request_interrupt(self, connection: Connection, request: Message) -> Message:
-        """Stop the step's operation. If that has not arrived yet, it will not be started."""
+        """Stop the step's operation. If the operation has not arrived yet, it will not be started."""
         self._refuse_if_superseded(request["step"])
         self._interrupt_of(request["step"]).request()
         return {"type": "done"}
@@ -168,7 +173,7 @@ class Daemon:
         self._secrets.add(secrets)
 
     def _restore_workspace(self, connection: Connection, request: Message) -> None:
-        """From nothing, or from a kept tree if that is the one which the worker has compared with."""
+        """Restore into an empty tree, or over a kept tree if it has the label that the worker expects."""
         kept, label = self._inventory.take_label() == request["kept"], request["label"]
         with self._receiving(connection, kept=kept) as items:
             workspace, secrets = self._disk.workspace, self._secrets
@@ -177,7 +182,9 @@ class Daemon:
         self._inventory.close()
 
     def _set_up(self, connection: Connection, request: Message) -> None:
-        """The overlays come last, so that setup commands find the same home in every sandbox."""
+        """Run the setup commands, and only then restore the overlays, so that setup always finds the same
+        home.
+        """
         if request["prepared_home"]:
             with self._receiving(connection) as items:
                 self._disk.restore_prepared_home(items)
@@ -202,7 +209,7 @@ class Daemon:
             try:
                 yield items
             except OSError as error:
-                for _ in items:  # The worker listens only once it has sent everything.
+                for _ in items:  # The worker reads our answer only after it has sent everything.
                     pass
                 raise Refusal("restore_failed", f"The sandbox's files cannot be written: {error}") from error
 
@@ -239,12 +246,16 @@ class Daemon:
         return {"type": "done", "workspace_token": workspace_token, "outcome": outcome}
 
     def _has_background_processes(self) -> bool:
-        """A harness's own session does not count, since it can be resumed. Its commands are in others."""
+        """Whether a process is running that a new sandbox would lack.
+
+        The harness's own process session does not count, since a harness can be resumed. The harness's
+        commands run in other sessions.
+        """
         harness = self._relay and self._relay.pid
         return any(process.session != harness for process in self._shell.children.alive())
 
     def _programs(self, last: LastOperation) -> list[str]:
-        """Looked up only for the sandbox's first operation, whose result tells the model."""
+        """The installed programs. Only the sandbox's first operation lists them, for the model."""
         is_first = last.began_from == self._first_token
         return [name for name in PROGRAMS if self._environment.find(name)] if is_first else []
 
@@ -283,7 +294,10 @@ class Daemon:
             last.live.finish()
 
     def _holds(self, workspace_token: str) -> bool:
-        """A worker that presents the token of some changes has stored them, so they are committed."""
+        """Whether the files are in the state that the token names.
+
+        A worker that presents the token of some changes has stored them, so this commits them to the index.
+        """
         if self._last and workspace_token in self._last.change_sets:
             for change_set in self._last.change_sets[workspace_token]:
                 change_set.commit()
@@ -292,7 +306,7 @@ class Daemon:
 
     @contextmanager
     def _exclusive(self, step: int) -> Iterator[None]:
-        """One request at a time changes or reads the files. A stalled transfer is broken off for the next."""
+        """Let one request at a time use the files. A waiting request breaks off a stalled transfer."""
         self._refuse_if_superseded(step)
         while not self._lock.acquire(timeout=LOCK_TIMEOUT_S):
             self._refuse_if_superseded(step)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 SPOOL_MEMORY_BYTES = 16 * 2**20
 SMALL_HOME = 100
-"""A home of fewer paths is walked at each step. A user has few inotify instances, often 128."""
+"""A home with fewer paths is walked at each step, since a user often has only 128 inotify instances."""
 
 
 class Disk:
@@ -45,7 +45,10 @@ class Disk:
         self._home_caches = settings["home_caches"]
 
     def restore_prepared_home(self, items: Iterable[Item]) -> None:
-        """Tools find what they installed in `~/.cache` through symlinks, since no checkpoint holds that."""
+        """Restore the home that `prepare` left.
+
+        No checkpoint holds `~/.cache`, so what tools installed there was moved. Symlinks let them find it.
+        """
         home = self.overlays[wire.HOME]
         self.take_bases()
         home.restore(items, self._secrets)
@@ -68,7 +71,7 @@ class Disk:
             return self._read(trees, set(), send)
         from tempfile import SpooledTemporaryFile  # Slow to import.
 
-        # Through a spool, so that the pause is as short as the disk allows, whatever the worker does.
+        # Write to a spool and send afterwards, so that a slow worker does not keep the processes paused.
         os.makedirs(self._state_dir, mode=0o700, exist_ok=True)
         with SpooledTemporaryFile(SPOOL_MEMORY_BYTES, dir=self._state_dir) as spool:
             try:
@@ -79,7 +82,8 @@ class Disk:
                 if error.errno not in linux.DISK_FULL:
                     raise
                 raise wire.Refusal("workspace_limit", "The sandbox's disk is too full to save it.") from None
-            while lengths := spool.read(wire.LENGTHS.size):  # Whole frames, as others go between them.
+            # Send whole frames, since a keep-alive frame may go out between two sends.
+            while lengths := spool.read(wire.LENGTHS.size):
                 send(lengths + spool.read(sum(wire.LENGTHS.unpack(lengths))))
         return change_sets
 

@@ -41,7 +41,7 @@ HOME_PATH = (".local/bin", ".cargo/bin", ".local/share/pnpm", "go/bin", ".bun/bi
 COREPACK_IN_HOME = (
     'case $1 in enable | disable) verb=$1; shift; set -- "$verb" --install-directory ~/.local/bin "$@";; esac'
 )
-"""Corepack has no variable for this, and would write beside its own program."""
+"""Corepack has no variable for its install directory, and by default writes beside its own program."""
 VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 GIT_IDENTITY = b"[user]\nname = Agent\nemail = agent@sandbox.invalid\n"
 
@@ -52,7 +52,7 @@ class Environment:
         self.state_dir = state_dir
         self.variables: dict[str, str] = {}
         self._guest_command = guest_command
-        # This is `/` in a sandbox. A guest that is run elsewhere keeps out of that machine's home and /tmp.
+        # `top` is `/` in a sandbox. A guest that runs elsewhere stays out of that machine's home and /tmp.
         self.top = os.path.dirname(workspace)
         home = os.path.realpath(os.environ.get("HOME", "/"))
         taken = home in (self.top, *(os.path.join(self.top, name) for name in TEMPORARY))
@@ -82,7 +82,7 @@ class Environment:
                 config.write(GIT_IDENTITY)
 
     def find(self, program: str, *, or_installed: bool = False) -> str | None:
-        """The machine's program. With `or_installed`, one in the home will do if the machine has none."""
+        """Find a program of the image. With `or_installed`, fall back on one that is in the home."""
         directories = f"{self.variables['PATH']}:{DEFAULTS['PATH']}".split(":")
         directories = [each for each in directories if each not in self._own_path]
         directories += self._own_path if or_installed else []
@@ -90,8 +90,8 @@ class Environment:
         return next((path for path in paths if os.access(path, os.X_OK)), None)
 
     def with_machine_first(self) -> dict[str, str]:
-        """The variables for a command in which no program that an earlier one made replaces the machine's."""
-        # Commands can write where our own programs are, so these are provided anew.
+        """Variables whose PATH has the image's programs before any that an earlier command installed."""
+        # A command may have changed the guest's own scripts, so they are written again to a new directory.
         programs = f"{self._programs}-{os.urandom(8).hex()}"
         self._provide_programs(programs)
         path = sorted(self.variables["PATH"].split(":"), key=self._own_path.__contains__)
@@ -121,7 +121,10 @@ class Environment:
 
 
 def resolve(path: str, directory: str, variables: dict[str, str]) -> str:
-    """What the path means in a shell in `directory`. A `$` counts only at the start: `$id.tsx` is a name."""
+    """Resolve a path as a shell in `directory` would.
+
+    A variable is expanded only if it is the whole first component, since `$id.tsx` is a valid file name.
+    """
     first, slash, rest = path.partition("/")
     if first == "~":
         first = variables.get("HOME", first)

@@ -94,7 +94,10 @@ def _read(path: str, offset: int, column: int, limit: int | None, masker: Masker
 
 
 def _lines(file: IO[bytes], masker: Masker, skip: int) -> Iterator[tuple[bytes, int]]:
-    """Of each masked line: up to `LINE_BYTES` and one, after the first `skip` bytes, and its whole length."""
+    """Yield a window on each masked line, and the line's whole length.
+
+    The window starts after `skip` bytes. It has up to `LINE_BYTES + 1` bytes, which shows if more follows.
+    """
     window, length = b"", 0
     for block in masker.stream(iter(lambda: file.read(2**16), b"")):
         if file.tell() > SEARCHED_BYTES:
@@ -113,14 +116,14 @@ def _show(window: bytes, length: int, number: int, column: int) -> str:
     if len(window) <= LINE_BYTES:
         return as_text(window.rstrip(b"\r"))
     end = LINE_BYTES
-    while end > LINE_BYTES - 3 and window[end] & 0xC0 == 0x80:  # Not in the middle of a character.
+    while end > LINE_BYTES - 3 and window[end] & 0xC0 == 0x80:  # Do not cut a character in two.
         end -= 1
     way_on = f"read on with offset {number} and column {column + end}"
     return f"{as_text(window[:end])} [… line cut: it has {length:,} bytes; {way_on}]"
 
 
 def _write(path: str, content: str, secrets: Secrets) -> tuple[int, str]:
-    """`read` shows neither a BOM nor line endings, so a file that is written anew keeps both."""
+    """Write a file, and keep its BOM and CRLF line endings, since `read` shows the model neither."""
     data, old, kept = content.encode(errors="replace"), b"", []
     with suppress(OSError), open_file(path, "rb") as existing:
         old = existing.read(EDIT_BYTES)
@@ -152,7 +155,11 @@ def _edit(path: str, old: str, new: str, replace_all: bool, secrets: Secrets) ->
 
 
 def _replace(data: bytes, old: bytes, new: bytes, replace_all: bool) -> tuple[bytes, int]:
-    """Unless `old` spells out a carriage return, its newlines match either ending and `new` follows suit."""
+    """Return the edited data and the number of replacements.
+
+    Unless `old` has a carriage return, its newlines match both LF and CRLF, and `new` gets the line ending of
+    the place where it is put.
+    """
     literal = b"\r" in old or b"\r\n" not in data
     searched = data if literal else data.replace(b"\r\n", b"\n")
     at = searched.find(old)
@@ -166,7 +173,7 @@ def _replace(data: bytes, old: bytes, new: bytes, replace_all: bool) -> tuple[by
     if literal:
         return data.replace(old, new), count
 
-    # Where in `searched` a newline has lost its carriage return.
+    # These are the offsets in `searched` of the newlines that lost a carriage return.
     shortened = [match.start() - n for n, match in enumerate(re.finditer(b"\r\n", data))]
     with_crlf = new.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")
     parts, position, newline = [], 0, -1

@@ -51,9 +51,9 @@ class Gateway(ThreadingTCPServer):
         self.model_path = ""
         self.tools: list[Message] = []
         self.results: list[Message] = []
-        """For the calls of the last reply: each has the call's `id`, the tool's `name` and the `result`."""
+        """Tool results for the last reply's calls. Each has the call's `id`, a `name` and a `result`."""
         self.waiting: deque[WaitingRequest] = deque()
-        self.arrived, self._arriving = os.pipe()  # The first becomes readable when a request arrives.
+        self.arrived, self._arriving = os.pipe()  # `arrived` becomes readable when a request arrives.
         threading.Thread(target=self.serve_forever, args=(None,), daemon=True).start()
 
     def add(self, request: WaitingRequest) -> None:
@@ -79,7 +79,11 @@ class Gateway(ThreadingTCPServer):
         )
 
     def _result(self, call: Message) -> Message:
-        """Harnesses put the call's id in `_meta`, each under a key of its own. Without it, order decides."""
+        """Take the result of a tool call.
+
+        Each harness puts the call's id in `_meta` under a different key. With no id, the tool's first result
+        is taken.
+        """
         candidates = [each for each in self.results if each["name"] == call.get("name")]
         named = [each for each in candidates if each["id"] in (call.get("_meta") or {}).values()]
         if not candidates:
@@ -89,7 +93,7 @@ class Gateway(ThreadingTCPServer):
         return dict(found["result"])
 
     def handle_error(self, *_: object) -> None:
-        """Any command can send nonsense or hang up, and the guest's own output is no place for that."""
+        """Print nothing. Any command can send nonsense to this server, or hang up on it."""
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 
 SAVED = ".outlast/session"
-"""In the home. It has a directory for each file of the session, which holds that file's pieces."""
+"""A path in the home. It has a directory for each file of the session, which holds that file's pieces."""
 WAIT_S = 2
 """How long a harness may take to write a request to its session. Some requests are never written."""
 
@@ -23,7 +23,7 @@ class HarnessSession:
         self._saved, self._live = os.path.join(home, SAVED), os.path.join(state_dir, "session")
         self._request_mark = request_mark.encode()
         self._copied: dict[str, tuple[int, int]] = {}
-        """For each file, how many of its bytes are saved, and its modification time then."""
+        """For each file, the number of bytes that are saved, and its modification time at that save."""
 
     def forget(self) -> None:
         shutil.rmtree(self._saved, ignore_errors=True)
@@ -74,7 +74,8 @@ class HarnessSession:
         added = _read(os.path.join(self._live, name), start)
         added = added[: added.rfind(b"\n") + 1] if is_log else added
         if added or not start:
-            # Pieces are numbered by count, since a secret that was rotated may have changed their sizes.
+            # A piece is named by its number, not its offset, since a rotated secret can change a piece's
+            # size.
             with open(os.path.join(directory, f"{len(os.listdir(directory)):08d}"), "wb") as piece:
                 piece.write(added)
         return start + len(added), mtime_ns

@@ -43,7 +43,8 @@ class IndexEntry:
         self.target = target
         self.group = group
         self.digests = digests
-        # While `stat` gives this, a file's content is the same. None if only reading it can tell.
+        # While `stat` gives this signature, the content is unchanged. With None, the file must be read to
+        # tell.
         self.signature = signature
         # Set if the file has other names, perhaps outside the workspace.
         self.shared_inode: int | None = None
@@ -65,7 +66,7 @@ signature = attrgetter("st_ctime_ns", "st_mtime_ns", "st_ino", "st_size", "st_mo
 
 
 def settled(ctime_ns: int, now_ns: int) -> bool:
-    """Whether a write from `now_ns` on must move the ctime. Within one tick of the clock it need not."""
+    """Whether any write from `now_ns` on will change the ctime. One in the same clock tick might not."""
     return now_ns - ctime_ns > (TICK_NS if ctime_ns % 10**9 else WHOLE_SECONDS_TICK_NS)
 
 

@@ -1,4 +1,4 @@
-"""The list of what a restore wrote, by which a later sandbox can be given the same tree.
+"""The list of what a restore wrote, which lets a later sandbox reuse the same tree.
 
 Commands can tamper with the guest, so only a guest that has run none writes the list, and it lies outside the
 sandbox. A path whose inode and change time are still those in the list holds what the restore put there: a
@@ -36,7 +36,7 @@ class Inventory:
         """The worker's name for the snapshot that was restored."""
         self.rows: dict[str, Row] = {}
         self.missing: list[str] = []
-        """The snapshot's other paths, whose content the list cannot vouch for."""
+        """The snapshot's paths that have no row, because `stat` cannot prove their content unchanged."""
         end = 0
         while (start := end + _LENGTH.size) <= len(data):
             end = start + _LENGTH.unpack_from(data, end)[0]
@@ -48,13 +48,13 @@ class Inventory:
 
 
 def update(label: str, removed: list[str], rows: dict[str, Row], missing: list[str]) -> bytes:
-    # Every Python that runs the guest or the worker reads version 4.
+    # Every Python that runs the guest or the worker reads version 4 of marshal's format.
     data = marshal.dumps((label, removed, rows, missing), 4)
     return _LENGTH.pack(len(data)) + data
 
 
 class InventoryFile:
-    """The guest's use of the file. It must be closed before the first command starts."""
+    """Reads and writes the inventory in the guest. It must be closed before the first command starts."""
 
     def __init__(self, fd: int | None, tree: Tree) -> None:
         self._fd, self._tree = fd, tree
@@ -68,7 +68,7 @@ class InventoryFile:
                 self._checking.start()
 
     def take_label(self) -> str:
-        """The label of the snapshot that the tree and its index hold, if any. A restore is about to begin."""
+        """The label of the snapshot that the tree holds, if any. It is given once, as a restore follows."""
         if self._checking.is_alive():
             self._checking.join()
         label, self._label = self._label, ""
@@ -108,7 +108,7 @@ class InventoryFile:
         return update(label, removed, rows, missing)
 
     def _check(self) -> None:
-        """Index the tree, if it is exactly as listed. Someone may have changed it while it was kept."""
+        """Index the tree if it exactly matches the inventory. It may have changed while it was kept."""
         assert self._fd is not None
         tree, index = self._tree, Index()
         with open(self._fd, "rb", closefd=False) as file:

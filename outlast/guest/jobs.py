@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 LOG_BYTES = 32 * 2**20
 KEPT_EXIT_CODES = 256
 
-# Bash reads this before each command. Its own `wait` knows only the jobs of the same shell.
+# Bash reads this script before each command. The builtin `wait` knows only the jobs of its own shell.
 STARTUP = """\
 wait() {
   local pid code
@@ -42,7 +42,7 @@ class Jobs:
         self._exit_codes: list[str] = []
 
     def with_wait(self, variables: dict[str, str]) -> dict[str, str]:
-        """The variables that give a command's own shell, and no other, the `wait` above."""
+        """Add the variables that give `STARTUP`'s `wait` to a command's shell, but not to its children."""
         own = variables.get("BASH_ENV")
         handover = (
             f'BASH_ENV={quote(own)}\n[[ ! -r $BASH_ENV ]] || . "$BASH_ENV"' if own else "unset BASH_ENV"
@@ -67,12 +67,12 @@ class Jobs:
             log.copy_to_the_end()
             self._logs.discard(log)
 
-        with suppress(RuntimeError):  # There is no thread to be had if a command has used up the processes.
+        with suppress(RuntimeError):  # No thread can start if a command has used up the processes.
             threading.Thread(target=copy, daemon=True).start()
         return log.path
 
     def record_exit(self, pid: int, code: int) -> None:
-        for log in list(self._logs):  # Once `wait` returns, the log has the job's last words.
+        for log in list(self._logs):  # The log must have all of the job's output by the time `wait` returns.
             log.copy()
         self._exit_codes.append(os.path.join(self._directory, str(pid)))
         with suppress(OSError), open(self._exit_codes[-1], "w") as file:
@@ -83,7 +83,10 @@ class Jobs:
 
 
 class _Log:
-    """Reads on even if the disk is full: a job would block on a full pipe, and die of a closed one."""
+    """Copies a job's output to a file.
+
+    It goes on reading when the disk is full, since a job would block on a full pipe and die on a closed one.
+    """
 
     def __init__(self, output: IO[bytes], path: str, masker: Masker) -> None:
         self.path = path
@@ -102,7 +105,7 @@ class _Log:
             self._output.close()
 
     def copy(self) -> bool:
-        """Copy what is in the pipe. False once no job holds it any more."""
+        """Copy what is in the pipe. Returns False once no job has the pipe open."""
         with self._lock:
             data = b"" if self._output.closed else self._output.read(2**20)
             if data is not None:

@@ -61,7 +61,8 @@ def adopt_orphans() -> bool:
 def children_go_first() -> Iterator[None]:
     """When memory runs out, the kernel ends a process started in this block before it ends the guest.
 
-    The child inherits the score. Given to it afterwards, the score would miss what it had forked by then.
+    A child inherits the guest's OOM score, so the score is raised before the child starts. Setting it on the
+    child afterwards would miss the processes that the child had already forked.
     """
     with ExitStack() as undo:
         with suppress(OSError):
@@ -98,7 +99,7 @@ def watch_quota() -> int:
 
 
 def process_ids() -> list[int]:
-    """None if /proc is that of another PID namespace, whose ids mean other processes here."""
+    """The ids in /proc. The list is empty if /proc belongs to another PID namespace."""
     with suppress(OSError):
         if os.readlink("/proc/self") == str(os.getpid()):
             return [int(name) for name in os.listdir("/proc") if name.isdigit()]

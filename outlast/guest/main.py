@@ -1,4 +1,4 @@
-"""The ways in: be the daemon, relay a byte stream to it, or be the `apply_patch` command."""
+"""The guest's entry point. It runs as the daemon, as a relay to the daemon, or as `apply_patch`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from typing import Callable
 
 START_TIMEOUT_S = 20
-# Relative to the state directory, whose own path may be too long for a socket's address.
+# This path is relative to the state directory, whose own path may be too long for a socket's address.
 SOCKET = "guest.sock"
 
 
@@ -27,7 +27,7 @@ def main(role: str, *arguments: str) -> None:
         from .patch import run_as_command
 
         raise SystemExit(run_as_command(arguments))
-    # Read before the process is renamed. With another role at its end, it starts this program again.
+    # `command`, followed by a role, starts this program again. It must be read before the process is renamed.
     command = [sys.executable, *linux.command_line()[1 : -1 - len(arguments)]]
     linux.rename_process("outlast-guest" if role == "serve" else "outlast-relay")
     _start(role, command, *arguments)
@@ -53,7 +53,8 @@ def _start(
         listener.set_inheritable(False)
         os.chdir("/")
         os.umask(0o022)
-        gc.set_threshold(100_000)  # By default the collector would go through a large index again and again.
+        # By default, the garbage collector would go through a large index again and again.
+        gc.set_threshold(100_000)
         daemon = Daemon(
             Environment(workspace, state_dir, command), int(inventory_fd) if inventory_fd else None
         )
@@ -66,7 +67,8 @@ def _start(
     elif listen_fd:
         serve(socket.socket(fileno=int(listen_fd)))
     else:
-        while (listener := _listen()) is None:  # A relay was quicker. Exiting could end the container.
+        # If a relay has already started a daemon, wait. Exiting could end the container.
+        while (listener := _listen()) is None:
             with suppress(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass
@@ -75,7 +77,7 @@ def _start(
 
 
 def _listen() -> socket.socket | None:
-    """Become the one daemon, unless there is one. The lock is held for life."""
+    """Listen as the only daemon, or return None if there is one. The lock is held until the process ends."""
     lock = os.open("guest.lock", os.O_CREAT | os.O_RDWR, 0o600)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

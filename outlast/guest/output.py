@@ -21,7 +21,7 @@ LIVE_INTERVAL_S = 0.05
 
 
 class OutputStream:
-    """The latest output of an operation, for any number of followers. A slow one misses some."""
+    """The latest output of an operation, for any number of readers. A slow reader misses some of it."""
 
     def __init__(self) -> None:
         self._latest = b""
@@ -57,7 +57,7 @@ class OutputStream:
 
 
 class Capture:
-    """Keeps the start and the end in memory and, once that is not everything, the rest in a file."""
+    """Keeps the start and the end of the output in memory. Output too long to show also goes to a file."""
 
     def __init__(self, path: str) -> None:
         self._path = path

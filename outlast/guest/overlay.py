@@ -50,7 +50,7 @@ class Overlay(Tree):
         """Turn changes to the tree into changes to its snapshot."""
         sent = {""}
         for item, data in items:
-            if not isinstance(item, list):  # A chunk of the last file.
+            if not isinstance(item, list):  # This is a chunk of the last file.
                 yield item, data
                 continue
             path, kind = item[:2]
@@ -61,7 +61,8 @@ class Overlay(Tree):
             yield item, data
             if kind == "dir":
                 sent.add(path)
-                if not self.index.is_directory(path):  # It replaces a whiteout, which hid all below it.
+                # The directory may replace a whiteout, which hid everything below it.
+                if not self.index.is_directory(path):
                     gone = (
                         old for old in self._base.get(path, ()) if not os.path.lexists(f"{self.root}/{old}")
                     )
@@ -90,7 +91,9 @@ class Overlay(Tree):
         return unchanged != len(self.index.entries)
 
     def _directories(self, path: str, sent: set[str]) -> Iterator[Item]:
-        """The snapshot may lack the base's directories above a change, and would make up their modes."""
+        """Send the base's directories down to `path`. The snapshot may lack them, and would guess their
+        modes.
+        """
         if path not in sent and path in self._base.get(parent(path), ()):
             yield from self._directories(parent(path), sent)
             sent.add(path)

@@ -24,7 +24,7 @@ def run_as_command(arguments: Sequence[str]) -> int:
 
 
 def apply_patch(patch: str, directory: str, variables: dict[str, str], secrets: Secrets) -> tuple[bool, str]:
-    """Whether it was applied, and what to tell the model."""
+    """Returns whether the patch was applied, and what to tell the model."""
     given, notes = "", []
     try:
         files = parse(patch)

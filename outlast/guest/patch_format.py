@@ -63,7 +63,7 @@ class FilePatch:
         self.hunks: list[Hunk] = []
 
     def take(self, line: str) -> bool:
-        """Read the next line below the header. False if it cannot stand there."""
+        """Read the next line below the header. Returns False if the line is not allowed there."""
         if self.action == "Update" and not self.hunks and line.startswith(MOVE):
             self.new_path = line[len(MOVE) :].strip()
             return bool(self.new_path)
@@ -96,7 +96,8 @@ class NoMatch(Exception):
 
 def parse(patch: str) -> list[FilePatch]:
     lines = re.split(r"\r?\n", patch.lstrip(BOM).strip())
-    if re.search(r"<<\s*['\"]?\w+['\"]?$", lines[0]):  # Typed as a shell command, with a here-document.
+    # The patch was typed as a shell command, with a here-document.
+    if re.search(r"<<\s*['\"]?\w+['\"]?$", lines[0]):
         lines = lines[1:-1]
     if len(lines) < 2 or (lines[0].strip(), lines[-1].strip()) != (BEGIN, END):
         raise Mistake(f"a patch must begin with the line `{BEGIN}` and end with `{END}`")
@@ -145,7 +146,7 @@ def _locate(hunk: Hunk, lines: list[str], start: int) -> int:
     after = start
     for anchor in hunk.anchors:
         found = _find([anchor], lines, range(after, len(lines)))
-        if found is None:  # It may be part of a line, or the last hunk's anchor again.
+        if found is None:  # The anchor may be only part of a line, or repeat the previous hunk's anchor.
             places = (*range(after, len(lines)), *reversed(range(after)))
             found = next((at for at in places if anchor.strip() in lines[at]), None)
         if found is None:
@@ -153,7 +154,7 @@ def _locate(hunk: Hunk, lines: list[str], start: int) -> int:
         start, after = max(found, start), max(found + 1, after)
     while old := hunk.side(without="+"):
         last = len(lines) - len(old)
-        # The anchor's line may be repeated as the first of the context.
+        # The first line of context may repeat the anchor's line.
         places = (*range(after, last + 1), *range(start, min(after, last + 1)))
         if (found := _find(old, lines, _likeliest_first(hunk, places))) is not None:
             if not (hunk.anchors or hunk.at_end):
@@ -161,7 +162,7 @@ def _locate(hunk: Hunk, lines: list[str], start: int) -> int:
             return found
         if hunk.lines[-1] != " ":
             raise NoMatch(NOT_THERE, "\n".join(old))
-        hunk.lines.pop()  # A blank line may only set the hunk apart from the next.
+        hunk.lines.pop()  # A blank last line may be a separator between hunks, and not context.
     if hunk.at_end:
         return len(lines)
     if hunk.anchors:
@@ -174,7 +175,7 @@ def _locate(hunk: Hunk, lines: list[str], start: int) -> int:
 
 
 def _likeliest_first(hunk: Hunk, places: Sequence[int]) -> Sequence[int]:
-    """Models miscount, so line numbers only choose among the places where the lines fit."""
+    """Order the places to try. Models miscount, so a line number only chooses among places that match."""
     if hunk.at_end:
         return places[::-1]
     near = hunk.near
@@ -182,7 +183,7 @@ def _likeliest_first(hunk: Hunk, places: Sequence[int]) -> Sequence[int]:
 
 
 def _note_twin(hunk: Hunk, lines: list[str], found: int) -> None:
-    """If several places fit, the one that was taken may not be the one that the model meant."""
+    """Add a note if the hunk also fits elsewhere, since the model may have meant that place."""
     matched = lines[found : found + len(hunk.side(without="+"))]
     with suppress(ValueError):
         twin = lines.index(matched[0], found + 1 if hunk.near is None else 0)
@@ -192,9 +193,11 @@ def _note_twin(hunk: Hunk, lines: list[str], found: int) -> None:
 
 
 def _check_indentation(hunk: Hunk, lines: list[str], start: int) -> None:
-    """A hunk may be found in spite of its indentation, but its new lines are written as they are.
+    """Refuse a hunk whose new lines would get the wrong indentation.
 
-    They are not shifted to fit: a model that leaves out the space before a context line has them right.
+    A hunk is found even if its indentation differs from the file's, but its new lines are written as they
+    are. They are not shifted to fit, since they are right if the model only left out the space that marks
+    context.
     """
     added = [line[1:] for line in hunk.lines if line[0] == "+" and line[1:].strip()]
     old = [line for line in hunk.lines if line[0] != "+"]
@@ -215,7 +218,7 @@ def _indentation(line: str) -> str:
 
 
 def _find(wanted: list[str], lines: list[str], places: Sequence[int]) -> int | None:
-    """An exact match anywhere is better than a looser one."""
+    """The first of `places` where the lines match. An exact match anywhere is better than a looser one."""
     for normal in COMPARISONS:
         first, *rest = map(normal, wanted)
         for at in places:

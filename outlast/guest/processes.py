@@ -31,7 +31,7 @@ class Process:
         return self.state not in "ZX" or self.threads > 1
 
     def send(self, number: signal.Signals) -> bool:
-        """False if it has ended, even if another process has its id by now."""
+        """Send a signal. Returns False if the process has ended, even if another one now has its id."""
         with suppress(OSError):
             if Process(self.pid).started == self.started:
                 os.kill(self.pid, number)
@@ -46,7 +46,7 @@ class Process:
             return not os.path.exists(threads)
 
     def was_told_to_stop(self) -> bool:
-        """Whether it is stopped, or has yet to handle a SIGSTOP."""
+        """Whether the process is stopped, or has a SIGSTOP pending."""
         with suppress(OSError), open(f"/proc/{self.pid}/status", "rb") as status:
             pending = [int(line.split()[1], 16) for line in status if line.startswith(b"ShdPnd:")]
             return any(mask >> (signal.SIGSTOP - 1) & 1 for mask in pending) or Process(self.pid).state == "T"
@@ -54,7 +54,7 @@ class Process:
 
 
 def descendants() -> list[Process]:
-    """Parents come before their children."""
+    """The guest's descendants, with parents before their children."""
     children: dict[int, list[Process]] = {}
     for pid in linux.process_ids():
         with suppress(OSError):
@@ -67,7 +67,7 @@ def descendants() -> list[Process]:
 
 
 class Pause:
-    """Stops parents before their children, and resumes them after, so that none sees its child stopped."""
+    """Stops parents before their children and resumes them last, so that no parent sees a child stopped."""
 
     def __init__(self) -> None:
         self._stopped: list[Process] = []
@@ -87,7 +87,7 @@ class Pause:
             self._stopped.pop().send(signal.SIGCONT)
 
     def _stop(self, process: Process) -> bool:
-        if process.was_told_to_stop():  # By a command, so it is not ours to resume.
+        if process.was_told_to_stop():  # A command stopped this process, so the guest must not resume it.
             return True
         self._stopped.append(process)
         return process.send(signal.SIGSTOP)
@@ -101,7 +101,7 @@ def _wait_until_still(processes: list[Process]) -> None:
 
 
 def _stat(directory: str) -> list[str]:
-    """The fields after the name, which may itself hold spaces and brackets."""
+    """The fields of `stat` after the process's name, which may itself hold spaces and brackets."""
     with open(f"{directory}/stat", "rb") as file:
         fields = file.read().rpartition(b")")[2].decode().split()
     if not fields:

@@ -1,4 +1,4 @@
-"""Runs a harness from one model request to the next. Between two operations, it waits for its reply."""
+"""Runs a harness from one model request to the next. Between operations, the harness waits for a reply."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Relay:
         return self._program.child.process.pid if self._program else None
 
     def run(self, operation: Message, interrupt: Interrupt) -> tuple[Message, bytes]:
-        """Hand the reply over. If no request waits for one, start the program instead.
+        """Give the model's reply to the waiting request. If no request waits, start the harness instead.
 
         Returns the outcome, and the next request's body if there is one.
         """
@@ -80,7 +80,7 @@ class Relay:
         return True
 
     def _start(self, wanted: Message) -> Message | None:
-        """Returns the outcome if the program cannot be started."""
+        """Start the harness. Returns None, or a failed outcome if its program or its session is missing."""
         environment, gateway = self._environment, self._gateway
         home = environment.variables["HOME"]
 
@@ -116,7 +116,7 @@ class Relay:
     def _next_request(
         self, program: _Program, timeout_s: float, interrupt: Interrupt
     ) -> WaitingRequest | None:
-        """None if the program ends first, or is to be stopped."""
+        """Wait for the harness's next request. None if it ends, times out or is interrupted first."""
         gateway, deadline = self._gateway, time.monotonic() + timeout_s
         poll = select.poll()
         for fd in (gateway.arrived, program.child.ended, interrupt.fileno()):

@@ -35,7 +35,7 @@ def restore(
     shared: bool = False,
     for_inventory: bool = False,
 ) -> bool:
-    """Returns whether the index now holds exactly what is on disk.
+    """Write the items into the tree. Returns whether the index now holds exactly what is on disk.
 
     A `fresh` tree is one that no command has touched. It is emptied first, unless it is a `kept` one, which
     its index describes. In a `shared` tree, other users' files are left as they are.
@@ -56,23 +56,28 @@ def restore(
             chunks = (data,) if entry.size <= CHUNK_BYTES else _chunks(entry, items)
             with tolerate:
                 writer.apply(item[0], entry, chunks)
-            for _ in chunks:  # Those of a path that was not written.
+            for _ in chunks:  # Skip the chunks of a path that was not written.
                 pass
     finally:
         writer.close_directories(tolerate)
-        if for_inventory:  # A change in the same tick of the clock would not show in a signature.
+        # Wait for one tick of the clock, since a change within the same tick would not show in a signature.
+        if for_inventory:
             time.sleep(TICK_NS / 1e9)
-        # Both kinds are restored before the first command, so no process can have changed a file meanwhile.
+        # Fresh and shared trees are restored before the first command, so no process has changed a file
+        # meanwhile.
         writer.check_signatures(trust_stat=fresh or shared)
     if not (fresh and writer.indexed_everything):
         return False
-    tree.watcher.drain(DirtyPaths())  # Every event so far is the restore's own.
+    tree.watcher.drain(DirtyPaths())  # The restore itself caused every event so far.
     tree.dirty = DirtyPaths()
     return True
 
 
 def _is_unchanged(kept: IndexEntry | None, entry: IndexEntry, content: bytes) -> bool:
-    """An edit to one file moves its neighbours to a new pack, so the worker takes them for changed too."""
+    """Whether the kept tree already has this file.
+
+    An edit to one file moves its neighbours to a new pack, so the worker sends them as changed too.
+    """
     return bool(kept and kept.fields() == entry.fields() and kept.digests == (sha256(content).hexdigest(),))
 
 
@@ -133,7 +138,8 @@ class _Writer:
         self._index.put(path, entry)
 
     def close_directories(self, tolerate: suppress) -> None:
-        for path in sorted(self._opened, reverse=True):  # Children first, while they can still be reached.
+        # Close children first, since a parent's final mode may make them unreachable.
+        for path in sorted(self._opened, reverse=True):
             with tolerate:
                 self._close(path)
 
@@ -149,7 +155,8 @@ class _Writer:
             return
         self._open(parent(directory))
         self._make_directory(directory)
-        if not self._index.is_directory(directory):  # The stream left it out, so the next scan must send it.
+        # The stream did not list this directory, so the next scan must send it.
+        if not self._index.is_directory(directory):
             self._index.put(directory, None)
             self.indexed_everything = False
 
@@ -158,7 +165,8 @@ class _Writer:
         if entry:
             os.utime(location, ns=(entry.mtime_ns, entry.mtime_ns))
             os.chmod(location, entry.mode | stat.S_IRUSR)
-        self._tree.watcher.watch(directory)  # As late as it can be read, to spare the events.
+        # Watch late, so that the restore causes few events, but while the directory can still be read.
+        self._tree.watcher.watch(directory)
         if entry and not entry.mode & stat.S_IRUSR:
             os.chmod(location, entry.mode)
         if entry:
@@ -188,7 +196,8 @@ class _Writer:
                     write_all(fd, chunk)
             os.utime(fd, ns=(entry.mtime_ns, entry.mtime_ns))
             status = os.fstat(fd)
-            if stat.S_IMODE(status.st_mode) != entry.mode:  # Most modes get past the umask.
+            # The umask has removed some bits, or the mode has special ones.
+            if stat.S_IMODE(status.st_mode) != entry.mode:
                 os.fchmod(fd, entry.mode)
                 status = os.fstat(fd)
             entry.signature = signature(status)

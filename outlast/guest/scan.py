@@ -22,7 +22,7 @@ VANISHED = (FileNotFoundError, NotADirectoryError)
 
 
 def skip_reason(error: OSError) -> str:
-    """Why a path cannot be kept. A passing fault is raised, so that no checkpoint drops the path."""
+    """Why a path cannot be kept. Any error that may be temporary is raised, so that the path is not lost."""
     if error.errno not in (errno.EACCES, errno.EPERM, errno.ENAMETOOLONG):
         raise error
     return str(error.strerror)
@@ -58,7 +58,7 @@ class Scan:
                     os.chmod(location, mode)
 
     def _scan_dirty_paths(self) -> bool:
-        """False if a change may reach beyond them, so that the whole tree must be walked."""
+        """Scan the dirty paths. Returns False if that may miss a change, so that a full walk is needed."""
         tree = self._tree
         dirty, linked = tree.dirty, tree.index.linked
         subtrees = _outermost(subtree for subtree in dirty.subtrees if not tree.is_excluded(subtree))
@@ -74,7 +74,7 @@ class Scan:
             return False
         if dirty.hidden_links or any(self._is_new_link(*item) for item in self.found.items()):
             changed = self._changed_without_event()
-            dirty.paths |= changed  # They are watched now, so a repeated scan would not look.
+            dirty.paths |= changed  # These files are watched now, so a repeated scan would not check them.
             return examine(changed)
         return True
 
@@ -104,7 +104,7 @@ class Scan:
         return not old or old.shared_inode != status.st_ino
 
     def _changed_without_event(self) -> set[str]:
-        """Check the files that have no watch, and give them one, which spares the next check."""
+        """Find the changed files among those with no watch. Each gets a watch, to avoid the next check."""
         tree, index = self._tree, self._tree.index
         changed = set()
         for path in index.unwatched - self.found.keys() - self.missing:
@@ -139,7 +139,7 @@ class Scan:
         tree, index = self._tree, self._tree.index
         self.found, self.skipped_paths = {}, {}
         self._forget(index.entries)
-        with suppress(OSError):  # A command may have removed it, and an image may have no /var/tmp.
+        with suppress(OSError):  # A command may have removed the root, and an image may lack /var/tmp.
             os.mkdir(tree.root)
         if os.path.lexists(tree.root):
             self._walk("", os.lstat(tree.root))
@@ -160,7 +160,7 @@ class Scan:
                 if mode & 0o500 != 0o500 and not os.access(location, os.R_OK | os.X_OK):
                     os.chmod(location, mode | 0o500)
                     self._unlocked.append((location, mode))
-                tree.watcher.watch(directory)  # Before listing, so that nothing falls between the two.
+                tree.watcher.watch(directory)  # Watch before listing, so that no change is missed.
                 names = os.listdir(location)
             except VANISHED:
                 continue

@@ -51,7 +51,8 @@ class Screen:
             if part:
                 line, end = self._lines[self._row].ljust(self._column), self._column + len(part)
                 self._lines[self._row], self._column = line[: self._column] + part + line[end:], end
-            if newline and self._row == len(self._lines) - 1:  # The usual case: all the rest is new lines.
+            # This is the usual case: the cursor is on the last line, so the rest of the text is appended.
+            if newline and self._row == len(self._lines) - 1:
                 self._lines += text.rsplit("\n", ROWS)
                 self._row, self._column, text = len(self._lines) - 1, len(self._lines[-1]), ""
             elif newline:

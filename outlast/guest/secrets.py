@@ -18,7 +18,7 @@ UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 SHORTEST_IN_FILES = 6
 """A shorter value, such as `1` or `true`, is found by chance in any file."""
 SHORTEST_IN_BINARIES = 12
-"""Programs and libraries are full of words such as `postgres`, and a placeholder needs this much room."""
+"""A shorter value, such as `postgres`, is found by chance in programs, and has no room for a placeholder."""
 
 
 def as_text(data: bytes) -> str:
@@ -35,7 +35,7 @@ def spellings(secret: str) -> list[str]:
 
 
 def _named_spellings(secret: str) -> dict[str, str]:
-    """The names are stored in placeholders, so they never change."""
+    """Each spelling of a secret, by name. The names are stored in placeholders, so they must never change."""
     secret = in_url = secret.strip()
     if not re.fullmatch(r"[\w.~-]*", secret, re.ASCII):
         from urllib.parse import quote  # Slow to import, and most tokens need no quoting.
@@ -58,7 +58,7 @@ class Replacer:
 
     def __init__(self, replacements: dict[bytes, bytes]) -> None:
         self._replacements = replacements
-        # Longest first, since one may contain another.
+        # The longest string comes first, since one may contain another.
         self._pattern = re.compile(b"|".join(map(re.escape, sorted(replacements, key=len, reverse=True))))
         self._held = b""
         self.count = 0
@@ -72,7 +72,7 @@ class Replacer:
         data = self._held + data
         undecided = self._undecided(data, 0)
         parts, position = [], 0
-        # Most data has none of them, and `in` finds that out many times faster than a pattern does.
+        # Most data has none of the strings, and `in` finds that out many times faster than a pattern does.
         has_any = any(wanted in data for wanted in self._replacements)
         for match in self._pattern.finditer(data) if has_any else ():
             if match.start() >= undecided:
@@ -97,7 +97,7 @@ class Replacer:
         return self._replacements[match[0]]
 
     def _undecided(self, data: bytes, start: int) -> int:
-        """Where the longest tail of `data` begins that more bytes could complete."""
+        """The offset of the longest tail of `data` that more bytes could turn into a wanted string."""
         earliest = len(data)
         for wanted in self._replacements:
             at = data.find(wanted[:1], max(start, len(data) - len(wanted) + 1), earliest)
@@ -118,10 +118,11 @@ class Masker(Replacer):
 
 
 class Secrets:
-    """All that the sandbox has been given. Earlier values count too, since files may still hold them."""
+    """Every secret that the sandbox has been given. Earlier values count too, since files may hold them."""
 
     def __init__(self) -> None:
-        # Part of each placeholder, so that text from elsewhere cannot ask to be filled with a secret.
+        # The tag is part of each placeholder, so that text from elsewhere cannot ask to be filled with a
+        # secret.
         self.tag = ""
         self._masked: set[str] = set()
         self._placeholders: dict[bytes, bytes] = {}
@@ -148,7 +149,7 @@ class Secrets:
                     self._add_utf16(spelling, encoding, placeholder)
 
     def _add_utf16(self, spelling: str, encoding: str, placeholder: bytes) -> None:
-        """Windows and .NET tools write UTF-16. Its placeholders have the value's size, as in any binary."""
+        """Add a UTF-16 spelling, as Windows and .NET tools write it. Such files count as binary."""
         value = spelling.encode(encoding, "surrogatepass")
         self._masked.add(os.fsdecode(value))
         if len(spelling) >= SHORTEST_IN_BINARIES:
@@ -180,6 +181,6 @@ class Secrets:
 
 
 def _binary_placeholder(placeholder: bytes, size: int) -> bytes:
-    """As long as the value, so that every offset in a database or an archive stays right."""
+    """A placeholder as long as the value, so that every offset in a database or an archive stays right."""
     check = b"%08x" % zlib.crc32(b"%d%s" % (size, placeholder))
     return (b"[secret#" + check)[:size].ljust(size, b"#")

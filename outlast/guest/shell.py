@@ -99,7 +99,7 @@ class ShellRunner:
     ) -> Message:
         stem = os.path.join(self._environment.state_dir, name)
         capture, screen = Capture(stem + ".log"), Screen()
-        # Masked twice, since dropping colour codes can join the parts of a secret.
+        # Output is masked twice, since dropping colour codes can join the parts of a secret.
         raw, shown = self._secrets.masker(), self._secrets.masker()
 
         def record(masked: bytes) -> None:
@@ -149,11 +149,11 @@ class ShellRunner:
         self, script_file: str, script: str, directory: str, variables: dict[str, str]
     ) -> ChildProcess:
         environment = self._environment
-        # An earlier command may have removed or locked it.
+        # An earlier command may have removed the workspace, or made it inaccessible.
         os.makedirs(environment.workspace, exist_ok=True)
         if not os.access(environment.workspace, os.X_OK):
             os.chmod(environment.workspace, 0o755)
-        # From a file, the script may have any length, and its `pkill -f` does not match its own shell.
+        # A script in a file may have any length, and a `pkill -f` in it does not match its own shell.
         arguments = [script_file]
         try:
             os.makedirs(environment.state_dir, mode=0o700, exist_ok=True)
@@ -162,7 +162,7 @@ class ShellRunner:
         except OSError as error:
             if error.errno not in linux.DISK_FULL:
                 raise
-            arguments = ["-c", script]  # It may be the `rm` that makes room.
+            arguments = ["-c", script]  # Run the script anyway, since it may be the `rm` that makes room.
         variables = self._jobs.with_wait({**variables, "PWD": directory})
         return self.children.start([environment.find("bash") or "/bin/sh", *arguments], directory, variables)
 
@@ -187,7 +187,10 @@ class ShellRunner:
 def _supervise(
     child: ChildProcess, timeout_s: float, interrupt: Interrupt, sink: Callable[[bytes], None]
 ) -> tuple[bool, bool]:
-    """Pass the child's output on until it exits. Tell if it exited by itself, and if the output has ended."""
+    """Pass the child's output to `sink` until the child exits, times out or is interrupted.
+
+    Returns whether the child exited by itself, and whether its output has ended.
+    """
     output = child.output.fileno()
     poll = select.poll()
     poll.register(output, select.POLLIN)

@@ -17,7 +17,7 @@ from .connection import Connection
 from .environment import UNATTENDED, Environment
 
 TRAILING_READS = 64
-"""After the command's end. A background job may write for ever."""
+"""How often the output is read after the command has ended. A background job may write for ever."""
 
 
 def attach(
@@ -29,7 +29,8 @@ def attach(
     if request["term"]:
         keyboard, device = os.openpty()
         _resize(keyboard, request["size"])
-        # The first terminal that a session's leader opens becomes its own, so Ctrl-C and job control work.
+        # The first terminal that a session's leader opens controls the session, so Ctrl-C and job control
+        # work.
         script += f" <>{os.ttyname(device)} >&0 2>&0"
         variables = {name: value for name, value in variables.items() if UNATTENDED.get(name) != value}
         variables.update(TERM=request["term"], PS1="sandbox:$PWD$ ")

@@ -30,7 +30,7 @@ class Mistake(ValueError):
 
 
 def explain(error: OSError | ValueError, path: str, directory: str) -> str:
-    """`path` is as the model gave it, relative to `directory`."""
+    """Describe an error for the model. `path` is as the model gave it, relative to `directory`."""
     if isinstance(error, Mistake):
         return str(error)
     hint = _in_a_project(path, directory) if isinstance(error, FileNotFoundError) else ""
@@ -38,7 +38,7 @@ def explain(error: OSError | ValueError, path: str, directory: str) -> str:
 
 
 def _in_a_project(path: str, directory: str) -> str:
-    """A model often gives a path from the top of its repository, which lies one level down."""
+    """A hint if a subdirectory has the file. Models often give a path from the top of their repository."""
     with suppress(OSError):
         for name in sorted(os.listdir(directory)):
             if os.path.isfile(f"{directory}/{name}/{path}"):
@@ -73,7 +73,7 @@ def read_for_edit(path: str, adding: str) -> bytes:
 
 
 def overwrite(path: str, data: bytes) -> None:
-    """In place, so that the mode, the owner and hard links stay. On a full disk, nothing changes."""
+    """Write in place, so that the mode, the owner and hard links stay. On a full disk, nothing changes."""
     existed = os.path.lexists(path)
     try:
         file = open_file(path, "r+b" if os.path.exists(path) else "wb")
@@ -83,7 +83,7 @@ def overwrite(path: str, data: bytes) -> None:
         fd = file.fileno()
         before, size = os.fstat(fd), os.lseek(fd, 0, os.SEEK_END)
         try:
-            write_all(fd, data[size:])  # The part that needs new room comes first.
+            write_all(fd, data[size:])  # Write the part that needs new room first.
         except OSError:
             with suppress(OSError):
                 os.ftruncate(fd, size)
@@ -121,7 +121,11 @@ def nearest_match(data: bytes, wanted: str, secrets: Secrets) -> str:
 
 
 def _most_alike(lines: list[str], sought: list[str]) -> int | None:
-    """The start that makes most lines equal; or else the one that suits the longest sought line best."""
+    """The index of the line where `sought` fits best.
+
+    That is where most lines are equal. If none are, it is where the longest sought line has its closest
+    match.
+    """
     places = {line: place for place, line in enumerate(sought) if line}
     votes = Counter(number - places[line] for number, line in enumerate(lines) if line in places)
     if votes:

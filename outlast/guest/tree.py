@@ -25,9 +25,9 @@ class Tree:
         self.watcher = Watcher(root)
         self.dirty = DirtyPaths(everything=True)
         self.excluded: set[str] = set()
-        self.limits = (NEVER, NEVER)  # Paths and bytes.
+        self.limits = (NEVER, NEVER)  # The most paths, and the most bytes.
         self.skipped_paths: dict[str, str] = {}
-        # The secrets that the store already had, by path, because the user attached them.
+        # For each path, the secret values that the store already had, because the user attached the file.
         self.stored_secrets: dict[str, set[bytes]] = {}
         # The files that a restore wrote with a secret's value in them, attached or filled in.
         self.restored_with_secrets: set[str] = set()
@@ -48,10 +48,11 @@ class Tree:
         return any(path == excluded or path.startswith(excluded + "/") for excluded in self.excluded)
 
     def drain_events(self) -> None:
-        """Dirty paths pile up until a commit, so a scan may be repeated or broken off."""
+        """Add the watcher's events to the dirty paths. These stay until a commit, so a scan can repeat."""
         self.drains += 1
         if len(self.index.entries) >= self._watch_from and self.watcher.start():
             self.dirty.everything = True
         self.watcher.drain(self.dirty)
-        # No hard link crosses a mount point. Without one, any file may have been written from outside.
+        # No hard link crosses a mount point. If the root is not one, any file may have been written through a
+        # link outside the tree.
         self.dirty.hidden_links |= not self._is_mount_point

@@ -47,7 +47,7 @@ def trust(certificates: str, directory: str) -> tuple[dict[str, str], str]:
 
 
 def _java_key_store(pem: bytes) -> bytes:
-    """In the JKS format, which every JVM reads with no password. No JVM takes PEM as its trust store."""
+    """The certificates as a JKS store, which every JVM reads with no password. No JVM takes a PEM store."""
     entries = []
     for number, text in enumerate(_CERTIFICATE.findall(pem)):
         with suppress(binascii.Error):

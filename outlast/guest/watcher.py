@@ -20,7 +20,7 @@ RENAMED = MOVED_FROM | MOVED_TO | CREATE | DELETE
 EVENT = struct.Struct("iIII")
 UNWATCHABLE = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG)
 QUOTA_SHARE = 0.75
-"""A user's programs draw on one quota of watches. Files get theirs only while we hold less than this."""
+"""All of a user's programs share one quota of watches. Above this share, only directories get a watch."""
 
 
 class DirtyPaths:
@@ -29,12 +29,12 @@ class DirtyPaths:
     def __init__(self, everything: bool = False) -> None:
         self.everything = everything
         self.paths: set[str] = set()
-        # Directories that came, went or moved, with all that is in them.
+        # These directories were created, removed or moved, so everything in them may differ.
         self.subtrees: set[str] = set()
-        # To be read whatever `stat` says, since a write through a mapping need not show there.
+        # These files are read whatever `stat` says, since a write through a mapping may not show there.
         self.contents: set[str] = set()
-        # A directory reports a write only under the name that was used. Set if that may have been a hard
-        # link that is no longer there to be seen.
+        # Whether a file may have been written through a hard link that the scan will not find. Inotify
+        # reports a write only under the name that was used.
         self.hidden_links = False
 
 
@@ -48,7 +48,7 @@ class Watcher:
         self._allowance = linux.watch_quota() * QUOTA_SHARE
 
     def start(self) -> bool:
-        """True if it starts now, and so knows nothing of what happened before."""
+        """Start watching if that is due. Returns True if it was, since earlier changes are then unknown."""
         starts, self._may_start = self._may_start, False
         if starts and linux.libc:
             self._fd = linux.libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -59,11 +59,11 @@ class Watcher:
             self._add(directory, WRITTEN | RENAMED | DELETE_SELF | MOVE_SELF | ONLY_DIR)
 
     def watch_file(self, path: str) -> bool:
-        """Whether a change to the file will now be reported, whichever of its names it is made by."""
+        """Watch a file. Returns whether a change through any of its hard links will now be reported."""
         return self._fd >= 0 and len(self._paths) < self._allowance and self._add(path, WRITTEN | MASK_ADD)
 
     def forget(self, paths: Iterable[str]) -> None:
-        """Ignore these until they are watched again, since some may have left the tree."""
+        """Ignore events of these paths until they are watched again, since some may have left the tree."""
         for path in paths:
             watch = self._watches.pop(path, -1)
             if self._paths.get(watch) == path:
@@ -73,7 +73,7 @@ class Watcher:
         if self._fd < 0:
             dirty.everything = True
             return
-        # Any new name may be a hard link. These follow it, to see whether it is written and then goes.
+        # Any new name may be a hard link. These sets track whether such a name is written and then removed.
         new: set[str] = set()
         written: set[str] = set()
         moving: set[int] = set()
@@ -117,7 +117,9 @@ class Watcher:
         return watch >= 0
 
     def _give_up(self) -> None:
-        """The quota is used up. Free all watches, and start once more, for directories alone."""
+        """Free all watches, since the quota is used up. The watcher may start once more, for directories
+        only.
+        """
         os.close(self._fd)
         self._fd, self._paths, self._watches = -1, {}, {}
         self._may_start, self._allowance = self._allowance > 0, 0
@@ -136,4 +138,4 @@ class Watcher:
                 events.append(
                     (watch, mask, cookie, os.fsdecode(data[offset - length : offset].rstrip(b"\0")))
                 )
-        return [*events, (-1, OVERFLOW, 0, "")]  # They come faster than they can be read.
+        return [*events, (-1, OVERFLOW, 0, "")]  # Events come faster than they can be read.

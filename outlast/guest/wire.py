@@ -3,6 +3,7 @@
     hello                              -> hello
     load -> (send, changes..., end)... -> done       (once for each tree; not at all if it is loaded)
     run  -> output..., changes...      -> done
+    interrupt                          -> done
     attach -> stdout..., stderr...     -> done       (the last request; input, resize and end go in)
 
 A harness's request to its model follows the output, in the bytes of `request` frames.
@@ -27,21 +28,23 @@ if TYPE_CHECKING:
     Item = tuple[Any, bytes]
 
 VERSION = 4
-"""Stands for all that a worker expects of a sandbox, its proxy included. A release that changes any of that
-raises it, and its workers then replace the sandboxes of other releases."""
+"""The version of everything that a worker expects of a sandbox, including its proxy.
+
+A release that changes any of that raises the number. Its workers then replace other releases' sandboxes.
+"""
 CHUNK_BYTES = 4 * 2**20
 BATCH_BYTES = 2**20
 KEEP_ALIVE_S = 2
 SETUP_TIMEOUT_S = 1800
 MAX_REQUEST_BYTES = 64 * 2**20
-"""Of a harness's request to its model."""
+"""The limit on a harness's request to its model."""
 LENGTHS = struct.Struct(">II")
 
 DISK_LIMIT_MARK = "over-disk-limit"
 """A provider makes this file in the guest's state directory before it ends processes for filling the disk."""
 
 GATEWAY_URL, HOME_PATH = "${OUTLAST_GATEWAY}", "${OUTLAST_SANDBOX_HOME}"
-"""In a harness's command, the guest replaces these with what only it knows."""
+"""The guest replaces these in a harness's command, since the worker does not know the real values."""
 
 WORKSPACE = "workspace"
 HOME = "home"
@@ -72,7 +75,8 @@ def batches(items: Iterable[Item], tree: str = WORKSPACE) -> Iterator[bytes]:
         if isinstance(item, list):
             weight += len(data) + len(item[0]) + len(item[5]) + 100
         else:
-            weight += len(data) or BATCH_BYTES // 64  # A hash is short, but took a while to find.
+            # A hash is short but slow to compute, so it counts for more than its size.
+            weight += len(data) or BATCH_BYTES // 64
         if weight >= BATCH_BYTES:
             yield frame({"type": "changes", "tree": tree, "items": listed}, *parts)
             listed, parts, weight = [], [], 0
