@@ -1,7 +1,7 @@
 """A worker dies, or a server stalls, while the proxy holds a request. The processes are real."""
 
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -33,7 +33,6 @@ async def test_a_held_write_is_sent_once_by_the_next_worker(deployment, new_serv
     assert (result.text, web.requests) == ("hello", ["POST /order"])
 
 
-@pytest.mark.acceptance
 async def test_only_the_command_of_the_reply_that_is_stored_reaches_out(deployment, new_server):
     web, paths = new_server(), iter(["first", "second"])
     deployment.script(
@@ -49,9 +48,15 @@ async def test_only_the_command_of_the_reply_that_is_stored_reaches_out(deployme
     assert (result.text, web.requests) == ("hello", [f"GET /{stands}"])
 
 
+def has_dropped_a_request(home):
+    """On a slow machine the proxy also records requests that it only held, so the file alone says nothing."""
+    with suppress(FileNotFoundError):  # The worker renames the file when it reads it.
+        return any("dropped" in file.read_text() for file in home.glob("sandboxes/*/delayed*"))
+
+
 @pytest.mark.parametrize("stalling", ["store", "temporal"])
 @pytest.mark.parametrize(
-    ("command", "limit"), [("curl -sS -m 2", {}), ("curl -sS", {"timeout_s": 2})], ids=["client", "command"]
+    ("command", "limit"), [("curl -sS -m 2", {}), ("curl -sS", {"timeout_s": 5})], ids=["client", "command"]
 )
 async def test_a_request_that_timed_out_in_a_stall_is_never_sent(
     deployment, minio, s3_url, new_server, stalling, command, limit
@@ -75,7 +80,7 @@ async def test_a_request_that_timed_out_in_a_stall_is_never_sent(
         deployment.script([calls, call("shell", command=f"curl -sS -d x {web.url}/second"), "Done."])
         await deployment.serve(Agent("coder", sandbox=Sandbox(network=[web.host])))
         task = await deployment.client.start("Work.")
-        await until_async(lambda: [*deployment.home.glob("sandboxes/*/delayed*")], 30)
+        await until_async(lambda: has_dropped_a_request(deployment.home), 60)
     await deployment.client.wait(task)
 
     *_, first, second = await deployment.results(task)
