@@ -16,7 +16,7 @@ class ApiModule(Protocol):
     def Reader(self) -> Callable[[], wire.Reader]: ...
 
     def optional_fields(self, outgoing: Outgoing) -> Json:
-        """What we add to a request, and can do without."""
+        """The fields that Outlast adds to a request, and can leave out if a server refuses them."""
 
     def fields(self, outgoing: Outgoing) -> Json:
         """The instructions, the tools and, last, the conversation."""
@@ -26,7 +26,7 @@ APIS: dict[Api, ApiModule] = {"responses": responses, "chat": chat, "messages": 
 
 
 def added_fields(outgoing: Outgoing) -> Json:
-    """The optional fields that this server is sent, less those that the user's options decide."""
+    """The optional fields to send, except those that the server refuses or the user's options set."""
     endpoint = outgoing.endpoint
     fields = APIS[endpoint.api].optional_fields(outgoing) | endpoint.server.extra_fields
     return {
@@ -37,7 +37,7 @@ def added_fields(outgoing: Outgoing) -> Json:
 
 
 def encode(outgoing: Outgoing) -> bytes:
-    """The conversation comes last, so each request starts with the bytes of the one before."""
+    """Build a request's body. The conversation is last, so that each body extends the one before."""
     endpoint = outgoing.endpoint
     body = {**added_fields(outgoing), **outgoing.options, "model": endpoint.model, "stream": True}
     body |= APIS[endpoint.api].fields(outgoing)

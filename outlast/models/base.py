@@ -51,7 +51,7 @@ class Completion:
     context_tokens: int
     """The size of the conversation with this reply."""
     workarounds: Workarounds
-    """The request's, and any that this call had to add."""
+    """The request's workarounds, and any that this call had to add."""
 
 
 class ContextOverflow(OutlastError):
@@ -62,13 +62,13 @@ class ContextOverflow(OutlastError):
 
 
 class RequestRefused(OutlastError):
-    """The server refused something in the request, so a changed request may pass."""
+    """The server refused something in the request, so a changed request may succeed."""
 
     def __init__(self, message: str, status: int, details: str, param: str | None) -> None:
         super().__init__("request_refused", message)
         self.status = status
         self.details = details
-        """All that the server said, which the message shortens."""
+        """Everything that the server said. The message has a shortened form."""
         self.param = param
 
     @property
@@ -81,7 +81,7 @@ class CallRejected(Exception):
 
 
 class BrokenReply(Outage):
-    """An attempt that may have been billed, so it is not repeated without end."""
+    """A request failed after it may have been billed, so it is retried only a limited number of times."""
 
     def __init__(self, message: str, retry_after: float | None = None) -> None:
         super().__init__("model_unavailable", message, retry_after)

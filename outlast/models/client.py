@@ -33,7 +33,7 @@ class Models:
         self._settings = settings
         self._transport = Transport()
         self.notes: LRUCache[str, str] = LRUCache(MAX_NOTES_KEPT)
-        """On the parts of recent compactions, so that one that is retried pays for no part again."""
+        """Notes on the parts of recent compactions, so that a retried compaction pays for no part twice."""
 
     def endpoint(self, model: Model) -> Endpoint:
         return endpoint_of(model, self._settings)
@@ -72,7 +72,8 @@ class Models:
     ) -> Completion:
         """Get a reply, working around what the server refuses.
 
-        Raises `Outage` for what may pass, `OverBudget`, or an `OutlastError` such as `ContextOverflow`.
+        Raises `Outage` if the failure may be temporary. Otherwise it raises `OverBudget`, or an
+        `OutlastError` such as `ContextOverflow`.
         """
         endpoint, listing = self.endpoint(model), self.listing(model)
         await self._transport.ready(endpoint)
@@ -100,7 +101,7 @@ class Models:
         on_event: Callable[[Json], None],
         budget: Budget,
     ) -> Reply:
-        """Get the reply to a request that a harness wrote. Raises as `complete` does, with no workaround."""
+        """Send a harness's request unchanged. Raises as `complete` does, but tries no workaround."""
         endpoint = self.endpoint(model)
         await self._transport.ready(endpoint)
         # The SDKs replace a header of their own only if it is spelled as they spell it.
@@ -116,7 +117,7 @@ class Models:
 
 
 class _Fallbacks:
-    """The requests to try after a refusal, none of them twice."""
+    """Chooses the next request to try after a refusal. No request is tried twice."""
 
     def __init__(self, *, may_change_api: bool) -> None:
         self._may_change_api = may_change_api
@@ -125,7 +126,7 @@ class _Fallbacks:
         self._guesses: Iterator[Workarounds] = iter(())
 
     def after(self, refusal: RequestRefused, sent: Outgoing, body: bytes) -> tuple[Outgoing, bytes]:
-        """Once nothing is left to try, raises the refusal that set off the guessing."""
+        """The next request and its body. If none is left, raise the refusal that started the guessing."""
         self._refused.add(body)
         fix = workarounds.diagnose(refusal, sent, may_change_api=self._may_change_api)
         if fix and (changed := self._first_new(sent, [fix])):

@@ -13,14 +13,14 @@ from outlast.models.outgoing import without_media
 SHORTEST = 200
 """No text is clipped below this."""
 _STILL_OF_USE = 1000
-"""Other texts are clipped to this before any of a person's is touched."""
+"""Other texts are clipped down to this size before any text from a person is clipped."""
 _FRAME = 40
 _IMAGE = 4000
 """An image costs about a thousand tokens, whatever its bytes."""
 _PDF_BYTES_PER_CHARACTER = 8
 _NO_ROOM = "An image or PDF was left out here: the conversation had no room for it."
 _FAVOUR = 8
-"""A tool can be called again, but what a person wrote cannot be had again, so it keeps more."""
+"""A person's text is kept this many times longer than a tool's, since a tool can be called again."""
 
 
 def size(messages: Iterable[Message], *, image_bytes: bool = False) -> int:
@@ -36,7 +36,7 @@ def size(messages: Iterable[Message], *, image_bytes: bool = False) -> int:
 
 
 def media_size(file: Image | Media) -> int:
-    """A guess at the text that would cost as many tokens."""
+    """An estimate of a file's size, as the number of characters that cost as many tokens."""
     return max(_IMAGE, len(file.base64) // _PDF_BYTES_PER_CHARACTER) if file.media_type == PDF else _IMAGE
 
 
@@ -93,7 +93,7 @@ def _clipped_reply(reply: Reply, limit: int) -> Reply:
 
 
 def _clipped_arguments(arguments: str, limit: int) -> str:
-    """Still a JSON object, or servers would refuse it."""
+    """Clip a call's arguments. The result is still a JSON object, or servers would refuse it."""
     if len(arguments) <= limit:
         return arguments
     return json.dumps({"too_long_to_show": clip(arguments, limit)}, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Making a long conversation short: old messages become notes, and the rest is clipped only if it must be."""
+"""Shortens a long conversation. Old messages become notes, and the rest is clipped only if it must be."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ def worth_compacting(messages: Sequence[Message]) -> bool:
 
 
 def may_be_too_long(messages: Sequence[Message]) -> bool:
-    """Could a refusal in unknown words be an overflow? Only if the conversation has grown, and can shrink."""
+    """Whether a refusal in unknown words may be an overflow: the conversation has grown and can shrink."""
     work = size((message for message in messages if message.role != "user"), image_bytes=True)
     return worth_compacting(messages) or work >= max(4 * _LITTLE, size(messages, image_bytes=True) // 2)
 
@@ -41,7 +41,7 @@ async def compact(
     budget: Budget | None = None,
     on_answered: Callable[[Outgoing], None] = lambda _: None,
 ) -> tuple[Message, ...]:
-    """A shorter context. `refused` says that the server has called this one too long.
+    """Return a shorter conversation. `refused` says that the server has refused this one as too long.
 
     With `refused` the result is always shorter, and `ContextOverflow` is raised once it cannot be.
     """
@@ -65,7 +65,8 @@ async def compact(
         clipped = fit(context, goal, spare_people=True)
         if size(clipped, image_bytes=refused) > enough:
             clipped = fit(context, goal)
-        if size(clipped, image_bytes=refused) > enough:  # Hundreds of calls at once, or reasoning.
+        # Even the latest exchange is too long. It may have hundreds of calls, or long reasoning.
+        if size(clipped, image_bytes=refused) > enough:
             clipped = fit(await _fold(context, room, summariser, keep_latest=False), goal)
         context = clipped
     if refused and size(context, image_bytes=True) > before * 9 // 10:
@@ -73,7 +74,8 @@ async def compact(
             "The model's context cannot hold even the shortest form of this conversation: "
             "use a model with a larger one, or shorten the agent's instructions and tools."
         )
-    # The replies that are kept now follow other messages, which voids Claude's thinking in them.
+    # The kept replies now follow different messages, so Claude would refuse their thinking blocks. An empty
+    # prefix leaves those blocks out.
     return tuple(m.model_copy(update={"prefix": ""}) if m.role == "assistant" else m for m in context)
 
 
@@ -81,7 +83,7 @@ async def compact(
 class _Split:
     prompt: list[Message]
     project: list[Message]
-    """The project's instructions, which must outlast every compaction."""
+    """The project's instructions, which every compaction keeps."""
     people: list[Message]
     """The messages among `old` that are also kept word for word."""
     summary: UserMessage | None
@@ -94,9 +96,10 @@ class _Split:
 
 
 def _split(messages: Sequence[Message], scale: int, *, keep_latest: bool = True) -> _Split:
-    """The latest exchanges get an eighth of `scale`, and at least the last one. People's words get half.
+    """Divide the messages into those to keep and those to summarise.
 
-    Without `keep_latest`, which is the last resort, no exchange is kept and people's words get an eighth.
+    The latest exchanges may take an eighth of `scale`, and the last one is always kept. What people said may
+    take half. Without `keep_latest`, which is the last resort, no exchange is kept and people get an eighth.
     """
     prompt = next((m for m in messages if m.role == "user" and m.source == "prompt"), None)
     earlier = next((m for m in messages if m.role == "user" and m.source == "summary"), None)
@@ -120,7 +123,7 @@ def _split(messages: Sequence[Message], scale: int, *, keep_latest: bool = True)
 
 
 def _what_people_said(messages: Sequence[Message]) -> Iterator[Message]:
-    """Their messages, and what they said of a call. That call is about to go, so it is quoted too."""
+    """People's messages, and their comments on calls. A comment quotes its call, which will be removed."""
     calls: dict[str, ToolCall] = {}
     for message in messages:
         if message.role == "assistant":
@@ -135,7 +138,7 @@ def _what_people_said(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _within(messages: list[Message], budget: int) -> list[Message]:
-    """The last one, and as many others as fit. The longest go first, since the notes cover them too."""
+    """The last message, and as many others as fit. The longest are dropped first; the notes cover them."""
     sizes = [size([message]) for message in messages]
     shortest_first = sorted(range(len(messages) - 1), key=lambda index: (sizes[index], -index))
     totals = accumulate(sizes[index] for index in shortest_first)

@@ -20,11 +20,11 @@ class Endpoint:
     server: Server
     url: str = field(repr=False)
     address: str
-    """`url` without credentials: fit to be stored and shown."""
+    """`url` without credentials, so it is safe to store and show."""
     url_setting: str
-    """Where the address came from, for messages."""
+    """The setting that gave the address, for error messages."""
     is_default: bool
-    """Only the default server is told anything that the SDK's own variables hold."""
+    """Whether the model has no `base_url`. Only then are the SDK's header variables sent to the server."""
     key_variable: str | None = None
     key: str = field(default="", repr=False)
     headers: dict[str, str] = field(default_factory=dict, repr=False)
@@ -72,7 +72,10 @@ def endpoint_of(model: Model, settings: Settings) -> Endpoint:
 
 
 def _vendor(model: Model, name: str) -> str:
-    """Whose variables apply. A gateway in OPENAI_BASE_URL also serves Claude, unless Anthropic's is set."""
+    """The prefix of the environment variables that apply: "OPENAI" or "ANTHROPIC".
+
+    A gateway in OPENAI_BASE_URL also serves Claude, unless ANTHROPIC_BASE_URL is set.
+    """
     if model.api:
         return "ANTHROPIC" if model.api == "messages" else "OPENAI"
     gateway = os.environ.get("OPENAI_BASE_URL", "").rstrip("/").removeprefix(_DEFAULT_URLS["OPENAI"])

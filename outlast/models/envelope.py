@@ -1,4 +1,4 @@
-"""A request without its conversation. The checkpoints have that, so the two give the request back."""
+"""A request without its conversation. With the conversation from a checkpoint, it rebuilds the request."""
 
 from collections.abc import Sequence
 from typing import Any, Self

@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 
 MAX_EVENTS = 400_000
 MAX_CHARACTERS = 32_000_000
-"""Both are more than any model writes at once. They end an endless reply in a task without limits."""
+"""No model writes this much in one reply. These two end an endless reply in a task that has no limits."""
 _GRACE_TOKENS = 256
-"""The input is paid for by then, so a short reply may finish although a limit has passed."""
+"""A reply may always be this long, even past a limit, since its input has already been paid for."""
 _LINGER_S = 5
 """How long to read on after a reply's end, for its usage and to keep the connection."""
 _OUTPUT_LIMITS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
@@ -43,7 +43,7 @@ class Exchange:
     silence_s: float
     on_text: Callable[[str], None]
     on_event: Callable[[wire.Json], None] | None = None
-    """Gets a copy of each event, or else of the whole body."""
+    """Called with a copy of each event, or with the whole body if the server does not stream."""
 
     def __post_init__(self) -> None:
         self._endpoint = self.outgoing.endpoint
@@ -72,7 +72,7 @@ class Exchange:
 
         if reply.text and not self._streamed:
             self.on_text(reply.text)
-        # Some servers, llama.cpp among them, call every reply complete.
+        # Some servers, such as llama.cpp, report a reply as complete even if it reached the output limit.
         most = next(filter(None, map(self.outgoing.options.get, _OUTPUT_LIMITS)), math.inf)
         marks = {"origin": self._endpoint.origin, "prefix": self.outgoing.prefix}
         reply = reply.model_copy(update={**marks, "cut_off": reply.cut_off or tokens.output >= most})
@@ -118,7 +118,7 @@ class Exchange:
                 for data in filter(None, batch):
                     self._feed(data)
                 if reader.finished and reader.tokens and hangs_up:
-                    return  # A connection that is left unread is not used again.
+                    return  # Leaving the response unread keeps the pool from reusing the connection.
                 if (reader.written, reader.finished) != progress and not timeout.expired():
                     timeout.reschedule(self._deadline())
                 events += len(batch)
@@ -152,7 +152,7 @@ class Exchange:
         return min(asyncio.get_running_loop().time() + wait_s, self.budget.deadline)
 
     def _output_allowance(self) -> tuple[str, float]:
-        """The limit that the output would pass first, and the tokens that it leaves."""
+        """The name of the limit that the output would reach first, and how many tokens that limit allows."""
         allowances = {"tokens": self.budget.tokens}
         if math.isfinite(self.budget.cost) and (price := self.listing.cost(Tokens(output=1000))):
             allowances["cost"] = self.budget.cost / price * 1000
@@ -164,7 +164,7 @@ class Exchange:
         return OutlastError("endless_reply", f"{message}; set a limit on output in the model's options")
 
     def _tokens(self) -> Tokens:
-        """The server's count, or an estimate: limits go by tokens, so they must never be missing."""
+        """The server's token counts, with estimates for any that are missing, since limits depend on them."""
         reader = self._reader
         tokens = reader.tokens or Tokens()
         if not tokens.input:

@@ -1,4 +1,4 @@
-"""Telling the errors that may pass from those that cannot."""
+"""Turns a model server's error into one of ours, and decides whether a retry could succeed."""
 
 import json
 import math
@@ -55,7 +55,7 @@ _SAYS_TOO_LONG = re.compile(
     r"|(exceed|longer than|greater than).{0,60}context (length|size|window|limit)"
     r"|context (length|size|window).{0,20}exceeded|input token count.{0,40}exceeds"
     r"|reduce the length of the messages|max_(completion_)?tokens.{0,4} must be at least 1, got -"
-    # A 429 that no wait fixes: one request is larger than a minute's allowance.
+    # This one comes as a 429, but waiting does not help: the request exceeds a whole minute's allowance.
     r"|request too large",
     re.IGNORECASE,
 )
@@ -69,14 +69,14 @@ _SAYS_UNSUPPORTED = re.compile(r"not supported|does not support|jinja", re.I)
 
 
 def shown(text: str, endpoint: Endpoint) -> str:
-    """A server's words as one bounded line without our key."""
+    """A server's message as one line of limited length, with our credentials masked."""
     return preview(mask(text, endpoint.secrets), 600)
 
 
 def classify(failure: ServerError, endpoint: Endpoint) -> OutlastError | Outage | CallRejected:
     layers = _layers(failure.body)
     codes = [str(layer[name]) for layer in layers for name in ("code", "type", "status") if layer.get(name)]
-    # Anthropic's `type` is coarse: a spending limit and a rate limit differ only here.
+    # Anthropic gives a spending limit and a rate limit the same `type`. Only `details` tells them apart.
     finer = (layer.get("details") for layer in layers)
     codes += [str(each["error_code"]) for each in finer if isinstance(each, dict) and each.get("error_code")]
     messages = [layer.get("message") or layer.get("detail") for layer in layers]
@@ -132,7 +132,7 @@ def _layers(body: object) -> list[Mapping[str, object]]:
 
 
 def _implied_status(codes: list[str]) -> int:
-    """The status of an error that came under 200."""
+    """The HTTP status that an error's codes imply, for an error that arrived in a 200 response."""
     for code in codes:
         if re.fullmatch(r"[45]\d\d", code):
             return int(code)

@@ -1,7 +1,7 @@
 """Making an image small enough for Anthropic's Messages API.
 
-One image that is too large has the whole request refused, and every later one, since it stays in the
-conversation. So each is made small from the start, and the same image always gives the same bytes.
+The server refuses a request with one image that is too large. It refuses every later request too, since the
+image stays in the conversation. So images are shrunk from the first request on, and always to the same bytes.
 """
 
 from base64 import b64decode, b64encode
@@ -12,7 +12,7 @@ from outlast.core.conversation import Image
 from outlast.core.media import Media
 
 MAX_SIDE = 2000
-"""In pixels. The server takes more only while a request has at most 20 images."""
+"""The longest side, in pixels. The server allows more only while a request has at most 20 images."""
 MAX_BASE64 = 5 * 2**20
 _MAX_PIXELS = 80_000_000
 """A small file can claim any size, and decoding it takes four bytes for each pixel."""
@@ -22,7 +22,10 @@ _fitted: WeakKeyDictionary[Image | Media, Image | None] = WeakKeyDictionary()
 
 
 def fitted(image: Image | Media) -> Image | None:
-    """The image as it can be sent, or None if it is too large and cannot be decoded. Blocks at first."""
+    """The image as it can be sent, or None if it is too large and cannot be shrunk.
+
+    The first call for an image blocks. Later calls use the cached result.
+    """
     try:
         return _fitted[image]
     except KeyError:
@@ -40,7 +43,7 @@ def _fit(image: Image | Media) -> Image | None:
         if is_too_large and picture.width * picture.height <= _MAX_PIXELS:
             small = PIL.ImageOps.exif_transpose(picture).convert("RGBA")
             small.thumbnail((MAX_SIDE, MAX_SIDE))
-            # PNG keeps the text of a screenshot sharp. Only a photograph is too large that way.
+            # PNG keeps the text of a screenshot sharp. WebP is for photographs, which are too large as PNG.
             for format in ("png", "webp"):
                 small.save(file := BytesIO(), format)
                 if len(data := b64encode(file.getvalue()).decode()) <= MAX_BASE64:

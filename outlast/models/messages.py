@@ -18,7 +18,7 @@ MAX_TOKENS = 32_000
 _FEWER_TOKENS = 4096
 _THINKING = ("thinking", "redacted_thinking")
 _WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
-"""The one version that every Claude takes. Later ones also run code on the server."""
+"""Every Claude model accepts this version. Later versions also run code on the server."""
 _AFTER_THE_RESULT = "[The tool's result ends here. What follows is the user's next message.]"
 _IMAGE_TOO_LARGE = "The image here is too large to send, and could not be made smaller, so you cannot see it."
 _BLOCK_SIZE = 4
@@ -26,7 +26,7 @@ _BLOCK_SIZE = 4
 
 
 def optional_fields(outgoing: Outgoing) -> Json:
-    # At the top it marks the last block, wherever that is, so earlier messages never change.
+    # At the top level, `cache_control` applies to the last block, so earlier messages need not change.
     return {"cache_control": {"type": "ephemeral"}}
 
 
@@ -55,9 +55,10 @@ def fields(outgoing: Outgoing) -> Json:
 
 
 def _keep_searches_whole(messages: list[Json], *, can_search: bool) -> None:
-    """Claude may search and call a tool in one reply. The search then runs at the start of the next reply.
+    """Make each web search in the messages valid for the server, or remove it.
 
-    The server allows nothing but tool results between the two, and refuses either half without the other.
+    Claude may search and call a tool in one reply. The search's result then starts the next reply. The server
+    allows only tool results between the search and its result, and refuses either one without the other.
     """
     contents: list[list[Json]] = [*(message["content"] for message in messages), [], []]
     begun: set[str] = set()
@@ -67,7 +68,8 @@ def _keep_searches_whole(messages: list[Json], *, can_search: bool) -> None:
             continue
         begun |= {block["id"] for block in blocks if _runs_on_server(block)}
         ended = {block["tool_use_id"] for block in blocks if "tool_use_id" in block}
-        halves, begun = ended - begun, begun - ended  # A compaction may have taken the first half.
+        # `halves` has the results whose search is missing, which a compaction may have removed.
+        halves, begun = ended - begun, begun - ended
         between, after = contents[index + 1 : index + 3]
         is_interrupted = between and between[0]["type"] != "tool_result"
         never_ran = after and begun.isdisjoint(map(_search_id, after))
@@ -80,12 +82,12 @@ def _keep_searches_whole(messages: list[Json], *, can_search: bool) -> None:
 
 
 def _search_id(block: Json) -> str | None:
-    """The id that a search and its result share. Only for the blocks of a reply."""
+    """The id that a search and its result share. `block` must be from a reply."""
     return block.get("id" if _runs_on_server(block) else "tool_use_id")
 
 
 def _runs_on_server(block: Json) -> bool:
-    """A search is a `server_tool_use`. Other tools that the server runs, such as MCP's, pair up alike."""
+    """Whether the block calls a tool that the server runs, such as a search or an MCP tool."""
     return bool(block["type"].endswith("_tool_use"))
 
 
@@ -111,7 +113,7 @@ def _blocks(message: Message, prefix: str) -> list[Json]:
 
 
 def _text_block(text: str) -> list[Json]:
-    """The API refuses a block that is only white space."""
+    """A list with one text block. It is empty for blank text, which the API refuses."""
     return [{"text": text, "type": "text"}] if text.strip() else []
 
 
@@ -191,7 +193,10 @@ class Reader(wire.Reader):
         return str(text) if last in (None, index, index - 1) else f"{wire.BETWEEN_TEXTS}{text}"
 
     def _count(self, usage: Json | None) -> Tokens:
-        """Each count replaces the one before. With server-side steps, only `iterations` has them all."""
+        """Update the token counts, where each new value replaces the old one.
+
+        If the server took several steps, only `iterations` has the counts of them all.
+        """
         self._usage |= {name: value for name, value in (usage or {}).items() if value is not None}
         steps = self._usage.get("iterations") or [self._usage]
 
@@ -234,7 +239,7 @@ class Reader(wire.Reader):
                 block["input"] = json.loads(arguments)
             blocks.append(block)
 
-        # A citation splits a sentence into blocks. Only a block of another kind parts two texts.
+        # A citation splits a sentence into blocks, so text blocks that follow each other are joined.
         runs = (run for is_text, run in groupby(blocks, lambda block: block["type"] == "text") if is_text)
         texts = ["".join(block["text"] for block in run) for run in runs]
         items = tuple(wire.storable([block for block in blocks if _can_go_back(block)]))

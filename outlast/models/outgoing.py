@@ -1,4 +1,4 @@
-"""A request as one server is to see it, before it is put in the words of an API."""
+"""A request, adapted to one server but not yet encoded for its API."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -46,11 +46,15 @@ class Outgoing:
 
     @cached_property
     def messages(self) -> list[Message]:
-        """A reply that still has `items` goes back whole. Any other is rebuilt from its text and calls."""
+        """The messages to send.
+
+        A reply that still has `items` is sent as it came. Any other is rebuilt from its text and calls.
+        """
         messages = list(self._with_portable_replies())
         last = messages[-1] if messages else None
         if isinstance(last, Reply) and not (last.items and last.unfinished == "paused"):
-            messages.append(UserMessage(text=GO_ON))  # Servers take only their own paused reply last.
+            # A request must not end with a reply, unless that is the server's own paused one.
+            messages.append(UserMessage(text=GO_ON))
         return messages
 
     def _with_portable_replies(self) -> Iterator[Message]:
@@ -70,7 +74,7 @@ class Outgoing:
 
 
 def _has_items(reply: Reply) -> bool:
-    """Reasoning that led to nothing is refused, so an empty reply has none."""
+    """Whether the reply's items can be sent back. Servers refuse reasoning that led to no output."""
     return bool(reply.items and (reply.text or reply.calls or reply.unfinished))
 
 

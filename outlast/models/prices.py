@@ -21,7 +21,7 @@ COMPACT_AT = 0.8
 """The share of the context window at which a conversation is compacted."""
 
 _CLOSED_MODEL = re.compile(r"gpt-(?!oss)|o\d|claude|gemini|grok")
-"""Behind an unknown address these are still their maker's. An open model there may be free, and smaller."""
+"""These models have their maker's prices at any address. An open model may be free at an unknown one."""
 
 
 @dataclass(frozen=True)

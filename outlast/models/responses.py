@@ -17,7 +17,8 @@ _ITEM_SIZE = 40
 def optional_fields(outgoing: Outgoing) -> Json:
     return {
         "prompt_cache_key": wire.cache_key(outgoing.request.cache_key),
-        # OpenAI sends it unasked. Azure does not, and then cannot find the reasoning that goes back.
+        # OpenAI sends encrypted reasoning by default. Azure sends it only if asked, and without it cannot
+        # find the reasoning that we send back.
         "include": ["reasoning.encrypted_content"],
     }
 
@@ -56,7 +57,8 @@ def fields(outgoing: Outgoing) -> Json:
 
 def _own(reply: Reply) -> tuple[Json, ...]:
     items = reply.items
-    while items and items[-1].get("type") == "reasoning":  # Refused without the item that it led to.
+    # The server refuses reasoning without the item that it led to.
+    while items and items[-1].get("type") == "reasoning":
         items = items[:-1]
     return items
 
@@ -117,7 +119,7 @@ class Reader(wire.Reader):
         self._finish(body["status"], body)
 
     def _finish(self, ending: str, response: Json) -> None:
-        # Some servers list the output only here, and others only as they go.
+        # Some servers list the output only in the final event, and others only in earlier events.
         if len(output := response.get("output") or []) >= len(self._items):
             self._items = output
         if usage := response.get("usage"):
@@ -169,7 +171,7 @@ def _tokens(usage: Json) -> Tokens:
 
 
 def _is_search(item: Json) -> bool:
-    """Opening a page, or finding text in it, is free."""
+    """Whether the item is a billed search. Opening a page, or finding text in it, is free."""
     action = item.get("action") or {}
     return item.get("type") == "web_search_call" and action.get("type", "search") == "search"
 

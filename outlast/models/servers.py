@@ -13,7 +13,7 @@ from outlast.models.config import Api
 
 
 class Quirk(StrEnum):
-    """The values are stored with a task."""
+    """A way in which a server departs from its API. The values are stored with tasks."""
 
     CHAT_ONLY = "chat_only"
     """The server has no Responses API."""
@@ -51,11 +51,11 @@ STREAM_ONLY_FIELDS = frozenset({"annotations", "channel", "executed_tools", "ind
 @dataclass(frozen=True)
 class Server:
     name: str
-    """As OpenTelemetry's `gen_ai.provider.name`."""
+    """The value of OpenTelemetry's `gen_ai.provider.name`."""
     host: str
-    """A pattern."""
+    """A regular expression for the server's host name."""
     api: Api
-    """The one that is used unless the model names another."""
+    """The API to use unless the model names another."""
     key_variable: str | None = None
     quirks: tuple[Quirk, ...] = ()
     refused_fields: tuple[str, ...] = ()
@@ -70,7 +70,7 @@ _SEARCH_OPTIONS: dict[str, Any] = {"web_search_options": {}}
 OPENAI = Server("openai", r"(.+\.)?api\.openai\.com", "responses", chat_search=_SEARCH_OPTIONS)
 ANTHROPIC = Server("anthropic", r"api\.anthropic\.com", "messages", "ANTHROPIC_API_KEY")
 OTHER = Server("openai_compatible", r".*", "responses", chat_search=_SEARCH_OPTIONS)
-"""vLLM, Ollama, llama.cpp and gateways, which an address does not identify."""
+"""Any server that its address does not identify, such as vLLM, Ollama, llama.cpp or a gateway."""
 
 SERVERS = (
     OPENAI,

@@ -1,4 +1,4 @@
-"""Having the model write notes on old messages, however small its real window is."""
+"""Asks the model for notes on old messages, in parts that fit its real context window."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ from outlast.models.outgoing import Outgoing
 from outlast.models.workarounds import after_compaction
 
 _MOST_PARTS = 12
-"""A longer record is thinned out, to bound the time and money that one compaction takes."""
+"""The entries of a longer record are clipped, to bound the time and money that one compaction takes."""
 _SMALLEST_PART = 500
 _LONGEST_NOTES = 24_000
 _NOT_FOR_NOTES = {
@@ -53,7 +53,7 @@ class Summariser:
         notes, record = earlier, [_entry(message) for message in messages]
         parts_left = _MOST_PARTS
         while record and self._part_size >= _SMALLEST_PART:
-            # An eighth for the task and a quarter for the notes, if they need it.
+            # The task may take an eighth of the part, and the notes a quarter.
             task_shown = clip(task, self._part_size // 8)
             notes_shown = clip(notes, self._part_size // 4) or "None."
             opening = f"# The task\n{task_shown}\n\n# Earlier notes\n{notes_shown}\n\n# The record\n"
@@ -64,7 +64,7 @@ class Summariser:
             except (ContextOverflow, RequestRefused) as refusal:
                 self.room = min(self.room, len(opening + part))
                 self._part_size = min(self._part_size, len(opening + part)) // 2
-                # It may be an overflow in unknown words, but not if the smallest part is refused too.
+                # Any refusal may be an overflow in unknown words, unless the smallest part is refused too.
                 if isinstance(refusal, RequestRefused) and self._part_size < _SMALLEST_PART:
                     raise
                 continue
@@ -74,7 +74,7 @@ class Summariser:
         return clip(notes, _LONGEST_NOTES)
 
     async def _notes_on(self, text: str) -> str:
-        """A rate limit may let only one part through at a time, so a retry must not begin again."""
+        """The notes on one part. They are cached, since a rate limit may allow only one part per retry."""
         key, known = digest(f"{self._request.cache_key} {text}"), self._models.notes
         if key not in known:
             known[key] = clip(await self._ask(text), _LONGEST_NOTES)
@@ -104,7 +104,10 @@ def _entry(message: Message) -> str:
 
 
 def _first_part(record: list[str], space: int, parts: int) -> tuple[str, list[str]]:
-    """Text of about `space` characters, and the entries after it, such that `parts` parts cover them all."""
+    """Split off a part of about `space` characters, and return it with the remaining entries.
+
+    Entries are clipped so that the whole record fits in `parts` parts.
+    """
     longest = space
     while longest > SHORTEST and sum(min(len(entry), longest) for entry in record) > space * parts:
         longest = max(longest * 3 // 4, SHORTEST)
@@ -119,6 +122,6 @@ def _first_part(record: list[str], space: int, parts: int) -> tuple[str, list[st
 
 
 def _excerpt(notes: str, record: str, limit: int) -> str:
-    """What stands in when the model writes no notes."""
+    """The notes with an excerpt of the record added, for when the model writes no notes."""
     excerpt = clip(record, min(limit, _LONGEST_NOTES // 4))
     return f"{notes}\n\nThe model wrote no notes on this part. An excerpt:\n{excerpt}".strip()

@@ -1,4 +1,4 @@
-"""How a summary is asked for, and how it stands in a conversation."""
+"""The instructions for a summary, and the form that a summary has in a conversation."""
 
 import re
 
@@ -23,7 +23,7 @@ def with_heading(notes: str, replies: int) -> str:
 
 
 def split_heading(text: str) -> tuple[int, str]:
-    """How many replies a message stands for, and its notes. A message that is no summary stands for none."""
+    """How many replies a summary replaces, and its notes. Any other text gives 0 and itself."""
     heading = _HEADING.match(text)
     return (int(heading[1]), text[heading.end() :]) if heading else (0, text)
 

@@ -119,7 +119,7 @@ class Transport:
     def _client(self, endpoint: Endpoint, sdk: ModuleType) -> Any:
         key = (sdk.__name__, endpoint.url, endpoint.key)
         if key not in self._clients:
-            # Given no key, an SDK would look for its maker's. The placeholder is never sent.
+            # Given no key, an SDK would read one from its own variable. The placeholder is never sent.
             shared = {"api_key": endpoint.key or "unused", "max_retries": 0, "http_client": self._http}
             if endpoint.api == "messages":
                 url = endpoint.url.rstrip("/").removesuffix("/v1")
@@ -168,7 +168,7 @@ def _sdk_name(endpoint: Endpoint) -> str:
 
 
 def _headers(endpoint: Endpoint, omit: object) -> dict[str, object]:
-    """The SDKs add what their makers' variables hold. Only the default server may see that."""
+    """A request's headers. Those from the SDKs' own variables go only to the default server."""
     headers: dict[str, object] = {}
     if not endpoint.is_default:
         custom = os.environ.get(f"{_sdk_name(endpoint).upper()}_CUSTOM_HEADERS", "").splitlines()
@@ -180,6 +180,6 @@ def _headers(endpoint: Endpoint, omit: object) -> dict[str, object]:
         headers = dict.fromkeys(filter(None, names), omit)
     headers["Authorization"] = f"Bearer {endpoint.key}" if endpoint.key else omit
     if endpoint.api == "messages" and endpoint.key:
-        headers["X-Api-Key"] = endpoint.key  # The only one that some gateways read.
+        headers["X-Api-Key"] = endpoint.key  # Some gateways read only this header.
     own = {name.lower() for name in endpoint.headers}
     return {name: value for name, value in headers.items() if name.lower() not in own} | endpoint.headers

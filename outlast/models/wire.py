@@ -1,4 +1,4 @@
-"""What all three APIs need: calls and text in a form that servers take back."""
+"""What the three APIs share: the reader's interface, and calls and text in a form that servers accept."""
 
 import json
 import re
@@ -17,7 +17,7 @@ Json = dict[str, Any]
 ClaimId = Callable[[object], str]
 
 EMPTY_REPLY = "(no reply)"
-"""Servers refuse an empty message, and some refuse two user messages in a row."""
+"""Servers refuse an empty reply. It cannot be left out, since some refuse two user messages in a row."""
 BETWEEN_TEXTS = "\n\n"
 BYTES_PER_TOKEN = 4
 
@@ -26,7 +26,7 @@ _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 
 
 class ServerError(Exception):
-    """An error as the server sent it. One that came under status 200 has no `status`."""
+    """An error as the server sent it. `status` is None if the error arrived in a 200 response."""
 
     def __init__(
         self, body: object, status: int | None = None, headers: Mapping[str, str] | None = None
@@ -84,7 +84,8 @@ def id_claimer(messages: Sequence[Message]) -> ClaimId:
         nonlocal latest
         call_id = wanted if isinstance(wanted, str) else ""
         while not call_id or call_id in taken:
-            # Derived from the last id, so it is the same in every run and unlike any compacted id.
+            # The new id is derived from the last one, so it is the same on a retry and differs from the ids
+            # that a compaction has removed.
             call_id = latest = f"call_{digest(latest, 24)}"
         taken.add(call_id)
         return call_id
@@ -109,7 +110,10 @@ def is_json_object(text: str) -> bool:
 
 
 def sendable(call: ToolCall) -> Json:
-    """Servers parse earlier calls and refuse broken ones. The call's result says what was wrong with it."""
+    """The call's name and arguments, repaired, since servers refuse a broken call in the conversation.
+
+    The call's result still tells the model what was wrong.
+    """
     return {
         "arguments": call.arguments if is_json_object(call.arguments) else "{}",
         "name": _NOT_IN_NAMES.sub("_", call.name[:64]) or "_",

@@ -23,7 +23,7 @@ _SAYS_OPAQUE = re.compile(r"encrypted|signature|thinking|reasoning|\bitem\b", re
 
 
 def diagnose(refusal: RequestRefused, sent: Outgoing, *, may_change_api: bool) -> Workarounds | None:
-    """The workaround for what the server's words point at, if they point at anything."""
+    """The workaround for the cause that the server's message names, or None if it names no known one."""
     known, said = sent.request.workarounds, f"{refusal.param or ''} {refusal.details}"
     for quirk, symptom in QUIRK_SYMPTOMS.items():
         if quirk not in sent.quirks and re.search(symptom, said, re.IGNORECASE):
@@ -42,7 +42,10 @@ def diagnose(refusal: RequestRefused, sent: Outgoing, *, may_change_api: bool) -
 
 
 def guesses(refusal: RequestRefused, sent: Outgoing) -> Iterator[Workarounds]:
-    """Workarounds to try if a refusal names no cause. Each stands alone, so little is given up in vain."""
+    """Workarounds to try if a refusal names no cause.
+
+    Each guess starts from the request's own workarounds, so that a wrong guess is not carried into the next.
+    """
     if not refusal.may_be_about_messages:
         return
     known, messages = sent.request.workarounds, sent.request.messages
@@ -66,12 +69,16 @@ def guesses(refusal: RequestRefused, sent: Outgoing) -> Iterator[Workarounds]:
 
 
 def after_compaction(workarounds: Workarounds) -> Workarounds:
-    """The new context no longer holds what the indexes pointed at."""
+    """Drop the workarounds that name messages by index, since a compaction replaces those messages."""
     return workarounds.model_copy(update={"plain_before": 0, "hidden_media": ()})
 
 
 def _with_plain_replies(sent: Outgoing) -> Workarounds:
-    """A server that refuses the very first reply that it gets back takes none. Otherwise they went stale."""
+    """Send the replies without their reasoning and other opaque items.
+
+    A server that refuses the very first such reply accepts none. Otherwise, only the old ones have gone
+    stale.
+    """
     known = sent.request.workarounds
     if sum(message.role == "assistant" and bool(message.items) for message in sent.messages) == 1:
         return _with_quirk(known, Quirk.PLAIN_REPLIES)

@@ -1,4 +1,4 @@
-"""Reading a Chat Completions stream, which no two servers write alike."""
+"""Reads a Chat Completions stream. Every server writes it a little differently."""
 
 import json
 from collections import defaultdict
@@ -15,7 +15,7 @@ _TEXT_FIELDS = ("content", "refusal", "reasoning", "reasoning_content")
 
 
 def _merge(into: Json, delta: Json) -> None:
-    """Add up fields that we do not know, which a server may send once, in pieces, or with every chunk."""
+    """Merge unknown fields into `into`. A server may send one once, in pieces, or with every chunk."""
     for name, value in delta.items():
         known: Any = into.get(name)
         if value is None or value == known:
@@ -36,7 +36,10 @@ class _Call:
     opaque: Json = field(default_factory=dict)
 
     def is_over(self, next_id: str | None, next_name: str | None) -> bool:
-        """Does this chunk begin another call? Servers reuse indexes, and repeat or omit ids and names."""
+        """Whether the next chunk begins another call.
+
+        Servers reuse indexes, and repeat or omit ids and names, so none of these alone can tell.
+        """
         if not (next_name and self.name):
             return False
         if next_name != self.name or (next_id and self.id and next_id != self.id):
@@ -50,7 +53,10 @@ class _Call:
 
 
 def _add_reasoning_detail(blocks: list[Json], fragment: Json) -> None:
-    """A block of text arrives in fragments with one index. Its signature comes last, and covers it whole."""
+    """Add a fragment to the last block of reasoning, or start a new block with it.
+
+    The fragments of one block have the same index. The block's signature comes last and covers all of them.
+    """
     last = blocks[-1] if blocks else {}
     is_same = all(fragment.get(name) in (None, last.get(name)) for name in ("type", "index"))
     is_text = fragment.get("type", last.get("type")) in ("reasoning.text", "reasoning.summary")
@@ -111,7 +117,8 @@ class Reader(wire.Reader):
         self.finished = True
 
     def feed_done(self) -> None:
-        # Some servers give no finish reason. `[DONE]` alone proves nothing: gateways add it after a break.
+        # Some servers give no finish reason. Their reply counts as finished only if its usage has arrived,
+        # since a gateway may send `[DONE]` after a broken stream.
         self.finished |= self.tokens is not None
 
     def _add_delta(self, delta: Json) -> str:
@@ -137,7 +144,7 @@ class Reader(wire.Reader):
         index = piece.pop("index", None)
         call_id, function = piece.pop("id", None) or None, piece.pop("function", None) or {}
         name, arguments = function.pop("name", None), function.pop("arguments", None)
-        # A nameless chunk goes on with the call whose id it carries, whatever its index.
+        # A chunk with an id and no name continues the call with that id, whatever its index.
         nearest_first = [self._calls.get(index, []), *self._calls.values()]
         known = (call for calls in nearest_first for call in reversed(calls) if call.id == call_id)
         call = next(known, None) if call_id and not name else None

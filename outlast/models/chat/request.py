@@ -24,7 +24,7 @@ def optional_fields(outgoing: Outgoing) -> Json:
 
 
 def echoed_fields(outgoing: Outgoing) -> set[str]:
-    """The server's own additions to its replies, which go back to it."""
+    """The names of the non-standard fields in the server's replies, which are sent back to it."""
     messages = [item for each in outgoing.messages if each.role == "assistant" for item in each.items]
     calls = [call for message in messages for call in message.get("tool_calls", ())]
     return {name for part in (*messages, *calls) for name in part} - _STANDARD_FIELDS
@@ -51,7 +51,8 @@ def _messages(outgoing: Outgoing) -> Iterator[Json]:
         role = "user" if Quirk.NO_SYSTEM_ROLE in outgoing.quirks else "system"
         yield {"role": role, "content": instructions}
     dropped = STREAM_ONLY_FIELDS | outgoing.dropped_fields
-    # A tool message holds only text, and nothing may stand between two of them, so images follow the last.
+    # A tool message holds only text, and no other message may come between two of them. So the images of tool
+    # results follow the last result, in a user message.
     images: list[Json] = []
     for message in outgoing.messages:
         if images and message.role != "tool":
@@ -104,7 +105,7 @@ def _rebuilt(reply: Reply) -> Json:
 
 
 def _with_demanded_fields(reply: Json, quirks: Collection[str]) -> Json:
-    """Stand-ins for what another model never wrote, or the server left out of its own reply."""
+    """Fill in fields that this server demands, but that another model or the server itself left out."""
     if Quirk.REASONED_CALLS in quirks:
         reply = {"reasoning_content": "", **reply}
     calls = reply.get("tool_calls")
