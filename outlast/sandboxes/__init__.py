@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from outlast.sandboxes.provider import SandboxSpec as SandboxSpec
     from outlast.sandboxes.registry import open_provider as open_provider
 
-# Imported on first use, so that a sandbox's proxy process loads none of them.
+# The names are imported on first use, so that a sandbox's proxy process loads none of them.
 _EXPORTS = {
     "launch": ["relay_command"],
     "process_channel": ["ProcessChannel"],

@@ -18,10 +18,10 @@ from outlast.sandboxes.network.hosts import EVERY_PUBLIC_HOST, Host
 
 
 class NamedProvider:
-    """All that a sandbox's settings know of a provider's class. A provider subclasses `Provider`."""
+    """The part of `Provider` that `Sandbox` needs to know. A provider subclasses `Provider`, not this."""
 
     name: ClassVar[str]
-    """What checkpoints and the status call it."""
+    """The provider's name in checkpoints and in a task's status."""
 
 
 class Sandbox(BaseModel):
@@ -34,16 +34,16 @@ class Sandbox(BaseModel):
     cpu: PositiveFloat | None = None
     memory_mb: PositiveInt = 4096
     disk_mb: PositiveInt | None = None
-    """For `local`. By default 10 GiB more than the files that it starts with."""
+    """The disk limit, for `local` and `docker`. By default, 10 GiB more than the starting files."""
     max_processes: PositiveInt = 1024
     gpu: str | None = None
     network: bool | tuple[str, ...] = False
-    """Off, every public host, or a list of hosts. A provider that cannot hold the policy refuses it."""
+    """Off, every public host, or a list of hosts. A provider that cannot enforce this refuses it."""
     env: dict[str, str] = {}
     proxy: str | None = None
-    """The URL of a proxy that the sandbox's HTTP and HTTPS traffic must go on through."""
+    """The URL of a proxy that the sandbox's HTTP and HTTPS traffic must pass through."""
     ca_certificates: tuple[Path, ...] = ()
-    """PEM files on the worker, trusted in the sandbox beside its own."""
+    """PEM files on the worker. The sandbox trusts them in addition to its own authorities."""
     prepare: tuple[str, ...] = ()
     """Commands that install the project's dependencies. They run once, and later tasks get the result."""
     prepare_inputs: tuple[str, ...] | None = None

@@ -11,7 +11,7 @@ class SandboxLost(Outage):
 
 
 class Stale(Exception):
-    """The guest holds something else than the caller's workspace token."""
+    """The guest's files are not in the state that the caller's workspace token names."""
 
 
 class Superseded(Exception):

@@ -52,7 +52,7 @@ class Frames:
             data = await self._read(data_size, deadline)
             if message["type"] != "alive":
                 return Frame(message["type"], message, data, head_size + data_size)
-            await asyncio.sleep(0)  # A flood of these must not hold the event loop.
+            await asyncio.sleep(0)  # A flood of keep-alive frames must not block the event loop.
 
     async def close(self) -> None:
         await self._channel.close()

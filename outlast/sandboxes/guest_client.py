@@ -34,7 +34,7 @@ HOME, TEMPORARY = wire.HOME, wire.TEMPORARY
 
 HELLO_TIMEOUT_S = 30.0
 WORK_TIMEOUT_S = 600.0
-"""What the guest may take, beyond a command's own timeout, before the next part of its answer."""
+"""How long the guest may take to send the next part of its answer, beyond a command's own timeout."""
 MAX_TEXT = 64 * 2**10
 
 _TOKEN = re.compile("[0-9a-f]{32}")
@@ -46,10 +46,10 @@ _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 class Ran(Generic[T]):
     outcome: Outcome
     workspace_token: str
-    """Stands for the workspace with the stored changes. Presenting it next acknowledges them."""
+    """Names the workspace with the stored changes. Sending it in the next request acknowledges them."""
     stored: T
     overlays: dict[str, T]
-    """Only those that changed."""
+    """What was stored for each overlay that changed."""
 
 
 class FromKept(NamedTuple):
@@ -63,7 +63,7 @@ class Guest:
     def __init__(self, frames: Frames, guest_id: str) -> None:
         self._frames = frames
         self.guest_id = guest_id
-        """A random id of this daemon's life."""
+        """A random id, which changes whenever the guest's daemon is started again."""
 
     @classmethod
     async def connect(cls, channel: Channel) -> "Guest":
@@ -93,13 +93,17 @@ class Guest:
         label: str = "",
         from_kept: FromKept | None = None,
     ) -> None:
-        """Make the guest hold `workspace_token`: from nothing, with the setup commands, or over `over`.
+        """Load a checkpoint, which the guest will know as `workspace_token`.
 
-        `changes` is not called if the guest holds `workspace_token`, or its last operation began from there.
-        `prepared_home` is written before the setup commands run, and no overlay repeats it.
-        `undo_setup` is given what the setup commands changed, and returns the changes that put it back.
-        With a `label`, the provider may keep the workspace under it. `from_kept` takes the place of `changes`
-        if the guest finds that tree unchanged. These four and `overlays` count only in a load from nothing.
+        If `over` is None, the sandbox is new, and its setup commands run. Otherwise `changes` apply on top of
+        the state that `over` names. Nothing is loaded if the guest already holds `workspace_token`, or its
+        last operation began from there.
+
+        `overlays` and the arguments after `over` apply only to a new sandbox. `prepared_home` is written
+        before the setup commands run, and no overlay repeats it. `undo_setup` is given what the setup
+        commands changed, and returns the changes that undo it. With a `label`, the provider may keep the
+        workspace for a later sandbox. `from_kept` replaces `changes` if the guest finds that kept tree
+        unchanged.
         """
         overlays = overlays or {}
         request = {
@@ -198,7 +202,8 @@ class Guest:
         async def receive() -> Frame:
             return _expect(await self._frames.receive(_in(WORK_TIMEOUT_S)), "changes", last)
 
-        # Most steps change little. Reading ahead spares their thread any trip back to the event loop.
+        # Most steps change little. For those, reading the last frame here means that the storing thread never
+        # has to wait for the event loop.
         ahead = [_expect(first, "changes", last)]
         if first.type == "changes" and first.size < wire.BATCH_BYTES:
             ahead.append(await receive())
@@ -218,7 +223,7 @@ class Guest:
                     raise garbage("it sent changes that were not asked for")
                 changes = decode(batches)
                 stored[tree] = sinks[tree](changes)
-                for _ in changes:  # Whatever the sink left.
+                for _ in changes:  # Skip whatever the sink did not read.
                     pass
             if wire.WORKSPACE not in stored:
                 stored[wire.WORKSPACE] = sinks[wire.WORKSPACE](iter(()))

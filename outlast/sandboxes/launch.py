@@ -71,7 +71,7 @@ def relay_command(
 
 
 def _command(python: str, source: tuple[str, ...], *arguments: str) -> list[str]:
-    # Isolated, so that no file in the workspace and no variable can stand in for the standard library.
+    # Python runs in isolated mode, so that no workspace file or variable can replace the standard library.
     return [python, "-I", "-S", "-X", "utf8", "-c", _BOOTSTRAP, *source, "--", *arguments]
 
 
@@ -90,7 +90,7 @@ def bundle(*, compiled: bool) -> bytes:
             module = f"guest.{file.name.removesuffix('.py')}".removesuffix(".__init__")
             source = file.read_text(encoding="utf-8")
             modules[module] = compile(source, module, "exec", optimize=2) if compiled else _bare(source)
-    # Every Python that the guest runs on reads version 4 of the format.
+    # Every Python that the guest runs on reads version 4 of marshal's format.
     return marshal.dumps(modules, 4)
 
 
@@ -104,5 +104,5 @@ def _bare(source: str) -> str:
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
             first, last = node.lineno - 1, node.end_lineno or node.lineno
             lines[first:last] = [lines[first][: node.col_offset] + "0", *[""] * (last - first - 1)]
-    # A statement before `from __future__` would be an error.
+    # Drop the `0` that replaced the module's docstring, since no statement may precede `from __future__`.
     return "\n".join(lines).removeprefix("0")

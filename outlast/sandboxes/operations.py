@@ -69,7 +69,7 @@ class Program(BaseModel):
     variables: dict[str, str]
     input: str
     files: dict[str, str]
-    """To write first: their content in base64, by path."""
+    """The files to write before the start: their content in base64, by path."""
     model_path: str
     tools: Sequence[dict[str, Any]]
     """As an MCP server lists them."""
@@ -85,13 +85,14 @@ class ReplyToRelay(BaseModel):
     results: Sequence[dict[str, Any]]
     """The results of the reply's calls to the agent's own tools."""
     may_be_abandoned: bool
-    """A command may have sent the request, and the harness goes on even if that no longer waits."""
+    """Whether to carry on if the request's sender has hung up. It may be a command, and not the harness."""
 
 
 class Relay(BaseModel):
     """Lets a harness run until its next model request, or until it exits.
 
-    The reply goes to the request that is waiting. Without one or the other, the program is started.
+    The reply goes to the request that is waiting. If there is no reply or no such request, the program is
+    started.
     """
 
     op: Literal["relay"] = "relay"
@@ -107,7 +108,7 @@ Operation = Command | Read | Write | Edit | ApplyPatch | ViewImage | Sync
 
 class Outcome(BaseModel):
     text: str
-    """All that the model reads: bounded, masked, and with any exit code or timeout mark."""
+    """All that the model reads. It is limited in size and masked, and notes any exit code or timeout."""
     ok: bool
     exit_code: int | None = None
     interrupted: bool = False

@@ -10,7 +10,7 @@ from outlast.sandboxes.provider import SandboxLost
 
 _READ_BYTES = 2**20
 _EXIT_TIMEOUT_S = 1
-"""A child of the program may keep its pipes open, so no wait for their end is longer."""
+"""The longest wait for the program's pipes to close, since a child of the program may keep them open."""
 
 
 class ProcessChannel:
@@ -22,7 +22,8 @@ class ProcessChannel:
     @classmethod
     async def open(cls, *command: str) -> Self:
         """`command` must run `relay_command()` in the sandbox."""
-        # In a session of its own, so that Ctrl-C at the worker's terminal does not look like a lost sandbox.
+        # The program gets its own session, so that Ctrl-C at the worker's terminal does not look like a lost
+        # sandbox.
         process = await asyncio.create_subprocess_exec(
             *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, limit=_READ_BYTES, start_new_session=True
         )

@@ -52,7 +52,7 @@ class WantedTree(Protocol):
     def label(self) -> str: ...
 
     def rank(self, tree: KeptTree) -> float:
-        """What the tree is worth to the sandbox. It is of use only if this is above zero."""
+        """How much the tree would help the sandbox. A tree is used only if this is above zero."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class SandboxSpec:
     programs: tuple[Path, ...] = ()
     """Paths on the worker. A provider on the same machine shows them, read-only, in `SHOWN_PROGRAMS`."""
     restored_bytes: int = 0
-    """The size of the files that it is about to get."""
+    """The size of the files that will be restored into the sandbox."""
     wanted_tree: WantedTree | None = None
     """For a provider that keeps trees. None if the sandbox has no use for one."""
 
@@ -120,7 +120,7 @@ class Provider(NamedProvider, ABC):
     Options: ClassVar[type[BaseModel]] = NoOptions
     """What `Sandbox(options=…)` may hold."""
     has_proxy: ClassVar[bool] = False
-    """Outlast's own proxy holds its sandboxes' policies, so it needs no `set_policy`."""
+    """Whether Outlast's own proxy enforces the policies. If so, the provider needs no `set_policy`."""
     lifetime_s: float | None = None
     """The age at which the provider ends a sandbox."""
 
@@ -136,17 +136,17 @@ class Provider(NamedProvider, ABC):
         """
 
     def programs(self, config: Sandbox) -> Sequence[str] | None:
-        """Which of `toolbox.PROGRAMS` a sandbox has, if that is known without one. Else its guest tells."""
+        """Which of `toolbox.PROGRAMS` a sandbox has. With None, the sandbox's guest is asked instead."""
         return None
 
     async def platform(self, config: Sandbox) -> str:
-        """Names the image and the architecture. What `prepare` has built is used only where this is equal."""
+        """Names the image and the architecture. A result of `prepare` is reused only on the same one."""
         return config.image or ""
 
     def validate_policy(self, config: Sandbox, policy: Policy) -> None:
         """Raise `OutlastError` if such a sandbox cannot be given this policy, at its start or later.
 
-        By default a provider holds only `config.network`, so it takes no grants and no secrets with hosts.
+        By default a provider enforces only `config.network`, so it refuses grants and secrets with hosts.
         """
         if policy.credentials or policy.hosts != config.hosts:
             raise OutlastError("unsupported", f"the {self.name} sandbox takes no grant and no `Secret`")
@@ -186,10 +186,10 @@ class Provider(NamedProvider, ABC):
 
     @abstractmethod
     async def list(self) -> list[Listed]:
-        """This deployment's sandboxes, and dead ones' remains that need `destroy`."""
+        """This deployment's sandboxes, including dead ones whose remains still need `destroy`."""
 
     async def release(self, name: str) -> None:
-        """Give the sandbox up for a wait. A provider that can pause it does so instead."""
+        """Free the sandbox while its task waits. A provider that can pause a sandbox should do that."""
         await self.destroy(name)
 
     @property

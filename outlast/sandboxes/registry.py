@@ -13,7 +13,7 @@ from outlast.sandboxes.provider import Provider
 
 ENTRY_POINT_GROUP = "outlast.sandbox_providers"
 
-# Listed here and not in the package's metadata, so that using one costs no scan of all that is installed.
+# These are listed here, not in the package's metadata, so that using one needs no scan of installed packages.
 _BUILT_IN = {
     name: EntryPoint(name, f"outlast.sandboxes.providers.{name}:{attribute}", ENTRY_POINT_GROUP)
     for name, attribute in [

@@ -13,7 +13,7 @@ class Terminal:
         self._frames = frames
 
     async def start(self, command: list[str], term: str | None, size: terminal_size) -> None:
-        """With `term`, a value for TERM, it gets a terminal, and else pipes. No command means a shell."""
+        """Start the command, or a shell if it is empty. It gets a terminal of type `term`, or else pipes."""
         await self._frames.send(
             wire.frame({"type": "attach", "command": command, "term": term, "size": size})
         )

@@ -83,7 +83,7 @@ def encode(tree: str, changes: Iterable[Change], environment: Environment) -> It
         item = [path, kind, mode, mtime_ns, size, target, link_group]
         if size <= CHUNK_BYTES:
             match content:
-                case (bytes() as whole,) if len(whole) == size:  # As it usually comes.
+                case (bytes() as whole,) if len(whole) == size:  # This is the usual form of a small file.
                     yield item, whole
                 case _:
                     yield item, b"".join(_content(change)) if kind == "file" else b""
@@ -116,7 +116,7 @@ def decode(frames: Iterable[Frame]) -> Iterator[Change]:
             continue
         chunks = _Chunks(item[4], items)
         yield Change._make([*item, chunks])
-        for _ in chunks:  # Whatever the reader left.
+        for _ in chunks:  # Skip whatever the caller did not read.
             pass
 
 
@@ -169,7 +169,7 @@ def _is_path(path: str) -> bool:
 
 
 def _is_name(text: str) -> bool:
-    """Whether this is the one spelling of some bytes that a file system would take."""
+    """Whether the text is the canonical spelling of bytes that a file system would accept."""
     if text.isascii():
         return 0 < len(text) <= MAX_PATH_BYTES and "\0" not in text
     try:

@@ -50,7 +50,7 @@ def server_context(directory: Path, host: Host) -> ssl.SSLContext:
     issuer_key = serialization.load_pem_private_key((directory / AUTHORITY_KEY).read_bytes(), None)
     assert isinstance(issuer_key, ec.EllipticCurvePrivateKey)
     key = ec.generate_private_key(ec.SECP256R1())
-    # Through a proxy, npm checks the certificate of an address against the name `localhost`.
+    # When npm reaches an IP address through a proxy, it checks the certificate against the name `localhost`.
     aliases = LOCALHOST if host.name in LOCALHOST else ["localhost"] if host.address else []
     hosts = map(Host, dict.fromkeys([host.name, *aliases]))
     names = [x509.IPAddress(each.address) if each.address else x509.DNSName(each.name) for each in hosts]

@@ -16,12 +16,12 @@ from outlast.sandboxes.network.policy import Policy
 from outlast.sandboxes.sockets import connect_in, listen_in
 
 _OPEN_TIMEOUT_S = 60
-# What the proxy needs to reach the network as the worker does. It gets none of the worker's keys.
+# The proxy inherits only the variables that it needs to reach the network. It gets none of the worker's keys.
 _INHERITED = ("SSL_CERT_", "DOCKER_", "HOME", "LD_LIBRARY_PATH", "http_proxy", "https_proxy", "no_proxy")
 
 
 def proxy_variables(url: str) -> dict[str, str]:
-    """What makes a sandbox's programs use a proxy for all but the sandbox's own servers."""
+    """The variables that send a sandbox's traffic through a proxy, except to the sandbox's own servers."""
     variables = {"http_proxy": url, "https_proxy": url, "no_proxy": "localhost,127.0.0.1,::1,0.0.0.0,sandbox"}
     return variables | {name.upper(): value for name, value in variables.items()}
 
@@ -49,7 +49,7 @@ class Report(NamedTuple):
 
 
 class Proxy:
-    """The proxy of the sandbox whose directory this is."""
+    """The worker's handle on one sandbox's proxy, which it finds through the sandbox's directory."""
 
     URL = "http://{}:{}".format(*protocol.PROXY_ADDRESS)
 
@@ -62,7 +62,7 @@ class Proxy:
             raise OutlastError("bad_sandbox", "`proxy` must be an http:// URL")
 
     def prepare(self) -> socket.socket:
-        """Make its files. Returns the control socket, for its process to inherit."""
+        """Make the proxy's files. Returns the control socket, for the proxy's process to inherit."""
         from outlast.sandboxes.network.authority import create_authority  # `cryptography` is slow to import.
 
         create_authority(self._directory)
@@ -93,7 +93,7 @@ class Proxy:
         try:
             opening = {"step": step, "command": command, "policy": policy.to_json()}
             writer.write(json.dumps(opening).encode() + b"\n")
-            with suppress(OSError):  # A timeout is one too.
+            with suppress(OSError):  # `TimeoutError` is an `OSError` too.
                 answer = await asyncio.wait_for(reader.readline(), _OPEN_TIMEOUT_S)
                 if answer == protocol.HOLDING:
                     return Permit(reader, writer)
@@ -105,7 +105,7 @@ class Proxy:
             raise
 
     async def report(self, step: int) -> Report:
-        """What the proxy refused or delayed since the command before. Asking again gives the same."""
+        """What the proxy refused or delayed since the previous command. A retried step gets the same."""
         if (self._directory / protocol.LOG).exists():
             with suppress(OSError), connect_in(self._directory, protocol.CONTROL_SOCKET) as control:
                 control.shutdown(socket.SHUT_WR)
@@ -127,7 +127,7 @@ class Proxy:
 
 
 class Permit:
-    """One command's permit. Closing this leaves the permit as it is, for another worker to join."""
+    """A connection to one command's permit. The permit stays after `close`, for another worker to join."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
@@ -141,7 +141,7 @@ class Permit:
         self._writer.write(protocol.ALLOW_READS)
 
     async def write_waits(self) -> bool:
-        """Returns once a request that may write is held. False if the proxy has ended instead."""
+        """Wait until the proxy holds a request that may write. Returns False if the proxy ends first."""
         with suppress(OSError):
             return await self._reader.readline() == protocol.WRITE_WAITS
         return False

@@ -21,7 +21,7 @@ PRIVATE_IPV4 = (
 METADATA_IPV4 = ("169.254.0.0/16", "100.100.100.200/32", "168.63.129.16/32", "192.0.0.192/32")
 _METADATA_IPV6 = ("fe80::/10", "fd00:ec2::/32", "fd20:ce::/32", "fd00:c1::/32")
 _METADATA_NAMES = ("metadata", "metadata.goog", "metadata.google.internal", "instance-data")
-# All but global unicast, and the two ranges in it that tunnel to an IPv4 address.
+# This is all of IPv6 but global unicast, plus the two global ranges that tunnel to an IPv4 address.
 _PRIVATE_IPV6 = ("::/3", "4000::/2", "8000::/1", "2001::/32", "2002::/16")
 
 _PRIVATE = [*map(ip_network, PRIVATE_IPV4 + _PRIVATE_IPV6)]
@@ -71,7 +71,7 @@ class Host:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Raises ValueError. Each host has one spelling afterwards."""
+        """Parse a host and normalise its spelling. Raises ValueError."""
         if text == "*":
             return cls("*")
         if (found := _ENTRY.fullmatch(text.strip().lower())) and 0 < int(found["port"] or 1) < 2**16:
@@ -111,12 +111,12 @@ class Host:
 
     @property
     def is_localhost(self) -> bool:
-        """Whether programs look for it at 127.0.0.1 or ::1, without asking a name server or a proxy."""
+        """Whether programs connect to this host at 127.0.0.1 or ::1, without a name server or a proxy."""
         return self.name in LOCALHOST or (self.name.endswith(".localhost") and not self.is_pattern)
 
     @property
     def is_private(self) -> bool:
-        """A private address, or a name that public DNS cannot hold, so no stranger decides where it leads."""
+        """Whether this is a private address, or a name that cannot exist in public DNS."""
         if address := self.address:
             return is_private(address)
         return not self.is_pattern and ("." not in self.name or self.name.endswith(_PRIVATE_DOMAINS))
@@ -129,12 +129,12 @@ class Host:
         return self.name == other.name or (self.name in LOCALHOST and other.name in LOCALHOST)
 
     def names(self, target: "Host") -> bool:
-        """Whether the name matches, and the port if there is one. `*.x` leaves out `x` itself."""
+        """Whether `target` has this name, and this port if there is one. `*.x` does not match `x`."""
         matches = target.name.endswith(self.name[1:]) if self.is_pattern else self.has_name_of(target)
         return matches and self.port in (None, target.port)
 
     def allows(self, target: "Host") -> bool:
-        """As an entry of a policy, where a host with no port stands for its web ports."""
+        """Whether this policy entry allows `target`. An entry with no port allows only the web ports."""
         if self == EVERY_PUBLIC_HOST:
             return not target.is_private
         return self.names(target) and target.port in self.ports

@@ -16,7 +16,7 @@ _RESERVED = "it is this deployment's Temporal or desk, where a sandbox could app
 
 class HostRefused(Exception):
     def __init__(self, target: Host, reason: str) -> None:
-        # Named as an entry that would allow it, ready to be copied into a request.
+        # The host is spelled as the entry that would allow it, so that it can be copied into a request.
         self.entry = str(Host(target.name) if target.port in Host(target.name).ports else target)
         self.reason = reason
         super().__init__(f"{self.entry}: {reason}")
@@ -47,7 +47,7 @@ class Policy:
                 raise OutlastError("forbidden_host", f"{entry} cannot be allowed: {reason}")
 
     def entry_for(self, target: Host) -> Host:
-        """The entry that allows `target`: one with a port if there is one, and `*` last."""
+        """The entry that allows `target`. An entry with a port is preferred, and `*` comes last."""
         if target.is_metadata:
             raise HostRefused(target, _METADATA)
         if self._is_reserved(target):

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 PROXY_ADDRESS = ("127.0.0.1", 31280)
 """Where commands find the proxy, on the sandbox's own loopback."""
 RESOLVER_ADDRESS = ("198.18.0.1", 53)
-"""Where commands find the proxy's name server. It gives names the addresses that follow its own."""
+"""The address of the proxy's name server. The addresses that it gives to names follow this one."""
 
 LOG = "proxy.log"
 """This file exists once the proxy's process has been started."""
@@ -25,7 +25,7 @@ CONTROL_SOCKET = "proxy.sock"
 AUTHORITY_CERTIFICATE = "authority.pem"
 AUTHORITY_KEY = "authority.key"
 REFUSALS = "refused"
-"""One line for each refused host. It is a file so that it outlasts a worker, and needs no permit."""
+"""A file with one line for each refused host. As a file, it outlives a worker and needs no permit."""
 DELAYS = "delayed"
 """One line of JSON for each `Delay`."""
 

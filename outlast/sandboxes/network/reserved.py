@@ -1,4 +1,4 @@
-"""Where this deployment takes decisions: its Temporal and its desk. No policy can open the way there."""
+"""The addresses of this deployment's Temporal and desk, which no policy can open to a sandbox."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,7 +19,7 @@ _USUAL_TEMPORAL_PORTS = (7233, 7234, 7235, 7236, 7239, 7243, 8233)
 
 
 def reserved_hosts(settings: Settings, temporal_address: str) -> tuple[Host, ...]:
-    """As they are now: a desk may start at any time."""
+    """The hosts that are reserved right now. The list can change, since a desk may start at any time."""
     ports = {_USUAL_DESK_PORT, *_USUAL_TEMPORAL_PORTS, *_embedded_ports(settings.home)}
     ports |= {int(record.name) for record in (settings.home / "desks").glob("[0-9]*")}
     found = [Host(address, port) for address in _own_addresses() for port in sorted(ports)]
@@ -50,7 +50,7 @@ def _configured(settings: Settings) -> list[Host]:
 
 @ttl_cache(ttl=10)
 def _embedded_ports(home: Path) -> set[int]:
-    """The embedded server takes free ports for its inner services, and for all if the usual are taken."""
+    """The embedded server's ports. It picks free ones for its inner services, and if the usual are taken."""
     if not (server := embedded.running(home)):
         return set()
     with suppress(psutil.Error):
@@ -61,7 +61,7 @@ def _embedded_ports(home: Path) -> set[int]:
 
 @ttl_cache(ttl=10)
 def _own_addresses() -> list[str]:
-    """The loopback, which stands for this machine's private addresses, and its public ones."""
+    """This machine's public addresses, and the loopback, which stands for all of its private ones."""
     found = [_LOOPBACK]
     for address in (each.address for interface in psutil.net_if_addrs().values() for each in interface):
         with suppress(ValueError):

@@ -13,7 +13,7 @@ BEARER = "Authorization: Bearer {}"
 GIT_USER = "x-access-token"
 """GitHub wants this name with an app's token. Other forges take any name."""
 _ONLY_FOR_GIT = ("github.com", "bitbucket.org")
-"""Their APIs are at other hosts."""
+"""These hosts serve only git. Their APIs are at other hosts."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Secret:
     """The only hosts that get the value. The sandbox's `network` must allow them too."""
     _: KW_ONLY
     header: str = BEARER
-    """What Modal and E2B send, since they set a whole header and cannot replace a placeholder."""
+    """The header that Modal and E2B set, since they cannot replace a placeholder."""
 
     def __post_init__(self) -> None:
         try:
@@ -71,11 +71,13 @@ class Credential:
 
 
 def git_logins(secrets: Sequence[Secret], listed: Sequence[Host]) -> Iterator[tuple[str, str]]:
-    """Settings that make git answer a secret's hosts with the placeholder, where it would ask a person."""
-    # Git takes the first login that fits, and a token for git is hardly one with a header of its own.
+    """Git settings that log in to a secret's hosts with its placeholder, so that git does not prompt."""
+    # Git uses the first login that matches. Secrets with a custom header go last, since they are unlikely to
+    # be for git.
     for secret in sorted(secrets, key=lambda secret: secret.header != BEARER):
         helper = f"!f() {{ echo username={GIT_USER}; echo password={secret.placeholder}; }}; f"
-        # A secret's host with no port stands for every port, while git's URLs name one.
+        # A secret's host with no port means every port, but git matches URLs by port. So add the listed
+        # hosts.
         for host in dict.fromkeys([*map(Host.parse, secret.hosts), *filter(secret.is_for, listed)]):
             for scheme in ("https", "http") if host.is_loopback or host.is_localhost else ("https",):
                 yield f"credential.{scheme}://{host}.helper", helper

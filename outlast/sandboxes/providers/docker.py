@@ -133,7 +133,7 @@ class DockerProvider(Provider):
         return found
 
     def _live(self, name: str) -> Any:
-        """The engine's description of the sandbox, if it, its mounts and its proxy are up."""
+        """The engine's description of the container, or None unless it, its mounts and its proxy are up."""
         with suppress(NotFound):
             found = self._api.inspect_container(_container_name(name))
             labels = found["Config"]["Labels"]
@@ -157,7 +157,11 @@ class DockerProvider(Provider):
                 directory.remove()
 
     def _remove_dead(self, spec: SandboxSpec) -> None:
-        """A half-built one may be another worker's, so it stays unless it needs our old processes."""
+        """Remove this sandbox's dead containers.
+
+        A half-built one may be another worker's, so it stays, unless it depends on this machine's old mounts
+        or proxy.
+        """
         for each in self._containers(_NAME, spec.name):
             if each["Labels"].keys() & {_MOUNTS, _PROXY} or each["State"] not in (
                 "created",
@@ -237,7 +241,7 @@ def _starting_proxy(directory: SandboxDirectory, container_name: str) -> Iterato
     """The proxy starts while the block runs. It needs no supervisor, since it ends with its container."""
     with Proxy(directory.path).prepare() as control, open(directory.path / protocol.LOG, "wb") as log:
         argv, env = launch_command("docker", str(control.fileno()), container_name, container.PYTHON)
-        # The shell detaches the proxy from the worker. Python may not fork for that on macOS.
+        # A shell detaches the proxy from the worker, since it is not safe for Python to fork on macOS.
         shell = subprocess.Popen(
             ["/bin/sh", "-c", '"$@" &', "sh", *argv],
             env=env,

@@ -111,7 +111,7 @@ class E2BProvider(Provider):
             pages = e2b.AsyncSandbox.list(e2b.SandboxQuery(metadata=metadata, state=states))
             while pages.has_next:
                 found += await pages.next_items()
-        # What is found gets deleted, so a compatible server's filter is not relied on.
+        # The results may be deleted, so filter them again in case a compatible server ignores the query.
         ours = [each for each in found if metadata.items() <= each.metadata.items()]
         return sorted(ours, key=lambda each: (each.started_at, each.sandbox_id))
 
@@ -170,7 +170,8 @@ async def _delete(sandbox_id: str) -> None:
 
 async def _prepare(sandbox: e2b.AsyncSandbox, config: Sandbox, template: str) -> None:
     with _sorted_errors():
-        # A template fixes the size. Only what the agent asked for is held against it, not the default.
+        # A template has a fixed size. Check it only against what the agent asked for, not against the
+        # default.
         memory_mb = 0 if config.memory_mb == Sandbox().memory_mb else config.memory_mb
         if config.cpu or memory_mb:
             size = await sandbox.get_info()
@@ -212,7 +213,8 @@ def _sorted_errors(action: str = "serve the request") -> Iterator[None]:
     except e2b.NotFoundException as error:
         raise SandboxLost(f"The E2B sandbox is gone: {_line(error)}") from error
     except Exception as error:  # Each version of the client lets a different transport's errors through.
-        if _status(error) == 405 or isinstance(error, KeyError):  # A route or a field that it lacks.
+        # The server lacks a route or a field that the client expects.
+        if _status(error) == 405 or isinstance(error, KeyError):
             problem = "The server does not know this e2b client; for CubeSandbox: pip install e2b==2.29.5"
             raise OutlastError("sandbox_refused", problem) from error
         if _status(error) in (400, 402, 403, 404, 422):

@@ -22,7 +22,8 @@ USER = "root"
 """The one user that every template has."""
 
 _WINDOW = 4 * 2**20
-_MARK = b"outlast:"  # Tells our lines from whatever the login shell prints. Alone, it ends a window.
+# This prefix tells the encoder's lines from what the login shell prints. On its own, it ends a window.
+_MARK = b"outlast:"
 _ENCODER = f"""
 import base64, os, signal, subprocess, sys
 relay = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE)
@@ -70,7 +71,7 @@ class E2BChannel:
 
     @classmethod
     async def open(cls, sandbox: e2b.AsyncSandbox, timeout_s: int) -> Self:
-        """Start a relay, and keep the sandbox's end `timeout_s` away until the channel closes."""
+        """Start a relay. Until the channel closes, the sandbox's timeout of `timeout_s` is renewed."""
         window = _Window()
         handle = await sandbox.commands.run(
             f"exec {shlex.join(['python3', '-I', '-c', _ENCODER, *relay_command()])} 2>/dev/null",
@@ -96,10 +97,11 @@ class E2BChannel:
             raise SandboxLost(f"The E2B sandbox takes no more input: {preview(str(error), 300)}") from error
 
     async def receive(self) -> bytes:
-        with suppress(Exception):  # A broken stream, or one that is not the encoder's, has ended.
+        with suppress(Exception):  # A broken stream, or output that is not the encoder's, counts as the end.
             while True:
                 if self._turning:
-                    await asyncio.shield(self._turning)  # A cancelled read must not leave it half done.
+                    # A cancelled read must not leave the change of window half done.
+                    await asyncio.shield(self._turning)
                     self._turning = None
                 line = await self._window.lines.readuntil(b"\n")
                 if line == _MARK + b"\n":

@@ -8,7 +8,7 @@ from outlast.sandboxes.network.policy import Policy
 
 PYTHON_PROBE = "python3 -c 'import sys; sys.exit(127 * (sys.version_info < (3, 8)))'"
 NO_PYTHON_CODES = (126, 127)
-"""How the probe ends without a usable Python. Any other failure is the sandbox's, and may pass."""
+"""The probe's exit codes if there is no usable Python. Any other failure may be temporary."""
 
 _PIECE_BYTES = 2**20
 
@@ -20,7 +20,10 @@ def no_python(source: str) -> OutlastError:
 
 
 def require_domains(service: str, policy: Policy) -> None:
-    """Refuse what the services' rules cannot say: they know public domain names, and one header of a name."""
+    """Refuse a policy that the service cannot express.
+
+    Its rules take only public domain names, and only one value for each header.
+    """
     for_secrets = [Host.parse(host) for each in policy.credentials for host in each.secret.hosts]
     for host in (*policy.hosts, *for_secrets):
         if host.address or host.is_private or host.port not in (None, 443):

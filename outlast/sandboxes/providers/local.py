@@ -55,7 +55,8 @@ _ASK_AGAIN_S = 0.1
 _USE_DOCKER = "set OUTLAST_SANDBOX=docker"
 # Holds the guest back until the supervisor has set its limits and its network.
 _GATE = ("/bin/sh", "-c", 'echo && read -r _ && exec "$@" </dev/null >&2', "sh")
-# A start is all CPU, in processes that each get as large a share of it as the whole worker does.
+# Limit how many sandboxes start at once. A start is all CPU, and each of its processes gets as large a share
+# as the whole worker does.
 _starts = Turnstile(max(1, (os.cpu_count() or 1) // 2))
 # The start of a large workspace may copy its files, which keeps one core busy for seconds.
 _large_starts = Turnstile(os.cpu_count() or 1, longest_s=5)
@@ -112,12 +113,12 @@ class LocalProvider(Provider):
         await in_thread(self._destroy, self._directory(name))
 
     async def list(self) -> list[Listed]:
-        await in_thread(self._kept_trees.trim)  # Every worker's sweep comes by here.
+        await in_thread(self._kept_trees.trim)  # Every worker's sweep calls `list`, so trees get trimmed too.
         return await in_thread(list_directories, self.settings.home / "sandboxes", self.deployment)
 
     @property
     def _abandoned_after_s(self) -> float:
-        """When a sandbox with no worker ends by itself: well after a waiting task would have released it."""
+        """How long a sandbox lasts with no worker: much longer than a waiting task would keep it."""
         return max(_ABANDONED_AFTER_S, 2 * (self.settings.release_after_s + self.settings.keep_processes_s))
 
     @property
@@ -136,7 +137,7 @@ class LocalProvider(Provider):
         return SandboxDirectory(self.settings.home / "sandboxes", name)
 
     def _create(self, spec: SandboxSpec) -> bool:
-        """False if it has done nothing, because the sandbox is to wait for the files of another."""
+        """Create the sandbox. Returns False, with nothing done, if it should wait for another's files."""
         directory, wanted = self._directory(spec.name), spec.wanted_tree
         if wanted and not directory.path.exists() and self._kept_trees.is_worth_waiting(wanted):
             return False
@@ -191,7 +192,7 @@ class _Stream:
 
 
 def _platform() -> str:
-    """Installed packages are built against the system, and against the runtimes that a sandbox sees."""
+    """Describe the system and the runtimes that a sandbox sees, which packages are built against."""
     path = ":".join(map(str, (*find_toolchains().path, *SYSTEM_PATH)))
     runtimes = [os.path.realpath(found) for name in _RUNTIMES if (found := shutil.which(name, path=path))]
     sizes = {runtime: os.path.getsize(runtime) for runtime in runtimes}
@@ -218,7 +219,7 @@ def _plan_jail(
     config = spec.config
     listen_fd, inventory_fd = guest_fds
     bwrap = programs.find("bwrap").resolve()
-    libraries = bwrap.parent.parent / "lib"  # conda-forge's build loads libcap from there
+    libraries = bwrap.parent.parent / "lib"  # conda-forge's build loads libcap from there.
     guest = serve_command(
         view.python,
         workspace=WORKSPACE,

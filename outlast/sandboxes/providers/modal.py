@@ -1,4 +1,4 @@
-"""Sandboxes on Modal. Its own names make creating idempotent, and tags mark a deployment's sandboxes."""
+"""Sandboxes on Modal. Modal's unique names make `create` idempotent, and tags mark the deployment."""
 
 import asyncio
 import re
@@ -69,7 +69,7 @@ class ModalProvider(Provider):
         self._client: modal.Client | None = None
         self._app: modal.App | None = None
         self._opening = asyncio.Lock()
-        # Modal lists sandboxes without their tags. Ours never change, so each is asked for once.
+        # Modal lists sandboxes without their tags. Our tags never change, so they are fetched only once.
         self._tags: dict[str, dict[str, str]] = {}
 
     def validate(self, config: Sandbox) -> None:
@@ -163,11 +163,11 @@ class ModalProvider(Provider):
         app, config = await self._open(), spec.config
         policy = spec.policy
         needs_rules = policy and (policy.credentials or not policy.is_open)
-        # Modal bills the larger of what is requested and what is used, so the default is only a limit.
+        # Modal bills the larger of the request and the use, so the default `memory_mb` is only a limit.
         requested_mb = config.memory_mb if "memory_mb" in config.model_fields_set else _SMALL_REQUEST_MB
         try:
             return await modal.Sandbox.create.aio(
-                *("sh", "-c", "while :; do sleep 86400; done"),  # Outlives an agent's `pkill sleep`.
+                *("sh", "-c", "while :; do sleep 86400; done"),  # The loop survives a `pkill sleep`.
                 app=app,
                 client=self._client,
                 name=spec.name,
@@ -190,7 +190,7 @@ class ModalProvider(Provider):
             problem = f"Modal could not build {image}; check that it is a public image: {_line(error)}"
             raise OutlastError("bad_image", problem) from error
         except _GONE as error:
-            self._app = None  # It may have been stopped; the retry looks it up afresh.
+            self._app = None  # The app may have been stopped, so the retry looks it up again.
             raise Outage("sandbox_unavailable", f"Modal did not start the sandbox: {_line(error)}") from error
 
 

@@ -1,6 +1,6 @@
 """Carries many connections over one byte stream, between a container and the proxy outside it.
 
-The inside runs this file as a script, so it needs only the standard library of Python 3.8.
+The container runs this file as a script, so it may use only the standard library of Python 3.8.
 """
 
 from __future__ import annotations
@@ -18,15 +18,15 @@ from contextlib import suppress
 _HEADER = struct.Struct(">BII")
 """A frame's kind, the number of its connection, and the size of its body."""
 OPEN, DATA, TAKEN, STOP, RESET = range(5)
-"""The frames of a connection."""
+"""The kinds of frame that belong to one connection."""
 LISTEN, CATCH_UP, DONE, QUERY, ANSWER, PACKET = range(5, 11)
-"""The outside asks for the first two, and gets `DONE`. The inside sends DNS queries and observed packets."""
+"""`Outside` sends the first two and gets `DONE`. `Inside` sends a DNS `QUERY` or an observed `PACKET`."""
 HAND_OVER_SOCKET = "outlast-interception"
 _PACKET_BYTES = 4096
 _PROBE_S = 0.02
 _CHUNK_BYTES = 2**18
 _WINDOW = 8
-"""Chunks of one connection that may be under way, so that one that is held or slow blocks no other."""
+"""How many chunks of one connection may be in transit. The limit keeps a slow one from blocking others."""
 
 
 def reset_on_close(connection: socket.socket) -> None:
@@ -35,9 +35,9 @@ def reset_on_close(connection: socket.socket) -> None:
 
 
 def probe(connection: socket.socket) -> None:
-    """Cause an error on a connection whose client has closed it, and none if it has only finished sending.
+    """Provoke an error if the client has closed the connection, but not if it has only finished sending.
 
-    TCP tells the two apart only when something is sent. A client that still reads skips an urgent byte.
+    TCP tells the two apart only when something is sent. So this sends an urgent byte, which a reader skips.
     """
     if connection.family != socket.AF_UNIX:
         with suppress(OSError):
@@ -47,7 +47,10 @@ def probe(connection: socket.socket) -> None:
 class _Stream:
     def __init__(self) -> None:
         self.events: asyncio.Queue[bytes | int] = asyncio.Queue(_WINDOW + 3)
-        """The other end's chunks, of which the last is empty; `DONE` once this end has sent all; `RESET`."""
+        """The other end's chunks, of which the last is empty.
+
+        The queue also gets `DONE` when this end has sent everything, and `RESET` when either end resets.
+        """
         self.window = asyncio.Semaphore(_WINDOW)
         self.is_unwanted = False
         self.is_reset = False
@@ -66,7 +69,7 @@ class _End:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
-        """Until the other end is gone."""
+        """Handle frames until the other end is gone."""
         buffer = bytearray()
         while data := await self._receive():
             buffer += data
@@ -141,7 +144,7 @@ class _End:
             reset_on_close(connection)
 
     async def _is_gone(self, connection: socket.socket) -> bool:
-        """For a connection that has sent its last byte."""
+        """Whether the client has closed a connection on which it has already sent its last byte."""
         return False
 
 
@@ -231,7 +234,8 @@ class Inside(_End):
 
     async def _catch_up(self, number: int) -> None:
         self._take_packets()
-        for _ in range(4):  # Tasks that are about to pass on a packet or a hang-up go first.
+        # Yield a few times, so that tasks which are about to pass on a packet or a hang-up go first.
+        for _ in range(4):
             await asyncio.sleep(0)
         await self._tell(DONE, number)
 
@@ -269,7 +273,10 @@ async def _write(data: bytes) -> None:
 
 
 def _take_over_sockets() -> list[socket.socket]:
-    """Only a helper container has the rights to make them. No command has run in the sandbox yet."""
+    """Receive the sockets from a helper container, which alone has the rights to make them.
+
+    No command has run in the sandbox yet, so none can connect in the helper's place.
+    """
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind("\0" + HAND_OVER_SOCKET)
         listener.listen()

@@ -32,7 +32,7 @@ class ClientPeer(Peer):
         super().__init__(connection, h11.SERVER)
         self._on_reset = on_reset
         self._ahead = tempfile.SpooledTemporaryFile(CHUNK_BYTES, dir=".")  # noqa: SIM115
-        """What `read_ahead` has taken from the socket. The file's position is where `read` goes on."""
+        """What `read_ahead` has taken from the socket. `read` continues at the file's position."""
         self._ahead_bytes = 0
         self._has_been_read = False
         self._is_probed = False
@@ -73,12 +73,15 @@ class ClientPeer(Peer):
         return None
 
     def read_ahead(self) -> Wait | None:
-        """Take all that has come, since a hang-up can be seen only behind it. Says what to wait for next."""
+        """Buffer all that the client has sent, since a hang-up shows only after the data.
+
+        Returns what to wait for next, or None if the client has finished or the buffer is full.
+        """
         try:
             if not (self._has_been_read or self._ahead_bytes or self.is_tls):
                 if (opening := self.peek()) is None:
                     return self.socket, select.POLLIN
-                # The TLS library must find the hello in the socket.
+                # A TLS hello stays in the socket, because the TLS library must read it from there.
                 hang_up = self.socket, _SENT_ITS_LAST
                 if opening.startswith(TLS_HANDSHAKE) and not wait_for(hang_up, timeout_s=0):
                     return hang_up
@@ -104,7 +107,7 @@ class ClientPeer(Peer):
         raise ClientGone
 
     def has_closed(self) -> bool:
-        """Whether the client is known to read no more. One that has only finished sending still reads."""
+        """Whether the client is known to have stopped reading. Finishing its sending is not enough."""
         if self.ended_at and self.is_tls:
             return True
         if self.ended_at and not self._is_probed:
@@ -113,7 +116,7 @@ class ClientPeer(Peer):
         return bool(wait_for((self.socket, 0), timeout_s=0))
 
     def reset(self) -> None:
-        """End the connection with an error, so that the client cannot take a part for the whole."""
+        """End the connection with an error, so that the client cannot take a partial answer as whole."""
         reset_on_close(self.socket)
         self._on_reset()
 
@@ -137,7 +140,7 @@ def tunnel(
     before_write: Callable[[], object],
     mask: Callable[[bytes], bytes] = lambda data: data,
 ) -> None:
-    """Copy both ways until both have ended, starting with what the two ends' HTTP parsers have left."""
+    """Copy both ways until both have ended, starting with the bytes that the HTTP parsers left over."""
 
     def upload() -> Flow[None]:
         data = client.http.trailing_data[0]

@@ -1,4 +1,4 @@
-"""One connection from the sandbox: what it asks for, whether it may, and how far the proxy sees into it."""
+"""Serves one connection from the sandbox: checks its target, then inspects it as HTTP or tunnels it."""
 
 import re
 import select
@@ -50,13 +50,13 @@ class Connection:
         self._client, self._shared = client, shared
         self._hold = Hold(client, shared.permits, shared.record_delay)
         self._origin: _Origin | None = None
-        """The one server that requests can be for, once the client believes that it talks to that server."""
+        """The only server that requests may be for, once the client believes that it talks to it directly."""
         self._server: tuple[_Origin, Route, Peer] | None = None
         self._server_has_answered = False
-        """Whether that connection has carried an earlier request."""
+        """Whether the connection in `_server` has carried an earlier request."""
 
     def serve(self, target: Host | None) -> None:
-        """As an HTTP proxy; or, given a `target`, as that host's own port."""
+        """Serve the client as an HTTP proxy or, given a `target`, as if this were that host's own port."""
         try:
             if target:
                 self._carry(target, announce=False)
@@ -73,7 +73,8 @@ class Connection:
         except OSError as error:
             self._fail(str(error))
         except h11.ProtocolError:
-            self._fail("the request or the response is not valid HTTP/1.1")  # h11's words may quote a secret.
+            # h11's own message may quote a secret.
+            self._fail("the request or the response is not valid HTTP/1.1")
         finally:
             self._client.close()
             self._drop_server()
@@ -91,7 +92,7 @@ class Connection:
                 return
 
     def _carry(self, target: Host, *, announce: bool) -> None:
-        """Read what goes to `target` as HTTP where that can be done. All else is a tunnel, and may write."""
+        """Inspect the traffic to `target` as HTTP if possible. Otherwise tunnel it, as a write."""
         client, plain, secure = self._client, _Origin(target, tls=False), _Origin(target, tls=True)
         policy = self._hold.wait(f"a connection to {target}", write=False)
         route, entry = Route.to(target, policy), policy.entry_for(target)
@@ -105,7 +106,8 @@ class Connection:
             client.begin_again()
         opening = self._opening(server) if may_inspect and not client.http.trailing_data[0] else b""
         if _HTTP_REQUEST.match(opening):
-            if route.next_proxy:  # It takes plain HTTP as requests, and not through the tunnel.
+            # The next proxy takes plain HTTP as proxy requests, so the tunnel is not needed.
+            if route.next_proxy:
                 self._drop_server()
             return self._inspect(plain)
         can_start_tls = opening.startswith(TLS_HANDSHAKE) and not client.has_bytes_at_hand
@@ -114,7 +116,8 @@ class Connection:
                 race(route.start_tls(self._use(secure, route, server)), client.watch())
             except ssl.SSLCertVerificationError:
                 self._drop_server()
-            # With a secret the request fails and says why, since the client could not add the value.
+            # If the certificate failed and the host has a secret, inspect anyway. The request then fails and
+            # says why. A tunnel would not help, since the client does not have the secret's value.
             if self._server or has_secret:
                 return self._inspect(secure)
             # The client may know an authority that the proxy does not, so let it judge the certificate.
@@ -125,7 +128,7 @@ class Connection:
         return tunnel(client, server, partial(self._wait_to_send, target))
 
     def _opening(self, server: Peer) -> bytes:
-        """The client's first bytes, left unread. None of them if the server speaks first, as in SSH."""
+        """The client's first bytes, left unread. Empty if the server speaks first, as in SSH."""
         if (opening := self._client.peek()) is None and not server.http.trailing_data[0]:
             wait_for((self._client.socket, select.POLLIN), (server.socket, select.POLLIN))
             opening = self._client.peek()
@@ -204,20 +207,20 @@ class Connection:
 
     def _fail(self, cause: str) -> None:
         self._hold.finish()
-        # A server may close a kept connection just as a request leaves. Clients try again if we hang up too,
-        # so we must not hang up once the server has begun to answer.
+        # A server may close an idle connection just as a request is sent. If we hang up too, the client tries
+        # again. That is safe only if the server has not begun to answer.
         is_unanswered = self._server and self._server_has_answered and not self._server[2].has_spoken
         if not (is_unanswered and self._client.http.our_state is h11.SEND_RESPONSE):
             self._answer(502, f"The sandbox's proxy got no usable answer from the server: {cause}.")
 
     def _answer(self, status: int, text: str) -> None:
-        """If no response can begin, the connection is reset instead."""
+        """Send an error response. If it is too late to begin one, reset the connection instead."""
         if self._client.http.our_state is not h11.SEND_RESPONSE:
             if self._client.http.our_state not in (h11.DONE, h11.MUST_CLOSE):
                 self._client.reset()
             return
         body = text.encode("ascii", "replace") + b"\n"
-        reason = b" ".join(body.split())  # Some clients show only this.
+        reason = b" ".join(body.split())  # Some clients show only the reason phrase.
         headers = [
             ("Content-Type", "text/plain"),
             ("Content-Length", str(len(body))),
@@ -229,7 +232,11 @@ class Connection:
 
 
 def _is_https(hello: bytes, is_http_library: bool) -> bool:
-    """Node names no protocol in its TLS hello. Tools that tunnel other protocols ask in HTTP/1.0."""
+    """Guess from a TLS hello whether HTTP/1.1 will follow.
+
+    Node names no protocol in its hello. But it sends its CONNECT in HTTP/1.1, while tools that tunnel other
+    protocols send theirs in HTTP/1.0.
+    """
     return b"http/1.1" in hello or (is_http_library and b"\x02h2" not in hello)
 
 

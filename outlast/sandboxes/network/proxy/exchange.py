@@ -15,7 +15,7 @@ from outlast.sandboxes.network.secrets import Credential, reveal
 
 Headers = list[tuple[bytes, bytes]]
 
-# They concern one connection, and h11 adds what the next one needs.
+# These headers concern only one connection. h11 adds the ones that the next connection needs.
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"expect", b"te"}
 # Queries that are sent as POST: a git fetch, and the audit that npm makes with every install.
 _READING_POST = re.compile(rb"[^?]*(/git-upload-pack|/-/npm/v1/security/(advisories/bulk|audits(/quick)?))")
@@ -34,17 +34,17 @@ class ProxiedExchange:
     def __init__(self, client: ClientPeer, server: Peer, before_write: Callable[[], object]) -> None:
         self._client, self._server, self._before_write = client, server, before_write
         self._secrets: list[str] = []
-        """What the server may know and the sandbox must not see."""
+        """The texts to mask in the response: the server may know them, and the sandbox must not see them."""
 
     def relay(
         self, request: h11.Request, target: bytes, own_headers: Headers, credentials: Sequence[Credential]
     ) -> None:
-        """`own_headers` replace those of the same name."""
+        """Send the request on and the response back. `own_headers` replace headers of the same name."""
         headers = _forwarded(request)
         if credentials:
             revealed = [(name, reveal(value, credentials)) for name, value in headers]
             self._secrets = masking.secret_texts(credentials, were_sent=revealed != headers)
-            # Both headers ask for compression, which would hide a secret in the answer.
+            # Turn off compression, in WebSockets and in HTTP, since it would hide a secret in the answer.
             headers = _without(revealed, b"sec-websocket-extensions")
             own_headers = [*own_headers, (b"Accept-Encoding", b"identity")]
         headers = [*own_headers, *_without(headers, *(name.lower() for name, _ in own_headers))]
@@ -137,7 +137,8 @@ class ProxiedExchange:
 def _forwarded(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
     names = {name for name, _ in message.headers}
     headers = _without(message.headers.raw_items(), *_HOP_BY_HOP)
-    if b"transfer-encoding" in names:  # With both, the two ends could disagree on where the message ends.
+    # With both headers, the two ends could disagree on where the message ends.
+    if b"transfer-encoding" in names:
         headers = _without(headers, b"content-length")
     if b"upgrade" in names:
         headers.append((b"Connection", b"Upgrade"))

@@ -13,14 +13,14 @@ from outlast.sandboxes.network.proxy.streams import wait_for
 _AT_ONCE_S = 0.1
 """A client that closes its side this soon has not timed out. It has finished sending, as `nc` does."""
 _PROBE_S = 0.3
-"""By then the proxy has learned whether such a client still reads, also through a container's bridge."""
+"""The proxy learns within this time whether such a client still reads, even in a container."""
 _RECHECK_S = 0.02
 _LONG_S = 1.0
-"""After a hold this long, a client that went on reading may have given up unseen, and a command timed out."""
+"""A hold this long is reported, since the client may have given up unseen, or its command timed out."""
 
 
 class Hold:
-    """The waits of one connection. They add up until `finish`, since one request may wait several times."""
+    """Times the waits of one connection. They add up until `finish`, since a request may wait repeatedly."""
 
     def __init__(self, client: ClientPeer, permits: Permits, record: Callable[[Delay], None]) -> None:
         self._client, self._permits, self._record = client, permits, record
@@ -30,7 +30,10 @@ class Hold:
         self._closed_at_once = False
 
     def wait(self, request: str, *, write: bool, is_http: bool = False) -> Policy:
-        """Raises `ClientGone` if the request is dropped. `request` names it for the model."""
+        """Wait until the permit allows the request, and return the policy that applies.
+
+        Raises `ClientGone` if the request is dropped. `request` describes it for the model.
+        """
         self._request, self._is_http = request, is_http
         if policy := self._permits.admit(write=write):
             return policy
@@ -49,7 +52,7 @@ class Hold:
                 wait_for((alarm, select.POLLIN), *filter(None, [more]), timeout_s=patience_s)
 
     def check(self) -> None:
-        """Call this just before the request is sent, since the client's time may have run out since."""
+        """Call this just before sending a request, since the client may have given up after `wait`."""
         if self._held_s > _AT_ONCE_S:
             self._client.read_ahead()
             self._drop_if_given_up()
@@ -62,7 +65,7 @@ class Hold:
 
     @property
     def _is_one_way(self) -> bool:
-        """The client wanted no answer, as a logger does. It counts on delivery, and will not try again."""
+        """Whether the client wants no answer, like a logger. It counts on delivery and will not retry."""
         return self._closed_at_once and not self._is_http
 
     def _drop_if_given_up(self) -> None:
@@ -74,5 +77,6 @@ class Hold:
         if not self._is_one_way and (not ended_at_once or self._held_s >= _LONG_S):
             self._record(Delay(self._request, self._held_s, "dropped"))
             self._began = self._held_s = 0.0
-            self._client.reset()  # A client that still reads must not take the end for an empty answer.
+            # A reset keeps a client that still reads from taking the close for an empty answer.
+            self._client.reset()
             raise ClientGone

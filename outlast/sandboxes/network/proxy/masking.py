@@ -18,7 +18,10 @@ _RECOGNISABLE_BYTES = 12
 
 
 def secret_texts(credentials: Sequence[Credential], *, were_sent: bool) -> list[str]:
-    """A short value is found by chance in any download, so it counts only if this request sent it."""
+    """The texts to mask in a response.
+
+    A short value is found by chance in any download, so it counts only if this request sent it.
+    """
     values = [credential.value for credential in credentials if credential.value]
     texts = {text for value in values for text in (*spellings(value), value.replace("/", "\\/"))}
     encoded = {text for value in values for text in _in_base64(value.encode())}
@@ -27,7 +30,7 @@ def secret_texts(credentials: Sequence[Credential], *, were_sent: bool) -> list[
 
 
 def _in_base64(value: bytes) -> Iterator[str]:
-    """As part of a login for Basic authentication, after a user name of any length."""
+    """The forms that a value takes in Basic authentication, after a user name of any length."""
     for skipped in range(3):
         whole_groups = value[skipped:][: (len(value) - skipped) // 3 * 3]
         yield base64.b64encode(whole_groups).decode()
@@ -41,7 +44,7 @@ def masked(text: bytes, secrets: Sequence[str]) -> bytes:
 class Blanker:
     """Masks a WebSocket, whose frames must keep their length and cannot wait for later bytes.
 
-    So of a secret that comes in two pieces, a beginning that is too short to recognise may show.
+    So if a secret arrives in two pieces, a first piece that is too short to recognise is not masked.
     """
 
     def __init__(self, secrets: Sequence[str]) -> None:

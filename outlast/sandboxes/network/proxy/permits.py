@@ -19,12 +19,15 @@ class StepPermit:
     command: str
     policy: Policy
     untold: list[Callable[[], None]] = field(default_factory=list)
-    """Each tells a worker that a write is held, and is called once."""
+    """Callbacks that tell a worker that a write is held. Each is called once."""
     may_write: bool = False
 
 
 class Permits:
-    """The proxy cannot tell one command's connections from another's, so the newest permit governs all."""
+    """Decides when traffic may pass.
+
+    The proxy cannot tell one command's connections from another's, so the newest permit governs them all.
+    """
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -33,7 +36,10 @@ class Permits:
         self._alarms: set[socket.socket] = set()
 
     def open(self, step: int, command: str, policy: Policy) -> StepPermit | None:
-        """None if a command that was never confirmed may be running, whose traffic must stay held."""
+        """Open a permit, or join the one that this command already has.
+
+        Returns None if a command that was never confirmed may be running, since its traffic must stay held.
+        """
         with self._changed:
             for permit in (self._confirmed, self._unconfirmed):
                 if permit and (permit.step, permit.command) == (step, command):
@@ -41,7 +47,7 @@ class Permits:
                     return permit
             permit = StepPermit(step, command, policy)
             if step <= self._confirmed.step:
-                return permit  # A late worker's permit holds nothing.
+                return permit  # The worker is late, so its permit holds back no traffic.
             if not self._changed.wait_for(lambda: not self._unconfirmed, _CONFIRMATION_LAG_S):
                 return None
             self._unconfirmed = permit
@@ -66,7 +72,7 @@ class Permits:
             self._wake()
 
     def admit(self, *, write: bool) -> Policy | None:
-        """The policy to go by, or None if such traffic must wait. A worker is told of a waiting write."""
+        """The policy that applies, or None if the traffic must wait. Workers are told of a held write."""
         with self._changed:
             if self._unconfirmed:
                 return None
@@ -92,9 +98,10 @@ class Permits:
                     self._changed.notify_all()
 
     def catch_up(self) -> None:
-        """Returns when each held connection has looked at its client again."""
+        """Return once each held connection has checked its client again."""
         with self._changed:
-            # A connection takes a new alarm for each look. The first look may have begun before this call.
+            # A connection takes a new alarm for each check. Wait for two, since the first may have begun
+            # before this call.
             for _ in range(2):
                 earlier = set(self._alarms)
                 self._wake()

@@ -1,8 +1,8 @@
 """Stands in for the listed hosts inside the sandbox, so that a program need not know of the proxy.
 
-Every address is local there. The proxy gives each name an address of its own, and listens at the addresses
-and ports that the policy allows. The kernel refuses any other connection, and the proxy sees that and
-names the host.
+Every address is local in the sandbox. The proxy gives each name an address of its own, and listens at the
+addresses and ports that the policy allows. The kernel refuses any other connection. The proxy sees that
+refusal, and reports the host by name.
 """
 
 import struct
@@ -40,7 +40,7 @@ class StandIns:
         self._names: dict[IPv4Address, str] = {}
         self._listening: set[tuple[str, int]] = set()
         self._closed_ports: dict[Host, None] = {}
-        """The closed loopback ports that commands tried. They may only be waiting for their own server."""
+        """Closed loopback ports that commands tried. A command may just be waiting for its own server."""
 
     def follow(self, policy: Policy) -> None:
         """Listen for all that `policy` allows. Each connection is still checked when it comes."""
@@ -52,7 +52,8 @@ class StandIns:
             for entry in policy.hosts:
                 for target in (Host(entry.name, port) for port in entry.ports):
                     if entry.is_localhost:
-                        # A server of the sandbox's own comes first here.
+                        # If the sandbox's own server already has the port, it keeps it, and that is no
+                        # refusal.
                         self._open("127.0.0.1", target)
                         self._open("::1", target)
                     elif entry.address and (entry.is_loopback or not policy.is_open):

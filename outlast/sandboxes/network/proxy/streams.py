@@ -70,7 +70,7 @@ class Peer:
             self.http.receive_data(early)
 
     def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> Flow[None]:
-        """As the client of `server_name`, or as the server if there is none."""
+        """Shake hands as a client of `server_name`, or as the server if no name is given."""
         self.socket = secured = context.wrap_socket(
             self.socket,
             server_side=server_name is None,
@@ -125,7 +125,10 @@ class Peer:
             return True
 
     def _read_now(self) -> bytes | None:
-        """TLS gives one record at a time. Taking all that have come makes a download much cheaper."""
+        """The bytes that have arrived, or None if there are none yet.
+
+        TLS gives one record at a time. Joining all that have arrived makes a download much cheaper.
+        """
         parts: list[bytes] = []
         with suppress(*WOULD_BLOCK):
             parts.append(self.socket.recv(CHUNK_BYTES))

@@ -19,7 +19,7 @@ _CONNECT_TIMEOUT_S = 20
 
 @dataclass(frozen=True)
 class Route:
-    """The way to an allowed host. It holds the addresses that were checked, so DNS cannot change its mind."""
+    """How to reach an allowed host. It keeps the checked addresses, since DNS may give others next time."""
 
     target: Host
     addresses: list[Address]
@@ -46,7 +46,7 @@ class Route:
         return [(b"Proxy-Authorization", b"Basic " + base64.b64encode(login.encode()))]
 
     def first_hop(self) -> Peer:
-        """To the host, or to the next proxy if there is one."""
+        """Connect to the host, or to the next proxy if there is one."""
         if proxy := self.next_proxy:
             return _connect(proxy.hostname or "", proxy.port or 80)
         failure = OSError("its name does not resolve")

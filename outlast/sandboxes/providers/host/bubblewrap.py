@@ -67,7 +67,7 @@ class View:
 def lay_out(
     directory: Path, spec: SandboxSpec, private: Sequence[Path], owner: int | None, opened: ExitStack
 ) -> View:
-    """Make the sandbox's files in `directory`, and return its view. Nothing in `private` is part of it."""
+    """Make the sandbox's files in `directory`, and return its view, which hides the `private` paths."""
     system_python = _system_python()
     view = View(system_python or os.path.realpath(sys.executable), opened)
     view.arguments += ["--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"]
@@ -128,7 +128,7 @@ def _show_system(view: View, private: Sequence[Path]) -> None:
 
 
 def _show_setting(view: View, path: str) -> None:
-    """A file that not everyone may read is bound, since the sandbox's user would own a copy."""
+    """Show a path of /etc. Only a world-readable file is copied, since the sandbox's user owns a copy."""
     with suppress(FileNotFoundError, PermissionError):
         mode = os.stat(path).st_mode
         if stat.S_ISREG(mode) and mode & stat.S_IROTH:

@@ -9,7 +9,7 @@ from outlast.sandboxes.providers.host.directory import in_thread
 
 
 class GuardedChannel:
-    """A guest cannot tell that its workspace or a mount was taken away, and would report empty ones."""
+    """Checks the sandbox at each transfer. A guest would report a lost workspace or mount as empty."""
 
     def __init__(self, inner: Channel, is_whole: Callable[[], bool], writable_mounts: list[Path]) -> None:
         self._inner = inner

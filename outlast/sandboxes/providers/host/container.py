@@ -41,7 +41,7 @@ _DESCRIBE = (
 def build(
     api: APIClient, name: str, image: str, spec: SandboxSpec, labels: dict[str, str], mounts: Path
 ) -> None:
-    """Every part may be repeated, so a container that somebody else began is finished."""
+    """Make and start the container. Each step can be repeated, so this can finish another worker's start."""
     fetch(api, image)
     try:
         api.create_container(
@@ -54,7 +54,7 @@ def build(
             labels=labels,
             healthcheck={"test": ["NONE"]},
             host_config=_host_config(api, spec, mounts),
-            use_config_proxy=False,  # the worker's proxy address may hold its password
+            use_config_proxy=False,  # The worker's proxy address may hold a password.
         )
     except APIError as error:
         if error.status_code != _CONFLICT:
@@ -64,9 +64,10 @@ def build(
 
 
 def set_up_network(api: APIClient, name: str, image: str, labels: dict[str, str], policy: Policy) -> None:
-    """From another container, so that the sandbox's own never has the right to undo it."""
+    """Set up the network from a helper container, so that the sandbox never has the right to undo it."""
     if policy.is_open:
-        # The engine asks its name servers from inside the container, and does not say which they are.
+        # Allow DNS to any address: the engine queries its name servers from inside the container, and does
+        # not say which they are.
         rules = firewall_rules(policy, resolvers="0.0.0.0/0")
         resolver, filtering = [], ["apply", json.dumps(rules)]
     else:
@@ -146,7 +147,7 @@ def _network(api: APIClient) -> str:
 
 
 def _passwd(api: APIClient, name: str) -> bytes:
-    """The image's users, with the sandbox's home as its user's. ssh looks there, and ignores `HOME`."""
+    """The image's /etc/passwd, with the sandbox user's home set. ssh reads that, and ignores `HOME`."""
     lines: list[bytes] = []
     with suppress(NotFound):
         chunks, _ = api.get_archive(name, "/etc/passwd")

@@ -1,4 +1,4 @@
-"""An open policy also gives the sandbox a direct route, for what no proxy can carry. This is its firewall."""
+"""The firewall of the direct route, which an open policy adds for traffic that no proxy can carry."""
 
 from contextlib import suppress
 

@@ -27,7 +27,7 @@ _STOP_TIMEOUT_S = 30
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
 
-# Removing a large tree takes seconds, which must not starve the loop's few default threads.
+# Removing a large tree takes seconds, so this work has its own pool and leaves the loop's few threads free.
 _threads = ThreadPoolExecutor(32, thread_name_prefix="sandboxes")
 
 
@@ -102,13 +102,13 @@ class SandboxDirectory:
             raise
 
     def task(self) -> str | None:
-        """None if a crash has left no record."""
+        """The sandbox's task, or None if a crash has left no record."""
         with suppress(FileNotFoundError, ValidationError):
             return _Record.model_validate_json((self.path / _RECORD).read_bytes()).task
         return None
 
     def remove(self) -> None:
-        """Under the lock. The record goes last, so that what a crash leaves is still listed."""
+        """Under the lock: remove the sandbox. The record goes last, so a crash leaves it listed."""
         self._clear()
         (self.path / _RECORD).unlink(missing_ok=True)
         self.path.rmdir()
@@ -125,7 +125,8 @@ class SandboxDirectory:
 
     def start_supervisor(self, plan: Plan, pass_fds: tuple[int, ...] = ()) -> None:
         os.mkfifo(self.path / supervisor.LIVENESS_PIPE, 0o600)
-        # Opened here, so that a supervisor can be stopped however early this worker dies.
+        # The pipe is opened here and not by the supervisor, so that the supervisor can be stopped however
+        # early this worker dies.
         liveness_pipe = os.open(self.path / supervisor.LIVENESS_PIPE, os.O_RDWR)
         try:
             done = subprocess.run(

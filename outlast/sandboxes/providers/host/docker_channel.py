@@ -76,7 +76,8 @@ class ExecChannel:
         loop, fd, woken = asyncio.get_running_loop(), self._socket.fileno(), asyncio.Event()
 
         def wake() -> None:
-            # Only once: after `close` the descriptor's number may be somebody else's.
+            # Remove the callback only once: after `close`, the descriptor's number may belong to another
+            # file.
             if not woken.is_set():
                 woken.set()
                 (loop.remove_writer if writing else loop.remove_reader)(fd)

@@ -14,7 +14,7 @@ from outlast.sandboxes.network.proxy.server import Accept, ProxyServer, in_backg
 from outlast.sandboxes.providers.host.docker_channel import ExecChannel
 
 _BRIDGE_USER = "65533:65533"
-"""Not the user of the sandbox's commands, so that none of them can end the bridge."""
+"""This differs from the user of the sandbox's commands, so that no command can kill the bridge."""
 
 
 class ContainerNetwork:
@@ -36,7 +36,7 @@ class ContainerNetwork:
 
 
 def serve_container(control: socket.socket, container: str, python: str) -> None:
-    """Closes its standard output once the sandbox can connect, and ends when the container does."""
+    """Run the proxy until the container ends. Standard output is closed once the sandbox can connect."""
     api = docker.from_env().api
     command = [python, "-I", "-S", "-c", Path(bridge.__file__).read_text()]
     process = api.exec_create(container, command, stdin=True, stderr=False, user=_BRIDGE_USER)

@@ -26,7 +26,7 @@ Row = tuple[Any, ...]
 
 FEW_PATHS = 200
 REFLINK_BYTES = 64 * 2**10
-"""A shorter file is copied sooner than its blocks can be shared."""
+"""For a smaller file, a copy is quicker than a reflink."""
 _FICLONE = 0x40049409
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 """A command may have put a symlink or a FIFO in the place of any file."""
@@ -34,15 +34,16 @@ _BOOTSTRAP = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import 
 
 
 def remove_all(directory: str, but: str = "") -> None:
-    """Empty the directory, but for one name at its top, however deep or read-only its contents are."""
+    """Empty the directory, except for the entry named `but`, however deep or read-only its contents are."""
     if not _remove(directory, but, at_most=FEW_PATHS):
         _in_process("remove", directory, but)
 
 
 def prune(directory: str, workspace: str, inventory: str, summary: str) -> None:
-    """Leave in the workspace only what its inventory vouches for, and move the rest beside it.
+    """Leave in the workspace only the paths that match its inventory, and move the rest out beside it.
 
-    The last three are names in `directory`. `summary` gets the label, the missing paths and the size.
+    The last three arguments are names in `directory`. The file `summary` gets the label, the missing paths
+    and the size.
     """
     _in_process("prune", directory, workspace, inventory, summary)
 
@@ -75,7 +76,7 @@ def _in_process(*arguments: str) -> None:
 
 
 def _remove(top: str, but: str, *, at_most: int) -> bool:
-    """False if it has stopped early, because there are more paths than `at_most`.
+    """Empty `top`. Returns False if it stopped early, because there are more than `at_most` paths.
 
     Each subdirectory is moved to the top before it is entered. That bounds the length of paths, and since the
     kernel refuses to move a mount point, nothing is ever deleted through one.
@@ -99,7 +100,7 @@ def _remove(top: str, but: str, *, at_most: int) -> bool:
 
 
 def _lift(path: str, top: str) -> str:
-    """Move a directory to a new name in `top`, and open it to its owner."""
+    """Move a directory to a new name in `top`, and give its owner full access to it."""
     lifted = f"{top}/{os.urandom(16).hex()}"
     try:
         os.rename(path, lifted)
@@ -147,7 +148,7 @@ def _read(inventory_file: str) -> Inventory:
 
 
 def _write(inventory: Inventory, rows: dict[str, Row], inventory_file: str, summary: str) -> None:
-    """Describe a workspace that holds only these rows of the inventory."""
+    """Write the inventory and the summary of a workspace that holds only these rows."""
     quiet_from = time.monotonic() + TICK_NS / 1e9
     missing = [*inventory.missing, *(inventory.rows.keys() - rows.keys())]
     with open(f"{inventory_file}.new", "wb") as file:
@@ -156,13 +157,14 @@ def _write(inventory: Inventory, rows: dict[str, Row], inventory_file: str, summ
     size = sum(row[3] for row in rows.values())
     with open(summary, "w") as text:
         json.dump({"label": inventory.label, "missing": missing, "paths": len(rows), "bytes": size}, text)
-    time.sleep(max(0, quiet_from - time.monotonic()))  # A later change must not get the same time as ours.
+    # Wait for a tick of the clock, so that a later change gets a different ctime from ours.
+    time.sleep(max(0, quiet_from - time.monotonic()))
 
 
 class _Pruner:
-    """A directory that has changed is made anew, and only its unchanged contents are moved into it.
+    """Prunes a workspace. A changed directory is made anew, and only its unchanged contents are moved in.
 
-    Nothing that a command left can so come along: no other file, and no attribute or access list.
+    So nothing that a command left is kept: no other file, and no attribute or access list.
     """
 
     def __init__(self, inventory: Inventory, workspace: str) -> None:
@@ -198,7 +200,7 @@ class _Pruner:
             self._list_again(directory)
 
     def _check_contents(self, directory: str) -> bool:
-        """Check a directory whose names have not changed. Returns False if it had to be changed now."""
+        """Prune below a directory whose own entries are unchanged. Returns False if it changed them."""
         is_untouched = True
         for path in self._children[directory]:
             location = f"{self._workspace}/{path}"
@@ -234,7 +236,7 @@ class _Pruner:
 
 
 class _Copier:
-    """Takes from the source only the content of files, and only if their signatures are as listed.
+    """Copies a workspace. Only file content comes from the source, and only if the signature matches.
 
     All else comes from the inventory. A path that cannot be copied is left out, for the restore to send.
     """
@@ -280,7 +282,7 @@ def _copy_file(name: str, row: Row, source: int, target: int) -> os.stat_result 
         return None
     made = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777, dir_fd=target)
     try:
-        # A write moves the change time first, so looking afterwards shows any write that was copied.
+        # A write changes the ctime first, so checking it after the copy reveals any write that was copied.
         if _copy_content(original, made, size) and signature(os.fstat(original)) == row[-1]:
             if mode > 0o777:
                 os.fchmod(made, mode)
@@ -324,5 +326,5 @@ def _can_be_remade(status: os.stat_result, row: Row) -> bool:
 
 
 def _is_readable(row: Row) -> bool:
-    """Whether it is a directory that the next guest could look into."""
+    """Whether the row is for a directory that the next guest can list and enter."""
     return bool(row[0] == "dir" and row[1] & 0o500 == 0o500)

@@ -1,8 +1,8 @@
 """Filters this network namespace's packets, with nftables. Routes would not do: a socket can bypass them.
 
-A script for Python 3.8 and up, which speaks netlink itself since a sandbox's image has no `nft`. It runs with
-CAP_NET_ADMIN, which the sandbox lacks, before the sandbox does. Its arguments are `apply RULES`, as JSON,
-or `confine ADDRESS`.
+This is a script for Python 3.8 and up. It speaks netlink itself, since a sandbox's image has no `nft`. It
+runs before the sandbox's commands, with CAP_NET_ADMIN, which they lack. Its arguments are `apply RULES`, with
+the rules as JSON, or `confine ADDRESS`.
 """
 
 from __future__ import annotations
@@ -116,7 +116,7 @@ def _install(hook: int, rules: list[list[tuple[int, object]]]) -> None:
         (_NEW_CHAIN, _attributes((1, _NAME), (3, _NAME), (4, [(1, hook), (2, 0)]), (7, "filter"))),
         *((_NEW_RULE, _attributes((1, _NAME), (2, _NAME), (4, rule))) for rule in rules),
     ]
-    # The kernel reports every failure, and acknowledges only what asks for it.
+    # The kernel reports every failure, but a success only if asked. So only the last message asks.
     *rest, last = changes
     batch = [_message(kind, _CREATE_AND_APPEND, body) for kind, body in rest]
     batch.append(_message(last[0], _CREATE_AND_APPEND | _ACK, last[1]))

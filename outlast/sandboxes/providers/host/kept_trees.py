@@ -31,9 +31,9 @@ MAX_AGE_S = 24 * 3600
 BYTES_A_PATH = 4096
 """What a path takes on disk beyond its content, roughly."""
 WORTH = {"kept": 1, "in use": 0.5, "being restored": 0.4}
-"""About what share of a restore's time a tree spares, if it is moved, copied, or waited for and copied."""
+"""Roughly what share of a restore's time a tree saves, if it is moved, copied, or awaited and copied."""
 MAX_WAIT_S = 20
-"""For how long after its start a sandbox's restore is waited for."""
+"""How long after a sandbox's start other sandboxes may wait for its restore."""
 
 _WORKSPACE, _SUMMARY, _TASK, _LABEL = "workspace", "kept.json", "task", "label"
 
@@ -58,11 +58,11 @@ class KeptTrees:
         self._directory, self._sandboxes, self._max_bytes = home / "trees", home / "sandboxes", max_bytes
 
     def is_worth_waiting(self, wanted: WantedTree) -> bool:
-        """Whether the best tree is one that another sandbox is still fetching, to be copied afterwards."""
+        """Whether the best tree is one that another sandbox is still restoring, and can be copied later."""
         return any(best.state == "being restored" for best in self._offers(wanted)[:1])
 
     def give(self, sandbox: Path, wanted: WantedTree) -> None:
-        """Put the best tree into the new sandbox, if any is of use, and offer its own to later ones."""
+        """Put the best useful tree into the new sandbox, and label its workspace for later sandboxes."""
         if not self._is_on():
             return
         for state, directory, _ in self._offers(wanted):
@@ -93,7 +93,7 @@ class KeptTrees:
             logger.info("The files of sandbox %s are not kept: %s", sandbox.name, error)
 
     def trim(self) -> None:
-        """Remove the oldest trees past the bounds, and any that a crash or a restart has left unusable."""
+        """Remove the oldest trees beyond the limits, and any that a crash or a reboot left unusable."""
         paths, kept = self._newest_first(), 0
         room = self._room() if paths else 0
         for path in paths:
@@ -128,7 +128,7 @@ class KeptTrees:
         return sorted(useful, key=lambda offer: -WORTH[offer.state] * rank(offer.tree))
 
     def _room(self) -> int:
-        """A cache must not be what fills the disk."""
+        """How many bytes the trees may take. A cache must not be what fills the disk."""
         return min(self._max_bytes, shutil.disk_usage(self._directory).free // 2)
 
     def _newest_first(self) -> list[Path]:
@@ -167,7 +167,10 @@ def _summary(directory: Path) -> _Summary | None:
 
 
 def _offer_of(label: Path) -> _Offer | None:
-    """A sandbox gets its label at its start, and its guest writes to the inventory once it has the files."""
+    """What a live sandbox can offer.
+
+    Its label is written when it starts, and its guest writes to the inventory when the restore is done.
+    """
     with suppress(FileNotFoundError):  # The sandbox is starting, or being removed.
         tree = KeptTree(label.read_text(), missing=frozenset())
         started, listed = label.stat(), inventory_of(label.parent).stat()
@@ -190,7 +193,7 @@ def _move(tree: Path, sandbox: Path) -> bool:
 
 
 def _copy(source: Path, sandbox: Path) -> None:
-    """The guest clears away whatever a copy that fails has left, since no inventory lists it."""
+    """Copy a live sandbox's tree. The guest removes a failed copy, since no inventory lists it."""
     try:
         files.copy(str(sandbox), str(source), *_parts())
     except OSError as error:
@@ -213,7 +216,7 @@ def _size(summary: _Summary) -> int:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[bool]:
-    """False if the tree is gone, or someone else has its lock."""
+    """Try to lock a tree. Yields False if the tree is gone, or someone else has its lock."""
     try:
         lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     except (FileNotFoundError, NotADirectoryError):
@@ -231,7 +234,7 @@ def _locked(path: Path) -> Iterator[bool]:
 
 @cache
 def _shows_every_change(directory: Path) -> bool:
-    """Whether this disk moves a file's change time at a rename, and at a write through a mapping.
+    """Whether this disk updates a file's ctime at a rename, and at a write through a mapping.
 
     A tmpfs misses the second, if the page was read first.
     """

@@ -1,4 +1,4 @@
-"""Holds a local sandbox to its memory and its disk space, without root, cgroups or quotas: by watching it.
+"""Limits a local sandbox's memory and disk space by watching it, which needs no root, cgroups or quotas.
 
 Processes are found and signalled through the sandbox's own /proc, which shows no others.
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 GUEST = "1"
 RESERVE_BYTES = 2**30
-"""To be left free on the machine's disk, whatever the limit; on a small disk, a twentieth."""
+"""The space to leave free on the machine's disk, or a twentieth of the disk if that is less."""
 SLACK_BYTES = 16 * 2**20
 """What a sandbox that is over its limit may still write, so that it can clean up."""
 RUNAWAY_BYTES = 4 * 2**30
@@ -41,7 +41,7 @@ class ResourceLimits:
         return self._disk.safe_wait_s()
 
     def hold(self) -> bool:
-        """False if the sandbox must end."""
+        """Enforce the limits once. Returns False if the sandbox must end."""
         if self._processes.has_commands():  # Most of the time, a sandbox only waits for the model.
             hold_memory(self._processes, self._memory_bytes)
         return self._disk.hold()
@@ -67,7 +67,7 @@ class Processes:
             yield from (status for _, status in _listing(f"{self._proc}/{pid}/fd", follow_symlinks=True))
 
     def kill(self, pid: str) -> None:
-        from . import linux  # A container has only this one file.
+        from . import linux  # Imported here, since a container has only this one file.
 
         with suppress(OSError):
             process = os.open(f"{self._proc}/{pid}", os.O_RDONLY)
@@ -91,7 +91,7 @@ class ContainerProcesses(Processes):
         return [pid for pid in super()._ids() if not self._is_ours(pid)]
 
     def _is_ours(self, pid: str) -> bool:
-        """Whether it is the guest, or was started from outside, as a relay is. Those have no parent here."""
+        """Whether the process is the guest, or was started from outside and so has no parent here."""
         with suppress(OSError), open(f"{self._proc}/{pid}/status", "rb") as status:
             return any(line in (b"Name:\toutlast-guest\n", b"PPid:\t0\n") for line in status)
         return False
@@ -141,7 +141,7 @@ class DiskLimit:
         return max((self._allowed - self._used_at_most) / FASTEST_BYTES_A_SECOND, SHORTEST_ROUND_S)
 
     def hold(self) -> bool:
-        """False if killing writers has not helped, so that the sandbox must end."""
+        """Enforce the limit once. Returns False if killing writers has not helped."""
         free = self._free_space()
         self._used_at_most += max(self._free - free, 0)
         self._free, began = free, time.monotonic()
@@ -155,14 +155,14 @@ class DiskLimit:
         elif used > self._allowed:
             self._kill_writers(written, growth=used - self._used)
             self._allowed, self._used, self._written = used + SLACK_BYTES, used, written
-        else:  # What processes write within the slack adds up, however often it is measured.
+        else:  # The sandbox is within its slack. Do not renew the slack, or small writes would never add up.
             self._allowed = min(self._allowed, used + SLACK_BYTES)
         self._used_at_most = used
         self._rest_until = began + 2 * (time.monotonic() - began)
         return used < self._limit + max(self._limit, RUNAWAY_BYTES)
 
     def _free_space(self) -> int:
-        """Beyond the reserve, so it may be negative."""
+        """The disk's free bytes beyond the reserve. The result may be negative."""
         disk = os.statvfs(self._disk)
         return disk.f_bavail * disk.f_frsize - min(RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 20)
 
@@ -181,13 +181,13 @@ class DiskLimit:
         return sum(blocks.values()) * 512
 
     def _kill_writers(self, written: dict[str, int], growth: int) -> None:
-        """Spare a process that wrote little of the growth, such as a server with a log."""
+        """Kill the processes that wrote much of the growth. Others, such as a server with a log, stay."""
         share = max(growth, SLACK_BYTES) / (2 * len(written) or 1)
         writers = [
             pid for pid in written.keys() - {GUEST} if written[pid] - self._written.get(pid, 0) > share
         ]
         if writers:
-            with suppress(OSError):  # Only ever a new file, since the sandbox could put a symlink there.
+            with suppress(OSError):  # Only create a new file, since the sandbox could put a symlink there.
                 os.close(os.open(self._mark, os.O_CREAT | os.O_EXCL, 0o644))
         for pid in sorted(writers, key=int):
             self._processes.kill(pid)

@@ -17,7 +17,8 @@ _CLONE_NEWNS, _CLONE_NEWUSER, _CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
 _MS_RBIND, _MS_RPRIVATE = 0x5000, 0x44000
 _TUN = "/dev/net/tun"
 _PR_SET_PDEATHSIG = 1
-# By number, which is the same on every architecture: some builds of Python, such as conda's, lack both.
+# These are called by number, since some builds of Python, such as conda's, lack them. The numbers are the
+# same on every architecture.
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434
 _NS_GET_USERNS, _NS_GET_PARENT = 0xB701, 0xB702
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -43,7 +44,10 @@ def listen(address: tuple[str, int]) -> socket.socket:
 
 
 def sockets_inside(network: int, make: Callable[[], list[socket.socket]]) -> list[int]:
-    """Sockets of that network namespace. A child calls `make` there, since there is no way back out."""
+    """Call `make` in that network namespace, and return its sockets' descriptors.
+
+    A child process does this, since a process cannot leave the namespace again.
+    """
     import socket
 
     ours, theirs = socket.socketpair()
@@ -76,7 +80,7 @@ def unshare_users_and_mounts() -> None:
 
 
 def owner_of(namespace: int) -> int:
-    """The user namespace that owns it."""
+    """The user namespace that owns this namespace."""
     return fcntl.ioctl(namespace, _NS_GET_USERNS)
 
 
@@ -133,7 +137,7 @@ def make_reachable(paths: list[str]) -> None:
 
 
 def make_tun_reachable() -> None:
-    """Without udev the device is root's alone. This process then gets a node of its own for it."""
+    """Give this process its own node for the tun device, if only root may open it, as without udev."""
     tun = os.stat(_TUN)
     if tun.st_mode & 0o006 != 0o006:
         _call("unshare", _CLONE_NEWNS)

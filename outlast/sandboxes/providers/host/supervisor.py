@@ -42,11 +42,11 @@ class Supervisor:
         self.part = ""
         self.deadline = time.monotonic() + _START_TIMEOUT_S
         self.children: dict[int, int] = {}
-        """Signals that end them, by pidfd, in the order in which they started."""
+        """For each child's pidfd, the signal that ends it. The children are in the order of their starts."""
         self.processes: str | None = None
         """The sandbox's own /proc."""
         self.proxy_fds: tuple[int, ...] = ()
-        """Until the proxy starts: its control socket, the network namespace, and its sockets in there."""
+        """Kept until the proxy starts: its control socket, the network namespace and its sockets."""
 
     def spawn(
         self,
@@ -122,8 +122,8 @@ class Supervisor:
         guest = int(self.expect(info).split(b'"child-pid":')[1].split(b",")[0].split()[0])
         self.children[linux.pidfd(guest)] = linux.SIGKILL
         self.processes = f"/proc/{guest}/root/proc"
-        # Set from inside its user namespace, the process limit counts this sandbox alone. The data limit,
-        # unlike one on address space, lets runtimes reserve what they never touch.
+        # The process limit applies within the sandbox's user namespace, so it counts this sandbox alone. The
+        # data limit, unlike one on address space, lets runtimes reserve memory that they never touch.
         for limit, value in (
             (resource.RLIMIT_NPROC, jail["max_processes"]),
             (resource.RLIMIT_DATA, jail["memory_bytes"]),
@@ -162,7 +162,8 @@ class Supervisor:
         def drop_root() -> None:
             if user is not None:
                 linux.make_tun_reachable()
-                # The user has rights over the sandbox's network only from where bubblewrap was started.
+                # The user has rights over the sandbox's network only in the namespace where bubblewrap
+                # started.
                 linux.enter_parent_of(owner)
                 linux.become(user)
 
@@ -175,7 +176,7 @@ class Supervisor:
 
         def run_firewall() -> None:
             linux.enter_network(network)
-            # Not a new program, which would lose the capabilities that entering gave.
+            # Run the script in this process, since a new program would lose the capabilities just gained.
             sys.argv = route["firewall"]
             exec(linux.read(sys.argv[0]), {"__name__": "__main__"})
             os._exit(0)
@@ -186,7 +187,7 @@ class Supervisor:
             raise ChildProcessError
 
     def watch(self, plan: Plan) -> None:
-        from .limits import ResourceLimits  # Only now, when nobody waits for it.
+        from .limits import ResourceLimits  # Imported late, so that the sandbox's start does not wait for it.
 
         jail = plan["jail"]
         limits = ResourceLimits(self.processes, jail) if self.processes and jail else None

@@ -41,10 +41,10 @@ SYSTEM_SETTINGS = (
 @dataclass
 class Toolchains:
     shown: list[Path] = field(default_factory=list)
-    """At their own paths, which their scripts have built in."""
+    """These appear at the same paths as on the worker, since their scripts have those paths built in."""
     path: list[Path] = field(default_factory=list)
     programs: dict[str, Path] = field(default_factory=dict)
-    """Single files, from directories that hold much else."""
+    """Programs that are shown one by one, because their directories hold much else."""
     variables: dict[str, str] = field(default_factory=dict)
 
     def has(self, program: str) -> bool:
@@ -100,13 +100,13 @@ def _add_node(found: Toolchains) -> None:
 
 
 def _add_version(found: Toolchains, inside: Path, versions: Path) -> None:
-    """Show the one of `versions` that holds the path `inside`, if any does."""
+    """Show the subdirectory of `versions` that contains the path `inside`, if there is one."""
     inside, versions = inside.resolve(), versions.resolve()
     if versions not in inside.parents or not inside.exists():
         return
     version = versions / inside.relative_to(versions).parts[0]
     if version / "bin" not in found.path:
-        # Without `etc`, where npm keeps its global settings, which may hold a token.
+        # Leave out `etc`: npm keeps its global settings there, and they may hold a token.
         found.shown += [version / part for part in ("bin", "lib", "include") if (version / part).is_dir()]
         found.path.append(version / "bin")
 
@@ -132,7 +132,7 @@ def _ripgrep() -> Path | None:
 
 
 def _is_script(program: Path) -> bool:
-    """Such as a pyenv shim, which would not run without the rest of the worker's home."""
+    """Whether the program is a script, such as a pyenv shim, which needs the worker's home to run."""
     with open(program, "rb") as file:
         return file.read(2) == b"#!"
 
