@@ -18,10 +18,10 @@ MAX_KEY_BYTES = 1024
 
 
 class MountedAttachment:
-    """Checked when made; nothing is stored before `upload`."""
+    """A local directory to mount. It is checked at once, but not stored before `upload`."""
 
     def __init__(self, at: str, entry: Local, task: str, store: Store, scratch: Path) -> None:
-        # A new folder each time, so that starting an id twice cannot change the first task's files.
+        # The folder is new each time, so that starting a task id twice cannot change the first task's files.
         self.mount = StoredMount(path=at, url=f"{attachments_url(task, store)}{uuid.uuid4().hex}/")
         _, prefix = split_s3_folder(self.mount.url)
         self.source = LocalSource(entry, at, store, scratch)

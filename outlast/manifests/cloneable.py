@@ -15,7 +15,7 @@ _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 
 
 def grants(cloneable: Sequence[str | Git]) -> list[Git]:
-    """Each is one repository, or with `/*` at its end every repository directly in a folder."""
+    """Check the `cloneable` entries. Each is a repository, or with `/*` all those directly in a folder."""
     entries = [Git(each) if isinstance(each, str) else each for each in cloneable]
     for entry in entries:
         folder = entry.url.removesuffix("/*")
@@ -25,7 +25,7 @@ def grants(cloneable: Sequence[str | Git]) -> list[Git]:
 
 
 def allowed_clone(asked: GitSource, cloneable: Sequence[str | Git]) -> Manifest:
-    """The repository at its own name, with the token and depth of the first grant that covers it."""
+    """A manifest for the repository, with the token and depth of the first grant that covers it."""
     address = _plain(asked.url)
     folder, _, name = address.rpartition("/")
     for grant in grants(cloneable):

@@ -1,4 +1,4 @@
-"""What can stand at a path of a manifest. Entries only describe: making one reads nothing."""
+"""The kinds of entry in a manifest. An entry only describes a source, so making one reads nothing."""
 
 import os
 import re
@@ -41,14 +41,15 @@ class File(Entry):
 class Local(Entry):
     """A file or directory of the machine that resolves the manifest.
 
-    A checkout comes as git sees it. Any other directory comes without `.env` files and virtual environments.
+    A checkout is attached as git sees it. Any other directory is attached without its `.env` files and
+    virtual environments.
     """
 
     path: str | os.PathLike[str]
     mount: bool = field(default=False, kw_only=True)
     """Upload the directory to the S3 store and mount it read-only, so that no sandbox has to copy it."""
     include: Sequence[str | os.PathLike[str]] = field(default=(), kw_only=True)
-    """Paths or glob patterns, relative to the directory, that come although they would be left out."""
+    """Paths or globs, relative to the directory, to attach even if they would be left out."""
     trusted: bool = field(default=True, kw_only=True)
     """False for a directory from someone else, such as an upload: nothing outside it is then read."""
 
@@ -173,7 +174,7 @@ def secret(variable: str) -> str:
 
 
 def _check_variable(option: str, name: str | None) -> None:
-    # The value is not repeated, and capitals are demanded, because this is where people paste the secret.
+    # People paste the secret itself here. So the name must be in capitals, and the error does not repeat it.
     if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
         raise invalid(f"{option} takes a variable's name in capitals, not its value.")
 

@@ -1,4 +1,4 @@
-"""Where a project keeps instructions and skills for agents, and how a folder takes its repository's along."""
+"""Where a project keeps instructions and skills for agents, and how a subfolder gets those above it."""
 
 import os
 import posixpath

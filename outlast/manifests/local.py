@@ -130,7 +130,7 @@ def notices(sources: list[LocalSource]) -> list[str]:
 
 
 def _as_globs(paths: list[str]) -> list[str]:
-    """Many of one kind, such as compiled files, are named once, so that they do not crowd out the others."""
+    """Name many paths of one kind, such as compiled files, by one glob, to leave room for the others."""
     kinds: dict[str, list[str]] = {}
     for path in paths:
         name = PurePosixPath(path)

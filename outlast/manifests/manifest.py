@@ -57,14 +57,15 @@ class Manifest:
         return Manifest({at or ".": entry for at, entry in entries.items()})
 
     def _holders(self, path: str) -> dict[str, str]:
-        """The entries that have the path, and what it is called in each."""
+        """The directory entries that contain the path, and the path relative to each."""
         roots = {
             at: Path(entry.path).resolve()
             for at, entry in self.entries.items()
             if isinstance(entry, Local) and os.path.isdir(entry.path)
         }
         given = Path(os.path.abspath(Local(path).path))
-        real = given.parent.resolve() / given.name  # It may itself be a link to elsewhere.
+        # Do not resolve the last name, which may be a symlink to elsewhere.
+        real = given.parent.resolve() / given.name
         for reading in (
             {at: os.path.relpath(real, root) for at, root in roots.items()},
             {at: os.path.relpath(path, at or ".") for at in roots},
@@ -75,7 +76,7 @@ class Manifest:
         raise missing(f"Cannot include {shown(path)}: no attached directory has it.")
 
     def without(self, other: "Manifest | None") -> "Manifest":
-        """Less the entries that the other has too."""
+        """This manifest without the entries that `other` also has."""
         theirs = other.entries if other else {}
         return Manifest({at or ".": entry for at, entry in self.entries.items() if theirs.get(at) != entry})
 

@@ -57,13 +57,13 @@ def check_apart_from_store(mount: StoredMount, task: str, store: Store) -> None:
     root = _folder(store.url)
     # A store at a bucket's root may share the bucket with other folders.
     ours = [root] if split_s3_folder(root)[1] else [root + name for name in (TASKS, SHARED, LOCKS)]
-    # By name alone, since one server can have many addresses.
+    # Compare only bucket names and prefixes, since one server can have many addresses.
     if any(_below(mount.url, folder) or _below(folder, mount.url) for folder in ours):
         raise _refused(mount, "it overlaps the store, which holds every task. Mount a prefix beside it.")
 
 
 def bucket_mounts(mounts: Iterable[StoredMount], store: Store) -> tuple[BucketMount, ...]:
-    """The mounts with this worker's keys. The store's own come from the same chain as any bucket's."""
+    """The mounts with this worker's keys, from the usual AWS chain unless a mount names its own."""
     return tuple(map(_with_keys, mounts))
 
 

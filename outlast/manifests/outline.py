@@ -44,7 +44,7 @@ class _Tree:
         return paths_inside(self.paths, directory) if directory else self.paths
 
     def _children(self, directory: str) -> list[str]:
-        """Directories first. Only those that may be shown are asked for, since the tree may be large."""
+        """A directory's children, with directories first. They are found lazily, as the tree may be large."""
         children = [path for path in self.inside(directory) if path.find("/", len(directory) + 1) < 0]
         return sorted(children, key=lambda path: self.entries[path].kind != "dir")
 

@@ -16,12 +16,12 @@ MAX_LISTED = 8
 
 
 def shown(path: object) -> str:
-    """A name from anywhere, safe for one line of a message."""
+    """Any name, quoted and shortened so that it is safe in one line of a message."""
     return preview(repr(str(path) or "."), 300)
 
 
 def quoted(path: str) -> str:
-    """The path, in quotes if it could pass for anything else: a comment, a new line or markup."""
+    """The path, in quotes if it could be mistaken for a comment, a new line or markup."""
     if re.fullmatch(r"[\w.+@=,~/-]+", path):
         return path
     text = json.dumps(path, ensure_ascii=not path.isprintable())

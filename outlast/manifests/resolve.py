@@ -1,7 +1,7 @@
-"""From a manifest to a task's first snapshot. All of this blocks.
+"""Turns a manifest into a task's first snapshot. Everything here blocks.
 
-A worker resolves its agent's manifest. A starter resolves the task's, with its own keys, straight into the
-store, so what reaches a worker from outside is only ever a `Resolved`, which `combine` does not trust.
+A worker resolves its agent's manifest. A starter resolves the task's manifest with its own keys, straight
+into the store. So a worker only ever gets a `Resolved` from outside, and `combine` does not trust it.
 """
 
 import os
@@ -45,7 +45,7 @@ __all__ = [
 ]
 
 Progress = Callable[[int, int | None], None]
-"""Told the bytes done and the bytes in all, which are None while sources are still being found."""
+"""Called with the bytes done and the total, which is None while sources are still being found."""
 
 
 @rare_collections()
@@ -64,7 +64,7 @@ def resolve(
     ]
     last = LastAttachment(snapshots, roots) if roots else None
     with TemporaryDirectory(prefix="outlast-manifest-") as scratch:
-        # Local paths first: a slip in one should not wait for a clone.
+        # Open local paths first, so that a mistake in one is reported without waiting for a clone.
         ordered = sorted(manifest.entries.items(), key=lambda item: not isinstance(item[1], Local))
         for number, (at, entry) in enumerate(ordered):
             own_scratch = Path(scratch, str(number))
@@ -145,7 +145,7 @@ def overlay(task: str, snapshots: Snapshots, under: Resolved, over: Resolved) ->
 
 
 def fill_in(present: Resolved, manifest: Manifest, task: str, snapshots: Snapshots, store: Store) -> Resolved:
-    """A workspace that is in use, with what the manifest has and it lacks. Nothing in it is replaced."""
+    """Add to a workspace what the manifest has and the workspace lacks. Nothing is replaced."""
     new = resolve(manifest, task, snapshots, store)
     ours, theirs = snapshots.entries(present.snapshot), snapshots.entries(new.snapshot)
     # The files of two repositories at one place cannot be mixed, so the present one is kept whole.

@@ -29,7 +29,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class Notes(Generic[M]):
-    """What the last attachment of something found out. Without it, the next one only takes longer."""
+    """A cache of what the last attachment found out. If it is lost, the next one only takes longer."""
 
     def __init__(self, kind: type[M], about: object) -> None:
         """The `repr` of `about` tells one note from another."""
@@ -61,7 +61,7 @@ class _Stamps(BaseModel):
 
 
 class LastAttachment:
-    """Make it before the files are looked at."""
+    """The last attachment of these directories. Make it before calling `stat` on their files."""
 
     def __init__(self, snapshots: Snapshots, directories: object) -> None:
         self._snapshots = snapshots
@@ -90,7 +90,8 @@ class LastAttachment:
                 same[path] = entry
             else:
                 outdated.update(piece.key for piece in entry.pieces)
-        # A pack that holds anything else is not used, or the task would keep content that it was not given.
+        # Do not reuse a pack that also holds a changed or removed file, or the task would keep content that
+        # it was not given.
         return {
             path: entry
             for path, entry in same.items()
@@ -103,7 +104,7 @@ class LastAttachment:
             self._notes.write(_Stamps(snapshot=snapshot, stamps=in_order))
 
     def _read(self) -> tuple[Mapping[str, TreeEntry], list[int]]:
-        with suppress(OutlastError):  # Its task has been removed.
+        with suppress(OutlastError):  # The snapshot's task has been removed.
             if note := self._notes.read():
                 return self._snapshots.entries(note.snapshot), note.stamps
         return {}, []

@@ -28,7 +28,7 @@ class S3Bucket(Bucket):
         self.endpoint = (
             None if re.fullmatch(r"s3([.-][a-z0-9-]+)?\.amazonaws\.com", urlsplit(url).netloc) else url
         )
-        """From the entry or the environment, or None for Amazon's own."""
+        """The server's address, from the entry or the environment. None for Amazon's own."""
 
     def credentials(self) -> dict[str, str]:
         with self.errors():
@@ -51,7 +51,8 @@ class S3Bucket(Bucket):
             try:
                 head = self.client.head_object(Bucket=self.bucket, Key=key)
             except exceptions.ClientError as error:
-                # Keys limited to the folder `key` are refused here. If they are bad, listing says so.
+                # Keys that are limited to the folder `key` get a 403 here. If the keys are wrong, listing
+                # fails next.
                 if status_of(error) in (403, 404):
                     return None
                 raise

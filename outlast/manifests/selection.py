@@ -31,16 +31,16 @@ class _GitView:
     tracked: set[str]
     untracked: set[str]
     fold: Callable[[str], str]
-    """Gives all the spellings of a path that are one file on this disk the same form."""
+    """Maps all spellings of a path that name one file on this disk to the same text."""
     by_folded: dict[str, str]
-    """The tracked paths by that form. Empty on a disk where each spelling is a file of its own."""
+    """The tracked paths by their folded form. Empty if this disk tells all spellings apart."""
 
     def has(self, path: str) -> bool:
         return path in self.tracked or path in self.untracked
 
 
 class Selection:
-    """Paths are relative to `root`."""
+    """The paths of a directory that are attached, and those left out. All are relative to `root`."""
 
     def __init__(
         self,
@@ -52,7 +52,10 @@ class Selection:
         trusted: bool,
         folder_gets_git: bool,
     ) -> None:
-        """`private` directories never come. A folder of a larger repository may get a `.git` of its own."""
+        """`private` directories are never attached.
+
+        With `folder_gets_git`, a folder of a larger repository gets a `.git` of its own.
+        """
         self.root, self._scratch = root, scratch
         self._boundary = None if trusted else root
         self._private = set(map(str, private))
@@ -64,7 +67,7 @@ class Selection:
         """The topmost paths only. A directory ends in `/`."""
         self.lfs_pointers: list[str] = []
         self.uncommitted: list[str] | None = None
-        """Known if the root is a checkout of this machine's user."""
+        """The paths with uncommitted changes, or None unless the root is a trusted checkout."""
 
         self._names_in_index: dict[str, str] = {}
         """Git's spelling of each path whose last name is spelled in another way on disk."""
@@ -90,7 +93,7 @@ class Selection:
         return join(self.spelled(parent), self._names_in_index.get(path, name))
 
     def make_git_dirs(self) -> dict[str, GitDirectory]:
-        """What stands in the place of each `.git` and bare repository. Call it once."""
+        """Build the replacement for each `.git` and bare repository. Call this only once."""
         git_dirs = dict(self._bare)
         for directory, checkout in self._checkouts.items():
             git_dirs[join(directory, ".git")] = git_dir = checkout.for_sandbox()
@@ -126,7 +129,7 @@ class Selection:
                     pending.append((path, view, named, stays))
 
     def _match_spelling(self, path: str, siblings: Collection[str], view: _GitView) -> None:
-        """Takes the path for a tracked one that differs only in spelling, unless that one is there too."""
+        """Count the path as tracked if git has it in another spelling that is not also on disk."""
         if tracked := view.by_folded.get(view.fold(path)):
             name = tracked.rpartition("/")[2]
             if name == path.rpartition("/")[2] or name not in siblings:
@@ -151,7 +154,7 @@ class Selection:
         for top in self.root.parents:
             if repository := LocalRepository.open(top / ".git"):
                 checkout = Checkout(self.root, top, repository, self._new_scratch())
-                # A folder that git ignores altogether was asked for by name, so it comes as a plain one.
+                # The user named this folder although git ignores all of it, so it is attached as a plain one.
                 return checkout if checkout.tracked or checkout.untracked else None
         return None
 
@@ -169,7 +172,10 @@ class Selection:
         return _GitView(tracked, untracked, fold, {fold(path): path for path in tracked} if folds else {})
 
     def _add_bare(self, directory: str, view: _GitView | None) -> bool:
-        """False unless it is a bare repository. One that is tracked is a test's data, and comes as it is."""
+        """Add the directory if it is a bare repository, and return whether it was added.
+
+        A tracked one is a test's data, so it is attached as ordinary files.
+        """
         local = self.root / directory
         if view and directory in view.tracked:
             return False

@@ -1,7 +1,7 @@
 """A working tree as git sees it, and the `.git` that it gets in the workspace.
 
-That `.git` is built first, with a configuration of ours, and git is then asked through it. So nothing
-that the original's configuration or hooks name is ever run, and git says the same here as in the sandbox.
+That `.git` is built first, with our own configuration, and every git command here uses it. So nothing that
+the original's configuration or hooks name is ever run, and git gives the same answers here as in the sandbox.
 """
 
 import os
@@ -16,7 +16,7 @@ from outlast.manifests.git.repository import LocalRepository
 from outlast.manifests.paths import is_plain
 
 FOLDER_BASE = "OUTLAST_FOLDER_BASE"
-"""In a folder's `.git`: the commit of the larger repository from which its first commit was cut."""
+"""A file in a folder's `.git`. It names the larger repository's commit from which the folder was cut."""
 ATTRIBUTES = "info/inherited-attributes"
 FOLDER_KEYS = (*config.FORMAT_KEYS, "core.filemode", "core.symlinks", "core.autocrlf", "core.eol")
 
@@ -29,7 +29,7 @@ class GitDirectory:
         self.settings = settings
         self.object_dirs = list(object_dirs)
         self.borrowed: dict[str, Path] = {}
-        """After `keep_only_reachable`, the files of `object_dirs` that go with it, by their names there."""
+        """The needed files of `object_dirs`, by their names there. `keep_only_reachable` fills this."""
         for name in ("objects/info", "objects/pack", "refs", "info"):
             (path / name).mkdir(parents=True)
         self.write("HEAD", "ref: refs/heads/main\n")
@@ -59,7 +59,7 @@ class GitDirectory:
         self.borrowed = reachable_files(git, self.path, self.object_dirs)
 
     def seal(self, *settings: tuple[str, str]) -> None:
-        """Make it ready for the sandbox. Git must not run in it here after this."""
+        """Make the directory ready for the sandbox. After this, git must not use it on this machine."""
         (self.path / "objects/info/alternates").unlink()
         self.write("config", config.render([*self.settings, *settings]))
 
@@ -68,7 +68,7 @@ class Checkout:
     def __init__(self, root: Path, top: Path, repository: LocalRepository | None, scratch: Path) -> None:
         """`root` is `top`, the top of the working tree, or a folder of it.
 
-        With no `repository`, because the `.git` leads nowhere, the `.gitignore` files still count.
+        `repository` is None if the `.git` is missing or broken. The `.gitignore` files then still count.
         """
         self.root, self.top, self._scratch = root, top, scratch
         self._original = repository.config() if repository else []
@@ -77,12 +77,13 @@ class Checkout:
             if repository
             else GitDirectory(scratch / "copy", [], [])
         )
-        # These describe this machine's disk, so they count here, and are not for the sandbox.
+        # These settings describe this machine's disk, so they apply here but are not passed to the sandbox.
         self.ignores_case = config.is_true(self._original, "core.ignorecase")
         self.precomposes = config.is_true(self._original, "core.precomposeunicode")
         self._git = self._copy.git(top, root, **{"core.ignoreCase": str(self.ignores_case)})
         if (self._copy.path / "index").exists():
-            # As one file that lists every path, which is how `diff` learns what is tracked.
+            # Rewrite the index as one file that lists every path, since `diff` reads it to learn what is
+            # tracked.
             self._git.run("update-index", "--no-split-index", "--no-untracked-cache", "--force-write-index")
             for shared in self._copy.path.glob("sharedindex.*"):
                 shared.unlink()
@@ -97,7 +98,7 @@ class Checkout:
         return [name for name in self._lfs_files if lfs.is_pointer(self.root / name)]
 
     def modified(self) -> list[str]:
-        """The tracked files with changes that are not committed. Ask before `for_sandbox`."""
+        """The tracked files with uncommitted changes. Call this before `for_sandbox`."""
         options = ("--porcelain", "-z", "--no-renames", "--untracked-files=no", "--ignore-submodules=all")
         rows = (self._git.ask("status", *options, "--", ".") or "").split("\0")[:-1]
         return [os.path.relpath(self.top / row[3:], self.root) for row in rows]
@@ -111,7 +112,8 @@ class Checkout:
         result = self._copy if self.root == self.top else self._cut_out_folder()
         git = result.git(self.root, self.root)
         result.keep_only_reachable(git)
-        # Without their filter, such as git-crypt, these would look modified and be committed in the clear.
+        # The sandbox lacks filters such as git-crypt. Files that use one would look modified there, and be
+        # committed unencrypted, so they are marked as unchanged.
         filters = {key.split(".")[1] for key, _ in self._original if key.startswith("filter.")} - {"lfs"}
         if filtered := [name for kind in filters if _is_word(kind) for name in self._filtered_by(kind)]:
             git.run("update-index", "--assume-unchanged", "-z", "--stdin", input=nul_joined(filtered))
@@ -120,13 +122,13 @@ class Checkout:
         return result
 
     def _filtered_by(self, kind: str) -> list[str]:
-        # From the top, since older versions of git match no attribute from inside a folder.
+        # Run from the top, since older versions of git match no attribute from inside a folder.
         found = self._copy.git(self.top, self.top).names("ls-files", "-z", "--", f":(attr:filter={kind})")
         paths = (self.top / name for name in found if is_plain(name))
         return [str(path.relative_to(self.root)) for path in paths if path.is_relative_to(self.root)]
 
     def _cut_out_folder(self) -> GitDirectory:
-        """A repository of the folder alone, with one commit. The history would show the other folders."""
+        """A repository of the folder alone. It has one commit, since history would show other folders."""
         settings = [(key, value) for key, value in self._copy.settings if key in FOLDER_KEYS]
         folder = GitDirectory(self._scratch / "folder", settings, self._copy.object_dirs)
         git, name = folder.git(self.root, self.root), self.root.relative_to(self.top)

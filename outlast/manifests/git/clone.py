@@ -18,7 +18,7 @@ TOKEN_VARIABLE = "OUTLAST_GIT_TOKEN"
 CONFIG = {
     # The files are for a Linux sandbox, whatever this machine prefers.
     "core.autocrlf": "false",
-    # A file whose LFS content cannot be had stays a pointer, and a notice says so.
+    # A file whose LFS content cannot be fetched stays a pointer, and a notice says so.
     "lfs.skipdownloaderrors": "true",
     "clone.defaultRemoteName": "origin",
     "init.defaultRefFormat": "files",
@@ -57,7 +57,8 @@ def clone(entry: Git, target: Path) -> None:
     except OutlastError:
         if not is_commit:
             raise
-        # A server cannot be asked for an abbreviated commit, and some give out only named ones.
+        # A server cannot be asked for an abbreviated commit, and some serve only commits that a ref names. So
+        # fetch every branch, and look for the commit in them.
         deepen = ["--unshallow"] if (target / ".git" / "shallow").exists() else []
         git.run(
             *inside, "fetch", "--quiet", "--tags", *deepen, "origin", "+refs/heads/*:refs/remotes/origin/*"
@@ -67,7 +68,7 @@ def clone(entry: Git, target: Path) -> None:
 
 
 class Remote:
-    """Git with the repository's token. `doing` is the verb for its errors."""
+    """Runs git with the repository's token. `doing` is the verb that its error messages use."""
 
     def __init__(self, entry: Git, doing: str = "clone") -> None:
         self.doing = doing
@@ -75,8 +76,8 @@ class Remote:
         self.token = entry.token()
         config = dict(CONFIG)
         if self.token:
-            # Unlike a header, a helper for one host does not follow a redirect to another. The empty
-            # helper drops the user's own, which would save the token.
+            # A credential helper for one host, unlike a header, does not follow a redirect to another host.
+            # The empty helper turns off the user's own helpers, which would save the token.
             host = urlsplit(entry.url)
             answer = f'printf "username=x-access-token\\npassword=%s\\n" "${TOKEN_VARIABLE}"'
             config["credential.helper"] = ""

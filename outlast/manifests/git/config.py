@@ -1,4 +1,4 @@
-"""What may be copied of a git configuration: it describes the repository, with no login or command."""
+"""The part of a git configuration that may be copied: no logins, and no commands."""
 
 import re
 from collections.abc import Iterator
@@ -19,14 +19,15 @@ _PORTABLE = re.compile(
     re.VERBOSE,
 )
 _LOGINS = (
-    r"(?<=ssh://)[^/@:]*:[^/]*@",  # SSH needs a user's name, and it is no secret.
+    # An SSH address keeps a bare user name, which SSH needs and which is no secret.
+    r"(?<=ssh://)[^/@:]*:[^/]*@",
     r"(?<!ssh://)(?<=://)[^?#]*@",
     r"^[^/@:]*:[^/]*@",
 )
 
 
 def parse(text: bytes) -> Config:
-    """One file, without those that it includes."""
+    """Parse one configuration file, without the files that it includes."""
     return list_config(GitCommand(Path("/"), NO_USER_CONFIG), "--file=-", "--no-includes", input=text)
 
 

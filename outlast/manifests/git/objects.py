@@ -23,19 +23,19 @@ _OTHER_ROOTS = (*OTHER_HEADS, "rebase-*/orig-head", "rebase-*/onto", "rebase-*/a
 
 
 class _Walked(BaseModel):
-    """What some refs led to. It holds for as long as the present refs lead to those, and the packs exist."""
+    """The result of an earlier walk. It stays valid while the refs reach its tips and its packs exist."""
 
     tips: list[str] = []
     whole_packs: set[str] = set()
-    """The packs in which they led to every object."""
+    """The packs in which the tips reach every object."""
     others: set[str] = set()
-    """The objects that they led to elsewhere."""
+    """The objects that the tips reach outside those packs."""
 
 
 def reachable_files(git: GitCommand, git_dir: Path, object_dirs: Sequence[Path]) -> dict[str, Path]:
     """The files of `object_dirs` that `git_dir` needs, by their names within `objects`.
 
-    Of a pack that also holds other objects, the needed ones are packed again, into `git_dir` itself.
+    If a pack also holds other objects, its needed ones are packed again, into `git_dir` itself.
     """
     indexes, tips = {index.stem: index for index in _pack_indexes(object_dirs)}, _tips(git, git_dir)
     notes = Notes(_Walked, (object_dirs, [file.read_bytes() for file in git_dir.glob("shallow")]))
@@ -57,7 +57,7 @@ def reachable_files(git: GitCommand, git_dir: Path, object_dirs: Sequence[Path])
         if is_whole and in_history.issuperset(wanted):
             walked.whole_packs.add(name)
             walked.others.difference_update(wanted)
-    # A partial clone gets more objects of the same commits as time goes by.
+    # A partial clone later fetches more objects for the same commits, so a note on it would go stale.
     is_partial = any(index.with_suffix(".promisor").exists() for index in indexes.values())
     if not is_partial and (earlier.tips or len(in_history) >= NOTED_FROM):
         notes.write(walked)
@@ -65,7 +65,7 @@ def reachable_files(git: GitCommand, git_dir: Path, object_dirs: Sequence[Path])
 
 
 def _tips(git: GitCommand, git_dir: Path) -> list[str]:
-    """What the refs, HEAD and an unfinished merge or rebase name, if the repository has it."""
+    """The objects that refs, HEAD or an unfinished merge or rebase name, and that the repository has."""
     states = b" ".join(file.read_bytes() for pattern in _OTHER_ROOTS for file in git_dir.glob(pattern))
     named = git.text("rev-parse", "--all").split() + re.findall(r"[0-9a-f]{40,64}", os.fsdecode(states))
     rows = git.text("cat-file", "--batch-check=%(objectname)", input=_lines([*named, "HEAD"]))
@@ -78,7 +78,10 @@ def _walk(git: GitCommand, tips: Iterable[str], *options: str, without: Iterable
 
 
 def _lead_to(git: GitCommand, tips: list[str], others: list[str]) -> bool:
-    """False after a branch was deleted or a commit amended, since that may have been to drop a secret."""
+    """Whether `tips` reach all of `others`.
+
+    They do not after a branch was deleted or a commit amended, which may have been done to drop a secret.
+    """
     try:
         return not _walk(git, others, without=tips)
     except OutlastError:  # One of the others no longer exists.
@@ -110,7 +113,7 @@ def _lines(texts: Iterable[str]) -> bytes:
 
 
 def _repack(git: GitCommand, git_dir: Path, object_ids: list[str], is_promisor: bool) -> None:
-    """Without a search for new deltas, this is a copy, and the same objects always give the same bytes."""
+    """Pack the objects. No new deltas are sought, so the same objects always give the same bytes."""
     options, stem = ("--quiet", "--window=0", "--delta-base-offset"), git_dir / "objects/pack/pack"
     name = git.text("pack-objects", *options, stem, input=_lines(object_ids))
     if is_promisor:  # The objects of such a pack may name others that a partial clone lacks.

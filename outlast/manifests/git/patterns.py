@@ -9,7 +9,7 @@ _ATTRIBUTES_LINE = re.compile(r"(\s*)([^#\s]\S*)(\s.*)")
 
 
 def ignores_for(folder: Sequence[str], text: str) -> str:
-    """The lines that mean in `folder` what `text` means in the directory that it is relative to."""
+    """Rewrite an ignore file for a subfolder, so that it ignores the same paths when placed there."""
     return _rewritten(_IGNORE_LINE, folder, text)
 
 

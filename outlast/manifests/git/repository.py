@@ -17,7 +17,7 @@ OBJECT_FILE = re.compile(
 """Loose objects, packs and their directories, within `objects`."""
 
 OTHER_HEADS = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD")
-# Not among these: hooks, the configuration, and the logs and FETCH_HEAD, which quote addresses with logins.
+# Hooks and the configuration are not copied. Nor are the logs and FETCH_HEAD, which may quote a login.
 SHARED_STATE = ("refs/heads/*", "refs/tags/*", "refs/remotes/*", "shallow", "info/attributes")
 WORKTREE_STATE = (
     "HEAD",
@@ -62,7 +62,7 @@ class LocalRepository:
         return (self.common_dir / "reftable").is_dir()
 
     def object_dirs(self) -> list[Path]:
-        """Its own, then those that it borrows from."""
+        """The repository's own object directory, then those that it borrows from."""
         found = [(self.common_dir / "objects").resolve()]
         for directory in found:
             for line in os.fsdecode(self._read(directory / "info/alternates")).splitlines():
@@ -71,7 +71,7 @@ class LocalRepository:
         return found
 
     def config(self) -> config.Config:
-        """With the user's own settings, unless it is someone else's."""
+        """The configuration, with this machine's user settings unless the repository is someone else's."""
         if self.boundary is None:
             return config.list_config(self._git())
         return config.parse(self._read(self.common_dir / "config"))
@@ -87,15 +87,17 @@ class LocalRepository:
         return self._read(self.common_dir / "info/exclude")
 
     def copy_state(self, target: Path) -> None:
-        """Copy its refs, its index and any merge or rebase that is under way."""
+        """Copy the refs, the index and any merge or rebase that is under way."""
         for root, patterns in ((self.common_dir, SHARED_STATE), (self.git_dir, WORKTREE_STATE)):
             for file in (file for pattern in patterns for file in self._files(root, pattern)):
                 copy = target / file.relative_to(root)
                 copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(file, copy)  # Git compares the index's time with the files'.
+                # Keep the time, since git compares the index's time with the files' times.
+                shutil.copy2(file, copy)
         refs = self._read(self.common_dir / "packed-refs")
         if self._has_reftable:
-            # That format has the logs in it, and the sandbox's git may be too old for it.
+            # A reftable is converted, not copied: it holds the logs, and the sandbox's git may be too old for
+            # it.
             git = self._git()
             refs = git.run("for-each-ref", "--format=%(objectname) %(refname)")
             branch = git.ask("symbolic-ref", "--quiet", "HEAD")

@@ -29,8 +29,8 @@ def leading_pieces(old: Sequence[Piece], content: bytes) -> list[Piece]:
 def extended(leading: Sequence[Piece], content: bytes, upload: Callable[[bytes], str]) -> list[Piece]:
     """The pieces of `content`, which starts with the `leading` ones. At most one piece is new.
 
-    A piece is joined with all that follows it once it is only a small part of that. So a file has few pieces,
-    and each byte is stored a few times in all, however often the file grows.
+    A piece is merged with all that follows it once it is at most 1/`FAN_IN` of their total. So a file has few
+    pieces, and each byte is stored only a few times, however often the file grows.
     """
     if sum(piece.size for piece in leading) == len(content):
         return list(leading)

@@ -27,5 +27,8 @@ class Change(NamedTuple):
     link_group: str = ""
     """Files that share a non-empty group are hard links to each other. Each still carries its content."""
     content: Iterable[bytes | str] = ()
-    """A file's chunks, to be read before the next change is. On the way into a snapshot, a chunk of a file
-    longer than `CHUNK_BYTES` may be just its SHA-256 in hex, if the base snapshot has it in such a file."""
+    """A file's chunks, which must be read before the next change.
+
+    On the way into a snapshot, a chunk of a file longer than `CHUNK_BYTES` may be given as its SHA-256 in
+    hex, if the base snapshot has that chunk in such a file.
+    """

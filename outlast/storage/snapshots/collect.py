@@ -18,7 +18,7 @@ from outlast.storage.stores.keys import TASKS, task_prefix
 CLAIMS = "claims/"
 LOCKS = "locks/gc/"
 LOCK_SECONDS = 900
-"""After this, writers take a lock for that of a dead collector."""
+"""Writers ignore a lock that is older than this, since its collector must have died."""
 SWEEP_SECONDS = 300
 """After this, a collector starts no delete. The gap covers slow requests and clocks that disagree."""
 WAIT_SECONDS = 30
@@ -26,7 +26,7 @@ DELETE_BATCH = 1000
 
 
 def claim(store: Store, task: str, keys: Iterable[str]) -> None:
-    """Keeps shared objects for as long as the task's folder exists. Look for them only after this returns."""
+    """Keep shared objects while the task's folder exists. Check that they exist only after this returns."""
     data = "\n".join(sorted(keys)).encode()
     store.create(task_prefix(task) + CLAIMS + digest(data), compress(data))
     deadline = time.monotonic() + WAIT_SECONDS
@@ -55,19 +55,19 @@ def collect(store: Store, *, dry_run: bool = False, without: Collection[str] = (
                 for key in keys:
                     garbage.pop(key, None)
 
-    spare_claimed()  # Most of the reading, while writers are not yet held up.
+    spare_claimed()  # Do most of the reading now, before the lock holds up writers.
     if dry_run or not garbage:
         return list(garbage.values())
 
     lock = LOCKS + uuid.uuid4().hex
-    deadline = time.time() + SWEEP_SECONDS  # The wall clock also runs while a machine sleeps.
+    deadline = time.time() + SWEEP_SECONDS  # Use the wall clock, which also runs while a machine sleeps.
     store.create(lock, b"")
     try:
         spare_claimed()
     except BaseException:
         store.delete([lock])
         raise
-    # A delete that fails may still be on its way, so from here a failure leaves the lock to expire.
+    # A delete that fails may still take effect later, so from here a failure leaves the lock to expire.
     doomed = list(garbage)
     for start in range(0, len(doomed), DELETE_BATCH):
         if time.time() >= deadline:

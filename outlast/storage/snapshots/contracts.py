@@ -48,7 +48,7 @@ class TreeEntry(NamedTuple):
 class Conflict(NamedTuple):
     path: str
     reason: str
-    """For a model or a person: what each side did."""
+    """What each side did, in words for a model or a person."""
     theirs_at: str | None = None
     """Where their version is, if it is a file of its own."""
 
@@ -59,10 +59,10 @@ class Conflict(NamedTuple):
 class Merged(NamedTuple):
     snapshot: Snapshot
     changed: tuple[str, ...]
-    """What they added, changed or removed, less directories, `.git` and ignored files."""
+    """The paths that they added, changed or removed, except directories, `.git` and ignored files."""
     conflicts: tuple[Conflict, ...]
     notes: tuple[str, ...]
-    """Sentences on what is no conflict but should be known, such as where their commits are."""
+    """Sentences about things that are not conflicts but should be known, such as where their commits are."""
 
 
 class FileDiff(BaseModel, frozen=True):
@@ -77,7 +77,8 @@ class FileDiff(BaseModel, frozen=True):
 
     @property
     def line_counts(self) -> tuple[int, int]:
-        """How many lines it adds, and how many it removes."""
-        sections = [] if self.binary else self.patch.split("\ndiff --git ")  # Two, if its kind has changed.
+        """How many lines the patch adds, and how many it removes."""
+        # A patch has two sections if a file became a symlink, or the reverse.
+        sections = [] if self.binary else self.patch.split("\ndiff --git ")
         hunks = "".join(section.partition("\n@@")[2] for section in sections)
         return hunks.count("\n+"), hunks.count("\n-")

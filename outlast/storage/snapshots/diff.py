@@ -41,7 +41,10 @@ class _Pair(NamedTuple):
 def diff_trees(
     before: Tree, after: Tree, skip: Callable[[str], bool] | None, for_reading: bool = False
 ) -> Iterator[FileDiff]:
-    """A diff `for_reading` cannot be applied: it has text of any encoding, and only names binary files."""
+    """The patch of each changed file.
+
+    Patches `for_reading` cannot be applied: they show text of any encoding, and only name binary files.
+    """
     paths = iter(sorted(path for path in after.stack.differences(before.stack) if not (skip and skip(path))))
     room = MAX_TOTAL_BYTES
     while batch := _next_batch(before, after, paths, room <= 0, for_reading):
@@ -119,7 +122,7 @@ def _patches(batch: list[_Pair]) -> list[str]:
 def _named(section: str, path: str) -> str:
     """The section with the file's path in place of its number."""
     header, separator, hunks = section.partition("\n@@")
-    if " " in path:  # As git does, so that `patch` can tell where the name ends.
+    if " " in path:  # Add a tab after the name, as git does, so that `patch` can tell where the name ends.
         header = re.sub(r"(?m)^(--- a|\+\+\+ b)/.+", "\\g<0>\t", header)
     return _NUMBERED.sub(lambda found: _quoted(found[1] + path), header) + separator + hunks
 
@@ -136,12 +139,12 @@ def _content(entry: TreeEntry, tree: Tree) -> bytes:
 
 
 def _is_binary(data: bytes) -> bool:
-    """Whether it cannot stand in a patch as text."""
+    """Whether the data cannot appear in a patch as text."""
     return b"\0" in data or data.decode(errors="ignore").encode() != data
 
 
 def _quoted(name: str) -> str:
-    """The name as it is, in any script. Only what cannot be printed is escaped, in git's way."""
+    """Quote a name as git does, but leave printable characters of any language as they are."""
     escaped = "".join(
         char if char.isprintable() and char not in '"\\' else "".join(f"\\{n:03o}" for n in os.fsencode(char))
         for char in name

@@ -74,7 +74,7 @@ class Draft:
             self._empty(path)
 
     def add_files(self, files: Mapping[str, TreeEntry]) -> None:
-        """Adds files that an earlier draft has admitted, at paths that are free."""
+        """Add files at free paths, with no checks, since an earlier draft has admitted them."""
         self.index.update(files)
         self._files += len(files)
         self._bytes += sum(entry.size for entry in files.values())
@@ -106,7 +106,8 @@ class Draft:
             self.set(parent, TreeEntry("dir", 0o755, mtime_ns))
 
     def _arrive(self, path: str, kind: Kind, size: int = 0, target: str = "") -> None:
-        # A later removal may still make room, so until the end only what the stream itself brings counts.
+        # A later removal may still make room. So only the stream's own additions are limited here, and the
+        # whole tree in `finish`.
         self._new_text += len(path) + len(target)
         if self._new_text > MAX_TEXT_BYTES:
             raise too_much(f"more than {MAX_TEXT_BYTES:,} bytes of new names")
@@ -186,7 +187,7 @@ def _check_path(path: str) -> None:
 
 
 def _encode(path: str, name: str) -> bytes:
-    """The bytes of a name. Each has one spelling, or two entries could land on one file."""
+    """The bytes of a name. Only one spelling of them is allowed, or two entries could be one file."""
     try:
         raw = name.encode(errors="surrogateescape")
     except UnicodeEncodeError:

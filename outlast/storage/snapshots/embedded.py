@@ -1,4 +1,4 @@
-"""A small layer is no object of its own: it lies in a checkpoint, which saves its step a write.
+"""A small layer is stored inside its checkpoint, and not as an object, which saves its step a write.
 
 Until it is given to a checkpoint, such a layer is `unplaced`: its key holds its bytes, like a `data:` URL.
 So a snapshot can be kept in any record, or dropped, and never names something that is not there.
@@ -14,7 +14,7 @@ import re
 import zstandard
 
 MAX_EMBEDDED_BYTES = 32 * 2**10
-"""Compressed. Whoever reads the conversation also fetches these."""
+"""The limit on a compressed layer. It is low, since whoever reads the conversation also fetches these."""
 
 _UNPLACED = "data:"
 _EMBEDDED = re.compile(r"(tasks/[^/]+/steps/\d+)/[0-9a-f]{64}")

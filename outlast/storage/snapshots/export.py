@@ -19,7 +19,7 @@ from outlast.storage.snapshots.contracts import TreeEntry
 from outlast.storage.snapshots.objects import Objects
 
 SAFE_MODE = 0o1777
-"""Without setuid and setgid."""
+"""A mask that removes setuid and setgid."""
 HOLE = bytes(64 * 2**10)
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 OPEN_DIRECTORIES = 32
@@ -27,7 +27,7 @@ FORMATS = {"dir": stat.S_IFDIR, "file": stat.S_IFREG, "symlink": stat.S_IFLNK, "
 
 
 class _Destination:
-    """Opens its directories name by name. The latest stay open, since neighbours are written together."""
+    """Opens directories name by name. Recent ones stay open, since neighbours are written together."""
 
     def __init__(self, root: Path) -> None:
         self._root = os.open(root, DIRECTORY)
@@ -67,7 +67,8 @@ def export_tree(
                 if path not in present:
                     first = linked.setdefault(change.link_group, path) if change.link_group else path
                     _write(root, change, first, overwrite)
-            # Last and deepest first, since writing in a directory needs its permission and moves its mtime.
+            # Directories get their mode and time last, deepest first, since writing in one needs its
+            # permission and changes its mtime.
             for path, entry in reversed(list(entries.items())):
                 if entry.kind == "dir" and path not in present:
                     os.utime(root.directory(path), ns=(entry.mtime_ns, entry.mtime_ns))
@@ -92,7 +93,7 @@ def _occupied(
 
 
 def _spare_directories(root: _Destination, entries: Mapping[str, TreeEntry], dest: Path) -> None:
-    """Leave to overwrite files is no leave to delete a tree, which a sandbox could ask for with one link."""
+    """Refuse to replace a directory, even with `overwrite`, or one symlink could delete a user's tree."""
     for path, _, _, found in _occupied(root, entries):
         if stat.S_ISDIR(found.st_mode) and (kind := entries[path].kind) != "dir":
             raise OutlastError(
@@ -141,7 +142,7 @@ def _write(root: _Destination, change: Change, first_link: str, overwrite: bool)
     directory = root.directory(parent)
     found = _lstat(directory, name)
     if found and not overwrite:
-        # It appeared since the check, or this disk takes two of the snapshot's names for one.
+        # The file appeared after the check, or this disk treats two of the snapshot's names as one.
         raise OutlastError("export_conflict", f"Another file has taken the name {change.path!r}.")
     if change.kind == "dir":
         if found and stat.S_ISDIR(found.st_mode):
@@ -151,7 +152,7 @@ def _write(root: _Destination, change: Change, first_link: str, overwrite: bool)
             os.unlink(name, dir_fd=directory)
         os.mkdir(name, 0o700 | change.mode & 0o755, dir_fd=directory)
         return
-    # Under another name first, so that no half file is left and no hard link is written through.
+    # Write under a draft name first. Then no partial file is left, and no existing hard link is written to.
     try:
         if first_link == change.path:
             _make(directory, root.draft, change)
@@ -166,7 +167,7 @@ def _write(root: _Destination, change: Change, first_link: str, overwrite: bool)
 
 
 def _link(root: _Destination, path: str, directory: str) -> None:
-    """Makes the draft in that directory another name of the file at `path`."""
+    """Make the draft in `directory` a hard link to the file at `path`."""
     parent, _, name = path.rpartition("/")
     source = os.dup(root.directory(parent))
     try:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from outlast.storage.snapshots.tree import Tree
 
 MAX_INDEX_BYTES = 256 * 2**20
-"""Also for `packed-refs` and for the index of a pack."""
+"""This limit also applies to `packed-refs` and to the index of a pack."""
 MAX_COMMIT_BYTES = 2**20
 
 _SKIPPED_BY_HFS = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
@@ -25,7 +25,7 @@ _PACKED_REF = re.compile(rf"^({_OBJECT_ID}) (refs/\S+)$", re.MULTILINE)
 _INDEX_HEADER = struct.Struct(">4sII")
 _PACK_INDEX_START = b"\377tOc\0\0\0\2"
 _PACK_IDS = len(_PACK_INDEX_START) + 256 * 4
-"""Where the ids begin in a pack's index. Their number comes just before."""
+"""The offset of the ids in a pack's index. Their count is in the four bytes before it."""
 _STAT_BYTES = 40
 _MODE = slice(24, 28)
 _EXTENDED, _STAGE, _NAME_LENGTH = 0x4000, 0x3000, 0xFFF
@@ -79,7 +79,7 @@ class Repository:
 
     @cached_property
     def index(self) -> list[IndexEntry] | None:
-        """None if it is damaged, or of a kind that does not list every file: split or sparse."""
+        """The index's entries, or None if it is damaged, split or sparse, and so may not list every file."""
         data = self._tree.read(f"{self.directory}/index", MAX_INDEX_BYTES)
         try:
             return _parse_index(data, hashlib.new(self.hash_name).digest_size) if data else []
@@ -116,7 +116,7 @@ class Repository:
         return Commit(head[1], re.findall(_OBJECT_ID, head[2])) if head else None
 
     def descends(self, commit: str, ancestor: str) -> bool:
-        """Whether loose commits lead from one to the other."""
+        """Whether `commit` descends from `ancestor`, as far as loose commits show."""
         seen, pending = {commit}, [commit]
         while pending and ancestor not in seen:
             if found := self.commit(pending.pop()):
@@ -174,12 +174,15 @@ def git_directories(path: str) -> Iterator[str]:
 
 
 def in_git(path: str) -> bool:
-    """Whether the path is git's own in a sandbox. Only those are exempt from merges and reviews."""
+    """Whether git in a sandbox owns the path. Only such paths are exempt from merges and reviews."""
     return "/.git/" in f"/{path}/"
 
 
 def may_be_in_git(path: str) -> bool:
-    """Whether some file system takes one of its names for `.git`. Nobody's disk is given such a path."""
+    """Whether some file system would take part of the path for `.git`.
+
+    Such a path is never written to a user's disk.
+    """
     return bool(_GIT_NAME.search(_SKIPPED_BY_HFS.sub("", path)))
 
 

@@ -49,7 +49,7 @@ class Rule(NamedTuple):
         names = path.removeprefix(self.directory).split("/")
         if (self.only_directories and not is_directory) or not fnmatchcase(names[-1], self.globs[-1]):
             return False
-        reached = {0}  # How many names the globs so far can stand for.
+        reached = {0}  # The numbers of names that the globs so far can match.
         for glob in self.globs:
             if glob == "**" and reached:
                 reached = set(range(min(reached), len(names) + 1))
@@ -76,7 +76,7 @@ class Ignored:
         return bool(is_excluded) and not self.is_tracked(path)
 
     def by_product(self, path: str) -> str | None:
-        """For a file that is left out although git would show it: the by-product that it is, or lies in."""
+        """The by-product that a file is or lies in, unless git would ignore the file anyway."""
         return None if self._by_git(path, False) else self._by_product(path, False)
 
     def is_tracked(self, path: str) -> bool:
@@ -99,7 +99,7 @@ class Ignored:
             or (name in ENVIRONMENT_PARTS and self._is_environment(parent))
             or ("env" in name.lower() and self._is_environment(path) and not self._tree.get(f"{path}/.git"))
         )
-        # The project knows better if it tracks something there, or has a rule such as `!node_modules`.
+        # It is no by-product if the project tracks something there, or has a rule such as `!node_modules`.
         is_one = looks_like_one and not self.is_tracked(path) and not self._last_rule(path, is_directory)
         return path if is_one else None
 
@@ -147,13 +147,13 @@ def parse_rules(directory: str, data: bytes) -> list[Rule]:
         if "/" not in pattern:
             globs.insert(0, "**")
         if globs[-1] == "**":
-            globs.append("*")  # What is inside the directory, and not the directory itself.
+            globs.append("*")  # Match what is inside the directory, and not the directory itself.
         rules.append(Rule(directory, globs, text.startswith("!"), text.endswith("/")))
     return rules
 
 
 def _glob(name: str) -> str:
-    """Git's spelling as `fnmatch` takes it."""
+    """Translate one name of a gitignore pattern into `fnmatch` syntax."""
     name = re.sub(r"\[:(\w+):\](?=.*\])", lambda m: _CLASSES.get(m[1], m[0]), name)
     return re.sub(r"\\(.)|\[\^", lambda m: re.sub(r"[*?[]", r"[\g<0>]", m[1]) if m[1] else "[!", name)
 

@@ -15,7 +15,7 @@ from outlast.storage.snapshots.embedded import is_unplaced
 
 FAN_IN = 16
 INLINE = ""
-"""In a layer that is being written, stands for its own key."""
+"""In a layer that is being written, this stands for the layer's own key."""
 
 Index = dict[str, TreeEntry | None]
 """None marks a path as removed."""
@@ -69,7 +69,7 @@ def encode(below: Sequence[Layer], index: Index, content: bytes) -> bytes:
 
 
 def written(key: str, below: Sequence[Layer], index: Index) -> Layer:
-    """What `decode` would make of the layer, without the trouble."""
+    """The layer that `decode` would return for these contents, built without parsing."""
 
     def placed(entry: TreeEntry | None) -> TreeEntry | None:
         if entry and entry.pieces and entry.pieces[0].key == INLINE:
@@ -156,11 +156,13 @@ class LayerStack:
     def merge(self, index: Index) -> tuple["LayerStack", Index]:
         """Folds top layers into a new index, and returns it with the stack that remains below it.
 
-        An index takes in the layers of smaller tiers, and those of its own once they number `FAN_IN`. So
-        stacks stay short, and an entry is rewritten a few times in all, however many steps follow.
+        A tier is a size class, each `FAN_IN` times the last. The index absorbs layers of smaller tiers, and
+        those of its own tier once they number `FAN_IN`. So stacks stay short, and an entry is rewritten only
+        a few times.
         """
         layers = list(self.layers)
-        if layers and is_unplaced(layers[-1].key):  # No other layer can name it.
+        # An unplaced layer is not stored anywhere, so no other layer can name it.
+        if layers and is_unplaced(layers[-1].key):
             index = layers.pop().index | index
         while layers:
             tier = _tier(index)

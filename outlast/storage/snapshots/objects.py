@@ -38,12 +38,12 @@ def corrupt(store: Store, key: str, state: str) -> OutlastError:
 
 
 def unpack(store: Store, key: str, stored: bytes) -> bytes:
-    """What the stored bytes stand for, if that is what the key promises."""
+    """Decompress an object, and check it against the hash in its key."""
     decompressor = zstandard.ZstdDecompressor()
     try:
         if 0 <= zstandard.frame_content_size(stored) <= AT_ONCE_BYTES:
             data = decompressor.decompress(stored)
-        else:  # As a stream, because a damaged header could ask for any amount of memory.
+        else:  # Use a stream, because a damaged header could ask for any amount of memory.
             data = decompressor.decompressobj(write_size=2**20).decompress(stored)
     except zstandard.ZstdError:
         raise corrupt(store, key, "is damaged") from None
@@ -79,11 +79,11 @@ class Objects:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.pool = ThreadPoolExecutor(32, "snapshots")
-        """Shared by all tasks. Work in it never waits for other work in it."""
+        """All tasks share this pool. Work in it must never wait for other work in it."""
         self.cache: Cache[bytes] = Cache(CACHE_BYTES, lambda content: len(content) + 1024)
 
     def fetch(self, key: str) -> bytes:
-        """A whole pack, chunk or layer, past the cache."""
+        """A whole pack, chunk or layer, read without the cache."""
         if embedded.is_unplaced(key):
             return unpack(self.store, key, embedded.decode_text(embedded.text_of(key)))
         holder = embedded.object_key(key)

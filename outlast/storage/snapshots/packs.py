@@ -1,4 +1,4 @@
-"""Groups small files into packs. Content decides where one ends, so trees that differ a little share most."""
+"""Groups small files into packs. Content decides where a pack ends, so similar trees share most packs."""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ from outlast.storage.snapshots.contracts import TreeEntry
 
 PACK_MIN_BYTES = 2**20
 PACK_SPREAD_BYTES = 3 * 2**20
-"""How far past its least size a pack runs, on average."""
+"""How far a pack runs past its minimum size, on average."""
 PACK_MAX_BYTES = 8 * 2**20
 MAX_UNSORTED_BYTES = 64 * 2**20
 
@@ -23,7 +23,7 @@ Pack = list[SmallFile]
 
 
 class Packer:
-    """Packs files in order of path. While they also arrive in that order, each pack is ready at once."""
+    """Packs files in order of path. While they arrive in that order, each pack is ready when it is full."""
 
     def __init__(self) -> None:
         self._waiting: Pack = []
@@ -66,5 +66,5 @@ def _ends_pack(size: int, content: bytes) -> bool:
 
 
 def _position(file: SmallFile) -> str:
-    """Sorts as a walk of the tree goes: what is in a directory comes right after its name."""
+    """A sort key for the order of a tree walk, where a directory's contents follow its name."""
     return file.path.replace("/", "\0")

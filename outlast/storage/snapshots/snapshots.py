@@ -32,7 +32,7 @@ LAYERS = "layers/"
 
 
 class Snapshots:
-    """Blocking, and safe to share between threads. One serves all tasks of a process."""
+    """Its methods block, and are safe to call from any thread. One instance serves a whole process."""
 
     def __init__(
         self, store: Store, *, max_files: int = MAX_FILES, max_bytes: int = MAX_BYTES, embeds: bool = False
@@ -42,7 +42,7 @@ class Snapshots:
         self._embeds = embeds
         self._limits = SizeLimits(max_files, max_bytes)
         self._objects = Objects(store)
-        # Room for the largest tree, which would otherwise be read again at every step.
+        # The cache has room for the largest tree, which would otherwise be read again at every step.
         self._layers: Cache[Layer] = Cache(
             max(max_files, MAX_FILES) * 5 // 4, lambda layer: len(layer.index) + len(layer.below) + 8
         )
@@ -82,7 +82,7 @@ class Snapshots:
             return self._commit(task, base, writer)
 
     def overlay(self, task: str, under: Snapshot, over: Snapshot) -> Snapshot:
-        """Both trees in one. It points into the objects of both, whose tasks must be kept, as for a fork."""
+        """Both trees in one. The result points into both tasks' objects, so both tasks must be kept."""
         if not under.layer:
             return over
         with self._writer(task, under) as writer:
@@ -93,7 +93,7 @@ class Snapshots:
                     raise OutlastError(
                         "manifest_clash", f"Two sources both have {path!r}: give one of them another place."
                     )
-                # Equal files of the two trees were never links to each other.
+                # Rename the link groups, since equal files in the two trees were never links to each other.
                 group = entry.link_group and group_name(over.id + entry.link_group) + entry.link_group[16:]
                 put(path, entry._replace(link_group=group))
             return self._commit(task, under, writer)
@@ -132,7 +132,7 @@ class Snapshots:
         return Merged(snapshot, files.their_work(), tuple(result.conflicts), tuple(result.notes))
 
     def adopt(self, task: str, base: Snapshot, snapshot: Snapshot) -> Snapshot:
-        """Exactly the files of `snapshot`, needing nothing of the task that made it.
+        """A snapshot with the same files as `snapshot`, which does not depend on the task that made that.
 
         `base` must be the task's own, or empty. The cost is that of the difference between the two.
         """
@@ -146,9 +146,10 @@ class Snapshots:
             return self._commit(task, base, writer)
 
     def add_missing(self, task: str, base: Snapshot, entries: Mapping[str, TreeEntry]) -> Snapshot:
-        """`base`, with those of another snapshot's entries that nothing is in the way of.
+        """`base`, plus those entries of another snapshot whose paths are free.
 
-        Each directory must come before what is in it. The result needs nothing of the other's task.
+        Each directory must come before what is in it. The result does not depend on the other snapshot's
+        task.
         """
         with self._writer(task, base) as writer:
             files, blocked = {}, set[str]()
@@ -166,7 +167,7 @@ class Snapshots:
     def write_versions(self, task: str, base: Snapshot, files: Mapping[str, Version | None]) -> Snapshot:
         """Copies files and symlinks over whatever is in their way, or removes those given as None.
 
-        As in git, a directory goes with its last file.
+        As in git, a directory is removed with its last file.
         """
         now = time.time_ns()
         with self._writer(task, base) as writer:
@@ -200,7 +201,7 @@ class Snapshots:
             self._remember(*decode(key, unpack(self.store, key, embedded.decode_text(text))))
 
     def changed_paths(self, before: Snapshot, after: Snapshot) -> list[str]:
-        """The paths that differ in kind, mode or content, sorted. It costs the change, not the tree."""
+        """The paths that differ in kind, mode or content, sorted. The cost depends only on the change."""
         return self.tree(after).changed_since(self.tree(before))
 
     def ignored(self, snapshot: Snapshot) -> Ignored:
@@ -269,19 +270,19 @@ class Snapshots:
     def diff(
         self, before: Snapshot, after: Snapshot, skip: Callable[[str], bool] | None = None
     ) -> list[FileDiff]:
-        """The files and symlinks that differ as git sees them, sorted, but for those that `skip` picks."""
+        """The files and symlinks that differ as git sees them, sorted, except those that `skip` picks."""
         if before.id == after.id:
             return []
         return list(diff_trees(self.tree(before), self.tree(after), skip))
 
     def objects(self, snapshot: Snapshot) -> set[str]:
-        """The keys of all that the snapshot needs."""
+        """The keys of all the objects that the snapshot needs."""
         stack = self._stack(snapshot)
         content = {piece.key for entry in stack.flatten().values() for piece in entry.pieces}
         return content | {layer.key for layer in stack.layers}
 
     def verify(self, snapshot: Snapshot, checked: set[str] | None = None) -> None:
-        """Reads all it needs, past the caches. Keys in `checked` are skipped, and sound ones join it."""
+        """Read every needed object from the store. Keys in `checked` are skipped, and good ones are added."""
         checked = set() if checked is None else checked
         keys = iter(sorted(self.objects(snapshot) - checked))
         while batch := list(islice(keys, 8)):
@@ -296,12 +297,12 @@ class Snapshots:
                 files.append((entry.pieces, path, entry))
             else:
                 yield Change(path, *entry[:-1])
-        files.sort()  # In the order of the store, so that each pack is fetched once.
+        files.sort()  # Read in the order of the store, so that each pack is fetched once.
         contents = self._objects.stream(piece for pieces, _, _ in files for piece in pieces)
         for pieces, path, entry in files:
             content = (next(contents),) if len(pieces) == 1 else islice(contents, len(pieces))
             yield Change(path, *entry[:-1], content)
-            for _ in content:  # Whatever the reader skipped.
+            for _ in content:  # Skip whatever the reader did not read.
                 pass
 
     def _writer(self, task: str, base: Snapshot) -> Writer:
@@ -340,7 +341,8 @@ class Snapshots:
         return self._remember(*decode(key, self._objects.fetch(key)))
 
     def _remember(self, layer: Layer, content: bytes) -> Layer:
-        if not embedded.is_unplaced(layer.key):  # Such a key is all that it takes to read the layer again.
+        # An unplaced layer needs no cache, since its key holds its bytes.
+        if not embedded.is_unplaced(layer.key):
             self._layers.add(layer.key, layer)
             self._objects.cache.add(layer.key, content)
         return layer

@@ -65,7 +65,7 @@ class Tree:
     def changed_since(self, before: "Tree") -> list[str]:
         """The paths that differ in kind, mode or content, sorted."""
         paths = self.stack.differences(before.stack)
-        # In the order of the store, so that each pack is fetched once.
+        # Compare in the order of the store, so that each pack is fetched once.
         paths.sort(key=lambda path: entry.pieces[:1] if (entry := before.get(path)) else ())
         return sorted(path for path in paths if not self.same(before.get(path), self.get(path)))
 

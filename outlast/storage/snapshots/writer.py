@@ -16,9 +16,9 @@ from outlast.storage.snapshots.packs import Pack, Packer, SmallFile, packs
 from outlast.storage.snapshots.uploads import Uploads
 
 INLINE_BYTES = 256 * 2**10
-"""A step's small files travel inside its layer if they come to no more than this."""
+"""A step's small files are stored inside its layer if they total no more than this."""
 MERGED_INLINE_BYTES = 4 * 2**20
-"""The same for the files that a layer takes over from those it replaces."""
+"""The same limit for the files that a layer takes over from the layers that it replaces."""
 
 
 class Writer:
@@ -80,7 +80,7 @@ class Writer:
 
     def seal(self, index: Index, below: LayerStack, replaced: set[str]) -> bytes:
         """Stores all that the layer will name, and returns the layer."""
-        # Taking content along is what keeps a restore from having to read every layer ever written.
+        # Move content out of replaced layers, or a restore would have to read every layer ever written.
         if leaving := replaced | self._borrowed:
             self._carry(index, leaving)
         layer = encode(below.layers, index, bytes(self._inline))
@@ -92,7 +92,7 @@ class Writer:
         mode &= 0o7777
         content = b""
         pieces: tuple[Piece, ...] = ()
-        # Hard links are left out, since all the names of one file must get the same pieces.
+        # Hard links are never stored as appends, since all the names of one file must get the same pieces.
         old = None if link_group or size < appends.MIN_BYTES else self.draft.stack.get(path)
         if size > CHUNK_BYTES:
             chunks = enumerate(_chunks(change))
@@ -102,7 +102,8 @@ class Writer:
             if old and 0 < old.size <= size and (pieces := self._appended(old, content)):
                 content = b""
         if link_group:
-            # Names come from the sandbox. Bound to the content, a name cannot join files that differ.
+            # The sandbox chooses group names. Adding a hash of the file keeps a name from linking files that
+            # differ.
             identity = ascii((mode, mtime_ns)) + "".join(piece.key for piece in pieces)
             link_group = group_name(link_group) + hashlib.sha256(identity.encode() + content).hexdigest()[:16]
         entry = TreeEntry("file", mode, mtime_ns, size, "", link_group, pieces)
@@ -113,10 +114,11 @@ class Writer:
                 self._place_new(pack)
 
     def _appended(self, old: TreeEntry, content: bytes) -> tuple[Piece, ...]:
-        """The pieces of a small file that seems to grow at its end. Empty for any other file."""
+        """The pieces of a small file that seems to have been appended to. Empty for any other file."""
         leading, key = appends.leading_pieces(old.pieces, content), old.pieces[0].key
         if key.startswith(SHARED):
-            # Comparing would fetch a whole pack. Content of this size takes an upload in any case.
+            # Guess from the size, since comparing would fetch a whole pack. Such content is uploaded in any
+            # case.
             seems_to_grow = len(content) > max(old.size, INLINE_BYTES)
         else:
             seems_to_grow = len(content) > old.size and content.startswith(
@@ -152,7 +154,7 @@ class Writer:
             self._place(index, current, inline=self._small_bytes <= INLINE_BYTES)
 
     def _carry(self, index: Index, leaving: set[str]) -> None:
-        """Moves the content that lies in these layers."""
+        """Copy the content that lies in the `leaving` layers into the new layer, or into packs."""
         held = [
             (path, entry)
             for path, entry in index.items()
@@ -180,7 +182,7 @@ class Writer:
 def _whole(change: Change) -> bytes:
     """The content of a file that is one chunk or none."""
     match change.content:
-        case [bytes() as content] if len(content) == change.size:  # As it usually comes.
+        case [bytes() as content] if len(content) == change.size:  # This is the usual form of a small file.
             return content
     return b"".join(chunk for chunk in _chunks(change) if isinstance(chunk, bytes))
 
@@ -210,6 +212,6 @@ def _chunks(change: Change) -> Iterator[bytes | str]:
 
 
 def group_name(link_group: str) -> str:
-    """The first half of a stored group. A group that comes back from a restore keeps it."""
+    """The first half of a stored link group's name. A group that comes back from a restore keeps it."""
     is_stored = re.fullmatch("[0-9a-f]{32}", link_group)
     return (link_group if is_stored else digest(ascii(link_group).encode()))[:16]

@@ -1,1 +1,1 @@
-"""The three-way merge of snapshots. `ours` and `theirs` both began as `base`, and `ours` receives."""
+"""The three-way merge of snapshots. `ours` and `theirs` both began as `base`, and `ours` gets the result."""

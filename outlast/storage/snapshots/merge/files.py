@@ -1,4 +1,4 @@
-"""The one merge of files, which git does. Its result is written into a snapshot or into a directory.
+"""Merges files with git, for both snapshots and directories on disk.
 
 Git is given only the paths that changed, so a merge costs the change and not the tree.
 """
@@ -52,7 +52,7 @@ def merge_files(
     files: dict[str, Version | None] = {}
     contested = {}
     for path, sides in changes.items():
-        # A path that is in all three trees is part of no move, so one side's edit to it simply stands.
+        # A path that is in all three trees has not moved, so an edit by only one side needs no merge.
         if all(sides) and (same(sides.base, sides.theirs) or same(sides.ours, sides.theirs)):
             continue
         if all(sides) and same(sides.base, sides.ours):
@@ -134,7 +134,7 @@ class _GitMerge:
         return MergedFiles(self._files, conflicts + self._spare_unchanged_files())
 
     def _anchors(self, base_files: Callable[[str], Iterable[str]]) -> set[str]:
-        """An unchanged file for each directory that lost some, or git would think that all of it moved."""
+        """An unchanged file for each directory that lost files, or git would think the directory moved."""
         found = (
             next((path for path in base_files(directory) if path not in self._changes), None)
             for directory in _directories_of(self._removed) - {""}
@@ -145,14 +145,14 @@ class _GitMerge:
         yield from (GitFile(path, FILE, b"") for path in anchors)
         for path, sides in self._changes.items():
             if version := sides[side]:
-                # Where nothing was removed, nothing has moved, and git needs no content of a new file.
+                # If nothing was removed then nothing has moved, so git does not need a new file's content.
                 is_needed = self._removed or (sides.ours and sides.theirs)
                 content = version.blob() if is_needed else b"\0" + os.fsencode(path)
                 self._known[blob_id(content)] = version
                 yield GitFile(path, version.mode, content)
 
     def _write_attributes(self) -> None:
-        """Ours count, as in `git merge`. They can name only git's own drivers, since no other is set up."""
+        """Use our `.gitattributes`, as `git merge` does. Only git's built-in drivers are set up here."""
         for directory in _directories_of(self._changes):
             path = f"{directory}/.gitattributes".lstrip("/")
             if (version := self._ours(path)) and (text := version.text()):
@@ -174,7 +174,7 @@ class _GitMerge:
     def _read_conflicts(
         self, fields: Iterator[str], stages: Mapping[str, Mapping[str, tuple[str, str]]]
     ) -> list[Conflict]:
-        """Each of git's messages is a number of paths, those paths, a type and a sentence."""
+        """Parse git's messages. Each has a count of paths, those paths, a type and a sentence."""
         conflicts: dict[str, Conflict] = {}
         for number in fields:
             paths = [*map(unescaped, islice(fields, int(number)))]
@@ -195,7 +195,8 @@ class _GitMerge:
         mode, blob = stages[_THEIRS]
         if not (result and ours and blob in self._known and result.id == ours.id):
             return Conflict(path, f"{cause}, and the changes overlap")
-        # Git leaves their version only in its index, and neither a snapshot nor a directory has one.
+        # Git keeps their version only in its index. A snapshot or a directory has none, so write it beside
+        # ours.
         beside = name_beside(path, self._labels[1], self._is_taken)
         self._files[beside] = theirs = replace(self._known[blob], mode=mode)
         why = (
@@ -206,7 +207,7 @@ class _GitMerge:
         return Conflict(path, f"{cause}, and it {why}", beside)
 
     def _spare_unchanged_files(self) -> list[Conflict]:
-        """Git does not know our unchanged files, so it may have moved a file onto one of them."""
+        """Rename any file that git moved onto one of our unchanged files, which git was not given."""
         conflicts = []
         for path in [path for path in self._files if path not in self._changes]:
             is_too_long = len(os.fsencode(path.rpartition("/")[2])) > MAX_NAME_BYTES

@@ -1,4 +1,4 @@
-"""Merges what lies in `.git`: their objects and commits come over, and their settings never do."""
+"""Merges what lies in `.git`. Their objects and commits are taken, but never their settings."""
 
 import re
 from collections import defaultdict
@@ -39,7 +39,7 @@ class RepositoriesMerge:
             self._changed[self._git_directory(path)].append(path)
 
     def remove(self) -> None:
-        """A repository goes only with its work tree, and only if we have not committed to it."""
+        """Remove a repository that they removed with its work tree, unless our refs in it have changed."""
         for directory in self._changed:
             if self._theirs.get(directory) or not self._ours.get(directory) or in_git(parent_of(directory)):
                 continue
@@ -64,7 +64,7 @@ class RepositoriesMerge:
                 result.notes.append(f"{result.label}'s {directory} was not taken: ours is gone or differs.")
 
     def _git_directory(self, path: str) -> str:
-        """The innermost that holds the path. Those of submodules and linked worktrees lie inside `.git`."""
+        """The innermost git directory that holds the path. Submodules and worktrees have theirs in `.git`."""
         found, *below = git_directories(path)
         for directory in below:
             is_inner = directory.startswith((f"{found}/modules/", f"{found}/worktrees/"))
@@ -106,7 +106,7 @@ class _RepositoryMerge:
             self._keep_ref(name, found)
 
     def _take_objects(self) -> None:
-        """All that we lack, since their commits may build on some that we have pruned."""
+        """Take all objects that we lack, even old ones, since their commits may need some that we pruned."""
         prefix = self._directory + "/"
         new = {}
         for path in sorted(self._their_tree.stack.differences(self._our_tree.stack)):
@@ -119,7 +119,7 @@ class _RepositoryMerge:
         for path, entry in new.items():
             if path.rpartition(".")[0] not in reduced:
                 self._result.take(path, entry)
-        # A commit that they fetched without its parents must be known as such.
+        # Git must know which commits they fetched without parents, so those join our `shallow` file.
         base, ours, theirs = (set(r.text("shallow").split()) for r in (self._base, self._ours, self._theirs))
         if cut := set(filter(re.compile("[0-9a-f]{40,64}").fullmatch, theirs - base - ours)):
             self._write("shallow", "\n".join(sorted(ours | cut)))
@@ -128,7 +128,7 @@ class _RepositoryMerge:
         """Takes only the objects that we lack. False if the whole pack is to be taken."""
         objects = self._theirs.objects_in(pack)
         wanted = {name for name in objects if not self._ours.has(name.hex())}
-        # The mark of a partial clone's pack says that what its objects refer to may be missing.
+        # A partial clone's pack is taken whole, with the mark that lets its objects refer to missing ones.
         if wanted == objects or (wanted and self._their_tree.get(f"{pack}.promisor")):
             return False
         return not wanted or take_new_objects(self._result, self._their_tree, self._theirs, pack, wanted)
@@ -147,7 +147,7 @@ class _RepositoryMerge:
             )
 
     def _keep_ref(self, name: str, found: str) -> None:
-        """A new branch or tag keeps its name. One that we have too is never moved."""
+        """Keep one of their refs. A new one keeps its name. If ours has that name, theirs gets a new one."""
         if _BAD_REF.search(name) or not (parts := _KEPT_REF.fullmatch(name)):
             return
         if parts[3] or name in self._base.refs or not self._is_free(name):
@@ -158,7 +158,7 @@ class _RepositoryMerge:
             self._new_ref(name, found)
 
     def _fast_forward(self, head: str) -> bool:
-        """Moves our branch to their commit, if we have left the branch and the index as they found them."""
+        """Move our branch to their commit, if our branch and index are unchanged since the base."""
         base, ours, theirs = self._base, self._ours, self._theirs
         start, commit = base.refs.get("HEAD"), theirs.commit(head)
         if not (
@@ -177,7 +177,7 @@ class _RepositoryMerge:
         known = {entry.staged: entry for entry in ours.index}
         if list(known) != [entry.staged for entry in base.index]:
             return False
-        # Their index only suggests the commit's files. The hash of its tree proves them.
+        # Their index may differ from their commit, so check it against the hash of the commit's tree.
         index = [known.get(entry.staged) or entry.unseen() for entry in theirs.index]
         if theirs.tree_id(index) != commit.tree:
             return False
@@ -195,7 +195,7 @@ class _RepositoryMerge:
         return _short(name)
 
     def _is_free(self, name: str) -> bool:
-        """A ref is a file, so no other ref may lie above or below it."""
+        """Whether a ref can have this name. A ref is a file, so no other may lie above or below it."""
         return name != self._ours.branch and not any(
             f"{name}/".startswith(f"{other}/") or other.startswith(f"{name}/") for other in self._names
         )

@@ -12,7 +12,7 @@ PATHS_NAMED = 5
 
 
 class MergeResult:
-    """Starts as ours."""
+    """The merged tree, which starts as ours, with its conflicts and notes."""
 
     def __init__(self, writer: Writer, label: str) -> None:
         self.label = plain_label(label)
@@ -24,7 +24,7 @@ class MergeResult:
         self.add = writer.add
         self._writer = writer
         self._diverted: dict[str, str] = {}
-        """Where their directories go, whose paths are taken by something else of ours."""
+        """For each of their directories whose path we have as something else, the path that it gets."""
 
     def take(self, path: str, entry: TreeEntry) -> None:
         """Puts an entry of either side at the path, or beside a file that is in its way."""
@@ -47,7 +47,7 @@ class MergeResult:
         return beside
 
     def note(self, text: str, paths: list[str]) -> None:
-        """Says the text of the paths, if there are any."""
+        """Add a note that lists the paths after the text, if there are any paths."""
         if paths:
             more = f" and {len(paths) - PATHS_NAMED:,} more" if len(paths) > PATHS_NAMED else ""
             self.notes.append(f"{text}: {', '.join(paths[:PATHS_NAMED])}{more}.")

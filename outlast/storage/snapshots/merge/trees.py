@@ -22,7 +22,7 @@ class TreeMerge:
     def __init__(
         self, result: MergeResult, base: Tree, ours: Tree, theirs: Tree, changed: list[str], in_use: bool
     ) -> None:
-        """`changed` has their paths, sorted. `in_use` says that running processes may have ours open."""
+        """`changed` has the paths that they changed, sorted. `in_use` says processes may have ours open."""
         self._result, self._changed, self._in_use = result, changed, in_use
         self._trees = self._base, self._ours, self._theirs = base, ours, theirs
         self._ignored_by = Ignored(ours), Ignored(theirs)
@@ -59,7 +59,7 @@ class TreeMerge:
             )
 
     def their_work(self) -> tuple[str, ...]:
-        """The paths that they changed, less directories and ignored files."""
+        """The paths that they changed, except directories and ignored files."""
         return tuple(
             path
             for path in self._changed
@@ -93,7 +93,7 @@ class TreeMerge:
         return (path for path in paths if Version.at(self._base, path) and not self._is_ignored(path))
 
     def _other_files(self) -> dict[str, TreeEntry | None]:
-        """Their changes to ignored files and pipes, as far as we take them. These never conflict."""
+        """The changes that we take from them to ignored files and pipes. These never conflict."""
         taken, kept = {}, []
         for path in self._changed:
             base, ours, theirs = (_no_directory(tree.get(path)) for tree in self._trees)
@@ -123,7 +123,7 @@ class TreeMerge:
         }
 
     def _group_of(self, path: str) -> str:
-        """Ignored files belong together if they lie in one ignored directory, or else side by side."""
+        """The group of an ignored file: the topmost ignored directory above it, or else its parent."""
         parent = parent_of(path)
         return self._group(parent) if parent and self._is_ignored(parent_of(parent), True) else parent
 
@@ -159,7 +159,7 @@ class TreeMerge:
         elif entry is theirs and entry.link_group and git_mode(entry) == version.mode:
             result.take(path, entry)  # A hard link has the time and the mode of its group.
         else:
-            # A source must be newer than what we built from it.
+            # A changed source must look newer than anything that we built from the old one.
             mtime_ns = result.now_ns if ours else entry.mtime_ns
             result.take(path, entry._replace(mode=mode, mtime_ns=mtime_ns, link_group=""))
 

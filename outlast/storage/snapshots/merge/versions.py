@@ -21,7 +21,7 @@ class Version:
     mode: str
     size: int
     chunks: Callable[[], Iterable[bytes]]
-    """The content. Outside a snapshot it is cut at multiples of `CHUNK_BYTES`. A symlink's is its target."""
+    """The content, or a symlink's target. Outside a snapshot, it is cut at multiples of `CHUNK_BYTES`."""
     entry: TreeEntry | None = None
     """Set if the content lies in a snapshot."""
     tree: Tree | None = None
@@ -51,7 +51,7 @@ class Version:
         return None if b"\0" in (content := self.read())[:8000] else content
 
     def permissions(self, bits: int) -> int:
-        """The bits of a mode, changed only if they disagree with this version on whether it can be run."""
+        """The mode `bits`, with the execute bits changed only if they disagree with this version."""
         if self.mode == EXECUTABLE:
             return bits if bits & 0o100 else bits | (bits & 0o444) >> 2 | 0o100
         return bits & ~0o111 if bits & 0o100 else bits
