@@ -88,14 +88,14 @@ class WorkerHost:
 
     @asynccontextmanager
     async def ready(self) -> AsyncIterator[None]:
-        """Checks that the worker can work, before it polls. Afterwards, frees all that it holds."""
+        """Check that the worker can work, before it polls. When the block ends, free all that it holds."""
         async with self._held as held:
             held.push_async_callback(self.runtime.close)
             if self._reloader:
                 held.push_async_callback(self._reloader.close)
             asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(STORE_THREADS, "outlast"))
             logs.hide(self.runtime.app.secret_values())
-            with rpc.explained():  # This names a missing namespace or a refused key.
+            with rpc.explained():  # This gives a clear error for a missing namespace or a refused key.
                 request = DescribeNamespaceRequest(namespace=self.client.namespace)
                 await self.client.workflow_service.describe_namespace(request)
             await self._refuse_another_store()
@@ -136,7 +136,7 @@ class WorkerHost:
         )
 
     async def _other_workers(self) -> list[WorkerInfo]:
-        """Many steps may want to know, and each question is a workflow for each worker."""
+        """The other workers on this queue. The answer is cached, since asking runs a workflow on each."""
 
         async def ask() -> list[WorkerInfo]:
             queue = self.settings.project_queue
@@ -148,7 +148,7 @@ class WorkerHost:
         return await asyncio.shield(asking)
 
     async def _refuse_another_store(self) -> None:
-        """Only a worker that answers counts, since Temporal goes on listing dead ones."""
+        """Raise if a live worker on this queue has another store. Temporal lists dead ones too, so ask."""
         queue, ours = self.settings.project_queue, self.identity
         listed = await workers.pollers(self.client, queue, self.settings.home)
         suspects = [
@@ -168,7 +168,7 @@ class WorkerHost:
             return await run()
 
     async def _reload(self, argument: object, run: Callable[[], Awaitable[Any]]) -> Any:
-        # A task can be cancelled while its app does not load.
+        # A step that ends a task skips the reload, so that a task can be cancelled while its app is broken.
         is_ending = isinstance(argument, StepInput) and argument.state != "running"
         if self._reloader and not is_ending:
             await self._reloader.refresh()

@@ -40,13 +40,17 @@ WORKFLOWS = [AgentTask, AgentHandoff, AgentWebhook]
 
 CAPACITY: dict[str, Any] = {
     "max_concurrent_activities": 1000,
-    # Few, since each open poll of a frozen or unplugged worker can swallow one attempt at a step.
+    # Use few pollers, since each open poll of a frozen or disconnected worker can take a step's attempt and
+    # lose it.
     "activity_task_poller_behavior": PollerBehaviorSimpleMaximum(2),
 }
 """For the workers that run nothing but Outlast's steps."""
 STICKY_TIMEOUT = timedelta(seconds=2)
 SHUTDOWN_GRACE = timedelta(seconds=25)
-"""How long a shutdown waits for function calls that may not be repeated. All else is handed over at once."""
+"""How long a shutdown waits for function calls that must not be repeated.
+
+All other work is handed over at once.
+"""
 LISTED_WITHIN_S = 5
 
 
@@ -124,7 +128,7 @@ class OutlastPlugin(SimplePlugin):
             await _run_together([worker, *beside], [next(worker), *(each.run() for each in beside)])
 
     def _workers_beside(self, config: WorkerConfig, host: WorkerHost) -> list[Worker]:
-        """First the one on this worker's own queue, for the steps of the tasks that it holds."""
+        """The extra workers. The first polls this worker's own queue, for the steps of the tasks it holds."""
         client, shared = converter.without_plugins(host.client), host.settings.task_queue
         inherited: dict[str, Any] = {name: value for name, value in config.items() if name in _INHERITED}
         own = Worker(
@@ -154,7 +158,8 @@ class OutlastPlugin(SimplePlugin):
     async def _bot_workers(self, config: WorkerConfig, host: WorkerHost) -> list[Worker]:
         if not (bots := host.runtime.app.bots):
             return []
-        from outlast.bot.worker import workers_for  # Only an app with a bot pays for importing its client.
+        # Imported here, so that only an app with a bot pays for the import.
+        from outlast.bot.worker import workers_for
 
         client = Client(host.settings, temporal=converter.without_plugins(host.client), store=self._store)
         inherited: dict[str, Any] = {name: value for name, value in config.items() if name in _INHERITED}
@@ -162,7 +167,7 @@ class OutlastPlugin(SimplePlugin):
 
     async def _accompany(self, host: WorkerHost, queues: list[str]) -> None:
         logger.info("Serving %s on task queue %s", ", ".join(host.runtime.app.agents), " and ".join(queues))
-        # So that a client which asks right afterwards finds this worker.
+        # Wait until Temporal lists this worker, so that a client which asks right afterwards finds it.
         with suppress(TimeoutError, Error):
             async with asyncio.timeout(LISTED_WITHIN_S):
                 for queue in queues:
@@ -188,7 +193,7 @@ def _current(app: App | ReloadingApp) -> App:
 
 
 def _with_activities(config: WorkerConfig, host: WorkerHost) -> WorkerConfig:
-    """Of the user's own timing, only what a step relies on is changed."""
+    """Add Outlast's activities. The user's timeouts are changed only where a step depends on them."""
     throttle = timedelta(seconds=host.options.heartbeat_timeout_s / 6)
     config["identity"] = str(host.identity)
     config["activities"] = [*config["activities"], *host.activities]
@@ -213,7 +218,7 @@ async def _end_unstarted(worker: Worker, run: Callable[[Worker], Awaitable[None]
 
 
 async def _run_together(workers: list[Worker], runs: list[Awaitable[None]]) -> None:
-    """When one ends, by a shutdown or a fatal error, so do the others."""
+    """Run the workers. When one ends, by a shutdown or a fatal error, the others are shut down."""
     tasks = [asyncio.ensure_future(run) for run in runs]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -223,7 +228,7 @@ async def _run_together(workers: list[Worker], runs: list[Awaitable[None]]) -> N
 
 
 def _for_pydantic(theirs: DataConverter | None) -> DataConverter:
-    """A payload converter of the user's own is left as it is."""
+    """Add pydantic support to a data converter, unless it has a payload converter of the user's own."""
     theirs = theirs or DataConverter.default
     is_temporals = theirs.payload_converter_class in (DefaultPayloadConverter, PydanticPayloadConverter)
     return converter.with_pydantic(theirs) if is_temporals else theirs

@@ -1,4 +1,4 @@
-"""Gives a running worker its app anew after an edit. Steps that are under way finish with the old one."""
+"""Reloads a running worker's app after an edit. Steps that are under way finish with the old one."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ class Reloader:
         self._runtime, self._source = runtime, source
         self._lock = asyncio.Lock()
         self._previous: App | None = None
-        """Kept open until the next edit, since a call may still be using its MCP servers."""
+        """The last app, kept open until the next edit, since a call may still be using its MCP servers."""
 
     async def refresh(self) -> None:
         """Raises `Outage` while the code on disk does not work, so that steps wait and never run old code."""

@@ -42,7 +42,7 @@ class NotedAttempt(BaseModel, frozen=True, ser_json_bytes="base64", val_json_byt
 
 
 class AttemptLog:
-    """A line for each attempt. One unsynced write each, since only the process is to be outlived."""
+    """A file with a line for each attempt. It is not synced, since it need only outlive the process."""
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("a+b", buffering=0)
@@ -70,7 +70,7 @@ class AttemptLog:
             self._finished_at[line] = time.monotonic()
 
     def close(self) -> None:
-        """After an orderly shutdown, which has handed every attempt over."""
+        """Empty the log. An orderly shutdown has already handed every attempt over."""
         with self._file:
             self._file.truncate(0)
 
@@ -84,7 +84,7 @@ class AttemptLog:
 
 def _parse(lines: bytes) -> Iterator[NotedAttempt]:
     for line in lines.splitlines():
-        with suppress(ValidationError):  # Cut short by a power failure or a full disk.
+        with suppress(ValidationError):  # A power failure or a full disk may have cut the line short.
             yield NotedAttempt.model_validate_json(line)
 
 
@@ -111,7 +111,7 @@ async def take_over(client: Client, attempts: list[NotedAttempt]) -> None:
 
 
 def _failure(attempt: NotedAttempt) -> ApplicationError:
-    """The workflow schedules a step again at once, where Temporal's own retry may take a second."""
+    """A step's failure is non-retryable, since the workflow reschedules it faster than Temporal would."""
     return ApplicationError(
         _DIED,
         attempt.number,

@@ -22,7 +22,7 @@ from outlast.service.plugin import CAPACITY, OutlastPlugin
 from outlast.temporal import rpc
 
 BUILD_ID = "outlast"
-"""Given none, Temporal's SDK makes one by hashing every loaded module, which takes a tenth of a second."""
+"""Without a build id, Temporal's SDK hashes every loaded module, which takes a tenth of a second."""
 
 
 def preload() -> None:
@@ -42,7 +42,7 @@ async def serving(
     A project's worker also takes tasks from the shared queue, unless `shared` is false.
     """
     settings = settings or Settings.load()
-    # Each line of the log has the task's id already, and these would add a whole dict.
+    # Each log line already has the task's id, so turn off the dict of details that Temporal would add.
     activity.logger.activity_info_on_message = False
     workflow.logger.workflow_info_on_message = False
     plugin = await asyncio.to_thread(partial(OutlastPlugin, app=app, settings=settings))
@@ -61,7 +61,8 @@ async def serving(
     )
     async with worker:  # A failed check, or a fatal error in polling, ends the block.
         await plugin.is_serving.wait()
-        # Or each full collection would stall every task while it visits all that the SDKs have loaded.
+        # Without a freeze, each full collection would stall every task while it visits all that the SDKs
+        # loaded.
         gc.freeze()
         # A large snapshot is many small objects, which frequent collections would visit in vain. A still
         # higher threshold would let finished model requests pile up, since they are in reference cycles.

@@ -6,7 +6,10 @@ from outlast.storage.checkpoints.task_store import TaskStore
 
 
 def first_answer(task_store: TaskStore, question: str, *, is_open: bool) -> StoredMessage | None:
-    """After an interrupt a task may ask under the same id again, and earlier answers then do not count."""
+    """The first answer to the question.
+
+    After an interrupt, a task may ask again under the same id. Earlier answers then do not count.
+    """
     answer, is_asked_again = None, False
     for _, message in MessageLog(task_store).after(0):
         if message.interrupts:

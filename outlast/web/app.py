@@ -27,12 +27,13 @@ def create_app(client: Client, tokens: AccessTokens, settings: WebSettings) -> A
         title="Outlast",
         version=version("outlast"),
         summary="Start, follow, steer and approve durable agent tasks.",
-        docs_url=None,  # Both of these pages load their code from elsewhere.
+        docs_url=None,  # FastAPI's two documentation pages load their code from other sites.
         redoc_url=None,
         redirect_slashes=False,
         telemetry={"exclude": lambda scope: scope["path"] in DOWNLOAD_PATHS},  # A query may hold a ticket.
         responses=_FAILURES,
-        dependencies=[Depends(HTTPBearer(auto_error=False))],  # For the description. `Guard` checks it.
+        # This only puts the bearer scheme in the OpenAPI description. `Guard` checks the token.
+        dependencies=[Depends(HTTPBearer(auto_error=False))],
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.client, app.state.tokens, app.state.settings = client, tokens, settings

@@ -14,14 +14,14 @@ _GZIP_WBITS = 31
 
 
 def archive(tree: Tree, only: Callable[[str], bool] | None = None) -> Iterator[bytes]:
-    """As with `outlast files`, a `.git` comes without what could make the user's git run a command."""
+    """As with `outlast files`, a `.git` has nothing that could make the user's git run a command."""
     compressor = zlib.compressobj(level=3, wbits=_GZIP_WBITS)
     yield from filter(None, map(compressor.compress, _tar(tree, only)))
     yield compressor.flush()
 
 
 def _tar(tree: Tree, only: Callable[[str], bool] | None) -> Iterator[bytes]:
-    # `TarFile` wants to pull from a file and push into another; a response needs to pull from us.
+    # `TarFile` writes to a file, but a response needs a generator, so the blocks are built here.
     for path, entry in tree.stack.flatten().items():
         if not path or entry.kind not in _TYPES or (only and not only(path)):
             continue

@@ -1,4 +1,4 @@
-"""Routes that find tasks. All tabs and scripts share the index, and so its few calls to Temporal."""
+"""Routes that find tasks. All requests share one index, which keeps the calls to Temporal few."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -77,7 +77,7 @@ def label_choices(tasks: Iterable[TaskSummary]) -> list[str]:
 
 
 def _urgency(task: TaskSummary) -> int:
-    """A task may also wait for a time or an event, which needs nobody."""
+    """A sort key that puts tasks which need a person first. One that waits for a time or event does not."""
     if task.approvals or task.question:
         return 0
     return {"paused": 1, "running": 2, "waiting": 3}.get(task.state, 4)

@@ -297,7 +297,7 @@ def edit_json(decision: Decided | None) -> str | None:
 
 
 def kept_attempt(kind: str, summary: str) -> str | None:
-    """The id of the winner, which only the summary of an `attempts` step records."""
+    """The id of the winning attempt, which only the summary of an `attempts` step records."""
     return summary.removeprefix("kept ") if kind == "attempts" else None
 
 
@@ -306,7 +306,7 @@ def _json(value: object) -> str:
 
 
 def _clipped_arguments(arguments: str, limit: int) -> str:
-    """Still JSON where cutting its texts is enough, so that a command can still be shown as one."""
+    """Clip the strings inside the JSON if that is enough, so that the desk can still parse the arguments."""
     if len(arguments) <= limit:
         return arguments
     with suppress(ValueError, AttributeError):

@@ -24,7 +24,7 @@ Everything = Annotated[bool, Query(alias="all", description="With what `outlast 
 
 
 class ChangesCache:
-    """A review asks for its patches one by one, and a diff of two snapshots never changes."""
+    """Caches diffs, since a review asks for its patches one by one and snapshots never change."""
 
     def __init__(self) -> None:
         self._changes: LRUCache[Hashable, ChangedFiles] = LRUCache(
@@ -33,11 +33,12 @@ class ChangesCache:
         self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
     async def get(self, key: Hashable, compute: Callable[[], Awaitable[ChangedFiles]]) -> ChangedFiles:
-        async with self._locks.setdefault(key, asyncio.Lock()):  # A page opens with several such requests.
+        # A page sends several requests for one diff at once, and the lock has it computed only once.
+        async with self._locks.setdefault(key, asyncio.Lock()):
             if key in self._changes:
                 return self._changes[key]
             changes = await compute()
-            with suppress(ValueError):  # It is larger than the whole cache.
+            with suppress(ValueError):  # The diff is larger than the whole cache.
                 self._changes[key] = changes
             return changes
 

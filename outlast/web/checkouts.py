@@ -20,7 +20,7 @@ _EXECUTABLE, _SYMLINK = "100755", "120000"
 
 
 def sift(folder: Path, paths: list[str]) -> Sifted:
-    """Judges the `paths` of a folder, of which `folder` has only the files that hold the rules."""
+    """Decide which `paths` of an upload are left out. `folder` has only the files that hold the rules."""
 
     def holding(name: str) -> list[str]:
         found = (path.parent for path in folder.rglob(name) if path.parent != folder)
@@ -38,7 +38,7 @@ def sift(folder: Path, paths: list[str]) -> Sifted:
             path for path in own if path.startswith(environments) or SECRETS_FILE.fullmatch(basename(path))
         )
         with _git_in(folder / root, boundary=folder) as git:
-            with suppress(OutlastError):  # It also fails to say that nothing is ignored.
+            with suppress(OutlastError):  # `check-ignore` also fails when nothing is ignored.
                 asked = nul_joined(f"./{path.removeprefix(root)}" for path in own)
                 ignored = git.names("check-ignore", "--no-index", "-z", "--stdin", input=asked)
                 left_out.update(root + path.removeprefix("./") for path in ignored)
@@ -60,7 +60,7 @@ def _directories(paths: Iterable[str]) -> set[str]:
 
 
 def restore_modes(folder: Path) -> None:
-    """A browser sends neither modes nor symlinks. The index of each checkout in the folder has both."""
+    """Restore executable bits and symlinks from each checkout's index, since a browser sends neither."""
     for root in sorted(path.parent for path in folder.resolve().rglob(".git")):
         with _git_in(root, boundary=folder) as git:
             _restore(root, git)
@@ -68,9 +68,9 @@ def restore_modes(folder: Path) -> None:
 
 @contextmanager
 def _git_in(root: Path, boundary: Path) -> Iterator[GitCommand]:
-    """Through a copy of its git directory, which has none of the uploader's hooks or commands.
+    """Git for `root`, through a copy of its git directory without the uploader's hooks or commands.
 
-    A folder that has none gets an empty one, so that its `.gitignore` files still count.
+    A folder with no git directory gets an empty one, so that its `.gitignore` files still count.
     """
     repository = LocalRepository.open(root / ".git", boundary.resolve())
     with tempfile.TemporaryDirectory(prefix="outlast-git-") as scratch:

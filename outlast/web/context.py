@@ -1,4 +1,4 @@
-"""What routes ask FastAPI for."""
+"""The dependencies and query parameters that the routes share."""
 
 from typing import Annotated
 
@@ -9,7 +9,7 @@ from outlast.core.errors import OutlastError
 from outlast.web.tokens import AccessTokens
 
 MAX_AGE_S = 1
-"""How old a listing may be on the routes that open tabs ask again and again."""
+"""How old a listing may be on the routes that the desk polls."""
 
 
 async def _client(request: Request) -> Client:
@@ -43,6 +43,6 @@ KnownTokens = Annotated[AccessTokens, Depends(_tokens)]
 Caller = Annotated[Actor, Depends(_caller)]
 """The owner of the request's token."""
 
-# In the query, since an id may be `a/b` or `..`, which browsers and proxies rewrite in a path.
+# The id goes in the query. It may be `a/b` or `..`, which browsers and proxies rewrite in a path.
 TaskId = Annotated[str, Query(alias="id", description="The task's id.")]
 AtStep = Annotated[int | None, Query(ge=0, description="By default, the last step.")]

@@ -67,7 +67,7 @@ async def download_archive(
         return await _download(f"{task}-workspace.tar.gz", archive(tree))
     since = 0 if since is None and step is None else since
     changes = await changes_of(request, client, task, checkpoint.step, since, everything)
-    # It is unpacked over a checkout, which a part of another `.git` would damage.
+    # Users unpack this over their checkout, and files from another `.git` would damage that.
     paths = {file.path for file in changes.files if file.change != "removed" and not may_be_in_git(file.path)}
     return await _download(f"{task}-changes.tar.gz", archive(tree, lambda path: readable(path) in paths))
 
@@ -92,7 +92,7 @@ async def ticket(
 
 async def _download(name: str, content: Iterable[bytes]) -> StreamingResponse:
     chunks = iter(content)
-    # Read before the status line is sent, so that a fault of the store can still be told.
+    # Read the first chunk before the status line is sent, so that a store error can still be reported.
     head = await asyncio.to_thread(lambda: list(islice(chunks, 1)))
     headers = {
         "Content-Disposition": _attachment(name),
@@ -102,7 +102,7 @@ async def _download(name: str, content: Iterable[bytes]) -> StreamingResponse:
 
 
 def _attachment(name: str) -> str:
-    # Without the characters that could disguise its extension, or break the header.
+    # Replace the characters that could disguise the file's extension, or break the header.
     name = "".join(c if c.isprintable() and c not in "/\\" else "_" for c in name)
     plain = re.sub(r"[^A-Za-z0-9._ -]", "_", name)
     return f"attachment; filename=\"{plain}\"; filename*=UTF-8''{quoted(name)}"

@@ -20,7 +20,8 @@ MAX_STEPS_TO_ADOPTION = 20
 
 async def family_of(client: Client, task: str) -> Relative:
     """From the first ancestor down to the task, with the task's siblings and its children."""
-    await asyncio.to_thread(stored.last_step, TaskStore(client.store, task))  # Names an unknown task.
+    # This raises if the task is unknown.
+    await asyncio.to_thread(stored.last_step, TaskStore(client.store, task))
     root = await asyncio.to_thread(_Family(client.store).around, task)
     if root.children:  # Most tasks stand alone, and their pages need no listing of all the others.
         _describe(root, {summary.id: summary for summary in await client.index.find(max_age_s=MAX_AGE_S)})

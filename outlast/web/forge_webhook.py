@@ -1,4 +1,4 @@
-"""The webhook by which GitHub or Gitea wakes the bot early. The bot believes nothing of its body."""
+"""The webhook by which GitHub or Gitea wakes the bot early. The bot trusts nothing in its body."""
 
 import hmac
 from contextlib import suppress
@@ -45,5 +45,6 @@ async def forge_webhook(
     watcher = (await client.temporal()).get_workflow_handle(
         bot_queue(client.settings.task_queue, event.repository)
     )
-    with suppress(RPCError):  # No bot may watch that repository. If one does, its next poll finds the change.
+    # There may be no bot for that repository. If there is one, its next poll finds the change anyway.
+    with suppress(RPCError):
         await watcher.signal(WAKE_SIGNAL, event.commit, rpc_timeout=rpc.RPC_TIMEOUT)

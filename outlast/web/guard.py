@@ -1,7 +1,8 @@
-"""What stands before every route: the site check, the token and its role, size limits and safety headers.
+"""Runs before every route: the site check, the token and its role, size limits and safety headers.
 
-A browser trades its token for two passes. Cookies go to every port of a host, so the one in a cookie opens
-only the desk's own code. The one that opens the API stays in the page's storage, which is kept by port.
+A browser trades its token for two passes. A cookie is sent to every port of a host, so the pass in the cookie
+opens only the desk's own code. The pass that opens the API stays in the page's storage, which browsers keep
+apart by port.
 """
 
 import base64
@@ -58,7 +59,7 @@ _HEADERS = {
 
 
 def cookie_name(request: Request) -> str:
-    """One for each port, so that two desks on a host leave each other signed in."""
+    """The name differs by host and port, so that signing in to one desk does not sign out of another."""
     return "outlast-" + digest(request.headers.get("host", ""), 8)
 
 
@@ -82,7 +83,7 @@ class Guard:
         request = Request(scope)
         try:
             _check_site(request)
-            # That route checks the signature itself.
+            # The webhook's route needs no token, since it checks the signature itself.
             if not (scope["path"] == FORGE_WEBHOOK_PATH and "x-hub-signature-256" in request.headers):
                 request.state.by = name = self._caller(request)
                 check_role(name, self._tokens.role_of(name), request.method, scope["path"])
@@ -153,7 +154,7 @@ def _log(request: Request, status: int) -> None:
 
 
 def _check_site(request: Request) -> None:
-    """Another port of this host is another site too, though browsers call it `same-site`."""
+    """Refuse a request from another site. Another port of this host counts as another site too."""
     headers = request.headers
     own = (f"http://{headers.get('host')}", f"https://{headers.get('host')}")
     if headers.get("sec-fetch-site", "none") not in ("none", "same-origin") or (

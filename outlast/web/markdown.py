@@ -1,4 +1,4 @@
-"""A model's Markdown as a tree of plain data. The desk makes elements of it, and never parses HTML."""
+"""Parses a model's Markdown into a tree of plain data, so that the desk never has to parse HTML."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ class Element(BaseModel):
 
 
 def parse(text: str) -> list[Element | str] | None:
-    """None for a text that is too long to be worth it."""
+    """The text as a tree, or None if it is longer than `MAX_CHARACTERS`."""
     if len(text) > MAX_CHARACTERS:
         return None
     root = Element(tag="")
@@ -63,7 +63,8 @@ def _leaf(token: Token) -> Element | str:
             return Element(tag="pre", children=[token.content.rstrip("\n")])
         case "code_inline":
             return Element(tag="code", children=[token.content])
-        case "image":  # Loading it would tell its host whatever the model put into the address.
+        # Show a link, since loading the image would send its host whatever the model put in the address.
+        case "image":
             link = _link(str(token.attrs["src"]))
             link.children.append(f"[image: {token.content}]" if token.content else "[image]")
             return link
@@ -73,7 +74,7 @@ def _leaf(token: Token) -> Element | str:
 
 
 def _link(address: str) -> Element:
-    """Any other address would run code, or lead into the desk itself."""
+    """A link, or plain text for any other scheme, which could run code or lead into the desk itself."""
     if address.lower().startswith(_SCHEMES):
         return Element(tag="a", attributes={"href": address})
     return Element(tag="span", attributes={"title": address})

@@ -46,10 +46,13 @@ def outline_of(task_store: TaskStore, snapshots: Snapshots, status: Status) -> O
 
 
 def _higher_limits(status: Status, state: TaskState) -> Limits:
-    """As much again as the limit that ended the task, and that for each child that is to share it."""
+    """Limits with which a task that a limit ended can go on.
+
+    The new limit is what was used, plus the old limit again for the task and each child that will share it.
+    """
     error = status.error
     name = next((name for name, kind in LIMIT_REACHED.items() if error and error.kind == kind), None)
-    # The message names no option if it was a ceiling, or an agent's own limit that a resume grants again.
+    # The message names no option if the limit was a ceiling, or the agent's own, which a resume grants again.
     if not (name and error and f"--max-{name}" in error.message and (limit := getattr(state.limits, name))):
         return Limits()
     used = max(limit, status.usage.towards(name) - (state.turns_before if name == "turns" else 0))
@@ -59,7 +62,7 @@ def _higher_limits(status: Status, state: TaskState) -> Limits:
 
 
 def _is_resolved(warning: str, task_store: TaskStore, snapshots: Snapshots, latest: Checkpoint) -> bool:
-    """Whether it warns of a merge conflict whose files have all changed since, and have no markers left."""
+    """Whether the warning is of a merge conflict whose files have all changed and have no markers left."""
     if not (found := _CONFLICT_WARNING.fullmatch(warning)) or int(found[1]) > latest.step:
         return False
     then, now = snapshots.tree(task_store.at(int(found[1])).workspace), snapshots.tree(latest.workspace)

@@ -6,7 +6,7 @@ from outlast.core.errors import OutlastError
 
 Role = Literal["read", "decide", "all"]
 ROLES: tuple[Role, ...] = get_args(Role)
-"""Each may do all that those before it may."""
+"""Each role may do everything that the roles before it may."""
 
 # Any other request that is not a GET needs `all`, so a new route is closed until it is listed here.
 _POSTS: dict[str, Role] = {

@@ -26,7 +26,8 @@ class _Server(uvicorn.Server):
         yield
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # A stream would never end by itself. Its viewer goes on from its last step when we are back.
+        # Abort the connections, since an event stream never ends by itself. A viewer reconnects later, and
+        # goes on from its last step.
         for server in self.servers:
             server.close()
         for connection in list(self.server_state.connections):
@@ -37,7 +38,7 @@ class _Server(uvicorn.Server):
 async def serve(
     client: Client, *, host: str = "127.0.0.1", port: int = 8765, announce: Callable[[str], object] = print
 ) -> None:
-    """Serve until cancelled. Once it listens, `announce` gets its link.
+    """Serve until cancelled. Once the server listens, `announce` is called with its link.
 
     That link signs a browser in, unless `OUTLAST_TOKENS` names the tokens. Port 0 takes any free one.
     """

@@ -97,7 +97,10 @@ async def left_out(request: Request, client: Outlast) -> Sifted:
 
 
 async def _check_attempts(client: Client, given: Start | Fork, agent: str | None) -> None:
-    """A worker would fail such a task at once. Only a worker knows whether the agent has its own `verify`."""
+    """Refuse several attempts with no `verify` now, since a worker would fail such a task at once.
+
+    Only a worker knows whether the agent has a `verify` of its own, so the workers are asked.
+    """
     if given.attempts > 1 and not given.verify:
         served = next((each for each in await client.agents() if agent in (None, each.name)), None)
         if served and served.has_verify is False:

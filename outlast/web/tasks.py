@@ -81,7 +81,7 @@ async def log(
     )
 
 
-# As a dependency, it answers for an unknown task before the stream's 200 is sent.
+# The `status` dependency refuses an unknown task before the stream's 200 is sent.
 @router.get("/task/events", response_class=EventSourceResponse, dependencies=[Depends(status)])
 async def events(
     client: Outlast,

@@ -60,7 +60,7 @@ def _sign(token: str, purpose: str, expires: int) -> str:
 
 
 def _match(given: str, expected: dict[str, str]) -> str | None:
-    """Compares hashes, and all of them, so that the time taken tells neither a length nor a place."""
+    """The name whose secret is `given`. All hashes are compared, so that the time taken reveals nothing."""
     digest = hashlib.sha256(given.encode()).digest()
     names = [
         name
@@ -81,7 +81,7 @@ def _parse(setting: str) -> tuple[dict[str, str], dict[str, Role]]:
         name, colon, rest = map(str.strip, entry.partition(":"))
         token, has_role, given = map(str.strip, rest.partition(":"))
         role = next((role for role in ROLES if role == given), None) if has_role else "all"
-        # An entry is named by its place: in a malformed one, either half may be the secret.
+        # An error names the entry by its position, since any part of a malformed one may be the secret.
         if not colon or not 0 < len(name) <= 200 or not name.isprintable():
             problem = "is not of the form name:token or name:token:role"
         elif role is None:
@@ -101,7 +101,7 @@ def _own_token(path: Path) -> str:
     try:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-            # Linked into place whole, so that two servers that start at once agree on it.
+            # The file is written whole and then linked, so that two servers that start at once get one token.
             with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
                 print(secrets.token_urlsafe(32), file=draft, flush=True)
                 os.fsync(draft.fileno())

@@ -1,4 +1,4 @@
-"""A multipart form, written to a directory as it arrives: a project's files cannot all be open at once."""
+"""Writes a multipart form to a directory as it arrives, since a project has too many files to keep open."""
 
 import asyncio
 import tempfile
@@ -18,7 +18,7 @@ from outlast.manifests.paths import MAX_NAME_BYTES, is_plain, shown
 from outlast.web.guard import MAX_BODY_BYTES
 
 MAX_ATTACHMENTS = 200
-"""Files and folders at the top. What a folder holds is bounded by the workspace's own limit."""
+"""The limit on top-level files and folders. The workspace's own limit bounds what a folder holds."""
 MAX_FIELDS = 20
 MAX_PATH_BYTES = 3000
 """Leaves room for the temporary directory within the longest path that Linux takes."""
@@ -125,7 +125,7 @@ class Form:
 
     def _create(self, path: str) -> BinaryIO:
         top, _, rest = path.partition("/")
-        # A directory each, since this disk may take `a` and `A` for one name.
+        # Each attachment gets its own directory, since this disk may treat `a` and `A` as one name.
         root = self.attachments.setdefault(top, self._directory / str(len(self.attachments)) / top)
         self._files_left -= 1
         if len(self.attachments) > MAX_ATTACHMENTS or self._files_left < 0:
