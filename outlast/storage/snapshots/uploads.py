@@ -12,8 +12,11 @@ from outlast.core.text import digest
 from outlast.storage.snapshots.collect import claim
 from outlast.storage.snapshots.objects import Objects, compress, corrupt, shared_key
 
-BATCH_BYTES = 32 * 2**20
-"""One claim covers this much. One batch is uploaded while the next is filled."""
+BATCH_BYTES = 28 * 2**20
+"""One claim covers this much. One batch is uploaded while the next is filled.
+
+With a slow store, both batches are in memory with their compressed copies, which is four times this much.
+"""
 
 
 class Upload(NamedTuple):
