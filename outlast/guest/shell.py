@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 TERMINATE_GRACE_S = 0.5
 TRAILING_OUTPUT_S = 0.1
+KILLED_OUTPUT_S = 2
+"""A killed child holds the output open until it has exited, and must not be taken for a background job."""
 KEPT_OUTPUTS = 8
 KEPT_OUTPUTS_BYTES = 64 * 2**20
 
@@ -220,7 +222,7 @@ def _supervise(
         pump(child.ended, TERMINATE_GRACE_S)
         _signal(groups | child.groups(), signal.SIGKILL)
         pump(child.ended, 5)
-    output_ended = pump(output, TRAILING_OUTPUT_S)
+    output_ended = pump(output, TRAILING_OUTPUT_S if in_time else KILLED_OUTPUT_S)
     os.close(child.ended)
     return in_time, output_ended
 
