@@ -30,7 +30,8 @@ _REFUSALS = (
     "StatusCode: 403",
 )
 _PROBE_TIMEOUT_S = 30
-_UPLOAD_STARTS_WITHIN_S = 0.5
+_UPLOAD_STARTS_WITHIN_POLLS = 40
+"""About half a second. Counted in rclone's answers, so that time in which it did not run is left out."""
 _UPLOAD_WAIT_S = 20
 """Shorter than the silence after which a sandbox counts as lost."""
 
@@ -91,17 +92,16 @@ def await_uploads(points: Sequence[Path]) -> None:
     # On an outage the step is retried and joins its command, so it commits only once the files are there.
     deadline = time.monotonic() + _UPLOAD_WAIT_S
     for where in points:
-        give_up = time.monotonic() + _UPLOAD_STARTS_WITHIN_S
+        polls_left = _UPLOAD_STARTS_WITHIN_POLLS
         # A changed file that is not on its way is still open, and may be for ever.
-        while _has_changed_files(where) and time.monotonic() < give_up:
+        while polls_left and _has_changed_files(where):
             time.sleep(0.01)
             if time.monotonic() > deadline:
                 raise Outage(
                     "mount_upload", "Files are still on their way to a mount's bucket", retry_after=0
                 )
-            if _is_uploading(where):
-                give_up = time.monotonic() + _UPLOAD_STARTS_WITHIN_S
-        if time.monotonic() >= give_up and (failed := _failed_uploads(where)):
+            polls_left = _UPLOAD_STARTS_WITHIN_POLLS if _is_uploading(where) else polls_left - 1
+        if not polls_left and (failed := _failed_uploads(where)):
             raise Outage("mount_upload", f"{failed[0]!r} cannot be written to its mount's bucket")
 
 
