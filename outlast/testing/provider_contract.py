@@ -41,7 +41,9 @@ class ProviderContract:
         late = await box.run("echo word; sleep 987 | sleep 987", timeout_s=1.5)
         assert not late.ok
         assert "word" in late.text
-        assert await box.output(sleepers) == before
+        async with asyncio.timeout(30):  # An ended process is listed until the guest has reaped it.
+            while await box.output(sleepers) != before:
+                await asyncio.sleep(0.05)
 
     async def test_bytes_cross_unchanged_both_ways(self, fleet: Fleet) -> None:
         data = bytes(range(256)) + random.randbytes(2**21)
@@ -54,11 +56,13 @@ class ProviderContract:
         box = await fleet.start()
         await box.output("sleep 600 >/dev/null 2>&1 & echo $! > /tmp/server")
         script = "echo once >> log; echo started; sleep 0.7; kill -0 $(cat /tmp/server) && cat log"
-        started = asyncio.Event()
-        first = asyncio.create_task(box.run(script, on_output=lambda text: started.set()))
-        await asyncio.wait_for(started.wait(), 30)
-        assert first.cancel()
-        await asyncio.wait([first])
+
+        def leave(output: str) -> None:
+            first.cancel()
+
+        first = asyncio.create_task(box.run(script, on_output=leave))
+        await asyncio.wait([first], timeout=30)
+        assert first.cancelled()
         await box.disconnect()
 
         fleet.provider = fleet.another_worker()

@@ -33,7 +33,8 @@ async def test_a_database_that_is_being_written_is_sound_in_every_checkpoint(box
     (box.base / "committer.py").write_text(COMMITTER)
     await box.run(f"{PYTHON} ../committer.py >/dev/null 2>&1 &")
     for number in range(8):
-        await box.run("rm -f ../committed; until [ -e ../committed ]; do sleep 0.01; done")
+        # Twice, since the first mark may be for a commit that the last checkpoint holds already.
+        await box.run("rm -f ../committed; until [ -e ../committed ]; do sleep 0.01; done\n" * 2)
         assert "db" in box.snapshot.changed and box.snapshot.entries["db"].size > 17_000_000
         for name in box.snapshot.entries:
             (tmp_path / f"{number}{name}").write_bytes(box.snapshot.read(name))

@@ -7,7 +7,7 @@ from outlast.core.errors import OutlastError
 from outlast.sandboxes.guest_client import Stale, Superseded
 from outlast.sandboxes.operations import Sync
 from outlast.storage.snapshots.changes import Change
-from tests.guest.harness import Snapshot, environment, tree_on_disk, until
+from tests.guest.harness import SEALED, Box, Snapshot, environment, tree_on_disk, until
 
 WAITING = "echo once >> log; echo early; until [ -e ../go ]; do sleep 0.02; done; echo late"
 
@@ -23,6 +23,13 @@ def unwanted():
 def failing(changes):
     next(iter(changes))
     raise ConnectionError("the store is down")
+
+
+@pytest.fixture
+async def patient():
+    """A guest that does not take a slow transfer for that of a frozen worker, and so breaks none off."""
+    async with Box(f"{SEALED}; from guest import daemon; daemon.LOCK_TIMEOUT_S = 60") as box:
+        yield await box.load()
 
 
 async def test_a_running_command_is_joined(box):
@@ -43,7 +50,8 @@ async def test_a_running_command_is_joined(box):
 
 
 @pytest.mark.parametrize("winner", [0, 7])
-async def test_racing_connections_run_it_once_and_any_may_win(box, winner):
+async def test_racing_connections_run_it_once_and_any_may_win(patient, winner):
+    box = patient
     guests = [await box.connect() for _ in range(8)]
     results = await asyncio.gather(*(box.attempt("echo once >> log", guest) for guest in guests))
     assert {ran.stored.read("log") for ran in results} == {b"once\n"}
@@ -187,8 +195,8 @@ async def test_load_refuses_what_does_not_belong(fresh):
         await guest.close()
 
 
-async def test_many_stores_block_at_once(box):
-    everyone = threading.Barrier(64)
+async def test_many_stores_block_at_once(patient):
+    box, everyone = patient, threading.Barrier(64)
 
     def store(changes):
         everyone.wait(30)

@@ -2,7 +2,9 @@ import gc
 import os
 import subprocess
 import sys
+import time
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from outlast.core.settings import Settings
 from outlast.sandboxes import open_provider
 from outlast.sandboxes.provider import BucketMount, SandboxLost
 from tests.hosted.support import connected, read, shell, spec
+from tests.support.stand_in import Machine
 from tests.support.waiting import until_async
 
 e2b = pytest.importorskip("e2b")
@@ -99,9 +102,19 @@ async def test_one_that_can_be_neither_resumed_nor_deleted_is_named(server, prov
 
 async def test_a_sandbox_lasts_while_it_is_used_and_no_longer(server, new_provider, relay, monkeypatch):
     monkeypatch.setenv("OUTLAST_E2B_TIMEOUT_S", "2")
-    provider = new_provider()
-    await provider.create(spec())
-    assert await shell(provider, relay, "sleep 2.5; echo alive") == "alive\n"
+    provider, asked = new_provider(), []
+    with monkeypatch.context() as patch:
+        # The deadlines are only noted, since on a slow machine one could pass before the next is asked for.
+        patch.setattr(Machine, "end_in", lambda _, seconds: asked.append((time.monotonic(), seconds)))
+        await provider.create(spec())
+        relay("cat")
+        async with connected(provider) as channel:
+            await until_async(lambda: server.requests["set_timeout"] > 3)
+            await channel.send(b"alive\n")
+            assert await read(channel, 6) == b"alive\n"
+    assert {seconds for _, seconds in asked} == {2}
+    assert min(later - earlier for (earlier, _), (later, _) in pairwise(asked[2:])) < 1
+    server.expire("box", in_s=2)
     await until_async(lambda: not server.running())
 
 

@@ -22,3 +22,10 @@ def test_a_slow_writer_is_stopped_on_a_disk_that_others_fill_faster(tmp_path, mo
         assert limit.hold()
 
     assert killed == ["2"] and written["2"][0] > 30 * MB
+
+
+def test_the_less_room_is_left_the_sooner_it_looks_again(tmp_path, monkeypatch):
+    free = iter([4096 * MB, 1024 * MB, MB])
+    monkeypatch.setattr(limits.DiskLimit, "_free_space", lambda _: next(free))
+    limit = limits.DiskLimit(None, [str(tmp_path)], 2**40, str(tmp_path / "mark"))
+    assert [limit.hold() and limit.safe_wait_s() for _ in range(2)] == [0.25, 0.02]

@@ -28,6 +28,7 @@ def needs_root():
 
 
 def supervisor_of(directory):
+    psutil.process_iter.cache_clear()  # Or it gives an ended process for a new one with the same id.
     [found] = [
         process
         for process in psutil.process_iter(["cwd", "cmdline"])
@@ -121,7 +122,8 @@ async def test_deleting_its_files_loses_the_sandbox_instead_of_emptying_it(fleet
         shutil.rmtree(directory / "workspace")
         (directory / "workspace").mkdir()
     else:
-        shutil.rmtree(directory / deleted)
+        while (directory / deleted).exists():  # The guest and the supervisor change files there meanwhile.
+            shutil.rmtree(directory / deleted, ignore_errors=True)
     with pytest.raises(SandboxLost):
         await running
     with pytest.raises(SandboxLost):

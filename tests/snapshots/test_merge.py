@@ -333,7 +333,13 @@ def test_merges_agree_with_git(snapshots, tmp_path, examples):
         written = (file(path, *after[path]) for path in after if after[path] != before.get(path))
         return snapshots.extend(task, base, itertools.chain(map(gone, removed), written))
 
-    @settings(max_examples=examples, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @settings(
+        max_examples=examples,
+        derandomize=examples < 1000,  # Only the slow run looks for new cases.
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
     @given(EDITS, EDITS)
     def agree(our_edits, their_edits):
         ours, theirs = edited(start, our_edits, "ours"), edited(start, their_edits, "theirs")

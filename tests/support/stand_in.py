@@ -154,11 +154,11 @@ class StandIn:
         for machine in self._named(name):
             self._call(asyncio.to_thread(machine.kill))
 
-    def expire(self, name):
-        """Bring a sandbox's deadline forward to now."""
+    def expire(self, name, in_s=0.001):
+        """Bring a sandbox's deadline forward, by default to now."""
 
         async def run_out(machine):
-            machine.end_in(0.001)
+            machine.end_in(in_s)
             await asyncio.sleep(0.002)  # Timers fire in order.
 
         for machine in self._named(name):
