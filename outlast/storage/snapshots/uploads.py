@@ -1,7 +1,7 @@
 """Puts bulk content into the objects that all tasks share.
 
-An upload starts at once, and a claim follows for each batch. A collector may delete an object that is not
-claimed yet, so after the claim each one is looked for again, and its bytes are kept until then.
+An upload starts at once, and a claim follows for each batch. A collector may delete an object before it is
+claimed. So each object's bytes are kept until after the claim, and stored again if the object is gone.
 """
 
 from concurrent.futures import Future, wait

@@ -20,7 +20,7 @@ from outlast.sandboxes.sockets import connect_in
 
 _PASSED_ON = ("PATH", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _FRESH_READS = ("--poll-interval=0", "--dir-cache-time=0s", "--attr-timeout=0s")
-# With no delay at all, rclone would not queue an upload, and so not try a failed one again.
+# With a delay of zero, rclone would not queue an upload, and so would not retry a failed one.
 _UPLOAD_ON_CLOSE = ("--vfs-cache-mode=writes", "--vfs-write-back=1ms", "--vfs-cache-max-age=1m")
 _REFUSALS = (
     "directory not found",
@@ -33,7 +33,7 @@ _PROBE_TIMEOUT_S = 30
 _UPLOAD_STARTS_WITHIN_POLLS = 40
 """About half a second. Counted in rclone's answers, so that time in which it did not run is left out."""
 _UPLOAD_WAIT_S = 20
-"""Shorter than the silence after which a sandbox counts as lost."""
+"""This is shorter than the silence after which a sandbox counts as lost."""
 
 
 def point(directory: Path, index: int) -> Path:
@@ -41,7 +41,7 @@ def point(directory: Path, index: int) -> Path:
 
 
 def prepare(directory: Path, mounts: Sequence[BucketMount], *, user: int, shared: bool) -> list[MountPlan]:
-    """Prove that each bucket can be read, and plan its mount. `shared` lets other users than ours in."""
+    """Check that each bucket can be read, and plan its mount. `shared` lets other users into the mounts."""
     if mounts and not (sys.platform == "linux" and os.access("/dev/fuse", os.W_OK) and _fusermount()):
         raise OutlastError(
             "bad_mount", "a mount needs Linux with /dev/fuse and the fuse3 package; or copy the files instead"
@@ -88,12 +88,12 @@ def writable(directory: Path) -> list[Path]:
 
 
 def await_uploads(points: Sequence[Path]) -> None:
-    """Wait for closed files to reach the bucket: the kernel tells rclone only after `close` has returned."""
+    """Wait for closed files to reach the bucket. Rclone learns of a `close` only after it has returned."""
     # On an outage the step is retried and joins its command, so it commits only once the files are there.
     deadline = time.monotonic() + _UPLOAD_WAIT_S
     for where in points:
         polls_left = _UPLOAD_STARTS_WITHIN_POLLS
-        # A changed file that is not on its way is still open, and may be for ever.
+        # A changed file whose upload does not start is still open, and may stay open for ever.
         while polls_left and _has_changed_files(where):
             time.sleep(0.01)
             if time.monotonic() > deadline:
@@ -112,7 +112,7 @@ def _has_changed_files(where: Path) -> bool:
                 if json.loads(Path(parent, name).read_bytes())["Dirty"]:
                     return True
             except (FileNotFoundError, ValueError):
-                return True  # rclone is at work on it
+                return True  # Rclone is writing or removing this record.
     return False
 
 
@@ -152,7 +152,7 @@ def _environment(mount: BucketMount) -> dict[str, str]:
         "RCLONE_S3_SECRET_ACCESS_KEY": mount.credentials.get("AWS_SECRET_ACCESS_KEY"),
         "RCLONE_S3_SESSION_TOKEN": mount.credentials.get("AWS_SESSION_TOKEN"),
         "RCLONE_S3_NO_CHECK_BUCKET": "true",
-        "RCLONE_USE_SERVER_MODTIME": "true",  # or a listing costs a request for each file
+        "RCLONE_USE_SERVER_MODTIME": "true",  # Otherwise a listing costs a request for each file.
     }
     inherited = {name: value for name, value in os.environ.items() if name.upper() in _PASSED_ON}
     return inherited | {name: value for name, value in options.items() if value}
