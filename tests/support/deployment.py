@@ -37,7 +37,9 @@ async def replay(histories, converter, workflows=WORKFLOWS):
             yield history
 
     if histories:
-        await Replayer(workflows=workflows, data_converter=converter).replay_workflows(each())
+        # Without `debug_mode`, a pause of two seconds on a busy machine would be taken for a deadlock.
+        replayer = Replayer(workflows=workflows, data_converter=converter, debug_mode=True)
+        await replayer.replay_workflows(each())
 
 
 async def replay_since(temporal, time, converter=pydantic_data_converter, but=()):
