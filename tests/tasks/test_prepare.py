@@ -15,6 +15,7 @@ from outlast.storage.checkpoints.environments import ENVIRONMENTS, Builds
 from outlast.storage.snapshots.objects import SHARED
 from outlast.testing import call
 from tests.support.waiting import until_async
+from tests.tasks.support import new_id
 
 INSTALL = """
 mkdir shop/node_modules && cd shop/node_modules
@@ -277,13 +278,14 @@ async def test_cancelling_the_task_that_builds_leaves_the_build_to_one_that_wait
 async def test_gc_keeps_an_environment_in_use_and_removes_an_unused_one(deployment, serve, shop):
     await serve()
     client, store = deployment.client, deployment.client.store
-    first = await build_of(deployment, files=[shop], id="first")
-    await client.delete("first")
+    earlier, later = new_id(), new_id()
+    first = await build_of(deployment, files=[shop], id=earlier)
+    await client.delete(earlier)
     report = await gc(client, timedelta(days=1), dry_run=False)
     assert (report.environments, report.environments_kept) == (0, 1)
-    assert await build_of(deployment, files=[shop], id="second") == first
+    assert await build_of(deployment, files=[shop], id=later) == first
 
-    await client.delete("second")
+    await client.delete(later)
     store.delete([found.key for found in store.list(SHARED)])  # As the `gc` of an older release may.
     assert await build_of(deployment, files=[shop]) != first
 
