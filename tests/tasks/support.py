@@ -32,6 +32,20 @@ async def heard(deployment, task):
     return [message.text for message in messages if message.role == "user" and message.source == "person"]
 
 
+async def in_model_call(deployment, task):
+    """Wait until the workflow has scheduled a model call, so that a message or a pause comes after that.
+
+    A request to the model does not show this, since it may have started early.
+    """
+    handle = await deployment.handle(task)
+
+    async def is_scheduled():
+        pending = (await handle.describe()).raw_description.pending_activities
+        return any(each.activity_type.name == "call_model" for each in pending)
+
+    await until_async(is_scheduled, 60)
+
+
 async def question_at(deployment, task, turn):
     """By the query, which has the turn and the question from one instant."""
     handle = await deployment.handle(task)

@@ -13,7 +13,7 @@ from outlast.storage.stores.directory import DirectoryStore
 from outlast.testing import call, say
 from tests.cli.support import outlast, refusal
 from tests.support.waiting import until_async
-from tests.tasks.support import heard, new_id, question_at, start
+from tests.tasks.support import heard, in_model_call, new_id, question_at, start
 from tests.web import support as web
 
 deploy = tool(lambda: "shipped", name="deploy", needs_approval=True)
@@ -175,7 +175,7 @@ async def test_a_resume_whose_task_ends_meanwhile_starts_it_again(deployment, ga
     await deployment.serve(Agent("coder"))
     client = deployment.client
     task, signal = await client.start("Work."), client._signal
-    await until_async(lambda: deployment.model.requests)
+    await in_model_call(deployment, task)
 
     async def slowly(task, name, *body):
         if name == "resume":
@@ -272,7 +272,7 @@ async def test_only_the_first_answer_is_the_answer(deployment, gate):
     agent, client = Agent("coder", tools=[ask_user]), deployment.client
     async with deployment.serving(agent):
         task = await client.start("Work.")
-        await until_async(lambda: deployment.model.requests)
+        await in_model_call(deployment, task)
         await client.say(task, "too early")
         gate.set()
         first = await question_at(deployment, task, 1)

@@ -13,6 +13,7 @@ from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.temporal.rpc import describe
 from outlast.testing import call, error, say
 from tests.support.waiting import until_async
+from tests.tasks.support import in_model_call
 
 
 @tool(needs_approval=True)
@@ -26,7 +27,7 @@ async def test_messages_reach_the_next_agent_in_order_across_a_restart(deploymen
     long = "x" * 3_000_000
     async with deployment.serving(*agents):
         task = await client.start("Work.")
-        await until_async(lambda: deployment.model.requests)
+        await in_model_call(deployment, task)
         await client.say(task, "one", by="ops")
     await client.say(task, long)
     await (await deployment.handle(task)).signal("say", "not a message")
@@ -46,6 +47,7 @@ async def test_a_message_during_the_final_answer_is_not_lost(deployment, gate, o
     await deployment.serve(Agent("a", handoffs=["b"]), Agent("b"))
     task = await deployment.client.start("Work.")
     await until_async(lambda: len(deployment.model.requests) > len(opening))
+    await in_model_call(deployment, f"{task}:b:2" if opening else task)
 
     await deployment.client.say(task, "wait")
     gate.set()

@@ -8,6 +8,7 @@ from outlast import delegate
 from outlast.testing import call
 from outlast.workflows.children import MAX_REPORTED_WAITS
 from tests.support.waiting import until_async
+from tests.tasks.support import in_model_call
 from tests.teams.support import by_prompt, delegating, files_of, member, states, write
 
 
@@ -87,6 +88,7 @@ async def test_a_pause_reaches_every_level(deployment):
     await until_async(lambda: model.request_count == 3)
     [middle] = (await client.status(task)).children
     [leaf] = (await client.status(middle.id)).children
+    await in_model_call(deployment, leaf.id)
 
     await client.pause(task)
 

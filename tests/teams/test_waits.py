@@ -8,6 +8,7 @@ from outlast.agents import prompts
 from outlast.testing import call
 from tests.cli.support import AtTerminal
 from tests.support.waiting import until_async
+from tests.tasks.support import in_model_call
 from tests.tasks.test_webhooks import events, receiver  # noqa: F401 (a fixture)
 from tests.teams.support import by_prompt, delegating, member
 
@@ -104,11 +105,11 @@ async def test_early_events_are_kept_in_order_and_each_counts_once(deployment):
 
 async def test_a_message_from_before_a_question_is_not_its_answer(deployment):
     sent = threading.Event()
-    model = deployment.script([ASK.after(sent), lambda request: request.last_text])
+    deployment.script([ASK.after(sent), lambda request: request.last_text])
     await deployment.serve(member())
     client = deployment.client
     task = await client.start("Ask.")
-    await until_async(lambda: model.request_count)
+    await in_model_call(deployment, task)
     await client.say(task, "Be quick.")
     sent.set()
 
