@@ -29,6 +29,7 @@ MAX_ARCHIVE_CHUNKS = 2**18
 """Bounds the work for an archive that expands without end."""
 _READ_BYTES = 2**13
 _OFFSET_DELTA, _NAMED_DELTA = 6, 7
+_SHA1_BYTES, _SHA256_BYTES = 20, 32
 
 
 def refuse_secrets(tree: Tree, paths: Iterable[str], stored: Container[str], secrets: Secrets) -> None:
@@ -84,8 +85,7 @@ def _stream(file: BinaryIO) -> Iterator[bytes]:
         data = inflater.unconsumed_tail or file.read(size)
         if not (piece := inflater.decompress(data, CHUNK_BYTES)) and not data:
             raise EOFError
-        # Start with small reads: most objects are small, and zlib copies whatever is read past an object's
-        # end.
+        # The first reads are small, since most objects are, and zlib copies what is read past their end.
         size = min(4 * size, 32 * _READ_BYTES)
         yield piece
     file.seek(-len(inflater.unused_data), 1)
@@ -103,7 +103,8 @@ def _archive(file: BinaryIO) -> Iterator[bytes]:
 
         with zipfile.ZipFile(file) as archive:
             for member in archive.infolist():
-                with archive.open(member) as content:
+                # A member that is encrypted or damaged must not hide those after it.
+                with suppress(Exception), archive.open(member) as content:
                     yield from iter(partial(content.read, CHUNK_BYTES), b"")
     elif start.startswith((_BZIP2, _XZ)):
         with import_module("lzma" if start == _XZ else "bz2").open(file) as content:
@@ -121,12 +122,21 @@ def _pack(file: BinaryIO) -> Iterator[bytes]:
         kind = _skip_number(file) >> 4 & 7
         if kind == _OFFSET_DELTA:
             _skip_number(file)
-        elif kind == _NAMED_DELTA:
-            file.read(20)
-        if kind in (_OFFSET_DELTA, _NAMED_DELTA):
             yield _added_by(b"".join(_stream(file)))
+        elif kind == _NAMED_DELTA:
+            yield _added_by(_named_delta(file))
         else:
             yield from _stream(file)
+
+
+def _named_delta(file: BinaryIO) -> bytes:
+    """Read a delta that follows its base's id. A pack does not say whether its ids are SHA-1 or SHA-256."""
+    start = file.tell()
+    with suppress(zlib.error, EOFError):
+        file.seek(start + _SHA1_BYTES)
+        return b"".join(_stream(file))
+    file.seek(start + _SHA256_BYTES)
+    return b"".join(_stream(file))
 
 
 def _skip_number(file: BinaryIO) -> int:

@@ -57,6 +57,13 @@ async def test_a_value_that_the_user_attached_stays_in_that_file(fresh):
         "seq 2000 > a; git commit -qam long; (seq 1000; printf %0115d%s 0 $TOKEN) > a; git commit -qam key;"
         "git gc -q --prune=now",
         "echo $TOKEN > a; git commit -qam key; git bundle create -q all.bundle --all; rm -rf .git",
+        # The bundle names the base of its delta by an id, whose length depends on the hash.
+        *(
+            f"rm -rf .git; git init -q --object-format={hash}; seq 2000 > a; git add a; git commit -qm long;"
+            "(seq 1000; echo $TOKEN) > a; git commit -qam key; git bundle create -q b.bundle HEAD~..HEAD;"
+            "rm -rf .git"
+            for hash in ("sha1", "sha256")
+        ),
     ],
 )
 async def test_a_step_that_gives_git_a_secret_is_refused(box, script):
@@ -72,6 +79,9 @@ async def test_a_step_that_gives_git_a_secret_is_refused(box, script):
         "gzip < .env > all",
         *(f"{PYTHON} -m zipfile -c all.{kind} .env" for kind in ("zip", "whl")),
         *(f"{PYTHON} -m tarfile -c all.tar.{kind} .env" for kind in ("xz", "bz2")),
+        # The first member is damaged.
+        f"seq 99 > a; {PYTHON} -m zipfile -c all.zip a .env;"
+        "printf xx | dd of=all.zip seek=17 bs=2 conv=notrunc",
     ],
 )
 async def test_a_step_that_compresses_a_secret_is_refused(box, script):
