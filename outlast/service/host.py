@@ -143,7 +143,8 @@ class WorkerHost:
             listed = await workers.pollers(self.client, queue, self.settings.home)
             return await workers.ask(self.client, queue, (each for each in listed if each != self.identity))
 
-        if (asking := self._others.get(None)) is None:
+        asking = self._others.get(None)
+        if asking is None or (asking.done() and asking.exception()):
             asking = self._others[None] = asyncio.ensure_future(ask())
         return await asyncio.shield(asking)
 
