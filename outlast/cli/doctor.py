@@ -194,7 +194,7 @@ class _Examination:
         from outlast.manifests.mounts import bucket_mounts
 
         environment_of(agent, self._settings, ())  # This raises if a certificate cannot be read.
-        mounts = await asyncio.to_thread(bucket_mounts, _mounts_of(agent), self._client.store)
+        mounts = await asyncio.to_thread(bucket_mounts, _mounts_of(agent))
         async with aclosing(self._fleet(agent)) as fleet:
             outcome = await (await fleet.start(mounts=mounts)).run("true")
         if not outcome.ok:

@@ -62,7 +62,7 @@ def check_apart_from_store(mount: StoredMount, task: str, store: Store) -> None:
         raise _refused(mount, "it overlaps the store, which holds every task. Mount a prefix beside it.")
 
 
-def bucket_mounts(mounts: Iterable[StoredMount], store: Store) -> tuple[BucketMount, ...]:
+def bucket_mounts(mounts: Iterable[StoredMount]) -> tuple[BucketMount, ...]:
     """The mounts with this worker's keys, from the usual AWS chain unless a mount names its own."""
     return tuple(map(_with_keys, mounts))
 

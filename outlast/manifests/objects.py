@@ -2,11 +2,12 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime
 from typing import NamedTuple, Protocol
 
+from outlast.guest.wire import in_chunks
 from outlast.manifests.paths import clash, invalid, is_plain, join, missing, parents, shown
 from outlast.storage.snapshots.changes import CHUNK_BYTES, Change, Kind
 
@@ -86,21 +87,10 @@ class ObjectSource:
         change = _change(path, listed)
         if not listed or not listed.size:
             return change
-        return change._replace(content=[whole.result()] if whole else _in_chunks(self.bucket.read(listed)))
+        return change._replace(content=[whole.result()] if whole else in_chunks(self.bucket.read(listed)))
 
 
 def _change(path: str, listed: ListedObject | None) -> Change:
     if not listed:
         return Change(path, "dir", 0o755, time.time_ns())
     return Change(path, "file", 0o644, int(listed.modified.timestamp()) * 10**9, listed.size)
-
-
-def _in_chunks(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    pending = bytearray()
-    for piece in pieces:
-        pending += piece
-        while len(pending) >= CHUNK_BYTES:
-            yield bytes(pending[:CHUNK_BYTES])
-            del pending[:CHUNK_BYTES]
-    if pending:
-        yield bytes(pending)

@@ -24,7 +24,7 @@ def test_a_mount_is_stored_without_keys_and_gets_them_on_the_worker(s3_bench, mi
     assert s3_bench.is_untouched()
 
     monkeypatch.setenv("AWS_SESSION_TOKEN", "session")
-    (mount,) = bucket_mounts(resolved.mounts, s3_bench.store)
+    (mount,) = bucket_mounts(resolved.mounts)
     assert (mount.path, mount.prefix, mount.read_only, mount.endpoint) == (
         "data",
         "set/",
@@ -39,7 +39,7 @@ def test_a_mount_is_stored_without_keys_and_gets_them_on_the_worker(s3_bench, mi
 
     monkeypatch.setenv("KEY", "other")
     own = mounting(url, access_key_env="KEY", secret_key_env="KEY")
-    (mount,) = bucket_mounts(own.mounts, s3_bench.store)
+    (mount,) = bucket_mounts(own.mounts)
     assert mount.credentials == {"AWS_ACCESS_KEY_ID": "other", "AWS_SECRET_ACCESS_KEY": "other"}
 
 
@@ -54,7 +54,7 @@ def test_mounted_attachments_are_plain_objects_that_only_their_task_may_mount(s3
 
     assert resolved.snapshot.files == 0
     assert seen[-1] == (9 * 2**20 + 50,) * 2
-    (mount,) = bucket_mounts(s3_bench.combine(Resolved(), resolved).mounts, s3_bench.store)
+    (mount,) = bucket_mounts(s3_bench.combine(Resolved(), resolved).mounts)
     assert mount.read_only
     assert mount.prefix.startswith(f"store/{task_prefix('task')}")
     client = minio.client()

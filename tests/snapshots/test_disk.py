@@ -39,11 +39,9 @@ def test_an_awkward_tree_comes_back_exactly(snapshots, tmp_path, dest, outside):
     (source / "dangling").symlink_to("nowhere")
     (source / "locked").chmod(0o555)
     os.utime(source / "short", ns=(0, -5_000_000_001))
-    read = []
-    snapshot = snapshots.extend("t", Snapshot(), read_tree(source, "at/source", read.append))
+    snapshot = snapshots.extend("t", Snapshot(), read_tree(source, "at/source"))
     snapshots.export(snapshot, dest)
     assert on_disk(dest / "at/source") == on_disk(source)
-    assert sum(read) == snapshot.bytes
     for overwrite in (False, True):
         snapshots.export(snapshot, dest, overwrite=overwrite)
         assert on_disk(dest / "at/source") == on_disk(source)

@@ -63,7 +63,7 @@ class SandboxManager:
 
     async def create(self, parent: Checkpoint, agent: Agent) -> None:
         stored = parent.state.mounts
-        mounts = await asyncio.to_thread(bucket_mounts, stored, self.store) if stored else ()
+        mounts = await asyncio.to_thread(bucket_mounts, stored) if stored else ()
         policy = self.networks.policy(agent, parent.state.granted_hosts)
         overlays = overlays_at(parent, agent, in_new_sandbox=True)
         files = [parent.workspace, prepared_home(parent, agent), *overlays.values()]

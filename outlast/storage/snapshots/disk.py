@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from outlast.core.errors import OutlastError
@@ -16,38 +16,32 @@ KINDS: dict[int, Kind] = {
 }
 
 
-def read_tree(
-    source: Path,
-    at: str,
-    progress: Callable[[int], None] | None = None,
-    only: Callable[[str], object] | None = None,
-) -> Iterator[Change]:
+def read_tree(source: Path, at: str) -> Iterator[Change]:
     """`source` as it would lie at the path `at`, which for a directory may be empty: the workspace itself.
 
     If `source` is a symlink it is followed; those inside it are not. Sockets and devices inside it are left
-    out. `progress` is told the length of each chunk as it is read. `only` picks paths, relative to `source`.
+    out.
     """
     pending = [(os.path.realpath(source), at)]
     top = True
     while pending:
         local, path = pending.pop()
-        change = read_path(local, path, at, progress)
+        change = read_path(local, path, at)
         if top and not (change and change.kind in ("file", "dir")):
             raise _unreadable(str(source), "it is neither a file nor a directory")
         if change and (path or change.kind != "dir"):
             yield change
         if change and change.kind == "dir":
             prefix = path and path + "/"
-            below = prefix[len(at) :].lstrip("/")
             try:
-                names = [name for name in os.listdir(local) if not only or only(below + name)]
+                names = os.listdir(local)
             except OSError as error:
                 raise _unreadable(local, error.strerror) from error
             pending += [(f"{local}/{name}", prefix + name) for name in sorted(names, reverse=True)]
         top = False
 
 
-def read_path(local: str, path: str, at: str, progress: Callable[[int], None] | None = None) -> Change | None:
+def read_path(local: str, path: str, at: str) -> Change | None:
     """One path of the tree that lies at `at`, or None for a socket or a device."""
     try:
         found = os.lstat(local)
@@ -58,7 +52,7 @@ def read_path(local: str, path: str, at: str, progress: Callable[[int], None] | 
         )
         if kind == "file":
             group = f"{at}:{found.st_dev}:{found.st_ino}" if found.st_nlink > 1 else ""
-            content = _content(local, found.st_size, progress)
+            content = _content(local, found.st_size)
             return Change(path, kind, mode, mtime_ns, found.st_size, "", group, content)
         return kind and Change(
             path, kind, mode, mtime_ns, target=os.readlink(local) if kind == "symlink" else ""
@@ -67,13 +61,11 @@ def read_path(local: str, path: str, at: str, progress: Callable[[int], None] | 
         raise _unreadable(local, error.strerror) from error
 
 
-def _content(local: str, size: int, progress: Callable[[int], None] | None) -> Iterator[bytes]:
+def _content(local: str, size: int) -> Iterator[bytes]:
     try:
         with open(os.open(local, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
             while size and (chunk := file.read(min(size, CHUNK_BYTES))):
                 size -= len(chunk)
-                if progress:
-                    progress(len(chunk))
                 yield chunk
             if size or file.read(1):
                 raise _unreadable(local, "it changed while it was read")
