@@ -15,6 +15,14 @@ FILLER = "No response requested."
 
 SUMMARY = re.compile(r"\[A scripted summary of (\d+) turns\.\]")
 _WAIT_MS = 30_000
+"""The longest that Codex waits for a command in one call."""
+_RUN_TO_THE_END = """// @exec: {"yield_time_ms": 3600000}
+let step = await tools.exec_command(%s), output = step.output;
+while (step.session_id != null) {
+  step = await tools.write_stdin({session_id: step.session_id, yield_time_ms: %d});
+  output += step.output;
+}
+text(output)"""
 
 
 def asks_for_a_summary(request: ModelRequest) -> bool:
@@ -51,7 +59,4 @@ def _translated(call: Call, tools: list[str]) -> Call:
     arguments = json.dumps({"cmd": command, "login": False, "yield_time_ms": _WAIT_MS})
     if "exec_command" in tools:
         return Call("exec_command", arguments, call.id)
-    script = (
-        f'// @exec: {{"yield_time_ms": {2 * _WAIT_MS}}}\ntext((await tools.exec_command({arguments})).output)'
-    )
-    return Call("exec", script, call.id) if "exec" in tools else call
+    return Call("exec", _RUN_TO_THE_END % (arguments, _WAIT_MS), call.id) if "exec" in tools else call
