@@ -80,7 +80,7 @@ async def test_fix_the_failing_test_while_the_machine_is_lost(deployment, tmp_pa
     await new_machine()
     client = deployment.client
     task = await client.start("Fix the failing test", files=[repo])
-    [approval] = await deployment.approvals(task)
+    [approval] = (await deployment.until(task, lambda status: status.approvals, 120)).approvals
     await new_machine()
     await client.approve(task, approval.id)
     await deployment.until(task, lambda _: installing.is_set(), 120)

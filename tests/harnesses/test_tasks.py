@@ -151,6 +151,7 @@ async def test_an_interrupt_a_pause_and_a_follow_up(deployment, harness):
     client = deployment.client
     task = await client.start("Work.")
     await made_in_var_tmp(deployment, "begun")
+    await deployment.joined(task)
     handle = await deployment.handle(task)
     await client.pause(task)
     await handle.signal("say", {"text": "Stop that.", "interrupt": True})

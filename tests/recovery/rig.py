@@ -150,17 +150,6 @@ class Rig(Deployment):
 
         return await eventually(started)
 
-    async def joined(self, task):
-        """Until the activity of the task's command is under way. The command itself may start before that."""
-
-        async def has_joined():
-            pending = (await (await self.handle(task)).describe()).raw_description.pending_activities
-            return any(
-                a.activity_type.name == "run_tool" and a.HasField("last_started_time") for a in pending
-            )
-
-        await eventually(has_joined)
-
     def let_go(self):
         for sandbox in self.remains():
             (sandbox / "tmp/go").touch()

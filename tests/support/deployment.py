@@ -172,6 +172,17 @@ class Deployment:
     async def approvals(self, task, count=1):
         return (await self.until(task, lambda status: len(status.approvals) == count)).approvals
 
+    async def joined(self, task):
+        """Until the activity of the task's command is under way. The command itself may start before that."""
+
+        async def has_joined():
+            pending = (await (await self.handle(task)).describe()).raw_description.pending_activities
+            return any(
+                a.activity_type.name == "run_tool" and a.HasField("last_started_time") for a in pending
+            )
+
+        await until_async(has_joined, 120, every=0.1)
+
     async def handle(self, workflow_id):
         return (await self.client.temporal()).get_workflow_handle(workflow_id)
 
