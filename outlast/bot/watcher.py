@@ -73,8 +73,9 @@ class Watcher:
         """The issues that have a workflow, by their number."""
         queue = json.dumps(self._repository.queue, ensure_ascii=False)
         query = f"WorkflowType='{ISSUE_WORKFLOW}' AND TaskQueue={queue} AND ExecutionStatus='Running'"
-        with rpc.explained():
-            runs = [run async for run in (await self._client.temporal()).list_workflows(query)]
+        temporal = await self._client.temporal()
+        with rpc.explained(temporal):
+            runs = [run async for run in temporal.list_workflows(query)]
         watches = {
             int(run.id.rpartition("/")[2]): await run.memo_value(WATCH_MEMO, Watch(), type_hint=Watch)
             for run in runs
@@ -190,8 +191,9 @@ class Watcher:
     async def _wake(self, number: int, wake: Wake | None = None) -> None:
         """Starts the issue's workflow if it has none."""
         self._has_woken = True
-        with rpc.explained():
-            await (await self._client.temporal()).start_workflow(
+        temporal = await self._client.temporal()
+        with rpc.explained(temporal):
+            await temporal.start_workflow(
                 ISSUE_WORKFLOW,
                 Progress(number=number, heartbeat_s=self._client.settings.heartbeat_timeout_s),
                 id=self._repository.workflow_id(number),

@@ -38,7 +38,7 @@ async def workers_for(bots: list[PullRequests], client: Client, inherited: dict[
     repositories, temporal = [Repository(bot, client) for bot in bots], await client.temporal()
     for repository in (each for each in repositories if each.bot.agent):
         bot = repository.bot
-        with rpc.explained():
+        with rpc.explained(temporal):
             await temporal.start_workflow(
                 RepositoryWorkflow.run,
                 Cursor(poll_s=bot.poll_s, heartbeat_s=client.settings.heartbeat_timeout_s),

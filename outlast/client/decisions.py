@@ -69,7 +69,7 @@ class Decider(TaskReader):
                     f"decide/{decision.approval}/{id}",
                     approval=decision.approval,
                 )
-                await _send(handle, decision)
+                await _send(client, root.id, decision)
             verdict = await _verdict(handle, decision, has_worker)
             if verdict.refusal and verdict.refusal.kind == BAD_EDIT:
                 raise OutlastError(BAD_EDIT, verdict.refusal.message)
@@ -115,12 +115,12 @@ async def _root_of(
     return await rpc.describe(client, root)
 
 
-async def _send(handle: temporalio.WorkflowHandle[Any, Any], decision: Decision) -> None:
+async def _send(client: temporalio.Client, task: str, decision: Decision) -> None:
     """Send the decision as a signal, which needs no worker."""
     body = decision.model_dump(mode="json", exclude_none=True)
-    with rpc.explained():
+    with rpc.explained(client):
         try:
-            await handle.signal("decide", body, rpc_timeout=rpc.RPC_TIMEOUT)
+            await client.get_workflow_handle(task).signal("decide", body, rpc_timeout=rpc.RPC_TIMEOUT)
         except temporalio.RPCError as error:
             if not rpc.is_gone(error):  # If the workflow is gone, an earlier decision has let the task end.
                 raise

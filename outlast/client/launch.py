@@ -288,8 +288,9 @@ class Launcher(Steering):
             if pair.key.name not in _OUR_ATTRIBUTES and not pair.key.name.startswith("Temporal")
         ]
         async with _starts.turn():
-            with rpc.explained():
-                handle = await (await self.temporal()).start_workflow(
+            temporal = await self.temporal()
+            with rpc.explained(temporal):
+                handle = await temporal.start_workflow(
                     TASK_WORKFLOW,
                     given.model_dump(mode="json", exclude_defaults=True),
                     id=request.task,

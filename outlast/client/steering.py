@@ -181,9 +181,10 @@ class Steering(TaskReader):
     async def _tell(
         self, task: str, send: Callable[[temporalio.WorkflowHandle[Any, Any]], Awaitable[None]]
     ) -> None:
-        with rpc.explained():
+        temporal = await self.temporal()
+        with rpc.explained(temporal):
             try:
-                return await send((await self.temporal()).get_workflow_handle(task))
+                return await send(temporal.get_workflow_handle(task))
             except temporalio.RPCError as error:
                 if not rpc.is_gone(error):
                     raise

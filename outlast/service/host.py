@@ -95,7 +95,7 @@ class WorkerHost:
                 held.push_async_callback(self._reloader.close)
             asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(STORE_THREADS, "outlast"))
             logs.hide(self.runtime.app.secret_values())
-            with rpc.explained():  # This gives a clear error for a missing namespace or a refused key.
+            with rpc.explained(self.client):  # This names a missing namespace or a refused key.
                 request = DescribeNamespaceRequest(namespace=self.client.namespace)
                 await self.client.workflow_service.describe_namespace(request)
             await self._refuse_another_store()

@@ -52,7 +52,7 @@ async def refuse_first_release(client: Client, task_queue: str, home: Path) -> N
     if None not in await workers.pollers(client, task_queue, home):
         return
     # Temporal goes on listing dead workers. A live one refuses this workflow, and names those that it has.
-    with rpc.explained():
+    with rpc.explained(client):
         probe = await workers.start_question(client, task_queue)
         async for event in probe.fetch_history_events(wait_new_event=True):
             failed = event.workflow_task_failed_event_attributes
@@ -142,7 +142,7 @@ async def upgrade(client: Client, task_store: TaskStore) -> None:
         request_id=described.run_id,  # So that a second worker's request changes nothing.
         reset_reapply_exclude_types=[ResetReapplyExcludeType.RESET_REAPPLY_EXCLUDE_TYPE_UPDATE],
     )
-    with rpc.explained():
+    with rpc.explained(client):
         await client.workflow_service.reset_workflow_execution(request, retry=True)
         if is_cancelled:
             await client.get_workflow_handle(task_store.task).cancel()

@@ -15,13 +15,13 @@ from outlast.temporal import rpc
 
 
 async def events(client: Client, task: str, run_id: str) -> Sequence[HistoryEvent]:
-    with rpc.explained():
+    with rpc.explained(client):
         handle = client.get_workflow_handle(task, run_id=run_id)
         return (await handle.fetch_history(rpc_timeout=rpc.RPC_TIMEOUT)).events
 
 
 async def first_event(client: Client, task: str, run_id: str) -> HistoryEvent:
-    with rpc.explained():
+    with rpc.explained(client):
         handle = client.get_workflow_handle(task, run_id=run_id)
         return await anext(handle.fetch_history_events(page_size=1, rpc_timeout=rpc.RPC_TIMEOUT))
 
@@ -33,7 +33,7 @@ async def last_events(client: Client, task: str, run_id: str, count: int) -> lis
         execution=WorkflowExecution(workflow_id=task, run_id=run_id),
         maximum_page_size=count,
     )
-    with rpc.explained():
+    with rpc.explained(client):
         response = await client.workflow_service.get_workflow_execution_history_reverse(
             request, retry=True, timeout=rpc.RPC_TIMEOUT
         )

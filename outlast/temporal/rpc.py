@@ -20,6 +20,9 @@ from outlast.temporal import converter, embedded
 
 RPC_TIMEOUT = timedelta(seconds=10)
 
+_found_namespaces: set[str] = set()
+"""The namespaces in which this process has had a request answered."""
+
 
 def is_configured() -> bool:
     """Whether Temporal's own variables or configuration file name a server."""
@@ -50,10 +53,11 @@ async def connect(settings: Settings, **options: Any) -> Client:
 
 
 @contextmanager
-def explained() -> Iterator[None]:
-    """Turns Temporal's errors into ours."""
+def explained(client: Client) -> Iterator[None]:
+    """Turn the errors of this client's requests into ours."""
     try:
         yield
+        _found_namespaces.add(client.namespace)
     except RPCError as error:
         said = preview(error.message, 300)
         if error.status in (RPCStatusCode.UNAUTHENTICATED, RPCStatusCode.PERMISSION_DENIED):
@@ -61,7 +65,9 @@ def explained() -> Iterator[None]:
                 "temporal_refused", f"Temporal refused: {said}; check TEMPORAL_API_KEY"
             ) from None
         if _names_missing_namespace(error):
-            raise OutlastError("no_namespace", f"{said} Create it, or check TEMPORAL_NAMESPACE") from None
+            # Temporal gives the same answer when its database is slow, as it often is after a restart.
+            kind = Outage if client.namespace in _found_namespaces else OutlastError
+            raise kind("no_namespace", f"{said} Create it, or check TEMPORAL_NAMESPACE") from None
         if error.status in (RPCStatusCode.INVALID_ARGUMENT, RPCStatusCode.NOT_FOUND):
             raise OutlastError("temporal_refused", f"Temporal refused: {said}") from None
         raise Outage("no_server", f"Temporal cannot be reached: {said}") from None
@@ -73,7 +79,7 @@ def is_gone(error: RPCError) -> bool:
 
 
 async def describe(client: Client, workflow_id: str) -> WorkflowExecutionDescription | None:
-    with explained():
+    with explained(client):
         try:
             return await client.get_workflow_handle(workflow_id).describe(rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:

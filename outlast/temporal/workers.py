@@ -30,7 +30,7 @@ async def pollers(client: Client, queue: str, home: Path) -> list[Identity | Non
         task_queue=TaskQueue(name=queue),
         task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
     )
-    with rpc.explained():
+    with rpc.explained(client):
         found = await client.workflow_service.describe_task_queue(
             request, retry=True, timeout=rpc.RPC_TIMEOUT
         )
@@ -60,7 +60,7 @@ async def start_question(client: Client, queue: str) -> WorkflowHandle[Any, Work
 
 
 async def _ask(client: Client, own_queue: str) -> WorkerInfo | None:
-    with rpc.explained():
+    with rpc.explained(client):
         try:
             return await (await start_question(client, own_queue)).result()
         except WorkflowFailureError:

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from outlast.core.errors import Outage, OutlastError
 from outlast.core.settings import Settings
 from outlast.temporal import rpc
 
@@ -24,3 +25,16 @@ async def test_a_cancel_that_comes_as_the_connection_is_made_is_not_lost(monkeyp
 
     with pytest.raises(asyncio.CancelledError):
         await connecting
+
+
+async def test_a_missing_namespace_is_an_outage_once_it_has_been_found(deployment):
+    """A server that has just restarted may call a namespace missing, and a task's watcher must go on."""
+    deployment.setenv(TEMPORAL_NAMESPACE="never-made")
+    temporal = await deployment.client.temporal()
+    with pytest.raises(OutlastError, match=r"Namespace never-made is not found\. Create it"):
+        await rpc.describe(temporal, "task")
+
+    with rpc.explained(temporal):
+        pass  # This stands for a request that the server answered.
+    with pytest.raises(Outage, match="Namespace never-made is not found"):
+        await rpc.describe(temporal, "task")

@@ -40,10 +40,11 @@ class TemporalSource:
 
     async def _list(self, condition: str) -> AsyncIterator[WorkflowExecution]:
         query = f"WorkflowType='{TASK_WORKFLOW}' AND {condition}"
-        pages = (await self._temporal()).list_workflows(query, rpc_timeout=rpc.RPC_TIMEOUT)
+        temporal = await self._temporal()
+        pages = temporal.list_workflows(query, rpc_timeout=rpc.RPC_TIMEOUT)
         while pages.current_page is None or pages.next_page_token:
             await self._rate.wait()
-            with rpc.explained():
+            with rpc.explained(temporal):
                 await pages.fetch_next_page()
             for execution in pages.current_page or ():
                 yield execution

@@ -188,7 +188,7 @@ async def is_due(server: Temporal, folder: Folder, older_than: timedelta | None)
 
 
 async def _knows(server: Temporal, task: str, run: str) -> bool:
-    with rpc.explained():
+    with rpc.explained(server):
         try:
             await server.get_workflow_handle(task, run_id=run).describe(rpc_timeout=rpc.RPC_TIMEOUT)
         except RPCError as error:

@@ -93,7 +93,7 @@ async def _delete_workflows(server: Temporal, task: str) -> None:
         f"(WorkflowType='{TASK_WORKFLOW}' AND WorkflowId={exactly}) OR "
         f"(WorkflowType IN ('AgentHandoff', 'AgentWebhook') AND WorkflowId STARTS_WITH {below})"
     )
-    with rpc.explained():
+    with rpc.explained(server):
         runs = {
             (run.id, run.run_id)
             async for run in server.list_workflows(query, rpc_timeout=rpc.RPC_TIMEOUT)
