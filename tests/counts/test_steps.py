@@ -1,13 +1,16 @@
 """What a model call and its command ask of the store, the sandbox, Temporal and the model."""
 
 from collections import Counter
+from datetime import timedelta
 from itertools import pairwise
+from unittest.mock import patch
 
 import pytest
 from temporalio.api.enums.v1 import EventType
 
 from outlast import Agent, Model
 from outlast.sandboxes.frames import Frames
+from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import call
 
 EDIT = "echo {n} >> notes.txt; printf '%04095d\\n' {n}"
@@ -16,16 +19,22 @@ SETTLED, PAIRS = 3, 10
 
 def pairs_of(deployment, command, read=dict):
     """Scripts the pairs. Returns what `read` gains over them, leaving out the task's start and end."""
-    gained = Counter()
+    gained, write = Counter(), TaskStore.add_checkpoint
 
     def script(request):
-        if request.turn == SETTLED:
-            gained.subtract(read())
         if request.turn == SETTLED + PAIRS:
-            gained.update(read())
             return "Done."
         return call("shell", command=command.format(n=request.turn))
 
+    # A command's commit marks the end of its pair. The next model request may come before or after that.
+    def add_checkpoint(task_store, checkpoint):
+        if checkpoint.step == 2 * SETTLED:
+            gained.subtract(read())
+        if checkpoint.step == 2 * (SETTLED + PAIRS):
+            gained.update(read())
+        return write(task_store, checkpoint)
+
+    deployment.cleanup.enter_context(patch.object(TaskStore, "add_checkpoint", add_checkpoint))
     deployment.script(script)
     return gained
 
@@ -75,7 +84,9 @@ async def test_a_pair_is_two_activities_and_no_other_action(deployment):
     }
 
 
-async def test_among_several_workers_a_task_stays_with_one(deployment, meter):
+async def test_among_several_workers_a_task_stays_with_one(deployment, meter, monkeypatch):
+    # Otherwise a holder that is slow for two seconds is taken to be gone.
+    monkeypatch.setattr("outlast.workflows.dispatch.HOLDER_TIMEOUT", timedelta(seconds=60))
     used = pairs_of(deployment, EDIT, meter.copy)
     [history] = await deployment.histories(await run(deployment, workers=3))
     assert requests(used) == {"put": 2 * PAIRS}  # Any other worker would have to read the conversation.
