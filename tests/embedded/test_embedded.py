@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -66,6 +67,7 @@ async def test_a_killed_server_comes_back_with_its_ports_and_its_tasks(home):
 def test_the_last_user_stops_the_server_though_another_was_killed(home):
     with user(home) as leaves, user(home) as dies:
         (pid,) = {int(each.stdout.readline()) for each in (leaves, dies)}
+        process = psutil.Process(pid)
         with embedded.shared(home) as server:
             assert server.pid == pid
             leaves.communicate()
@@ -73,7 +75,8 @@ def test_the_last_user_stops_the_server_though_another_was_killed(home):
             dies.wait()
             assert embedded.running(home) == server
     assert embedded.running(home) is None
-    until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    with suppress(psutil.NoSuchProcess):
+        until(lambda: process.status() == psutil.STATUS_ZOMBIE)
 
 
 @pytest.mark.parametrize(

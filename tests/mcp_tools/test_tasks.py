@@ -53,10 +53,18 @@ async def test_checks_approvals_results_and_a_crash_in_mid_call(host, deployment
     assert [name for name, _ in host.noted("calls")] == ["drop", "answer", "answer", "crash", "echo"]
 
 
-async def test_a_timeout_leaves_the_connection_in_use(host, deployment):
+async def test_a_timeout_leaves_the_connection_in_use(host, deployment, monkeypatch):
     host.offer("hang", "echo")
     deployment.script([call("hang") + call("echo"), call("echo"), say("Done.")])
-    await deployment.serve(agent(host.client(timeout_s=2)))
+    server = host.client(timeout_s=2)
+    make = server._tool
+
+    def with_time_for_echo(*arguments):
+        made = make(*arguments)
+        return made.with_options(timeout_s=60) if made.name == "echo" else made
+
+    monkeypatch.setattr(server, "_tool", with_time_for_echo)
+    await deployment.serve(agent(server))
     status = await deployment.client.run("Go.")
     hung, *echoed = await deployment.results(status.id)
     assert "Timed out after 2 s" in hung.text and "outcome unknown" in hung.text

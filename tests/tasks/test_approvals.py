@@ -75,6 +75,7 @@ async def test_a_restart_between_two_answers_repeats_nothing(deployment, deploy,
     assert (await deployment.text(task, "log.txt"), shipped) == ("line\n", ["a", "b"])
 
 
+@pytest.mark.usefixtures("patient_decisions")
 async def test_of_racing_decisions_one_stands_and_all_learn_it(deployment, deploy, shipped):
     task, approval = await ask_once(deployment, deploy)
     client = deployment.client
@@ -156,6 +157,7 @@ async def test_an_old_decision_does_not_cover_the_same_call_made_again(deploymen
     assert shipped == ["prod"]
 
 
+@pytest.mark.usefixtures("patient_decisions")
 async def test_edited_arguments_are_vetted_run_and_logged(deployment, deploy, shipped):
     task, approval = await ask_once(deployment, deploy)
     client = deployment.client

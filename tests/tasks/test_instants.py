@@ -12,7 +12,7 @@ from tests.guest.test_instant import COMMITTER
 from tests.support.waiting import until_async
 from tests.tasks.test_sandbox_files import ASKS, in_sandbox, released, run
 
-JOB = "(until [ -e /tmp/go ]; do sleep 0.02; done; echo done | tee late ~/late > /tmp/late) >/dev/null 2>&1 &"
+JOB = "(until [ -e /tmp/go ]; do sleep 0.02; done; echo done | tee late ~/late /tmp/late) >/dev/null 2>&1 &"
 
 
 async def activities(deployment, task):

@@ -7,7 +7,7 @@ from outlast.testing import call, error, say
 from tests.support.waiting import until_async
 from tests.support.web_server import WebServer
 
-LONG = "echo begun | tee kept; sleep 600; touch never"
+LONG = "echo begun > kept; echo begun; sleep 600; touch never"
 
 
 async def until_it_prints(deployment, task, text):

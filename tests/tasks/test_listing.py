@@ -35,7 +35,13 @@ async def test_whole_prompts_are_searched_and_ended_tasks_are_listed_until_gc(de
     assert await client.list(search="parser roof") == await client.list(agent="nobody") == []
 
     await client.resume(short, "More.")
-    ended = await client.wait(short)
+    ended, temporal = await client.wait(short), await client.temporal()
+
+    async def all_runs_are_indexed():
+        query = f"TaskQueue='{client.settings.task_queue}' AND ExecutionStatus='Completed'"
+        return (await temporal.count_workflows(query)).count == 3
+
+    await until_async(all_runs_are_indexed)
     assert (await listed(client, 2, state="completed"))[short].agent == ended.agent == "talker"
 
     assert (await gc(client, timedelta(0), dry_run=False)).tasks == sorted([long, short])
@@ -79,8 +85,12 @@ async def test_an_odd_task_leaves_the_list_and_the_inbox_whole(deployment):
         )
         deployment.cleanup.push_async_callback(odd.terminate)
 
+    async def all_that_ask():
+        inbox = {asked.task: asked for asked in await client.approvals()}
+        return task in inbox and inbox
+
     await listed(client, 5)
-    inbox = {asked.task: asked for asked in await until_async(client.approvals)}
+    inbox = await until_async(all_that_ask)
     assert (inbox[task].title, inbox[task].arguments["target"]) == ("Ship.", "x" * 5000)
     assert inbox["é" * 112].truncated and inbox[f"{task}-call"].truncated
     assert [found.id for found in await client.list(search="ship")] == [task]

@@ -36,14 +36,14 @@ async def test_a_fault_that_cannot_mend_is_named_after_one_request(deployment, t
     assert (status.state, status.error.kind, len(deployment.model.requests)) == ("failed", kind, 1)
 
 
-async def test_an_outage_is_shown_and_retry_after_is_honoured(deployment):
+async def test_an_outage_is_shown_and_retry_after_is_honoured(deployment, gate):
     arrivals = []
 
     def script(request):
         if request.turn == 0:
             return call("handoff", agent="b")
         arrivals.append(time.monotonic())
-        return error(429, "Slow down.", headers={"retry-after": "3"}).times(1, then=say("Done."))
+        return error(429, "Slow down.", headers={"retry-after": "3"}).times(1, then=say("Done.").after(gate))
 
     deployment.script(script)
     await deployment.serve(Agent("a", handoffs=["b"]), Agent("b"))
@@ -51,6 +51,7 @@ async def test_an_outage_is_shown_and_retry_after_is_honoured(deployment):
 
     retrying = (await deployment.until(task, lambda status: status.retrying)).retrying
     assert (retrying.what, retrying.attempt) == ("call model", 2) and "Slow down." in retrying.why
+    gate.set()
     assert (await deployment.client.wait(task)).result == "Done."
     assert arrivals[1] - arrivals[0] >= 3
 
@@ -61,9 +62,9 @@ async def test_opaque_fields_and_the_cached_prefix_survive_a_wait_and_a_restart(
     deploy = tool(lambda: "shipped", name="deploy", needs_approval=True)
     agent, client = Agent("coder", tools=[deploy], model=Model(api=api)), deployment.client
     task = await client.start("Ship it.")
-    for step in (1, 3):
+    for key in ("1.0", "3.0"):
         async with deployment.serving(agent):
-            status = await deployment.until(task, lambda s, step=step: s.approvals and s.step == step)
+            status = await deployment.until(task, lambda s, key=key: key in [a.call for a in s.approvals])
         await (await deployment.handle(task)).signal(
             "decide", {"approval": status.approvals[0].id, "approved": True}
         )

@@ -64,6 +64,7 @@ async def test_a_step_shows_its_model_and_all_that_it_cost(deployment):
         (Limits(seconds=0.3), "time_limit"),
     ],
 )
+@pytest.mark.usefixtures("replies_begin_in_time")
 async def test_a_limit_cuts_an_endless_reply_of_the_built_in_agent(deployment, limits, kind):
     deployment.script(say("x" * 400).endless().paced(0.005))
     await deployment.serve()

@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import re
+import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
 from outlast import Agent, Sandbox
 from outlast.client.maintenance import check, gc
+from outlast.engine.sandboxes import environments
 from outlast.engine.sandboxes.recipe import default_inputs
 from outlast.manifests import Local, Manifest
 from outlast.storage.checkpoints.environments import ENVIRONMENTS, Builds
@@ -244,8 +247,10 @@ async def test_no_plain_secret_is_in_the_sandbox_that_builds(deployment, serve, 
     assert status.result.endswith("[]\n14\n")
 
 
-async def test_a_build_whose_worker_is_gone_is_taken_over(deployment, serve, shop, caplog):
-    deployment.configure(heartbeat_timeout_s=3)
+async def test_a_build_whose_worker_is_gone_is_taken_over(deployment, serve, shop, caplog, monkeypatch):
+    # A short timeout could end an activity and log the same words, so a quick clock shortens the wait.
+    deployment.configure(heartbeat_timeout_s=9)
+    monkeypatch.setattr(environments, "time", SimpleNamespace(monotonic=lambda: 3 * time.monotonic()))
     await serve()
     first, store = await build_of(deployment, files=[shop]), deployment.client.store
     [key], [build] = store.folders(ENVIRONMENTS), builds(deployment)

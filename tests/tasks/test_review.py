@@ -20,6 +20,7 @@ async def files(deployment, task):
     return [each.path for each in await deployment.client.diff(task, everything=True)]
 
 
+@pytest.mark.usefixtures("patient_decisions")
 async def test_approving_keeps_exactly_those_bytes_though_the_machine_is_lost(deployment):
     deployment.script(
         [shell("touch free"), shell(f"{MIGRATE}; seq 999 > db/2.sql"), shell("cat log"), "Done."]

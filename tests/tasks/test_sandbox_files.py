@@ -9,6 +9,7 @@ import pytest
 
 from outlast import Agent, Sandbox, shell
 from outlast.engine import end
+from outlast.engine.steps import save
 from outlast.maintenance import check, gc
 from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.testing import call, say
@@ -62,8 +63,18 @@ async def test_a_slow_approval_changes_nothing_that_the_command_finds(deployment
     assert [diff.path for diff in await client.diff(task)] == ["site/page"]
 
 
-async def test_a_job_that_finishes_during_a_wait_or_the_last_model_call_is_kept(deployment):
-    deployment.configure(release_after_s=0.1, keep_processes_s=3)
+async def test_a_job_that_finishes_during_a_wait_or_the_last_model_call_is_kept(deployment, monkeypatch):
+    deployment.configure(release_after_s=0.1, keep_processes_s=0.1)
+    was_saved, may_save_again, real_save = asyncio.Event(), asyncio.Event(), save.save
+
+    async def delay_the_second_save(ctx):
+        if was_saved.is_set():
+            await may_save_again.wait()
+        saved = await real_save(ctx)
+        was_saved.set()
+        return saved
+
+    monkeypatch.setattr(save, "save", delay_the_second_save)
     job = "(until [ -e /tmp/go ]; do sleep 0.02; done; rm /tmp/go; echo done > {}) &"
     last_reply = threading.Event()
     deployment.script(
@@ -83,13 +94,10 @@ async def test_a_job_that_finishes_during_a_wait_or_the_last_model_call_is_kept(
             lambda: (file := in_sandbox(deployment, f"workspace/{path}")).exists() and file.read_text()
         )
 
-    async def was_saved():
-        [history] = await deployment.histories(task)
-        return any(b"save_sandbox" in event.SerializeToString() for event in history.events)
-
-    await until_async(was_saved)
+    await until_async(was_saved.is_set)
     assert not (await client.status(task)).approvals[0].notice
     await finish_job("during-approval")
+    may_save_again.set()
     [approval] = (await released(deployment, task)).approvals
     assert "processes were stopped" in approval.notice
     await client.approve(task, approval.id)
@@ -206,6 +214,7 @@ async def test_temporary_files_past_the_limit_cost_nothing_else(deployment):
 
 async def test_a_cancel_does_not_wait_for_a_large_save(deployment, monkeypatch):
     monkeypatch.setattr(end, "SAVE_AT_CANCEL_S", 0.2)
+    deployment.configure(release_after_s=600)
     deployment.script([run("truncate -s 40G /tmp/sparse"), run("true gated")])
     await deployment.serve(Agent("coder", tools=[ASKS]))
     task = await deployment.client.start("Work.")

@@ -54,6 +54,7 @@ async def test_megabytes_travel_by_reference(deployment):
 
 
 @pytest.mark.acceptance
+@pytest.mark.usefixtures("patient_decisions")
 async def test_continue_as_new_between_any_two_steps_loses_nothing(deployment):
     @tool(needs_approval=True)
     def deploy(n: int) -> int:

@@ -100,6 +100,7 @@ async def test_a_decision_that_was_sent_in_time_stands_however_late_a_worker_com
 
 
 @pytest.mark.parametrize("fault", [Outage("policy_down", "It is away.", 0), ConnectionError("It is away.")])
+@pytest.mark.usefixtures("patient_decisions")
 async def test_an_edit_that_was_called_refused_never_runs(deployment, migrate, ran, fault):
     faults = [fault]
 

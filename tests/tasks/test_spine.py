@@ -1,9 +1,12 @@
 """One task through every part: sandbox, snapshot, model, tools, approval and handoff."""
 
+import pytest
+
 from outlast import Agent, tool
 from outlast.testing import call, say
 
 
+@pytest.mark.usefixtures("patient_decisions")
 async def test_edit_hand_off_approve_and_finish(deployment, tmp_path):
     shipped = []
 

@@ -18,6 +18,7 @@ PRICED = Model(prices=Prices(input=1000, output=1000))
         ({"max_cost": 0.01, "model": PRICED}, "cost_limit", Limits(cost=1000)),
     ],
 )
+@pytest.mark.usefixtures("replies_begin_in_time")
 async def test_a_limit_ends_the_task_by_name_and_resume_raises_it(deployment, options, kind, raised):
     pause = "; sleep 3" if kind == "time_limit" else ""
     deployment.script([call("shell", command=f"echo once >> log.txt{pause}"), "Done."])

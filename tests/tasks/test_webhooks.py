@@ -20,8 +20,9 @@ class Receiver(BaseHTTPRequestHandler):
         event = Webhook(SECRET).verify(
             self.rfile.read(int(self.headers["content-length"])), dict(self.headers)
         )
-        (self.server.taken if self.server.up else self.server.refused)[self.headers["webhook-id"]] = event
-        self.send_response(204 if self.server.up else 503)
+        events, status = (self.server.taken, 204) if self.server.up else (self.server.refused, 503)
+        events[self.headers["webhook-id"]] = event
+        self.send_response(status)
         self.end_headers()
 
     def log_message(self, *_):
