@@ -168,6 +168,37 @@ async def test_a_submodule_gets_a_branch_too(start, repo, tmp_path):
     assert await task.applied() == {"a.txt": "modified"}
 
 
+FETCH = "git -c protocol.file.allow=always submodule -q"
+
+
+@pytest.mark.parametrize(
+    "script, withheld",
+    [
+        ("echo stub > vendor/stub.py", ["vendor"]),
+        (f"{FETCH} update --init", ["vendor"]),
+        (f"{FETCH} update --init; git -C vendor checkout -q HEAD~; git add vendor", []),
+        (f"{FETCH} add $(git config -f .gitmodules submodule.vendor.url) second", []),
+        ("git rm -q vendor", []),
+        ("git rm -q vendor; mkdir vendor; echo copy > vendor/copy.py", []),
+    ],
+    ids=["written in", "fetched", "moved", "added", "removed", "replaced by files"],
+)
+async def test_a_submodule_that_was_not_fetched_is_committed_as_git_does_it(
+    start, repo, tmp_path, script, withheld
+):
+    library = repository(tmp_path / "library", {"a.txt": LINES})
+    sh(library, "git commit -q --allow-empty -m Later")
+    sh(repo, f"{FETCH} add {library} vendor; git commit -qm vendor; git submodule -q deinit vendor")
+    sh(repo, f"rm -rf .git/modules; git clone -q . {tmp_path}/by-hand")
+    script = f"{script}; {FIX}"
+
+    applied = await start(repo).does(script).apply(branch="fix")
+
+    expected = sh(tmp_path / "by-hand", f"{script}; git add -A; git ls-tree -r $(git write-tree)")
+    assert sh(repo, "git ls-tree -r fix") == expected
+    assert [each.path.name for each in applied.withheld] == withheld
+
+
 @pytest.mark.needs("git-lfs")
 async def test_lfs_files_arrive_as_pointers_with_their_content(start, tmp_path):
     sh(tmp_path, "git lfs install --skip-repo")

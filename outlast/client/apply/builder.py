@@ -1,5 +1,6 @@
 """Turns a task's work in one repository into commits: the agent's own, then what it left uncommitted."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -16,8 +17,10 @@ from outlast.client.changes import Changes
 from outlast.manifests.git.checkout import FOLDER_BASE
 from outlast.manifests.git.command import GitCommand
 from outlast.manifests.paths import join, listed, parents, shown, within
-from outlast.storage.snapshots.git import repository_of
+from outlast.storage.snapshots.git import Repository, repository_of
 from outlast.storage.snapshots.merge.versions import Version
+
+IN_SUBMODULE = "It is a submodule, so the files that the task fetched or wrote there are left out"
 
 
 class CommitBuilder:
@@ -74,9 +77,11 @@ class CommitBuilder:
         tip = self._import(chosen, base, rewriter) if chosen and chosen != self._first else base
         is_checked_out = self._end is not None and chosen == self._end.refs.get("HEAD")
         committed = self._commits.changes(base, tip) if is_checked_out else {}
-        submodules = {name for name, (old, new) in committed.items() if GITLINK in (old.mode, new.mode)}
-        changed = [path for path in changed if submodules.isdisjoint(parents(self._in_repository(path)))]
-        tree = self._final_tree(base, tip, changed, committed.keys() - submodules)
+        links = {name for name, (old, new) in committed.items() if GITLINK in (old.mode, new.mode)}
+        submodules, staged = self._submodules(rewriter)
+        changed = self._outside(submodules | links, changed, moved=links | staged.keys())
+        tree = self._final_tree(base, tip, changed, committed.keys() - links)
+        tree = self._commits.with_blobs(tree, staged)
         tree = rewriter.without_programs(self._commits.with_blobs(tree, self._moved_submodules(tree, inner)))
         self.withheld |= {self._git.directory / name: why for name, why in rewriter.withheld.items()}
 
@@ -187,6 +192,34 @@ class CommitBuilder:
     def _in_workspace(self, name: str) -> str:
         return join(self._target.at, name.removeprefix(self._folder).lstrip("/"))
 
+    def _submodules(self, rewriter: Rewriter) -> tuple[set[str], dict[str, Blob]]:
+        """The sandbox's submodules, and those that the agent added, moved or removed in git's index."""
+        path = join(self._target.at, ".gitmodules")
+        listing = Version.at(self._changes.after, path)
+        if not (listing or self._changes.before.get(path)):
+            return set(), {}
+        had = _gitlinks(self._start)
+        has = _gitlinks(self._end) if self._end and self._end.index else had
+        tree = self._commits.with_files(None, {".gitmodules": listing})
+        now = {
+            name: commit
+            for name, commit in (had | has).items()
+            if (name in had and name in has) or rewriter.is_submodule(tree, name)
+        }
+        staged = {name: Blob(GITLINK, commit) for name, commit in now.items() - had.items()}
+        staged |= {name: Blob("0", had[name]) for name in had.keys() - now.keys()}  # Mode 0 removes it.
+        return (
+            {join(self._folder, name) for name in now},
+            {join(self._folder, name): blob for name, blob in staged.items()},
+        )
+
+    def _outside(self, submodules: set[str], changed: Sequence[str], moved: set[str]) -> list[str]:
+        """The paths that are in no submodule. A file in one would replace the submodule with a directory."""
+        around = {path: submodules.intersection(parents(self._in_repository(path))) for path in changed}
+        for name in set[str]().union(*around.values()) - moved:
+            self.withheld[self._git.directory / name] = IN_SUBMODULE
+        return [path for path in changed if not around[path]]
+
     def _moved_submodules(self, tree: str, inner: Mapping[Path, str]) -> dict[str, Blob]:
         moved = {}
         for directory, commit in inner.items():
@@ -198,3 +231,13 @@ class CommitBuilder:
 
     def _in_repository(self, path: str) -> str:
         return join(self._folder, path.removeprefix(self._target.at).lstrip("/"))
+
+
+def _gitlinks(repository: Repository | None) -> dict[str, str]:
+    """The commit of each submodule in the repository's index."""
+    entries = (entry.staged for entry in (repository and repository.index) or ())
+    return {
+        os.fsdecode(path): commit.hex()
+        for path, mode, commit, _ in entries
+        if int.from_bytes(mode) == int(GITLINK, 8)
+    }

@@ -104,7 +104,7 @@ class Rewriter:
         blobs = {
             name: old
             for name, (old, new) in changes.items()
-            if new.mode == GITLINK and old.mode != GITLINK and not self._is_submodule(tree, name)
+            if new.mode == GITLINK and old.mode != GITLINK and not self.is_submodule(tree, name)
         }
         # The sandbox lacks the person's filters, so it commits in the clear what they would encrypt.
         filters = self._checkout.filters(name for name in changes if changes[name].new.is_file)
@@ -113,7 +113,7 @@ class Rewriter:
         }
         return self.without_programs(self._commits.with_blobs(tree, blobs))
 
-    def _is_submodule(self, tree: str, name: str) -> bool:
+    def is_submodule(self, tree: str, name: str) -> bool:
         paths = self._git.ask("config", "-z", f"--blob={tree}:.gitmodules", "--get-regexp", r"\.path$")
         return f"\n{name}\0" in (paths or "")
 
