@@ -2,10 +2,11 @@
 
 import pytest
 
-from outlast import Limits
+from outlast import Agent, Limits
 from outlast.core.contracts import Usage
 from outlast.core.errors import OutlastError
 from outlast.engine.steps.limits import share_of
+from outlast.storage.checkpoints.state import TaskState
 from outlast.testing import call
 from outlast.workflows.children import MAX_RUNNING
 from tests.teams.support import by_prompt, delegating, member, states, write
@@ -14,13 +15,22 @@ BUSY = [write("f", str(turn)) for turn in range(100)]
 
 
 def test_shares_are_even_and_each_pays_for_a_request():
+    lead, state = Agent("lead"), TaskState(agent="lead", next="tool", nonce="")
     request = Usage(turns=1, input_tokens=1000, cost=0.1)
     left = Limits(turns=10, tokens=9000, seconds=6, cost=1.5)
 
-    assert share_of(left, 3, request) == Limits(turns=3, tokens=3000, seconds=2, cost=0.5)
+    assert share_of(lead, state, left, 3, request) == Limits(turns=3, tokens=3000, seconds=2, cost=0.5)
     for name, amount in {"turns": 2, "tokens": 2999, "cost": 0.29}.items():
         with pytest.raises(OutlastError, match=f"--max-{name}"):
-            share_of(left.model_copy(update={name: amount}), 3, request)
+            share_of(lead, state, left.model_copy(update={name: amount}), 3, request)
+
+
+def test_no_resume_is_offered_if_a_ceiling_leaves_too_little_to_share():
+    lead = Agent("lead", ceiling=Limits(turns=2))
+    state = TaskState(agent="lead", next="tool", nonce="", limits=Limits(turns=99))
+
+    with pytest.raises(OutlastError, match="to share; only a change to `ceiling`"):
+        share_of(lead, state, Limits(turns=2), 3, Usage(turns=1))
 
 
 @pytest.mark.acceptance

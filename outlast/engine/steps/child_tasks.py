@@ -131,7 +131,8 @@ def _start(ctx: StepContext, child: Child, progress: ChildProgress, left: Limits
     state = progress.latest.state if progress.latest else ctx.state if child.kind == "attempt" else None
     tokens = Tokens(input=max(MIN_REQUEST_TOKENS, state.context_tokens if state else 0))
     request = ctx.models.listing(agent.model_config).usage(tokens) + Usage(turns=1)
-    allowed = limits.raised(progress.usage, limits.share_of(left, shares, least=request))
+    share = limits.share_of(ctx.agent, ctx.state, left, shares, least=request)
+    allowed = limits.raised(progress.usage, share)
     return ChildStart(
         child=child.model_copy(update={"state": "running", "error": None}),
         limits=allowed if child.kind == "attempt" else limits.lowest(allowed, agent.limits),

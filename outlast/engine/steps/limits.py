@@ -53,8 +53,8 @@ def is_the_tasks(agent: Agent, state: TaskState, name: str) -> bool:
     return _tightest(agent, state, name).limits is state.limits
 
 
-def share_of(left: Limits, shares: int, least: Usage) -> Limits:
-    """One of `shares` equal parts of `left`. Raises if that would be less than `least`."""
+def share_of(agent: Agent, state: TaskState, left: Limits, shares: int, least: Usage) -> Limits:
+    """One of `shares` equal parts of what the task has `left`. Raises if that is less than `least`."""
     share = {
         name: amount // shares if name in ("turns", "tokens") else amount / shares
         for name, amount in left
@@ -62,9 +62,8 @@ def share_of(left: Limits, shares: int, least: Usage) -> Limits:
     }
     for name, amount in share.items():
         if not amount or amount < least.towards(name):
-            message = (
-                f"Too little is left of the task's limit on {name} to share; {_HIGHER.format(name=name)}"
-            )
+            remedy = _tightest(agent, state, name).remedy.format(name=name)
+            message = f"Too little is left of the task's limit on {name} to share; {remedy}"
             raise OutlastError(LIMIT_REACHED[name], message)
     return Limits(**share)
 
