@@ -34,10 +34,12 @@ class CommitBuilder:
         branch: Branch,
         task: str,
         scratch: Path,
+        only_head: bool = False,
     ) -> None:
+        """With `only_head`, the agent's branches that are not checked out are passed over."""
         self._changes, self._target, self._branch, self._scratch = changes, target, branch, scratch
         self._git, self._commits = branch.git, Commits(branch.git, scratch, task, self._attributes)
-        self._guarded = guarded
+        self._guarded, self._only_head = guarded, only_head
         self._folder = GitCommand(target.local).text("rev-parse", "--show-prefix").removesuffix("/")
         """Where the target lies in the user's repository. Empty at its top."""
         self._start = repository_of(changes.before, target.at)
@@ -100,6 +102,8 @@ class CommitBuilder:
         if not (self._start and self._end):
             return None
         had, refs = set(self._start.refs.values()), self._end.refs
+        if self._only_head:
+            return refs.get("HEAD")
         moved = {ref: refs[ref] for ref in refs if ref.startswith("refs/heads/") and refs[ref] not in had}
         if self._branch.ref in moved or refs.get("HEAD") != self._first or not moved:
             return moved.get(self._branch.ref, refs.get("HEAD"))
