@@ -174,7 +174,9 @@ export class ApprovalCard extends Card {
     const body = isEdited ? withArguments(verdict, this.#editor.value) : verdict;
     const decision = await this.#send(body);
     this.#sent = body;
-    if (decision) this.#show({ ...(await this.#fate()), decision });
+    // The fate has the edit that won. It is empty if the worker is slow to answer, and `settle` then asks again.
+    const fate = decision && (await this.#fate());
+    if (fate?.decision) this.#show(fate);
     else this.#awaitWorker(verdict.id, "Your decision is accepted.");
     this.tellAnswered();
   }

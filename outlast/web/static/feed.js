@@ -99,14 +99,17 @@ export class TaskFeed {
 
   async #refresh(signal) {
     if (!this.status) return;
-    // The stream leaves out a status in which only the step and the usage differ.
+    // The stream leaves out a status in which only these differ. The rest must not come before its steps.
     if (this.status.step < this.#next - 1 && !hasEnded(this.status)) {
-      const [before, latest] = [this.status, await this.#get("task", signal)];
-      if (this.status === before) this.#tell("status", latest);
+      const [before, { step, usage, doing }] = [this.status, await this.#get("task", signal)];
+      if (this.status === before) this.#tell("status", { ...before, step, usage, doing });
     }
     const { state, agent, step, approvals, question, children, warnings } = this.status;
     const conflicts = warnings.some((warning) => warning.includes("merge conflict")) && [warnings, this.#workspace];
     const whileOpen = (everyMs) => (hasEnded(this.status) ? [state, step] : Math.floor(Date.now() / everyMs));
+    // An approval or a question may be fetched before the step that asks it has come, so the step counts too.
+    const next = this.#next;
+    const askedFacts = (ids) => [state === "paused", ids, ids.length > 0 && next];
     const fetchWhen = async (name, facts, route, { query, factsOf = () => facts } = {}) => {
       if (!this.#listeners.has(name) || this.#fetchedFor.get(name) === JSON.stringify(facts)) return;
       const value = await this.#get(route, signal, query);
@@ -116,8 +119,8 @@ export class TaskFeed {
     await Promise.all([
       fetchWhen("outline", [state, agent, this.#next > 0, hasEnded(this.status) && step, conflicts], "task/outline"),
       // The answer may hold something that opened and closed between two statuses, so its own ids count.
-      fetchWhen("inbox", [state === "paused", idsOf(approvals, question ?? [])], "inbox", {
-        factsOf: (inbox) => [state === "paused", idsOf(inbox.approvals, inbox.questions)],
+      fetchWhen("inbox", askedFacts(idsOf(approvals, question ?? [])), "inbox", {
+        factsOf: (inbox) => askedFacts(idsOf(inbox.approvals, inbox.questions)),
       }),
     ]);
     await Promise.all([
