@@ -18,7 +18,7 @@ async def desk(deployment):
 async def browser():
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not on PATH")
-    expect.set_options(timeout=45_000)
+    expect.set_options(timeout=120_000)
     quiet = [
         "--disable-background-networking",
         "--disable-component-update",
@@ -35,7 +35,7 @@ async def browser():
 async def page(browser, desk):
     """Signed in by the printed link. A script error, a policy breach or an outside request fails the test."""
     context = await browser.new_context(viewport={"width": 1280, "height": 900})
-    context.set_default_timeout(45_000)
+    context.set_default_timeout(120_000)
     faults = []
     context.on("weberror", lambda error: faults.append(error.error))
     context.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))

@@ -8,6 +8,7 @@ import httpx
 from outlast import Agent, Client, tool
 from outlast.testing import say
 from outlast.web import serve
+from tests.support.servers import free_port
 
 OPS, LEAD = "ops-0123456789abcdefghijklmn", "lead-0123456789abcdefghijklm"
 READER, JUDGE = "reader-0123456789abcdefghijk", "judge+0123456789/abcdefghij="
@@ -89,9 +90,12 @@ class Desk:
     """A real server on a free port, and an HTTP client that holds the token `ops`."""
 
     async def __aenter__(self):
-        await self.start()
-        self.http = httpx.AsyncClient(base_url=self.url, headers=bearer(OPS), timeout=60, trust_env=False)
-        self.stranger = httpx.AsyncClient(base_url=self.url, timeout=60, trust_env=False)
+        await self.start(free_port())
+        # The server and httpx both drop a connection after 5 idle seconds, so a request may meet its closing.
+        no_reuse = httpx.Limits(max_keepalive_connections=0)
+        options = {"base_url": self.url, "timeout": 60, "trust_env": False, "limits": no_reuse}
+        self.http = httpx.AsyncClient(headers=bearer(OPS), **options)
+        self.stranger = httpx.AsyncClient(**options)
         return self
 
     async def __aexit__(self, *_):
@@ -99,7 +103,7 @@ class Desk:
         await self.stranger.aclose()
         await self.stop()
 
-    async def start(self, port=0):
+    async def start(self, port):
         link = asyncio.get_running_loop().create_future()
         self.serving = asyncio.create_task(serve(Client(), port=port, announce=link.set_result))
         await asyncio.wait([link, self.serving], return_when=asyncio.FIRST_COMPLETED)

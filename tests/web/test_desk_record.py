@@ -36,9 +36,9 @@ async def test_of_two_answers_one_counts_and_all_see_whose(deployment, desk, pag
         question = (await deployment.until(task, lambda status: status.question)).question
 
     # With no worker the question stays open, so both answers get there.
-    await page.goto(desk.task_page(task))
-    await button(page, "Red").wait_for()
     async with held(page, "**/api/task/pending?*"):
+        await page.goto(desk.task_page(task))
+        await button(page, "Red").wait_for()
         assert (await desk.post("answer", task, token=LEAD, question=question.id, text="Blue")).is_success
         await button(page, "Red").click()
         outcome = page.locator(".question").get_by_role("status")
@@ -70,7 +70,8 @@ async def test_of_two_answers_one_counts_and_all_see_whose(deployment, desk, pag
     assert (await deployment.until(task, lambda status: status.question)).question.text == long
     for url in (desk.task_page(task), desk.page("inbox")):
         await page.goto(url)
-        await expect(page.locator(".question .markdown")).to_have_text(long)
+        # The inbox may still have the card of the question before.
+        await expect(page.locator(".question .markdown", has_text="Start.")).to_have_text(long)
 
 
 async def test_an_edit_is_kept_and_of_two_edits_the_one_that_ran_is_shown(deployment, desk, page):
@@ -93,6 +94,7 @@ async def test_an_edit_is_kept_and_of_two_edits_the_one_that_ran_is_shown(deploy
         await button(card, "Edit").click()
         await card.get_by_label("Arguments").fill(f'{{"target": "{target}"}}')
     await three.get_by_role("link").click()
+    await expect(page.locator("h1")).to_have_text("Ship three.")
     await expect(page.get_by_label("Arguments")).to_have_value('{"target": "staging"}')
     await page.go_back()
     await expect(three.get_by_label("Arguments")).to_have_value('{"target": "staging"}')

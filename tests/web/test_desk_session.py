@@ -57,7 +57,8 @@ async def test_every_tab_shows_the_name_and_the_role_that_it_acts_under(deployme
 
     second = await page.context.new_page()
     await second.goto(f"{desk.url}/#token={READER}")
-    await expect(page.locator("#name")).to_have_text("reader")
+    for tab in (page, second):
+        await expect(tab.locator("#name")).to_have_text("reader")
     await expect(page.locator(".approval")).to_contain_text("may not decide")
     await expect(page.locator("main").get_by_role("button")).to_have_text(["Skip the steps", "Go to step"])
     await expect(page.get_by_role("link", name="New task")).to_be_hidden()
