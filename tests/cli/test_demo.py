@@ -7,7 +7,7 @@ import tempfile
 import pytest
 
 from outlast.demo import story
-from tests.cli.support import AtTerminal, outlast, processes_in
+from tests.cli.support import WAIT_S, AtTerminal, outlast, processes_in
 from tests.support import docker
 from tests.support.waiting import until_async
 
@@ -15,7 +15,8 @@ from tests.support.waiting import until_async
 async def test_ctrl_c_leaves_nothing(tmp_path):
     with AtTerminal("demo", env={**os.environ, "TMPDIR": str(tmp_path)}) as terminal:
         await terminal.shows("edit_file")
-        assert len(processes_in(tmp_path)) >= 3, "Temporal, the worker and the sandbox"
+        # Temporal, the worker and the sandbox. The demo's crash takes the last two away for a while.
+        await until_async(lambda: len(processes_in(tmp_path)) >= 3, WAIT_S)
         terminal.type("\x03")
         await until_async(lambda: not any("outlast.worker" in words for words in processes_in(tmp_path)))
         terminal.type("\x03")  # An impatient second one must not cut the clearing up short.

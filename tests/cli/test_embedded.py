@@ -11,7 +11,7 @@ from outlast import running
 from outlast.agents.app import App
 from outlast.temporal import embedded
 from outlast.testing import ScriptedModel, call
-from tests.cli.support import AtTerminal, outlast, processes_in, read_json, refusal
+from tests.cli.support import WAIT_S, AtTerminal, outlast, processes_in, read_json, refusal
 from tests.support.sandboxes import destroy_sandboxes, live_sandboxes
 from tests.support.waiting import until_async
 
@@ -141,6 +141,13 @@ async def test_a_stopped_server_is_listed_as_it_would_list_itself(script, app, h
     async def listings():
         return [await read_json("list"), await read_json("approvals")]
 
+    async def until_listed(*states):
+        async def are_listed():
+            return [task["state"] for task in await read_json("list")] == [*states]
+
+        await until_async(are_listed, WAIT_S)
+
+    monkeypatch.setattr("outlast.client.listing.stopped.NOTE_TIMEOUT_S", WAIT_S)
     with monkeypatch.context() as patch:
         patch.setattr(embedded, "ensure", never)
         assert await listings() == [[], []]
@@ -148,6 +155,7 @@ async def test_a_stopped_server_is_listed_as_it_would_list_itself(script, app, h
     script(lambda request: call("deploy", target="prod") if request.prompt == "Ship" else "Hello.")
     await outlast("run", "Greet", "--id", "greet", "--app", app, "--label", "team=a")
     with embedded.shared(home):
+        await until_listed("completed")
         [[live], _] = await listings()
     with monkeypatch.context() as patch:
         patch.setattr(embedded, "ensure", never)
@@ -157,7 +165,7 @@ async def test_a_stopped_server_is_listed_as_it_would_list_itself(script, app, h
 
     # Only Temporal knows the state of an open task. A command notes it, and the `shared` below does not.
     await outlast("start", "Ship", "--id", "ship", "--app", app)
-    assert [task["state"] for task in await read_json("list")] == ["running", "completed"]
+    await until_listed("running", "completed")
     with embedded.shared(home):
         async with running(*App.load(str(app)).agents.values()) as client:
             await client.start("Ship")
