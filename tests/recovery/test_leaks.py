@@ -10,6 +10,7 @@ from outlast.core.settings import Settings
 from outlast.engine.runtime import Runtime
 from outlast.engine.sweep import Sweeper
 from outlast.sandboxes.provider import SandboxSpec
+from outlast.sandboxes.providers.host.directory import SandboxDirectory, list_directories
 from outlast.storage.stores import open_store
 from outlast.testing import call, say
 from tests.recovery.rig import HELD, eventually, shell, side_by_side
@@ -127,3 +128,15 @@ async def test_the_sweep_removes_what_a_worker_left_that_died_checking_its_provi
         assert await provider.list() == []
     finally:
         await provider.destroy("check")
+
+
+def test_a_listing_removes_the_empty_directory_of_a_worker_that_died_making_it(tmp_path):
+    for name in ("made", "half-recorded", "not-ours"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "half-recorded/sandbox.json").touch()
+    (tmp_path / "not-ours/file").touch()
+
+    with SandboxDirectory(tmp_path, "being-made").locked():
+        assert list_directories(tmp_path, "any") == []
+
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["being-made", "not-ours"]

@@ -53,11 +53,36 @@ class _Record(BaseModel):
 def list_directories(parent: Path, deployment: str) -> list[Listed]:
     found = []
     for path in sorted(parent.glob("*")):
-        with suppress(FileNotFoundError, NotADirectoryError, ValidationError):
+        try:
             record = _Record.model_validate_json((path / _RECORD).read_bytes())
-            if record.deployment == deployment:
-                found.append(Listed(path.name, record.task, record.created_at))
+        except (FileNotFoundError, NotADirectoryError, ValidationError):
+            _remove_if_empty(path)
+            continue
+        if record.deployment == deployment:
+            found.append(Listed(path.name, record.task, record.created_at))
     return found
+
+
+def _remove_if_empty(path: Path) -> None:
+    """A worker that dies just after making a directory, or just before removing it, leaves no record."""
+    with suppress(OSError):
+        lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if _is_at(path, lock):
+                if os.listdir(path) == [_RECORD] and not (path / _RECORD).stat().st_size:
+                    (path / _RECORD).unlink()
+                path.rmdir()
+        finally:
+            os.close(lock)
+
+
+def _is_at(path: Path, descriptor: int) -> bool:
+    """False if the directory was removed before we had its lock."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
 
 
 class SandboxDirectory:
@@ -83,7 +108,7 @@ class SandboxDirectory:
                 continue
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                if self._is_at(lock):
+                if _is_at(self.path, lock):
                     yield
                     return
             finally:
@@ -149,13 +174,6 @@ class SandboxDirectory:
             log.seek(max(0, os.fstat(log.fileno()).st_size - 2000))
             return _last_line(log.read(2000))
         return ""
-
-    def _is_at(self, descriptor: int) -> bool:
-        """False if the directory was removed while we waited for its lock."""
-        try:
-            return os.path.samestat(os.fstat(descriptor), self.path.stat())
-        except FileNotFoundError:
-            return False
 
     def _clear(self) -> None:
         self.stop()
