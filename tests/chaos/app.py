@@ -3,9 +3,13 @@
 import os
 
 from outlast import Agent, Sandbox, ToolContext, tool
+from outlast.engine import in_flight
 from outlast.harnesses import HARNESSES
 from tests.recovery.app import TOOLS
 from tests.recovery.outcome import BACKGROUND
+
+# A call under which several workers die is given up as the likely cause. Here the faults are the cause.
+in_flight.MAX_STARTS = 1000
 
 
 @tool(idempotent=True)

@@ -40,6 +40,7 @@ WEIGHTS = {
     "worker_of_older_release": 2,
 }
 OUTAGES = ("restart_temporal", "restart_minio")
+VISITS = {kind for kind in WEIGHTS if kind.startswith("worker_of_")}
 POINTS = [point for point in get_args(FaultPoint) if point != "request.stored"]
 """The client stores the requests here."""
 OVERLAP = 0.3
@@ -90,11 +91,16 @@ class Faults:
                 if self._chance.random() > OVERLAP:
                     await self._progress()
                 await asyncio.sleep(self._chance.uniform(0.02, 0.3))
-                if free := [kind for kind in due or kinds if kind not in self._under_way]:
+                if free := [kind for kind in due or kinds if self._may_begin(kind)]:
                     [kind] = self._chance.choices(free, [WEIGHTS[kind] for kind in free])
                     self._under_way.add(kind)
                     faults.create_task(self._deal(kind))
             self._striking = False
+
+    def _may_begin(self, kind):
+        """A restarted Temporal lists no workers, and a wrong worker that seems alone fails new tasks."""
+        at_once = self._under_way | {kind}
+        return kind not in self._under_way and not ("restart_temporal" in at_once and at_once & VISITS)
 
     async def _progress(self):
         """Until the model is next called. Tasks that never get there are reported as stuck in the end."""
@@ -197,6 +203,7 @@ class Faults:
 
     async def _visit(self, app, **options):
         """A wrong worker either refuses to start, or serves for a while."""
+        await eventually(lambda: patiently(self._rig.client.has_worker))
         worker = await self._rig.launch(app, **options)
         await eventually(lambda: worker.serving or not worker.alive)
         if worker.alive:

@@ -6,6 +6,7 @@ import random
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
+from socketserver import BaseServer
 from urllib.parse import parse_qsl
 
 from outlast.agents.prompts import NEW_SANDBOX
@@ -85,6 +86,12 @@ async def run(options, directory, temporal, minio):
     return comparison.report
 
 
+class _InOrder(WebServer):
+    """Serves one connection at a time, so that a look for an order cannot overtake that order."""
+
+    process_request = BaseServer.process_request
+
+
 def _shop(rig):
     """An order is an outside effect, like those of the function tools."""
 
@@ -99,7 +106,7 @@ def _shop(rig):
             )
         return f"{request.method} {request.path}\n".encode()
 
-    return WebServer(rig.directory / "shop", respond=respond)
+    return _InOrder(rig.directory / "shop", respond=respond)
 
 
 class _Comparison:
@@ -142,6 +149,8 @@ class _Comparison:
         for task in sorted(self._people.open):
             report.problems.append(f"{task}: stuck: {await rig.client.status(task)!r}")
         for task, prompt in [*ended, *((task, FLOOD) for task in self._faults.floods)]:
+            # The end of a pause may have started a task again that had just completed.
+            await asyncio.wait_for(rig.client.wait(task), PATIENCE_S)
             await self._compare(task, prompt)
 
         logs = "".join(worker.log.read_text() for worker in rig.workers)
