@@ -137,10 +137,12 @@ async def test_hang_ups_pass_both_ways(deployment, provider, rig):
     )
     [told] = await run(
         deployment,
-        [f"curl -s -m 1 {host}/silent; curl -s0 -o /dev/null {host}; echo $?; {finished_sending}"],
+        # The request with a time limit is not the first, which is held until its step has begun.
+        [f"curl -s0 -o /dev/null {host}; echo $?; curl -s -m 1 {host}/silent; {finished_sending}"],
         sandbox=Sandbox(network=[host]),
         secrets=[Secret("TOKEN", hosts=[host])],
     )
+    await until_async(lambda: closed)
     assert told.startswith("56\nb'HTTP/1.1 200'\n") and closed == [b""]
 
 

@@ -26,6 +26,16 @@ async def outcomes(rig):
     return [(delay.request, delay.outcome) for delay in (await rig.proxy.report(1)).delays]
 
 
+async def open_tunnel(rig, host):
+    """A permit to read, and a client that has not been held yet, so that its hold begins with its bytes."""
+    permit = await rig.permit(host)
+    permit.allow_reads()
+    await until_async(lambda: rig.server._permits.admit(write=False))
+    client = rig.connect(f"CONNECT {host} HTTP/1.0\r\n\r\n")
+    await asyncio.to_thread(client.recv, 100)
+    return permit, client
+
+
 @pytest.mark.parametrize(("tls", "megabytes"), [(False, 20), (True, 0)])
 async def test_a_held_request_is_dropped_when_its_client_gives_up(rig, new_server, tls, megabytes):
     web = new_server(tls=tls)
@@ -46,7 +56,7 @@ async def test_a_held_request_is_dropped_when_its_client_gives_up(rig, new_serve
 async def test_a_request_that_waits_for_its_step_is_dropped_too(rig, new_server):
     web = new_server()
     permit = await rig.permit(web)
-    assert (await rig.curl("-m", "0.5", "-d", "x", web.url))[0] == 28
+    assert (await rig.curl("-m", "1.5", "-d", "x", web.url))[0] == 28
     permit.allow_writes()
     assert await rig.send(web) == (200, b"hello")
     assert (web.requests, await outcomes(rig)) == (["GET /"], [(f"POST to {web.host}", "dropped")])
@@ -56,10 +66,7 @@ async def test_a_request_that_waits_for_its_step_is_dropped_too(rig, new_server)
 async def test_held_bytes_are_sent_only_if_their_client_did_not_wait_in_vain(rig, gives_up):
     received = []
     host = rig.raw_server(lambda connection: received.append(read_all(connection)))
-    permit = await rig.permit(host)
-    permit.allow_reads()
-    client = rig.connect(f"CONNECT {host} HTTP/1.0\r\n\r\n")
-    await asyncio.to_thread(client.recv, 100)
+    permit, client = await open_tunnel(rig, host)
     client.sendall(b"INCR orders\r\n", socket.MSG_MORE)  # So that the bytes and a prompt close come together.
     if gives_up:
         assert await permit.write_waits()
@@ -75,10 +82,7 @@ async def test_held_bytes_are_sent_only_if_their_client_did_not_wait_in_vain(rig
 async def test_a_long_hold_keeps_the_bytes_of_a_client_that_wants_no_answer(rig, reads_on):
     received = []
     host = rig.raw_server(lambda connection: received.append(read_all(connection)))
-    permit = await rig.permit(host)
-    permit.allow_reads()
-    client = rig.connect(f"CONNECT {host} HTTP/1.0\r\n\r\n")
-    await asyncio.to_thread(client.recv, 100)
+    permit, client = await open_tunnel(rig, host)
     client.sendall(b"orders 1\n", socket.MSG_MORE)
     if reads_on:
         client.shutdown(socket.SHUT_WR)

@@ -6,7 +6,7 @@ import shutil
 import time
 from pathlib import Path
 
-from outlast import Agent, Mount, Sandbox, ToolContext, tool
+from outlast import Agent, Mount, Sandbox, ToolContext, shell, tool
 
 
 def _act(ctx, label):
@@ -56,6 +56,7 @@ TOOLS = [charge, deploy, upsert, publish, note]
 
 coder = Agent("coder", tools=TOOLS, handoffs=["reviewer"])
 reviewer = Agent("reviewer", tools=TOOLS, handoffs=["coder"])
+careful = Agent("careful", tools=[shell.with_options(needs_approval=lambda command: "wc" in command)])
 if shutil.which("slirp4netns"):  # A worker refuses an app whose sandbox it cannot make.
     online = Agent("online", sandbox=Sandbox(network=True))
 if mountable := os.environ.get("MOUNTABLE"):

@@ -111,7 +111,9 @@ async def test_a_command_with_a_writable_mount_is_joined_but_never_run_again(new
 
 
 async def test_a_command_under_which_every_sandbox_dies_ends_in_a_result(new_rig):
-    async with new_rig([shell("echo one >> log"), HELD, shell("ls; cat log"), say("Done.")]) as rig:
+    script = [shell("echo one >> log"), HELD, shell("ls; cat log"), say("Done.")]
+    # A loss between two activity attempts is not counted, so no attempt may time out.
+    async with new_rig(script, heartbeat_timeout_s=600) as rig:
         await rig.spawn()
         task = await rig.client.start("Go.")
         run = None

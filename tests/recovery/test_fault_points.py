@@ -40,8 +40,9 @@ FAULTS = [
     "call.outcome_stored@7",
     "sandbox.removed@9",
     "message.stored",
-    "sandbox.created@12",
-    "sandbox.restored@12",
+    # These are the second sandbox's. It is made for step 11 or for step 12, whichever asks first.
+    "sandbox.created",
+    "sandbox.restored",
     "step.started_early@13",
     "step.joined@13",
     "model.replied@13",

@@ -5,7 +5,7 @@ from temporalio.api.enums.v1 import TimeoutType
 
 from outlast.core.error_kinds import WORKER_STOPPED
 from outlast.testing import call, say
-from tests.recovery.rig import HEARTBEAT_TIMEOUT_S, HELD, eventually, shell, side_by_side
+from tests.recovery.rig import HELD, eventually, shell, side_by_side
 from tests.support.servers import Temporal
 
 BUILD = [shell("echo one >> log"), HELD, shell("cat log"), say("Done.")]
@@ -41,6 +41,7 @@ async def test_with_default_settings_a_kill_costs_under_twelve_seconds_of_timeou
             await rig.joined(task)
             if successor == "waiting":
                 await rig.spawn(home=home)
+            before_the_kill_s = sum(await timeouts_sat_out(rig, task))
             worker.kill()
             await eventually(lambda: not worker.alive)
             if sandbox == "lost":
@@ -56,7 +57,7 @@ async def test_with_default_settings_a_kill_costs_under_twelve_seconds_of_timeou
             assert (held.text.split(), last.text.split()) == (run.split(), ["one"])
             assert len(run.split()) == 1
             assert await rig.new_sandboxes(task) == [False, not joined, False]
-            waited_s = sum(await timeouts_sat_out(rig, task))
+            waited_s = sum(await timeouts_sat_out(rig, task)) - before_the_kill_s
             # A restarted worker knows that its predecessor is dead, and need not wait for Temporal to.
             assert waited_s < 12 and (waited_s > 0 or successor == "restarted")
 
@@ -67,8 +68,8 @@ async def test_with_default_settings_a_kill_costs_under_twelve_seconds_of_timeou
 
 @pytest.mark.acceptance
 async def test_a_command_longer_than_the_heartbeat_timeout_runs_once(new_rig):
-    script = [shell(f"echo one >> log; sleep {HEARTBEAT_TIMEOUT_S * 1.5}; cat log"), say("Done.")]
-    async with new_rig(script) as rig:
+    script = [shell("echo one >> log; sleep 7.5; cat log"), say("Done.")]
+    async with new_rig(script, heartbeat_timeout_s=5) as rig:
         await rig.spawn()
         task = await rig.client.start("Go.")
         await rig.finish(task)
@@ -82,6 +83,7 @@ async def test_sigterm_hands_a_running_command_over_without_any_timeout(new_rig)
         worker = await rig.spawn()
         task = await rig.client.start("Go.")
         run = await rig.running()
+        await rig.joined(task)
         await rig.spawn()
         worker.terminate()
         await eventually(lambda: not worker.alive)

@@ -19,7 +19,9 @@ IN_FLIGHT = {
 async def test_a_function_and_a_command_in_flight_keep_their_results(
     new_rig, s3_url, temporal, minio, server
 ):
-    async with new_rig(lambda request: IN_FLIGHT[request.prompt][request.turn], store=s3_url) as rig:
+    # Where the store is the one to fail, a missed heartbeat must not be the first reason for a retry.
+    settings = {"heartbeat_timeout_s": 600} if server == "minio" else {}
+    async with new_rig(lambda each: IN_FLIGHT[each.prompt][each.turn], store=s3_url, **settings) as rig:
         rig.hold("once")
         worker = await rig.spawn()
         charging, building = [await rig.client.start(prompt) for prompt in IN_FLIGHT]
@@ -56,19 +58,15 @@ async def test_a_function_and_a_command_in_flight_keep_their_results(
 
 @pytest.mark.acceptance
 async def test_no_tool_runs_on_a_workspace_that_the_store_failed_to_restore(new_rig, s3_url, minio):
-    script = [
-        shell("seq 100000 > numbers"),
-        call("deploy", label="gated"),
-        shell("wc -l < numbers"),
-        say("Done."),
-    ]
+    # The last command needs approval, so it cannot start while the reply before it is still being stored.
+    script = [shell("seq 100000 > numbers"), shell("wc -l < numbers"), say("Done.")]
     async with new_rig(script, store=s3_url, release_after_s=0, heartbeat_timeout_s=None) as rig:
         writer = await rig.spawn()
-        task = await rig.client.start("Go.")
+        task = await rig.client.start("Go.", agent="careful")
         await rig.until(task, lambda status: status.approvals and status.sandbox.state == "released")
         writer.terminate()  # It may have the files in memory.
         await eventually(lambda: not writer.alive)
-        worker = await rig.spawn(fault="sandbox.created@6:freeze")
+        worker = await rig.spawn(fault="sandbox.created@4:freeze")
         await rig.approve(task)
         await eventually(lambda: worker.frozen)
         minio.kill()
@@ -86,7 +84,8 @@ async def test_no_tool_runs_on_a_workspace_that_the_store_failed_to_restore(new_
 async def test_no_tool_runs_on_a_mount_whose_bucket_cannot_be_reached(new_rig, s3_url, minio):
     bucket = minio.new_bucket()
     minio.client().put_object(Bucket=bucket, Key="in/data", Body=b"mounted")
-    async with new_rig([call("deploy", label="gated"), shell("cat in/*"), say("Done.")]) as rig:
+    script = [call("deploy", label="gated"), shell("cat in/*"), say("Done.")]
+    async with new_rig(script, heartbeat_timeout_s=600) as rig:
         rig.setenv(MOUNTABLE=f"s3://{bucket}/in")
         await rig.spawn()
         task = await rig.client.start(

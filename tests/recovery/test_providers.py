@@ -101,13 +101,15 @@ async def test_a_modal_sandbox_whose_worker_died_while_creating_it(new_rig, fate
 async def test_a_task_outlives_the_lifetime_of_its_modal_sandboxes(new_rig):
     # Half the lifetime is kept free for a command, so the second one comes too late for the first sandbox.
     script = [
-        shell("echo one >> log; echo two > /tmp/next; sleep 4.1"),
+        shell("echo one >> log; echo two > /tmp/next; sleep 6.5"),
         shell("cat /tmp/next >> log"),
         call("deploy", label="gated"),
         shell("cat log"),
         say("Done."),
     ]
-    async with new_rig(script, sandbox="modal", modal_lifetime_s=10, release_after_s=600) as rig:
+    async with new_rig(
+        script, sandbox="modal", modal_lifetime_s=16, release_after_s=600, heartbeat_timeout_s=None
+    ) as rig:
         modal = stand_in(rig, ModalServer)
         await rig.spawn()
         task = await rig.client.start("Go.")

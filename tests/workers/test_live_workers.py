@@ -14,6 +14,7 @@ async def findings(*arguments, code):
     return {finding["part"]: finding for finding in report}
 
 
+@pytest.mark.usefixtures("patient_questions")
 async def test_live_workers_say_what_they_serve_and_refuse_another_store(deployment, tmp_path):
     deployment.script([])
     ours = deployment.client

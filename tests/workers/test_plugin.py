@@ -75,6 +75,7 @@ async def test_the_users_own_payloads_arrive_as_they_would_without_the_plugin(de
                 assert echoed == [item, extra]
 
 
+@pytest.mark.usefixtures("patient_questions")
 async def test_the_users_workflows_and_activities_run_beside_ours(deployment, temporal):
     deployment.script(lambda request: f"Done: {request.prompt}")
     queue = deployment.client.settings.task_queue

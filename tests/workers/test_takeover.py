@@ -23,9 +23,15 @@ async def start(deployment):
     return task
 
 
+def has_noted_a_command(home):
+    """A command starts before its activity does, and only an activity that was noted is taken over."""
+    lines = b"".join(path.read_bytes() for path in home.glob("workers/*.attempts")).split(b"\n")[:-1]
+    return any(b"run_tool" in takeover.NotedAttempt.model_validate_json(line).token for line in lines)
+
+
 @pytest.mark.acceptance
 async def test_in_a_command_and_in_a_workflow_task(deployment):
-    command = "echo once >> runs; echo started; sleep 2; cat runs"
+    command = "echo once >> runs; echo started; until [ -e /tmp/go ]; do sleep 0.05; done; cat runs"
     deployment.script([call("shell", command=command), lambda request: request.last_result, "Heard."])
     deployment.configure(heartbeat_timeout_s=NEVER.total_seconds(), release_after_s=NEVER.total_seconds())
     app = deployment.write_app(APP)
@@ -34,7 +40,10 @@ async def test_in_a_command_and_in_a_workflow_task(deployment):
     async for update in deployment.client.watch(task):
         if update.type == "output":
             break
+    await until_async(lambda: has_noted_a_command(deployment.home))
     worker.kill()
+    [sandbox] = deployment.home.glob("sandboxes/outlast-*")
+    (sandbox / "tmp/go").touch()
 
     worker = await deployment.spawn(app, OUTLAST_CODEC="tests.workers.codec:fatal")
     status = await deployment.until(task, lambda status: status.awaiting_input)

@@ -70,6 +70,7 @@ async def test_another_store_and_older_apps_pass_an_approved_call_on(deployment,
 
 
 @pytest.mark.acceptance
+@pytest.mark.usefixtures("patient_questions")
 async def test_the_model_is_offered_every_tool_that_a_live_worker_has(deployment, monkeypatch):
     monkeypatch.setattr(host, "OTHERS_KEPT_S", 0)
     has_joined = threading.Event()
