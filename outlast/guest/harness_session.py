@@ -24,6 +24,8 @@ class HarnessSession:
         self._request_mark = request_mark.encode()
         self._copied: dict[str, tuple[int, int]] = {}
         """For each file, the number of bytes that are saved, and its modification time at that save."""
+        self._at_last_request = self._copied
+        """The same for what the harness had written by its last request, saved or not."""
 
     def forget(self) -> None:
         shutil.rmtree(self._saved, ignore_errors=True)
@@ -38,7 +40,7 @@ class HarnessSession:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 with open(path, "wb") as file:
                     file.writelines(_read(os.path.join(directory, piece), 0) for piece in sorted(pieces))
-        self._copied = self._files()
+        self._copied = self._at_last_request = self._files()
         os.makedirs(os.path.dirname(place), exist_ok=True)
         shutil.rmtree(place, ignore_errors=True)
         with suppress(FileNotFoundError):
@@ -49,18 +51,22 @@ class HarnessSession:
     def wait_for_request(self) -> None:
         """Let a harness that writes its session late catch up with the request that it has sent."""
         deadline = time.monotonic() + WAIT_S
-        while self._request_mark and time.monotonic() < deadline:
-            for name in self._files():
-                added = _read(os.path.join(self._live, name), self._copied.get(name, (0, 0))[0])
-                if self._request_mark in added and added.endswith(b"\n"):
-                    return
+        while self._request_mark and not self._has_new_request() and time.monotonic() < deadline:
             time.sleep(0.002)
+        self._at_last_request = self._files()
 
     def save(self) -> None:
         files = self._files()
         for name in self._copied.keys() - files.keys():
             shutil.rmtree(os.path.join(self._saved, name), ignore_errors=True)
         self._copied = {name: self._save(name, *facts) for name, facts in files.items()}
+
+    def _has_new_request(self) -> bool:
+        for name in self._files():
+            added = _read(os.path.join(self._live, name), self._at_last_request.get(name, (0, 0))[0])
+            if self._request_mark in added and added.endswith(b"\n"):
+                return True
+        return False
 
     def _save(self, name: str, size: int, mtime_ns: int) -> tuple[int, int]:
         directory, copied = os.path.join(self._saved, name), self._copied.get(name)

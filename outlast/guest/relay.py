@@ -56,7 +56,10 @@ class Relay:
         if request:
             self._reported = request
             program.session.wait_for_request()
-            program.session.save()
+            # A resumed program only repeats the request that is saved. If that were saved too, the session
+            # would record each resume, and Claude Code refuses to resume one turn a third time.
+            if handed_over or not operation["reply"]:
+                program.session.save()
             return {"ok": True, "text": "", "relayed": {**relayed, "headers": request.headers}}, request.body
         code = program.exit_code()
         if code == 0:

@@ -58,6 +58,21 @@ async def test_the_sandbox_is_lost_around_the_programs_own_compaction(deployment
     assert 0 < kinds.count("compaction") == len(summaries) == len(set(summaries))
 
 
+async def test_the_sandbox_is_lost_again_and_again_under_one_command(deployment, harness):
+    waiting = "touch /var/tmp/begun; until [ -e /var/tmp/go ]; do sleep 0.05; done; echo two >> log"
+    model = deployment.script([shell("echo one >> log"), shell(waiting), "Done."])
+    await deployment.serve(Agent("coder", harness=harness()))
+    task = await deployment.client.start("Work.")
+    for _ in range(4):
+        await made_in_var_tmp(deployment, "begun")
+        await deployment.destroy_sandboxes()
+    (await made_in_var_tmp(deployment, "begun")).with_name("go").touch()
+    status = await completed(deployment, task)
+
+    assert (await deployment.text(task, "log"), status.warnings) == ("one\ntwo\n", [])
+    assert [request.turn for request in model.requests] == [0, 1, 2]
+
+
 async def test_after_a_lost_worker_the_same_process_goes_on(deployment, harness):
     waiting = (
         "echo run >> /var/tmp/runs; until [ -e /var/tmp/go ]; do sleep 0.05; done; cp /var/tmp/runs runs"
