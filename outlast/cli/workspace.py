@@ -182,6 +182,8 @@ def applied_warnings(applied: "Applied") -> Iterator[str]:
     )
     yield from (text.format(", ".join(map(_near, paths))) for paths, text in of_files if paths)
     yield from (text.format(_few(paths)) for paths, text in of_workspace if paths)
+    if exposed := _few([*map(_near, applied.exposed)]):
+        yield f"With the task's .gitignore, git no longer ignores your {exposed}. Check before you `git add`."
     by_reason: dict[str, list[str]] = {}
     for change in applied.withheld:
         by_reason.setdefault(change.reason, []).append(_near(change.path))

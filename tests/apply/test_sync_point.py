@@ -181,6 +181,28 @@ async def test_a_sync_sends_only_what_would_be_attached_and_removes_only_what_wa
     assert task.files() == before | {"new": "new"}
 
 
+async def test_a_task_cannot_get_ignored_files_by_changing_the_rules(start, repo):
+    write_tree(repo, {"out/key": "secret", "debug.log": "secret"})
+    task = start(repo).does("echo node_modules > .gitignore; mkdir out; echo built > out/app")
+    assert (await task.apply()).exposed == [repo / "debug.log", repo / "out/key"]
+
+    for name in ("out/app", "out/new"):
+        write_tree(repo, {name: "mine"})
+        task.syncs()
+        assert task.files()[name] == "mine" and "secret" not in task.files().values()
+
+    sh(repo, "git add debug.log")
+    task.syncs()
+    assert files_in(repo).keys() - task.files().keys() == {"out/key"}
+
+
+async def test_a_sync_does_not_remove_what_a_sparse_checkout_hides(start, repo):
+    task = start(repo)
+    sh(repo, "git sparse-checkout set docs; rm a.txt")
+    task.syncs()
+    assert task.files(0).keys() - task.files().keys() == {"a.txt"}
+
+
 async def test_a_conflict_in_a_sync_goes_to_the_model(start, repo):
     task = start(repo).does(GOOD)
     sh(repo, "sed -i '1s/.*/mine/' a.txt")

@@ -1,6 +1,6 @@
 """One use of `apply`: finds the task's changes, and takes them to the directories that they belong in."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
@@ -17,7 +17,7 @@ from outlast.client.apply.hazards import has_new_markers
 from outlast.client.apply.history import ApplyHistory
 from outlast.client.apply.ledger import Journal, Ledger, MovedBranch
 from outlast.client.apply.plan import Plan
-from outlast.client.apply.results import Applied, AppliedBranch, ApplyConflict, Difference
+from outlast.client.apply.results import Applied, AppliedBranch, AppliedFile, ApplyConflict, Difference
 from outlast.client.apply.targets import ApplyTarget, find_targets, owner, require_directory, share_out
 from outlast.client.apply.undo import applied_file, explained, make_edits, roll_back_unfinished
 from outlast.client.changes import file_at
@@ -71,7 +71,10 @@ class Applier:
             if plan.conflicts and not markers:
                 raise ApplyConflict({plan.place(path): why for path, why in sorted(plan.conflicts.items())})
             files = [applied_file(edit, disk) for edit in plan.edits]
+            changes_rules = any(file.path.name.lower() == ".gitignore" for file in files)
+            visible = {target: disk.attachable(target) for target in self._targets if changes_rules}
             make_edits(ledger, disk, plan.edits, plan.points(), last.step)
+            exposed = self._note_exposed(disk, visible, files)
             for target in self._targets:
                 ledger.follow_move(target)
         kept = {*plan.kept, *(path for course in courses for path in course.kept if not files)}
@@ -87,6 +90,7 @@ class Applier:
             again=sorted(
                 {plan.place(path) for course in courses for path in course.again} & {f.path for f in files}
             ),
+            exposed=exposed,
             marked=sorted(map(plan.place, plan.marked)),
             by_products=self._by_products(),
             outside=share_out(self._targets, self._changes.work).get(None, []),
@@ -189,6 +193,24 @@ class Applier:
                     f"A rebase is under way in {shown(target.root)}, and the task went on with it. "
                     "Take its commits with --branch NAME, or its files as they are with --force",
                 )
+
+    def _note_exposed(
+        self, disk: Disk, visible: Mapping[ApplyTarget, Container[str]], files: Iterable[AppliedFile]
+    ) -> list[Path]:
+        """Note the files that git has stopped ignoring, or the task could get them by editing `.gitignore`.
+
+        `visible` has the paths that would have been attached before `files` were written.
+        """
+        added, exposed = {file.path for file in files if file.change == "added"}, list[Path]()
+        for target, before in visible.items():
+            found = {path: Path(at) for path, at in disk.attachable(target).items() if path not in before}
+            found = {path: at for path, at in found.items() if at not in added and not at.is_dir()}
+            point = self._ledger.state.points[target.key]
+            point.exposed = sorted({*point.exposed, *found})
+            exposed += found.values()
+        if exposed:
+            self._ledger.save()
+        return sorted(exposed)
 
     def _synced_files(self) -> list[Path]:
         """The files that have the person's synced changes.

@@ -36,6 +36,13 @@ class PersonsCheckout:
         """The files of the last commit that are not on disk."""
         return [name for name in self._head if not os.path.lexists(f"{self.top}/{name}")]
 
+    def is_tracked(self, name: str) -> bool:
+        return name in self._index
+
+    def is_left_off_disk(self, name: str) -> bool:
+        """Whether git expects no file on disk, as outside the folders of a sparse checkout."""
+        return self._index.get(name) == "S"
+
     def is_committed(self, name: str) -> bool:
         """Whether the last commit has the file as it is on disk."""
         return name in self._head and name not in self._modified
@@ -93,6 +100,11 @@ class PersonsCheckout:
             for row in (self._git.ask("ls-tree", "-r", "-z", self._commit) or "").split("\0")
         )
         return {name: (details[:6], details[12:]) for details, _, name in rows if details[7:11] == "blob"}
+
+    @cached_property
+    def _index(self) -> dict[str, str]:
+        """The letter that `git ls-files -t` gives each tracked file."""
+        return {row[2:]: row[:1] for row in (self._git.ask("ls-files", "-t", "-z") or "").split("\0")}
 
     @cached_property
     def _modified(self) -> set[str]:

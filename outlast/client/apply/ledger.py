@@ -56,6 +56,8 @@ class SyncPoint(BaseModel):
     brought: list[Brought] = []
     kept: dict[str, Snapshot] = {}
     """The paths where `apply` kept work that the task had dropped, each with the sync point that had it."""
+    exposed: list[str] = []
+    """The person's files that git ignored until an apply brought the task's `.gitignore`."""
 
 
 class MovedBranch(BaseModel):

@@ -55,6 +55,8 @@ class Applied(BaseModel, frozen=True):
     """Files that lack what an earlier apply brought, and that this one did not bring again."""
     again: list[Path] = []
     """Files that lacked what an earlier apply brought, and have it again."""
+    exposed: list[Path] = []
+    """Files of the user's that git no longer ignores. A sync leaves them out until git tracks them."""
     marked: list[Path] = []
     """Files in which the task itself left conflict markers."""
     by_products: list[str] = []

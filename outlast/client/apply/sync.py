@@ -5,6 +5,7 @@ import stat
 from pathlib import Path
 
 from outlast.client import stored
+from outlast.client.apply.checkouts import Checkouts
 from outlast.client.apply.course import unread
 from outlast.client.apply.disk import Disk
 from outlast.client.apply.history import ApplyHistory
@@ -87,9 +88,8 @@ def _sent(
         Brought(before=None, without={p: old for p, old in each.without.items() if ids.get(p, "") not in old})
         for each in point.brought
     ]
-    return SyncPoint(
-        files=files, step=point.step, source=point.source, sent=[*point.sent, sent], brought=brought
-    )
+    update = {"files": files, "sent": [*point.sent, sent], "brought": brought, "kept": {}}
+    return point.model_copy(update=update)
 
 
 class _Directories:
@@ -110,20 +110,27 @@ class _Directories:
         base, start, now = ledger.tree(point.files), ledger.tree(ledger.start), disk.attachable(target)
         had = base.stack.flatten()
         others = [at for at in self._others if target.holds(at)]
-        changes = {}
+        changes, exposed, checkouts = {}, set(point.exposed), Checkouts([target.root])
         for path in now.keys() | had.keys():
             if (path in now and _looks_unchanged(now[path], had.get(path))) or may_be_in_git(path):
                 continue
             if owner(self.targets, path) != target:
                 continue
-            old, new = Version.at(base, path), disk.version(Path(now.get(path) or target.place(path)))
+            local = Path(now.get(path) or target.place(path))
+            old, new = Version.at(base, path), disk.version(local)
             is_attached = self._attached.get(path) and not any(within(path, at) for at in others)
             if new:  # A file that would not be attached, such as a `.env` that the task made, stays private.
                 counts = bool(path in now or is_attached)
             else:  # The workspace may have files that never came from this directory.
                 counts = bool(is_attached or not same(old, Version.at(start, path)))
-            if counts and not same(old, new):
-                changes[path] = new
+            if not counts or same(old, new):
+                continue
+            if checkout := checkouts.around(local.parent):
+                name = checkout.name(local)
+                is_private = new and path in exposed and not checkout.is_tracked(name)
+                if is_private or (not new and checkout.is_left_off_disk(name)):
+                    continue
+            changes[path] = new
         return changes
 
 
