@@ -26,6 +26,38 @@ async def test_a_fork_or_an_earlier_step_takes_back_what_was_abandoned(start, re
         assert files_in(repo) == wanted | {"a.txt": wanted["a.txt"] + "mine\n"}
 
 
+@pytest.mark.parametrize(
+    "taken",
+    [
+        "git switch -q fix",
+        "git merge -q --squash fix; git commit -qm taken",
+        "git merge -q fix; sed -i '$s/.*/line 20!/' a.txt",
+        "true",
+    ],
+)
+async def test_a_branch_that_was_merged_counts_as_applied(start, repo, taken):
+    task = start(repo).does(GOOD).does(BAD)
+    await task.apply(branch="fix")
+    sh(repo, taken)
+    mine = "!" * ("!" in taken)
+    assert await task.client.unsynced(task.id) == [repo / "a.txt"] * len(mine)
+
+    for applied in (task.fork(1).does(BETTER), task.does("sed -i s/bad/mended/ a.txt")):
+        await applied.apply()
+        wanted = applied.files()
+        assert files_in(repo) == wanted | {"a.txt": wanted["a.txt"].replace("20", f"20{mine}")}
+
+
+async def test_a_branch_of_a_step_that_was_merged_long_ago_changes_no_sync_point(start, repo):
+    task = start(repo).does(GOOD)
+    await task.apply(branch="fix")
+    sh(repo, "git merge -q fix")
+    await task.does("sed -i s/good/better/ a.txt").apply()
+    await task.apply(branch="again", step=1)
+    await task.does("sed -i s/better/best/ a.txt").apply()
+    assert files_in(repo) == task.files()
+
+
 async def test_what_the_last_release_applied_still_counts(start, repo):
     task = start(repo).does(GOOD).does(BAD)
     other = task.fork(1).does("echo other > other.py")

@@ -15,7 +15,7 @@ from outlast.client.apply.disk import Disk
 from outlast.client.apply.guarded import GuardedFiles
 from outlast.client.apply.hazards import has_new_markers
 from outlast.client.apply.history import ApplyHistory
-from outlast.client.apply.ledger import Journal, Ledger, MovedBranch
+from outlast.client.apply.ledger import Journal, Ledger, MovedBranch, OnBranch
 from outlast.client.apply.plan import Plan
 from outlast.client.apply.results import Applied, AppliedBranch, AppliedFile, ApplyConflict, Difference
 from outlast.client.apply.targets import ApplyTarget, find_targets, owner, require_directory, share_out
@@ -159,6 +159,7 @@ class Applier:
                     )
                     self._ledger.state.last = journal
                     self._ledger.save()
+            self._note_branches(destinations)
         return Applied(
             step=self._last.step,
             branches=[
@@ -193,6 +194,17 @@ class Applier:
                     f"A rebase is under way in {shown(target.root)}, and the task went on with it. "
                     "Take its commits with --branch NAME, or its files as they are with --force",
                 )
+
+    def _note_branches(self, commits: Mapping[Path, str]) -> None:
+        """Note each repository's new commit, so that a later apply can tell whether the files came by it."""
+        ledger, last = self._ledger, self._last
+        for target in self._targets:
+            top = next((top for top in (target.local, *target.local.parents) if top in commits), None)
+            # A commit that was merged earlier says nothing of the files now, since applies may have followed.
+            if top and not PersonsCheckout(top).descends_from(commits[top]):
+                point = ledger.state.points[target.key] = ledger.point(target).model_copy()
+                point.on_branch = OnBranch(commit=commits[top], files=last.workspace, step=last.step)
+        ledger.save()
 
     def _note_exposed(
         self, disk: Disk, visible: Mapping[ApplyTarget, Container[str]], files: Iterable[AppliedFile]

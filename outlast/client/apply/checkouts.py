@@ -54,6 +54,9 @@ class PersonsCheckout:
     def committed_id(self, name: str) -> str | None:
         return self._head[name][1] if name in self._head else None
 
+    def descends_from(self, commit: str) -> bool:
+        return self._git.ask("merge-base", "--is-ancestor", commit, self._commit) is not None
+
     def is_rebasing(self) -> bool:
         git_dir = self._git.ask("rev-parse", "--absolute-git-dir")
         return bool(git_dir) and any(Path(git_dir or "", name).exists() for name in REBASE_STATE)

@@ -16,6 +16,7 @@ from filelock import FileLock
 from pydantic import BaseModel, Field
 
 from outlast.client.apply.branch import BranchTip
+from outlast.client.apply.checkouts import Checkouts
 from outlast.client.apply.disk import Disk
 from outlast.client.apply.history import ApplyHistory, store_mark
 from outlast.client.apply.targets import ApplyTarget
@@ -44,6 +45,14 @@ class Brought(BaseModel):
     """For each path, the ids of the versions that lack this apply's change: the replaced one, and git's."""
 
 
+class OnBranch(BaseModel):
+    """A step that was put on a branch. The directory gets it when the person merges or checks that out."""
+
+    commit: str
+    files: Snapshot
+    step: int
+
+
 class SyncPoint(BaseModel):
     files: Snapshot
     """The files that a directory and the task last had in common."""
@@ -58,6 +67,8 @@ class SyncPoint(BaseModel):
     """The paths where `apply` kept work that the task had dropped, each with the sync point that had it."""
     exposed: list[str] = []
     """The person's files that git ignored until an apply brought the task's `.gitignore`."""
+    on_branch: OnBranch | None = None
+    """The last apply, if it made a branch."""
 
 
 class MovedBranch(BaseModel):
@@ -140,10 +151,9 @@ class Ledger:
                 shutil.rmtree(stale)
 
     def point(self, target: ApplyTarget) -> SyncPoint:
-        points = self.state.points
-        return (
-            points.get(target.key) or self._point_of_original(target) or self._point_of_last_release(target)
-        )
+        own = self.state.points.get(target.key)
+        point = own or self._point_of_original(target) or self._point_of_last_release(target)
+        return self._with_branch(target, point, point.on_branch) if point.on_branch else point
 
     def follow_move(self, target: ApplyTarget) -> None:
         """If the directory that was attached has gone, the target takes its place."""
@@ -207,6 +217,22 @@ class Ledger:
     def _read(self) -> _State:
         file = self.folder / "state"
         return _State.model_validate(json.loads(file.read_bytes())) if file.exists() else _State()
+
+    def _with_branch(self, target: ApplyTarget, point: SyncPoint, branch: OnBranch) -> SyncPoint:
+        """The sync point, with those of the branch's files that have reached the directory through git."""
+        disk, checkout = Disk([target.root]), Checkouts([target.root]).around(target.root)
+        merged = checkout.at(branch.commit) if checkout and checkout.descends_from(branch.commit) else None
+        before, after = self.tree(point.files), self.tree(branch.files)
+        arrived, without = {}, {}
+        for path in filter(target.holds, self.work(point.files, branch.files)):
+            local, old, new = target.place(path), Version.at(before, path), Version.at(after, path)
+            if same(new, disk.version(local)) or (merged and merged.has(merged.name(local), new)):
+                arrived[path], without[path] = new, [old.id if old else None]
+        if not arrived:
+            return point
+        brought = [*point.brought, Brought(before=point.files, without=without)]
+        update = {"files": self.written(point.files, arrived), "step": branch.step, "brought": brought}
+        return point.model_copy(update={**update, "on_branch": None})
 
     def _point_of_original(self, target: ApplyTarget) -> SyncPoint | None:
         """A directory that was moved, copied or cloned goes on from where its original stands."""

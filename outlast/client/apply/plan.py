@@ -242,7 +242,7 @@ class Plan:
         had = {path: version for path, version in self.kept.items() if self._course(path) is course}
         kept = dict.fromkeys(had, self._ledger.written(course.base, had)) | course.kept
         update = {"files": course.advanced(files), "brought": brought[-MAX_APPLIES_REMEMBERED:], "kept": kept}
-        return course.point.model_copy(update={**update, "step": course.step})
+        return course.point.model_copy(update={**update, "step": course.step, "on_branch": None})
 
     def _course_of(self, path: str) -> Course | None:
         target = owner(self._targets, path)
