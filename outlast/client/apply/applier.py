@@ -31,6 +31,8 @@ from outlast.storage.snapshots import FileDiff
 from outlast.storage.snapshots.git import in_git
 from outlast.storage.snapshots.merge.versions import Version
 
+_NO_CHECKOUT = "It is a separate repository, and there is no checkout of it to take the changes"
+
 
 class Applier:
     def __init__(
@@ -109,7 +111,7 @@ class Applier:
                 changes += ledger.snapshots.diff(course.base, course.end, others.__contains__)
         return changes
 
-    def branch(self, name: str) -> Applied:
+    def branch(self, name: str, *, only_head: bool = False) -> Applied:
         """A branch in each repository that the task changed, submodules included."""
         request = self._task_store.request()
         assert request, "A task with a checkpoint has a request"
@@ -125,12 +127,21 @@ class Applier:
         with _os_errors_explained(), TemporaryDirectory(prefix="outlast-apply-") as scratch:
             # A submodule comes first, since the repository around it names its new commit.
             for target in sorted(repositories, key=lambda target: (-len(target.at), target.at)):
+                if target not in self._targets and not (target.local / ".git").exists():
+                    withheld |= {target.local: _NO_CHECKOUT} if target in shares else {}
+                    continue
                 top = _top_of(target.local)
                 branch = branches[top] = Branch(
                     GitCommand(top), name, self._history.branch(request, top, name)
                 )
                 builder = CommitBuilder(
-                    self._changes, guarded, target, branch, request.task, Path(mkdtemp(dir=scratch))
+                    self._changes,
+                    guarded,
+                    target,
+                    branch,
+                    request.task,
+                    Path(mkdtemp(dir=scratch)),
+                    only_head,
                 )
                 commits = {directory: tip.commit for directory, tip in tips.items()}
                 base = commits.get(top) or builder.base()  # Folders of one repository share its branch.
