@@ -71,7 +71,13 @@ class Api:
         return (await self._send("GET", path)).text
 
     async def post(self, path: str, **body: Any) -> Any:
-        return self._json(await self._send("POST", path, json=body))
+        response = await self._send("POST", path, json=body)
+        if response.request.method != "POST" and str(response.url).startswith(self._url):
+            # Gitea redirects from a repository's old name with 301, which turns a POST into a GET.
+            response = await self._send("POST", str(response.url).removeprefix(self._url), json=body)
+        if response.request.method != "POST":
+            raise OutlastError(INVALID, f"{self._url} has moved to {response.url.host}; change the address")
+        return self._json(response)
 
     async def _get(self, path: str, query: Mapping[str, Any]) -> httpx.Response:
         """A conditional GET. GitHub does not count one against the rate limit if nothing has changed."""
