@@ -16,6 +16,7 @@ from outlast.bot.markup import closing_nothing
 from outlast.bot.peoples_work import PeoplesWork, edits_in, peoples_work
 from outlast.bot.protocol import BRANCH_MOVED
 from outlast.client import Client, stored
+from outlast.client.apply.applier import Applier
 from outlast.client.apply.commits import Commits
 from outlast.core.errors import OutlastError
 from outlast.core.text import preview
@@ -62,7 +63,7 @@ async def task_branch(
     scratch = TemporaryDirectory(prefix="outlast-branch-", ignore_cleanup_errors=True)
     try:
         yield await asyncio.to_thread(
-            TaskBranch, client, task, repository, folder, author, Path(scratch.name)
+            TaskBranch, client, task, repository, folder, author, Path(scratch.name).resolve()
         )
     finally:
         await asyncio.to_thread(scratch.cleanup)
@@ -73,8 +74,7 @@ class TaskBranch:
         self, client: Client, task: str, repository: Git, folder: str, author: str, scratch: Path
     ) -> None:
         """Blocking. Fetches the commit that the task began from."""
-        # `apply` keeps a history in the home, which must not fill up with scratch repositories.
-        self._client = Client(client.settings.model_copy(update={"home": scratch}), store=client.store)
+        self._client = client
         self._task_store, self._repository, self._folder = TaskStore(client.store, task), repository, folder
         self._scratch, self._clone = scratch, scratch / "clone"
         first = repository_of(
@@ -85,6 +85,8 @@ class TaskBranch:
         self._start = start
         self.peoples_work = PeoplesWork({}, [])
         """What `push` did with the changes that people had pushed."""
+        self.left_out: dict[str, str] = {}
+        """The task's changes that `push` did not send, each with the reason."""
 
         self._clone.mkdir()
         self._git("init", "--quiet", "--template=")
@@ -95,14 +97,15 @@ class TaskBranch:
         self._fetch(start)
         self._git("update-ref", "--no-deref", "HEAD", start)
 
-    async def push(self, branch: str, step: int | None, after: str | None) -> str | None:
-        """Returns the commit that has the task's files, or None if there is no branch and no change."""
-        last = await asyncio.to_thread(stored.checkpoint_at, self._task_store, step)
-        applied = await self._client.apply(
-            last.task, self._clone, branch=branch, source=self._folder, step=last.step
-        )
+    def push(self, branch: str, step: int | None, after: str | None) -> str | None:
+        """Blocking. Returns the commit with the task's files, or None if there is no branch and no change."""
+        last = stored.checkpoint_at(self._task_store, step)
+        # An apply keeps a history in the home that it is given. The real one must not fill up with ours.
+        applier = Applier(self._task_store, self._scratch, self._clone, self._folder, last.step)
+        applied = applier.branch(branch, only_head=True)  # `verify` has not seen the agent's other branches.
+        self.left_out = {os.path.relpath(each.path, self._clone): each.reason for each in applied.withheld}
         own = next((each.commit for each in applied.branches if each.commit), self._start)
-        return await asyncio.to_thread(self._push, branch, last, own, after)
+        return self._push(branch, last, own, after)
 
     def changes(self, since: str | None, until: str) -> Incoming:
         """Blocking. What people changed between two commits, by default from where the task began."""
@@ -140,7 +143,7 @@ class TaskBranch:
         tip = tip_of(self._repository, branch)
         if tip is None:
             is_unchanged = self._tree(own) == self._tree(self._start)
-            return None if is_unchanged else self._send(self._reworded(own), branch)
+            return None if is_unchanged else self._send(self._reworded(own), branch, tip)
 
         self._fetch(*filter(None, (after, tip)), depth=1 if tip == after else SEARCH_DEPTH)
         tree = self._tree(own)
@@ -158,7 +161,7 @@ class TaskBranch:
         answer = last.state.answer[0] if last.state.answer else None
         subject = preview(answer.strip().partition("\n")[0], 72) if isinstance(answer, str) else ""
         message = f"{closing_nothing(subject) or 'Continue the work'}\n\nOutlast-Task: {last.task}"
-        return self._send(self._git("commit-tree", tree, "-p", tip, "-m", message), branch)
+        return self._send(self._git("commit-tree", tree, "-p", tip, "-m", message), branch, tip)
 
     def _refuse_conflicts(self, tip: str, tree: str) -> None:
         """Raise if the tree still has conflict markers from merging people's commits into the task."""
@@ -216,13 +219,13 @@ class TaskBranch:
         kept = {path.removeprefix(prefix): file for path, file in self.peoples_work.kept.items()}
         return commits.with_files(tree, kept)
 
-    def _send(self, commit: str, branch: str) -> str:
+    def _send(self, commit: str, branch: str, tip: str | None) -> str:
         try:
             if any((self._clone / ".git/lfs/objects").glob("*/*/*")):
                 self._git("lfs", "push", "origin", commit, doing="push to")
             self._git("push", "--quiet", "origin", f"{commit}:refs/heads/{branch}", doing="push to")
-        except OutlastError as error:
-            if not any(words in error.message for words in ("fetch first", "non-fast-forward", "lock ref")):
+        except OutlastError:
+            if tip_of(self._repository, branch) == tip:
                 raise
             raise OutlastError(BRANCH_MOVED, f"Someone has just pushed to the branch {branch}") from None
         return commit

@@ -11,8 +11,18 @@ from outlast.activities.interceptor import confirm_attempt
 from outlast.bot import texts, thread
 from outlast.bot.branch import TaskBranch, task_branch
 from outlast.bot.markup import closing_nothing, without_invisible
-from outlast.bot.peoples_work import PeoplesWork
-from outlast.bot.protocol import Comment, Message, Note, Notice, Progress, Push, Report, TaskNow, Thread
+from outlast.bot.protocol import (
+    Comment,
+    Message,
+    Note,
+    Notice,
+    Progress,
+    Push,
+    Pushed,
+    Report,
+    TaskNow,
+    Thread,
+)
 from outlast.bot.repository import Repository
 from outlast.client import stored
 from outlast.core.contracts import WorkspaceRef
@@ -135,20 +145,23 @@ class IssueActivities:
                 raise
 
     @activity.defn
-    async def push_task(self, work: tuple[int, int, str | None]) -> str | None:
+    async def push_task(self, work: tuple[int, int, str | None]) -> Pushed:
         number, step, after = work
         workspace = WorkspaceRef(task=self._repository.task_id(number), step=step)
         branch = self._repository.branch(number)
-        commit, peoples = await self._push(Push(workspace=workspace, branch=branch, after=after))
+        commit, sent = await self._push(Push(workspace=workspace, branch=branch, after=after))
+        peoples = sent.peoples_work
         if peoples.kept or peoples.edited:
             pull = await self._forge.pull_of(branch)
             notice = texts.peoples_work(commit, [*peoples.kept], peoples.edited, self._bot.folder)
             await self.comment(Comment(on=pull.number if pull else number, notice=notice))
-        return commit
+        return Pushed(commit=commit, left_out=texts.left_out(sent.left_out))
 
     @activity.defn
     async def push_branch(self, push: Push) -> str | None:
-        commit, _ = await self._push(push)
+        commit, sent = await self._push(push)
+        for path, reason in sent.left_out.items():
+            activity.logger.warning("The branch %s lacks the change to %r: %s", push.branch, path, reason)
         return commit
 
     @activity.defn
@@ -160,14 +173,14 @@ class IssueActivities:
         answer = result if isinstance(result, str) else block(to_json(result, indent=2).decode())
         currency = self._client.settings.currency
         if report.commit and not pull:
-            pull = await self._open_pull(
-                number, texts.report(answer, f"Closes #{number}.", state.usage, currency, link)
-            )
+            outcome = f"{report.left_out}Closes #{number}."
+            pull = await self._open_pull(number, texts.report(answer, outcome, state.usage, currency, link))
             name, url = f"Pull request #{pull}", self._bot.pull_url(pull)
             await asyncio.to_thread(add_link, self._task_store(number), name, url)
             on, text = number, f"I opened #{pull}."
         else:
-            outcome = f"Pushed {report.commit}." if report.is_new_commit else "I changed no file."
+            nothing = "I pushed nothing new." if report.left_out else "I changed no file."
+            outcome = report.left_out + (f"Pushed {report.commit}." if report.is_new_commit else nothing)
             on, text = pull or number, texts.report(answer, outcome, state.usage, currency, link)
         await self.comment(Comment(on=on, notice=Notice(id=report.id, text=text)))
         return pull
@@ -183,13 +196,13 @@ class IssueActivities:
                 await self._forge.add_comment(comment.on, repository.marked(notice.id, notice.text))
                 fault_point("bot.commented")
 
-    async def _push(self, push: Push) -> tuple[str | None, PeoplesWork]:
+    async def _push(self, push: Push) -> tuple[str | None, TaskBranch]:
         if push.branch == await self._forge.default_branch():
             raise OutlastError("no_branch", f"{push.branch} is the default branch, which is never pushed")
         async with await self._branch_of(push.workspace.task) as branch:
-            commit = await branch.push(push.branch, push.workspace.step, push.after)
+            commit = await asyncio.to_thread(branch.push, push.branch, push.workspace.step, push.after)
         fault_point("bot.pushed")
-        return commit, branch.peoples_work
+        return commit, branch
 
     async def _open_pull(self, number: int, body: str) -> int:
         branch = self._repository.branch(number)

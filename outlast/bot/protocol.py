@@ -94,6 +94,12 @@ class Comment(BaseModel):
     notice: Notice
 
 
+class Pushed(BaseModel):
+    commit: str | None
+    left_out: str
+    """The paragraph of the report that names the changes that were not pushed. Empty if there are none."""
+
+
 class Report(BaseModel):
     number: int
     id: str
@@ -101,6 +107,7 @@ class Report(BaseModel):
     pull: int | None
     commit: str | None
     is_new_commit: bool
+    left_out: str
 
 
 class Push(BaseModel):

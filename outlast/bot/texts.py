@@ -2,7 +2,7 @@
 
 from datetime import date
 
-from outlast.bot.markup import quoted
+from outlast.bot.markup import closing_nothing, quoted
 from outlast.bot.protocol import Note, Notice
 from outlast.core.contracts import Question, Usage
 from outlast.core.error_kinds import COLLECTED, LIMIT_REACHED
@@ -11,6 +11,7 @@ from outlast.core.text import clip, digest, preview, well_formed
 
 MAX_REPORT_CHARACTERS = 25_000
 """GitHub takes 65,536 in a body, and quoting may double a text's length."""
+MAX_LEFT_OUT_CHARACTERS = 4000
 
 PEOPLE_PUSHED = (
     "People have pushed to your branch, and their changes are now in your files. "
@@ -29,9 +30,11 @@ def prompt(number: int, folder: str, title: str | None, body: str) -> str:
     return (
         f"{heading}\n\n{description}\n\n---\n"
         f"That is issue #{number} of the repository at /workspace/{folder}. Make your changes there. "
-        "You cannot push: when you finish, your files are pushed to a pull request, with your final answer "
-        "as its description. Reviews and failed checks then come to you as messages. When people push to the "
-        "pull request, your branch gets a commit with its files. Keep that commit."
+        "You cannot push: when you finish, the files that you have checked out are pushed to a pull request, "
+        "with your final answer as its description. Reviews and failed checks then come to you as messages. "
+        "When people push to the pull request, your branch gets a commit with its files. Keep that commit. "
+        "You cannot rebase the pull request: if it needs the default branch's newer commits, ask a person to "
+        "merge them in."
     )
 
 
@@ -72,9 +75,8 @@ def asks(question: Question, link: str) -> Notice:
 
 
 def needs_approval(approval: str, tool: str, link: str) -> Notice:
-    text = (
-        f"My call of {code(tool)} waits for approval at [the desk]({link}). I read new comments after that."
-    )
+    what = "A change of mine" if tool == "review" else f"My call of {code(tool)}"
+    text = f"{what} waits for approval at [the desk]({link}). I read new comments after that."
     return Notice(id=f"approval-{digest(approval, 16)}", text=text)
 
 
@@ -108,6 +110,12 @@ def peoples_work(commit: str | None, kept: list[str], edited: list[str], folder:
             parts.append(f"{heading}\n{block(clip(well_formed(names), MAX_REPORT_CHARACTERS // 2))}")
     text = "\n\n".join(parts)
     return Notice(id=f"people-{digest(f'{commit} {text}', 16)}", text=text)
+
+
+def left_out(reasons: dict[str, str]) -> str:
+    rows = "\n".join(f"{path}: {reason}" for path, reason in reasons.items())
+    listing = block(clip(closing_nothing(well_formed(rows)), MAX_LEFT_OUT_CHARACTERS))
+    return f"These changes of mine were not pushed:\n{listing}\n\n" if rows else ""
 
 
 def pull_is_closed(pull: int, mention: str) -> Notice:

@@ -199,7 +199,8 @@ class IssueWorkflow:
     async def _deliver(self, task: TaskNow) -> None:
         """Pushes the branch, and reports in a new pull request or in a comment."""
         progress, before = self._progress, self._progress.synced
-        progress.synced = await self._do(Issue.push_task, (progress.number, task.step, before)) or before
+        pushed = await self._do(Issue.push_task, (progress.number, task.step, before))
+        progress.synced = pushed.commit or before
         progress.has_unreported_push |= progress.synced != before
         report = Report(
             number=progress.number,
@@ -208,6 +209,7 @@ class IssueWorkflow:
             pull=progress.pull,
             commit=progress.synced,
             is_new_commit=progress.has_unreported_push,
+            left_out=pushed.left_out,
         )
         progress.pull, progress.has_unreported_push = await self._do(Issue.report, report), False
         progress.handled.add(task.report_id)

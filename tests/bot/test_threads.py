@@ -13,7 +13,8 @@ from temporalio.client import Client as Temporal
 from temporalio.client import WorkflowFailureError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from outlast import Agent, Git, OutlastPlugin, PullRequests, push_branch
+from outlast import Agent, Git, Manifest, OutlastPlugin, PullRequests, push_branch
+from outlast.bot.forges import open_forge
 from outlast.core.contracts import WorkspaceRef
 from outlast.storage.checkpoints.links import links_of
 from outlast.storage.checkpoints.task_store import TaskStore
@@ -33,6 +34,7 @@ from tests.bot.support import (
     seen_by,
 )
 from tests.docs.pages import blocks
+from tests.support.checkouts import repository
 from tests.web.support import NAMED_TOKENS, Desk
 
 pytestmark = pytest.mark.acceptance
@@ -274,6 +276,44 @@ async def test_a_refused_push_is_explained_and_tried_again(deployment, site):
     site.comment("alice", issue, "Try now.")
 
     await opened(site, issue)
+
+
+@pytest.mark.parametrize(**ONLY_GITEA)
+async def test_a_branch_whose_name_is_in_the_way_is_named(deployment, site):
+    site.clone.push("outlast", {"theirs.txt": "By hand."})
+    deployment.script(obedient)
+    await deployment.serve(bot_for(site))
+
+    assert "refs/heads/outlast" in await says(site, labelled_issue(site, "DO a.txt a"), "I cannot go on")
+
+
+@pytest.mark.parametrize(**ONLY_GITEA)
+async def test_a_renamed_repository_still_gets_its_comments(site):
+    issue, forge = site.open_issue("alice", "Please", ""), open_forge(bot_for(site))
+    site.call("alice", "PATCH", f"/repos/{site.organisation}/shop", name="store")
+
+    await forge.add_comment(issue, "Still here.")
+
+    assert [post.body for post in await forge.comments(issue)] == ["Still here."]
+
+
+@pytest.mark.parametrize(**ONLY_GITEA)
+async def test_the_checked_out_files_are_pushed_and_what_is_left_out_is_named(deployment, site, tmp_path):
+    clone, library = site.clone, repository(tmp_path / "library", {"fix.py": "OLD = 1\n"})
+    clone.git("-c", "protocol.file.allow=always", "submodule", "-q", "add", str(library), "library")
+    clone.git("commit", "-qm", "Add a submodule")
+    clone.git("push", "-q", "origin", "HEAD:main")
+    given_up = "git switch -qc try; touch bad.txt; git add .; git commit -qm Try; git switch -q main"
+    deployment.script([call("shell", command=f"cd shop; {given_up}; : >good.txt >library/fix.py"), "Done."])
+    manifest = Manifest({"shop/library": Git(library.as_uri())})
+    await deployment.serve(bot_for(site, Agent("coder", verify="test ! -e shop/bad.txt", manifest=manifest)))
+
+    await opened(site, labelled_issue(site, "Go."))
+
+    base = clone.tip("main")
+    clone.check_out(BRANCH)
+    assert clone.git("diff", "--name-status", base, "HEAD") == "A\tgood.txt"
+    assert "were not pushed:\n```\nlibrary: It is a separate repository" in site.pulls()[0]["body"]
 
 
 @pytest.mark.needs("git-lfs")
