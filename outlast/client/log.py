@@ -15,6 +15,10 @@ from outlast.storage.checkpoints.checkpoint import CallRecord, StepKind
 
 _INTERRUPTED = "[a person interrupted"
 """The start of the line that the guest adds to the output of an interrupted command."""
+_UNDONE = ("This call was undone", "This call's changes were undone")
+"""The starts of the notices of a call that changed a protected path, or whose review was rejected."""
+_FAILED = ("The task is not done until `", "Your code failed:", "A person interrupted `")
+"""The starts of the messages about a `verify` command or a code block that did not succeed."""
 _OUTCOMES = {"refused": "not run", "rejected": "not run", "unknown": "outcome unknown"}
 
 
@@ -73,10 +77,7 @@ class LogEntry(BaseModel):
             "compaction": "the conversation was compacted",
         }.get(self.kind, self.summary)
         parts = [*self._parts()]
-        errors = [part.text for part in parts if part.is_error]
-        ended = "interrupted" if any(map(_was_interrupted, errors)) else "failed" if errors else ""
-        outcome = _OUTCOMES.get(self.call.outcome if self.call else "", ended)
-        outcome = outcome if self.kind == "tool" else ""
+        outcome = self._outcome(parts) if self.kind == "tool" else ""
         if self.answered_by:
             parts.append(Part(kind="outlast", text=f"Answered by {self.answered_by}"))
         # The list of conflicts ends a long text, where it would be folded away or shortened.
@@ -87,6 +88,15 @@ class LogEntry(BaseModel):
                 parts.append(Part(kind="notice", text=last))
         shown = [part for part in parts if part.text.strip() or part.media or part.kind == "call"]
         return Description(title=title, outcome=outcome, parts=shown)
+
+    def _outcome(self, parts: list[Part]) -> str:
+        if self.call and self.call.outcome in _OUTCOMES:
+            return _OUTCOMES[self.call.outcome]
+        if not (errors := [part.text for part in parts if part.is_error]):
+            return ""
+        if any(part.kind == "notice" and part.text.removeprefix("[").startswith(_UNDONE) for part in parts):
+            return "undone"
+        return "interrupted" if any(map(_was_interrupted, errors)) else "failed"
 
     def _has_words(self) -> bool:
         """Whether the step read any text. An empty message only stops a task, or lets it go on."""
@@ -135,5 +145,6 @@ def _result(result: ToolResult, tool: str | None) -> Iterator[Part]:
 def _said(message: UserMessage, *, is_output: bool) -> Part:
     """The output of a code block or of `verify` reaches the model as a message from Outlast."""
     if is_output and message.source == "outlast":
-        return Part(kind="output", text=message.text, media=message.media)
+        is_error = message.text.startswith(_FAILED)
+        return Part(kind="output", text=message.text, is_error=is_error, media=message.media)
     return Part(kind=message.source, name=message.by, text=message.text, media=message.media)
