@@ -89,7 +89,11 @@ def first_checkpoint(runtime: Runtime, request: Request, given: TaskInput, run: 
     state = with_attempts(transitions.with_check(agent, state, request.verify), request)
     for option, globs in (("protect", agent.protect), ("review", agent.review_globs)):
         if globs and Protection(runtime.snapshots, [globs]).covers_nothing_in(manifest.snapshot):
-            warning = f"`{option}` matches no path yet. Its globs start at /workspace, as in 'repo/tests/**'"
+            # The warning stays for the whole task, so it must remain true once such a path exists.
+            warning = (
+                f"`{option}` matches no path that the task began with. "
+                "Its globs start at /workspace, as in 'repo/tests/**'"
+            )
             state = transitions.with_warnings(state, [warning])
     # Whoever started the task has already seen the notices about their own attachments.
     notices = [warning_line(line) for line in manifest.notices if line not in request.manifest.notices]
