@@ -116,7 +116,7 @@ async def test_the_form_sends_what_it_shows_and_refuses_what_cannot_work(deploym
     await dialog.get_by_text("More options").click()
     await dialog.get_by_label("Attempts").fill("2")
     await button(dialog, "Fork").click()
-    await expect(dialog.get_by_role("alert")).to_contain_text("need a `verify` command")
+    await expect(dialog.get_by_role("alert")).to_contain_text("need a verify command")
     assert [each.id for each in await client.list()] == [task.id]
     await dialog.get_by_label("Agent").select_option("checked")
     await button(dialog, "Fork").click()

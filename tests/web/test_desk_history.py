@@ -54,6 +54,8 @@ async def test_the_winner_a_conflict_the_real_asker_and_each_fork_are_named(depl
     best = await client.run("Try.", attempts=3, verify="test -e ok")
     await page.goto(desk.task_page(best.id))
     await expect(page.locator(".step.attempts .reply")).to_have_text(["First words.", "Last words."])
+    await expect(page.get_by_label("Result")).to_contain_text("Last words.")
+    await expect(page.locator(".step.attempts .reply").filter(visible=True)).to_have_text(["First words."])
     [winner] = [child.id for child in best.children if child.state == "completed"]
     await expect(
         family.locator(".relative", has=page.get_by_text("kept", exact=True)).get_by_role("link")
@@ -89,6 +91,7 @@ async def test_the_winner_a_conflict_the_real_asker_and_each_fork_are_named(depl
     await page.goto(desk.task_page(task))
     await expect(page.locator(".question h2")).to_have_text("coder asks")
     await expect(page.locator(".question .of-task")).to_have_text("Pick a colour.")
+    await expect(page.get_by_label("Message")).to_be_visible()
     await client.cancel(task)
     await client.wait(task)
 
@@ -167,6 +170,7 @@ async def test_follow_ups_keep_every_answer_and_suggest_limits_that_work(deploym
         await page.goto(desk.task_page(doomed))
         await expect(page.locator(".task-head code")).to_have_text(doomed)
         await button(page, "Delete").click()
+        await expect(button(page, "Back")).to_be_focused()
         await button(page, "Delete task").click()
         if doomed == task:
             await expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text(fork)

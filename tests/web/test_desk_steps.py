@@ -74,7 +74,8 @@ async def test_each_of_a_harnesses_commands_stands_above_its_output(deployment, 
     deployment.setenv(PATH=path_with(harness.name))
     deployment.script(
         [
-            call("shell", command="echo $((1 + 1)) | tee a.txt") + call("shell", command="echo $((2 + 2))"),
+            call("shell", command="echo $((1 + 1)) | tee a.txt")
+            + call("shell", command="seq 30; expr 20 + 20"),
             "Done.",
         ]
     )
@@ -83,7 +84,7 @@ async def test_each_of_a_harnesses_commands_stands_above_its_output(deployment, 
     await expect(page.get_by_label("Result")).to_contain_text("Done.")
 
     step = page.locator(".step.tool")
-    await expect(step.locator(".command, .output")).to_contain_text(["1 + 1", "2", "2 + 2", "4"])
+    await expect(step.locator(".command, .output")).to_contain_text(["1 + 1", "2", "20 + 20", "30\n40"])
     await expect(step.get_by_text("Changes")).to_be_visible()
     await expect(page.get_by_role("heading", name=f"{harness.title} has answered")).to_be_visible()
     await expect(page.get_by_text("Done.").filter(visible=True)).to_have_count(1)

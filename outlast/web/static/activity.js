@@ -189,7 +189,7 @@ export function activityPage(query, signal) {
     if (hasEnded(status)) live.showCutShort(outline.unfinished_output);
     if (status.state !== "completed" || status.result == null) return;
     refill(outcome, [status.step, outline.result], () => result(id, status, outline.result));
-    timeline.hideReply(typeof status.result === "string" ? status.step : null);
+    timeline.hideReply(status.result && typeof status.result === "string" ? status.step : null);
   });
   feed.on("inbox", (inbox) => {
     cards.update(inbox);

@@ -13,9 +13,9 @@ const STATES = ["waiting", "paused", "running", "completed", "failed", "cancelle
 const PAGE = 50;
 
 export const labelChips = (labels) =>
-  Object.entries(labels).map(([key, value]) =>
-    h("a.chip", { href: link("", { label: `${key}=${value}` }) }, prose(`${key}=${value}`)),
-  );
+  Object.entries(labels)
+    .map(([key, value]) => `${key}=${value}`)
+    .map((label) => h("a.chip", { href: link("", { label }), title: label }, prose(label)));
 
 function row(task) {
   const needs = [task.approvals > 0 && count(task.approvals, "approval"), task.question && "a question"].filter(

@@ -8,6 +8,7 @@ import { exact, fileName, folded } from "./text.js";
 const SHORT_JSON = 80;
 
 const command = (text) => folded("pre.command", text, { show: exact });
+const script = (text) => folded("pre.command.script", text, { show: exact });
 const patch = (text) => diffLines(linesOf(text.replace(/^\*\*\* Begin Patch\n([^]*)\*\*\* End Patch\n?$/, "$1")));
 
 const edit = (path, old, fresh) => [caption("Edit", path), replacement(old, fresh)];
@@ -23,11 +24,13 @@ const VIEWS = new Map([
   ["read_file", [["path"], read]],
   // The tools of Codex and of Claude Code.
   ["exec_command", [["cmd"], command]],
-  ["exec", [["input"], command]],
+  ["exec", [["input"], script]],
   ["Bash", [["command"], command]],
   ["Edit", [["file_path", "old_string", "new_string"], edit]],
   ["Write", [["file_path", "content"], write]],
   ["Read", [["file_path"], read]],
+  // Outlast's own calls.
+  ["review", [["changed_by"], (step) => h("p.remark", "Changed by ", h("code", exact(step)))]],
   ["ask_user", [["question"], (question) => folded("p.prose", question, { show: exact })]],
   [
     "delegate",
@@ -51,8 +54,11 @@ const viewOf = (tool) => VIEWS.get(tool)?.[1];
 
 export const showsChange = (tool) => [patch, edit, write].includes(viewOf(tool));
 
+/** Codex wraps its commands in JavaScript. */
+export const runsScript = (tool) => viewOf(tool) === script;
+
 /** An output with no tool is that of a code block, or of `verify`. */
-export const runsCommands = (tool) => !tool || viewOf(tool) === command;
+export const runsCommands = (tool) => !tool || viewOf(tool) === command || runsScript(tool);
 
 /** From `[name, JSON text]` pairs. Text is shown as the tool will get it. */
 function argumentList(pairs) {

@@ -71,7 +71,8 @@ export function composer(feed) {
 
   feed.on("status", (status) => {
     const isOver = hasEnded(status);
-    form.hidden = status.question !== null && !text.value && document.activeElement !== text;
+    // The card of the task's own question takes the place of this box. That of a sub-agent's does not.
+    form.hidden = status.question?.task === feed.id && !text.value && document.activeElement !== text;
     options.hidden = limits.element.disabled = !isOver;
     interrupt.hidden = status.state !== "running";
     send.textContent = isOver ? "Resume" : "Send";

@@ -53,6 +53,10 @@ export function field(label, control, hint) {
   );
 }
 
+/** Outlast's own messages put commands between backticks. `show` draws each piece of the text. */
+export const withCode = (text, show = String) =>
+  text.split(/`([^`]+)`/).map((part, place) => (place % 2 ? h("code", show(part)) : show(part)));
+
 export const problemLine = () => h("p.problem", { role: "alert" });
 
 /** A handler that runs one at a time, and shows its failure in `problem`. */
@@ -68,7 +72,7 @@ export function guarded(problem, work) {
     try {
       await work(event);
     } catch (error) {
-      if (error.name !== "AbortError") problem.textContent = error.message;
+      if (error.name !== "AbortError") fill(problem, withCode(error.message));
     } finally {
       busy = false;
       target?.removeAttribute?.("aria-busy");
@@ -96,11 +100,10 @@ export function dialog(title, fields, label, submit, kind = "") {
     closing.abort();
     box.remove();
   };
-  const actions = h(
-    "div.actions",
-    h(`button.primary${kind}`, label),
-    button("Back", () => box.close()),
-  );
+  const back = button("Back", () => box.close());
+  // Enter opens the dialog too, so one key press too many must not do what cannot be undone.
+  back.autofocus = kind === ".destroys";
+  const actions = h("div.actions", h(`button.primary${kind}`, label), back);
   const box = h(
     "dialog",
     { "aria-label": title, onclose },

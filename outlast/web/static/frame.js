@@ -55,7 +55,7 @@ export function taskFrame(feed, page) {
       badge(state),
       underWay && h("span.pending", UNDER_WAY[underWay]),
       agent && h("span", prose(agent)),
-      h("code", prose(id)),
+      h("code", { title: id }, prose(id)),
       links.map(({ name, url }) =>
         h("a.outside", { href: url, target: "_blank", rel: "noreferrer" }, prose(name), icon("external")),
       ),

@@ -151,7 +151,7 @@ export const lineCounts = ({ added, removed }) =>
 const changeMark = (change) =>
   h(`abbr.change.${change}`, { title: change }, { added: "A", removed: "D", modified: "M" }[change]);
 
-/** One line about a changed file. Where room is short, its folder gives way before its name. */
+/** One line about a changed file. Where room is short, its name goes below its folder. */
 export function changeLine(file) {
   const nameAt = file.path.lastIndexOf("/") + 1;
   const path = h(

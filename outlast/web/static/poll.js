@@ -1,5 +1,7 @@
 // Asking again: to stay current, and to get over a request that failed.
 
+import { fill, withCode } from "./dom.js";
+
 /**
  * Run `work` now and again after each pause, until it returns true or `signal` aborts. It rests while the tab
  * is out of view, since a browser has only six connections to a host for all of its tabs. Failures are shown
@@ -18,7 +20,8 @@ export function poll(work, pauseMs, signal, problem) {
         if (problem) problem.textContent = "";
       } catch (error) {
         if (problem && error.name !== "AbortError") {
-          problem.textContent = error instanceof TypeError ? "The connection was lost. Trying again…" : error.message;
+          const message = error instanceof TypeError ? "The connection was lost. Trying again…" : error.message;
+          fill(problem, withCode(message));
         }
       }
       if (isDone) return;

@@ -82,10 +82,12 @@ function usage({ turns, input_tokens, cached_tokens, output_tokens, seconds, cos
   );
 }
 
-function jump(id) {
+function jump(feed) {
   const step = h("input", { type: "number", min: 0, required: true, placeholder: "Step", "aria-label": "Step number" });
-  const onsubmit = guarded(problemLine(), () => (location.hash = taskLink(id, { step: step.value })));
-  return h("form.actions.jump", { onsubmit }, step, h("button", "Go to step"));
+  const onsubmit = guarded(problemLine(), () => (location.hash = taskLink(feed.id, { step: step.value })));
+  const form = h("form.actions.jump", { onsubmit, hidden: true }, step, h("button", "Go to step"));
+  feed.on("status", () => (form.hidden = false));
+  return form;
 }
 
 export function sidebar(feed) {
@@ -120,6 +122,6 @@ export function sidebar(feed) {
       (status) => status.usage,
       (status) => usage(status.usage),
     ),
-    jump(id),
+    jump(feed),
   );
 }

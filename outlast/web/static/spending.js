@@ -30,7 +30,7 @@ function table(by, rows) {
         h("td", columns.includes(column) && number(rows.reduce((sum, row) => sum + row[column], 0))),
       ),
     );
-  const unnamed = h("span.muted", by === "person" ? "Not recorded" : "No such label");
+  const unnamed = h("span.muted", by === "person" ? "Not recorded" : "Without this label");
   // A task that was handed from one agent to another is in the rows of both, so that column has no sum.
   const [all, summed] = [Object.keys(COLUMNS), Object.keys(COLUMNS).slice(by === "agent" ? 1 : 0)];
   return h(
@@ -70,7 +70,7 @@ export function spendingPage(query, signal) {
       groups,
       options(
         "by",
-        [...all].map((by) => [by, groupName(by)]),
+        [...all].map((by) => [by, `By ${by.replace(/^label:/, "label ")}`]),
       ),
     );
   }

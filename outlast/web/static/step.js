@@ -2,7 +2,7 @@
 
 import { address, get, newId, post } from "./api.js";
 import { decisionWords } from "./approval.js";
-import { callView, runsCommands, showsChange } from "./calls.js";
+import { callView, runsCommands, runsScript, showsChange } from "./calls.js";
 import { button, dialog, field, guarded, h, lazy, problemLine } from "./dom.js";
 import { Draft } from "./drafts.js";
 import { agentField, checkFields } from "./fields.js";
@@ -63,11 +63,13 @@ const PARTS = {
   },
 };
 
-function drawPart(part, entry) {
-  const view = (part.text.trim() || part.kind === "call") && PARTS[part.kind](part);
+function drawPart(part, entry, calls) {
+  // A harness's output is named after the harness, and only its call tells which tool printed it.
+  const name = calls.get(part.call_id)?.dataset.tool ?? part.name;
+  const view = (part.text.trim() || part.kind === "call") && PARTS[part.kind]({ ...part, name });
   if (part.kind === "call" && entry.kind === "model") {
-    const calls = entry.description.parts.filter(({ kind }) => kind === "call");
-    Object.assign(view.dataset, { call: `${entry.step}.${calls.indexOf(part)}`, callId: part.call_id });
+    const made = entry.description.parts.filter(({ kind }) => kind === "call");
+    Object.assign(view.dataset, { call: `${entry.step}.${made.indexOf(part)}`, callId: part.call_id });
   }
   return [view, part.media.map(attachment)];
 }
@@ -146,11 +148,14 @@ function fork(id, step) {
   });
 }
 
-/** The title of a call's step repeats the start of the call, which is needless where the whole call is shown. */
+/**
+ * The title of a call's step repeats the start of the call, which is needless where the whole call is shown.
+ * A script's title stays, because it names the commands that are hard to find in the script.
+ */
 function heading({ kind, description: { title } }, calls) {
-  const tools = new Set([...calls.values()].map((call) => call.dataset.tool));
+  const tools = [...new Set([...calls.values()].map((call) => call.dataset.tool))];
   if (kind !== "tool") return h(kind === "model" ? "h3" : "h3.sentence", { title }, prose(title));
-  return h("h3", { title }, h("code", exact(tools.size ? [...tools].join(", ") : title)));
+  return h("h3", { title }, h("code", exact(tools.length && !tools.some(runsScript) ? tools.join(", ") : title)));
 }
 
 /**
@@ -202,7 +207,7 @@ export function stepItem(id, entry, { before, calls, opensChanges }) {
       "div.body",
       firstCall,
       decision(entry),
-      parts.map((part) => [laterCall(part), drawPart(part, entry)]),
+      parts.map((part) => [laterCall(part), drawPart(part, entry, calls)]),
       links.length > 0 && h("p.actions.links", links),
       entry.clipped && button("Show the whole step", showWhole, ".more"),
       entry.files_changed &&

@@ -1,6 +1,6 @@
 // Showing text that nobody vouches for.
 
-import { button, fill, h } from "./dom.js";
+import { button, fill, h, withCode } from "./dom.js";
 import { count } from "./format.js";
 
 // All that draws nothing, looks like a plain space, or reorders its neighbours.
@@ -27,16 +27,12 @@ export const exact = (text) => marked(text, UNSEEN);
 
 export const prose = (text) => marked(text, DISRUPTIVE);
 
-/** Outlast's own messages put commands between backticks. */
-const withCode = (text) =>
-  text.split(/`([^`]+)`/).map((part, place) => (place % 2 ? h("code", prose(part)) : prose(part)));
-
 /** One word of a shell command. */
 export const shellWord = (text) => (/^[\w./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
 
 /** One of Outlast's own messages about a task. Where it advises a command, that gets the task's id. */
 export const advice = (text, id) =>
-  withCode(text.replaceAll("`outlast resume ID", () => `\`outlast resume ${shellWord(id)}`));
+  withCode(text.replaceAll("`outlast resume ID", () => `\`outlast resume ${shellWord(id)}`), prose);
 
 export const fileName = (path) => h("code", exact(path.replaceAll("\n", "\\n")));
 

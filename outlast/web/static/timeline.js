@@ -82,7 +82,9 @@ export class Timeline {
   }
 
   #update(item) {
-    const [step, reply] = [Number(item.dataset.step), item.matches(".model") && item.querySelector(".reply")];
+    const step = Number(item.dataset.step);
+    // The step that keeps an attempt has all of that attempt's replies, and the last one is the result.
+    const reply = [...item.querySelectorAll(".reply")].at(-1);
     const actions = this.#actions[step];
     if (actions) refill(item.querySelector(".acted"), actions, () => actionLines(actions));
     if (reply) reply.hidden = step === this.#repeated;
