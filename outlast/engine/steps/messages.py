@@ -85,7 +85,7 @@ async def read_messages(ctx: StepContext) -> StepOutcome:
 async def close_calls(ctx: StepContext) -> Closed:
     """Give each pending call a result without running it, since a person has changed course."""
     results: list[Message] = []
-    warnings, decided = [], None
+    warnings, decided, of_harness = [], None, None
     state, cut_off = await asyncio.to_thread(child_tasks.abandon, ctx)
     candidate = ctx.parent.candidate
     undone = await review.decided(ctx, candidate) if candidate else None
@@ -105,12 +105,17 @@ async def close_calls(ctx: StepContext) -> Closed:
         message = transitions.as_message(call.id if call else "", masked)
         if call:
             results.append(message)
+        elif (
+            earlier and pending.source == "harness" and transitions.open_calls([*ctx.head.context, *results])
+        ):
+            of_harness = masked.but(text=masked.text or prompts.NO_RESULT, is_error=True)
         elif earlier:
             results.append(UserMessage(text=message.full_text))
     if harness := state.harness:  # A harness runs some calls by itself, and those are not in `pending`.
         why = prompts.HARNESS_STOPPED if harness.seen == len(ctx.head.context) else prompts.NOT_RUN
         others = transitions.open_calls([*ctx.head.context, *results])
-        closed = (transitions.as_message(call, CallResult(text=why, is_error=True)) for call in others)
+        result = of_harness or CallResult(text=why, is_error=True)
+        closed = (transitions.as_message(call, result) for call in others)
         results = sorted([*closed, *results], key=lambda message: message.role != "tool")
     state = transitions.with_warnings(state.but(pending=(), transfer=None), warnings)
     if not (candidate and undone):
