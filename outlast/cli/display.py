@@ -31,6 +31,8 @@ class Display:
 
     def __init__(self) -> None:
         self.status: Status | None = None
+        self._reported: Status | None = None
+        """The last status whose news was printed. A chat clears `status` at each turn, but not this."""
         self.step = -1
         self.last_reply = ""
         self.was_interrupted = False
@@ -103,7 +105,8 @@ class Display:
             show(err, block(err, OUTPUT_MARGIN, uncoloured(lines).removesuffix("\r")))
 
     def set_status(self, status: Status) -> None:
-        before, self.status = self.status or Status(id=status.id, state="running"), status
+        before = self._reported or Status(id=status.id, state="running")
+        self.status = self._reported = status
         for warning in status.warnings:
             if warning not in before.warnings:
                 warn(warning)

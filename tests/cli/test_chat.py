@@ -210,6 +210,23 @@ async def test_steering_pasting_and_interrupting_in_a_narrow_window(deployment, 
 
 
 @pytest.mark.acceptance
+async def test_a_warning_shows_once_and_an_empty_new_chat_replaces_no_other(deployment, shop, task):
+    deployment.script(["First.", "Second."])
+    await deployment.serve(Agent("coder", protect=["absent"]))
+    with Window(shop, "Start", "--id", task) as window:
+        await window.shows("• First.", IDLE)
+        window.enter("Again")
+        await window.shows("• Second.", IDLE)
+        window.enter("/new")
+        await window.shows("starts a new task")
+        await window.leave()
+        assert window.text.count("matches no path") == 1
+    with Window(shop, "--continue") as window:
+        await window.shows(f"Back in {task}", "• Second.", IDLE)
+        await window.leave()
+
+
+@pytest.mark.acceptance
 async def test_a_message_that_was_not_read_stays_on_the_screen_after_a_rewind(deployment, shop):
     deployment.script([shell("echo started; sleep 600")])
     await deployment.serve()

@@ -79,6 +79,7 @@ class ChatSession:
     async def run(self, prompt: str | None) -> None:
         """Run until the person leaves. What they have sent is still delivered, and their draft is kept."""
         bookmark = self.thread.bookmark
+        self.thread.move(bookmark)  # `--continue` then finds this chat even if its process is killed.
         self._screen.put_back(bookmark.draft)
         if bookmark.task:
             self._queue(self._catch_up)
@@ -94,9 +95,7 @@ class ChatSession:
                 working.cancel()
         finally:
             unsent = (text for text in self._unfinished if not slash.is_command(text))
-            draft = "\n".join(filter(None, [*unsent, self._screen.draft]))
-            if draft or self.thread.bookmark.task:  # A chat in which nothing was said replaces no other.
-                self.thread.keep_draft(draft)
+            self.thread.keep_draft("\n".join(filter(None, [*unsent, self._screen.draft])))
 
     def leave(self) -> None:
         self._screen.leave()
@@ -215,6 +214,7 @@ class ChatSession:
             self._display.status = None
             first = self._display.step + 1 if first is None else first
             self._following = self._group.create_task(self._follow_until_ended(first))
+            self._following.add_done_callback(lambda _: self._screen.redraw())
 
     async def _follow_until_ended(self, first: int) -> None:
         thread, display = self.thread, self._display

@@ -77,7 +77,8 @@ class Thread:
 
     def move(self, bookmark: Bookmark) -> None:
         self.bookmark = bookmark
-        bookmark.save(self.client.settings.home, self.directory)
+        if bookmark.task or bookmark.draft:  # A chat in which nothing was said replaces no other.
+            bookmark.save(self.client.settings.home, self.directory)
 
     def keep_draft(self, draft: str) -> None:
         self.move(self.bookmark.model_copy(update={"draft": draft}))
