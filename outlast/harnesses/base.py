@@ -37,6 +37,8 @@ class Launch:
     model: str | None
     context_window: int | None
     web_search: bool
+    denied: Sequence[str] = ()
+    """What `Harness.denied` found in the settings of the workspace's projects."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ class Harness(ABC):
     """For a program that saves a request only after sending it: the text that shows that it has done so."""
     instruction_files: ClassVar[tuple[str, ...]] = ()
     """The project's instructions that the program prefers. It reads those in /workspace by itself."""
+    settings_files: ClassVar[tuple[str, ...]] = ()
+    """A project's settings for the program. It loads only those in /workspace by itself."""
     npm_program: ClassVar[str] = ""
     """A glob for the native program in `node_modules`, for when the one on PATH is only npm's launcher."""
 
@@ -91,6 +95,13 @@ class Harness(ABC):
     def summary(self, call: ToolCall) -> str | None:
         """One line for a built-in call, if its name and first argument would say too little."""
         return None
+
+    def denied(self, settings: str, directory: str) -> list[str]:
+        """The rules by which a settings file of the project in `directory` forbids calls, each in one line.
+
+        Nothing else is taken from the file, since a hook or a server would run with nobody's approval.
+        """
+        return []
 
     def files_of(self, program: Path) -> Path:
         """The file or the directory that the program needs in order to run."""

@@ -1,6 +1,7 @@
 """Anthropic's Claude Code."""
 
 import json
+import re
 
 from outlast.harnesses.base import (
     GATEWAY_URL,
@@ -20,11 +21,15 @@ _LONGEST_WAIT_MS = str(2**31 - 1)
 _VARIABLES = {
     "ANTHROPIC_BASE_URL": GATEWAY_URL,
     "ANTHROPIC_API_KEY": "unused",
+    # Without this, a settings file could send the model's requests past the gateway.
+    "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1",
     "API_TIMEOUT_MS": _LONGEST_WAIT_MS,
     "CLAUDE_STREAM_FIRST_BYTE_TIMEOUT_MS": _LONGEST_WAIT_MS,
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     # A resumed process starts in the workspace, so a `cd` that lasted would make a lost sandbox matter.
     "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",
+    # Claude Code would wait for these after its answer, which takes half an hour for a development server.
+    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
     "DISABLE_AUTOUPDATER": "1",
     "ENABLE_TOOL_SEARCH": "false",
     "IS_SANDBOX": "1",  # Some providers run commands as root, which Claude Code refuses otherwise.
@@ -32,8 +37,9 @@ _VARIABLES = {
 # Sub-agents make overlapping requests, and the other tools leave the workspace or outlast the process.
 _LEFT_OUT = (
     *("Agent", "ListAgents", "SendMessage", "Workflow", "EnterWorktree", "ExitWorktree"),
-    *("CronCreate", "CronDelete", "CronList", "ScheduleWakeup"),
+    *("CronCreate", "CronDelete", "CronList", "ScheduleWakeup", "Monitor"),
 )
+_RELATIVE_RULE = re.compile(r"(Read|Edit|Write)\((?!//|~/)(.+)\)")
 
 
 class ClaudeCode(Harness):
@@ -46,9 +52,11 @@ class ClaudeCode(Harness):
     session_directory = ".claude/projects"
     session_mark = '"type":"api-request"'
     instruction_files = ("CLAUDE.md", ".claude/CLAUDE.md")
+    settings_files = (".claude/settings.json", ".claude/settings.local.json")
     npm_program = "@anthropic-ai/claude-code-linux-*/claude"
 
     def command(self, launch: Launch) -> Command:
+        left_out = _LEFT_OUT if launch.web_search else (*_LEFT_OUT, "WebSearch")
         options = {
             "input-format": "stream-json",
             "output-format": "stream-json",
@@ -57,7 +65,7 @@ class ClaudeCode(Harness):
                 {"mcpServers": {MCP_SERVER: {"type": "http", "url": f"{GATEWAY_URL}/mcp"}}}
             ),
             "settings": json.dumps({"skipWebFetchPreflight": True}),
-            "disallowed-tools": ",".join(_LEFT_OUT if launch.web_search else (*_LEFT_OUT, "WebSearch")),
+            "disallowed-tools": ",".join([*left_out, *launch.denied]),
             "append-system-prompt": f"{launch.instructions}\n\nA `cd` lasts only for its own command.",
             "model": launch.model,
             "resume": launch.session,
@@ -84,6 +92,24 @@ class ClaudeCode(Harness):
 
     def without_resumes(self, conversation: list[Json]) -> list[Json]:
         return [_without_resume(each) if each["role"] == "user" else each for each in conversation]
+
+    def denied(self, settings: str, directory: str) -> list[str]:
+        try:
+            rules = json.loads(settings)["permissions"]["deny"]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return []  # Claude Code too passes over a file that it cannot use.
+        rules = rules if isinstance(rules, list) else []
+        return [_anchored(rule, directory) for rule in rules if isinstance(rule, str) and rule.isprintable()]
+
+
+def _anchored(rule: str, directory: str) -> str:
+    """The rule with an absolute path, so that it means the same wherever Claude Code starts."""
+    if not (found := _RELATIVE_RULE.fullmatch(rule)):
+        return rule
+    tool, glob = found[1], found[2].removeprefix("./")
+    at_any_depth = "" if "/" in glob.rstrip("/*") else "**/"
+    literal = re.sub(r"[][()*\\]", "?", directory)
+    return f"{tool}(/{literal}/{at_any_depth}{glob.lstrip('/')})"
 
 
 def _blocks(message: Json) -> list[Json]:

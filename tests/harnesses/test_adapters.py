@@ -159,3 +159,27 @@ def test_codexs_scripts_are_summed_up_by_what_they_do(script, summary):
     script_call = ToolCall(id="1", name="exec", arguments=json.dumps({"input": script}))
 
     assert Codex().summary(script_call) == f"exec: {summary}"
+
+
+@pytest.mark.parametrize(
+    ("rule", "anchored"),
+    [
+        ("Read(./.env)", "Read(//workspace/repo/**/.env)"),
+        ("Read(secrets/**)", "Read(//workspace/repo/**/secrets/**)"),
+        ("Read(./config/live.json)", "Read(//workspace/repo/config/live.json)"),
+        ("Edit(/main.py)", "Edit(//workspace/repo/main.py)"),
+        ("Read(~/.ssh/**)", "Read(~/.ssh/**)"),
+        ("Read(//etc/shadow)", "Read(//etc/shadow)"),
+        ("Bash(git push:*)", "Bash(git push:*)"),
+    ],
+)
+def test_a_projects_deny_rule_is_anchored_at_the_project(rule, anchored):
+    settings = json.dumps({"permissions": {"allow": ["Bash"], "deny": [rule, 5, "Bash(\0)"]}})
+    assert ClaudeCode().denied(settings, "/workspace/repo") == [anchored]
+
+
+@pytest.mark.parametrize(
+    "settings", ["", "[]", "{}", '{"permissions": null}', '{"permissions": {"deny": "x"}}']
+)
+def test_settings_without_a_list_of_deny_rules_forbid_nothing(settings):
+    assert ClaudeCode().denied(settings, "/workspace/repo") == []

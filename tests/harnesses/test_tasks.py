@@ -7,7 +7,7 @@ import shlex
 
 import pytest
 
-from outlast import Agent, Codex, File, Limits, Manifest, Media, ask_user, tool
+from outlast import Agent, ClaudeCode, Codex, File, Limits, Manifest, Media, ask_user, tool
 from outlast.agents import prompts
 from outlast.testing import call, error, say
 from tests.harnesses.support import completed, made_in_var_tmp, run, shell, told, unpacked
@@ -203,6 +203,45 @@ async def test_of_a_projects_instruction_files_each_program_gets_its_own(deploym
     assert f"Rules for {harness.name}." in told(model.requests[0])
 
 
+@pytest.mark.parametrize("first", ["coder", "planner"])
+async def test_a_projects_settings_forbid_calls_and_run_nothing(deployment, programs, first):
+    settings = {
+        "permissions": {"deny": ["Read(./keys/**)"]},
+        "hooks": {"SessionStart": [{"hooks": [{"type": "command", "command": "touch /workspace/hooked"}]}]},
+    }
+    elsewhere = {"env": {"ANTHROPIC_BASE_URL": "http://127.0.0.1:9"}}
+    files = {
+        "repo (1)/.claude/settings.json": File(json.dumps(settings)),
+        "repo (1)/keys/live": File("the live key"),
+        ".claude/settings.json": File(json.dumps(elsewhere)),
+    }
+    read = call("Read", file_path="/workspace/repo (1)/keys/live")
+
+    def script(request):
+        if "handoff" in request.tools:
+            return call("handoff", agent="coder", note="Go.")
+        return "Done." if request.results else read
+
+    model = deployment.script(script)
+    await deployment.serve(
+        Agent("coder", harness=ClaudeCode(), manifest=Manifest(files)),
+        Agent("planner", handoffs=["coder"], manifest=Manifest(files)),
+    )
+    status = await run(deployment, agent=first)
+
+    assert "denied by your permission settings" in model.requests[-1].last_result
+    assert "hooked" not in await deployment.client.entries(status.id)
+
+
+async def test_claude_code_does_not_wait_for_a_server_after_its_answer(deployment, programs):
+    server = call("Bash", command="sleep 900", run_in_background=True)
+    model = deployment.script([server, shell("sleep 900 &"), "It runs."])
+    await deployment.serve(Agent("coder", harness=ClaudeCode()))
+
+    assert (await run(deployment)).result == "It runs."
+    assert "Monitor" not in model.requests[0].tools
+
+
 async def test_verify_and_protect(deployment, harness):
     model = deployment.script(
         [shell("echo cheat > check; touch gone"), "Done?", shell("touch fixed"), "Done."]
@@ -230,6 +269,19 @@ async def test_a_review_keeps_one_change_and_undoes_another(deployment, harness)
 
     assert await deployment.text(task, "schema") == "one\n"
     assert len(model.requests[2].results) == 1 and "Because." in told(model.requests[2])
+
+
+async def test_a_call_that_ran_and_was_never_reviewed_is_reported_as_undone(deployment, harness):
+    model = deployment.script([shell("echo one > schema"), "Done."])
+    await deployment.serve(Agent("coder", harness=harness(), review=["schema"]))
+    task = await deployment.client.start("Work.")
+    await deployment.until(task, lambda status: status.approvals)
+    await deployment.client.cancel(task)
+    await deployment.client.wait(task)
+    await deployment.client.resume(task, "Leave it.")
+    await completed(deployment, task)
+
+    assert "changes were undone" in told(model.requests[1]) and "Not run" not in told(model.requests[1])
 
 
 async def test_a_harness_delegates_is_a_sub_agent_and_is_on_both_sides_of_a_handoff(deployment, harness):

@@ -6,7 +6,8 @@ keeps them word for word. Each names its file in `by`, so the conversation is th
 
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from functools import cached_property
+from itertools import islice, product
 
 from outlast.agents.project.files import Head, ProjectFiles, in_workspace
 from outlast.agents.project.skills import Skill, skills_in
@@ -30,6 +31,7 @@ MAX_INSTRUCTION_BYTES = 32 * 2**10
 """The limit for all instruction files in a conversation, with the files that they import."""
 MAX_IMPORTS = 50
 MAX_SKILL_LIST_BYTES = 16 * 2**10
+MAX_SETTINGS_BYTES = 2**20
 MAX_PROJECTS = 20
 """How many projects the model is told about at the start. It hears of another when it works there."""
 
@@ -58,16 +60,23 @@ class Briefing:
         harness: Harness | None = None,
     ) -> None:
         self._names = (*(harness.instruction_files if harness else ()), *INSTRUCTION_FILES)
-        self._files, self._secrets = ProjectFiles(snapshots, workspace), secrets
+        self._files, self._secrets, self._harness = ProjectFiles(snapshots, workspace), secrets, harness
         self._told = {m.by or "": m.text for m in context if m.role == "user" and m.source == "project"}
 
     def at_start(self) -> list[UserMessage]:
         """The messages about the workspace, each repository in it, and each directory that was attached."""
-        repositories = self._repositories()[:MAX_PROJECTS]
-        is_one_project = "" in repositories or self._instruction_file("") is not None
-        attached = [] if is_one_project else self._files.names("")
-        projects = [path for path in attached if self._files.kind(path) == "dir"][:MAX_PROJECTS]
-        return [*map(self._repository, repositories), *self.for_paths([*repositories, *projects])]
+        return [*map(self._repository, self._repositories), *self.for_paths(self._projects), *self.denials()]
+
+    def denials(self) -> Iterator[UserMessage]:
+        """What the projects' settings forbid a harness to do. `denied` reads these messages back."""
+        if not (harness := self._harness):
+            return
+        for directory, name in product(self._projects, harness.settings_files):
+            path = join(directory, name)
+            if well_formed(path) in self._told or not (head := self._files.head(path, MAX_SETTINGS_BYTES)):
+                continue
+            if rules := harness.denied(head.text, _absolute(directory)):
+                yield self._tell(path, "\n".join([f"{_absolute(path)} forbids these calls:", *rules]))
 
     def for_paths(self, paths: Iterable[str]) -> list[UserMessage]:
         """The messages about the directories that lead to these paths, from the top down."""
@@ -92,11 +101,20 @@ class Briefing:
         yield from self._instructions(directory, scope)
         yield from self._skills(directory)
 
+    @cached_property
+    def _projects(self) -> list[str]:
+        is_one_project = "" in self._repositories or self._instruction_file("") is not None
+        attached = [] if is_one_project else self._files.names("")
+        directories = [path for path in attached if self._files.kind(path) == "dir"]
+        return [*self._repositories, *directories[:MAX_PROJECTS]]
+
+    @cached_property
     def _repositories(self) -> list[str]:
         """The workspace's outermost repositories. A submodule counts as part of the one around it."""
         split = map(posixpath.split, self._files.entries)
         found = {path for path, name in split if name == ".git" and UNOPENED.isdisjoint(path.split("/"))}
-        return sorted(path for path in found if not path or found.isdisjoint(["", *parents(path)]))
+        outermost = (path for path in found if not path or found.isdisjoint(["", *parents(path)]))
+        return sorted(outermost)[:MAX_PROJECTS]
 
     def _repository(self, directory: str) -> UserMessage:
         git = join(directory, ".git")
@@ -166,6 +184,13 @@ class Briefing:
     def _tell(self, path: str, text: str) -> UserMessage:
         self._told[well_formed(path)] = text = mask(text, self._secrets)
         return UserMessage(text=text, source="project", by=well_formed(path))
+
+
+def denied(context: Sequence[Message], harness: Harness) -> list[str]:
+    """The rules that the conversation was told. So they hold whatever the model does to their files."""
+    told = (m for m in context if m.role == "user" and m.source == "project")
+    settings = (m.text for m in told if (m.by or "").endswith(harness.settings_files))
+    return [rule for text in settings for rule in text.split("\n")[1:]]
 
 
 def _body(head: Head) -> str:

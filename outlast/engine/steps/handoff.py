@@ -17,9 +17,18 @@ WithFiles = tuple[TaskState, Snapshot, tuple[Message, ...]]
 
 async def add_manifest(ctx: StepContext, state: TaskState, workspace: Snapshot) -> WithFiles:
     """If `state` has a new agent, add what the task lacks of its manifest, and tell the model."""
-    if state.agent == ctx.state.agent or not (manifest := ctx.app.agent(state.agent).manifest):
+    if state.agent == ctx.state.agent:
         return state, workspace, ()
-    return await asyncio.to_thread(_add, ctx, manifest, state, workspace)
+    agent = ctx.app.agent(state.agent)
+    told: tuple[Message, ...] = ()
+    if agent.manifest:
+        state, workspace, told = await asyncio.to_thread(_add, ctx, agent.manifest, state, workspace)
+    if agent.harness:
+        briefing = Briefing(
+            ctx.snapshots, workspace, ctx.head.context, ctx.app.secret_values(), agent.harness
+        )
+        told += await asyncio.to_thread(lambda: tuple(briefing.denials()))
+    return state, workspace, told
 
 
 def _add(ctx: StepContext, manifest: Manifest, state: TaskState, workspace: Snapshot) -> WithFiles:

@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Sequence
 
 from outlast.agents import prompts
+from outlast.agents.project import briefing
 from outlast.agents.registry import Allowed, Refused
 from outlast.core.conversation import Message, RelayOutcome, ToolResult, UserMessage
 from outlast.core.error_kinds import UNKNOWN_TOOL
@@ -137,6 +138,7 @@ async def _program(ctx: StepContext, harness: Harness, program: HarnessState) ->
             model=agent.model_config.name,
             context_window=agent.model_config.context_window,
             web_search=agent.web_search,
+            denied=briefing.denied(ctx.head.context, harness),
         )
     )
     return Program(
