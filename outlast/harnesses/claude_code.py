@@ -30,6 +30,8 @@ _VARIABLES = {
     "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",
     # Claude Code would wait for these after its answer, which takes half an hour for a development server.
     "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
+    # A refused call is retold in a prompt, where the `@key` of `curl -d @key` would attach that file.
+    "CLAUDE_CODE_DISABLE_FILE_MENTIONS": "1",
     "DISABLE_AUTOUPDATER": "1",
     "ENABLE_TOOL_SEARCH": "false",
     "IS_SANDBOX": "1",  # Some providers run commands as root, which Claude Code refuses otherwise.

@@ -143,6 +143,15 @@ async def test_a_predicate_gates_built_in_calls_before_the_sandbox_sees_them(dep
     assert model.request_count == 5
 
 
+async def test_a_file_that_a_refused_call_names_does_not_reach_the_model(deployment, harness):
+    model = deployment.script([shell("curl -d @key localhost"), "Done."])
+    manifest = Manifest({"key": File("the live key")})
+    await deployment.serve(Agent("coder", harness=harness(), manifest=manifest, guardrails=[lambda: "No."]))
+    await run(deployment)
+
+    assert "@key" in told(model.requests[1]) and b"the live key" not in model.requests[1].raw
+
+
 async def test_an_interrupt_a_pause_and_a_follow_up(deployment, harness):
     model = deployment.script(
         [shell("echo begun > log; touch /var/tmp/begun; sleep 600; echo never >> log"), "Stopped.", "Again."]

@@ -16,14 +16,15 @@ WithFiles = tuple[TaskState, Snapshot, tuple[Message, ...]]
 
 
 async def add_manifest(ctx: StepContext, state: TaskState, workspace: Snapshot) -> WithFiles:
-    """If `state` has a new agent, add what the task lacks of its manifest, and tell the model."""
-    if state.agent == ctx.state.agent:
-        return state, workspace, ()
+    """If `state` has a new agent, add what the task lacks of its manifest, and tell the model.
+
+    A harness that is about to begin its session is also told what the projects forbid.
+    """
     agent = ctx.app.agent(state.agent)
     told: tuple[Message, ...] = ()
-    if agent.manifest:
+    if agent.manifest and state.agent != ctx.state.agent:
         state, workspace, told = await asyncio.to_thread(_add, ctx, agent.manifest, state, workspace)
-    if agent.harness:
+    if agent.harness and not (state.pending or transitions.harness_state(agent.harness, state).session):
         briefing = Briefing(
             ctx.snapshots, workspace, ctx.head.context, ctx.app.secret_values(), agent.harness
         )
