@@ -65,6 +65,42 @@ async def test_the_users_uncommitted_work_is_named_where_it_is_on_the_branch(sta
     assert (await task.apply(branch="fix")).carried == [repo / "a.txt", repo / "src/b.txt"]
 
 
+UNTRACK = "git rm -q --cached a.txt; echo a.txt >> .gitignore"
+CRLF = r"sed -i 's/$/\r/' a.txt; git commit -qam CRLF"
+
+
+@pytest.mark.parametrize(
+    "setup, script",
+    [
+        ("true", UNTRACK),
+        ("true", f"{UNTRACK}; git commit -qam Untrack; {FIX}"),
+        (CRLF, "echo '* text=auto' > .gitattributes; git add --renormalize .; git commit -qm LF"),
+        (f"{CRLF}; git config core.autocrlf input", "sed -i 1d a.txt"),
+        (f"{CRLF}; git config core.autocrlf input", "sed -i 1d a.txt; git commit -qam Fix"),
+        ("git sparse-checkout set docs", "git sparse-checkout disable; echo more >> src/b.txt"),
+        (
+            "git sparse-checkout set docs",
+            "git sparse-checkout add src; echo 1 >> src/b.txt; git commit -qam 1",
+        ),
+    ],
+)
+async def test_the_branch_ends_as_git_add_would_leave_it(start, repo, setup, script):
+    sh(repo, setup)
+
+    applied = await start(repo).does(script).apply(branch="fix")
+
+    by_git = sh(repo, f"{script}; git add -A; git ls-tree -r $(git write-tree)")
+    assert sh(repo, "git ls-tree -r fix") == by_git
+    assert applied.carried == []
+
+
+async def test_a_worktree_of_the_agents_gives_only_its_commits(start, repo):
+    task = start(repo).does(f"git worktree add -qb fix .trees/fix; cd .trees/fix; {FIX}; git commit -qam Fix")
+    applied = await task.apply(branch="fix")
+    assert log(repo) == ["Pat: Fix", "", "a.txt"]
+    assert [each.path for each in applied.withheld] == [repo / ".trees/fix"]
+
+
 async def test_a_follow_up_moves_the_branch_unless_the_user_has(start, repo):
     task = start(repo).does(FIX)
     await task.apply(branch="fix")
@@ -297,6 +333,12 @@ async def test_no_commit_has_a_guarded_file_as_no_checkpoint_had_it(start, repo,
     assert sh(repo, "git log --format=%s --name-only main..fix -- src").split() == ["Seen", "src/c.txt"]
     assert "Unseen\n\na.txt" in sh(repo, "git log --format=%s --name-only main..fix")
     assert [each.path.name for each in applied.withheld] == ["b.txt", "c.txt", "d.txt"]
+
+
+async def test_a_guarded_file_cannot_be_taken_out_of_git(start, repo):
+    task = start(repo).with_state(protected=(("repo/a.txt",),)).does(UNTRACK)
+    assert [each.path.name for each in (await task.apply(branch="fix")).withheld] == ["a.txt"]
+    assert log(repo) == ["Pat: Fix the bug", "", ".gitignore"]
 
 
 async def test_a_guarded_file_that_git_converts_stays_in_its_commit(start, repo):

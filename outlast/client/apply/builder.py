@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from outlast.client.apply import hazards
 from outlast.client.apply.branch import Branch, BranchTip, refused
 from outlast.client.apply.checkouts import PersonsCheckout
-from outlast.client.apply.commits import GITLINK, Blob, CommitDetails, Commits
-from outlast.client.apply.guarded import GuardedFiles
+from outlast.client.apply.commits import GITLINK, Attributes, Blob, CommitDetails, Commits
+from outlast.client.apply.guarded import UNSEEN, GuardedFiles
 from outlast.client.apply.objects import import_commit, import_lfs_content
 from outlast.client.apply.rewrite import Rewriter
 from outlast.client.apply.targets import ApplyTarget
@@ -17,10 +17,13 @@ from outlast.client.changes import Changes
 from outlast.manifests.git.checkout import FOLDER_BASE
 from outlast.manifests.git.command import GitCommand
 from outlast.manifests.paths import join, listed, parents, shown, within
-from outlast.storage.snapshots.git import Repository, repository_of
+from outlast.storage.snapshots.git import IndexEntry, Repository, repository_of
+from outlast.storage.snapshots.ignore import Ignored
 from outlast.storage.snapshots.merge.versions import Version
+from outlast.storage.snapshots.tree import Tree
 
 IN_SUBMODULE = "It is a submodule, so the files that the task fetched or wrote there are left out"
+IN_WORKTREE = "It is a worktree that the task made, so only commits are taken from it"
 
 
 class CommitBuilder:
@@ -38,7 +41,8 @@ class CommitBuilder:
     ) -> None:
         """With `only_head`, the agent's branches that are not checked out are passed over."""
         self._changes, self._target, self._branch, self._scratch = changes, target, branch, scratch
-        self._git, self._commits = branch.git, Commits(branch.git, scratch, task, self._attributes)
+        self._git = branch.git
+        self._commits = Commits(branch.git, scratch, task, partial(self._attributes, changes.before))
         self._guarded, self._only_head = guarded, only_head
         self._folder = GitCommand(target.local).text("rev-parse", "--show-prefix").removesuffix("/")
         """Where the target lies in the user's repository. Empty at its top."""
@@ -82,7 +86,7 @@ class CommitBuilder:
         links = {name for name, (old, new) in committed.items() if GITLINK in (old.mode, new.mode)}
         submodules, staged = self._submodules(rewriter)
         changed = self._outside(submodules | links, changed, moved=links | staged.keys())
-        tree = self._final_tree(base, tip, changed, committed.keys() - links)
+        tree = self._final_tree(base, tip, self._outside_worktrees(changed), committed.keys() - links)
         tree = self._commits.with_blobs(tree, staged)
         tree = rewriter.without_programs(self._commits.with_blobs(tree, self._moved_submodules(tree, inner)))
         self.withheld |= {self._git.directory / name: why for name, why in rewriter.withheld.items()}
@@ -141,16 +145,25 @@ class CommitBuilder:
         """The tree of `tip` with the task's files, less what the user had left uncommitted in them."""
         commits, before, after = self._commits, self._changes.before, self._changes.after
         paths = {self._in_repository(path): path for path in changed}
-        as_attached = {
-            name: Version.at(before, path) for name, path in paths.items() if name not in committed
-        }
         is_sparse = bool(self._end and self._end.text("info/sparse-checkout"))
         for name in committed:
             path = self._in_workspace(name)
             if after.get(path) or not is_sparse:
                 paths[name] = path
 
-        final = commits.with_files(tip, self._final_files(paths, committed))
+        # A file that a sparse checkout lacked was not removed by the user.
+        hidden = {name for name, entry in self._index(self._start).items() if entry.is_left_off_disk}
+        attached_files = {
+            name: old
+            for name, path in paths.items()
+            if (old := Version.at(before, path)) or name not in hidden
+        }
+        as_attached = {name: old for name, old in attached_files.items() if name not in committed}
+        in_commits = {name: old for name, old in attached_files.items() if name in committed}
+
+        untracked = self._untracked()
+        files = self._final_files({name: paths[name] for name in paths.keys() - untracked}, committed)
+        final = commits.with_files(tip, files | dict.fromkeys(untracked), self._final_attributes())
         by_both = commits.changes(tip, final)
         by_user = commits.changes(tip, commits.with_files(tip, as_attached))
         by_task = {
@@ -158,11 +171,25 @@ class CommitBuilder:
             for name, (in_tip, attached) in by_user.items()
             if name in by_both
         }
-        in_commits = {name: Version.at(before, path) for name, path in paths.items() if name in committed}
         swept_up = commits.changes(base, commits.with_files(base, in_commits))
         carried = {*swept_up, *(name for name, blob in by_task.items() if not blob)}
         self.carried = [self._git.directory / name for name in sorted(carried)]
         return commits.with_blobs(final, {name: blob for name, blob in by_task.items() if blob})
+
+    def _untracked(self) -> set[str]:
+        """The files that the agent took out of git and ignores, although they are still on disk."""
+        if not (now := self._index(self._end)):
+            return set()
+        after, ignored = self._changes.after, Ignored(self._changes.after)
+        paths = {name: self._in_workspace(name) for name in self._index(self._start).keys() - now.keys()}
+        found = {name for name, path in paths.items() if Version.at(after, path) and ignored(path)}
+        guarded = {name for name in found if self._guarded.covers(paths[name])}
+        self.withheld |= {self._git.directory / name: UNSEEN for name in guarded}
+        return found - guarded
+
+    def _index(self, repository: Repository | None) -> dict[str, IndexEntry]:
+        entries = (repository and repository.index) or ()
+        return {join(self._folder, os.fsdecode(entry.path)): entry for entry in entries}
 
     def _final_files(self, paths: Mapping[str, str], committed: Collection[str]) -> dict[str, Version | None]:
         """The task's files by their names in the repository, except those that would not work there."""
@@ -186,10 +213,19 @@ class CommitBuilder:
                 self.withheld[self._git.directory / name] = hazards.stored_form(filters[name])
         return files
 
-    def _attributes(self, name: str) -> Version | None:
-        """A `.gitattributes` as it was attached. One above the attached folder is read from the checkout."""
+    def _final_attributes(self) -> Attributes | None:
+        """The task's attributes, unless they could turn one of the user's filters on or off.
+
+        Under the old ones, the last commit would take back line endings that the agent has normalized.
+        """
+        if PersonsCheckout(self._git.directory).has_filters_besides_lfs():
+            return None
+        return partial(self._attributes, self._changes.after)
+
+    def _attributes(self, tree: Tree, name: str) -> Version | None:
+        """A `.gitattributes` of the workspace. One above the attached folder is read from the checkout."""
         if within(name, self._folder):
-            return Version.at(self._changes.before, self._in_workspace(name))
+            return Version.at(tree, self._in_workspace(name))
         file = self._git.directory / name
         return Version.of(file.read_bytes()) if file.is_file() else None
 
@@ -223,6 +259,14 @@ class CommitBuilder:
         for name in set[str]().union(*around.values()) - moved:
             self.withheld[self._git.directory / name] = IN_SUBMODULE
         return [path for path in changed if not around[path]]
+
+    def _outside_worktrees(self, changed: Sequence[str]) -> list[str]:
+        """The paths that are in no worktree of the agent's, which is a second copy of the whole project."""
+        folders = {folder for path in changed for folder in parents(path) if self._target.holds(folder)}
+        links = {folder: Version.at(self._changes.after, f"{folder}/.git") for folder in folders}
+        worktrees = {at for at, link in links.items() if link and b"/.git/worktrees/" in (link.text() or b"")}
+        self.withheld |= dict.fromkeys(map(self._target.place, worktrees), IN_WORKTREE)
+        return [path for path in changed if worktrees.isdisjoint(parents(path))]
 
     def _moved_submodules(self, tree: str, inner: Mapping[Path, str]) -> dict[str, Blob]:
         moved = {}

@@ -69,6 +69,9 @@ class PersonsCheckout:
         words = {os.fsdecode(word) for line in lines for word in line.split()}
         return sorted(word for word in words & self._drivers if not word.endswith("=lfs"))
 
+    def has_filters_besides_lfs(self) -> bool:
+        return any(driver.startswith("filter=") for driver in self._drivers - {"filter=lfs"})
+
     def filters(self, names: Iterable[str]) -> dict[str, str]:
         """The filter of each of these files that has one."""
         if not any(driver.startswith("filter=") for driver in self._drivers):

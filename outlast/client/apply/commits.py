@@ -19,6 +19,8 @@ from outlast.storage.snapshots.scratch import SYMLINK
 GITLINK = "160000"
 NOBODY = "Outlast <outlast@localhost>"
 """The commits' author if the user's git has no name and address."""
+Attributes = Callable[[str], Version | None]
+"""Reads a `.gitattributes` by its path."""
 
 
 class Blob(NamedTuple):
@@ -43,9 +45,7 @@ class CommitDetails(NamedTuple):
 class Commits:
     """Writes trees and commits. Paths are relative to the top of the working tree."""
 
-    def __init__(
-        self, user: GitCommand, scratch: Path, task: str, attributes: Callable[[str], Version | None]
-    ) -> None:
+    def __init__(self, user: GitCommand, scratch: Path, task: str, attributes: Attributes) -> None:
         """`attributes` reads the user's own `.gitattributes`, so the task cannot choose a filter."""
         self._task, self._attributes = task, attributes
         identity = {name: value for name, value in os.environ.items() if name.startswith("GIT_AUTHOR_")}
@@ -70,8 +70,13 @@ class Commits:
             changes[path] = BlobChange(Blob(old_mode, old_id), Blob(new_mode, new_id))
         return changes
 
-    def with_files(self, commit: str | None, files: Mapping[str, Version | None]) -> str:
-        """The commit's tree with these files added or removed, through the user's filters and attributes."""
+    def with_files(
+        self, commit: str | None, files: Mapping[str, Version | None], attributes: Attributes | None = None
+    ) -> str:
+        """The commit's tree with these files added or removed, through the user's filters.
+
+        `attributes` takes the place of the user's own.
+        """
         # Attributes files and symlinks go straight into the index. They are never put on disk, so the task's
         # attributes choose no filter, and no file can be written through a link.
         plain = {
@@ -84,7 +89,7 @@ class Commits:
         git = self._index_of(commit)
         removed = [path for path, new in files.items() if not new]
         git.run("update-index", "--force-remove", "-z", "--stdin", input=nul_joined(removed))
-        return self._write(git, blobs | self._filtered(written))
+        return self._write(git, blobs | self._filtered(commit, written, attributes or self._attributes))
 
     def with_blobs(self, tree: str, blobs: Mapping[str, Blob]) -> str:
         return self._write(self._index_of(tree), blobs) if blobs else tree
@@ -129,14 +134,19 @@ class Commits:
         added = [f"040000 tree {inner}\t{names[0]}"] if inner != self._empty_tree else []
         return self._git.text("mktree", "-z", "--missing", input=nul_joined([*rows.values(), *added]))
 
-    def _filtered(self, files: Mapping[str, Version]) -> dict[str, Blob]:
-        """The files as `git add` would store them."""
+    def _filtered(
+        self, commit: str | None, files: Mapping[str, Version], read_attributes: Attributes
+    ) -> dict[str, Blob]:
+        """The files as `git add` would store them on that commit."""
         if not files:
             return {}
         git = self._index_of(None)
+        # Git leaves the line endings of a file alone if the index has it with CRLF.
+        stored = self.changes(None, commit)
+        _stage(git, {path: stored[path].new for path in files if path in stored})
         folders = {f"{parent}/" for path in files for parent in parents(path)} | {""}
         attributes = {
-            path: self._attributes(path) for path in (f"{folder}.gitattributes" for folder in folders)
+            path: read_attributes(path) for path in (f"{folder}.gitattributes" for folder in folders)
         }
         for path, version in {**attributes, **files}.items():
             if version and version.mode != SYMLINK:
@@ -160,8 +170,7 @@ class Commits:
         return git
 
     def _write(self, git: GitCommand, blobs: Mapping[str, Blob]) -> str:
-        rows = (f"{blob.mode} {blob.id}\t{path}" for path, blob in blobs.items())
-        git.run("update-index", "-z", "--index-info", input=nul_joined(rows))
+        _stage(git, blobs)
         return git.text("write-tree", "--missing-ok")
 
     def _hash(self, data: bytes, kind: str = "blob") -> str:
@@ -169,3 +178,8 @@ class Commits:
 
     def _size(self, blob: Blob) -> int:
         return int(self._git.text("cat-file", "-s", blob.id))
+
+
+def _stage(git: GitCommand, blobs: Mapping[str, Blob]) -> None:
+    rows = (f"{blob.mode} {blob.id}\t{path}" for path, blob in blobs.items())
+    git.run("update-index", "-z", "--index-info", input=nul_joined(rows))

@@ -29,6 +29,7 @@ _PACK_IDS = len(_PACK_INDEX_START) + 256 * 4
 _STAT_BYTES = 40
 _MODE = slice(24, 28)
 _EXTENDED, _STAGE, _NAME_LENGTH = 0x4000, 0x3000, 0xFFF
+_SKIP_WORKTREE = 0x4000
 
 
 class Commit(NamedTuple):
@@ -48,6 +49,11 @@ class IndexEntry(NamedTuple):
     def staged(self) -> tuple[bytes, bytes, bytes, int]:
         """What the entry would put in a commit."""
         return self.path, self.stat[_MODE], self.object_id, self.flags & _STAGE
+
+    @property
+    def is_left_off_disk(self) -> bool:
+        """Whether git expects no file on disk, as outside the folders of a sparse checkout."""
+        return bool(int.from_bytes(self.extended_flags) & _SKIP_WORKTREE)
 
     def unseen(self) -> "IndexEntry":
         """The entry with no flags and no record of the disk, so that git compares the file's content."""
