@@ -204,6 +204,16 @@ async def test_a_submodule_gets_a_branch_too(start, repo, tmp_path):
     assert await task.applied() == {"a.txt": "modified"}
 
 
+@pytest.mark.parametrize("script", ["git rm -q vendor", "git mv vendor moved; git commit -qm Move"])
+async def test_a_submodule_that_is_gone_gets_no_branch(start, repo, tmp_path, script):
+    repository(tmp_path / "library", {"a.txt": LINES})
+    sh(repo, "git submodule -q add ../library vendor; git commit -qm vendor")
+    assert [each.directory for each in (await start(repo).does(script).apply(branch="fix")).branches] == [
+        repo
+    ]
+    assert sh(repo, "git ls-tree -r fix") == sh(repo, f"{script}; git ls-tree -r $(git write-tree)")
+
+
 FETCH = "git -c protocol.file.allow=always submodule -q"
 
 
