@@ -4,7 +4,7 @@ FROM ${BASE}
 
 # Local sandboxes see this image's /usr, so the tools that agents need are installed here.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends bubblewrap ca-certificates curl git procps ripgrep slirp4netns \
+    && apt-get install --yes --no-install-recommends bubblewrap ca-certificates curl git git-lfs procps ripgrep slirp4netns \
     && rm -rf /var/lib/apt/lists/*
 
 # Outside /usr, where no sandbox sees it.

@@ -172,6 +172,19 @@ class TaskBranch:
             if re.search(_CONFLICT, self._git("cat-file", "blob", f"{tree}:{path}"), re.MULTILINE):
                 raise OutlastError("conflict", f"{path} still has conflict markers, so nothing was pushed")
 
+    def _require_lfs(self, base: str, commit: str) -> None:
+        """Raise if a changed file belongs in Git LFS, and git would push it as a plain one."""
+        if self._git("config", "--default=", "filter.lfs.clean"):
+            return
+        written = (path for path, (_, mode, _) in self._diff(base, commit).items() if int(mode))
+        self._git("read-tree", commit)
+        rows = self._git("check-attr", "--cached", "-z", "--stdin", "filter", input=nul_joined(written))
+        fields = rows.split("\0")[:-1]
+        for path, driver in zip(fields[::3], fields[2::3], strict=True):
+            if driver == "lfs":
+                remedy = "install git-lfs on the worker, and run `git lfs install` there"
+                raise OutlastError("no_lfs", f"{path} belongs in Git LFS, so nothing was pushed; {remedy}")
+
     def _reworded(self, own: str) -> str:
         """The task's commits, with messages that close no issue when they are merged."""
         copies: dict[str, str] = {}
@@ -220,6 +233,7 @@ class TaskBranch:
         return commits.with_files(tree, kept)
 
     def _send(self, commit: str, branch: str, tip: str | None) -> str:
+        self._require_lfs(tip or self._start, commit)
         try:
             if any((self._clone / ".git/lfs/objects").glob("*/*/*")):
                 self._git("lfs", "push", "origin", commit, doing="push to")

@@ -338,6 +338,18 @@ async def test_files_in_lfs_are_pushed_there(deployment, site, tmp_path):
 
 
 @pytest.mark.parametrize(**ONLY_GITEA)
+async def test_a_worker_without_lfs_pushes_no_file_that_belongs_there(deployment, site, tmp_path):
+    deployment.setenv(GIT_CONFIG_GLOBAL=tmp_path / "gitconfig", GIT_CONFIG_NOSYSTEM=1)
+    site.clone.push("main", {".gitattributes": "*.bin filter=lfs -text\n"})
+    deployment.script(obedient)
+    await deployment.serve(bot_for(site))
+    await opened(site, labelled_issue(site, "DO a.txt plain"))
+
+    await says(site, labelled_issue(site, "DO a.bin large"), "a.bin belongs in Git LFS")
+    assert len(site.pulls()) == 1
+
+
+@pytest.mark.parametrize(**ONLY_GITEA)
 async def test_the_daily_limit_pauses_work_and_holds_new_issues(deployment, site):
     client, is_raised = deployment.client, threading.Event()
     deployment.script(lambda request: obedient(request).after(0.3) if not is_raised.is_set() else "Done.")
