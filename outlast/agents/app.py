@@ -81,7 +81,7 @@ class App:
 
     @classmethod
     def load(cls, source: str | None, directory: Path | None = None) -> "App":
-        """Every module-level `Agent` and `PullRequests` of a file or module.
+        """Every module-level `Agent` and `PullRequests` of a file or module. The bots may also be in a list.
 
         With no source, the general agent. A source in braces gives that agent's options, as JSON.
         A module is looked for in `directory` first, by default the current one.
@@ -90,6 +90,8 @@ class App:
             return cls([general_agent(source or "{}")])
         values = vars(_import(source, directory)).values()
         agents = [value for value in values if isinstance(value, Agent | PullRequests)]
+        lists = (value for value in values if isinstance(value, list | tuple))
+        agents += [each for listed in lists for each in listed if isinstance(each, PullRequests)]
         if not agents:
             raise OutlastError(
                 "bad_app", f'{source} has no agent; add `coder = Agent("coder")` at its top level'

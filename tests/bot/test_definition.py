@@ -63,6 +63,18 @@ def test_a_missing_token_or_key_is_named(monkeypatch):
         open_forge(bot(app_id=1))
 
 
+def test_an_app_may_have_its_bots_in_a_list(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    (source := tmp_path / "two_bots.py").write_text(
+        "from outlast import Agent, PullRequests\n"
+        "coder = Agent('coder')\n"
+        "bots = [PullRequests(f'https://github.com/acme/{n}', agent=coder, token_env='T') for n in 'ab']\n"
+        "first = bots[0]\n"
+    )
+
+    assert [each.name for each in App.load(str(source)).bots] == ["github.com/acme/a", "github.com/acme/b"]
+
+
 def test_composes_app_loads_with_the_example_settings(monkeypatch):
     compose = (ROOT / "docker-compose.yml").read_text()
     for name, value in re.findall(r"(?m)^#(BOT_\w+)=(.*)", (ROOT / ".env.example").read_text()):
