@@ -86,10 +86,12 @@ class Commits:
         }
         written = {path: new for path, new in files.items() if new and path not in plain}
         blobs = {path: Blob(new.mode, self._hash(new.read())) for path, new in plain.items()}
+        if not files:
+            return self.tree_of(commit)
         git = self._index_of(commit)
         removed = [path for path, new in files.items() if not new]
         git.run("update-index", "--force-remove", "-z", "--stdin", input=nul_joined(removed))
-        return self._write(git, blobs | self._filtered(commit, written, attributes or self._attributes))
+        return self._write(git, blobs | self._filtered(git, written, attributes or self._attributes))
 
     def with_blobs(self, tree: str, blobs: Mapping[str, Blob]) -> str:
         return self._write(self._index_of(tree), blobs) if blobs else tree
@@ -135,15 +137,16 @@ class Commits:
         return self._git.text("mktree", "-z", "--missing", input=nul_joined([*rows.values(), *added]))
 
     def _filtered(
-        self, commit: str | None, files: Mapping[str, Version], read_attributes: Attributes
+        self, current: GitCommand, files: Mapping[str, Version], read_attributes: Attributes
     ) -> dict[str, Blob]:
-        """The files as `git add` would store them on that commit."""
+        """The files as `git add` would store them in the index of `current`."""
         if not files:
             return {}
         git = self._index_of(None)
         # Git leaves the line endings of a file alone if the index has it with CRLF.
-        stored = self.changes(None, commit)
-        _stage(git, {path: stored[path].new for path in files if path in stored})
+        indexed = current.names("ls-files", "-z", "--stage")
+        staged = (row for row in indexed if row.partition("\t")[2] in files)
+        git.run("update-index", "-z", "--index-info", input=nul_joined(staged))
         folders = {f"{parent}/" for path in files for parent in parents(path)} | {""}
         attributes = {
             path: read_attributes(path) for path in (f"{folder}.gitattributes" for folder in folders)
@@ -170,7 +173,8 @@ class Commits:
         return git
 
     def _write(self, git: GitCommand, blobs: Mapping[str, Blob]) -> str:
-        _stage(git, blobs)
+        rows = (f"{blob.mode} {blob.id}\t{path}" for path, blob in blobs.items())
+        git.run("update-index", "-z", "--index-info", input=nul_joined(rows))
         return git.text("write-tree", "--missing-ok")
 
     def _hash(self, data: bytes, kind: str = "blob") -> str:
@@ -178,8 +182,3 @@ class Commits:
 
     def _size(self, blob: Blob) -> int:
         return int(self._git.text("cat-file", "-s", blob.id))
-
-
-def _stage(git: GitCommand, blobs: Mapping[str, Blob]) -> None:
-    rows = (f"{blob.mode} {blob.id}\t{path}" for path, blob in blobs.items())
-    git.run("update-index", "-z", "--index-info", input=nul_joined(rows))
