@@ -76,7 +76,7 @@ class StepSandboxes:
         from outlast.engine.sandboxes.throwaway import throwaway_sandbox
         from outlast.storage.checkpoints import loaded
 
-        client, head = self._client, loaded.load(self.task_store, step)
+        client, head = self._client, loaded.without_context(self.task_store, self.task_store.at(step))
         async with throwaway_sandbox(
             client.settings, client.snapshots, head, self._agent(head.checkpoint)
         ) as guest:

@@ -42,8 +42,11 @@ def load(task_store: TaskStore, step: int, known: LoadedCheckpoint | None = None
     first = checkpoint.state.context_from
     if known and first <= known.checkpoint.step <= step:
         return known.then(task_store.between(known.checkpoint.step + 1, step))
+    return without_context(task_store, checkpoint).then([*task_store.between(first, step - 1), checkpoint])
+
+
+def without_context(task_store: TaskStore, checkpoint: Checkpoint) -> LoadedCheckpoint:
+    """Enough to make the checkpoint's sandbox, with no earlier step read. Blocking."""
     request = task_store.request()
     assert request, "A task's request is stored before its first checkpoint"
-    return LoadedCheckpoint(checkpoint, request, task_store).then(
-        [*task_store.between(first, step - 1), checkpoint]
-    )
+    return LoadedCheckpoint(checkpoint, request, task_store)
