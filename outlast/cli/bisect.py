@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import suppress
 from os import terminal_size
 from typing import Annotated
 
@@ -14,7 +13,7 @@ from outlast.cli.conversation import OUTPUT_MARGIN, uncoloured
 from outlast.cli.running import Exit
 from outlast.cli.shell import AppOfSandbox, StepSandboxes, argv
 from outlast.cli.stack import new_client, warnings_only
-from outlast.core.errors import Outage, OutlastError
+from outlast.core.errors import OutlastError
 
 KEPT_BYTES = 4000
 SHOWN_LINES = 15
@@ -114,7 +113,6 @@ async def _run(sandboxes: StepSandboxes, step: int, command: list[str]) -> tuple
 
     async with sandboxes.open(step) as remote:
         await remote.start(command, None, terminal_size((0, 0)))
-        with suppress(Outage):  # The command may have ended already.
-            await remote.end_input()
+        await remote.end_input()
         code = await remote.wait(keep, keep)
     return code, output.decode(errors="replace")

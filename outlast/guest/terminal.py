@@ -29,8 +29,7 @@ def attach(
     if request["term"]:
         keyboard, device = os.openpty()
         _resize(keyboard, request["size"])
-        # The first terminal that a session's leader opens controls the session, so Ctrl-C and job control
-        # work.
+        # A session's leader is controlled by the first terminal that it opens, so Ctrl-C and jobs work.
         script += f" <>{os.ttyname(device)} >&0 2>&0"
         variables = {name: value for name, value in variables.items() if UNATTENDED.get(name) != value}
         variables.update(TERM=request["term"], PS1="sandbox:$PWD$ ")
@@ -40,23 +39,30 @@ def attach(
         stderr = subprocess.PIPE
     argv = ["/bin/sh", "-c", script, "sh", *command]
     child = children.start(argv, environment.workspace, variables, stdin, stderr)
-    threading.Thread(target=_take_input, args=(connection, keyboard), daemon=True).start()
+    if not request["term"]:
+        os.close(stdin)
+    reader = threading.Thread(target=_take_input, args=(connection, keyboard), daemon=True)
+    reader.start()
     errors = child.process.stderr
     streams = {child.output.fileno(): "stdout", errors.fileno(): "stderr"} if errors else {keyboard: "stdout"}
     _send_output(connection, child, streams)
     code = child.process.returncode
     connection.send(wire.frame({"type": "done", "exit_code": 128 - code if code < 0 else code}))
+    # The worker hangs up first. If its input met a closed connection, it would lose what it has not read.
+    reader.join()
 
 
 def _take_input(connection: Connection, keyboard: int) -> None:
     with suppress(OSError, ValueError):
         while True:
             message, data = connection.receive()
-            if message["type"] == "end":
-                return os.close(keyboard)
-            if message["type"] == "resize":
-                _resize(keyboard, message["size"])
-            linux.write_all(keyboard, data)
+            with suppress(OSError):  # The command has ended, or has closed its input.
+                if message["type"] == "end":
+                    os.close(keyboard)
+                elif message["type"] == "resize":
+                    _resize(keyboard, message["size"])
+                else:
+                    linux.write_all(keyboard, data)
 
 
 def _send_output(connection: Connection, child: ChildProcess, streams: dict[int, str]) -> None:

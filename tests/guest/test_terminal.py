@@ -18,6 +18,15 @@ async def test_pipes_carry_exact_bytes_and_the_exit_code(box):
     assert (await ending, stdout, stderr) == (7, data, b"$HOME; x\n")
 
 
+async def test_input_that_comes_after_the_end_loses_neither_output_nor_exit_code(box):
+    terminal, output = box.guest.terminal(), bytearray()
+    await terminal.start(["sh", "-c", "echo done; exit 3"], None, SIZE)
+    for _ in range(4):  # This is more than the sockets and the pipe can hold.
+        await terminal.write(bytes(2**20))
+    await terminal.end_input()
+    assert (await terminal.wait(output.extend, output.extend), output) == (3, b"done\n")
+
+
 async def test_a_terminal_has_a_size_and_takes_ctrl_c(box):
     terminal, screen = box.guest.terminal(), bytearray()
     await terminal.start([], "xterm", SIZE)
