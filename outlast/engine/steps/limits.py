@@ -43,7 +43,8 @@ def remaining(agent: Agent, state: TaskState, also_used: Usage) -> Limits:
 def reached(agent: Agent, state: TaskState, name: str) -> OutlastError:
     """The error for the limit called `name` that has the least left."""
     scope = _tightest(agent, state, name)
-    amount = f"{getattr(scope.limits, name):,.10g} {name.replace('cost', 'in cost')}"
+    limit, unit = getattr(scope.limits, name), name.replace("cost", "in cost")
+    amount = f"{limit:,.10g} {unit.removesuffix('s') if limit == 1 else unit}"
     message = f"{scope.whose} reached {scope.what} of {amount}; {scope.remedy.format(name=name)}"
     return OutlastError(LIMIT_REACHED[name], message)
 
