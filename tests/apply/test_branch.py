@@ -204,14 +204,35 @@ async def test_a_submodule_gets_a_branch_too(start, repo, tmp_path):
     assert await task.applied() == {"a.txt": "modified"}
 
 
-@pytest.mark.parametrize("script", ["git rm -q vendor", "git mv vendor moved; git commit -qm Move"])
-async def test_a_submodule_that_is_gone_gets_no_branch(start, repo, tmp_path, script):
-    repository(tmp_path / "library", {"a.txt": LINES})
+ABSORB = "git rm -q --cached vendor; git rm -q .gitmodules; rm -rf vendor/.git"
+
+
+@pytest.mark.parametrize(
+    "script, withheld",
+    [
+        ("git rm -q vendor", []),
+        ("git rm -q vendor; git commit -qm Remove", []),
+        ("git mv vendor moved; git commit -qm Move", ["moved"]),
+        ("git mv vendor moved; echo edit >> moved/a.txt", ["moved"]),
+        ("git rm -q vendor; mkdir vendor; echo copy > vendor/a.txt", []),
+        ("git rm -q vendor; git commit -qm Remove; mkdir vendor; echo copy > vendor/a.txt", []),
+        ("git rm -q vendor; echo a file > vendor", []),
+        ("git rm -q vendor; ln -s src vendor; git add -A; git commit -qm Link", []),
+        (f"{ABSORB}; touch vendor/ignored.log", []),
+        (f"{ABSORB}; git add -A; git commit -qm Absorb; echo edit >> vendor/a.txt; touch vendor/new", []),
+    ],
+)
+async def test_a_submodule_that_is_gone_gets_no_branch(start, repo, tmp_path, script, withheld):
+    repository(tmp_path / "library", {"a.txt": LINES, "docs/b.txt": LINES})
     sh(repo, "git submodule -q add ../library vendor; git commit -qm vendor")
-    assert [each.directory for each in (await start(repo).does(script).apply(branch="fix")).branches] == [
-        repo
-    ]
-    assert sh(repo, "git ls-tree -r fix") == sh(repo, f"{script}; git ls-tree -r $(git write-tree)")
+
+    applied = await start(repo).does(script).apply(branch="fix")
+
+    assert [each.directory for each in applied.branches] == [repo]
+    assert sh(repo, "git ls-tree -r fix") == sh(
+        repo, f"{script}; git add -A; git ls-tree -r $(git write-tree)"
+    )
+    assert ([each.path.name for each in applied.withheld], applied.carried) == (withheld, [])
 
 
 FETCH = "git -c protocol.file.allow=always submodule -q"
@@ -222,8 +243,8 @@ FETCH = "git -c protocol.file.allow=always submodule -q"
     [
         ("echo stub > vendor/stub.py", ["vendor"]),
         (f"{FETCH} update --init", ["vendor"]),
-        (f"{FETCH} update --init; git -C vendor checkout -q HEAD~; git add vendor", []),
-        (f"{FETCH} add $(git config -f .gitmodules submodule.vendor.url) second", []),
+        (f"{FETCH} update --init; git -C vendor checkout -q HEAD~; git add vendor", ["vendor"]),
+        (f"{FETCH} add $(git config -f .gitmodules submodule.vendor.url) second", ["second"]),
         ("git rm -q vendor", []),
         ("git rm -q vendor; mkdir vendor; echo copy > vendor/copy.py", []),
     ],

@@ -268,7 +268,7 @@ class Applier:
         for target, paths in share_out(self._targets, touched).items():
             if target and not target.is_file:
                 folders = {parent for path in paths for parent in parents(path) if target.holds(parent)}
-                staying = filter(self._changes.after.is_directory, folders)
+                staying = (at for at in folders if self._changes.after.get(f"{at}/.git"))
                 inner = (at for at in staying if self._changes.before.is_directory(f"{at}/.git"))
                 found += [target, *(ApplyTarget(at, target.place(at)) for at in inner)]
         return found

@@ -22,7 +22,7 @@ from outlast.storage.snapshots.ignore import Ignored
 from outlast.storage.snapshots.merge.versions import Version
 from outlast.storage.snapshots.tree import Tree
 
-IN_SUBMODULE = "It is a submodule, so the files that the task fetched or wrote there are left out"
+IN_SUBMODULE = "It is a submodule, so the branch has only its commit's id, and no file or commit made there"
 IN_WORKTREE = "It is a worktree that the task made, so only commits are taken from it"
 
 
@@ -84,10 +84,11 @@ class CommitBuilder:
         is_checked_out = self._end is not None and chosen == self._end.refs.get("HEAD")
         committed = self._commits.changes(base, tip) if is_checked_out else {}
         links = {name for name, (old, new) in committed.items() if GITLINK in (old.mode, new.mode)}
-        submodules, staged = self._submodules(rewriter)
-        changed = self._outside(submodules | links, changed, moved=links | staged.keys())
-        tree = self._final_tree(base, tip, self._outside_worktrees(changed), committed.keys() - links)
-        tree = self._commits.with_blobs(tree, staged)
+        had, has = self._submodules(rewriter)
+        submodules = has.keys() | {name for name in links if committed[name].new.mode == GITLINK}
+        changed = self._outside_worktrees(self._outside(submodules, changed))
+        tree = self._final_tree(base, tip, changed, committed.keys() - links, had.keys() - submodules)
+        tree = self._commits.with_blobs(tree, dict(has.items() - had.items()))
         tree = rewriter.without_programs(self._commits.with_blobs(tree, self._moved_submodules(tree, inner)))
         self.withheld |= {self._git.directory / name: why for name, why in rewriter.withheld.items()}
 
@@ -140,11 +141,18 @@ class CommitBuilder:
         return all(commits.changes(None, tree)[name].new != blob for tree in trees)
 
     def _final_tree(
-        self, base: str | None, tip: str | None, changed: Sequence[str], committed: Collection[str]
+        self,
+        base: str | None,
+        tip: str | None,
+        changed: Sequence[str],
+        committed: Collection[str],
+        former_submodules: set[str],
     ) -> str:
         """The tree of `tip` with the task's files, less what the user had left uncommitted in them."""
         commits, before, after = self._commits, self._changes.before, self._changes.after
-        paths = {self._in_repository(path): path for path in changed}
+        paths = {
+            self._in_repository(path): path for path in (*changed, *self._in_place_of(former_submodules))
+        }
         is_sparse = bool(self._end and self._end.text("info/sparse-checkout"))
         for name in committed:
             path = self._in_workspace(name)
@@ -156,7 +164,8 @@ class CommitBuilder:
         attached_files = {
             name: old
             for name, path in paths.items()
-            if (old := Version.at(before, path)) or name not in hidden
+            if former_submodules.isdisjoint((name, *parents(name)))
+            and ((old := Version.at(before, path)) or name not in hidden)
         }
         as_attached = {name: old for name, old in attached_files.items() if name not in committed}
         in_commits = {name: old for name, old in attached_files.items() if name in committed}
@@ -232,31 +241,34 @@ class CommitBuilder:
     def _in_workspace(self, name: str) -> str:
         return join(self._target.at, name.removeprefix(self._folder).lstrip("/"))
 
-    def _submodules(self, rewriter: Rewriter) -> tuple[set[str], dict[str, Blob]]:
-        """The sandbox's submodules, and those that the agent added, moved or removed in git's index."""
+    def _submodules(self, rewriter: Rewriter) -> tuple[dict[str, Blob], dict[str, Blob]]:
+        """The submodules in the sandbox's index, at the task's start and at its end."""
         path = join(self._target.at, ".gitmodules")
         listing = Version.at(self._changes.after, path)
         if not (listing or self._changes.before.get(path)):
-            return set(), {}
+            return {}, {}
         had = _gitlinks(self._start)
         has = _gitlinks(self._end) if self._end and self._end.index else had
         tree = self._commits.with_files(None, {".gitmodules": listing})
         now = {
-            name: commit
-            for name, commit in (had | has).items()
+            name: link
+            for name, link in (had | has).items()
             if (name in had and name in has) or rewriter.is_submodule(tree, name)
         }
-        staged = {name: Blob(GITLINK, commit) for name, commit in now.items() - had.items()}
-        staged |= {name: Blob("0", had[name]) for name in had.keys() - now.keys()}  # Mode 0 removes it.
-        return (
-            {join(self._folder, name) for name in now},
-            {join(self._folder, name): blob for name, blob in staged.items()},
-        )
+        before, after = ({join(self._folder, name): links[name] for name in links} for links in (had, now))
+        return before, after
 
-    def _outside(self, submodules: set[str], changed: Sequence[str], moved: set[str]) -> list[str]:
+    def _in_place_of(self, former_submodules: set[str]) -> list[str]:
+        """The paths of removed submodules, and the files left there. Even an unchanged file is new here."""
+        after, ignored = self._changes.after, Ignored(self._changes.after)
+        places = [*map(self._in_workspace, former_submodules)]
+        inside = (path for at in places if not after.get(f"{at}/.git") for path in after.inside(at))
+        return places + [path for path in inside if Version.at(after, path) and not ignored(path)]
+
+    def _outside(self, submodules: set[str], changed: Sequence[str]) -> list[str]:
         """The paths that are in no submodule. A file in one would replace the submodule with a directory."""
         around = {path: submodules.intersection(parents(self._in_repository(path))) for path in changed}
-        for name in set[str]().union(*around.values()) - moved:
+        for name in set[str]().union(*around.values()):
             self.withheld[self._git.directory / name] = IN_SUBMODULE
         return [path for path in changed if not around[path]]
 
@@ -281,11 +293,11 @@ class CommitBuilder:
         return join(self._folder, path.removeprefix(self._target.at).lstrip("/"))
 
 
-def _gitlinks(repository: Repository | None) -> dict[str, str]:
-    """The commit of each submodule in the repository's index."""
+def _gitlinks(repository: Repository | None) -> dict[str, Blob]:
+    """The entry of each submodule in the repository's index."""
     entries = (entry.staged for entry in (repository and repository.index) or ())
     return {
-        os.fsdecode(path): commit.hex()
+        os.fsdecode(path): Blob(GITLINK, commit.hex())
         for path, mode, commit, _ in entries
         if int.from_bytes(mode) == int(GITLINK, 8)
     }
