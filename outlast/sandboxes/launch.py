@@ -95,7 +95,7 @@ def bundle(*, compiled: bool) -> bytes:
 
 
 def _bare(source: str) -> str:
-    """The source without comments and docstrings, on the same lines. Modal limits a command to 64 KiB."""
+    """Only the source that runs, on the same lines. Modal limits a command to 64 KiB."""
     lines = source.split("\n")
     for token in tokenize.generate_tokens(io.StringIO(source).readline):
         if token.type == tokenize.COMMENT:
@@ -104,5 +104,8 @@ def _bare(source: str) -> str:
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
             first, last = node.lineno - 1, node.end_lineno or node.lineno
             lines[first:last] = [lines[first][: node.col_offset] + "0", *[""] * (last - first - 1)]
+        elif isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING" and not node.orelse:
+            first, last = node.lineno - 1, node.end_lineno or node.lineno
+            lines[first:last] = [""] * (last - first)
     # Drop the `0` that replaced the module's docstring, since no statement may precede `from __future__`.
     return "\n".join(lines).removeprefix("0")
