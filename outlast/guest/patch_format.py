@@ -128,6 +128,8 @@ def apply_hunks(text: str, hunks: list[Hunk]) -> str:
     result, position = [bom], 0
     for hunk in hunks:
         start = _locate(hunk, bare, position)
+        if start < position:
+            raise NoMatch(NOT_THERE, hunk.anchors[-1])
         _check_indentation(hunk, bare, start)
         result += lines[position:start]
         position = start
@@ -142,22 +144,22 @@ def apply_hunks(text: str, hunks: list[Hunk]) -> str:
 
 
 def _locate(hunk: Hunk, lines: list[str], start: int) -> int:
-    """Where the hunk's old lines begin."""
-    after = start
+    """Where the hunk's old lines begin. That is above `start` if its anchor shows it to be out of order."""
+    after = above = start
     for anchor in hunk.anchors:
         found = _find([anchor], lines, range(after, len(lines)))
         if found is None:  # The anchor may be only part of a line, or repeat the previous hunk's anchor.
-            places = (*range(after, len(lines)), *reversed(range(after)))
+            places = (*range(after, len(lines)), *reversed(range(above)))
             found = next((at for at in places if anchor.strip() in lines[at]), None)
         if found is None:
             raise NoMatch(NOT_THERE, anchor)
-        start, after = max(found, start), max(found + 1, after)
+        start, after, above = found, found + 1, 0
     while old := hunk.side(without="+"):
         last = len(lines) - len(old)
         # The first line of context may repeat the anchor's line.
         places = (*range(after, last + 1), *range(start, min(after, last + 1)))
         if (found := _find(old, lines, _likeliest_first(hunk, places))) is not None:
-            if not (hunk.anchors or hunk.at_end):
+            if not hunk.at_end:
                 _note_twin(hunk, lines, found)
             return found
         if hunk.lines[-1] != " ":
@@ -166,6 +168,7 @@ def _locate(hunk: Hunk, lines: list[str], start: int) -> int:
     if hunk.at_end:
         return len(lines)
     if hunk.anchors:
+        _note_twin(hunk, lines, start)
         return after
     if hunk.near is None:
         return len(lines)
@@ -184,9 +187,12 @@ def _likeliest_first(hunk: Hunk, places: Sequence[int]) -> Sequence[int]:
 
 def _note_twin(hunk: Hunk, lines: list[str], found: int) -> None:
     """Add a note if the hunk also fits elsewhere, since the model may have meant that place."""
-    matched = lines[found : found + len(hunk.side(without="+"))]
+    matched = lines[found : found + (len(hunk.side(without="+")) or 1)]
+    twin = found + 1 if hunk.near is None else 0
+    for anchor in hunk.anchors:  # The other place counts only if it is below the same anchors.
+        twin = next((at for at in range(twin, len(lines)) if anchor.strip() in lines[at]), len(lines))
     with suppress(ValueError):
-        twin = lines.index(matched[0], found + 1 if hunk.near is None else 0)
+        twin = lines.index(matched[0], twin)
         while twin == found or lines[twin : twin + len(matched)] != matched:
             twin = lines.index(matched[0], twin + 1)
         hunk.note = f"a hunk was applied at line {found + 1}, but its lines were also at line {twin + 1}."

@@ -81,6 +81,32 @@ def test_the_model_is_told_if_a_hunk_fits_in_two_places(tmp_path):
     assert "applied at line 2, but its lines were also at line 5" in first and "Note" not in second
 
 
+@pytest.mark.parametrize(
+    "hunk, notes",
+    [("@@ f\n-1\n+2", 1), ("@@ f\n+0", 1), ("@@ A\n-1\n+2", 0), ("@@ A\n@@ f\n-1\n+2", 0), ("@@ A\n+0", 0)],
+)
+def test_the_model_is_told_if_an_anchor_does_not_single_out_a_place(tmp_path, hunk, notes):
+    (tmp_path / "file").write_bytes(b"A\nf\n1\nB\nf\n1\n")
+    ok, text = apply_patch(patch(f"*** Update File: file\n{hunk}"), str(tmp_path), {}, Secrets())
+    assert ok and text.count("also at line") == notes
+
+
+@pytest.mark.parametrize(
+    "hunks",
+    [
+        "@@ def b():\n-    return 1\n+    return 2\n@@ def a():\n-    return 1\n+    return 3",
+        "@@ def b():\n-    return 1\n+    return 2\n@@ def a():\n+    x = 0",
+        "@@ def c():\n@@ def a():\n-    return 1\n+    return 3",
+    ],
+)
+def test_a_hunk_that_is_out_of_order_does_not_change_another_function(tmp_path, hunks):
+    before = TWINS + b"\ndef c():\n    return 1\n"
+    (tmp_path / "a.py").write_bytes(before)
+    ok, text = apply_patch(patch(f"*** Update File: a.py\n{hunks}"), str(tmp_path), {}, Secrets())
+    assert (tmp_path / "a.py").read_bytes() == before
+    assert not ok and "not below the hunk before them" in text
+
+
 GOOD = "*** Add File: d/new\n+n\n*** Delete File: b\n*** Update File: a\n*** Move to: e/moved\n@@\n-one\n+1\n"
 MISTAKES = {
     "*** Update File: c\n@@\n-three  x\n+3": "nearest match is at line 1",
