@@ -16,6 +16,7 @@ from .secrets import TEXT_PROBE_BYTES, Masker, Secrets, as_text, is_text
 from .text_files import (
     EDIT_BYTES,
     Mistake,
+    check_encoding,
     check_masks,
     explain,
     nearest_match,
@@ -127,6 +128,8 @@ def _write(path: str, content: str, secrets: Secrets) -> tuple[int, str]:
     data, old, kept = content.encode(errors="replace"), b"", []
     with suppress(OSError), open_file(path, "rb") as existing:
         old = existing.read(EDIT_BYTES)
+    if is_text(old):  # `read` shows U+FFFD for a byte that is not UTF-8, and the model would write that back.
+        check_encoding(old, content)
     check_masks(old, data, secrets)
     if 0 < old.count(b"\n") == old.count(b"\r\n") and b"\r" not in data:
         data = data.replace(b"\n", b"\r\n")

@@ -67,9 +67,13 @@ def read_for_edit(path: str, adding: str) -> bytes:
     data = read_whole(path)
     if b"\0" in data:
         raise Mistake("it is binary or UTF-16; use the shell to change it")
+    check_encoding(data, adding)
+    return data
+
+
+def check_encoding(data: bytes, adding: str) -> None:
     if not adding.isascii() and data.decode(errors="replace").encode() != data:
         raise Mistake("it is not UTF-8, so only ASCII can be put in; use the shell to change it")
-    return data
 
 
 def overwrite(path: str, data: bytes) -> None:

@@ -33,6 +33,17 @@ async def test_edit_changes_nothing_but_its_anchor(box):
         assert box.snapshot.entries["file"].mode == 0o750
 
 
+async def test_write_does_not_spoil_a_file_in_another_encoding(box):
+    file = box.root / "file"
+    file.write_bytes(b"caf\xe9\n")
+    shown = (await box.run(Read(path="file"))).text.removeprefix("1\t")
+    for content in (f"{shown}\ntea\n", "café\ntea\n"):
+        outcome = await box.run(Write(path="file", content=content))
+        assert not outcome.ok and "not UTF-8" in outcome.text and file.read_bytes() == b"caf\xe9\n"
+    assert (await box.run(Write(path="file", content="tea\n"))).ok
+    assert (await box.run(Write(path="file", content="café\n"))).ok
+
+
 async def test_edit_refuses_a_missing_or_ambiguous_anchor(box):
     await box.run(Write(path="file", content="aaa\r\nb\r\nb\r\n"))
     for old, cause in [
