@@ -65,6 +65,31 @@ async def test_the_model_reads_nothing_that_an_input_guardrail_refuses(deploymen
     assert fork.error.kind == "input_refused"
 
 
+async def test_the_first_agents_input_guardrails_hold_after_a_handoff(deployment):
+    def no_cards(text, ctx):
+        return "It holds a card number." if ctx.deps in text else None
+
+    model = deployment.script(
+        [call("handoff", agent="clerk"), call("ask_user", question="Which order?"), "Done.", "Still done."]
+    )
+    await deployment.serve(
+        Agent("triage", input_guardrails=[no_cards], deps="4242", handoffs=["clerk"], sandbox_tools=False),
+        Agent("clerk", tools=[ask_user], sandbox_tools=False),
+    )
+    client = deployment.client
+
+    task = await client.start("Refund my order")
+    await deployment.until(task, lambda status: status.question)
+    await client.say(task, "The one paid with 4242")
+    await client.wait(task)
+    await client.resume(task, "I said 4242")
+    status = await client.wait(task)
+
+    assert "4242" not in str(model.requests[-1].body)
+    assert status.result == "Still done."
+    assert ["card number" in each for each in status.warnings] == [True] * 2
+
+
 async def test_a_later_agents_manifest_adds_what_is_missing_once(deployment, tmp_path):
     commit = "git add . && git -c user.name=A -c user.email=a@example.com commit -m First"
     subprocess.run(

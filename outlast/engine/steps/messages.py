@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import replace
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -38,11 +39,18 @@ async def unread(ctx: StepContext) -> dict[int, StoredMessage]:
 
 
 async def refusal_of(ctx: StepContext, message: StoredMessage) -> str | None:
-    """The warning for the task's status, if an input guardrail keeps this message from the model."""
-    if not ctx.agent.input_guardrails:
+    """The warning for the task's status, if an input guardrail keeps this message from the model.
+
+    The first agent's guardrails hold after a handoff too, since people still write to the same task.
+    """
+    guarded = {name: agent for name, agent in ctx.app.agents.items() if agent.input_guardrails}
+    if not guarded:
         return None
-    if refused := await ctx.registry.screen_input(message.text, ctx.tool_context()):
-        return ctx.app.preview(f"Step {ctx.step}: a guardrail refused a message: {refused.reason}", 160)
+    first = await asyncio.to_thread(ctx.head.task_store.at, 0)
+    for agent in filter(None, map(guarded.get, dict.fromkeys((first.agent, ctx.state.agent)))):
+        tool_ctx = replace(ctx.tool_context(), agent=agent.name, deps=agent.deps)
+        if refused := await ctx.app.registry(agent.name).screen_input(message.text, tool_ctx):
+            return ctx.app.preview(f"Step {ctx.step}: a guardrail refused a message: {refused.reason}", 160)
     return None
 
 
