@@ -95,6 +95,8 @@ class Launcher(Steering):
         `media` are images and PDFs that the model sees with the prompt.
         With `background`, Temporal serves other tasks first.
         """
+        if not isinstance(prompt, str):
+            raise OutlastError(BAD_INPUT, f"The prompt must be text, not {type(prompt).__name__}")
         if not (prompt.strip() or workspace):
             raise OutlastError(BAD_INPUT, "The prompt is empty")
         task_store = self._task_store(_new_id() if id is None else id)

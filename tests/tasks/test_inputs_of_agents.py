@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from outlast import Agent, File, Git, Manifest, Model, ask_user, tool
+from outlast import Agent, File, Git, Manifest, Model, OutlastError, ask_user, tool
 from outlast.testing import call
 from tests.cli.support import outlast, read_json, refusal
 from tests.support.waiting import until_async
@@ -30,6 +30,11 @@ async def test_instructions_may_be_a_function_of_the_task(deployment):
         error = (await deployment.client.run("Hello", agent=agent)).error
         assert error.kind == "bad_instructions" and cause in error.message
     assert [request.instructions for request in model.requests] == ["You are clerk of Acme."]
+
+
+async def test_a_prompt_that_is_not_text_is_refused(deployment):
+    with pytest.raises(OutlastError, match="must be text, not list"):
+        await deployment.client.start([{"role": "user", "content": "Hello"}])
 
 
 async def test_the_model_reads_nothing_that_an_input_guardrail_refuses(deployment):
