@@ -165,6 +165,16 @@ async def test_a_request_cannot_name_another_host_than_the_one_that_was_checked(
     assert (secure.received, plain.received[0].headers["Host"]) == ([], plain.host)
 
 
+async def test_a_url_that_is_not_ascii_is_refused_with_the_cause(rig, new_server):
+    web = new_server()
+    (await rig.permit(web)).allow_reads()
+    reader, writer = await asyncio.open_connection(*rig.address)
+    with closing(writer):
+        writer.write(f"GET {web.url}/?q=é HTTP/1.1\r\nHost: {web.host}\r\n\r\n".encode())
+        answer = await reader.read()
+    assert answer.startswith(b"HTTP/1.1 400") and b"percent-encode" in answer and web.received == []
+
+
 async def test_one_connection_serves_several_hosts_and_outlasts_their_connections(rig, new_server):
     first, second = new_server(), new_server(lambda request: None)
     (await rig.permit(first, second)).allow_writes()

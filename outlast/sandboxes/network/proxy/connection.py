@@ -22,6 +22,7 @@ from outlast.sandboxes.network.proxy.upstream import Route
 
 _ABSOLUTE_URL = re.compile(rb"(https?)://([^/?#@]+)([/?].*)?", re.IGNORECASE)
 _HTTP_REQUEST = re.compile(rb"(GET|HEAD|OPTIONS|POST|PUT|PATCH|DELETE) /")
+_NOT_HTTP = "it is not valid HTTP/1.1; in a URL, percent-encode spaces and all that is not ASCII"
 _NO_HTTP_2 = "the program speaks only HTTP/2, which needs the entry {}, and no secret for that host"
 
 
@@ -80,7 +81,7 @@ class Connection:
             self._drop_server()
 
     def _serve_requests(self) -> None:
-        while isinstance(request := race(self._client.receive()), h11.Request):
+        while isinstance(request := self._next_request(), h11.Request):
             if request.method == b"CONNECT" and not self._origin:
                 race(self._client.receive())
                 self._carry(_parse_target(request.target, 443), announce=True)
@@ -90,6 +91,13 @@ class Connection:
             self._forward(request)
             if not self._client.reuse():
                 return
+
+    def _next_request(self) -> object:
+        try:
+            return race(self._client.receive())
+        except h11.RemoteProtocolError:
+            self._send_error(400, f"The sandbox's proxy refuses this request: {_NOT_HTTP}.")
+            return None
 
     def _carry(self, target: Host, *, announce: bool) -> None:
         """Inspect the traffic to `target` as HTTP if possible. Otherwise tunnel it, as a write."""
@@ -219,6 +227,9 @@ class Connection:
             if self._client.http.our_state not in (h11.DONE, h11.MUST_CLOSE):
                 self._client.reset()
             return
+        self._send_error(status, text)
+
+    def _send_error(self, status: int, text: str) -> None:
         body = text.encode("ascii", "replace") + b"\n"
         reason = b" ".join(body.split())  # Some clients show only the reason phrase.
         headers = [
