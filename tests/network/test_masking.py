@@ -58,6 +58,22 @@ async def test_the_value_is_masked_in_headers_and_in_a_login_of_any_user(rig):
     assert b"/?key=[secret]" in shown and shown.count(b"[secret]") == 4
 
 
+@pytest.mark.parametrize("length", range(3))
+async def test_a_masked_login_shows_no_whole_character_of_the_value(rig, length):
+    login = base64.b64encode(f"{'u' * length}:{VALUE}".encode())
+    _, shown = await rig.curl(await answering(rig, response(login)))
+    before, after = shown.split(b"[secret]")
+    bits_shown = (len(before) * 6 - (length + 1) * 8, len(after.rstrip(b"=")) * 6)
+    assert max(bits_shown) < 8
+
+
+async def test_a_webdav_request_in_a_tunnel_is_masked_too(rig):
+    assert await rig.curl("--proxytunnel", "-X", "PROPFIND", await answering(rig, response(TEXT))) == (
+        0,
+        MASKED,
+    )
+
+
 async def test_a_compressed_file_with_no_secret_keeps_its_bytes(rig):
     file = gzip.compress(NOISE, 1)
     assert await rig.curl(await answering(rig, response(file, GZIP))) == (0, file)

@@ -21,7 +21,8 @@ from outlast.sandboxes.network.proxy.streams import Peer, race, wait_for
 from outlast.sandboxes.network.proxy.upstream import Route
 
 _ABSOLUTE_URL = re.compile(rb"(https?)://([^/?#@]+)([/?].*)?", re.IGNORECASE)
-_HTTP_REQUEST = re.compile(rb"(GET|HEAD|OPTIONS|POST|PUT|PATCH|DELETE) /")
+_HTTP_REQUEST = re.compile(rb"(GET|HEAD|OPTIONS|POST|PUT|PATCH|DELETE) /|[\w-]+ /\S* HTTP/1\.")
+"""A usual method is enough. With any other, such as WebDAV's, the line must also name HTTP."""
 _NOT_HTTP = "it is not valid HTTP/1.1; in a URL, percent-encode spaces and all that is not ASCII"
 _NO_HTTP_2 = "the program speaks only HTTP/2, which needs the entry {}, and no secret for that host"
 

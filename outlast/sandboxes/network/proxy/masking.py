@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import math
 import re
 import tempfile
 import zlib
@@ -30,10 +31,13 @@ def secret_texts(credentials: Sequence[Credential], *, were_sent: bool) -> list[
 
 
 def _in_base64(value: bytes) -> Iterator[str]:
-    """The forms that a value takes in Basic authentication, after a user name of any length."""
-    for skipped in range(3):
-        whole_groups = value[skipped:][: (len(value) - skipped) // 3 * 3]
-        yield base64.b64encode(whole_groups).decode()
+    """The forms that a value takes in Basic authentication, after a user name of any length.
+
+    A character stands for six bits. Each form leaves out the characters that hold bits of the text around it.
+    """
+    for before in range(3):
+        first, last = math.ceil(before * 8 / 6), (before + len(value)) * 8 // 6
+        yield base64.b64encode(bytes(before) + value).decode()[first:last]
 
 
 def masked(text: bytes, secrets: Sequence[str]) -> bytes:
