@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import subprocess
 import time
 from datetime import timedelta
 from types import SimpleNamespace
@@ -161,6 +162,20 @@ async def test_named_inputs_replace_the_lock_files_and_mistakes_are_named(deploy
     assert await deployment.client.diff(status.id) == []
     (shop / "main.js").write_text("2")
     assert await build_of(deployment, files=[shop]) != first
+
+
+@pytest.mark.parametrize(
+    ("rules", "inputs"), [(".gitignore", None), (".git/info/exclude", ["shop/package-lock.json"])]
+)
+async def test_what_is_kept_follows_the_ignore_rules(deployment, serve, shop, rules, inputs):
+    subprocess.run(["git", "init", "-q", shop], check=True)
+    (shop / rules).parent.mkdir(exist_ok=True)
+    await serve(prepare=["cd shop; mkdir dist out; touch dist/built out/built"], prepare_inputs=inputs)
+    for ignored in ("dist", "out"):
+        (shop / rules).write_text(f"{ignored}/\n")
+        status = await deployment.client.run("echo found shop/*/built", files=[shop])
+        assert status.result.endswith(f"found shop/{ignored}/built\n")
+        assert await deployment.client.diff(status.id) == []
 
 
 async def test_a_file_that_the_commands_name_is_an_input(deployment, serve, shop):

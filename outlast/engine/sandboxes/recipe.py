@@ -20,7 +20,7 @@ from outlast.storage.checkpoints.task_store import TaskStore
 from outlast.storage.snapshots import Snapshot, Snapshots
 from outlast.storage.snapshots.draft import parent_of
 from outlast.storage.snapshots.git import in_git
-from outlast.storage.snapshots.ignore import parse_rules
+from outlast.storage.snapshots.ignore import Ignored, parse_rules
 
 USUAL_INPUTS = re.compile(
     r"""(?x) (?:.*/)? (?:
@@ -76,6 +76,7 @@ def recipe_for(
         inputs, warnings = [path for path in paths if not in_git(path)], tuple[str, ...]()
     else:
         inputs, warnings = _inputs(agent, paths, snapshots, files)
+    inputs += _ignore_files(paths, snapshots.ignored(files))
     return Recipe(files, digest(ascii([*sandbox, sources, _hashes(snapshots, files, inputs)]), 32), warnings)
 
 
@@ -105,6 +106,14 @@ def _inputs(
         if not found[glob]
     )
     return [path for matches in found.values() for path in matches], tuple(warnings)
+
+
+def _ignore_files(paths: list[str], ignored: Ignored) -> list[str]:
+    """The files whose rules decide what a build keeps. They are inputs even if the agent lists its own."""
+    found = (
+        re.fullmatch(r"(?s)(?:(.*)/)?\.git(?:ignore|/info/exclude)", path) for path in paths if ".git" in path
+    )
+    return [each[0] for each in found if each and not (each[1] and ignored(each[1], True))]
 
 
 def default_inputs(commands: Iterable[str], paths: Iterable[str]) -> list[str]:
