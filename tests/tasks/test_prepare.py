@@ -187,6 +187,20 @@ async def test_a_file_that_the_commands_name_is_an_input(deployment, serve, shop
     assert await build_of(deployment, f"{SHOW} && ls shop/*/another-package", files=[shop]) != first
 
 
+async def test_a_file_that_an_input_includes_or_links_to_is_an_input(deployment, serve, shop):
+    (shop / "deps").mkdir()
+    (shop / "install.sh").write_text(f"# Run main.js afterwards.\n: pip install -r deps/dev.txt\n{INSTALL}")
+    (shop / "deps/dev.txt").write_bytes(b"-r base.txt\r\n-c dev.txt\r\n")
+    (shop / "deps/base.txt").symlink_to("../deps/pinned")
+    (shop / "deps/pinned").write_text("django==4.2")
+    await serve(prepare=["sh shop/install.sh"])
+    first = await build_of(deployment, files=[shop])
+    (shop / "main.js").write_text("2")
+    assert await build_of(deployment, files=[shop]) == first
+    (shop / "deps/pinned").write_text("django==5.2")
+    assert await build_of(deployment, files=[shop]) != first
+
+
 @pytest.mark.parametrize(
     ("command", "inputs"),
     [

@@ -21,6 +21,7 @@ from outlast.storage.snapshots import Snapshot, Snapshots
 from outlast.storage.snapshots.draft import parent_of
 from outlast.storage.snapshots.git import in_git
 from outlast.storage.snapshots.ignore import Ignored, parse_rules
+from outlast.storage.snapshots.tree import Tree
 
 USUAL_INPUTS = re.compile(
     r"""(?x) (?:.*/)? (?:
@@ -43,6 +44,11 @@ RUNNER_FILES = {
     "nox": ("noxfile.py",),
 }
 """The files that a program reads although its command line does not name them."""
+INCLUDED = (".txt", ".in", ".sh", ".mk", ".whl", ".tgz", ".tar.gz")
+"""The kinds of file that become inputs when another input names them.
+
+Source files are not among them: a Makefile names many, and every edit would then build again.
+"""
 
 
 @dataclass(frozen=True)
@@ -95,10 +101,8 @@ def _inputs(
     """The input files, and a warning for each glob that matches none."""
     globs = agent.sandbox_config.prepare_inputs
     if globs is None:
-        ignored = snapshots.ignored(files)
-        # A project may ignore its lock file, but the thousands of files in its dependencies are no inputs.
         usual = default_inputs(agent.sandbox_config.prepare, paths)
-        return [path for path in usual if not (parent_of(path) and ignored(parent_of(path), True))], ()
+        return _with_included(usual, paths, snapshots.tree(files)), ()
     found = {glob: _matching(glob, paths) for glob in globs}
     warnings = (
         warning_line(f"`prepare_inputs` has {glob!r}, which matches no file. Its globs start at /workspace")
@@ -106,6 +110,28 @@ def _inputs(
         if not found[glob]
     )
     return [path for matches in found.values() for path in matches], tuple(warnings)
+
+
+def _with_included(found: list[str], paths: list[str], tree: Tree) -> list[str]:
+    """The files in `found`, and those that they lead to, as by a symlink or by `-r base.txt`."""
+    ignored, inputs, known = Ignored(tree), list[str](), set[str]()
+    while found:
+        # A project may ignore its lock file, but the thousands of files in its dependencies are no inputs.
+        new = [path for path in found if not (parent_of(path) and ignored(parent_of(path), True))]
+        inputs += new
+        names = {name for path in new for name in _included_by(path, tree)} - known
+        known |= names
+        found = [path for path in paths if path.rpartition("/")[2] in names] if names else []
+    return inputs
+
+
+def _included_by(path: str, tree: Tree) -> set[str]:
+    """The names of the files that an input leads to, without their directories."""
+    if (entry := tree.get(path)) and entry.target:
+        return {entry.target.rpartition("/")[2]}
+    if USUAL_INPUTS.fullmatch(path) and not path.endswith(INCLUDED):
+        return set()  # Lock files are long, and have the hashes of the files that they name.
+    return {name for name in _names_in(tree.read(path).decode(errors="replace")) if name.endswith(INCLUDED)}
 
 
 def _ignore_files(paths: list[str], ignored: Ignored) -> list[str]:
@@ -121,15 +147,19 @@ def default_inputs(commands: Iterable[str], paths: Iterable[str]) -> list[str]:
 
     A command may change its directory first, so a name stands for the files of that name in all directories.
     """
-    text = "\n".join(commands)
-    words, with_spaces = re.split(r"""[\s/'"=;&|<>()`]""", text), re.split(r"""[/'"]""", text)
-    names = {*words, *with_spaces}
+    names = _names_in("\n".join(commands))
     names |= {name for runner in names & RUNNER_FILES.keys() for name in RUNNER_FILES[runner]}
     return [
         path
         for path in paths
         if USUAL_INPUTS.fullmatch(path) or (path.rpartition("/")[2] in names and not in_git(path))
     ]
+
+
+def _names_in(text: str) -> set[str]:
+    """The parts of a script that could be a file's name."""
+    words, with_spaces = re.split(r"""[\s/'"=;&|<>()`]""", text), re.split(r"""[/'"]""", text)
+    return {*words, *with_spaces}
 
 
 def _matching(glob: str, paths: list[str]) -> list[str]:
