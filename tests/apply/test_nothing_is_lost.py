@@ -221,7 +221,7 @@ async def test_a_placeholder_for_a_secret_is_never_written_unasked(start, repo):
         await task.apply()
     assert all("DB_PASSWORD" in caught.value.conflicts[repo / name] for name in ("url", "db.cfg"))
     assert "placeholder" in caught.value.conflicts[repo / "values.db"]
-    with pytest.raises(OutlastError, match="placeholder for the secret DB_PASSWORD"):
+    with pytest.raises(OutlastError, match=r"db\.cfg' has a placeholder for the secret DB_PASSWORD"):
         await task.apply(branch="fix")
     assert await task.applied(markers=True) == {"a.txt": "modified"}
 

@@ -205,7 +205,7 @@ class CommitBuilder:
         before, after = self._changes.before, self._changes.after
         checkout = PersonsCheckout(self._git.directory)
         filters, files = checkout.filters(paths), dict[str, Version | None]()
-        for name, path in paths.items():
+        for name, path in sorted(paths.items()):
             old, new = Version.at(before, path), Version.at(after, path)
             if secrets := hazards.new_secrets(old, new):
                 # The store has only a placeholder. The value survives only in a commit that the agent made.
