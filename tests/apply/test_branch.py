@@ -218,6 +218,7 @@ ABSORB = "git rm -q --cached vendor; git rm -q .gitmodules; rm -rf vendor/.git"
         ("git rm -q vendor; git commit -qm Remove; mkdir vendor; echo copy > vendor/a.txt", []),
         ("git rm -q vendor; echo a file > vendor", []),
         ("git rm -q vendor; ln -s src vendor; git add -A; git commit -qm Link", []),
+        ("git rm -q --cached vendor; rm -rf vendor/.git", []),
         (f"{ABSORB}; touch vendor/ignored.log", []),
         (f"{ABSORB}; git add -A; git commit -qm Absorb; echo edit >> vendor/a.txt; touch vendor/new", []),
     ],

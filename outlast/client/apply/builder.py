@@ -8,10 +8,11 @@ from pathlib import Path
 from outlast.client.apply import hazards
 from outlast.client.apply.branch import Branch, BranchTip, refused
 from outlast.client.apply.checkouts import PersonsCheckout
-from outlast.client.apply.commits import GITLINK, Attributes, Blob, CommitDetails, Commits
+from outlast.client.apply.commits import GITLINK, Attributes, Blob, BlobChange, CommitDetails, Commits
 from outlast.client.apply.guarded import UNSEEN, GuardedFiles
 from outlast.client.apply.objects import import_commit, import_lfs_content
 from outlast.client.apply.rewrite import Rewriter
+from outlast.client.apply.submodules import Submodules, gitlinks, submodules_of
 from outlast.client.apply.targets import ApplyTarget
 from outlast.client.changes import Changes
 from outlast.manifests.git.checkout import FOLDER_BASE
@@ -84,11 +85,10 @@ class CommitBuilder:
         is_checked_out = self._end is not None and chosen == self._end.refs.get("HEAD")
         committed = self._commits.changes(base, tip) if is_checked_out else {}
         links = {name for name, (old, new) in committed.items() if GITLINK in (old.mode, new.mode)}
-        had, has = self._submodules(rewriter)
-        submodules = has.keys() | {name for name in links if committed[name].new.mode == GITLINK}
-        changed = self._outside_worktrees(self._outside(submodules, changed))
-        tree = self._final_tree(base, tip, changed, committed.keys() - links, had.keys() - submodules)
-        tree = self._commits.with_blobs(tree, dict(has.items() - had.items()))
+        submodules = self._submodules(rewriter, committed)
+        changed = self._outside_worktrees(self._outside(submodules.present, changed))
+        tree = self._final_tree(base, tip, changed, committed.keys() - links, submodules.removed)
+        tree = self._commits.with_blobs(tree, submodules.staged)
         tree = rewriter.without_programs(self._commits.with_blobs(tree, self._moved_submodules(tree, inner)))
         self.withheld |= {self._git.directory / name: why for name, why in rewriter.withheld.items()}
 
@@ -241,22 +241,21 @@ class CommitBuilder:
     def _in_workspace(self, name: str) -> str:
         return join(self._target.at, name.removeprefix(self._folder).lstrip("/"))
 
-    def _submodules(self, rewriter: Rewriter) -> tuple[dict[str, Blob], dict[str, Blob]]:
-        """The submodules in the sandbox's index, at the task's start and at its end."""
+    def _submodules(self, rewriter: Rewriter, committed: Mapping[str, BlobChange]) -> Submodules:
         path = join(self._target.at, ".gitmodules")
         listing = Version.at(self._changes.after, path)
-        if not (listing or self._changes.before.get(path)):
-            return {}, {}
-        had = _gitlinks(self._start)
-        has = _gitlinks(self._end) if self._end and self._end.index else had
-        tree = self._commits.with_files(None, {".gitmodules": listing})
-        now = {
-            name: link
-            for name, link in (had | has).items()
-            if (name in had and name in has) or rewriter.is_submodule(tree, name)
-        }
-        before, after = ({join(self._folder, name): links[name] for name in links} for links in (had, now))
-        return before, after
+        had = has = dict[str, Blob]()
+        if listing or self._changes.before.get(path):
+            had = gitlinks(self._start, self._folder)
+            has = gitlinks(self._end, self._folder) if self._end and self._end.index else had
+        tree = self._commits.with_files(None, {".gitmodules": listing} if listing else {})
+
+        def counts(name: str) -> bool:
+            # `git add` would stage a submodule again that is still checked out.
+            is_there = name in has or bool(self._changes.after.get(f"{self._in_workspace(name)}/.git"))
+            return is_there and rewriter.is_submodule(tree, name.removeprefix(f"{self._folder}/"))
+
+        return submodules_of(had, has, committed, counts)
 
     def _in_place_of(self, former_submodules: set[str]) -> list[str]:
         """The paths of removed submodules, and the files left there. Even an unchanged file is new here."""
@@ -291,13 +290,3 @@ class CommitBuilder:
 
     def _in_repository(self, path: str) -> str:
         return join(self._folder, path.removeprefix(self._target.at).lstrip("/"))
-
-
-def _gitlinks(repository: Repository | None) -> dict[str, Blob]:
-    """The entry of each submodule in the repository's index."""
-    entries = (entry.staged for entry in (repository and repository.index) or ())
-    return {
-        os.fsdecode(path): Blob(GITLINK, commit.hex())
-        for path, mode, commit, _ in entries
-        if int.from_bytes(mode) == int(GITLINK, 8)
-    }
