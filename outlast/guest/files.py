@@ -19,6 +19,7 @@ from .text_files import (
     check_encoding,
     check_masks,
     explain,
+    is_utf8,
     nearest_match,
     open_file,
     overwrite,
@@ -125,6 +126,8 @@ def _show(window: bytes, length: int, number: int, column: int) -> str:
 
 def _write(path: str, content: str, secrets: Secrets) -> tuple[int, str]:
     """Write a file, and keep its BOM and CRLF line endings, since `read` shows the model neither."""
+    if os.path.basename(path) in ("", ".", ".."):
+        raise Mistake("it names a directory; give a file's path")
     data, old, kept = content.encode(errors="replace"), b"", []
     with suppress(OSError), open_file(path, "rb") as existing:
         old = existing.read(EDIT_BYTES)
@@ -168,6 +171,9 @@ def _replace(data: bytes, old: bytes, new: bytes, replace_all: bool) -> tuple[by
     at = searched.find(old)
     if at < 0:
         return data, 0
+    # In Shift-JIS, GBK and Big5, a character's second byte can be any ASCII from "0" up.
+    if old >= b"0" and not is_utf8(data) and re.search(rb"[\x80-\xff]" + re.escape(old), searched):
+        raise Mistake("it is not UTF-8, and the text may begin inside a character; use the shell")
     if not replace_all and searched.find(old, at + 1) >= 0:
         raise Mistake("the text to replace occurs more than once; add lines around it, or set replace_all")
     count = searched.count(old)

@@ -71,8 +71,12 @@ def read_for_edit(path: str, adding: str) -> bytes:
     return data
 
 
+def is_utf8(data: bytes) -> bool:
+    return data.decode(errors="replace").encode() == data
+
+
 def check_encoding(data: bytes, adding: str) -> None:
-    if not adding.isascii() and data.decode(errors="replace").encode() != data:
+    if not adding.isascii() and not is_utf8(data):
         raise Mistake("it is not UTF-8, so only ASCII can be put in; use the shell to change it")
 
 

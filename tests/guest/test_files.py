@@ -19,6 +19,8 @@ EDITS = [
     (b"a\nb", "a", "x", b"x\nb"),
     (b"a\nb\n\n", "b", "x", b"a\nx\n\n"),
     (b"caf\xe9 b\n", "b", "x", b"caf\xe9 x\n"),
+    (b"caf\xe9 b\n", " b", ", x", b"caf\xe9, x\n"),
+    ("表\\n".encode(), "\\", "/", "表/n".encode()),
 ]
 
 
@@ -42,6 +44,22 @@ async def test_write_does_not_spoil_a_file_in_another_encoding(box):
         assert not outcome.ok and "not UTF-8" in outcome.text and file.read_bytes() == b"caf\xe9\n"
     assert (await box.run(Write(path="file", content="tea\n"))).ok
     assert (await box.run(Write(path="file", content="café\n"))).ok
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("表", "shift_jis"), ("功", "big5"), ("丄", "gbk"), ("ß", "gb18030")]
+)
+async def test_edit_does_not_replace_half_of_a_character(box, text, encoding):
+    file, before = box.root / "file", text.encode(encoding)
+    file.write_bytes(before)
+    outcome = await box.run(Edit(path="file", old=chr(before[-1]), new="/", replace_all=True))
+    assert not outcome.ok and "inside a character" in outcome.text and file.read_bytes() == before
+
+
+async def test_write_to_a_directorys_path_makes_nothing(box):
+    for path in ("new/", "new/.", "new/deeper/.."):
+        outcome = await box.run(Write(path=path, content="x"))
+        assert not outcome.ok and "names a directory" in outcome.text and not box.snapshot.changed
 
 
 async def test_edit_refuses_a_missing_or_ambiguous_anchor(box):
