@@ -141,6 +141,16 @@ def test_the_next_proxy_is_the_agents_or_else_the_workers_and_never_for_a_privat
     assert next_proxy("203.0.113.2:443") is next_proxy("10.0.0.5:443", "http://agents:3128") is None
 
 
+@pytest.mark.parametrize(
+    ("answer", "cause"), [(b"", b"hung up without"), (b"hello\r\n\r\n", b"not valid HTTP")]
+)
+async def test_the_client_is_told_why_a_server_gave_no_response(rig, answer, cause):
+    host = rig.raw_server(lambda connection: connection.recv(1000) and connection.sendall(answer))
+    (await rig.permit(host)).allow_reads()
+    _, text = await rig.curl("--write-out", "%{http_code}", f"http://{host}/")
+    assert text.endswith(b"502") and cause in text
+
+
 async def test_a_server_that_the_proxy_cannot_verify_gets_no_secret_and_is_left_to_the_client(
     rig, new_server
 ):

@@ -72,15 +72,13 @@ class ProxiedExchange:
             yield from self._server.send(h11.EndOfMessage())
 
     def _download(self, is_head: bool) -> Flow[None]:
-        while isinstance(response := (yield from self._server.receive()), h11.InformationalResponse):
+        while isinstance(response := (yield from self._next_head()), h11.InformationalResponse):
             if response.status_code == 101:
                 switching = h11.InformationalResponse(
                     status_code=101, reason=b"Switching Protocols", headers=self._headers_of(response)
                 )
                 yield from self._client.send(switching)
                 return
-        if not isinstance(response, h11.Response):
-            raise ConnectionError("it hung up without an answer")
         headers, fields = self._headers_of(response), dict(response.headers)
         encoding = b",".join(value for name, value in response.headers if name == b"content-encoding").lower()
         if not self._secrets or is_head or response.status_code in (204, 304):
@@ -92,6 +90,17 @@ class ProxiedExchange:
         else:
             yield from self._stream(response, _without(headers, b"content-encoding"), masking.Inflater())
         yield from self._client.send(h11.EndOfMessage())
+
+    def _next_head(self) -> Flow[h11.Response | h11.InformationalResponse]:
+        head = None
+        try:
+            head = yield from self._server.receive()
+        except h11.RemoteProtocolError:  # To h11, a hang-up in place of a response is a protocol error too.
+            if self._server.has_spoken:
+                raise
+        if not isinstance(head, h11.Response | h11.InformationalResponse):
+            raise ConnectionError("it hung up without an answer")
+        return head
 
     def _stream(
         self, response: h11.Response, headers: Headers, inflater: masking.Inflater | None = None
