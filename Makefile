@@ -7,7 +7,7 @@ INSTALLED := $(VENV)/.installed
 # uv installs ten times as fast as pip, but would ignore a package index that pip is set to use.
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 define install
-	@if $(PIP) config list | grep -qE '(index-url|no-index)='; then $(PIP) install --quiet -c constraints.txt -e "$(1)"; \
+	@if $(PIP) config list | grep -E '(index-url|no-index)=' >/dev/null; then $(PIP) install --quiet -c constraints.txt -e "$(1)"; \
 	else $(PIP) install --quiet uv && $(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt -e "$(1)"; fi
 endef
 
