@@ -42,6 +42,7 @@ def edits(name, before, after):
     return sum(calls[1:], calls[0])
 
 
+@pytest.mark.acceptance
 @pytest.mark.timeout(600)
 async def test_fix_ticket_33902(deployment, s3_url, tmp_path):
     source = await asyncio.to_thread(django_source)

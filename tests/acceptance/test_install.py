@@ -86,6 +86,7 @@ def environment(project):
     }
 
 
+@pytest.mark.acceptance
 def test_from_a_wheel(repository, project, tmp_path, home):
     pip("wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
     [wheel] = tmp_path.glob("*.whl")
@@ -110,6 +111,7 @@ def test_from_a_wheel(repository, project, tmp_path, home):
     assert [*home.iterdir(), *(project / "tmp").iterdir()] == []
 
 
+@pytest.mark.acceptance
 async def test_from_a_git_url_at_a_terminal(repository, project, tmp_path):
     outlast = install(f"git+{repository.as_uri()}", tmp_path / "venv")
 

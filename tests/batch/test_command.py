@@ -6,6 +6,8 @@ import subprocess
 import sys
 import threading
 
+import pytest
+
 from outlast.temporal import embedded
 from outlast.testing import ScriptedModel, call, error, say
 from tests.batch.test_reading import saved
@@ -18,6 +20,7 @@ def batch(*arguments, env=None):
     return subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=150)
 
 
+@pytest.mark.acceptance
 def test_results_exit_codes_and_a_second_run(tmp_path, home):
     (tmp_path / "app.py").write_text(
         'from outlast import Agent\nprint("imported")\n'

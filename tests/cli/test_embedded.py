@@ -134,6 +134,7 @@ async def test_run_uses_a_running_dev_and_takes_over_from_it(script, app, home):
     assert processes_in(home) == []
 
 
+@pytest.mark.acceptance
 async def test_a_stopped_server_is_listed_as_it_would_list_itself(script, app, home, monkeypatch):
     def never(*_):
         raise AssertionError("The server was started")

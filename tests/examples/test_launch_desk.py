@@ -20,6 +20,7 @@ def card(directory):
     return row
 
 
+@pytest.mark.acceptance
 async def test_two_agents_one_workspace_and_only_done_asks(run, tmp_path):
     log = tmp_path / "log"
     with log.open("w") as output:

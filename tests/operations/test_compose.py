@@ -63,6 +63,7 @@ TestStoreContract = type(
     (),
     {name: held_to(name, test) for name, test in vars(test_contract).items() if name.startswith("test_")},
 )
+pytest.mark.acceptance(TestStoreContract)
 
 
 def test_one_folder_lists_in_order_and_its_objects_are_replaced_and_deleted(store):
